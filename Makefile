@@ -17,6 +17,7 @@ lint: .venv/.has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 bench: .venv/.has-bench
 	$(BIN)/python benchmarks/training_step.py --device $(DEVICE)

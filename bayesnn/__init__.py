@@ -3,11 +3,13 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from bayesnn import _aliases
 from bayesnn.convert import bayesianize, posterior_as_prior, prune, summary, to_deterministic
-from bayesnn.elbo import ELBOLoss, LossTerms, NLLLoss, Objective
 from bayesnn.errors import InputError, NonFiniteLossError
-from bayesnn.evidence import Evidence, estimate_evidence
-from bayesnn.kl import kl_divergence
+from bayesnn.inference.evidence import Evidence, estimate_evidence
+from bayesnn.inference.objectives import ELBOLoss, LossTerms, NLLLoss, Objective
+from bayesnn.inference.predict import predict
+from bayesnn.inference.predictor import Predictor
 from bayesnn.layers import (
     BayesianConv1d,
     BayesianConv2d,
@@ -19,20 +21,32 @@ from bayesnn.layers import (
 )
 from bayesnn.likelihoods import (
     BernoulliLikelihood,
+    BinaryPrediction,
     CategoricalLikelihood,
+    ClassPrediction,
     GaussianLikelihood,
     HeteroscedasticGaussianLikelihood,
     Likelihood,
+    RegressionPrediction,
 )
-from bayesnn.modes import fixed_sample, posterior_mean
 from bayesnn.pac_bayes import Certificate, PACBayesLoss, certify
-from bayesnn.posterior import GaussianPosterior, RelativeStd, named_posteriors
-from bayesnn.prediction import Predictor, predict
-from bayesnn.predictive import BinaryPrediction, ClassPrediction, RegressionPrediction
-from bayesnn.priors import CenteredPrior, GaussianPrior, LearnedPrior, Prior, ScaleMixturePrior
+from bayesnn.posteriors import (
+    CenteredPrior,
+    GaussianPosterior,
+    GaussianPrior,
+    LearnedPrior,
+    Posterior,
+    Prior,
+    RelativeStd,
+    ScaleMixturePrior,
+    kl_divergence,
+    named_posteriors,
+    register_kl,
+)
+from bayesnn.sampling.modes import fixed_sample, posterior_mean
 
 if TYPE_CHECKING:
-    from bayesnn.recipes.run import load, open_run
+    from bayesnn.runs.run import load, open_run
     from bayesnn.training import Trainer
 
 __version__ = "0.1.0"
@@ -64,6 +78,7 @@ __all__ = [
     "NonFiniteLossError",
     "Objective",
     "PACBayesLoss",
+    "Posterior",
     "Predictor",
     "Prior",
     "RegressionPrediction",
@@ -82,15 +97,20 @@ __all__ = [
     "posterior_mean",
     "predict",
     "prune",
+    "register_kl",
     "summary",
     "to_deterministic",
 ]
 
 # These need more than torch, so they are imported when first used.
-_LAZY = {"Trainer": "training", "load": "recipes.run", "open_run": "recipes.run"}
+_LAZY = {"Trainer": "training", "load": "runs.run", "open_run": "runs.run"}
+
+_aliases.install()
 
 
 def __getattr__(name: str) -> Any:
+    if name in _aliases.MOVED:
+        return importlib.import_module(f"bayesnn.{name}")
     if name not in _LAZY:
         raise AttributeError(f"module 'bayesnn' has no attribute {name!r}")
     return getattr(importlib.import_module(f"bayesnn.{_LAZY[name]}"), name)

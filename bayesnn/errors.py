@@ -12,7 +12,7 @@ class InputError(ValueError):
 
 
 class NonFiniteLossError(RuntimeError):
-    """Training diverged."""
+    """Training met a loss or an update that is NaN or infinite. The message names the step."""
 
 
 def require_positive(name: str, value: float | Tensor) -> None:

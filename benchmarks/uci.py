@@ -19,9 +19,11 @@ from scipy.stats import sem
 from tabulate import tabulate
 
 from bayesnn.evaluation import regression_metrics
-from bayesnn.recipes.config import RunConfig, read_config
-from bayesnn.recipes.fitting import fit_run, with_data_defaults
-from bayesnn.recipes.splits import split_table
+from bayesnn.pipeline.config import RunConfig
+from bayesnn.pipeline.config_file import read_config
+from bayesnn.pipeline.defaults import with_data_defaults
+from bayesnn.pipeline.fitting import fit_model
+from bayesnn.pipeline.splits import split_table
 
 SETS = ("concrete", "energy", "kin8nm", "power", "yacht")
 CONFIG = Path(__file__).parents[1] / "configs" / "uci.yaml"
@@ -42,9 +44,9 @@ def score_split(values, table, split):
     config = RunConfig.parse(values | {"data": "uci", "device": "cpu", "progress": False})
     config = config.model_copy(update={"test_fraction": 0})
     splits = split_table("uci", train.iloc[:, :-1], train.iloc[:, -1:], "point", config)
-    run = fit_run(with_data_defaults(config, splits), splits)
+    fitted = fit_model(with_data_defaults(config, splits), splits)
     torch.manual_seed(0)
-    prediction = run.predict(run.schema.encode(test), num_samples=100)
+    prediction = fitted.predict(fitted.schema.encode(test), num_samples=100)
     metrics = regression_metrics(prediction, torch.tensor(test.iloc[:, -1].to_numpy()))
     return metrics["rmse"], -metrics["nll"], metrics["coverage"]["90"]
 

@@ -8,9 +8,9 @@ import sys
 import torch
 
 import bayesnn as bnn
-from bayesnn.batches import call_model
 from bayesnn.data.images import conform
 from bayesnn.data.mnist import load_images
+from bayesnn.sampling.calls import call_model
 
 
 def convert(plain, inputs, **options):

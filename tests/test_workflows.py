@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import bayesnn as bnn
-from bayesnn.batches import tensors_in
+from bayesnn.sampling.calls import tensors_in
 from bayesnn.training.options import TrainerOptions
 from bayesnn.training.step import Step
 from tests.helpers import gradients, mlp

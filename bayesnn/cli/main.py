@@ -14,11 +14,13 @@ from bayesnn.cli.flags import add_flags, given_values
 from bayesnn.cli.process import Terminated, command_process, is_first_rank
 from bayesnn.errors import InputError, NonFiniteLossError
 from bayesnn.kernels import native
-from bayesnn.recipes import folders
-from bayesnn.recipes.certify import CertifyConfig, train_and_certify
-from bayesnn.recipes.config import EvaluateOptions, PredictOptions, RunConfig, read_config
-from bayesnn.recipes.predict import predict_file
-from bayesnn.recipes.train import train
+from bayesnn.pipeline.certify import CertifyConfig
+from bayesnn.pipeline.config import EvaluateOptions, PredictOptions, RunConfig
+from bayesnn.pipeline.config_file import read_config
+from bayesnn.runs import folders
+from bayesnn.runs.certify import train_and_certify
+from bayesnn.runs.predict import predict_file
+from bayesnn.runs.train import train
 from bayesnn.training.options import Options
 
 
@@ -49,7 +51,7 @@ def _train(arguments: argparse.Namespace) -> None:
 
 
 def _evaluate(arguments: argparse.Namespace) -> None:
-    from bayesnn.recipes.evaluate import evaluate  # Plots and metrics are slow to import.
+    from bayesnn.reports.evaluate import evaluate  # Plots and metrics are slow to import.
 
     options = EvaluateOptions.parse(given_values(arguments, EvaluateOptions))
     folder = arguments.run or folders.latest_run()

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from bayesnn import layers
+from bayesnn import _torch, layers
 from bayesnn.errors import InputError
 from bayesnn.layers.base import BayesianModule
 
@@ -55,7 +55,7 @@ def converted_class(plain_class: Any) -> Any:
 
 
 def new_converted(plain_class: Any) -> nn.Module:
-    """Pickled models call this by name, so it must stay here."""
+    """An empty converted module. Pickled models call this by name."""
     return object.__new__(converted_class(plain_class))
 
 
@@ -64,7 +64,7 @@ def become_bayesian(module: Any, names: list[str], estimator: str) -> None:
     if isinstance(module, BayesianModule):
         return
     if isinstance(module, nn.RNNBase):
-        del module._flat_weights, module._flat_weight_refs
+        _torch.drop_weight_cache(module)
     # Exact types only: a subclass may compute something else from the same weights.
     if type(module) in LAYER_CLASSES and "weight" in names:
         module.__class__ = LAYER_CLASSES[type(module)]
@@ -77,13 +77,13 @@ def become_plain(module: Any) -> None:
     """Put each mean back as a parameter, and the plain class back, in place."""
     plain_class = _plain_class(module)
     for name, posterior in module.own_posteriors().items():
-        del module._modules[f"{name}_posterior"]
-        module._parameters[name] = posterior.mean
+        del _torch.child_table(module)[f"{name}_posterior"]
+        _torch.parameter_table(module)[name] = posterior.mean
     if not isinstance(module, _Converted):
         del module.estimator
     module.__class__ = plain_class
     if isinstance(module, nn.RNNBase):
-        module._init_flat_weights()
+        _torch.rebuild_weight_cache(module)
 
 
 def _plain_class(module: nn.Module) -> type[nn.Module]:

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from bayesnn.convert.selection import Slot, slots, why_never, why_not_by_default
-from bayesnn.posterior import GaussianPosterior
+from bayesnn.posteriors import Posterior
 
 
 class SummaryRow(NamedTuple):
@@ -29,7 +29,15 @@ class Summary(str):
 
 @torch.no_grad()
 def summary(model: nn.Module) -> Summary:
-    """A row for each weight tensor: its KL and mean std, or why it is deterministic."""
+    """Describe what is Bayesian in a model.
+
+    Args:
+        model: any module.
+
+    Returns:
+        A printable table with a row for each weight tensor: its KL and mean std, or why it is
+        deterministic. The cells are in `.rows`.
+    """
     from tabulate import tabulate  # Kept out of `import bayesnn`, which needs torch alone.
 
     first_names: dict[int, str] = {}
@@ -48,11 +56,11 @@ def _row(slot: Slot, first_name: str) -> SummaryRow:
     place, value = (slot.name, type(slot.module).__name__), slot.value
     if first_name != slot.name:
         return SummaryRow(*place, 0, f"tied to {first_name}")
-    if not isinstance(value, GaussianPosterior):
+    if not isinstance(value, Posterior):
         reason = why_never(slot) or why_not_by_default(slot) or "not selected"
         return SummaryRow(*place, value.numel(), f"deterministic: {reason}")
     status = f"Bayesian ({getattr(slot.module, 'estimator', 'weight')})"
     if value.mean.is_meta or not value.num_weights:
         return SummaryRow(*place, value.num_weights, status)
-    mean_std = value.sum(value.precise_parameters()[1].exp()).item() / value.num_weights
+    mean_std = value.sum(value.std.float()).item() / value.num_weights
     return SummaryRow(*place, value.num_weights, status, value.kl().item(), mean_std)

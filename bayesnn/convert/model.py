@@ -5,15 +5,17 @@ from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
+from bayesnn import _torch
 from bayesnn.convert.classes import become_bayesian, become_plain
-from bayesnn.convert.one_draw import OneDrawPerCall
 from bayesnn.convert.selection import EMBEDDINGS, Selectors, Slot, select
 from bayesnn.errors import InputError
 from bayesnn.layers.affine import AffineLayer
 from bayesnn.layers.base import BayesianModule
 from bayesnn.layers.estimators import Estimator, require_estimator
-from bayesnn.posterior import GaussianPosterior, InitStd, RelativeStd, named_posteriors
-from bayesnn.priors import PriorLike
+from bayesnn.posteriors import GaussianPosterior, Posterior, RelativeStd, named_posteriors
+from bayesnn.posteriors.gaussian import InitStd
+from bayesnn.posteriors.priors import PriorLike
+from bayesnn.sampling.one_draw import OneDrawPerCall
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -28,12 +30,13 @@ def bayesianize(
     exclude: Selectors = None,
     inplace: bool = False,
 ) -> Model:
-    """A Bayesian copy of `model`, with its weights as the means.
+    """Make a Bayesian copy of a model, with its weights as the means.
 
     By default it converts linear, convolutional, embedding, attention and recurrent modules.
     Frozen parameters stay deterministic. Each call of the result uses one draw of each weight.
 
     Args:
+        model: any module. It is left as it is, unless `inplace`.
         prior: N(0, 1) by default. `CenteredPrior` centres it on the model's weights.
         init_std: a number, or `RelativeStd`. The default, 0.2% of each weight's size, keeps a
             pretrained model's predictions close to what they were.
@@ -44,6 +47,9 @@ def bayesianize(
             predicate of `(name, module)`, or a list of them. A module stands for all inside it.
         exclude: leave these, given in the same way.
         inplace: convert `model` itself, which saves the memory of a copy.
+
+    Returns:
+        A model with the same `forward`, inputs and outputs.
     """
     require_estimator(estimator)
     _require_convertible(model)
@@ -55,7 +61,7 @@ def bayesianize(
             "kind. summary(model) gives the reasons, and include=... adds other kinds"
         )
     # All that can fail comes before the first change to the model.
-    posteriors: dict[int, GaussianPosterior] = {}
+    posteriors: dict[int, Posterior] = {}
     for slot in chosen:
         value: Any = slot.value
         if id(value) not in posteriors:
@@ -79,7 +85,14 @@ def bayesianize(
 
 
 def to_deterministic(model: Model) -> Model:
-    """A plain torch copy of `model` at its posterior means. It loads without bayesnn."""
+    """Make a plain torch copy of a Bayesian model.
+
+    Args:
+        model: built from Bayesian layers, or by `bayesianize`.
+
+    Returns:
+        A copy whose weights are the posterior means. It loads without bayesnn.
+    """
     model = copy_of(model)
     OneDrawPerCall.remove_from(model)
     for module in list(model.modules()):
@@ -101,25 +114,23 @@ def copy_of(model: Model) -> Model:
         for cached in vars(module).values():  # Such as the old weight_norm's, which a hook renews.
             if isinstance(cached, Tensor) and not cached.is_leaf:
                 shared[id(cached)] = cached.detach().clone()
-        tables = module._forward_pre_hooks, module._forward_hooks, module._backward_hooks
-        for table in (*tables, module._backward_pre_hooks):
-            for hook in table.values():
-                owner = getattr(hook, "__self__", hook)
-                bound = [owner, *getattr(hook, "args", ()), *getattr(hook, "keywords", {}).values()]
-                if not any(id(item) in own or isinstance(item, OneDrawPerCall) for item in bound):
-                    shared[id(hook)] = hook
+        for hook in _torch.hooks_of(module):
+            owner = getattr(hook, "__self__", hook)
+            bound = [owner, *getattr(hook, "args", ()), *getattr(hook, "keywords", {}).values()]
+            if not any(id(item) in own or isinstance(item, OneDrawPerCall) for item in bound):
+                shared[id(hook)] = hook
     return copy.deepcopy(model, shared)
 
 
 def _require_convertible(model: nn.Module) -> None:
-    if not isinstance(model, nn.Module) or isinstance(model, GaussianPosterior):
+    if not isinstance(model, nn.Module) or isinstance(model, Posterior):
         raise InputError(f"bayesianize takes a torch model, got {type(model).__name__}")
     for name, parameter in model.named_parameters():
         if nn.parameter.is_lazy(parameter):  # type: ignore[attr-defined]
             raise InputError(f"{name} has no shape yet; run the model once, then convert it")
 
 
-def _adapt_to_embedding(posterior: GaussianPosterior, slot: Slot) -> None:
+def _adapt_to_embedding(posterior: Posterior, slot: Slot) -> None:
     embedding: Any = slot.module
     if embedding.sparse:
         raise InputError(

@@ -8,10 +8,11 @@ from typing import NamedTuple
 from torch import nn
 from torch.nn.utils import parametrize
 
+from bayesnn import _torch
 from bayesnn.convert.classes import LAYER_CLASSES
 from bayesnn.errors import InputError
-from bayesnn.layers.base import BayesianModule
-from bayesnn.posterior import GaussianPosterior
+from bayesnn.layers.base import SUFFIX, BayesianModule
+from bayesnn.posteriors import Posterior
 
 Selector = str | type | Callable[..., bool]
 Selectors = Selector | Sequence[Selector] | None
@@ -27,7 +28,7 @@ class Slot(NamedTuple):
     # The modules from the root down to the holder, with their names.
     lineage: tuple[tuple[str, nn.Module], ...]
     attribute: str
-    value: nn.Parameter | GaussianPosterior
+    value: nn.Parameter | Posterior
 
     @property
     def module(self) -> nn.Module:
@@ -40,13 +41,14 @@ class Slot(NamedTuple):
 
 def slots(module: nn.Module, name: str = "", above: tuple = ()) -> Iterator[Slot]:
     lineage = (*above, (name, module))
-    for attribute, parameter in module._parameters.items():
+    for attribute, parameter in _torch.parameter_table(module).items():
         if parameter is not None:
             yield Slot(lineage, attribute, parameter)
-    for attribute, child in module._modules.items():
-        if isinstance(child, GaussianPosterior):
-            replaces = isinstance(module, BayesianModule)
-            yield Slot(lineage, attribute.removesuffix("_posterior" * replaces), child)
+    for attribute, child in _torch.child_table(module).items():
+        if isinstance(child, Posterior):
+            if isinstance(module, BayesianModule):
+                attribute = attribute.removesuffix(SUFFIX)
+            yield Slot(lineage, attribute, child)
         elif child is not None:
             yield from slots(child, f"{name}.{attribute}".removeprefix("."), lineage)
 

@@ -1,37 +1,42 @@
 """Edits to trained posteriors."""
 
-import math
-
 import torch
 from torch import Tensor, nn
 
 from bayesnn.convert.model import Model, copy_of
 from bayesnn.errors import InputError
-from bayesnn.posterior import GaussianPosterior, require_posteriors
-from bayesnn.priors import GaussianPrior
-
-# Nothing beside any live weight, and still large enough to keep the KL and the variance finite.
-_PRUNED_STD = 1e-12
+from bayesnn.kernels.reference import at_least_float32
+from bayesnn.posteriors import Posterior, require_posteriors
 
 
 def posterior_as_prior(model: nn.Module) -> None:
-    """Set each prior to a frozen copy of its posterior, to go on learning from new data."""
-    for posterior in require_posteriors(model):
-        mean, log_std = posterior.precise_parameters()
-        posterior.prior = GaussianPrior(mean, log_std.exp())
+    """Set each prior to a frozen copy of its posterior, to go on learning from new data.
+
+    Args:
+        model: a Bayesian model, which is changed in place.
+    """
+    posteriors = require_posteriors(model)
+    priors = [posterior.to_prior() for posterior in posteriors]
+    for posterior, prior in zip(posteriors, priors, strict=True):
+        posterior.prior = prior
 
 
-def signal_to_noise(posterior: GaussianPosterior) -> Tensor:
+def signal_to_noise(posterior: Posterior) -> Tensor:
     """|mean| / std for each weight."""
-    mean, log_std = posterior.precise_parameters()
-    return (mean.abs() / log_std.exp()).detach()
+    dtype = at_least_float32(posterior.mean.dtype)
+    return (posterior.mean.to(dtype).abs() / posterior.std.to(dtype)).detach()
 
 
 @torch.no_grad()
 def prune(model: Model, fraction: float) -> Model:
-    """A copy in which that share of the Bayesian weights, the lowest in |mean| / std, is zero.
+    """Zero the Bayesian weights that are lowest in |mean| / std.
 
-    The ranking runs over the whole model, biases included.
+    Args:
+        model: a Bayesian model. The ranking runs over all of it, biases included.
+        fraction: the share of its Bayesian weights to zero, from 0 to 1.
+
+    Returns:
+        A pruned copy.
     """
     if not 0 <= fraction <= 1:
         raise InputError(f"fraction must be from 0 to 1, got {fraction!r}")
@@ -42,7 +47,5 @@ def prune(model: Model, fraction: float) -> Model:
     is_pruned = torch.zeros(len(ranking), dtype=torch.bool)
     is_pruned[ranking[: round(fraction * len(ranking))]] = True
     for posterior, mask in zip(posteriors, is_pruned.split(list(map(len, ratios))), strict=True):
-        mask = mask.view(posterior.mean.shape).to(posterior.mean.device)
-        posterior.mean.masked_fill_(mask, 0)
-        posterior.log_std.masked_fill_(mask, math.log(_PRUNED_STD))
+        posterior.prune_(mask.view(posterior.mean.shape).to(posterior.mean.device))
     return model

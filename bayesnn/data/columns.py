@@ -49,7 +49,7 @@ def fit_features(
         else:
             features.append(fitted)
     for reason, names in left_out.items():
-        more = f" and {len(names) - 20} more" * (len(names) > 20)
+        more = f" and {len(names) - 20} more" if len(names) > 20 else ""
         log.warning("Left out %s%s: %s.", ", ".join(names[:20]), more, reason)
     if not features:
         raise InputError("no usable column is left beside the target; add inputs that vary")
@@ -111,7 +111,7 @@ def class_labels(names: pd.Series) -> tuple[np.ndarray, list[str]]:
     if pd.to_numeric(pd.Series(order), errors="coerce").notna().all():
         order.sort(key=float)
     shown = ", ".join(f"{name!r} ({counts[name]:,})" for name in order[:12])
-    log.info("Classes: %s%s.", shown, ", ..." * (len(order) > 12))
+    log.info("Classes: %s%s.", shown, ", ..." if len(order) > 12 else "")
     return pd.Index(order).get_indexer(names), order
 
 

@@ -37,7 +37,16 @@ class UnavailableError(InputError):
 
 
 def load_images(name: str, part: Part, data_dir: str | None = None) -> tuple[Tensor, Tensor]:
-    """Images of shape (n, 1, 28, 28) with pixels from 0 to 1, and their labels."""
+    """Load MNIST or one of its relatives, and download it if need be.
+
+    Args:
+        name: "mnist", "fashion-mnist", "kmnist", or the packaged "mnist-sample".
+        part: "train" or "test".
+        data_dir: where the full sets are; by default $BAYESNN_DATA, or ~/.cache/bayesnn.
+
+    Returns:
+        Images of shape (n, 1, 28, 28) with pixels from 0 to 1, and labels of shape (n,).
+    """
     if name in (SAMPLE, FASHION_SAMPLE):
         with (files("bayesnn.data") / "sample" / f"{name}.npz").open("rb") as file:
             sample = np.load(file)

@@ -22,7 +22,15 @@ class RiskCoverage(NamedTuple):
 
 
 def risk_coverage(confidence: Any, correct: Any) -> RiskCoverage:
-    """One point for each distinct confidence, so that tied examples are answered together."""
+    """Trace the error rate against the share of examples answered, most confident first.
+
+    Args:
+        confidence: a score of shape (examples,), higher where the model is surer.
+        correct: whether each prediction is right, of the same shape.
+
+    Returns:
+        One point for each distinct confidence, so that tied examples are answered together.
+    """
     confidence, correct = as_scores("confidence", confidence), as_scores("correct", correct)
     if len(confidence) != len(correct):
         raise InputError(f"got {len(confidence)} confidences for {len(correct)} outcomes")
@@ -32,9 +40,15 @@ def risk_coverage(confidence: Any, correct: Any) -> RiskCoverage:
 
 
 def abstention_threshold(confidence: Any, correct: Any, target_error: float) -> float:
-    """The lowest threshold whose error rate is at most `target_error`; infinite if none is.
+    """Choose the confidence below which to abstain. It is an estimate, not a guarantee.
 
-    Choose it on validation data. It is an estimate, not a guarantee.
+    Args:
+        confidence: a score of shape (examples,), on validation data.
+        correct: whether each prediction is right, of the same shape.
+        target_error: the error rate wanted among the answered examples.
+
+    Returns:
+        The lowest threshold whose error rate is at most `target_error`; infinite if none is.
     """
     if not 0 <= target_error <= 1:
         raise InputError(f"target_error must be a fraction from 0 to 1, got {target_error!r}")

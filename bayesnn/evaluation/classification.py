@@ -11,9 +11,15 @@ NUM_BINS = 15
 
 
 def classification_metrics(probs: Any, labels: Any, num_bins: int = NUM_BINS) -> dict[str, float]:
-    """`accuracy`, `nll`, `brier` (summed over classes) and `ece` (of the top class).
+    """Score class probabilities.
 
-    `probs` has shape (examples, classes). Pass float64 if some fall below 1e-38.
+    Args:
+        probs: probabilities of shape (examples, classes). Use float64 if some are below 1e-38.
+        labels: the true classes, of shape (examples,).
+        num_bins: how many equal-width bins of confidence there are.
+
+    Returns:
+        `accuracy`, `nll`, `brier` (summed over classes) and `ece` (of the top class).
     """
     return _averages(_per_example(probs, labels), num_bins)
 
@@ -22,6 +28,13 @@ def bootstrap_intervals(probs: Any, labels: Any) -> dict[str, list[float]]:
     """95% intervals for `classification_metrics`, from resampling the examples.
 
     Resampling inflates an ECE, so its interval is centred on the estimate.
+
+    Args:
+        probs: probabilities of shape (examples, classes). Use float64 if some are below 1e-38.
+        labels: the true classes, of shape (examples,).
+
+    Returns:
+        The lower and upper bound of each metric.
     """
     table = _per_example(probs, labels)
     intervals = bootstrap(lambda rows: _averages(table[:, rows], NUM_BINS), table.shape[1])
@@ -30,7 +43,16 @@ def bootstrap_intervals(probs: Any, labels: Any) -> dict[str, list[float]]:
 
 
 def reliability(probs: Any, labels: Any, num_bins: int = NUM_BINS) -> dict[str, list[float]]:
-    """The `count`, mean `confidence` and `accuracy` of each equal-width bin; NaN if it is empty."""
+    """Bin the examples by confidence, for a reliability diagram.
+
+    Args:
+        probs: probabilities of shape (examples, classes). Use float64 if some are below 1e-38.
+        labels: the true classes, of shape (examples,).
+        num_bins: how many equal-width bins of confidence there are.
+
+    Returns:
+        Each bin's `count`, mean `confidence` and `accuracy`; NaN where it is empty.
+    """
     correct, confidence, _, _ = _per_example(probs, labels)
     bins = _bins(confidence, num_bins)
     count = np.bincount(bins, minlength=num_bins)

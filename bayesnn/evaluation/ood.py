@@ -10,10 +10,15 @@ from bayesnn.evaluation.statistics import as_scores, bootstrap
 
 
 def ood_metrics(familiar: Any, unfamiliar: Any) -> dict[str, float]:
-    """`auroc`, `aupr` and `fpr95` of a score that should be higher on unfamiliar inputs.
+    """Score how well an uncertainty tells unfamiliar inputs from familiar ones.
 
-    Unfamiliar is the positive class, so `fpr95` is the share of familiar inputs flagged by the
-    highest threshold that catches 95% of the unfamiliar ones.
+    Args:
+        familiar: the uncertainty on inputs like the training data, of shape (examples,).
+        unfamiliar: the same on other inputs, where it should be higher.
+
+    Returns:
+        `auroc`, `aupr` and `fpr95`. Unfamiliar is the positive class, so `fpr95` is the share of
+        familiar inputs flagged by the highest threshold that catches 95% of the unfamiliar ones.
     """
     familiar, unfamiliar = as_scores("familiar", familiar), as_scores("unfamiliar", unfamiliar)
     scores = np.concatenate([familiar, unfamiliar])

@@ -7,15 +7,21 @@ import torch
 from torch import Tensor
 
 from bayesnn.evaluation.statistics import as_array, bootstrap
-from bayesnn.predictive import RegressionPrediction, matched_target
+from bayesnn.likelihoods import RegressionPrediction
+from bayesnn.likelihoods.targets import matched_target
 
 LEVELS = (50, 90, 95)
 
 
 def regression_metrics(prediction: RegressionPrediction, targets: Tensor) -> dict[str, Any]:
-    """`rmse`, `nll`, `crps`, and `coverage` and `width` at 50, 90 and 95%, averaged over values.
+    """Score a regression's predictive distribution.
 
-    For a model that gives one mean and std, pass `RegressionPrediction(mean[None], std[None])`.
+    Args:
+        prediction: for one mean and std, pass `RegressionPrediction(mean[None], std[None])`.
+        targets: the true values, in the shape of `prediction.mean`.
+
+    Returns:
+        `rmse`, `nll`, `crps`, and `coverage` and `width` at 50, 90 and 95%, averaged over values.
     """
     targets = matched_target(targets, prediction.mean.shape).to(prediction.means.device)
     bounds = {str(level): prediction.interval(level / 100) for level in LEVELS}

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from torch import Tensor
 
 from bayesnn.evaluation.classification import classification_metrics
-from bayesnn.predictive import ClassPrediction
+from bayesnn.likelihoods import ClassPrediction
 
 
 def shift_curve(
@@ -15,9 +15,17 @@ def shift_curve(
     shift: Callable[[Tensor, float], Tensor],
     levels: Sequence[float],
 ) -> list[dict[str, float]]:
-    """The metrics and the mean uncertainty on `shift(inputs, level)`, for each level.
+    """Score a classifier on inputs that are shifted further and further.
 
-    `predict` returns a `ClassPrediction`, or class probabilities.
+    Args:
+        predict: gives a `ClassPrediction`, or probabilities of shape (examples, classes).
+        inputs: the unshifted examples.
+        labels: their classes, of shape (examples,).
+        shift: called as `shift(inputs, level)`.
+        levels: the strengths to try.
+
+    Returns:
+        For each `level`, the classification metrics and the mean uncertainties.
     """
     return [{"level": level} | summarize(predict(shift(inputs, level)), labels) for level in levels]
 
@@ -32,5 +40,5 @@ def summarize(prediction: ClassPrediction | Tensor, labels: Tensor) -> dict[str,
 
 
 def precise_probs(prediction: ClassPrediction) -> Tensor:
-    """In float32, the largest probabilities tie at 1 and the smallest underflow."""
+    """The probabilities in float64: in float32, the largest tie at 1 and the smallest underflow."""
     return prediction.log_probs.cpu().double().softmax(-1)

@@ -2,8 +2,8 @@
 
 import torch
 from torch import Tensor, nn
-from torch.autograd import forward_ad
 
+from bayesnn import _torch
 from bayesnn.kernels import native
 
 # Below this many values, a fast path's fixed cost outweighs what it saves.
@@ -13,21 +13,16 @@ _PLAIN_TYPES = frozenset({Tensor, nn.Parameter})
 
 def is_transformed() -> bool:
     """Whether the work is being vectorised or recorded for use outside this process."""
-    return _is_exported() or torch._C._are_functorch_transforms_active()
+    return _is_exported() or _torch.in_function_transform()
 
 
 def needs_plain_operations() -> bool:
     """Whether a compiler, an exporter or forward-mode differentiation must follow each step."""
-    return torch.compiler.is_compiling() or _is_exported() or forward_ad._current_level >= 0
+    return torch.compiler.is_compiling() or _is_exported() or _torch.in_forward_mode()
 
 
 def _is_exported() -> bool:
     return torch.compiler.is_exporting() or torch.jit.is_tracing()
-
-
-def has_dispatch_mode() -> bool:
-    """Whether a tool such as `make_fx` or a FLOP counter sees each operator, but no value."""
-    return torch._C._len_torch_dispatch_stack() > 0
 
 
 def are_plain(*tensors: Tensor) -> bool:
@@ -36,19 +31,19 @@ def are_plain(*tensors: Tensor) -> bool:
 
 def takes_fast_path(*tensors: Tensor) -> bool:
     """Tracers, transforms and tensor subclasses each understand the plain formula best."""
-    if needs_plain_operations() or torch._C._are_functorch_transforms_active():
+    if needs_plain_operations() or _torch.in_function_transform():
         return False
     return are_plain(*tensors)
 
 
 def is_ordinary(grad: Tensor) -> bool:
     """Whether an incoming gradient is just its values: not a batch of them, and with no tangent."""
-    return takes_fast_path(grad) and not torch._C._functorch.is_legacy_batchedtensor(grad)
+    return takes_fast_path(grad) and not _torch.is_batch_of_gradients(grad)
 
 
 def scale_saved(saved: Tensor, factor: Tensor) -> Tensor:
     """saved * factor in a backward pass: in place, unless the graph is kept for another."""
-    if not is_ordinary(factor) or torch._C._autograd._get_current_graph_task_keep_graph():
+    if not is_ordinary(factor) or _torch.backward_keeps_graph():
         return saved * factor
     return saved.mul_(factor)
 

@@ -9,15 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from bayesnn import _torch
 from bayesnn.kernels import reference
 from bayesnn.kernels.dispatch import (
-    has_dispatch_mode,
     is_ordinary,
     scale_saved,
     takes_fast_path,
     takes_native_path,
 )
-from bayesnn.sharding import gathered
+from bayesnn.kernels.sharding import gathered
 
 # A mean, a log std, and a prior's mean and std that broadcast to them.
 Row = tuple[Tensor, Tensor, Tensor, Tensor]
@@ -52,7 +52,7 @@ def _way_for(
     if prior_mean.requires_grad or prior_std.requires_grad:
         return _by_formula
     # These two read the prior's numbers, which only a CPU can do without stalling.
-    if mean.is_cpu and not prior_std.ndim and not has_dispatch_mode():
+    if mean.is_cpu and not prior_std.ndim and not _torch.has_dispatch_mode():
         return _by_kernel if takes_native_path(mean, log_std) else _on_cpu
     is_small = mean.numel() <= (_MAX_JOINED_ON_CPU if mean.is_cpu else _MAX_JOINED)
     return _joined if is_small else _one_by_one

@@ -17,15 +17,17 @@ from bayesnn.layers.estimators import (
     require_estimator,
     suits_one_pass,
 )
-from bayesnn.modes import posterior_mean
-from bayesnn.posterior import DEFAULT_INIT_STD, GaussianPosterior, InitStd
-from bayesnn.priors import PriorLike
+from bayesnn.posteriors import GaussianPosterior, Posterior
+from bayesnn.posteriors.gaussian import DEFAULT_INIT_STD, InitStd
+from bayesnn.posteriors.priors import PriorLike
+from bayesnn.sampling.modes import posterior_mean
 
 
 class AffineLayer(BayesianModule):
     """A torch layer that is linear in its `weight` and `bias`, with a posterior for each.
 
-    It takes the torch layer's arguments, and then by keyword:
+    Its inputs and outputs have the torch layer's shapes. It takes the torch layer's arguments, and
+    then these by keyword.
 
     Args:
         prior: the prior of the weight and the bias; N(0, 1) by default.
@@ -35,8 +37,8 @@ class AffineLayer(BayesianModule):
             each example its own noise, which lowers the gradient's variance at a higher cost.
     """
 
-    weight_posterior: GaussianPosterior
-    bias_posterior: GaussianPosterior | None
+    weight_posterior: Posterior
+    bias_posterior: Posterior | None
 
     def __init__(
         self,
@@ -56,7 +58,7 @@ class AffineLayer(BayesianModule):
             self.replace_parameter(name, posterior)
 
     def __init_subclass__(cls) -> None:
-        # Lets help(), notebooks and `nn.utils.skip_init` see the torch layer's arguments.
+        # Lets help(), notebooks and `nn.utils.skip_init` see all of a layer's arguments.
         torch_layer = cls.__bases__[-1]
         if cls.__module__ != __name__ or issubclass(torch_layer, BayesianModule):
             return
@@ -69,6 +71,8 @@ class AffineLayer(BayesianModule):
 
         init.__signature__ = inspect.Signature([next(iter(own)), *inherited, *keywords])  # type: ignore[attr-defined]
         cls.__init__ = init  # type: ignore[method-assign]
+        if cls.__doc__ and AffineLayer.__doc__:
+            cls.__doc__ += "\n" + AffineLayer.__doc__.partition("\n")[2]
 
     def forward(self, input: Tensor) -> Tensor:
         return self._estimate(input)
@@ -82,13 +86,15 @@ class AffineLayer(BayesianModule):
         """The torch layer's computation with the given tensors."""
         return self._conv_forward(x, weight, bias)
 
+    def _can_draw_per_example(self) -> bool:
+        posteriors = self.own_posteriors().values()
+        return all(q.is_mean_field and q.current_hold() is None for q in posteriors)
+
     def _estimate(self, x: Tensor, **options: Any) -> Tensor:
         def affine(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
             return self._affine(x, weight, bias, **options)
 
-        if self.estimator == "weight" or any(
-            posterior.current_hold() is not None for posterior in self.own_posteriors().values()
-        ):
+        if self.estimator == "weight" or not self._can_draw_per_example():
             return affine(x, self.weight, self.bias)
         weight, bias = self.weight_posterior, self.bias_posterior
         bias_mean = self.bias if bias is None else bias.mean
@@ -113,31 +119,31 @@ class _TransposedLayer(AffineLayer):
 
 
 class BayesianLinear(AffineLayer, nn.Linear):
-    """`nn.Linear` with Gaussian weights. `AffineLayer` describes the added arguments."""
+    """`nn.Linear` with a mean-field Gaussian posterior over its weight and its bias."""
 
     def _affine(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return kernels.linear(x, weight, bias)
 
 
 class BayesianConv1d(AffineLayer, nn.Conv1d):
-    """`nn.Conv1d` with Gaussian weights. `AffineLayer` describes the added arguments."""
+    """`nn.Conv1d` with a mean-field Gaussian posterior over its weight and its bias."""
 
 
 class BayesianConv2d(AffineLayer, nn.Conv2d):
-    """`nn.Conv2d` with Gaussian weights. `AffineLayer` describes the added arguments."""
+    """`nn.Conv2d` with a mean-field Gaussian posterior over its weight and its bias."""
 
 
 class BayesianConv3d(AffineLayer, nn.Conv3d):
-    """`nn.Conv3d` with Gaussian weights. `AffineLayer` describes the added arguments."""
+    """`nn.Conv3d` with a mean-field Gaussian posterior over its weight and its bias."""
 
 
 class BayesianConvTranspose1d(_TransposedLayer, nn.ConvTranspose1d):
-    """`nn.ConvTranspose1d` with Gaussian weights. `AffineLayer` describes the added arguments."""
+    """`nn.ConvTranspose1d` with a mean-field Gaussian posterior over its weight and its bias."""
 
 
 class BayesianConvTranspose2d(_TransposedLayer, nn.ConvTranspose2d):
-    """`nn.ConvTranspose2d` with Gaussian weights. `AffineLayer` describes the added arguments."""
+    """`nn.ConvTranspose2d` with a mean-field Gaussian posterior over its weight and its bias."""
 
 
 class BayesianConvTranspose3d(_TransposedLayer, nn.ConvTranspose3d):
-    """`nn.ConvTranspose3d` with Gaussian weights. `AffineLayer` describes the added arguments."""
+    """`nn.ConvTranspose3d` with a mean-field Gaussian posterior over its weight and its bias."""

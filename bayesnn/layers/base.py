@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bayesnn.modes import posterior_mean
-from bayesnn.posterior import GaussianPosterior
+from bayesnn.posteriors import Posterior
+from bayesnn.sampling.modes import posterior_mean
 
 SUFFIX = "_posterior"
 
@@ -18,15 +18,15 @@ class BayesianModule(nn.Module):
     layers, and would otherwise be silently deterministic.
     """
 
-    def own_posteriors(self) -> dict[str, GaussianPosterior]:
+    def own_posteriors(self) -> dict[str, Posterior]:
         """This module's posteriors, by the name of the parameter that each replaces."""
         return {
             name.removesuffix(SUFFIX): child
             for name, child in self._modules.items()
-            if name.endswith(SUFFIX) and isinstance(child, GaussianPosterior)
+            if name.endswith(SUFFIX) and isinstance(child, Posterior)
         }
 
-    def replace_parameter(self, name: str, posterior: GaussianPosterior) -> None:
+    def replace_parameter(self, name: str, posterior: Posterior) -> None:
         del self._parameters[name]
         self._modules[name + SUFFIX] = posterior.train(self.training)
 
@@ -54,7 +54,7 @@ class BayesianModule(nn.Module):
                 f"{type(self).__name__}.{name} is a draw and cannot be assigned; copy values into "
                 f"{name}{SUFFIX}.mean, or tie two layers by assigning {name}{SUFFIX}"
             )
-        if name.endswith(SUFFIX) and isinstance(value, GaussianPosterior):
+        if name.endswith(SUFFIX) and isinstance(value, Posterior):
             self._parameters.pop(name.removesuffix(SUFFIX), None)
         super().__setattr__(name, value)
 

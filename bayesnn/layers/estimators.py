@@ -1,6 +1,6 @@
 """Two ways to give each example its own noise in a layer that is linear in its weights.
 
-Each adds noise to `mean`, the layer's output at the mean weights.
+Each adds noise to `mean`, the layer's output at the mean weights, and needs mean-field posteriors.
 The third estimator, weight sampling, is the torch layer's own computation on a draw.
 """
 
@@ -14,7 +14,7 @@ from torch import Tensor
 from bayesnn import kernels
 from bayesnn.errors import InputError
 from bayesnn.kernels.dispatch import takes_fast_path
-from bayesnn.posterior import GaussianPosterior
+from bayesnn.posteriors import Posterior
 
 Estimator = Literal["weight", "local", "flipout"]
 # (input, weight, bias) -> output
@@ -34,8 +34,8 @@ def local_reparameterization(
     affine: Affine,
     x: Tensor,
     mean: Tensor,
-    weight: GaussianPosterior,
-    bias: GaussianPosterior | None,
+    weight: Posterior,
+    bias: Posterior | None,
 ) -> Tensor:
     """Draw each output from its Gaussian marginal (Kingma et al. 2015).
 
@@ -44,8 +44,8 @@ def local_reparameterization(
     """
 
     def output_variance(dtype: torch.dtype) -> Tensor:
-        bias_variance = None if bias is None else (2 * bias.log_std.to(dtype)).exp()
-        return affine(x.to(dtype).square(), (2 * weight.log_std.to(dtype)).exp(), bias_variance)
+        bias_variance = None if bias is None else bias.variance(dtype)
+        return affine(x.to(dtype).square(), weight.variance(dtype), bias_variance)
 
     if mean.dtype == torch.float16:  # A typical variance underflows its range.
         with torch.autocast(x.device.type, enabled=False):
@@ -61,8 +61,8 @@ def flipout(
     affine: Affine,
     x: Tensor,
     mean: Tensor,
-    weight: GaussianPosterior,
-    bias: GaussianPosterior | None,
+    weight: Posterior,
+    bias: Posterior | None,
 ) -> Tensor:
     """Share one perturbation, with its signs flipped for each example (Wen et al. 2018)."""
     channel_dim = 1 - weight.mean.ndim
@@ -71,7 +71,7 @@ def flipout(
     return torch.addcmul(mean, perturbation, _signs(_per_channel(mean, channel_dim), mean))
 
 
-def suits_one_pass(layer: Any, x: Tensor, weight: GaussianPosterior) -> bool:
+def suits_one_pass(layer: Any, x: Tensor, weight: Posterior) -> bool:
     """Whether `flipout_in_one_pass` is the cheaper way for a convolution."""
     return (
         takes_fast_path(x, weight.mean)
@@ -90,8 +90,8 @@ def flipout_in_one_pass(
     affine: Affine,
     x: Tensor,
     bias_mean: Tensor | None,
-    weight: GaussianPosterior,
-    bias: GaussianPosterior | None,
+    weight: Posterior,
+    bias: Posterior | None,
 ) -> Tensor:
     """The numbers of `flipout`, from a convolution with each example's own flipped weights."""
     (count, inputs), (outputs, inputs_per_group) = x.shape[:2], weight.mean.shape[:2]

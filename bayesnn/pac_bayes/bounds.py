@@ -16,7 +16,15 @@ def binary_kl(q: float, p: float) -> float:
 
 
 def kl_inverse(q: float, budget: float) -> float:
-    """The largest p with kl(q ‖ p) ≤ budget, never rounded down."""
+    """Invert the KL between two coins.
+
+    Args:
+        q: an observed error rate, from 0 to 1.
+        budget: a KL in nats.
+
+    Returns:
+        The largest p with kl(q ‖ p) ≤ budget, never rounded down.
+    """
     if not (0 <= q <= 1 and budget >= 0):
         raise InputError(f"kl_inverse needs 0 ≤ q ≤ 1 and budget ≥ 0, got {q!r} and {budget!r}")
     low, high = q, 1.0
@@ -47,7 +55,17 @@ def risk_bound(
 
         kl⁻¹(kl⁻¹(empirical_risk, ln(1 / delta_mc) / num_draws), (kl + ln(2√n / delta)) / n)
 
-    A search over `num_priors` priors shares both deltas equally among them.
+    Args:
+        empirical_risk: the share of errors among the draws.
+        kl: KL(posterior ‖ prior), in nats.
+        num_data: n, the number of examples.
+        num_draws: how many predictions were scored, each with its own weights.
+        delta: the chance that the bound fails through the data.
+        delta_mc: the chance that it fails through the draws.
+        num_priors: how many priors were tried. They share both deltas equally.
+
+    Returns:
+        The bound, from 0 to 1.
     """
     require_confidence(delta, delta_mc, num_priors)
     require_count("num_data", num_data)

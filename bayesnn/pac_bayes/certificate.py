@@ -6,9 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from bayesnn.batches import Batches, Data, device_of, tensors_in
 from bayesnn.errors import InputError, require_count
-from bayesnn.evidence import in_float64
+from bayesnn.inference.batches import Batches, Data
+from bayesnn.inference.evidence import in_float64
+from bayesnn.inference.predict import DEFAULT_BATCH_SIZE
 from bayesnn.likelihoods import BernoulliLikelihood, CategoricalLikelihood
 from bayesnn.pac_bayes.bounds import DELTA, DELTA_MC, require_confidence, risk_bound
 from bayesnn.pac_bayes.gibbs import GibbsClassifier, is_wrong
@@ -18,8 +19,8 @@ from bayesnn.pac_bayes.soundness import (
     require_certifiable_data,
     require_certifiable_model,
 )
-from bayesnn.posterior import require_posteriors
-from bayesnn.prediction.bulk import DEFAULT_BATCH_SIZE
+from bayesnn.posteriors import require_posteriors
+from bayesnn.sampling.calls import device_of, tensors_in
 
 DEFAULT_NUM_DRAWS = 150_000
 ASSUMPTIONS = (
@@ -34,7 +35,14 @@ ASSUMPTIONS = (
 
 @dataclass(frozen=True)
 class Certificate:
-    """The bound, every number that it is computed from, and what only the user can vouch for."""
+    """A bound on a stochastic classifier's true error, with all that it is computed from.
+
+    Attributes:
+        risk_bound: the true error is at most this, with probability `confidence`.
+        empirical_risk: the error over `num_draws` draws, on `num_data` examples.
+        kl: KL(posterior ‖ prior), in nats.
+        assumptions: what only the user can vouch for.
+    """
 
     risk_bound: float
     confidence: float
@@ -70,10 +78,16 @@ def certify(
     """Bound the 0-1 risk of the Gibbs classifier, with probability 1 - delta - delta_mc.
 
     Args:
+        model: a Bayesian classifier, with logits of shape (examples, classes) or (examples, 1).
         data: examples that the prior never saw. The posterior may have been trained on them.
+        delta: the chance that the bound fails through the data.
+        delta_mc: the chance that it fails through the draws.
         num_passes: independent draws per example; by default, enough for 150,000 in all.
         num_priors: how many priors were tried on this data. The bound pays for each.
         allow_repeats: vouch that identical examples are independent draws, not copies.
+
+    Returns:
+        The bound, with all that it was computed from and all that it assumes.
     """
     require_confidence(delta, delta_mc, num_priors)
     require_certifiable_model(model)
@@ -99,7 +113,7 @@ def certify(
 
 
 def gibbs_errors(model: nn.Module, data: Data, num_passes: int | None) -> tuple[int, int, int]:
-    """(errors, examples, passes), with independent weights for each example in each pass."""
+    """Count the errors, examples and passes, with new weights for each example in each pass."""
     batches = Batches(data, DEFAULT_BATCH_SIZE, device_of(model))
     if num_passes is None:
         num_passes = math.ceil(DEFAULT_NUM_DRAWS / (batches.num_examples or DEFAULT_NUM_DRAWS))

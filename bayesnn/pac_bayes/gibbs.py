@@ -9,14 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bayesnn import kernels
-from bayesnn.batches import call_model, take
 from bayesnn.errors import InputError
-from bayesnn.holds import Hold
 from bayesnn.layers import BayesianLinear
-from bayesnn.modes import fixed_sample, holding
-from bayesnn.posterior import GaussianPosterior, require_posteriors
-from bayesnn.prediction.draws import try_vmap
+from bayesnn.posteriors import Posterior, require_posteriors
+from bayesnn.sampling.calls import call_model, take
+from bayesnn.sampling.draws import try_vmap
+from bayesnn.sampling.holds import Hold, holding
+from bayesnn.sampling.modes import fixed_sample
 
 # How many per-example weights exist at once.
 _MAX_WEIGHTS = 2**22
@@ -69,9 +68,7 @@ class GibbsClassifier:
 
         if self._vectorises:
             rows = torch.arange(count, device=require_posteriors(self.model)[0].mean.device)
-            noises = [
-                kernels.standard_normal(q.mean.expand(count, *q.mean.shape)) for q in self.drawn
-            ]
+            noises = [q.noise(count) for q in self.drawn]
             if (logits := try_vmap(run_one, rows.unsqueeze(1), noises)) is not None:
                 return logits
             self._vectorises = False
@@ -89,9 +86,9 @@ class GibbsClassifier:
     def _dense_layers_used_once(self, example: Any) -> list[BayesianLinear]:
         rows_met: defaultdict[nn.Module, list[int]] = defaultdict(list)
         probe = copy.deepcopy(self.model)
-        reads: Counter[GaussianPosterior] = Counter()
+        reads: Counter[Posterior] = Counter()
 
-        def counted_rsample(posterior: GaussianPosterior) -> Tensor:
+        def counted_rsample(posterior: Posterior) -> Tensor:
             reads[posterior] += 1
             return type(posterior).rsample(posterior)
 
@@ -108,7 +105,8 @@ class GibbsClassifier:
         return [
             layer
             for layer, twin in dense
-            if rows_met[twin] == [1] and all(reads[q] == 1 for q in twin.own_posteriors().values())
+            if rows_met[twin] == [1]
+            and all(q.is_mean_field and reads[q] == 1 for q in twin.own_posteriors().values())
         ]
 
     def _require_only_draws_matter(self, example: Any) -> None:
@@ -118,7 +116,7 @@ class GibbsClassifier:
         with torch.no_grad(), holding([(q, Hold("weights", q.draw())) for q in posteriors]):
             before = call_model(probe, example).clone()
             for posterior in posteriors:
-                for parameter in posterior.mean, posterior.log_std:
+                for parameter in posterior.parameters():
                     parameter.fill_(math.nan)
             after = call_model(probe, example)
         if not torch.allclose(before, after, equal_nan=True):

@@ -5,25 +5,32 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bayesnn.batches import logits_of
-from bayesnn.elbo import LossTerms, Objective
 from bayesnn.errors import InputError, require_fraction, require_positive
-from bayesnn.kl import kl_divergence
+from bayesnn.inference.objectives import LossTerms, Objective
 from bayesnn.likelihoods import BernoulliLikelihood, CategoricalLikelihood, Likelihood
 from bayesnn.pac_bayes.bounds import DELTA, confidence_cost
 from bayesnn.pac_bayes.gibbs import is_wrong
-from bayesnn.posterior import require_posteriors
+from bayesnn.posteriors import kl_divergence, require_posteriors
+from bayesnn.sampling.calls import logits_of
 
 _ERROR_MOMENTUM = 0.02
 
 
 class PACBayesLoss(Objective):
-    """Descends the bound kl⁻¹(error, complexity), with complexity = (KL + ln(2√n / delta)) / n:
+    """A loss that descends the certificate's bound, kl⁻¹(error, complexity):
 
-        loss = smooth error + beta * complexity / λ
+        loss = smooth error + beta * complexity / λ,    complexity = (KL + ln(2√n / delta)) / n
 
     λ is the ratio of the bound's slopes in its two arguments, at the running 0-1 error. The
     smooth error is 1 - p(y | sharpness * logits), a sigmoid of the margin.
+
+    Args:
+        model: a Bayesian classifier.
+        likelihood: categorical or Bernoulli.
+        num_data: n, the number of examples that will be certified on.
+        beta: the weight of the complexity.
+        delta: as for `certify`.
+        sharpness: the steepness of the smooth error.
 
     Example:
         Trainer(model, objective=PACBayesLoss).fit(data)

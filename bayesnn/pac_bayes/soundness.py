@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils.data import (
     ConcatDataset,
     DataLoader,
@@ -20,10 +19,11 @@ from torch.utils.data import (
     default_collate,
 )
 
-from bayesnn.batches import Batches, Data, is_in_memory, tensors_in
+from bayesnn import _torch
 from bayesnn.errors import InputError
-from bayesnn.posterior import named_posteriors, require_posteriors
-from bayesnn.priors import LearnedPrior
+from bayesnn.inference.batches import Batches, Data, is_in_memory
+from bayesnn.posteriors import LearnedPrior, named_posteriors, require_posteriors
+from bayesnn.sampling.calls import tensors_in
 
 # Enough to expose a transform that changes even a fifth of the examples.
 _EXAMPLES_READ_TWICE = 64
@@ -35,7 +35,7 @@ def _refusal(reason: str) -> InputError:
 
 
 def require_certifiable_model(model: nn.Module) -> None:
-    paid_for = {id(p) for q in require_posteriors(model) for p in (q.mean, q.log_std)}
+    paid_for = {id(p) for q in require_posteriors(model) for p in q.parameters(recurse=False)}
     for name, posterior in named_posteriors(model):
         if posterior.hold is not None and posterior.hold.kind == "mean":
             raise _refusal(
@@ -46,7 +46,7 @@ def require_certifiable_model(model: nn.Module) -> None:
             raise _refusal(
                 f"{name} has a LearnedPrior, which depends on the data; use GaussianPrior"
             )
-        if not posterior.prior.has_exact_kl:
+        if not posterior.has_exact_kl:
             raise _refusal(
                 f"the KL of {name} to its {type(posterior.prior).__name__} is only sampled; "
                 "use GaussianPrior"
@@ -55,7 +55,7 @@ def require_certifiable_model(model: nn.Module) -> None:
         if row is not None and posterior.mean[row].any():
             raise _refusal(f"the padding row of {name} is outside the KL and not zero; zero it")
     for name, module in model.named_modules():
-        if isinstance(module, _BatchNorm) or getattr(module, "track_running_stats", False):
+        if isinstance(module, _torch.BatchNorm) or getattr(module, "track_running_stats", False):
             raise _refusal(
                 f"{name} uses BatchNorm statistics, which come from the data and which the KL "
                 "does not pay for; use GroupNorm, LayerNorm or none"
@@ -69,7 +69,7 @@ def require_certifiable_model(model: nn.Module) -> None:
 
 
 def require_certifiable_data(data: Data) -> None:
-    """Each example must come once, and the same every time."""
+    """Refuse data in which an example may come twice, or differs each time that it is read."""
     if is_in_memory(data):
         return
     is_loader = isinstance(data, DataLoader)
@@ -92,12 +92,14 @@ def require_certifiable_data(data: Data) -> None:
 def fixed_tensor_assumption(model: nn.Module) -> tuple[str, ...]:
     inside = tuple(f"{name}." for name, _ in named_posteriors(model))
     names = [name for name in model.state_dict() if not name.startswith(inside)]
-    shown = ", ".join(names[:4]) + f" and {len(names) - 4} more" * (len(names) > 4)
-    return (f"These were not fitted on the certification data: {shown}.",) * bool(names)
+    if not names:
+        return ()
+    more = f" and {len(names) - 4} more" if len(names) > 4 else ""
+    return (f"These were not fitted on the certification data: {', '.join(names[:4])}{more}.",)
 
 
 def repeat_assumption(data: Data, allow_repeats: bool) -> tuple[str, ...]:
-    """Coarse inputs repeat by chance. Many detailed ones do only if they were copied."""
+    """Refuse copied examples, and name the repeats that may be chance, as coarse inputs' are."""
     counts: Counter[bytes] = Counter()
     copies = 0
     for batch in Batches(data, 1024, torch.device("cpu")):
@@ -113,7 +115,9 @@ def repeat_assumption(data: Data, allow_repeats: bool) -> tuple[str, ...]:
             "pass allow_repeats=True if they are independent draws"
         )
     repeats = total - len(counts)
-    return (f"The {repeats:,} examples that equal another are not copies of it.",) * bool(repeats)
+    if not repeats:
+        return ()
+    return (f"The {repeats:,} examples that equal another are not copies of it.",)
 
 
 def _indices_of(loader: DataLoader) -> list[int]:

@@ -3,6 +3,8 @@
 No random state is saved, because each epoch seeds itself from the seed and its own number.
 """
 
+import csv
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -10,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from bayesnn.errors import InputError
-from bayesnn.files import read_tensors, under, write_tensors
+from bayesnn.training.files import read_tensors, replacing, under, write_tensors
 
 Record = dict[str, float]
 
@@ -53,3 +55,11 @@ class TrainingState:
             notes["history"],
             under("best.", tensors),
         )
+
+
+def write_history(path: Path, history: Sequence[Record]) -> None:
+    """Write one CSV row for each epoch."""
+    with replacing(path) as scratch, scratch.open("w", newline="") as file:
+        writer = csv.DictWriter(file, list({key: None for row in history for key in row}))
+        writer.writeheader()
+        writer.writerows(history)

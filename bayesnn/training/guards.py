@@ -6,11 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bayesnn.batches import Batches, call_model
-from bayesnn.elbo import Objective
 from bayesnn.errors import InputError
+from bayesnn.inference.batches import Batches
+from bayesnn.inference.objectives import Objective
 from bayesnn.likelihoods import CategoricalLikelihood
-from bayesnn.prediction.draws import evaluating
+from bayesnn.sampling.calls import call_model
+from bayesnn.sampling.draws import evaluating
 from bayesnn.training.environment import seeded
 from bayesnn.training.step import Step
 
@@ -32,7 +33,7 @@ def start_training(model: nn.Module) -> None:
 def guard_targets(
     step: Step, objective: Objective, augment: Callable[[Any], Any] | None, *data: Batches | None
 ) -> None:
-    """A step cannot afford to look at labels on a GPU, where a bad one is a cryptic crash."""
+    """Check the labels outside the step, where a GPU or a compiled step cannot look at them."""
     present = [batches for batches in data if batches is not None]
     if step.device.type == "cpu" and not step.options.compile:
         return
@@ -46,7 +47,7 @@ def guard_targets(
 
 
 def refuse_copying(objective: Objective, inputs: Any, target: Tensor) -> None:
-    """Language models shift their labels inside `forward`, which never gets them here."""
+    """Refuse labels that equal the input tokens: a language model gets none to shift here."""
     likelihood = objective.likelihood
     tokens = inputs.get("input_ids") if isinstance(inputs, dict) else None
     if not isinstance(likelihood, CategoricalLikelihood) or likelihood.next_token or tokens is None:

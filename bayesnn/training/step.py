@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bayesnn.batches import call_model
-from bayesnn.elbo import Objective
-from bayesnn.modes import held_noise, holding, is_free, per_step_posteriors
+from bayesnn.inference.objectives import Objective
+from bayesnn.sampling.calls import call_model
+from bayesnn.sampling.holds import held_noise, holding, is_free
+from bayesnn.sampling.one_draw import per_step_posteriors
 from bayesnn.training.environment import world_size
 from bayesnn.training.options import TrainerOptions
 

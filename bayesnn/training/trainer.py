@@ -1,6 +1,5 @@
 """The training loop."""
 
-import csv
 import math
 import os
 import time
@@ -12,15 +11,14 @@ import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from bayesnn.batches import Batches, Data
-from bayesnn.elbo import ELBOLoss, Objective
 from bayesnn.errors import InputError, NonFiniteLossError
-from bayesnn.files import replacing
+from bayesnn.inference.batches import Batches, Data
+from bayesnn.inference.objectives import ELBOLoss, Objective
+from bayesnn.inference.predict import DEFAULT_BATCH_SIZE
+from bayesnn.kernels.sharding import is_sharded
 from bayesnn.likelihoods import CategoricalLikelihood, Likelihood
-from bayesnn.prediction.bulk import DEFAULT_BATCH_SIZE
-from bayesnn.sharding import is_sharded
 from bayesnn.training import environment as env
-from bayesnn.training.checkpoint import Record, TrainingState
+from bayesnn.training.checkpoint import Record, TrainingState, write_history
 from bayesnn.training.guards import guard_targets, refuse_copying, start_training
 from bayesnn.training.options import TrainerOptions
 from bayesnn.training.step import Step
@@ -34,6 +32,7 @@ class Trainer:
     """Fits any model by the ELBO, or by another objective.
 
     Args:
+        model: any module. It is trained in place.
         likelihood: categorical by default.
         objective: called as `objective(model, likelihood, num_data, beta=beta)`.
         augment: applied to each batch's inputs, on the device.
@@ -75,10 +74,17 @@ class Trainer:
         resume: bool = False,
         num_data: int | None = None,
     ) -> list[Record]:
-        """Train the model in place, on the trainer's device, and return one record per epoch.
+        """Train the model in place, on the trainer's device.
 
-        A record has `loss` and `nll` per example, and the whole `kl` and `elbo` in nats, each
-        averaged over the epoch's steps. `num_data` is needed only if `data` has no length.
+        Args:
+            data: an (x, y) pair of tensors with a row per example, a `Dataset` or a `DataLoader`.
+            val_data: held-out examples in the same form, which add `val_nll` to the records.
+            resume: go on from the checkpoint in `out`, if there is one.
+            num_data: the size of the training set, needed only if `data` has no length.
+
+        Returns:
+            A record for each epoch, with `loss` and `nll` per example, and the whole `kl` and
+            `elbo` in nats, each averaged over the epoch's steps.
         """
         options = self.options
         env.join_process_group(self.device)
@@ -225,15 +231,11 @@ class Trainer:
             self._callback(dict(record))
 
     def _write_history(self, history: list[Record]) -> None:
-        if self._out is None or env.rank() != 0:
-            return
-        with replacing(self._out / HISTORY_FILE) as path, path.open("w", newline="") as file:
-            writer = csv.DictWriter(file, list({key: None for row in history for key in row}))
-            writer.writeheader()
-            writer.writerows(history)
+        if self._out is not None and env.rank() == 0:
+            write_history(self._out / HISTORY_FILE, history)
 
     def _epochs_since_best(self, history: list[Record]) -> int | None:
-        """Epochs of the KL's warm-up train another objective, so they do not compete."""
+        """Epochs since the best validation NLL. Those of the KL's warm-up do not compete."""
         if self.options.patience is None:
             return None
         scores = [

@@ -5,10 +5,10 @@ import math
 import torch
 from torch import nn
 
-from bayesnn.batches import Batches
+from bayesnn.inference.batches import Batches
 from bayesnn.likelihoods import CategoricalLikelihood, Likelihood
-from bayesnn.prediction.draws import evaluating, sample_outputs
-from bayesnn.predictive import matched_target
+from bayesnn.likelihoods.targets import matched_target
+from bayesnn.sampling.draws import evaluating, sample_outputs
 from bayesnn.training.checkpoint import Record
 
 

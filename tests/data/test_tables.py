@@ -11,9 +11,9 @@ from torch.testing import assert_close
 
 from bayesnn import InputError
 from bayesnn.data.cells import parse_number
-from bayesnn.recipes import datasets
-from bayesnn.recipes.config import DataOptions
-from bayesnn.recipes.predict import read_inputs
+from bayesnn.data.inputs import read_inputs
+from bayesnn.pipeline import datasets
+from bayesnn.pipeline.options import DataOptions
 
 ROWS = [f"{1000 + 37.25 * i},{'Café' if i % 3 else 'Bar'},{-i * i / 8}" for i in range(30)]
 CLEAN = "\n".join(["Floor area,kind,price", *ROWS]) + "\n"

@@ -8,9 +8,9 @@ from sklearn import calibration, metrics
 
 import bayesnn as bnn
 from bayesnn import evaluation
-from bayesnn.evaluation.diagnostics import posterior_diagnostics
 from bayesnn.evaluation.ood import auroc_interval
 from bayesnn.evaluation.regression import calibration_curve, crps
+from bayesnn.reports.diagnostics import posterior_diagnostics
 from tests.helpers import Z, mlp, set_posterior
 
 seeds = st.integers(0, 999)

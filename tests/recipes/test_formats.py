@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import bayesnn as bnn
-from bayesnn.recipes.run import read_splits
+from bayesnn.runs.run import read_splits
 
 SAVED = Path(__file__).with_name("format_1")
 

@@ -1,0 +1,138 @@
+"""Every use of a private part of torch, each with the reason that no public one serves.
+
+tests/test_torch_internals.py checks each against the installed torch.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._C import _functorch
+from torch.autograd import forward_ad
+from torch.distributions import Distribution
+from torch.nn.modules import batchnorm
+from torch.utils import _pytree
+
+# Inputs are nests of tensors. This is how torch.export and vmap walk them; it has no public name.
+tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
+
+# The one base of every BatchNorm, lazy and synchronised ones included.
+BatchNorm = batchnorm._BatchNorm
+
+
+def register_for_export(named_tuple: type) -> None:
+    """`torch.export.save` refuses a named tuple that has no registered name."""
+    _pytree._register_namedtuple(
+        named_tuple, serialized_type_name=f"bayesnn.{named_tuple.__name__}"
+    )
+
+
+def skip_validation(distribution: Distribution) -> None:
+    """Validation reads values back from the device, and only a constructor can turn it off."""
+    distribution._validate_args = False
+
+
+# Modules. The public iterators drop repeated and empty entries, and no call lists the hooks.
+
+
+def child_table(module: nn.Module) -> dict[str, Any]:
+    """The live table of the module's children, in which a shared child has each of its names."""
+    return module._modules
+
+
+def parameter_table(module: nn.Module) -> dict[str, Any]:
+    """The live table of the module's own parameters."""
+    return module._parameters
+
+
+def hooks_of(module: nn.Module) -> list[Callable[..., Any]]:
+    """The module's forward and backward hooks, which a copy must not duplicate blindly."""
+    forward = *module._forward_pre_hooks.values(), *module._forward_hooks.values()
+    return [*forward, *module._backward_hooks.values(), *module._backward_pre_hooks.values()]
+
+
+def remove_forward_hooks(module: nn.Module, is_unwanted: Callable[[Any], bool]) -> None:
+    """Remove hooks without their handles, which a saved model does not have."""
+    for hooks in module._forward_pre_hooks, module._forward_hooks:
+        for key in [key for key, hook in hooks.items() if is_unwanted(hook)]:
+            del hooks[key]
+            module._forward_hooks_always_called.pop(key, None)
+
+
+def drop_weight_cache(rnn: nn.RNNBase) -> None:
+    """An RNN computes from a cached list of its weights, which would hide every new draw."""
+    del rnn._flat_weights, rnn._flat_weight_refs
+
+
+def rebuild_weight_cache(rnn: nn.RNNBase) -> None:
+    """Undo `drop_weight_cache`."""
+    rnn._init_flat_weights()
+
+
+# Autograd. Activation checkpointing repeats a forward pass in backward, and does not say so.
+
+
+def next_node_number() -> int:
+    """The number that autograd will give its next node. Numbers rise with time."""
+    return torch.autograd._get_sequence_nr()
+
+
+def running_node_number() -> int | None:
+    """The number of the node whose backward is running, or None outside backward."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else node._sequence_nr()
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call back when the running backward pass ends. Public hooks fire per node or tensor."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def backward_keeps_graph() -> bool:
+    """Whether the running backward has `retain_graph`, so that saved tensors must stay intact."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+# Transforms. A hand-written backward or a C kernel must step aside for them, so it must see them.
+
+
+def in_function_transform() -> bool:
+    """Whether `vmap`, `grad` or another of `torch.func`'s transforms is running."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def in_forward_mode() -> bool:
+    """Whether forward-mode differentiation is on."""
+    return forward_ad._current_level >= 0
+
+
+def has_dispatch_mode() -> bool:
+    """Whether a tool such as `make_fx` or a FLOP counter sees each operator, but no value."""
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
+def is_batch_of_gradients(grad: Tensor) -> bool:
+    """`is_grads_batched=True` uses an older vmap, which `in_function_transform` does not see."""
+    return _functorch.is_legacy_batchedtensor(grad)
+
+
+# The C kernel needs the memory under a vmapped tensor. A custom operator's vmap rule would give
+# it, but costs more per call than the kernel saves.
+
+_ONLY_LEVEL = 1
+
+
+def in_one_transform() -> bool:
+    """Whether exactly one of `torch.func`'s transforms is running."""
+    return _functorch.maybe_current_level() == _ONLY_LEVEL
+
+
+def unwrap_vmapped(tensor: Tensor) -> tuple[Tensor, int | None]:
+    """The whole stack under a lone `vmap`, and its mapped dimension if it has one."""
+    return _functorch._unwrap_batched(tensor, _ONLY_LEVEL)
+
+
+def wrap_vmapped(stack: Tensor) -> Tensor:
+    """The inverse of `unwrap_vmapped`, for a stack mapped along its first dimension."""
+    return _functorch._add_batch_dim(stack, 0, _ONLY_LEVEL)

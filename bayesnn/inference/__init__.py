@@ -1,0 +1,1 @@
+"""The objectives, the evidence, and prediction."""

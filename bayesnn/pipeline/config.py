@@ -1,0 +1,59 @@
+"""The config of each command. They are flat: every key is also a command-line flag."""
+
+from typing import Annotated, Any
+
+from pydantic import NonNegativeFloat
+
+from bayesnn.data.cells import Decimal
+from bayesnn.pipeline.methods import MethodOptions
+from bayesnn.pipeline.options import DECIMAL_HELP, DataOptions, OneOrMany
+from bayesnn.training.options import Options, TrainerOptions, option
+
+
+class RunConfig(TrainerOptions, MethodOptions, DataOptions):
+    """All that `bayesnn train` takes. The defaults are the MNIST recipe."""
+
+    epochs: int = option(12, "passes over the training data", gt=0)
+    lr: float = option(3e-3, "Adam's peak learning rate", gt=0)
+    seed: int = option(0, "seed of the initial weights, data order and noise", ge=0, lt=2**63)
+    beta_grid: Annotated[list[NonNegativeFloat], OneOrMany] = option(
+        [], "train at each of these betas, and keep the best by validation NLL"
+    )
+    augment: float = option(0.0, "strength of random affine changes to images; 1 is mild", ge=0)
+    overlay: float = option(
+        0.0, "share of images that others are laid over, to teach doubt", ge=0, lt=1
+    )
+    calibrate: bool = option(False, "fit a temperature, or the noise's scale, on validation data")
+    threads: int | None = option(None, "CPU threads; by default torch's choice", gt=0, le=1024)
+
+    def trainer_options(self) -> dict[str, Any]:
+        return self.model_dump(include=set(TrainerOptions.model_fields))
+
+    def with_defaults(self, **defaults: Any) -> "RunConfig":
+        """A copy with these values wherever the user gave none."""
+        return self.model_copy(
+            update={k: v for k, v in defaults.items() if k not in self.model_fields_set}
+        )
+
+
+class InferenceOptions(Options):
+    num_samples: int = option(32, "draws of the weights", gt=0)
+    seed: int = option(0, "seed of the draws", ge=0, lt=2**63)
+    device: str = option("auto", "auto, cpu, cuda, cuda:N or mps")
+    trust_code: bool = option(False, "let a run import and call the model factory that it names")
+
+
+class EvaluateOptions(InferenceOptions):
+    num_samples: int = option(20, "draws of the weights", gt=0)
+    data_dir: str | None = option(None, "folder of the MNIST-like sets; by default the run's")
+    ood: str | None = option(
+        None,
+        "out-of-distribution inputs: fashion-mnist, mnist, kmnist, noise, or a path as for "
+        "predict; by default Fashion-MNIST for digits, digits for the other named sets, else noise",
+    )
+    target_error: float = option(0.001, "error rate that abstention should reach", ge=0, lt=1)
+
+
+class PredictOptions(InferenceOptions):
+    level: float = option(0.9, "probability between `lower` and `upper`", gt=0, lt=1)
+    decimal: Decimal = option("auto", DECIMAL_HELP)

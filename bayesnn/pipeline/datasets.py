@@ -1,0 +1,132 @@
+"""From a config's `data` to training, validation and test tensors."""
+
+import logging
+import math
+import re
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import torch
+
+from bayesnn.data import arrays, images, mnist
+from bayesnn.data.cells import is_numeric_column
+from bayesnn.data.columns import (
+    refuse_totals,
+)
+from bayesnn.data.schema import Schema
+from bayesnn.data.tables import TableFile
+from bayesnn.errors import InputError
+from bayesnn.pipeline.options import DataOptions
+from bayesnn.pipeline.splits import Splits, require_size, split_images, split_table
+
+log = logging.getLogger(__name__)
+
+_SPLIT_NAME = re.compile(r"train(ing)?|test(ing)?|val(id|idation)?|dev", re.IGNORECASE)
+MAX_TABLE_BYTES = 100 * 2**20
+
+
+def load_splits(config: DataOptions) -> Splits:
+    name = config.data or mnist.full_or_sample("mnist", ("train", "test"), config.data_dir)
+    if name in mnist.NAMES:
+        return _named_set(name, config)
+    path = Path(name).expanduser()
+    if not path.exists():
+        raise InputError(
+            f"data: {name!r} is neither a file, a folder nor one of {', '.join(mnist.NAMES)}"
+        )
+    if path.is_dir():
+        return _image_folder(path, config)
+    return _archive(path, config) if path.suffix.lower() == ".npz" else _table(path, config)
+
+
+def _named_set(name: str, config: DataOptions) -> Splits:
+    if config.target or config.task == "regression":
+        raise InputError(f"target and task are for your own data; name it with --data, not {name}")
+    x, y = mnist.load_images(name, "train", config.data_dir)
+    order = torch.from_numpy(np.random.RandomState(config.split_seed).permutation(len(y)))
+    val, train = order.tensor_split([round(config.val_fraction * len(y))])
+    classes = list(map(str, range(mnist.NUM_CLASSES)))
+    schema = Schema(
+        kind="images", task="classification", input_shape=list(x.shape[1:]), classes=classes
+    )
+    test = mnist.load_images(name, "test", config.data_dir)
+    return Splits(name, schema, (x[train], y[train]), (x[val], y[val]), test)
+
+
+def _table(path: Path, config: DataOptions) -> Splits:
+    if path.stat().st_size > MAX_TABLE_BYTES:
+        raise InputError(
+            f"{path} is over the limit of 100 MiB for training; use a sample of its rows"
+        )
+    table = TableFile(path, config.target, config.decimal)
+    if not config.target:
+        raise InputError(f"name the column to predict with --target: {', '.join(table.names[:30])}")
+    targets = list(dict.fromkeys(map(table.find, config.target)))
+    left_out = {*targets, *map(table.find, config.drop)}
+    features = [table.find(name) for name in table.names if name not in left_out]
+    forced = {
+        key: list(map(table.find, getattr(config, key))) for key in ("categorical", "numeric")
+    }
+    config = config.model_copy(update=forced)
+    frame = pd.concat([pd.DataFrame(columns=table.names, dtype=object), *table.chunks()])
+    refuse_totals(frame)
+    numeric = [
+        n for n in features + targets if n not in config.categorical and is_numeric_column(frame[n])
+    ]
+    return split_table(path.name, frame[features], frame[targets], table.decimal(numeric), config)
+
+
+def _archive(path: Path, config: DataOptions) -> Splits:
+    x = arrays.read_array(path, arrays.INPUT_KEYS)
+    parts = []
+    for name in config.target or [""]:
+        y = arrays.read_array(path, [name] if name else arrays.TARGET_KEYS)
+        if len(x) != len(y):
+            raise InputError(
+                f"{path} has {len(x):,} inputs and {len(y):,} targets; save one for each"
+            )
+        parts.append(arrays.array_to_frame(y, name or "y"))
+    targets = pd.concat(parts, axis=1)
+    require_size(len(x), x[0].size)
+    if x.ndim <= 2:
+        features = arrays.array_to_frame(x, "x")
+        if unknown := {*config.drop, *config.categorical, *config.numeric} - set(features):
+            raise InputError(f"{path} has no column {min(unknown)!r}; they are named x0, x1, ...")
+        splits = split_table(
+            path.name, features.drop(columns=config.drop), targets, "point", config
+        )
+        splits.schema.num_columns = features.shape[1]
+        return splits
+    white = images.white_level(x)
+    pixels = images.array_to_images(x, white)
+    channels = 3 if pixels.shape[1] == 4 else pixels.shape[1]
+    shape = [channels, *images.fitted_size({tuple(pixels.shape[2:])}, config.image_size)]
+    require_size(len(pixels), math.prod(shape))
+    log.info(
+        "Reading x as images of %d × %d × %d, with white at %d. A table needs 2 dimensions.",
+        *shape,
+        white,
+    )
+    return split_images(path.name, images.conform(pixels, shape), targets, config)
+
+
+def _image_folder(root: Path, config: DataOptions) -> Splits:
+    paths = images.image_paths(root)
+    loose = [path for path in paths if path.parent == root]
+    if loose or not paths:
+        found = f"{loose[0]} is in no class's folder" if loose else f"{root} holds no images"
+        raise InputError(f"{found}; give each class a folder, as in {root / 'cats' / '1.png'}")
+    folders = [path.relative_to(root).parts[0] for path in paths]
+    split_names = [name for name in sorted(set(folders)) if _SPLIT_NAME.fullmatch(name)]
+    if len(split_names) > 1:
+        raise InputError(
+            f"{root} holds splits ({', '.join(split_names)}), not classes; give --data one of them"
+        )
+    require_size(len(paths), (config.image_size or 1) ** 2)
+    shape = images.common_shape(paths, config.image_size)
+    require_size(len(paths), math.prod(shape))
+    log.info("Reading %s images as %d × %d × %d.", f"{len(paths):,}", *shape)
+    config = config.model_copy(update={"task": "classification"})
+    targets = pd.DataFrame({"class": folders}, dtype=object)
+    return split_images(root.resolve().name, images.read_images(paths, shape), targets, config)

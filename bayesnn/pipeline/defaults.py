@@ -1,0 +1,63 @@
+"""Settling what a config leaves to the data or to the machine."""
+
+import math
+from pathlib import Path
+
+import torch
+
+from bayesnn.data import mnist
+from bayesnn.pipeline.config import RunConfig
+from bayesnn.pipeline.datasets import load_splits
+from bayesnn.pipeline.methods import method_of
+from bayesnn.pipeline.networks import anchored
+from bayesnn.pipeline.splits import Splits
+
+OWN_DATA_VAL_FRACTION = 0.15
+_TABLE_DEFAULTS = {
+    "model": "mlp",
+    "hidden": [50],
+    "prior": "learned",
+    "lr": 0.02,
+    "batch_size": 256,
+}
+_TABLE_BETAS, _IMAGE_BETAS = [0.1, 1.0], [0.01, 0.1]
+_TABLE_STEPS, _IMAGE_STEPS = 2000, 1000
+
+
+def resolve(config: RunConfig) -> tuple[RunConfig, Splits]:
+    """Load the data, and settle all that the config left to the data or to the machine."""
+    is_own_data = config.data is not None and config.data not in mnist.NAMES
+    if is_own_data:
+        config = config.with_defaults(val_fraction=OWN_DATA_VAL_FRACTION)
+    splits = load_splits(config)
+    settled = {
+        "data": config.data if is_own_data else splits.name,
+        "data_dir": config.data_dir and str(Path(config.data_dir).expanduser().resolve()),
+        "threads": config.threads or torch.get_num_threads(),
+    }
+    if config.has_own_model:
+        settled["model"] = anchored(config.model)
+    return with_data_defaults(config.model_copy(update=settled), splits), splits
+
+
+def with_data_defaults(config: RunConfig, splits: Splits) -> RunConfig:
+    """Fill in what the user left open with values that suit their own data."""
+    if config.data in mnist.NAMES:
+        return config
+    is_table = splits.schema.kind == "table"
+    chooses_beta = method_of(config).is_bayesian and "beta" not in config.model_fields_set
+    if len(splits.val[1]):
+        config = config.with_defaults(calibrate=True)
+        if splits.schema.task == "regression" and not config.has_own_model:
+            config = config.with_defaults(noise="auto")
+        if chooses_beta:
+            config = config.with_defaults(beta_grid=_TABLE_BETAS if is_table else _IMAGE_BETAS)
+    if is_table:
+        config = config.with_defaults(**_TABLE_DEFAULTS)
+    else:
+        is_tiny = min(splits.schema.input_shape[1:]) < 16
+        config = config.with_defaults(model="mlp" if is_tiny else "cnn", batch_size=64)
+    steps_per_epoch = math.ceil(len(splits.train[1]) / config.batch_size)
+    steps = _TABLE_STEPS if is_table else _IMAGE_STEPS
+    config = config.with_defaults(epochs=max(10, math.ceil(steps / steps_per_epoch)))
+    return config.with_defaults(check_every=math.ceil(config.epochs / 20))

@@ -1,0 +1,143 @@
+"""From a config and its data to a fitted model."""
+
+import functools
+import itertools
+import logging
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from bayesnn.data import transforms
+from bayesnn.errors import InputError
+from bayesnn.pipeline.calibration import calibrate
+from bayesnn.pipeline.config import RunConfig
+from bayesnn.pipeline.fitted import FitInfo, FittedModel
+from bayesnn.pipeline.methods import method_of
+from bayesnn.pipeline.models import Member, Standardize, build_member
+from bayesnn.pipeline.splits import Pair, Splits
+from bayesnn.sampling.calls import call_model
+from bayesnn.sampling.draws import evaluating
+from bayesnn.training import Trainer
+from bayesnn.training import environment as env
+from bayesnn.training.checkpoint import Record
+
+log = logging.getLogger(__name__)
+
+# Where the checkpoint of each named part of a fit is kept. A fit of one network has the name "".
+Checkpoints = Callable[[str], Path | None]
+
+
+def check_recipe(config: RunConfig, splits: Splits) -> None:
+    """Raise the errors that can be foreseen, before any work is done or lost."""
+    for name in "calibrate", "beta_grid", "patience":
+        if getattr(config, name) and not len(splits.val[1]):
+            raise InputError(f"{name} needs validation data; raise val_fraction")
+    if config.noise == "auto" and not len(splits.val[1]):
+        raise InputError("noise: auto needs validation data; raise val_fraction")
+    if (config.augment or config.overlay) and splits.schema.kind != "images":
+        raise InputError("augment and overlay are for images; leave them out for a table")
+    if config.beta_grid and not method_of(config).is_bayesian:
+        raise InputError(f"beta_grid has no effect with method: {config.method}; leave it out")
+    member = new_member(config, splits, config.seed)
+    x, y = (tensor[:2] for tensor in splits.train)
+    with evaluating(member):
+        try:
+            output = call_model(member.model, x)
+        except RuntimeError as error:
+            cause = str(error).splitlines()[0]
+            raise InputError(
+                f"the model fails on inputs of shape {tuple(x.shape)}: {cause}"
+            ) from None
+        member.likelihood.log_prob(output, y)
+    if splits.schema.classes and output.shape[-1] != len(splits.schema.classes):
+        raise InputError(
+            f"the model has {output.shape[-1]} outputs for {len(splits.schema.classes)} classes; "
+            "let its factory take num_outputs"
+        )
+
+
+def fit_model(
+    config: RunConfig, splits: Splits, checkpoints: Checkpoints = lambda part: None
+) -> FittedModel:
+    """Train each candidate beta and noise, and return the best by validation NLL.
+
+    Without `checkpoints` it works in memory alone. With them, it goes on from any that exist.
+    """
+    tries_both = config.noise == "auto" and splits.schema.task == "regression"
+    noises = ["constant", "input"] if tries_both else [config.noise.replace("auto", "constant")]
+    choices = list(itertools.product(config.beta_grid or [config.beta], noises))
+    candidates = []
+    for beta, noise in choices:
+        name = ""
+        if len(choices) > 1:
+            name = f"beta-{beta}-{noise}-noise" if tries_both else f"beta-{beta}"
+        own_config = config.model_copy(update={"beta": beta, "noise": noise})
+        fitted = _fit_candidate(own_config, splits, checkpoints, name)
+        with env.seeded(config.seed, env.pick_device(config.device)):
+            if config.calibrate:
+                calibrate(fitted, splits.val)
+            candidates.append((_val_nll(fitted, splits.val, name) if name else 0.0, fitted))
+    _, best = min(candidates, key=lambda candidate: candidate[0])
+    best.info.train_seconds = sum(fitted.info.train_seconds for _, fitted in candidates)
+    return best
+
+
+def _fit_candidate(
+    config: RunConfig, splits: Splits, checkpoints: Checkpoints, name: str
+) -> FittedModel:
+    """Train every member of one candidate."""
+    choice = config.model_dump(include={"beta", "noise"})
+    info = FitInfo(dataset=splits.name, data_schema=splits.schema, **choice)
+    fitted, method = FittedModel(config, info, []), method_of(config)
+    for index in range(method.num_members):
+        part = f"{name}-member-{index + 1}".lstrip("-") if method.num_members > 1 else name
+        if part:
+            log.info("Training %s.", part)
+        seed = env.derive_seed(config.seed, index) if index else config.seed
+        member = new_member(config, splits, seed)
+        options = {"objective": method.objective, "seed": seed}
+        fitted.history = train_member(
+            member, config, splits.train, splits.val, checkpoints(part), **options
+        )
+        fitted.members.append(member)
+        info.train_seconds += total_seconds(fitted.history)
+    return fitted
+
+
+def new_member(config: RunConfig, splits: Splits, seed: int) -> Member:
+    """Build an untrained member from `seed`, with its pixel scale fitted to the training rows."""
+    with env.seeded(seed):
+        member = build_member(config, splits.schema)
+    for stage in member.model:
+        if isinstance(stage, Standardize):
+            stage.fit(splits.train[0])
+    return member
+
+
+def train_member(
+    member: Member,
+    config: RunConfig,
+    train: Pair,
+    val: Pair | None,
+    out: Path | None,
+    **overrides: Any,
+) -> list[Record]:
+    """Train one network, and return its history. `overrides` are arguments of `Trainer`."""
+    augment = functools.partial(
+        transforms.augment, strength=config.augment, overlay_share=config.overlay
+    )
+    options = config.trainer_options() | overrides
+    trainer = Trainer(member.model, member.likelihood, augment=augment, out=out, **options)
+    history = trainer.fit(train, val if val and len(val[1]) else None, resume=out is not None)
+    member.eval()
+    return history
+
+
+def total_seconds(history: Sequence[Record]) -> float:
+    return sum(record["seconds"] for record in history)
+
+
+def _val_nll(fitted: FittedModel, val: Pair, name: str) -> float:
+    nll = -fitted.predict(val[0]).log_prob(fitted.in_user_units(val[1])).mean().item()
+    log.info("Validation NLL at %s: %.4f.", name, nll)
+    return nll

@@ -1,0 +1,86 @@
+"""A network with its input scaling, its temperature and its likelihood, as a config describes."""
+
+from collections import OrderedDict
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from bayesnn.data.schema import Schema
+from bayesnn.likelihoods import (
+    CategoricalLikelihood,
+    GaussianLikelihood,
+    HeteroscedasticGaussianLikelihood,
+    Likelihood,
+)
+from bayesnn.pipeline.methods import MethodOptions, method_of
+from bayesnn.pipeline.networks import call_factory, reference_network
+from bayesnn.pipeline.options import ModelOptions
+from bayesnn.sampling.calls import logits_of
+
+
+class Standardize(nn.Module):
+    """Scales pixels, and lays them out channels-last, in which a CPU pools three times as fast."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.tensor(0.0))
+        self.register_buffer("std", torch.tensor(0.25))
+
+    def fit(self, images: Tensor) -> None:
+        # NumPy sums in one order, whatever the number of threads.
+        pixels = images[:10_000].numpy()
+        self.mean.fill_(float(pixels.mean()))
+        self.std.fill_(float(pixels.std()) or 1)
+
+    def forward(self, images: Tensor) -> Tensor:
+        scaled = (images - self.mean) / self.std
+        return scaled.movedim(-3, -1).clone(memory_format=torch.contiguous_format).movedim(-1, -3)
+
+
+class Temperature(nn.Module):
+    """Divides the logits by a number that calibration sets."""
+
+    temperature: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("temperature", torch.tensor(1.0))
+
+    def forward(self, output: Any) -> Tensor:
+        return logits_of(output) / self.temperature
+
+
+class Member(nn.Module):
+    """A network and its likelihood. A run has one, or several if it is an ensemble."""
+
+    def __init__(self, model: nn.Sequential, likelihood: Likelihood) -> None:
+        super().__init__()
+        self.model, self.likelihood = model, likelihood
+
+
+def build_member(config: MethodOptions, schema: Schema, network: nn.Module | None = None) -> Member:
+    """Build an untrained member. A given `network` stands in for the config's own factory."""
+    likelihood, num_outputs = _likelihood(config, schema)
+    stages: OrderedDict[str, nn.Module] = OrderedDict()
+    if network is None and config.has_own_model:
+        network = call_factory(config.model, schema.input_shape, num_outputs)
+    elif network is None:
+        network = reference_network(config, schema.input_shape, num_outputs)
+        if schema.kind == "images":
+            stages["standardize"] = Standardize()
+    stages |= {"network": method_of(config).convert(network), "temperature": Temperature()}
+    return Member(nn.Sequential(stages), likelihood)
+
+
+def _likelihood(config: ModelOptions, schema: Schema) -> tuple[Likelihood, int]:
+    """The likelihood, and how many outputs it needs."""
+    count = len(schema.targets)
+    if schema.task == "classification":
+        return CategoricalLikelihood(), len(schema.classes)
+    if config.noise == "input":
+        return HeteroscedasticGaussianLikelihood(min_std=1e-3), 2 * count
+    return GaussianLikelihood(torch.full((count,), 0.3)), count

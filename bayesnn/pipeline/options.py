@@ -1,0 +1,96 @@
+"""The options that describe the data and the network."""
+
+import itertools
+from pathlib import Path
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import (
+    BeforeValidator,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
+
+from bayesnn.data.cells import Decimal
+from bayesnn.data.mnist import NAMES
+from bayesnn.layers.estimators import Estimator
+from bayesnn.training.options import Options, option
+
+OneOrMany = BeforeValidator(lambda value: value if isinstance(value, list) else [value])
+Names = Annotated[list[str], OneOrMany]
+Sizes = Annotated[list[PositiveInt], OneOrMany]
+
+DATA_DIR_HELP = "folder of the MNIST-like sets; by default $BAYESNN_DATA, or ~/.cache/bayesnn"
+DECIMAL_HELP = "a table's decimal mark"
+
+
+class DataOptions(Options):
+    trains_on_every_class: ClassVar[bool] = True
+
+    data: str | None = option(
+        None,
+        "mnist, fashion-mnist, kmnist, mnist-sample, or the path of a CSV, TSV, .npz or folder of "
+        "images by class; by default MNIST, or its packaged sample if MNIST is out of reach",
+    )
+    data_dir: str | None = option(None, DATA_DIR_HELP)
+    target: Names = option([], "a table's target column, or several for regression")
+    task: Literal["auto", "classification", "regression"] = option("auto", "what the target is")
+    categorical: Names = option([], "columns to read as categories, whatever they hold")
+    numeric: Names = option([], "columns to read as numbers, even if they look like IDs")
+    drop: Names = option([], "columns to leave out")
+    decimal: Decimal = option("auto", DECIMAL_HELP)
+    image_size: int | None = option(None, "side that your images are resized to", gt=0, le=1024)
+    val_fraction: float = option(
+        0.05, "share of the training data held out to validate", ge=0, lt=1
+    )
+    test_fraction: float = option(0.15, "share of your own data held out to test", gt=0, lt=1)
+    split_seed: int = option(0, "seed of those splits", ge=0, lt=2**32)
+
+    @field_validator("data")
+    @classmethod
+    def _name_in_any_case(cls, data: str | None) -> str | None:
+        return data.lower() if data and data.lower() in NAMES and not Path(data).exists() else data
+
+
+class ModelOptions(Options):
+    model: str = option(
+        "cnn", "cnn, mlp, or your own factory as module:function or file.py:function"
+    )
+    channels: Sizes = option([16, 32, 32], "width of each of the CNN's convolutions")
+    kernel_sizes: Sizes = option([5, 3, 3], "side of each convolution's kernel, or one for all")
+    pool_sizes: Sizes = option(
+        [2, 1, 2], "max-pooling after each convolution, or one for all; 1 is none"
+    )
+    norm: Literal["none", "batch", "group"] = option("none", "normalisation after each convolution")
+    hidden: Sizes = option([128], "width of each hidden dense layer")
+    prior: Literal["gaussian", "mixture", "learned", "centered"] = option(
+        "gaussian", "the prior; centered is a Gaussian around the initial weights"
+    )
+    prior_std: float = option(0.2, "the prior's std, or its first component's", gt=0)
+    prior_std2: float = option(0.0025, "std of the mixture's second component", gt=0)
+    prior_pi: float = option(0.5, "weight of the mixture's first component", gt=0, lt=1)
+    init_std: float = option(0.01, "the posterior's initial std", gt=0)
+    estimator: Estimator = option("local", "gradient estimator of the dense layers")
+    conv_estimator: Estimator = option("weight", "gradient estimator of the convolutions")
+    noise: Literal["constant", "input", "auto"] = option(
+        "constant", "what regression noise depends on; auto keeps the better by validation NLL"
+    )
+
+    @property
+    def has_own_model(self) -> bool:
+        return ":" in self.model
+
+    @model_validator(mode="after")
+    def _check_architecture(self) -> "ModelOptions":
+        if self.model not in ("cnn", "mlp") and not self.has_own_model:
+            raise ValueError(f"model: should be cnn, mlp or module:function, got {self.model!r}")
+        for name in "kernel_sizes", "pool_sizes":
+            if name in self.model_fields_set and len(getattr(self, name)) not in (
+                1,
+                len(self.channels),
+            ):
+                raise ValueError(f"{name}: give one size, or {len(self.channels)} as in channels")
+            if name not in self.model_fields_set:  # The default, cut or repeated to fit.
+                sizes = itertools.cycle(getattr(self, name))
+                self.__dict__[name] = list(itertools.islice(sizes, len(self.channels)))
+        return self

@@ -1,0 +1,154 @@
+"""Holding rows out of the user's data, and fitting its schema on the rest."""
+
+import logging
+import math
+from collections import Counter
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from bayesnn.data.cells import Decimal, to_numbers
+from bayesnn.data.columns import (
+    class_labels,
+    class_names,
+    fit_features,
+    fit_scale,
+    infer_task,
+)
+from bayesnn.data.schema import Schema, Task
+from bayesnn.data.tables import report
+from bayesnn.errors import InputError
+from bayesnn.pipeline.options import DataOptions
+
+log = logging.getLogger(__name__)
+
+Pair = tuple[Tensor, Tensor]
+MIN_ROWS, MAX_CLASSES, MAX_VALUES = 20, 1000, 2**28
+
+
+@dataclass
+class Splits:
+    name: str
+    schema: Schema
+    train: Pair
+    val: Pair
+    test: Pair
+
+
+class _Targets(NamedTuple):
+    """The encoded targets of the `kept` rows, and which of those train, validate and test."""
+
+    y: Tensor
+    kept: np.ndarray
+    parts: list[np.ndarray]
+
+    def splits(self, name: str, schema: Schema, x: Tensor) -> Splits:
+        return Splits(name, schema, *((x[rows], self.y[rows]) for rows in self.parts))
+
+
+def split_table(
+    name: str, features: pd.DataFrame, targets: pd.DataFrame, decimal: Decimal, config: DataOptions
+) -> Splits:
+    schema = Schema(
+        kind="table", task=_task(targets, decimal, config), input_shape=[], decimal=decimal
+    )
+    found = _fit_targets(schema, targets, decimal, config)
+    train_rows = np.flatnonzero(found.kept)[found.parts[0]]
+    schema.features = fit_features(
+        features, train_rows, decimal, config.categorical, config.numeric
+    )
+    rows, notes = features[found.kept], Counter[str]()
+    schema.input_shape = [schema.encode(rows.iloc[:1], decimal).shape[1]]
+    require_size(len(rows), schema.input_shape[0])
+    x = schema.encode(rows, decimal, notes)
+    report(notes)
+    return found.splits(name, schema, x)
+
+
+def split_images(name: str, pixels: Tensor, targets: pd.DataFrame, config: DataOptions) -> Splits:
+    task = _task(targets, "point", config)
+    schema = Schema(kind="images", task=task, input_shape=list(pixels.shape[1:]))
+    found = _fit_targets(schema, targets, "point", config)
+    return found.splits(name, schema, pixels[found.kept])
+
+
+def _task(targets: pd.DataFrame, decimal: Decimal, config: DataOptions) -> Task:
+    _require_rows(len(targets))
+    return infer_task(targets, decimal) if config.task == "auto" else config.task
+
+
+def _fit_targets(
+    schema: Schema, targets: pd.DataFrame, decimal: Decimal, config: DataOptions
+) -> _Targets:
+    fit = _fit_numbers if schema.task == "regression" else _fit_classes
+    return fit(schema, targets, decimal, config)
+
+
+def _fit_numbers(
+    schema: Schema, targets: pd.DataFrame, decimal: Decimal, config: DataOptions
+) -> _Targets:
+    values = targets.apply(to_numbers, decimal=decimal)
+    kept = _with_target(values.notna().all(axis=1))
+    values, parts = values[kept], _hold_out(np.zeros(kept.sum()), config)
+    if constant := [name for name, cells in values.items() if cells.nunique() < 2]:
+        raise InputError(f"the target {constant[0]!r} is constant; there is nothing to learn")
+    schema.targets = [fit_scale(str(name), cells.iloc[parts[0]]) for name, cells in values.items()]
+    mean, std = schema.target_scale()
+    return _Targets((torch.tensor(values.to_numpy()) - mean).div(std).float(), kept, parts)
+
+
+def _fit_classes(
+    schema: Schema, targets: pd.DataFrame, decimal: Decimal, config: DataOptions
+) -> _Targets:
+    if targets.shape[1] > 1:
+        raise InputError("classification takes one target; give one, or use --task regression")
+    names = class_names(targets.iloc[:, 0], decimal)
+    kept = _with_target(names != "")
+    count = names[kept].nunique()
+    if not 2 <= count <= min(MAX_CLASSES, kept.sum() // 2):
+        raise InputError(
+            f"the target {targets.columns[0]!r} has {count:,} different values in {kept.sum():,} "
+            f"rows; classification needs 2 to {MAX_CLASSES:,} classes that repeat, so check "
+            "--target and --task"
+        )
+    labels, schema.classes = class_labels(names[kept])
+    return _Targets(torch.tensor(labels, dtype=torch.long), kept, _hold_out(labels, config))
+
+
+def _with_target(has_target: pd.Series) -> np.ndarray:
+    if lines := has_target.index[~has_target].tolist():
+        shown = ", ".join(map(str, lines[:5])) + (", ..." if len(lines) > 5 else "")
+        log.warning("Left out %d row(s) with no target, at line %s.", len(lines), shown)
+    _require_rows(int(has_target.sum()))
+    return has_target.to_numpy(dtype=bool, copy=True)
+
+
+def _hold_out(labels: np.ndarray, config: DataOptions) -> list[np.ndarray]:
+    """Choose the training, validation and test rows. As a rule, every class trains."""
+    order = np.random.RandomState(config.split_seed).permutation(len(labels))
+    firsts = np.unique(labels[order], return_index=True)[1]
+    firsts = firsts if config.trains_on_every_class else firsts[:0]
+    spare = np.delete(order, firsts)
+    num_test = math.ceil(config.test_fraction * len(order))
+    num_val = math.ceil(config.val_fraction * (len(order) - num_test))
+    if num_test + num_val >= len(spare):
+        raise InputError("no rows are left to train on; lower test_fraction or val_fraction")
+    test, val, train = np.split(spare, [num_test, num_test + num_val])
+    return [np.concatenate([order[firsts], train]), val, test]
+
+
+def _require_rows(count: int) -> None:
+    if count < MIN_ROWS:
+        raise InputError(f"the data has {count} usable rows; training needs at least {MIN_ROWS}")
+
+
+def require_size(count: int, values_each: int) -> None:
+    if count * values_each > MAX_VALUES:
+        raise InputError(
+            f"{count:,} examples of {values_each:,} values are over the limit of {MAX_VALUES:,} "
+            "values; use fewer examples or columns, or a smaller --image-size"
+        )

@@ -1,0 +1,28 @@
+"""The families of posterior, the priors, and the KL of each pair."""
+
+from bayesnn.posteriors.base import Posterior, named_posteriors, require_posteriors
+from bayesnn.posteriors.gaussian import GaussianPosterior, RelativeStd
+from bayesnn.posteriors.kl import kl_divergence
+from bayesnn.posteriors.pairs import register_kl
+from bayesnn.posteriors.priors import (
+    CenteredPrior,
+    GaussianPrior,
+    LearnedPrior,
+    Prior,
+    ScaleMixturePrior,
+)
+
+__all__ = [
+    "CenteredPrior",
+    "GaussianPosterior",
+    "GaussianPrior",
+    "LearnedPrior",
+    "Posterior",
+    "Prior",
+    "RelativeStd",
+    "ScaleMixturePrior",
+    "kl_divergence",
+    "named_posteriors",
+    "register_kl",
+    "require_posteriors",
+]

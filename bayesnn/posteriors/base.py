@@ -1,0 +1,198 @@
+"""What the rest of the library knows about a posterior."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from bayesnn import kernels
+from bayesnn.errors import InputError
+from bayesnn.kernels.sharding import gathered, sharded_like
+from bayesnn.posteriors.pairs import closed_form
+from bayesnn.posteriors.priors import GaussianPrior, Prior, PriorLike, as_prior
+from bayesnn.posteriors.slot import HoldSlot
+
+
+class Posterior(nn.Module, ABC):
+    """A distribution q(w) over one weight tensor, with its prior.
+
+    A family defines `std`, `draw`, `log_prob` and `entropy`, and `noise` if a draw takes other
+    than one standard normal per weight. `register_kl` gives it an exact KL.
+
+    Args:
+        mean: the initial means. A `Parameter` is adopted; any other tensor is copied.
+        prior: a bayesnn prior or a `torch.distributions` object; N(0, 1) by default.
+    """
+
+    prior: Prior
+    # Only independent Gaussian weights can use the "local" and "flipout" estimators.
+    is_mean_field: ClassVar[bool] = False
+    # A row that stays at its mean and out of the KL, as an embedding's padding does.
+    fixed_row: int | None = None
+
+    def __init__(self, mean: Tensor, *, prior: PriorLike = None) -> None:
+        super().__init__()
+        if not mean.is_floating_point():
+            raise InputError(f"Bayesian weights must be real floating point, got {mean.dtype}")
+        self.mean = mean if isinstance(mean, nn.Parameter) else nn.Parameter(mean.detach().clone())
+        self.prior = prior  # type: ignore[assignment]  # __setattr__ converts it.
+        self.slot = HoldSlot()
+
+    @property
+    @abstractmethod
+    def std(self) -> Tensor:
+        """Each weight's marginal std, in the shape of `mean`."""
+
+    @abstractmethod
+    def draw(self, noise: Tensor | None = None) -> Tensor:
+        """The weights that `noise` stands for, differentiably. By default it is `self.noise()`."""
+
+    @abstractmethod
+    def log_prob(self, weight: Tensor) -> Tensor:
+        """log q(weight), as a scalar for the whole tensor."""
+
+    @abstractmethod
+    def entropy(self) -> Tensor:
+        """H[q] in nats, as a scalar for the whole tensor."""
+
+    def noise(self, *batch_shape: int) -> Tensor:
+        """Fresh noise for one draw, or for a `batch_shape` of them. No parameter affects it."""
+        return kernels.standard_normal(self.mean.expand(*batch_shape, *self.mean.shape))
+
+    def kl(self) -> Tensor:
+        """KL(q ‖ prior) in nats, as a scalar. It is an unbiased estimate unless `has_exact_kl`."""
+        return self.prior.kl(self)
+
+    @property
+    def has_exact_kl(self) -> bool:
+        """Whether `kl` is a closed form."""
+        if type(self.prior).kl is not Prior.kl:
+            return self.prior.has_exact_kl
+        return closed_form(type(self), type(self.prior)) is not None
+
+    def rsample(self) -> Tensor:
+        """A differentiable draw: fresh, unless `posterior_mean` or `fixed_sample` holds one."""
+        hold = self.current_hold()
+        return self.draw() if hold is None else hold.weights(self)
+
+    @property
+    def hold(self) -> Any:
+        """The `Hold` that is in force, or None."""
+        return self.slot.hold
+
+    def current_hold(self) -> Any:
+        """`hold`, for a forward pass. If checkpointing repeats the pass, it must be the same."""
+        if not torch.compiler.is_compiling() and self.slot.history is not None:
+            self.slot.history.require_same_as_forward(self.hold)
+        return self.hold
+
+    @property
+    def num_weights(self) -> int:
+        """How many weights are random."""
+        fixed = 0 if self.fixed_row is None else math.prod(self.mean.shape[1:])
+        return self.mean.numel() - fixed
+
+    def sum(self, per_weight: Tensor) -> Tensor:
+        """The total of a value per weight, over the weights that are random."""
+        return gathered(self._without_fixed_row(per_weight).sum())
+
+    # A family may override these with a faster or a more precise way to the same result.
+
+    def variance(self, dtype: torch.dtype) -> Tensor:
+        """Each weight's marginal variance, computed in `dtype`."""
+        return self.std.to(dtype).square()
+
+    def offset(self, noise: Tensor | None = None) -> Tensor:
+        """A draw minus the mean."""
+        return self.draw(noise) - self.mean
+
+    def draws(self, count: int) -> Tensor:
+        """Fresh draws, of shape (count, *mean.shape)."""
+        return torch.stack([self.draw() for _ in range(count)])
+
+    def draw_for_kl(self) -> Tensor:
+        """A draw for a sampled KL: from the held noise if there is any, and never the mean."""
+        return self.draw(None if self.hold is None else self.hold.noise)
+
+    @classmethod
+    def kl_terms(cls, posteriors: Sequence[Any]) -> list[Tensor]:
+        """Scalars that add up to the KL of these posteriors, which are all of this class."""
+        return [posterior.kl() for posterior in posteriors]
+
+    # A family defines these to serve the function that each names.
+
+    def reset_std(self) -> None:
+        """For a layer's `reset_parameters`: return to the initial width."""
+        raise self._lacks("reset_std")
+
+    def materialize(self, mean: Tensor) -> None:
+        """For loading plain weights: if this was built on the meta device, give it values."""
+        if self.mean.is_meta:
+            raise self._lacks("materialize")
+
+    def to_prior(self) -> Prior:
+        """For `posterior_as_prior`: a frozen copy of this distribution."""
+        raise self._lacks("to_prior")
+
+    def prune_(self, mask: Tensor) -> None:
+        """For `prune`: fix the weights where `mask` is true at zero."""
+        raise self._lacks("prune_")
+
+    def extra_repr(self) -> str:
+        return f"shape={tuple(self.mean.shape)}"
+
+    def _lacks(self, method: str) -> InputError:
+        return InputError(f"{type(self).__name__} does not support this; define its {method}()")
+
+    def _without_fixed_row(self, values: Tensor) -> Tensor:
+        if self.fixed_row is None or values.shape != self.mean.shape:
+            return values
+        is_fixed = torch.arange(len(values), device=values.device) == self.fixed_row
+        return values.masked_fill(sharded_like(is_fixed.unsqueeze(1), values), 0)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "prior":
+            value = as_prior(value).for_weights(self.mean).train(self.training)
+        super().__setattr__(name, value)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A copy made inside a `with` block would otherwise stay held for ever.
+        return {**super().__getstate__(), "slot": HoldSlot()}
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+        # A saved Gaussian prior may be per-weight where a freshly built one is scalar.
+        saved = [state_dict.get(f"{prefix}prior.{name}") for name in ("mean", "std")]
+        if all(tensor is not None for tensor in saved):
+            shapes = [tensor.shape for tensor in saved]
+            own = self.prior
+            if not isinstance(own, GaussianPrior) or shapes != [own.mean.shape, own.std.shape]:
+                self.prior = GaussianPrior(*saved)
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+
+def named_posteriors(model: nn.Module) -> Iterator[tuple[str, Posterior]]:
+    """Iterate over a model's posteriors.
+
+    Args:
+        model: any module.
+
+    Returns:
+        Each posterior with its name, as in `named_modules`. A shared posterior comes once.
+    """
+    for name, module in model.named_modules():
+        if isinstance(module, Posterior):
+            yield name, module
+
+
+def require_posteriors(model: nn.Module) -> list[Posterior]:
+    """The model's posteriors. It is an error if it has none."""
+    posteriors = [posterior for _, posterior in named_posteriors(model)]
+    if not posteriors:
+        raise InputError(
+            "the model has no Bayesian layer; build it with layers such as BayesianLinear, "
+            "or use the model that bayesianize(model) returns"
+        )
+    return posteriors

@@ -1,0 +1,23 @@
+"""The KL of a whole model."""
+
+from torch import Tensor, nn
+
+from bayesnn import kernels
+from bayesnn.posteriors.base import Posterior, require_posteriors
+
+
+def kl_divergence(model: nn.Module) -> Tensor:
+    """KL(q ‖ p) of all the model's weights, with each shared posterior counted once.
+
+    It is a function of the parameters alone, so it needs no forward pass before it.
+
+    Args:
+        model: a module that holds at least one posterior.
+
+    Returns:
+        A differentiable scalar, in nats.
+    """
+    families: dict[type[Posterior], list[Posterior]] = {}
+    for posterior in require_posteriors(model):
+        families.setdefault(type(posterior), []).append(posterior)
+    return kernels.total([t for family, own in families.items() for t in family.kl_terms(own)])

@@ -1,1 +1,0 @@
-"""The work behind each command, from a config to a run folder."""

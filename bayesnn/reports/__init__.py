@@ -1,0 +1,1 @@
+"""What to measure for a run, its plots, and the HTML page."""

@@ -1,0 +1,227 @@
+"""The sections of metrics.json, each measured on a run."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bayesnn import evaluation
+from bayesnn.convert import prune
+from bayesnn.data.transforms import add_noise, rotate
+from bayesnn.evaluation.ood import auroc_interval
+from bayesnn.evaluation.regression import calibration_curve, regression_intervals
+from bayesnn.evaluation.shift import precise_probs, summarize
+from bayesnn.inference.evidence import estimate_evidence
+from bayesnn.inference.predict import predict
+from bayesnn.likelihoods import ClassPrediction, RegressionPrediction
+from bayesnn.pipeline.config import EvaluateOptions
+from bayesnn.pipeline.splits import Splits
+from bayesnn.reports.diagnostics import posterior_diagnostics
+from bayesnn.reports.plots import Metrics
+from bayesnn.runs.run import Run
+from bayesnn.sampling.modes import posterior_mean
+
+ROTATIONS = (0, 15, 30, 45, 60, 90, 120, 150, 180)
+NOISE_STDS = (0, 0.1, 0.2, 0.4, 0.7)
+PRUNED_FRACTIONS = (0, 0.5, 0.75, 0.9, 0.95, 0.98)
+# Sweeps use less, so that a whole evaluation takes under a minute.
+SHIFT_EXAMPLES, SHIFT_SAMPLES = 1000, 8
+EVIDENCE_PASSES = 200_000
+_GALLERY_SIZE, _PLOTTED_POINTS = 10, 200
+
+
+class Assessment:
+    """Measures one run. Each step returns its part of metrics.json."""
+
+    def __init__(
+        self, run: Run, splits: Splits, ood: tuple[str, Tensor], options: EvaluateOptions
+    ) -> None:
+        self.run, self.splits, self.ood, self.options = run, splits, ood, options
+        self.x, self.y = splits.test[0], run.in_user_units(splits.test[1])
+        self.prediction: Any = None
+
+    def steps(self) -> Iterator[tuple[str, Callable[[], Metrics]]]:
+        """The steps that apply to the run, in order, each with a name for the progress bar."""
+        schema = self.run.schema
+        classifies, is_bayesian = bool(schema.classes), self.run.method.is_bayesian
+        yield "test set", self.classification if classifies else self.regression
+        if classifies:
+            yield "unfamiliar inputs", self.unfamiliar
+            yield "abstention", self.abstention
+        if classifies and schema.kind == "images":
+            yield "shift", self.shift
+            yield "galleries", self.galleries
+        if is_bayesian:
+            yield "posterior", self.posterior
+            yield "evidence", self.evidence
+        if is_bayesian and classifies:
+            yield "pruning", self.pruning
+
+    def classification(self) -> Metrics:
+        # The first draws of one prediction give the curve too, at no further cost.
+        total, sums, by_count = 0, [], []
+        for count in self._sample_counts():
+            part: Any = self.run.predict(self.x, count - total)
+            sums.append((part, count - total))
+            self.prediction, total = _pooled(sums), count
+            by_count.append({"num_samples": count} | summarize(self.prediction, self.y))
+        probs = precise_probs(self.prediction)
+        return summarize(self.prediction, self.y) | {
+            "intervals": evaluation.bootstrap_intervals(probs, self.y),
+            "reliability": evaluation.reliability(probs, self.y),
+            "by_num_samples": by_count if self.run.is_stochastic else [],
+        }
+
+    def regression(self) -> Metrics:
+        prediction = self._predict(self.x)
+        lower, upper = prediction.interval(0.9)
+        shown = {"actual": self.y, "mean": prediction.mean, "lower": lower, "upper": upper}
+        names = [target.name for target in self.run.schema.targets]
+
+        def score(draws: slice, columns: slice) -> Metrics:
+            part = RegressionPrediction(*(field[draws, :, columns] for field in prediction))
+            return evaluation.regression_metrics(part, self.y[:, columns])
+
+        every, counts = slice(None), self._sample_counts() if self.run.is_stochastic else []
+        return score(every, every) | {
+            "by_target": {name: score(every, slice(i, i + 1)) for i, name in enumerate(names)},
+            "intervals": regression_intervals(prediction, self.y),
+            "calibration": calibration_curve(prediction, self.y),
+            "by_num_samples": [{"num_samples": n} | score(slice(n), every) for n in counts],
+            "examples": {
+                name: {key: values[:_PLOTTED_POINTS, i].tolist() for key, values in shown.items()}
+                for i, name in enumerate(names)
+            },
+        }
+
+    def unfamiliar(self) -> Metrics:
+        name, inputs = self.ood
+        prediction = self._predict(inputs)
+        result: Metrics = {"dataset": name, "num_examples": len(inputs)}
+        histograms, intervals = {}, {}
+        edges = np.linspace(0, math.log(len(self.run.schema.classes)) + 1e-5, 31)
+        for score in "entropy", "epistemic":
+            familiar, unfamiliar = getattr(self.prediction, score), getattr(prediction, score)
+            found = evaluation.ood_metrics(familiar, unfamiliar)
+            result |= {f"{key}_{score}": value for key, value in found.items()}
+            intervals[f"auroc_{score}"] = auroc_interval(familiar.numpy(), unfamiliar.numpy())
+            histograms[score] = {
+                "edges": edges.tolist(),
+                "test": np.histogram(familiar.numpy(), edges)[0].tolist(),
+                "ood": np.histogram(unfamiliar.numpy(), edges)[0].tolist(),
+            }
+        return {"ood": result | {"histograms": histograms}, "intervals": intervals}
+
+    def abstention(self) -> Metrics:
+        confidence, correct = _outcomes(self.prediction, self.y)
+        curve = evaluation.risk_coverage(confidence, correct)
+        points = np.unique(np.linspace(0, len(curve.risk) - 1, _PLOTTED_POINTS).round().astype(int))
+        result: Metrics = {"area": curve.area}
+        notes = []
+        x_val, y_val = self.splits.val
+        if len(y_val):
+            target = self.options.target_error
+            threshold = evaluation.abstention_threshold(
+                *_outcomes(self._predict(x_val), y_val), target
+            )
+            answered = correct[confidence >= threshold].double()
+            result |= {"target_error": target, "threshold": threshold}
+            result |= {
+                "coverage": len(answered) / len(correct),
+                "error": 1 - answered.mean().item(),
+            }
+            if 0 < target * len(y_val) < 1:
+                notes.append(
+                    f"{len(y_val):,} validation examples are too few to choose an abstention "
+                    f"threshold for an error of {target:.2%}; raise --target-error."
+                )
+        shown = {"coverage": curve.coverage[points].tolist(), "risk": curve.risk[points].tolist()}
+        return {"abstention": result | {"curve": shown}, "warnings": notes}
+
+    def shift(self) -> Metrics:
+        rows = torch.randperm(len(self.y))[:SHIFT_EXAMPLES]
+        count = min(self.options.num_samples, SHIFT_SAMPLES)
+        predict_few: Any = functools.partial(self.run.predict, num_samples=count)
+        shifts = {"rotation": (rotate, ROTATIONS), "pixel_noise": (add_noise, NOISE_STDS)}
+        return {
+            name: evaluation.shift_curve(predict_few, self.x[rows], self.y[rows], *shift)
+            for name, shift in shifts.items()
+        }
+
+    def galleries(self) -> Metrics:
+        confidence, correct = _outcomes(self.prediction, self.y)
+        classes, guesses = self.run.schema.classes, self.prediction.probs.argmax(1)
+        scores = {key: getattr(self.prediction, key) for key in ("aleatoric", "epistemic")}
+        scores["mistakes"] = confidence.masked_fill(correct, 0)
+
+        def entries(score: Tensor) -> list[Metrics]:
+            return [
+                {
+                    "index": i,
+                    "label": classes[self.y[i]],
+                    "prediction": classes[guesses[i]],
+                    "confidence": confidence[i].item(),
+                }
+                for i in score.argsort(descending=True)[:_GALLERY_SIZE].tolist()
+                if score[i] > 1e-6
+            ]
+
+        return {"galleries": {key: entries(score) for key, score in scores.items()}}
+
+    def posterior(self) -> Metrics:
+        found = posterior_diagnostics(self.run.members[0].model.get_submodule("network"))
+        should_move = self.run.info.command == "train"  # A certificate pays for leaving the prior.
+        return {
+            "posterior": {"layers": found["layers"]},
+            "warnings": found["warnings"] if should_move else [],
+        }
+
+    def evidence(self) -> Metrics:
+        """The evidence of the uncalibrated model, on the training rows that its prior never saw."""
+        data = [tensor[self.run.info.num_prior_data :] for tensor in self.splits.train]
+        member, size = self.run.members[0], len(data[1])
+        count = min(max(math.ceil(EVIDENCE_PASSES / size), 2), max(self.options.num_samples, 2))
+        found = estimate_evidence(member.model[:-1], member.likelihood, data, num_samples=count)
+        return {"evidence": dataclasses.asdict(found)}
+
+    def pruning(self) -> Metrics:
+        rows = []
+        for fraction in PRUNED_FRACTIONS:
+            model = prune(self.run.members[0].model, fraction)
+            with posterior_mean(model):
+                scores = summarize(predict(model, self.x, num_samples=1), self.y)
+            rows.append(
+                {"fraction": fraction, "accuracy": scores["accuracy"], "nll": scores["nll"]}
+            )
+        return {"pruning": rows}
+
+    def _predict(self, inputs: Tensor) -> Any:
+        return self.run.predict(inputs, self.options.num_samples)
+
+    def _sample_counts(self) -> list[int]:
+        most = self.options.num_samples if self.run.is_stochastic else 1
+        return [*(2**power for power in range((most - 1).bit_length())), most]
+
+
+def _pooled(parts: list[tuple[ClassPrediction, int]]) -> ClassPrediction:
+    """The prediction from all the draws of several, each given with its number of draws."""
+    total = sum(count for _, count in parts)
+    weighted = torch.stack([part.log_probs + math.log(count / total) for part, count in parts])
+    pooled = ClassPrediction.from_logits([weighted.logsumexp(0, keepdim=True)])
+    aleatoric = torch.minimum(pooled.entropy, sum(p.aleatoric * (n / total) for p, n in parts))  # type: ignore[arg-type]
+    return (
+        pooled._replace(aleatoric=aleatoric, epistemic=pooled.entropy - aleatoric)
+        if len(parts) > 1
+        else parts[0][0]
+    )
+
+
+def _outcomes(prediction: ClassPrediction, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """The top class's probability, and whether it is right."""
+    confidence, guess = precise_probs(prediction).max(1)
+    return confidence, guess == labels

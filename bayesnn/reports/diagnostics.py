@@ -1,0 +1,56 @@
+"""Whether a trained posterior has learnt anything about its own width."""
+
+import math
+import numbers
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from bayesnn.convert.surgery import signal_to_noise
+from bayesnn.evaluation.statistics import as_array
+from bayesnn.posteriors import Posterior, named_posteriors
+
+PERCENTILES = (5, 25, 50, 75, 95)
+_STUCK_WITHIN = math.log(1.1)
+# At its prior's width, a weight has this KL when its mean is 0.045 stds from the prior's.
+_COLLAPSED_KL_PER_WEIGHT = 1e-3
+
+
+@torch.no_grad()
+def posterior_diagnostics(model: nn.Module) -> dict[str, Any]:
+    """`layers`, with the percentiles of each tensor's std and |mean| / std, and `warnings`."""
+    layers, stuck, collapsed = [], [], []
+    for full_name, posterior in named_posteriors(model):
+        name, kl = full_name.removesuffix("_posterior"), posterior.kl().item()
+        spreads = {"std": posterior.std, "signal_to_noise": signal_to_noise(posterior)}
+        layers.append(
+            {"name": name, "weights": posterior.num_weights, "kl": kl}
+            | {key: np.percentile(as_array(v), PERCENTILES).tolist() for key, v in spreads.items()}
+        )
+        if posterior.mean.ndim > 1:  # A bias may rightly stay at its prior.
+            if _is_stuck(posterior):
+                stuck.append(name)
+            if posterior.has_exact_kl and kl < _COLLAPSED_KL_PER_WEIGHT * posterior.num_weights:
+                collapsed.append(name)
+    warnings = []
+    if stuck:
+        warnings.append(
+            f"The std never left its initial value in {', '.join(stuck)}, so the uncertainty "
+            "there is init_std's, not the data's. Train longer, or raise lr."
+        )
+    if collapsed:
+        warnings.append(
+            f"The posterior has collapsed to the prior in {', '.join(collapsed)}. Use kl_warmup, "
+            "a lower beta, or a smaller network."
+        )
+    return {"layers": layers, "warnings": warnings}
+
+
+def _is_stuck(posterior: Posterior) -> bool:
+    init_std = getattr(posterior, "init_std", None)
+    if not isinstance(init_std, numbers.Real):
+        return False  # A relative std came from initial means, which are gone.
+    has_moved = (posterior.std.log() - math.log(init_std)).abs() > _STUCK_WITHIN
+    return bool(has_moved.float().mean() < 0.05)

@@ -1,0 +1,65 @@
+"""The table of headline figures, for the terminal and the report."""
+
+import functools
+from typing import Any
+
+from tabulate import tabulate
+
+from bayesnn.reports.plots import Metrics, Runs
+
+# A title, the figure's path in metrics.json, and its format.
+_ROWS = (
+    ("Data set", "dataset", ""),
+    ("Method", "method", ""),
+    ("Accuracy", "accuracy", ".2%"),
+    ("RMSE", "rmse", ".4g"),
+    ("NLL", "nll", ".4f"),
+    ("Brier score", "brier", ".4f"),
+    ("ECE", "ece", ".4f"),
+    ("CRPS", "crps", ".4g"),
+    *((f"Coverage of {level}% intervals", f"coverage.{level}", ".1%") for level in (50, 90, 95)),
+    *((f"Width of {level}% intervals", f"width.{level}", ".4g") for level in (50, 90, 95)),
+    ("Out-of-distribution (OOD) set", "ood.dataset", ""),
+    *(
+        (f"OOD {title}, by {score}", f"ood.{key}_{score}", ".4f")
+        for score in ("entropy", "epistemic")
+        for title, key in (("AUROC", "auroc"), ("AUPR", "aupr"), ("FPR at 95% TPR", "fpr95"))
+    ),
+    ("Area under risk–coverage", "abstention.area", ".2e"),
+    ("Abstention: wanted error", "abstention.target_error", ".2%"),
+    ("Abstention: confidence needed", "abstention.threshold", ".4f"),
+    ("Abstention: test inputs answered", "abstention.coverage", ".2%"),
+    ("Abstention: their error", "abstention.error", ".2%"),
+    ("ELBO (nats)", "evidence.elbo", ",.0f"),
+    ("Importance-weighted bound (nats)", "evidence.importance_weighted", ",.0f"),
+    ("Effective sample size of that bound", "evidence.effective_sample_size", ".1f"),
+    ("KL (nats)", "evidence.kl", ",.0f"),
+    ("Training time (s)", "train_seconds", ",.0f"),
+)
+
+
+def headline_rows(runs: Runs) -> list[tuple[str, list[tuple[str, str]]]]:
+    """Each row's title, and for each run a value and its interval or standard error."""
+    return [
+        (title, [_cell(metrics, path, spec) for metrics in runs.values()])
+        for title, path, spec in _ROWS
+        if any(_lookup(metrics, path) is not None for metrics in runs.values())
+    ]
+
+
+def headline_table(runs: Runs) -> str:
+    rows = [[title, *(" ".join(cell) for cell in cells)] for title, cells in headline_rows(runs)]
+    return tabulate(rows, ["", *runs], disable_numparse=True)
+
+
+def _cell(metrics: Metrics, path: str, spec: str) -> tuple[str, str]:
+    value, error = _lookup(metrics, path), _lookup(metrics, f"{path}_se")
+    if value is None:
+        return "-", ""
+    if interval := metrics["intervals"].get(path.rpartition(".")[2]):
+        return format(value, spec), f"[{interval[0]:{spec}}, {interval[1]:{spec}}]"
+    return format(value, spec), f"± {error:{spec}}" if error else ""
+
+
+def _lookup(metrics: Metrics, path: str) -> Any:
+    return functools.reduce(lambda node, key: (node or {}).get(key), path.split("."), metrics)  # type: ignore[arg-type, return-value]

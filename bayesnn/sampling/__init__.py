@@ -1,0 +1,1 @@
+"""Which draw is in force, and running a model under many."""

@@ -1,0 +1,150 @@
+"""A model's outputs under many weight draws, with each draw made once."""
+
+import itertools
+import threading
+import warnings
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from bayesnn.errors import InputError
+from bayesnn.posteriors import Posterior, named_posteriors
+from bayesnn.sampling.calls import call_model, common_length, tensors_in
+from bayesnn.sampling.holds import Hold, holding, is_free
+
+# Bounds on the draws that run together, which keep memory from growing with their number.
+_MAX_STACKED_DRAWS = 32
+_MAX_STACKED_VALUES = 2**26
+# Up to this batch size, a pass costs more in overhead than in arithmetic.
+_FEW_ROWS = 8
+
+_cannot_vectorise: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+_locks: weakref.WeakKeyDictionary[nn.Module, Any] = weakref.WeakKeyDictionary()
+
+
+def lock_of(model: nn.Module) -> Any:
+    """The lock by which threads take turns with a model, because a held draw is state on it."""
+    return _locks.setdefault(model, threading.RLock())
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """`eval()` and `no_grad()`, then each submodule's own state back."""
+    with lock_of(model), torch.no_grad():
+        states = [(module, module.training) for module in model.modules()]
+        model.eval()
+        try:
+            yield
+        finally:
+            for module, training in states:  # Parents come first, and `train` may be overridden.
+                if module.training != training:
+                    module.train(training)
+
+
+@torch.no_grad()
+def draw_weights(posterior: Posterior, count: int) -> Tensor:
+    """`count` fresh draws, stacked, with no gradient."""
+    return posterior.draws(count)
+
+
+def call_with_draws(
+    model: nn.Module, inputs: Any, posteriors: Sequence[Posterior], draws: Sequence[Tensor]
+) -> Tensor:
+    """The outputs under each of the stacked `draws`, stacked.
+
+    It vectorises over the draws, so work that no random weight feeds, such as a deterministic
+    backbone, is done once.
+    """
+
+    def call(*weights: Tensor) -> Tensor:
+        with holding([(q, Hold("weights", w)) for q, w in zip(posteriors, weights, strict=True)]):
+            return call_model(model, inputs)
+
+    def looped() -> Tensor:
+        return torch.stack([call(*weights) for weights in zip(*draws, strict=True)])
+
+    if not draws or len(draws[0]) == 1:
+        return call(*(draw[0] for draw in draws)).unsqueeze(0)
+    if torch.compiler.is_dynamo_compiling():
+        return looped()
+    if model not in _cannot_vectorise and (outputs := try_vmap(call, *draws)) is not None:
+        return outputs
+    outputs = looped()  # A fault of the model's own is raised here.
+    _cannot_vectorise.add(model)
+    return outputs
+
+
+def try_vmap(function: Callable[..., Tensor], *arguments: Any) -> Tensor | None:
+    """The function under `vmap`, or None if that fails, as where it branches on data."""
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "There is a performance drop")
+            return torch.vmap(function, randomness="different")(*arguments)
+    except (RuntimeError, AssertionError):
+        return None
+
+
+def sample_outputs(model: nn.Module, batches: Sequence[Any], num_samples: int) -> Iterator[Tensor]:
+    """Run the model under `num_samples` draws, and yield outputs of shape (draws, examples, ...).
+
+    Call it inside `evaluating`. An enclosing `posterior_mean` or `fixed_sample` is respected.
+    """
+    posteriors = free_posteriors(model)
+    chunk_size = min(draws_at_once(model, posteriors, batch) for batch in batches)
+    for start in range(0, num_samples, chunk_size):
+        draws = [draw_weights(q, min(chunk_size, num_samples - start)) for q in posteriors]
+        outputs = [call_with_draws(model, batch, posteriors, draws) for batch in batches]
+        if len(batches) > 1 and outputs[0].shape[1:2] != (common_length(batches[0]),):
+            raise InputError(
+                "the model's output has no row for each row of its input, so the input cannot be "
+                "cut into batches; pass batch_size=None"
+            )
+        yield outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1)
+
+
+def free_posteriors(model: nn.Module) -> list[Posterior]:
+    """The posteriors whose draw no enclosing mode has decided."""
+    return [posterior for _, posterior in named_posteriors(model) if is_free(posterior)]
+
+
+def draws_at_once(
+    model: nn.Module, posteriors: Sequence[Posterior], batch: Any, *, held: bool = False
+) -> int:
+    """How many draws to run together on a batch. Held draws take no further memory."""
+    if not posteriors:
+        return 1
+    num_random = sum(posterior.mean.numel() for posterior in posteriors)
+    is_small = held and (common_length(batch) or 1) <= _FEW_ROWS
+    if not is_small and not _gains_from_stacking(model, posteriors, num_random):
+        return 1
+    values = activations_per_draw(posteriors, batch) + (0 if held else num_random)
+    return max(1, min(_MAX_STACKED_DRAWS, _MAX_STACKED_VALUES // max(values, 1)))
+
+
+def _gains_from_stacking(
+    model: nn.Module, posteriors: Sequence[Posterior], num_random: int
+) -> bool:
+    matrices = [p for p in model.parameters() if p.ndim > 1]
+    random = {id(p) for q in posteriors for p in q.parameters()}
+    backbone = list(itertools.takewhile(lambda p: id(p) not in random, matrices))
+    if any(id(p) not in random for p in matrices[len(backbone) :]):
+        return False  # Deterministic layers of unknown cost would run on every draw's activations.
+    # One draw fills a CPU, so there the draws must share most of the work.
+    return not posteriors[0].mean.is_cpu or sum(p.numel() for p in backbone) >= num_random
+
+
+def activations_per_draw(posteriors: Sequence[Posterior], batch: Any) -> int:
+    """A rough count of the values that the Bayesian layers put out."""
+    largest = max(tensors_in(batch), key=torch.numel)
+    positions = largest.numel() // max(largest.shape[1] if largest.ndim > 2 else 1, 1)
+    is_sequence = not largest.is_floating_point() or largest.ndim == 3
+    rows = positions if is_sequence else common_length(batch) or 1
+    return sum(
+        len(q.mean) * (positions if q.mean.ndim > 2 else rows)
+        for q in posteriors
+        if q.mean.ndim > 1
+    )

@@ -1,0 +1,76 @@
+"""This checkout's training step and bulk prediction, over those of another checkout.
+
+    git worktree add ../released 88c339c
+    (cd ../released && python setup.py build_ext --inplace)
+    python benchmarks/against_checkout.py ../released
+
+One process cannot import both, so each has its own, and the two take turns.
+"""
+
+import argparse
+import multiprocessing
+import sys
+import time
+from collections import defaultdict
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import numpy as np
+from tabulate import tabulate
+
+CALLS = 5
+jobs = {}
+
+
+def start(checkout, threads):
+    """Make the jobs with the bayesnn in `checkout`, and return their names."""
+    sys.path.insert(0, str(checkout))
+    import contenders
+    import torch
+    from training_step import BATCH_SIZE, TRAINER, make_step
+
+    import bayesnn as bnn
+
+    assert Path(bnn.__file__).is_relative_to(checkout)
+    torch.set_num_threads(threads)
+    y = torch.randint(10, (BATCH_SIZE,))
+    for network, (build, shape) in contenders.NETWORKS.items():
+        x = torch.randn(BATCH_SIZE, *shape)
+        for name in "bayesnn", TRAINER:
+            jobs[f"{network}, {name}"] = make_step(name, *contenders.ours(build), x, y)
+    build, shape = contenders.NETWORKS["784-400-400-10"]
+    model, many = contenders.ours(build)[0], torch.randn(2000, *shape)
+    jobs["Bulk prediction"] = lambda: bnn.predict(model, many, num_samples=4)
+    return list(jobs)
+
+
+def seconds_of(name):
+    jobs[name]()  # The other process has had the caches.
+    started = time.perf_counter()
+    for _ in range(CALLS):
+        jobs[name]()
+    return time.perf_counter() - started
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("checkout", type=Path)
+    parser.add_argument("--threads", type=int, default=1)
+    parser.add_argument("--rounds", type=int, default=8)
+    parser.add_argument("--restarts", type=int, default=4, help="a process's luck lasts its life")
+    arguments = parser.parse_args()
+    checkouts = Path(__file__).resolve().parents[1], arguments.checkout.resolve()
+    ratios, spawn = defaultdict(list), multiprocessing.get_context("spawn")
+    for _ in range(arguments.restarts):
+        with ProcessPoolExecutor(1, spawn) as own, ProcessPoolExecutor(1, spawn) as other:
+            for process, checkout in zip((own, other), checkouts, strict=True):
+                names = process.submit(start, checkout, arguments.threads).result()
+            for name in names * arguments.rounds:
+                new, old = (process.submit(seconds_of, name).result() for process in (own, other))
+                ratios[name].append(new / old)
+    rows = [[name, *np.percentile(values, [50, 25, 75])] for name, values in ratios.items()]
+    print(tabulate(rows, ["", "Median cost", "Lower quartile", "Upper"], "github", floatfmt=".3f"))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,97 @@
+import json
+import math
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from sklearn import metrics
+
+import bayesnn as bnn
+from bayesnn.data.mnist import load_images
+from bayesnn.pipeline.datasets import load_splits
+from bayesnn.reports.assessment import _pooled
+from tests.helpers import write_digits
+
+SMALL = ("--model=mlp", "--hidden=16", "--epochs=2", "--lr=0.01", "--no-progress")
+
+
+def read(folder):
+    return json.loads(Path(folder, "metrics.json").read_text(), parse_constant=pytest.fail)
+
+
+def test_the_default_job_falls_back_to_the_sample_and_says_so(cli):
+    assert "Using the small packaged sample" in cli(
+        "train", "--epochs=1", "--channels=4", "--kernel-sizes=5", "--pool-sizes=4"
+    )
+    output = cli("evaluate", "--num-samples=2")
+    found, page = read("runs/mnist-sample"), Path("runs/mnist-sample/report.html").read_text()
+    assert (found["dataset"], found["ood"]["dataset"]) == ("mnist-sample", "fashion-mnist-sample")
+    assert found["intervals"]["accuracy"][0] < found["accuracy"] < found["intervals"]["accuracy"][1]
+    assert found["rotation"][0]["accuracy"] > 0.6 > found["rotation"][5]["accuracy"]
+    assert found["pruning"][0]["accuracy"] > found["pruning"][-1]["accuracy"]
+    assert found["evidence"]["num_data"] == 5700
+    assert found["by_num_samples"][-1]["nll"] == found["nll"]
+    assert f"{found['accuracy']:.2%}" in output
+    assert str(Path("runs/mnist-sample/report.html").resolve()) in output
+    assert "mnist-sample" in page
+    assert set(re.findall(r'(?:src|href)="(#|data:|.)', page)) == {"#", "data:"}
+    assert (
+        page.count("<figcaption>") == len(list(Path("runs/mnist-sample/figures").iterdir())) == 12
+    )
+
+
+def test_baselines_stand_side_by_side(cli):
+    write_digits("data")
+    methods = ["ensemble", "plain", "dropout"]
+    for method in methods:
+        cli(
+            "train",
+            *SMALL,
+            "--data-dir=data",
+            f"--method={method}",
+            "--members=2",
+            "--calibrate",
+            f"--out={method}",
+        )
+    output = cli(
+        "evaluate", "ensemble", "--compare", *methods[1:], "--num-samples=3", "--ood=noise"
+    )
+    assert re.search("ensemble of 2 +plain network +MC dropout", output)
+    assert [read(method)["epistemic"] > 1e-4 for method in methods] == [True, False, True]
+
+    x, y = load_images("mnist", "test", "data")
+    probs = bnn.load("ensemble")(x).softmax(-1).mean(0).detach()
+    assert read("ensemble")["nll"] == pytest.approx(metrics.log_loss(y, probs), rel=1e-4)
+
+    cli("train", *SMALL, "--data=mnist-sample", "--out=other")
+    cli(
+        "evaluate",
+        "plain",
+        "--compare",
+        "other",
+        "--num-samples=3",
+        "--ood=noise",
+        fails_with="different test sets",
+    )
+    cli("evaluate", "plain", "--ood=nowhere", fails_with="--ood nowhere")
+    cli("evaluate", "data", fails_with="not a run")
+
+
+def test_pooling_parts_equals_predicting_with_all_their_draws():
+    logits = 3 * torch.randn(7, 5, 4)
+    parts = [
+        (bnn.ClassPrediction.from_logits([part]), len(part)) for part in logits.split([1, 2, 4])
+    ]
+    torch.testing.assert_close(_pooled(parts), bnn.ClassPrediction.from_logits([logits]))
+
+
+def test_calibration_minimises_the_validation_nll(cli):
+    cli("train", *SMALL, "--data=mnist-sample", "--method=plain", "--calibrate", "--out=run")
+    run = bnn.open_run("run")
+    x, y = load_splits(run.config).val
+    nll = [
+        torch.nn.functional.cross_entropy(run.model(x) * math.exp(step), y)
+        for step in (-0.02, 0, 0.02)
+    ]
+    assert nll[1] == min(nll)

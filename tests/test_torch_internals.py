@@ -1,0 +1,177 @@
+"""Each private part of torch that bayesnn uses. A failure here means that torch has changed it."""
+
+import ast
+import inspect
+from typing import NamedTuple
+
+import pytest
+import torch
+from torch import nn
+from torch.autograd import forward_ad
+from torch.utils.flop_counter import FlopCounterMode
+
+from bayesnn import _torch
+from tests.helpers import ROOT
+
+
+def seen_in_backward(probe, **options):
+    x, seen = torch.ones(2, requires_grad=True), []
+    y = x * 2
+    y.grad_fn.register_prehook(lambda grads: seen.append(probe(*grads)))
+    options.setdefault("grad_outputs", torch.ones(2))
+    torch.autograd.grad(y, x, **options)
+    return seen[0]
+
+
+def seen_under(transform, probe):
+    seen = []
+    transform(lambda x: seen.append(probe(x)) or x.sum())(torch.arange(6.0).view(2, 3))
+    return seen[0]
+
+
+def test_tree_leaves_and_tree_map_only():
+    tree = {"a": (torch.ones(1), "text"), "b": [torch.zeros(1)]}
+    assert _torch.tree_leaves(_torch.tree_map_only(torch.Tensor, float, tree)) == [1, "text", 0]
+
+
+def test_batch_norm():
+    kinds = nn.BatchNorm1d, nn.BatchNorm3d, nn.LazyBatchNorm2d, nn.SyncBatchNorm
+    assert all(issubclass(kind, _torch.BatchNorm) for kind in kinds)
+
+
+class Pair(NamedTuple):
+    first: torch.Tensor
+    second: torch.Tensor
+
+
+def test_register_for_export():
+    class Model(nn.Module):
+        def forward(self, x):
+            return Pair(x, -x)
+
+    _torch.register_for_export(Pair)
+    torch.export.save(torch.export.export(Model(), (torch.ones(1),)), "model.pt2")
+    assert torch.export.load("model.pt2").module()(torch.ones(1)).second == -1
+
+
+def test_skip_validation():
+    distribution = torch.distributions.Normal(0.0, 1.0, validate_args=True)
+    _torch.skip_validation(distribution)
+    assert distribution.log_prob(torch.tensor(torch.nan)).isnan()
+
+
+def test_child_table_and_parameter_table():
+    layer = nn.Linear(1, 1, bias=False)
+    model = nn.Sequential(layer, layer)
+    assert _torch.child_table(model) == {"0": layer, "1": layer}
+    _torch.parameter_table(layer)["bias"] = bias = nn.Parameter(torch.ones(1))
+    assert layer.bias is bias
+
+
+def test_hooks_of_and_remove_forward_hooks():
+    module, hooks = nn.Identity(), [lambda *_: None for _ in range(4)]
+    module.register_forward_pre_hook(hooks[0])
+    module.register_forward_hook(hooks[1], always_call=True)
+    module.register_full_backward_hook(hooks[2])
+    module.register_full_backward_pre_hook(hooks[3])
+    assert _torch.hooks_of(module) == hooks
+    _torch.remove_forward_hooks(module, lambda hook: hook is hooks[1])
+    assert _torch.hooks_of(module) == [hooks[0], *hooks[2:]]
+
+
+def test_drop_weight_cache_and_rebuild_weight_cache():
+    rnn, x = nn.GRU(1, 1), torch.ones(2, 1)
+    expected = rnn(x)[0]
+    _torch.drop_weight_cache(rnn)
+    with pytest.raises(AttributeError, match="_flat_weight"):
+        rnn(x)
+    _torch.rebuild_weight_cache(rnn)
+    assert torch.equal(rnn(x)[0], expected)
+
+
+def test_next_node_number_and_running_node_number():
+    assert _torch.running_node_number() is None
+    expected = _torch.next_node_number()
+    assert seen_in_backward(lambda _: _torch.running_node_number()) == expected
+
+
+def test_after_backward():
+    events, x = [], torch.ones(1, requires_grad=True)
+    y = x * 2
+    y.register_hook(lambda _: _torch.after_backward(lambda: events.append(x.grad.item())))
+    y.backward()
+    assert events == [2]
+
+
+@pytest.mark.parametrize("keep", [True, False])
+def test_backward_keeps_graph(keep):
+    assert seen_in_backward(lambda _: _torch.backward_keeps_graph(), retain_graph=keep) is keep
+
+
+def test_is_batch_of_gradients():
+    batched = {"grad_outputs": torch.eye(2), "is_grads_batched": True}
+    assert seen_in_backward(_torch.is_batch_of_gradients, **batched)
+    assert not seen_in_backward(_torch.is_batch_of_gradients)
+
+
+def test_in_function_transform_and_in_one_transform():
+    def probe(_):
+        return _torch.in_function_transform(), _torch.in_one_transform()
+
+    assert probe(None) == (False, False)
+    assert seen_under(torch.vmap, probe) == seen_under(torch.func.grad, probe) == (True, True)
+    assert seen_under(lambda f: torch.vmap(torch.vmap(f)), probe) == (True, False)
+
+
+def test_in_forward_mode_and_has_dispatch_mode():
+    assert (_torch.in_forward_mode(), _torch.has_dispatch_mode()) == (False, False)
+    with forward_ad.dual_level(), FlopCounterMode(display=False):
+        assert (_torch.in_forward_mode(), _torch.has_dispatch_mode()) == (True, True)
+
+
+def test_unwrap_vmapped_and_wrap_vmapped():
+    stack, dim = seen_under(torch.vmap, _torch.unwrap_vmapped)
+    assert (stack.shape, dim) == ((2, 3), 0)
+    assert seen_under(torch.vmap, lambda _: _torch.unwrap_vmapped(stack))[1] is None
+    assert torch.equal(torch.vmap(lambda _: _torch.wrap_vmapped(-stack))(stack), -stack)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "arguments"),
+    [
+        (nn.Module, "_apply", "fn recurse"),
+        (nn.Module, "_load_from_state_dict", "state_dict prefix"),
+        (nn.Conv2d, "_conv_forward", "input weight bias"),
+        (nn.ConvTranspose2d, "_output_padding", "input output_size stride padding kernel_size"),
+        (nn.MultiheadAttention, "_reset_parameters", ""),
+        (nn.RNNBase, "_update_flat_weights", ""),
+    ],
+)
+def test_a_method_that_a_subclass_calls_or_overrides(owner, name, arguments):
+    found = list(inspect.signature(getattr(owner, name)).parameters)
+    assert found[1 : 1 + len(arguments.split())] == arguments.split()
+
+
+def test_each_function_has_a_test_here():
+    tests = " ".join(name for name in globals() if name.startswith("test_"))
+    functions = inspect.getmembers(_torch, inspect.isfunction)
+    assert [name for name, _ in functions if name not in tests] == []
+
+
+def private_uses(path):
+    """Private names that a file imports from torch, or reads from any object but itself."""
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom | ast.Import):
+            names = [
+                f"{getattr(node, 'module', '')}.{alias.name}".strip(".") for alias in node.names
+            ]
+            yield from (name for name in names if name.startswith("torch") and "._" in name)
+        elif isinstance(node, ast.Attribute) and node.attr[0] == "_" and node.attr[-1] != "_":
+            is_own = ast.unparse(node.value) in ("self", "cls", "super()")
+            if not is_own and node.attr not in ("_replace", "_fields"):
+                yield ast.unparse(node)
+
+
+def test_no_other_file_uses_a_private_name():
+    paths = [path for path in (ROOT / "bayesnn").rglob("*.py") if path.name != "_torch.py"]
+    assert [(path.name, use) for path in paths for use in private_uses(path)] == []
