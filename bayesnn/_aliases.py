@@ -24,7 +24,7 @@ MOVED = {
     "posterior": ["posteriors.gaussian", "posteriors.base"],
     "prediction": ["inference.predict", "inference.predictor"],
     "prediction.bulk": ["inference.predict"],
-    "prediction.draws": ["sampling.draws"],
+    "prediction.draws": ["sampling.draws", "sampling.evaluating"],
     "prediction.predictor": ["inference.predictor"],
     "predictive": ["likelihoods", "likelihoods.targets"],
     "priors": ["posteriors.priors"],

@@ -20,12 +20,25 @@ tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
 # The one base of every BatchNorm, lazy and synchronised ones included.
 BatchNorm = batchnorm._BatchNorm
 
+# `nn.Parameter(tensor)` sets this attribute on a tensor subclass, in place of changing its type.
+PARAMETER_FLAG = "_is_param"
+
 
 def register_for_export(named_tuple: type) -> None:
     """`torch.export.save` refuses a named tuple that has no registered name."""
     _pytree._register_namedtuple(
         named_tuple, serialized_type_name=f"bayesnn.{named_tuple.__name__}"
     )
+
+
+def write_count(tensor: Tensor) -> int | None:
+    """How often a tensor was written in place, which shows a change without reading its values."""
+    return None if tensor.is_inference() else tensor._version
+
+
+def without_subclass_dispatch() -> Any:
+    """A context in which `__torch_function__` can call an operator on its own tensor."""
+    return torch._C.DisableTorchFunctionSubclass()
 
 
 def skip_validation(distribution: Distribution) -> None:
@@ -44,6 +57,16 @@ def child_table(module: nn.Module) -> dict[str, Any]:
 def parameter_table(module: nn.Module) -> dict[str, Any]:
     """The live table of the module's own parameters."""
     return module._parameters
+
+
+def set_parameter_table(module: nn.Module, table: dict[str, Any]) -> None:
+    """Torch's own tools index this table directly, so only its type can explain a missing name."""
+    vars(module)["_parameters"] = table
+
+
+def is_replica(module: nn.Module) -> bool:
+    """Whether DataParallel made this module, and is filling it in one attribute at a time."""
+    return vars(module).get("_is_replica", False)
 
 
 def hooks_of(module: nn.Module) -> list[Callable[..., Any]]:

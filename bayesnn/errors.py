@@ -6,6 +6,8 @@ import numbers
 import torch
 from torch import Tensor
 
+MAX_SAMPLES = 1_000_000
+
 
 class InputError(ValueError):
     """A mistake in an argument, a config or a file. The message names the cause and the fix."""
@@ -31,3 +33,14 @@ def require_count(name: str, value: int) -> None:
 def require_fraction(name: str, value: float) -> None:
     if not isinstance(value, numbers.Real) or not 0 < value < 1:
         raise InputError(f"{name} must lie strictly between 0 and 1, got {value!r}")
+
+
+def require_samples(num_samples: int) -> None:
+    require_count("num_samples", num_samples)
+    if num_samples > MAX_SAMPLES:
+        raise InputError(f"num_samples is over the limit of {MAX_SAMPLES:,}; 32 is usually enough")
+
+
+def overrides(subclass: type, base: type, *names: str) -> bool:
+    """Whether `subclass` has its own version of any of these, which a shortcut must not ignore."""
+    return any(getattr(subclass, name, None) is not getattr(base, name, None) for name in names)

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from bayesnn import _torch, layers
-from bayesnn.errors import InputError
+from bayesnn.errors import InputError, overrides
 from bayesnn.layers.base import BayesianModule
 
 LAYER_CLASSES = {
@@ -27,7 +27,7 @@ class _ConvertedRNN(_Converted):
 
     @property
     def _flat_weights(self) -> list[Tensor]:
-        return [getattr(self, name) for name in self.__dict__["_flat_weights_names"]]
+        return [self.plain_draw(name) for name in self.__dict__["_flat_weights_names"]]
 
     def _skip_cache(self) -> None:
         pass
@@ -76,6 +76,7 @@ def become_bayesian(module: Any, names: list[str], estimator: str) -> None:
 def become_plain(module: Any) -> None:
     """Put each mean back as a parameter, and the plain class back, in place."""
     plain_class = _plain_class(module)
+    _torch.set_parameter_table(module, dict(_torch.parameter_table(module)))
     for name, posterior in module.own_posteriors().items():
         del _torch.child_table(module)[f"{name}_posterior"]
         _torch.parameter_table(module)[name] = posterior.mean
@@ -90,7 +91,8 @@ def _plain_class(module: nn.Module) -> type[nn.Module]:
     if isinstance(module, _Converted):
         return module.plain_class
     for plain_class, layer_class in LAYER_CLASSES.items():
-        if isinstance(module, layer_class) and type(module).forward is layer_class.forward:
+        computing = "forward", "_conv_forward", "_affine"
+        if isinstance(module, layer_class) and not overrides(type(module), layer_class, *computing):
             return plain_class
     raise InputError(
         f"{type(module).__name__} has no plain torch counterpart; run the model under "

@@ -3,7 +3,7 @@
 import copy
 from typing import Any, TypeVar
 
-from torch import Tensor, nn
+from torch import nn
 
 from bayesnn import _torch
 from bayesnn.convert.classes import become_bayesian, become_plain
@@ -15,6 +15,7 @@ from bayesnn.layers.estimators import Estimator, require_estimator
 from bayesnn.posteriors import GaussianPosterior, Posterior, RelativeStd, named_posteriors
 from bayesnn.posteriors.gaussian import InitStd
 from bayesnn.posteriors.priors import PriorLike
+from bayesnn.sampling.calls import tensors_in
 from bayesnn.sampling.one_draw import OneDrawPerCall
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -111,8 +112,9 @@ def copy_of(model: Model) -> Model:
     own = {id(module) for module in model.modules()}
     shared: dict[int, Any] = {}
     for module in model.modules():
-        for cached in vars(module).values():  # Such as the old weight_norm's, which a hook renews.
-            if isinstance(cached, Tensor) and not cached.is_leaf:
+        # Such as a kept activation, or the old weight_norm's weight. Deepcopy refuses them.
+        for cached in tensors_in(vars(module)):
+            if not cached.is_leaf:
                 shared[id(cached)] = cached.detach().clone()
         for hook in _torch.hooks_of(module):
             owner = getattr(hook, "__self__", hook)

@@ -13,7 +13,7 @@ from bayesnn.inference.predict import DEFAULT_BATCH_SIZE
 from bayesnn.likelihoods import Likelihood, require_likelihood
 from bayesnn.posteriors import Posterior, require_posteriors
 from bayesnn.sampling.calls import call_model, device_of
-from bayesnn.sampling.draws import evaluating
+from bayesnn.sampling.evaluating import evaluating
 from bayesnn.sampling.holds import Hold, holding
 
 

@@ -24,10 +24,10 @@ from bayesnn.sampling.calls import common_length, device_of, take, tensors_in, t
 from bayesnn.sampling.draws import (
     activations_per_draw,
     draws_at_once,
-    evaluating,
     free_posteriors,
     sample_outputs,
 )
+from bayesnn.sampling.evaluating import evaluating
 
 DEFAULT_BATCH_SIZE = 512
 # Beyond this many bytes of inputs and stacked outputs, a new block starts, with its own draws.

@@ -12,7 +12,8 @@ from bayesnn.errors import InputError, require_count
 from bayesnn.likelihoods import CategoricalLikelihood, Likelihood, Prediction, require_likelihood
 from bayesnn.posteriors import require_posteriors
 from bayesnn.sampling.calls import Arguments, tensors_in
-from bayesnn.sampling.draws import call_with_draws, draw_weights, draws_at_once, lock_of
+from bayesnn.sampling.draws import call_with_draws, draw_weights, draws_at_once
+from bayesnn.sampling.evaluating import lock_of
 
 
 class Predictor(nn.Module):

@@ -49,7 +49,6 @@ class AffineLayer(BayesianModule):
         estimator: Estimator = "weight",
         **kwargs: Any,
     ) -> None:
-        require_estimator(estimator)
         super().__init__(*args, **kwargs)
         self.estimator = estimator
         priors = {"weight": prior, "bias": prior if bias_prior is None else bias_prior}
@@ -77,6 +76,11 @@ class AffineLayer(BayesianModule):
     def forward(self, input: Tensor) -> Tensor:
         return self._estimate(input)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "estimator":
+            require_estimator(value)
+        super().__setattr__(name, value)
+
     def extra_repr(self) -> str:
         # Printing a model should not advance the random generator.
         with torch.no_grad(), posterior_mean(self):
@@ -95,7 +99,7 @@ class AffineLayer(BayesianModule):
             return self._affine(x, weight, bias, **options)
 
         if self.estimator == "weight" or not self._can_draw_per_example():
-            return affine(x, self.weight, self.bias)
+            return affine(x, self.plain_draw("weight"), self.plain_draw("bias"))
         weight, bias = self.weight_posterior, self.bias_posterior
         bias_mean = self.bias if bias is None else bias.mean
         # Exact types only: a subclass's computation may not survive `vmap`.

@@ -5,17 +5,37 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from bayesnn import _torch
+from bayesnn.errors import InputError
+from bayesnn.layers.draw import Draw, writable_draw
 from bayesnn.posteriors import Posterior
 from bayesnn.sampling.modes import posterior_mean
 
 SUFFIX = "_posterior"
 
 
+_NO_PARAMETER = (
+    "a Bayesian layer's weight is a draw, not a parameter; use this tool on the plain model "
+    "before bayesianize, or on to_deterministic(model)"
+)
+
+
+class _ParameterTable(dict):
+    """Tells tools such as `weight_norm` why a parameter is not here."""
+
+    def __missing__(self, name: str) -> None:
+        raise KeyError(f"{name}: {_NO_PARAMETER}")
+
+    def __delitem__(self, name: str) -> None:
+        self[name]
+        super().__delitem__(name)
+
+
 class BayesianModule(nn.Module):
     """A module in which a parameter `<name>` has moved into a child `<name>_posterior`.
 
     Reading `<name>` gives a draw, not the mean. Attention reads `.weight` without calling its
-    layers, and would otherwise be silently deterministic.
+    layers, and would otherwise be silently deterministic. Writing into it changes the mean.
     """
 
     def own_posteriors(self) -> dict[str, Posterior]:
@@ -28,7 +48,18 @@ class BayesianModule(nn.Module):
 
     def replace_parameter(self, name: str, posterior: Posterior) -> None:
         del self._parameters[name]
+        _torch.set_parameter_table(self, _ParameterTable(self._parameters))
         self._modules[name + SUFFIX] = posterior.train(self.training)
+
+    def plain_draw(self, name: str) -> Any:
+        """The attribute `name` for the module's own use, without the cost of catching writes."""
+        posterior = self._modules.get(name + SUFFIX)
+        return getattr(self, name) if posterior is None else posterior.rsample()  # type: ignore[operator]
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        if isinstance(param, Draw):
+            raise InputError(_NO_PARAMETER)
+        super().register_parameter(name, param)
 
     def reset_parameters(self) -> None:
         """Initialise the means as torch initialises the weights, and the stds to `init_std`."""
@@ -43,13 +74,16 @@ class BayesianModule(nn.Module):
     def __getattr__(self, name: str) -> Any:
         modules = self.__dict__.get("_modules", {})
         if name + SUFFIX in modules:
-            return modules[name + SUFFIX].rsample()
+            return writable_draw(modules[name + SUFFIX])
         if name.endswith(SUFFIX) and name[: -len(SUFFIX)] in self.__dict__.get("_parameters", {}):
             return None  # The parameter is absent or deterministic.
         return super().__getattr__(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name + SUFFIX in self.__dict__.get("_modules", {}):
+        posterior = self.__dict__.get("_modules", {}).get(name + SUFFIX)
+        if posterior is not None:
+            if isinstance(value, Draw) and value.posterior is posterior:
+                return  # The end of `layer.weight += x`, which has already reached the mean.
             raise AttributeError(
                 f"{type(self).__name__}.{name} is a draw and cannot be assigned; copy values into "
                 f"{name}{SUFFIX}.mean, or tie two layers by assigning {name}{SUFFIX}"

@@ -52,8 +52,10 @@ def local_reparameterization(
             variance = output_variance(torch.float32)
     else:
         variance = output_variance(weight.mean.dtype)
-    # The root's slope is infinite at zero, which an all-zero input reaches.
-    std = variance.clamp_min(torch.finfo(variance.dtype).tiny).sqrt()
+    # The root's slope is infinite at zero, which an all-zero input reaches. Taking the floor off
+    # again leaves such an output without noise, so that tied logits stay tied.
+    floor = torch.finfo(variance.dtype).tiny
+    std = variance.clamp_min(floor).sqrt() - math.sqrt(floor)
     return mean + std.to(mean.dtype) * kernels.standard_normal(mean)
 
 

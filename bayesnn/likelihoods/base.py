@@ -1,7 +1,7 @@
 """The base of the likelihoods: what a network's output says about the target."""
 
-from collections.abc import Iterable
-from typing import Any, Generic, TypeVar
+from collections.abc import Iterable, Iterator
+from typing import Any, ClassVar, Generic, TypeVar
 
 from torch import Tensor, nn
 from torch.distributions import Distribution
@@ -9,6 +9,7 @@ from torch.distributions import Distribution
 from bayesnn.errors import InputError
 from bayesnn.kernels.dispatch import takes_fast_path
 from bayesnn.kernels.reference import at_least_float32
+from bayesnn.likelihoods.heads import require_logits
 from bayesnn.likelihoods.targets import matched_target
 from bayesnn.sampling.calls import logits_of
 
@@ -21,6 +22,14 @@ class Likelihood(nn.Module, Generic[PredictionT]):
     A subclass defines `distribution`, and `combine` if it is to serve `predict`. The type
     parameter is what `combine` returns.
     """
+
+    # Whether the output is logits, so that a final softmax or sigmoid in the model is a mistake.
+    takes_logits: ClassVar[bool] = False
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if "distribution" in vars(cls):  # It may read the output in another way than its base.
+            cls.takes_logits = vars(cls).get("takes_logits", False)
 
     def distribution(self, output: Tensor) -> Distribution:
         """The distribution of the targets, given one draw's output of shape (examples, ...)."""
@@ -47,15 +56,33 @@ class Likelihood(nn.Module, Generic[PredictionT]):
         Returns:
             A tensor of shape (examples,).
         """
+        output = logits_of(output)
+        if self.takes_logits:
+            require_logits(output)
         distribution = self(output)
-        target = matched_target(target, distribution.batch_shape + distribution.event_shape)
+        target = self._matched(distribution, output, target)
         if target.is_cpu and takes_fast_path(target):
-            self.check_target(logits_of(output), target)
+            self.check_target(output, target)
         log_prob = self._score(distribution, target)
         return log_prob.flatten(1).sum(1) if log_prob.ndim > 1 else log_prob
 
+    def _matched(self, distribution: Distribution, output: Tensor, target: Tensor) -> Tensor:
+        return matched_target(target, distribution.batch_shape + distribution.event_shape)
+
     def _score(self, distribution: Distribution, target: Tensor) -> Tensor:
         return distribution.log_prob(target)
+
+    def _each_draw(self, outputs: Iterable[Tensor], kind: type[Distribution]) -> Iterator[Any]:
+        """For `combine` under a subclass's own `distribution`, which sees one draw at a time."""
+        for chunk in outputs:
+            for output in chunk:
+                distribution = self(output)
+                if type(distribution) is not kind:
+                    raise InputError(
+                        f"{type(self).__name__} gives a {type(distribution).__name__}, but the "
+                        f"prediction that it inherits is for a {kind.__name__}; define combine()"
+                    )
+                yield distribution
 
 
 def require_likelihood(likelihood: Likelihood) -> None:

@@ -10,10 +10,16 @@ from torch import Tensor
 from torch.distributions import Bernoulli
 
 from bayesnn import _torch
-from bayesnn.errors import InputError
+from bayesnn.errors import overrides
 from bayesnn.likelihoods.base import Likelihood
 from bayesnn.likelihoods.categorical import ClassPrediction
-from bayesnn.likelihoods.targets import matched_target
+from bayesnn.likelihoods.targets import (
+    IGNORE_INDEX,
+    can_read,
+    is_ignored,
+    matched_target,
+    require_binary_targets,
+)
 
 
 class BinaryPrediction(NamedTuple):
@@ -40,28 +46,47 @@ class BinaryPrediction(NamedTuple):
         logits = both.log_probs[..., 1] - both.log_probs[..., 0]
         return cls(both.probs[..., 1], logits, both.entropy, both.aleatoric, both.epistemic)
 
-    def log_prob(self, target: Tensor) -> Tensor:
-        """The log probability of each target, shaped as the output."""
-        target = matched_target(target, self.logits.shape).to(self.logits)
-        return Bernoulli(logits=self.logits, validate_args=False).log_prob(target)
+    def log_prob(self, target: Tensor, ignore_index: int = IGNORE_INDEX) -> Tensor:
+        """The log probability of each target, shaped as the output, and 0 for `ignore_index`."""
+        if can_read(target):
+            require_binary_targets(target, ignore_index)
+        target = matched_target(target, self.logits.shape).to(self.logits.device)
+        return _score(Bernoulli(logits=self.logits, validate_args=False), target, ignore_index)
 
 
 _torch.register_for_export(BinaryPrediction)
 
 
 class BernoulliLikelihood(Likelihood[BinaryPrediction]):
-    """The likelihood of targets of 0 or 1, given one logit for each, in the same shape."""
+    """The likelihood of targets from 0 to 1, given one logit for each, in the same shape.
+
+    Args:
+        ignore_index: a target that adds nothing to the likelihood, such as a void pixel's.
+    """
+
+    takes_logits = True
+    ignore_index = IGNORE_INDEX  # For pickles that have none of their own.
+
+    def __init__(self, *, ignore_index: int = IGNORE_INDEX) -> None:
+        super().__init__()
+        self.ignore_index = ignore_index
 
     def distribution(self, output: Tensor) -> Bernoulli:
         return Bernoulli(logits=output, validate_args=False)
 
-    def _score(self, distribution: Any, target: Tensor) -> Tensor:
-        return distribution.log_prob(target.to(distribution.logits.dtype))
-
     def check_target(self, output: Tensor, target: Tensor) -> None:
-        wrong = target[~((target >= 0) & (target <= 1))]
-        if len(wrong):
-            raise InputError(f"label {wrong[0].item():g} is out of range: use 0 and 1")
+        require_binary_targets(target, self.ignore_index)
 
     def combine(self, outputs: Iterable[Tensor]) -> BinaryPrediction:
+        if overrides(type(self), BernoulliLikelihood, "distribution", "forward"):
+            outputs = (draw.logits[None] for draw in self._each_draw(outputs, Bernoulli))
         return BinaryPrediction.from_logits(outputs)
+
+    def _score(self, distribution: Any, target: Tensor) -> Tensor:
+        return _score(distribution, target, self.ignore_index)
+
+
+def _score(distribution: Any, target: Tensor, ignore_index: int) -> Tensor:
+    ignored = is_ignored(target, ignore_index)
+    values = target.to(distribution.logits.dtype).masked_fill(ignored, 0)
+    return distribution.log_prob(values).masked_fill(ignored, 0)

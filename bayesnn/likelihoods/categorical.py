@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F  # noqa: N812
@@ -11,10 +11,15 @@ from torch import Tensor
 from torch.distributions import Categorical, Distribution
 
 from bayesnn import _torch
-from bayesnn.errors import InputError
+from bayesnn.errors import InputError, overrides
 from bayesnn.kernels.reference import at_least_float32
 from bayesnn.likelihoods.base import Likelihood
-from bayesnn.likelihoods.targets import matched_target
+from bayesnn.likelihoods.targets import (
+    IGNORE_INDEX,
+    can_read,
+    class_log_prob,
+    require_class_targets,
+)
 
 
 class ClassPrediction(NamedTuple):
@@ -53,10 +58,15 @@ class ClassPrediction(NamedTuple):
         aleatoric = torch.minimum(entropy_total / count, entropy)
         return cls(log_probs.exp(), log_probs, entropy, aleatoric, entropy - aleatoric)
 
-    def log_prob(self, target: Tensor) -> Tensor:
-        """The log probability of each label, of shape (examples, ...)."""
-        target = matched_target(target, self.entropy.shape).to(self.probs.device, torch.long)
-        return self.log_probs.gather(-1, target.unsqueeze(-1)).squeeze(-1)
+    def log_prob(self, target: Tensor, ignore_index: int = IGNORE_INDEX) -> Tensor:
+        """Score labels of shape (examples, ...), or soft labels in the shape of `probs`.
+
+        Returns:
+            The log probability of each, of shape (examples, ...), and 0 for `ignore_index`.
+        """
+        if can_read(target):
+            require_class_targets(target, self.probs.shape, ignore_index)
+        return class_log_prob(self.log_probs, target.to(self.probs.device), ignore_index)
 
 
 _torch.register_for_export(ClassPrediction)
@@ -65,6 +75,8 @@ _torch.register_for_export(ClassPrediction)
 class CategoricalLikelihood(Likelihood[ClassPrediction]):
     """The likelihood of class labels, given logits of shape (examples, ..., classes).
 
+    A target in the shape of the logits is a soft label: a probability for each class.
+
     Args:
         class_dim: where the classes are: last by default, and 1 for a segmentation map.
         ignore_index: a label that adds nothing to the likelihood, such as padding's.
@@ -72,8 +84,10 @@ class CategoricalLikelihood(Likelihood[ClassPrediction]):
             does when its labels are its inputs.
     """
 
+    takes_logits = True
+
     def __init__(
-        self, class_dim: int = -1, *, ignore_index: int = -100, next_token: bool = False
+        self, class_dim: int = -1, *, ignore_index: int = IGNORE_INDEX, next_token: bool = False
     ) -> None:
         super().__init__()
         self.class_dim, self.ignore_index, self.next_token = class_dim, ignore_index, next_token
@@ -87,23 +101,39 @@ class CategoricalLikelihood(Likelihood[ClassPrediction]):
             F.pad(target[..., 1:], (0, 1), value=self.ignore_index) if self.next_token else target
         )
 
-    def _score(self, distribution: Distribution, target: Tensor) -> Tensor:
-        labels = self.aligned(target.long())
-        is_ignored = labels == self.ignore_index
-        return distribution.log_prob(labels.masked_fill(is_ignored, 0)).masked_fill(is_ignored, 0)
+    def soft_labels(self, output: Tensor, target: Tensor) -> Tensor | None:
+        """`target` with its classes last if it has a probability for each, and else None."""
+        is_soft = target.ndim == output.ndim > 0 and target.shape[1:] == output.shape[1:]
+        if not is_soft or self.next_token or (output.ndim == 1 and target.shape != output.shape):
+            return None
+        return target.movedim(self.class_dim, -1)
 
     def check_target(self, output: Tensor, target: Tensor) -> None:
-        num_classes, labels = output.shape[self.class_dim], target.long()
-        is_outside = (labels < 0) & (labels != self.ignore_index) | (labels >= num_classes)
-        wrong = target[is_outside | (target != labels)]
-        if len(wrong):
-            raise InputError(
-                f"label {wrong[0].item()} is out of range: the model has {num_classes} outputs, "
-                f"so labels must be whole numbers from 0 to {num_classes - 1}"
-            )
+        soft = self.soft_labels(output, target)
+        if soft is None:  # As one row, which cannot be taken for soft labels.
+            shape = torch.Size([1, output.shape[self.class_dim]])
+            require_class_targets(target.flatten(), shape, self.ignore_index)
+        else:
+            require_class_targets(soft, soft.shape, self.ignore_index)
 
     def combine(self, outputs: Iterable[Tensor]) -> ClassPrediction:
+        if overrides(type(self), CategoricalLikelihood, "distribution", "forward"):
+            draws = self._each_draw(outputs, Categorical)
+            return ClassPrediction.from_logits(draw.logits[None] for draw in draws)
         return ClassPrediction.from_logits(self._classes_last(chunk, 1) for chunk in outputs)
+
+    def _matched(self, distribution: Distribution, output: Tensor, target: Tensor) -> Tensor:
+        if target.shape == output.shape and not self.next_token:
+            return target
+        return super()._matched(distribution, output, target)
+
+    def _score(self, distribution: Any, target: Tensor) -> Tensor:
+        if target.ndim > len(distribution.batch_shape):
+            soft = target.movedim(self.class_dim, -1)
+            return class_log_prob(distribution.logits, soft, self.ignore_index)
+        labels = self.aligned(target.long())
+        ignored = labels == self.ignore_index
+        return distribution.log_prob(labels.masked_fill(ignored, 0)).masked_fill(ignored, 0)
 
     def _classes_last(self, output: Tensor, draw_dims: int = 0) -> Tensor:
         class_dim = self.class_dim + draw_dims if self.class_dim >= 0 else self.class_dim

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -12,10 +13,17 @@ from torch import Tensor, nn
 from torch.distributions import Normal
 
 from bayesnn import _torch
-from bayesnn.errors import InputError, require_fraction, require_positive
+from bayesnn.errors import InputError, overrides, require_fraction, require_positive
 from bayesnn.kernels.reference import gaussian_log_density
 from bayesnn.likelihoods.base import Likelihood
-from bayesnn.likelihoods.targets import matched_target
+from bayesnn.likelihoods.targets import (
+    can_read,
+    matched_target,
+    require_present,
+    require_real_targets,
+)
+
+_VALUES_AT_ONCE = 2**20
 
 
 class RegressionPrediction(NamedTuple):
@@ -53,46 +61,81 @@ class RegressionPrediction(NamedTuple):
 
     def log_prob(self, target: Tensor) -> Tensor:
         """The log density of each target value."""
-        log_densities = gaussian_log_density(self._residuals(target), self.noise_stds)
-        return log_densities.logsumexp(0) - math.log(len(self.means))
+        if can_read(target):
+            require_real_targets(target)
+        return self._log_density(self._matched(target))
 
     def cdf(self, target: Tensor) -> Tensor:
         """The probability of a value up to each target value."""
-        return torch.special.ndtr(self._residuals(target) / self.noise_stds).mean(0)
+        if can_read(target):
+            require_present(target)
+        return self._cdf(self._matched(target))
 
     def quantile(self, level: float) -> Tensor:
         """The mixture's own quantile, not that of a Gaussian with its mean and std."""
         require_fraction("level", level)
         if level > 0.5:  # Floats resolve a lower tail far better than an upper one.
             return -RegressionPrediction(-self.means, self.noise_stds).quantile(1 - level)
-        # It lies among the components' quantiles; each halving gains one bit.
-        z = torch.special.ndtri(torch.tensor(level, dtype=torch.float64)).item()
-        low, high = (self.means + z * self.noise_stds).aminmax(dim=0)
-        for _ in range(round(-math.log2(torch.finfo(low.dtype).eps)) + 1):
-            middle = (low + high) / 2
-            is_below = self.cdf(middle) < level
-            low, high = middle.where(is_below, low), high.where(is_below, middle)
-        return (low + high) / 2
+        with torch.no_grad():
+            point = self._bisect(level).detach()
+        # Bisection has no useful gradient. Newton steps from the root leave its value as it is,
+        # and give it the root's derivatives: two steps, up to the third.
+        reached = self._cdf(point).detach()
+        for _ in range(2):
+            density = self._log_density(point).exp().clamp_min(torch.finfo(point.dtype).tiny)
+            point = point - (self._cdf(point) - reached) / density
+        return point
 
     def interval(self, level: float = 0.9) -> tuple[Tensor, Tensor]:
         """The bounds of the central interval that holds `level` of the probability."""
         require_fraction("level", level)
         return self.quantile((1 - level) / 2), self.quantile((1 + level) / 2)
 
-    def _residuals(self, target: Tensor) -> Tensor:
-        return matched_target(target, self.means.shape[1:]).to(self.means.device) - self.means
+    def _matched(self, target: Tensor) -> Tensor:
+        return matched_target(target, self.means.shape[1:]).to(self.means.device)
+
+    def _bisect(self, level: float) -> Tensor:
+        # The quantile lies among the components' own; each halving gains one bit.
+        z = torch.special.ndtri(torch.tensor(level, dtype=torch.float64)).item()
+        low, high = (self.means + z * self.noise_stds).aminmax(dim=0)
+        for _ in range(round(-math.log2(torch.finfo(low.dtype).eps)) + 1):
+            middle = (low + high) / 2
+            is_below = self._cdf(middle) < level
+            low, high = middle.where(is_below, low), high.where(is_below, middle)
+        return (low + high) / 2
+
+    def _cdf(self, point: Tensor) -> Tensor:
+        parts = (torch.special.ndtr((point - m) / s).sum(0) for m, s in self._few_draws_at_a_time())
+        return functools.reduce(torch.add, parts) / len(self.means)
+
+    def _log_density(self, point: Tensor) -> Tensor:
+        draws = self._few_draws_at_a_time()
+        parts = (gaussian_log_density(point - m, s).logsumexp(0) for m, s in draws)
+        return functools.reduce(torch.logaddexp, parts) - math.log(len(self.means))
+
+    def _few_draws_at_a_time(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """Slices for running sums, whose temporaries do not grow with the number of draws."""
+        size = len(self.means)
+        if not torch.compiler.is_compiling():
+            size = max(1, _VALUES_AT_ONCE // max(self.means[0].numel(), 1))
+        stds = self.noise_stds.expand_as(self.means)
+        return zip(self.means.split(size), stds.split(size), strict=True)
 
 
 _torch.register_for_export(RegressionPrediction)
 
 
 class _NormalLikelihood(Likelihood[RegressionPrediction]):
+    def check_target(self, output: Tensor, target: Tensor) -> None:
+        require_real_targets(target)
+
     def combine(self, outputs: Iterable[Tensor]) -> RegressionPrediction:
-        normals = [self(output) for output in outputs]
-        return RegressionPrediction(
-            torch.cat([normal.loc for normal in normals]),
-            torch.cat([normal.scale for normal in normals]),
-        )
+        own = GaussianLikelihood, HeteroscedasticGaussianLikelihood
+        if all(overrides(type(self), kind, "distribution", "forward") for kind in own):
+            pairs = [(n.loc[None], n.scale[None]) for n in self._each_draw(outputs, Normal)]
+        else:
+            pairs = [(normal.loc, normal.scale) for normal in map(self, outputs)]
+        return RegressionPrediction(*(torch.cat(field) for field in zip(*pairs, strict=True)))
 
 
 class GaussianLikelihood(_NormalLikelihood):

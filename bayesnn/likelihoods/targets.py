@@ -1,9 +1,16 @@
-"""Checking targets against what a model puts out."""
+"""What a target may be. Likelihoods, predictions and metrics all read their targets here.
+
+A class target is a label, a row of probabilities (a soft label), or `ignore_index`, which adds
+nothing to any score. NaN, and any other value outside the distribution's support, is an error.
+"""
 
 import torch
 from torch import Tensor
 
 from bayesnn.errors import InputError
+from bayesnn.kernels.dispatch import takes_fast_path
+
+IGNORE_INDEX = -100
 
 
 def matched_target(target: Tensor, shape: torch.Size) -> Tensor:
@@ -16,3 +23,69 @@ def matched_target(target: Tensor, shape: torch.Size) -> Tensor:
             f"got {tuple(target.shape)}; check the last layer's size and the likelihood"
         )
     return target.reshape(shape)
+
+
+def can_read(tensor: Tensor) -> bool:
+    """Whether a check may look at the values: not while they are traced or vectorised."""
+    return takes_fast_path(tensor) and not tensor.is_meta
+
+
+def is_ignored(target: Tensor, ignore_index: int) -> Tensor:
+    # In a byte, -100 would wrap round to 156.
+    return (target if target.is_floating_point() else target.long()) == ignore_index
+
+
+def class_log_prob(log_probs: Tensor, target: Tensor, ignore_index: int) -> Tensor:
+    """Score labels of shape (...), or soft labels of the shape (..., classes) of `log_probs`."""
+    if target.shape == log_probs.shape:
+        return (target * log_probs.masked_fill(target == 0, 0)).sum(-1)
+    labels = matched_target(target, log_probs.shape[:-1]).long()
+    ignored = labels == ignore_index
+    scores = log_probs.gather(-1, labels.masked_fill(ignored, 0).unsqueeze(-1)).squeeze(-1)
+    return scores.masked_fill(ignored, 0)
+
+
+def require_class_targets(target: Tensor, shape: torch.Size, ignore_index: int) -> None:
+    """Check labels or soft labels, for logits of `shape` with the classes last."""
+    require_present(target)
+    if target.shape == shape:
+        if not ((target >= 0).all() and ((target.sum(-1) - 1).abs() < 0.01).all()):
+            raise InputError(
+                "targets in the shape of the logits are soft labels, so each row must be "
+                "probabilities that sum to 1; for yes-or-no targets use BernoulliLikelihood, and "
+                "for regression GaussianLikelihood"
+            )
+        return
+    labels = target.long()
+    is_outside = ((labels < 0) | (labels >= shape[-1])) & (labels != ignore_index)
+    wrong = target[is_outside | (target != labels)]
+    if len(wrong):
+        raise InputError(
+            f"label {wrong[0].item()} is out of range: the model has {shape[-1]} outputs, so "
+            f"labels must be whole numbers from 0 to {shape[-1] - 1}; if it marks what is not to "
+            "be scored, pass it as ignore_index"
+        )
+
+
+def require_binary_targets(target: Tensor, ignore_index: int) -> None:
+    require_present(target)
+    wrong = target[((target < 0) | (target > 1)) & ~is_ignored(target, ignore_index)]
+    if len(wrong):
+        raise InputError(
+            f"label {wrong[0].item():g} is out of range: use 0, 1 or a probability; if it marks "
+            "what is not to be scored, pass it as ignore_index"
+        )
+
+
+def require_real_targets(target: Tensor) -> None:
+    if not target.isfinite().all():
+        require_present(target)
+        raise InputError("a target is infinite; correct it, or leave its example out")
+
+
+def require_present(target: Tensor) -> None:
+    if target.is_floating_point() and target.isnan().any():
+        raise InputError(
+            "a target is missing (NaN); leave its example out, or, for a class label, set it to "
+            "ignore_index"
+        )

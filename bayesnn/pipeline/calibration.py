@@ -12,7 +12,8 @@ from bayesnn.likelihoods import ClassPrediction, RegressionPrediction
 from bayesnn.pipeline.fitted import FittedModel, calibrated_stds
 from bayesnn.pipeline.splits import Pair
 from bayesnn.sampling.calls import device_of
-from bayesnn.sampling.draws import evaluating, sample_outputs
+from bayesnn.sampling.draws import sample_outputs
+from bayesnn.sampling.evaluating import evaluating
 
 NUM_SAMPLES = 32
 

@@ -16,7 +16,7 @@ from bayesnn.pipeline.methods import method_of
 from bayesnn.pipeline.models import Member, Standardize, build_member
 from bayesnn.pipeline.splits import Pair, Splits
 from bayesnn.sampling.calls import call_model
-from bayesnn.sampling.draws import evaluating
+from bayesnn.sampling.evaluating import evaluating
 from bayesnn.training import Trainer
 from bayesnn.training import environment as env
 from bayesnn.training.checkpoint import Record

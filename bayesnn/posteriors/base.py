@@ -8,8 +8,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from bayesnn import kernels
-from bayesnn.errors import InputError
+from bayesnn import _torch, kernels
+from bayesnn.errors import InputError, overrides
 from bayesnn.kernels.sharding import gathered, sharded_like
 from bayesnn.posteriors.pairs import closed_form
 from bayesnn.posteriors.priors import GaussianPrior, Prior, PriorLike, as_prior
@@ -32,6 +32,8 @@ class Posterior(nn.Module, ABC):
     is_mean_field: ClassVar[bool] = False
     # A row that stays at its mean and out of the KL, as an embedding's padding does.
     fixed_row: int | None = None
+    # Plain values that describe the likelihood it was trained with; see `likelihoods.memory`.
+    trained_with: dict[str, Any] | None = None
 
     def __init__(self, mean: Tensor, *, prior: PriorLike = None) -> None:
         super().__init__()
@@ -68,8 +70,10 @@ class Posterior(nn.Module, ABC):
 
     @property
     def has_exact_kl(self) -> bool:
-        """Whether `kl` is a closed form."""
-        if type(self.prior).kl is not Prior.kl:
+        """Whether `kl` is a closed form. A family that overrides `kl` says so here too."""
+        if overrides(type(self), Posterior, "kl"):
+            return False
+        if overrides(type(self.prior), Prior, "kl"):
             return self.prior.has_exact_kl
         return closed_form(type(self), type(self.prior)) is not None
 
@@ -85,9 +89,14 @@ class Posterior(nn.Module, ABC):
 
     def current_hold(self) -> Any:
         """`hold`, for a forward pass. If checkpointing repeats the pass, it must be the same."""
-        if not torch.compiler.is_compiling() and self.slot.history is not None:
-            self.slot.history.require_same_as_forward(self.hold)
-        return self.hold
+        slot = self.slot
+        if torch.compiler.is_compiling():
+            return slot.hold
+        if slot.history is not None:
+            slot.history.require_same_as_forward(slot.hold)
+        if slot.hold is None and isinstance(self.mean, torch.fx.Proxy):
+            raise _cannot_trace("torch.fx")
+        return slot.hold
 
     @property
     def num_weights(self) -> int:
@@ -151,10 +160,11 @@ class Posterior(nn.Module, ABC):
         if self.fixed_row is None or values.shape != self.mean.shape:
             return values
         is_fixed = torch.arange(len(values), device=values.device) == self.fixed_row
-        return values.masked_fill(sharded_like(is_fixed.unsqueeze(1), values), 0)
+        is_fixed = is_fixed.view(-1, *[1] * (values.ndim - 1))
+        return values.masked_fill(sharded_like(is_fixed, values), 0)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "prior":
+        if name == "prior" and not _torch.is_replica(self):
             value = as_prior(value).for_weights(self.mean).train(self.training)
         super().__setattr__(name, value)
 
@@ -162,15 +172,35 @@ class Posterior(nn.Module, ABC):
         # A copy made inside a `with` block would otherwise stay held for ever.
         return {**super().__getstate__(), "slot": HoldSlot()}
 
+    def __prepare_scriptable__(self) -> None:
+        raise _cannot_trace("torch.jit.script")
+
+    def _replicate_for_data_parallel(self) -> "Posterior":
+        # Replicas run at once, so each needs its own place for the draw of its call.
+        replica = super()._replicate_for_data_parallel()
+        replica.slot = HoldSlot()
+        replica.slot.hold = self.hold
+        return replica
+
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
         # A saved Gaussian prior may be per-weight where a freshly built one is scalar.
         saved = [state_dict.get(f"{prefix}prior.{name}") for name in ("mean", "std")]
         if all(tensor is not None for tensor in saved):
-            shapes = [tensor.shape for tensor in saved]
-            own = self.prior
-            if not isinstance(own, GaussianPrior) or shapes != [own.mean.shape, own.std.shape]:
+            own = self.prior.state_dict()
+            if "mean" not in own or "std" not in own:
                 self.prior = GaussianPrior(*saved)
+            else:  # The prior keeps its class.
+                for name, tensor in zip(("mean", "std"), saved, strict=True):
+                    if own[name].shape != tensor.shape:
+                        setattr(self.prior, name, tensor.to(own[name], copy=True))
         super()._load_from_state_dict(state_dict, prefix, *args)
+
+
+def _cannot_trace(tool: str) -> InputError:
+    return InputError(
+        f"{tool} cannot follow a draw of the weights; use torch.export or torch.compile, or give "
+        "it to_deterministic(model)"
+    )
 
 
 def named_posteriors(model: nn.Module) -> Iterator[tuple[str, Posterior]]:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from bayesnn import kernels
-from bayesnn.errors import require_positive
+from bayesnn.errors import InputError, overrides, require_positive
 from bayesnn.kernels import reference
 from bayesnn.kernels.dispatch import is_transformed
 from bayesnn.kernels.divergence import Row
@@ -55,6 +55,12 @@ class GaussianPosterior(Posterior):
 
     is_mean_field = True
 
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        # The shortcuts that `is_mean_field` allows would go round these methods.
+        if overrides(cls, GaussianPosterior, "draw", "noise", "rsample"):
+            cls.is_mean_field = vars(cls).get("is_mean_field", False)
+
     def __init__(
         self,
         mean: Tensor,
@@ -65,6 +71,15 @@ class GaussianPosterior(Posterior):
     ) -> None:
         if not isinstance(init_std, RelativeStd):
             require_positive("init_std", init_std)
+        if overrides(type(self), GaussianPosterior, "std") and self.is_mean_field:
+            raise InputError(
+                f"{type(self).__name__} overrides std, but its draws and its KL would go on using "
+                "log_std; subclass Posterior instead"
+            )
+        if fixed_row is not None:
+            if not mean.ndim or not -len(mean) <= fixed_row < len(mean):
+                raise InputError(f"fixed_row {fixed_row} is no row of {tuple(mean.shape)} weights")
+            fixed_row %= len(mean)
         super().__init__(mean, prior=prior)
         # In half precision, an optimiser's steps are too small to move a log std.
         precision = reference.at_least_float32(mean.dtype)
@@ -77,7 +92,7 @@ class GaussianPosterior(Posterior):
         return self.log_std.exp()
 
     def variance(self, dtype: torch.dtype) -> Tensor:
-        return (2 * self.log_std.to(dtype)).exp()
+        return self._without_fixed_row((2 * self.log_std.to(dtype)).exp())
 
     def noise(self, *batch_shape: int) -> Tensor:
         like = self.log_std.expand(*batch_shape, *self.mean.shape) if batch_shape else self.log_std
@@ -86,6 +101,8 @@ class GaussianPosterior(Posterior):
     def draw(self, noise: Tensor | None = None) -> Tensor:
         """mean + std * noise, whatever is held. The noise is fresh by default."""
         mean, log_std = self.mean, self.log_std
+        if noise is None and not self.is_mean_field:
+            noise = self.noise()
         if noise is not None:  # The model may have moved since the noise was drawn.
             noise = noise.to(log_std.device, log_std.dtype)
         if self.fixed_row is None:
@@ -104,6 +121,8 @@ class GaussianPosterior(Posterior):
         return self.sum(log_std) + self.num_weights * (0.5 + reference.LOG_SQRT_2PI)
 
     def draws(self, count: int) -> Tensor:
+        if not self.is_mean_field:
+            return super().draws(count)
         if count == 1:
             return self.draw().unsqueeze(0)
         noise = kernels.standard_normal(self.mean.expand(count, *self.mean.shape))
@@ -113,6 +132,8 @@ class GaussianPosterior(Posterior):
         return torch.addcmul(self.mean, noise, std, out=out)
 
     def draw_for_kl(self) -> Tensor:
+        if not self.is_mean_field:
+            return super().draw_for_kl()
         mean, log_std = self.precise_parameters()
         noise = None if self.hold is None else self.hold.noise
         noise = kernels.standard_normal(mean) if noise is None else noise
@@ -121,6 +142,8 @@ class GaussianPosterior(Posterior):
     @classmethod
     def kl_terms(cls, posteriors: Sequence[Any]) -> list[Tensor]:
         """Tensors with a Gaussian prior go to the fused kernel together, in a few calls."""
+        if cls is not GaussianPosterior:
+            return super().kl_terms(posteriors)
         terms, rows = [], []
         for posterior in posteriors:
             prior = posterior.prior

@@ -5,9 +5,12 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
+from bayesnn.errors import overrides
+
 ClosedForm = Callable[[Any, Any], Tensor]
 Function = TypeVar("Function", bound=ClosedForm)
 
+_DEFINING = ("log_prob", "energy", "variance", "draw", "noise", "entropy")
 _CLOSED_FORMS: dict[tuple[type, type], ClosedForm] = {}
 
 
@@ -20,7 +23,7 @@ def register_kl(posterior_type: type, prior_type: type) -> Callable[[Function], 
 
     Returns:
         A decorator for a function of `(posterior, prior)` that gives KL(posterior ‖ prior) as a
-        scalar in nats. It also serves subclasses; the nearest posterior type wins.
+        scalar in nats. It also serves subclasses that leave the distribution as it is.
     """
 
     def register(function: Function) -> Function:
@@ -32,8 +35,15 @@ def register_kl(posterior_type: type, prior_type: type) -> Callable[[Function], 
 
 def closed_form(posterior_type: type, prior_type: type) -> ClosedForm | None:
     """The function that is registered for the nearest bases of the two types, if any."""
-    for posterior_base in posterior_type.__mro__:
-        for prior_base in prior_type.__mro__:
+    for posterior_base in _bases_with_same_density(posterior_type):
+        for prior_base in _bases_with_same_density(prior_type):
             if (posterior_base, prior_base) in _CLOSED_FORMS:
                 return _CLOSED_FORMS[posterior_base, prior_base]
     return None
+
+
+def _bases_with_same_density(kind: type) -> list[type]:
+    """A formula for a base says nothing of a subclass that changes the distribution."""
+    bases = [base for base in kind.__mro__ if hasattr(base, "log_prob")]
+    # The last is `Posterior` or `Prior`, and a formula for one of those holds for any density.
+    return [base for base in bases if base is bases[-1] or not overrides(kind, base, *_DEFINING)]

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.distributions import Distribution, Normal, Transform, constraints
 
 from bayesnn import _torch, kernels
-from bayesnn.errors import InputError, require_fraction, require_positive
+from bayesnn.errors import InputError, overrides, require_fraction, require_positive
 from bayesnn.kernels import reference
 from bayesnn.kernels.reference import at_least_float32
 from bayesnn.kernels.sharding import gathered, matched
@@ -137,6 +137,11 @@ class CenteredPrior(Prior):
         super().__init__(std=std)
 
     def for_weights(self, weights: Tensor) -> Prior:
+        if overrides(type(self), CenteredPrior, "log_prob", "energy", "kl"):
+            raise InputError(
+                "a CenteredPrior becomes a GaussianPrior, which would ignore "
+                f"{type(self).__name__}'s own methods; subclass Prior instead"
+            )
         if weights.is_meta:
             raise InputError("CenteredPrior needs the weights' values; load them, then convert")
         return GaussianPrior(weights, self._numbers["std"]).for_weights(weights)
@@ -166,7 +171,7 @@ class ScaleMixturePrior(Prior):
         return -reference.mixture_energy(weight, *self._constants(weight))
 
     def energy(self, posterior: RandomWeights, weight: Tensor) -> Tensor:
-        if posterior.fixed_row is not None:
+        if posterior.fixed_row is not None or overrides(type(self), ScaleMixturePrior, "log_prob"):
             return super().energy(posterior, weight)
         return gathered(kernels.mixture_energy(weight, *self._constants(weight)))
 
@@ -189,6 +194,8 @@ class LearnedPrior(Prior):
         return posterior.sum(second_moments) / max(posterior.num_weights, 1)
 
     def energy(self, posterior: RandomWeights, weight: Tensor) -> Tensor:
+        if overrides(type(self), LearnedPrior, "log_prob"):
+            return super().energy(posterior, weight)
         std = self.variance(posterior).sqrt()
         return -posterior.sum(reference.gaussian_log_density(gathered(weight), std))
 

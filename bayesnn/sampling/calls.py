@@ -1,11 +1,13 @@
 """Calling a model on inputs of any form, and handling the tensors inside them."""
 
+import copy
 import itertools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
 
 from bayesnn._torch import tree_leaves, tree_map_only
 from bayesnn.errors import InputError
@@ -18,13 +20,32 @@ class Arguments(NamedTuple):
     kwargs: dict[str, Any]
 
 
+def is_argument_list(inputs: Any) -> bool:
+    """Whether `inputs` is several arguments. A PackedSequence is a tuple, but one argument."""
+    return isinstance(inputs, tuple | list) and not isinstance(inputs, PackedSequence)
+
+
 def call_model(model: nn.Module, inputs: Any) -> Tensor:
     """Call `model` with a dict as keywords or a sequence as arguments, and unwrap `.logits`."""
-    if isinstance(inputs, Arguments):
-        return logits_of(model(*inputs.args, **inputs.kwargs))
-    if isinstance(inputs, Mapping):
-        return logits_of(model(**inputs))
-    return logits_of(model(*inputs) if isinstance(inputs, tuple | list) else model(inputs))
+    try:
+        if isinstance(inputs, Arguments):
+            return logits_of(model(*inputs.args, **inputs.kwargs))
+        if isinstance(inputs, Mapping):
+            return logits_of(model(**inputs))
+        return logits_of(model(*inputs) if is_argument_list(inputs) else model(inputs))
+    except (RuntimeError, ValueError) as error:
+        _explain_precision(model, inputs, error)
+        raise
+
+
+def _explain_precision(model: nn.Module, inputs: Any, error: Exception) -> None:
+    given = {tensor.dtype for tensor in tensors_in(inputs) if tensor.is_floating_point()}
+    foreign = given - {parameter.dtype for parameter in model.parameters()}
+    if foreign and "type" in str(error) and not isinstance(error, InputError):
+        raise InputError(
+            f"the inputs are {foreign.pop()}, but the model's weights are {dtype_of(model)}; "
+            f"convert them with .to({dtype_of(model)})"
+        ) from error
 
 
 def logits_of(output: Any) -> Tensor:
@@ -45,13 +66,56 @@ def device_of(model: nn.Module) -> torch.device:
     return torch.device("cpu") if tensor is None else tensor.device
 
 
-def to_device(tensors: Any, device: torch.device) -> Any:
-    def move(tensor: Tensor) -> Tensor:
-        if device.type == "cuda" and tensor.is_cpu:
-            return tensor.contiguous().pin_memory().to(device, non_blocking=True)
-        return tensor.to(device)
+def dtype_of(model: nn.Module) -> torch.dtype:
+    dtypes = (p.dtype for p in model.parameters() if p.is_floating_point())
+    return next(dtypes, torch.get_default_dtype())
 
-    return tree_map_only(Tensor, move, tensors)
+
+def from_arrays(tree: Any, dtype: torch.dtype) -> Any:
+    """If `tree` holds no tensor, make tensors of its arrays, with floats in `dtype`."""
+
+    def convert(leaf: Any) -> Any:
+        if not hasattr(type(leaf), "__array__"):
+            return leaf
+        array = leaf.__array__()
+        if array.dtype.kind not in "buif":
+            raise InputError(f"an array holds {array.dtype}, not numbers; encode it first")
+        tensor = torch.from_numpy(array.copy())
+        return tensor.to(dtype) if tensor.is_floating_point() else tensor
+
+    return tree if tensors_in(tree) else tree_map_only(object, convert, tree)
+
+
+def to_device(tree: Any, device: torch.device) -> Any:
+    """Move the tensors, and objects such as graphs that know how to move their own."""
+
+    def move(leaf: Any) -> Any:
+        if not isinstance(leaf, Tensor):
+            is_movable = hasattr(type(leaf), "to") and not isinstance(leaf, nn.Module)
+            return copy.copy(leaf).to(device) if is_movable else leaf
+        if device.type == "cuda" and leaf.is_cpu and is_dense(leaf):
+            return leaf.contiguous().pin_memory().to(device, non_blocking=True)
+        return leaf.to(device)
+
+    return tree_map_only(object, move, tree, lambda node: isinstance(node, PackedSequence))
+
+
+def cloned(tree: Any) -> Any:
+    """A copy that a model may write into, as one that starts with `ReLU(inplace=True)` does."""
+
+    def clone(leaf: Any) -> Any:
+        return leaf.clone() if hasattr(type(leaf), "clone") else leaf
+
+    return tree_map_only(object, clone, tree)
+
+
+def is_dense(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and not tensor.is_nested
+
+
+def num_bytes(tree: Any) -> int:
+    """The size of the dense tensors in `tree`."""
+    return sum(tensor.nbytes for tensor in tensors_in(tree) if is_dense(tensor))
 
 
 def tensors_in(tree: Any) -> list[Tensor]:
@@ -59,8 +123,8 @@ def tensors_in(tree: Any) -> list[Tensor]:
 
 
 def common_length(tree: Any) -> int | None:
-    """The first dimension that all the tensors share, if they do."""
-    lengths = {tensor.shape[0] if tensor.ndim else None for tensor in tensors_in(tree)}
+    """The first dimension that all the tensors share, if they are dense and do share one."""
+    lengths = {t.shape[0] if t.ndim and is_dense(t) else None for t in tensors_in(tree)}
     return lengths.pop() if len(lengths) == 1 else None
 
 

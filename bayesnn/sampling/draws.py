@@ -1,19 +1,18 @@
 """A model's outputs under many weight draws, with each draw made once."""
 
 import itertools
-import threading
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from bayesnn import _torch
 from bayesnn.errors import InputError
 from bayesnn.posteriors import Posterior, named_posteriors
-from bayesnn.sampling.calls import call_model, common_length, tensors_in
+from bayesnn.sampling.calls import call_model, cloned, common_length, is_dense, tensors_in
 from bayesnn.sampling.holds import Hold, holding, is_free
 
 # Bounds on the draws that run together, which keep memory from growing with their number.
@@ -23,26 +22,6 @@ _MAX_STACKED_VALUES = 2**26
 _FEW_ROWS = 8
 
 _cannot_vectorise: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-_locks: weakref.WeakKeyDictionary[nn.Module, Any] = weakref.WeakKeyDictionary()
-
-
-def lock_of(model: nn.Module) -> Any:
-    """The lock by which threads take turns with a model, because a held draw is state on it."""
-    return _locks.setdefault(model, threading.RLock())
-
-
-@contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    """`eval()` and `no_grad()`, then each submodule's own state back."""
-    with lock_of(model), torch.no_grad():
-        states = [(module, module.training) for module in model.modules()]
-        model.eval()
-        try:
-            yield
-        finally:
-            for module, training in states:  # Parents come first, and `train` may be overridden.
-                if module.training != training:
-                    module.train(training)
 
 
 @torch.no_grad()
@@ -51,8 +30,29 @@ def draw_weights(posterior: Posterior, count: int) -> Tensor:
     return posterior.draws(count)
 
 
+class InputGuard:
+    """Gives a model copies of its inputs, until one call shows that it does not write to them."""
+
+    def __init__(self) -> None:
+        self._only_reads = False
+
+    def call(self, model: nn.Module, inputs: Any) -> Tensor:
+        if self._only_reads:
+            return call_model(model, inputs)
+        copies = cloned(inputs)
+        output = call_model(model, copies)
+        # An object such as a graph may have had a field replaced, which no count shows.
+        leaves = [leaf for leaf in _torch.tree_leaves(copies) if hasattr(type(leaf), "clone")]
+        self._only_reads = all(isinstance(t, Tensor) and _torch.write_count(t) == 0 for t in leaves)
+        return output
+
+
 def call_with_draws(
-    model: nn.Module, inputs: Any, posteriors: Sequence[Posterior], draws: Sequence[Tensor]
+    model: nn.Module,
+    inputs: Any,
+    posteriors: Sequence[Posterior],
+    draws: Sequence[Tensor],
+    guard: InputGuard | None = None,
 ) -> Tensor:
     """The outputs under each of the stacked `draws`, stacked.
 
@@ -62,14 +62,15 @@ def call_with_draws(
 
     def call(*weights: Tensor) -> Tensor:
         with holding([(q, Hold("weights", w)) for q, w in zip(posteriors, weights, strict=True)]):
-            return call_model(model, inputs)
+            return guard.call(model, inputs) if guard else call_model(model, cloned(inputs))
 
     def looped() -> Tensor:
         return torch.stack([call(*weights) for weights in zip(*draws, strict=True)])
 
     if not draws or len(draws[0]) == 1:
         return call(*(draw[0] for draw in draws)).unsqueeze(0)
-    if torch.compiler.is_dynamo_compiling():
+    is_exporting = torch.compiler.is_exporting()
+    if torch.compiler.is_dynamo_compiling() or (is_exporting and not _exports_stacked(model)):
         return looped()
     if model not in _cannot_vectorise and (outputs := try_vmap(call, *draws)) is not None:
         return outputs
@@ -88,6 +89,19 @@ def try_vmap(function: Callable[..., Tensor], *arguments: Any) -> Tensor | None:
         return None
 
 
+def _exports_stacked(model: nn.Module) -> bool:
+    """Whether the draws share a backbone, and then meet only layers that export under `vmap`.
+
+    For many others, such as BatchNorm, `vmap` fixes the batch size.
+    """
+    layers = [m for m in model.modules() if next(m.parameters(recurse=False), None) is not None]
+    leaves = [m for m in model.modules() if isinstance(m, Posterior) or not list(m.children())]
+    tail = list(itertools.dropwhile(lambda m: not isinstance(m, Posterior), leaves))
+    is_dense_head = all(m.mean.ndim <= 2 for m in tail if isinstance(m, Posterior))
+    has_norm = any("Norm" in type(module).__name__ for module in tail)
+    return not isinstance(layers[0], Posterior) and is_dense_head and not has_norm
+
+
 def sample_outputs(model: nn.Module, batches: Sequence[Any], num_samples: int) -> Iterator[Tensor]:
     """Run the model under `num_samples` draws, and yield outputs of shape (draws, examples, ...).
 
@@ -95,15 +109,24 @@ def sample_outputs(model: nn.Module, batches: Sequence[Any], num_samples: int) -
     """
     posteriors = free_posteriors(model)
     chunk_size = min(draws_at_once(model, posteriors, batch) for batch in batches)
+    guard = InputGuard()
     for start in range(0, num_samples, chunk_size):
         draws = [draw_weights(q, min(chunk_size, num_samples - start)) for q in posteriors]
-        outputs = [call_with_draws(model, batch, posteriors, draws) for batch in batches]
-        if len(batches) > 1 and outputs[0].shape[1:2] != (common_length(batches[0]),):
-            raise InputError(
-                "the model's output has no row for each row of its input, so the input cannot be "
-                "cut into batches; pass batch_size=None"
-            )
+        outputs = [call_with_draws(model, batch, posteriors, draws, guard) for batch in batches]
+        if len(outputs) > 1:
+            require_joinable([output.shape[1:] for output in outputs])
         yield outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1)
+
+
+def require_joinable(shapes: Sequence[torch.Size]) -> None:
+    """Refuse batches' outputs that cannot be joined along their first dimension."""
+    for shape in shapes:
+        if not shape or shape[1:] != shapes[0][1:]:
+            raise InputError(
+                f"the batches' outputs have shapes {tuple(shapes[0])} and {tuple(shape)}, which "
+                "do not join; make the model put out a row for each example, pad the batches to "
+                "one length, or predict each batch by itself with batch_size=None"
+            )
 
 
 def free_posteriors(model: nn.Module) -> list[Posterior]:
@@ -139,7 +162,9 @@ def _gains_from_stacking(
 
 def activations_per_draw(posteriors: Sequence[Posterior], batch: Any) -> int:
     """A rough count of the values that the Bayesian layers put out."""
-    largest = max(tensors_in(batch), key=torch.numel)
+    largest = max(filter(is_dense, tensors_in(batch)), key=torch.numel, default=None)
+    if largest is None:  # Such as a graph object. Its size is unknown, so take it for large.
+        return _MAX_STACKED_VALUES
     positions = largest.numel() // max(largest.shape[1] if largest.ndim > 2 else 1, 1)
     is_sequence = not largest.is_floating_point() or largest.ndim == 3
     rows = positions if is_sequence else common_length(batch) or 1

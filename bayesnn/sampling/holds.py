@@ -28,7 +28,8 @@ class Hold(NamedTuple):
     def weights(self, posterior: Posterior) -> Tensor:
         if self.kind == "noise":
             return posterior.draw(self.tensor)
-        return posterior.mean if self.kind == "mean" else self.tensor
+        # A DataParallel replica is on another device than the weights that it was given.
+        return posterior.mean if self.kind == "mean" else self.tensor.to(posterior.mean.device)
 
 
 Holds = Sequence[tuple[Posterior, Hold | None]]

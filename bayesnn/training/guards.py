@@ -11,7 +11,7 @@ from bayesnn.inference.batches import Batches
 from bayesnn.inference.objectives import Objective
 from bayesnn.likelihoods import CategoricalLikelihood
 from bayesnn.sampling.calls import call_model
-from bayesnn.sampling.draws import evaluating
+from bayesnn.sampling.evaluating import evaluating
 from bayesnn.training.environment import seeded
 from bayesnn.training.step import Step
 

@@ -8,7 +8,8 @@ from torch import nn
 from bayesnn.inference.batches import Batches
 from bayesnn.likelihoods import CategoricalLikelihood, Likelihood
 from bayesnn.likelihoods.targets import matched_target
-from bayesnn.sampling.draws import evaluating, sample_outputs
+from bayesnn.sampling.draws import sample_outputs
+from bayesnn.sampling.evaluating import evaluating
 from bayesnn.training.checkpoint import Record
 
 

@@ -1,0 +1,73 @@
+"""Running a model without leaving a trace on it."""
+
+import threading
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from bayesnn.posteriors import Prior
+from bayesnn.sampling.calls import device_of, is_dense
+
+_locks: weakref.WeakKeyDictionary[nn.Module, Any] = weakref.WeakKeyDictionary()
+
+
+def lock_of(model: nn.Module) -> Any:
+    """The lock by which threads take turns with a model, because a held draw is state on it."""
+    return _locks.setdefault(model, threading.RLock())
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """`eval()` and `no_grad()`, then each submodule's own mode and buffers back."""
+    with lock_of(model), torch.no_grad():
+        states = [(module, module.training) for module in model.modules()]
+        buffers = SavedBuffers(buffer_holders(model))
+        model.eval()
+        try:
+            yield
+        finally:
+            buffers.restore()
+            for module, training in states:  # Parents come first, and `train` may be overridden.
+                if module.training != training:
+                    module.train(training)
+
+
+@contextmanager
+def same_random_state(model: nn.Module) -> Iterator[None]:
+    """Put torch's generators back after the block, so that a trial call changes no later draw."""
+    device = device_of(model)
+    devices = [] if device.type in ("cpu", "meta") else [device]
+    with torch.random.fork_rng(devices, device_type=device.type if devices else "cuda"):
+        yield
+
+
+def buffer_holders(model: nn.Module) -> list[nn.Module]:
+    """The modules with buffers that a forward pass might change. A prior's never do."""
+    holders = (module for module in model.modules() if not isinstance(module, Prior))
+    return [module for module in holders if next(module.buffers(recurse=False), None) is not None]
+
+
+class SavedBuffers:
+    """A copy of some modules' buffers, such as running statistics."""
+
+    def __init__(self, holders: Sequence[nn.Module]) -> None:
+        self._saved: list[tuple[nn.Module, str, Tensor, Tensor]] = [
+            (module, name, buffer, buffer.detach().clone())
+            for module in holders
+            for name, buffer in module.named_buffers(recurse=False)
+            if not nn.parameter.is_lazy(buffer)  # type: ignore[attr-defined]
+        ]
+
+    def restore(self) -> None:
+        for module, name, buffer, values in self._saved:
+            if getattr(module, name) is not buffer:
+                setattr(module, name, buffer)
+            is_writable = is_dense(buffer) and 0 not in buffer.stride()
+            if is_writable and buffer.shape == values.shape:
+                # Through `data`, as a graph that awaits its backward may have saved the buffer.
+                with torch.inference_mode(buffer.is_inference()):
+                    buffer.data.copy_(values)
