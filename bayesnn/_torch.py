@@ -1,6 +1,7 @@
-"""Every use of a private part of torch, each with the reason that no public one serves.
+"""Every call into a private part of torch, each with the reason that no public one serves.
 
-tests/test_torch_internals.py checks each against the installed torch.
+A subclass's overrides of its torch base's methods stay in the subclass.
+tests/test_torch_internals.py checks both kinds against the installed torch.
 """
 
 from collections.abc import Callable
@@ -34,6 +35,12 @@ def register_for_export(named_tuple: type) -> None:
 def write_count(tensor: Tensor) -> int | None:
     """How often a tensor was written in place, which shows a change without reading its values."""
     return None if tensor.is_inference() else tensor._version
+
+
+def copy_each(destinations: list[Tensor], sources: list[Tensor]) -> None:
+    """`copy_` for many tensors, at the cost of one call."""
+    if destinations:
+        torch._foreach_copy_(destinations, sources)
 
 
 def without_subclass_dispatch() -> Any:

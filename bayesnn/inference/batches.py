@@ -1,29 +1,44 @@
 """Cutting `data` into batches, and telling their inputs from their targets."""
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, IterableDataset, SubsetRandomSampler
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from bayesnn._torch import tree_map_only
 from bayesnn.errors import InputError
-from bayesnn.sampling.calls import common_length, take, tensors_in, to_device
+from bayesnn.inference import loaders
+from bayesnn.inference.cutting import num_rows
+from bayesnn.sampling.calls import (
+    cloned,
+    from_arrays,
+    has_tensors,
+    is_argument_list,
+    is_batch_object,
+    num_bytes,
+    take,
+    tensors_in,
+    to_device,
+)
 
-# A pair of tensors, a dict of tensors, a Dataset or a DataLoader.
+# A pair of tensors or arrays, a dict of them, a graph, a Dataset or a loader of batches.
 Data = Any
 TARGET_KEYS = ("labels", "label", "targets", "target", "y")
 
 
 def split_batch(batch: Any) -> tuple[Any, Tensor | None]:
-    """Split a batch into inputs and target: a sequence's last item, or a dict's `TARGET_KEYS`."""
+    """Split a batch into inputs and target: a sequence's last item, or one of `TARGET_KEYS`."""
     if isinstance(batch, Mapping):
         key = next((key for key in TARGET_KEYS if key in batch), None)
         return {name: value for name, value in batch.items() if name != key}, batch.get(key)
-    if not isinstance(batch, tuple | list):
-        return batch, None
+    if not is_argument_list(batch):
+        keys = TARGET_KEYS if is_batch_object(batch) else ()
+        targets = (getattr(batch, key, None) for key in keys)
+        return batch, next((target for target in targets if isinstance(target, Tensor)), None)
     if len(batch) == 1:
         return plain_inputs(batch[0]), None
     return plain_inputs(batch[0]) if len(batch) == 2 else tuple(batch[:-1]), batch[-1]
@@ -36,15 +51,25 @@ def plain_inputs(inputs: Any) -> Any:
 
 def is_in_memory(data: Data) -> bool:
     """Whether `data` is whole tensors. A list of examples is a data set."""
-    is_list_of_tensors = isinstance(data, list) and (not data or isinstance(data[-1], Tensor))
-    return is_list_of_tensors or isinstance(data, tuple | Mapping)
+    if isinstance(data, list):
+        return not data or hasattr(type(data[-1]), "__array__")
+    is_graph = is_batch_object(data) and not loaders.is_loader(data) and hasattr(data, "keys")
+    return is_graph or isinstance(data, tuple | Mapping)
+
+
+def batch_sizes(length: int, batch_size: int) -> list[int]:
+    """How `length` rows are cut. A lone last one, which breaks BatchNorm, is merged."""
+    full, rest = divmod(length, batch_size)
+    if full and rest == 1:
+        return [batch_size] * (full - 1) + [batch_size + 1]
+    return [batch_size] * full + ([rest] if rest else [])
 
 
 class Batches:
     """The `(inputs, target)` batches of labelled data, on a device.
 
-    With several ranks, each gets an equal share of a tensor pair or a `Dataset`. A `DataLoader` is
-    used as it is, with its own batch size and sampler.
+    With several ranks, each gets an equal share of a tensor pair or a `Dataset`. A loader is used
+    as it is, with its own batch size and sampler, but it drops its last batch only in training.
     """
 
     def __init__(
@@ -53,22 +78,29 @@ class Batches:
         batch_size: int,
         device: torch.device,
         *,
+        dtype: torch.dtype = torch.float32,
         shuffle: bool = False,
         rank: int = 0,
         world_size: int = 1,
     ) -> None:
         self.batch_size, self.device, self.shuffle = batch_size, device, shuffle
         self.rank, self.world_size = rank, world_size
-        self.loader: Any = (
-            DataLoader(data, batch_size) if isinstance(data, IterableDataset) else None
-        )
+        self.loader: Any = None
         self.dataset: Any = None
         self.tensors: Any = None
+        # Whether `tensors` make one batch, in their own order.
+        self.is_whole = False
+        self._dtype = dtype
         self._check: Callable[[Tensor], None] | None = None
-        if isinstance(data, DataLoader):
-            self.loader = data
+        if isinstance(data, IterableDataset):
+            self.loader = DataLoader(data, batch_size)
+        elif loaders.is_loader(data):
+            if isinstance(data, Iterator):
+                raise InputError("the data can be read only once; give a Dataset or a DataLoader")
+            self.loader = data if shuffle else loaders.keeping_last_batch(data)
         elif is_in_memory(data):
-            self.tensors = self._resident(_labelled(data))
+            self.tensors = self._resident(self._labelled(data))
+            self.is_whole = num_rows(self.tensors[0]) is None
         elif isinstance(data, Dataset) or (isinstance(data, Sized) and not hasattr(data, "dtype")):
             self.dataset = data
         else:
@@ -76,28 +108,40 @@ class Batches:
                 "data must be an (x, y) pair of tensors, a Dataset or a DataLoader, "
                 f"got {type(data).__name__}"
             )
-        if self.num_examples == 0:
+        source = self.tensors[1] if self.tensors else getattr(data, "dataset", data)
+        if isinstance(source, Sized) and not len(source):
             raise InputError("the data holds no examples")
 
-    @property
+    @functools.cached_property
     def num_examples(self) -> int | None:
         """The size of the whole data set, over all ranks. A stream may not know it."""
         if self.tensors is not None:
             return len(self.tensors[1])
-        source = self.dataset
-        if self.loader is not None:
-            sampler = getattr(self.loader.batch_sampler, "sampler", self.loader.sampler)
-            is_subset = isinstance(sampler, SubsetRandomSampler | list | range)
-            source = sampler if is_subset else self.loader.dataset
-        return len(source) if isinstance(source, Sized) else None
+        loader = self.loader
+        source = self.dataset if loader is None else getattr(loader, "dataset", loader)
+        if not isinstance(source, Sized):
+            return None
+        if loader is None:
+            return len(source)
+        if not isinstance(loader, DataLoader) or loader.batch_sampler is None:
+            return self._rows_in(loader) * self.world_size
+        size = loaders.num_examples_sampled(loader, is_shared=self.world_size > 1)
+        if loaders.has_a_row_per_index(loader) or isinstance(source, IterableDataset):
+            return size
+        whole = loaders.keeping_last_batch(loader)
+        indices = (
+            sum(map(len, whole.batch_sampler)) if isinstance(whole.batch_sampler, Sized) else 0
+        )
+        return round(size * self._rows_in(whole) / indices) if indices else size
 
     def count(self, num_examples: int) -> int:
         """How many batches a pass takes on this rank."""
         if self.loader is None:
             return len(self._sizes())
-        if isinstance(self.loader.dataset, Sized):
+        if isinstance(getattr(self.loader, "dataset", self.loader), Sized):
             return len(self.loader)
-        return math.ceil(num_examples / self.world_size / (self.loader.batch_size or 1))
+        batch_size = getattr(self.loader, "batch_size", self.batch_size)
+        return math.ceil(num_examples / self.world_size / (batch_size or 1))
 
     def __iter__(self) -> Iterator[tuple[Any, Tensor]]:
         return self.epoch(0, 0)
@@ -118,13 +162,15 @@ class Batches:
 
     def _raw_batches(self, index: int, seed: int) -> Iterable[Any]:
         if self.loader is not None:
-            sampler = getattr(self.loader.batch_sampler, "sampler", self.loader.sampler)
+            sampler = loaders.sampler_of(self.loader)
             if hasattr(sampler, "set_epoch"):
                 sampler.set_epoch(index)
             for owner in self.loader, sampler:
                 if self.shuffle and getattr(owner, "generator", None) is not None:
                     owner.generator.manual_seed(seed)
-            return map(_labelled, self.loader)
+            return map(self._labelled, self.loader)
+        if self.is_whole:
+            return [cloned(self.tensors)]
         size = self.num_examples or 0
         generator = torch.Generator().manual_seed(seed)
         with torch.device("cpu"):
@@ -136,34 +182,44 @@ class Batches:
         order = order[self.rank :: self.world_size]
         if self.tensors is None:
             rows = [chunk.tolist() for chunk in order.split(self._sizes())]
-            return map(_labelled, DataLoader(self.dataset, batch_sampler=rows))
+            return map(self._labelled, DataLoader(self.dataset, batch_sampler=rows))
         order = order.to(self.tensors[1].device)
         return (take(self.tensors, rows) for rows in order.split(self._sizes()))
 
     def _sizes(self) -> list[int]:
-        """This rank's batch sizes. A lone last example, which breaks BatchNorm, is merged."""
-        full, rest = divmod(math.ceil((self.num_examples or 0) / self.world_size), self.batch_size)
-        if full and rest == 1:
-            return [self.batch_size] * (full - 1) + [self.batch_size + 1]
-        return [self.batch_size] * full + ([rest] if rest else [])
+        """This rank's batch sizes."""
+        size = self.num_examples or 0
+        if self.is_whole:
+            return [size]
+        return batch_sizes(math.ceil(size / self.world_size), self.batch_size)
+
+    def _rows_in(self, loader: Any) -> int:
+        return sum(len(self._labelled(batch)[1]) for batch in loader)
 
     def _resident(self, pair: tuple[Any, Tensor]) -> tuple[Any, Tensor]:
-        if not tensors_in(pair[0]) or common_length(pair) is None:
+        inputs, target = pair
+        if (
+            not has_tensors(inputs)
+            or not target.ndim
+            or num_rows(inputs) not in (None, len(target))
+        ):
             shapes = [tuple(tensor.shape) for tensor in tensors_in(pair)]
             raise InputError(
-                "inputs and targets must be tensors with one row per example, "
-                f"got tensors of shapes {shapes}"
+                f"inputs and targets must be tensors with one row per example, got shapes "
+                f"{shapes}; if the examples lie along another dimension, give a DataLoader"
             )
-        size = sum(tensor.nbytes for tensor in tensors_in(pair))
-        fits = self.device.type != "cuda" or size < torch.cuda.mem_get_info(self.device)[0] / 4
-        return tree_map_only(Tensor, lambda t: t.to(self.device if fits else "cpu"), pair)
+        device = self.device
+        if device.type == "cuda" and num_bytes(pair) >= torch.cuda.mem_get_info(device)[0] / 4:
+            device = torch.device("cpu")
+        if num_rows(inputs) is None:
+            return to_device(pair, device)
+        return tree_map_only(Tensor, lambda tensor: tensor.to(device), pair)
 
-
-def _labelled(batch: Any) -> tuple[Any, Tensor]:
-    inputs, target = split_batch(batch)
-    if not isinstance(target, Tensor):
-        raise InputError(
-            "the data has no target tensor; give (x, y) tensors, or a dict with the target under "
-            f"one of {', '.join(TARGET_KEYS)}"
-        )
-    return inputs, target
+    def _labelled(self, batch: Any) -> tuple[Any, Tensor]:
+        inputs, target = (from_arrays(part, self._dtype) for part in split_batch(batch))
+        if not isinstance(target, Tensor):
+            raise InputError(
+                "the data has no target tensor; give (x, y) tensors or arrays, or a dict or a "
+                f"graph with the target under one of {', '.join(TARGET_KEYS)}"
+            )
+        return inputs, target

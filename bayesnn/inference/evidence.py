@@ -7,12 +7,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from bayesnn.errors import InputError, require_count
-from bayesnn.inference.batches import Batches, Data
+from bayesnn.errors import InputError, require_count, require_samples
+from bayesnn.inference.batches import Data
 from bayesnn.inference.predict import DEFAULT_BATCH_SIZE
+from bayesnn.inference.scoring import scoring_batches
 from bayesnn.likelihoods import Likelihood, require_likelihood
+from bayesnn.likelihoods.heads import require_logits_of
 from bayesnn.posteriors import Posterior, require_posteriors
-from bayesnn.sampling.calls import call_model, device_of
+from bayesnn.sampling.draws import InputGuard
 from bayesnn.sampling.evaluating import evaluating
 from bayesnn.sampling.holds import Hold, holding
 
@@ -21,10 +23,16 @@ from bayesnn.sampling.holds import Hold, holding
 class Evidence:
     """Lower bounds on log p(D) and their parts, in nats, with Monte Carlo standard errors (`_se`).
 
-        elbo = expected_log_likelihood - kl = expected_log_joint + entropy
-
-    `importance_weighted` is a tighter bound (Burda et al. 2016). Where `effective_sample_size` is
-    near 1, one draw dominates it and its standard error is rough.
+    Attributes:
+        elbo: `expected_log_likelihood - kl`, and equally `expected_log_joint + entropy`.
+        expected_log_likelihood: E_q[log p(D | w)].
+        kl: KL(q ‖ p), exact where it has a closed form.
+        expected_log_joint: E_q[log p(D | w) + log p(w)].
+        entropy: H[q], which is exact.
+        importance_weighted: a tighter bound (Burda et al. 2016).
+        effective_sample_size: near 1, one draw dominates that bound and its error is rough.
+        num_data: how many examples were scored.
+        num_samples: how many draws scored them.
     """
 
     elbo: float
@@ -49,7 +57,7 @@ def estimate_evidence(
     data: Data,
     *,
     num_samples: int = 32,
-    batch_size: int = DEFAULT_BATCH_SIZE,
+    batch_size: int | None = DEFAULT_BATCH_SIZE,
 ) -> Evidence:
     """Estimate the ELBO and a tighter bound. Each draw of the weights serves all of the data.
 
@@ -58,18 +66,21 @@ def estimate_evidence(
         likelihood: the one that it was trained with.
         data: its training data, as an (x, y) pair of tensors, a `Dataset` or a `DataLoader`.
         num_samples: draws of the weights, at least 2.
-        batch_size: how many rows run at once.
+        batch_size: how many rows run at once, as for `predict`.
 
     Returns:
         The bounds, as totals over the data.
     """
     require_likelihood(likelihood)
-    require_count("num_samples", num_samples)
+    require_samples(num_samples)
+    if batch_size is not None:
+        require_count("batch_size", batch_size)
     if num_samples < 2:
         raise InputError("num_samples must be at least 2, to give a standard error")
     posteriors = require_posteriors(model)
-    batches = Batches(data, batch_size, device_of(model))
-    rows = []
+    batches = scoring_batches(model, likelihood, data, batch_size)
+    rows: list[tuple[float, float, float]] = []
+    guard = InputGuard()
     with evaluating(model):
         precise = [in_float64(posterior) for posterior in posteriors]
         entropy = sum(q.entropy().item() for q in precise)
@@ -82,8 +93,13 @@ def estimate_evidence(
                 log_ratio -= (energy + q.log_prob(weights)).item()
                 kl += 0 if q.has_exact_kl else (energy - q.entropy()).item()
                 holds.append((posterior, Hold("weights", weights.to(posterior.mean))))
+            per_example: list[Tensor] = []
             with holding(holds):
-                per_example = [likelihood.log_prob(call_model(model, x), y) for x, y in batches]
+                for inputs, target in batches:
+                    output = guard.call(model, inputs)
+                    if likelihood.takes_logits and not rows and not per_example:
+                        require_logits_of(model, inputs, output)
+                    per_example.append(likelihood.log_prob(output, target))
             log_probs = torch.cat([part.flatten() for part in per_example]).cpu().double()
             rows.append((log_probs.sum().item(), kl, log_ratio))
 

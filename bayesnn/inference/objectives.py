@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from bayesnn.errors import InputError, require_positive
 from bayesnn.likelihoods import Likelihood, require_likelihood
+from bayesnn.likelihoods.memory import remember
 from bayesnn.posteriors import kl_divergence, require_posteriors
 
 
@@ -44,6 +45,7 @@ class Objective(nn.Module):
         require_positive("num_data", num_data)
         if not 0 <= beta < float("inf"):
             raise InputError(f"beta must be zero or positive, got {beta!r}")
+        remember(model, likelihood)
         self.model, self.likelihood = model, likelihood
         self.num_data = num_data
         # A schedule may set a tensor here, which a compiled step reads without recompiling.

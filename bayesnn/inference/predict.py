@@ -1,30 +1,40 @@
 """`predict`: the predictive distribution for any number of inputs."""
 
 import inspect
-from collections.abc import Iterator, Mapping
+import itertools
+import math
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, overload
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.utils import data as torch_data
 from torch.utils.data import DataLoader, Dataset
 
-from bayesnn.errors import InputError, require_count
-from bayesnn.inference.batches import plain_inputs, split_batch
-from bayesnn.likelihoods import (
-    CategoricalLikelihood,
-    ClassPrediction,
-    Likelihood,
-    Prediction,
-    RegressionPrediction,
-    require_likelihood,
-)
+from bayesnn.errors import InputError, require_count, require_samples
+from bayesnn.inference import loaders
+from bayesnn.inference.batches import batch_sizes, plain_inputs, split_batch
+from bayesnn.inference.cutting import can_cut
+from bayesnn.likelihoods import ClassPrediction, Likelihood, Prediction, RegressionPrediction
 from bayesnn.likelihoods.base import PredictionT
+from bayesnn.likelihoods.heads import require_logits_of
+from bayesnn.likelihoods.memory import given_or_default
 from bayesnn.posteriors import require_posteriors
-from bayesnn.sampling.calls import common_length, device_of, take, tensors_in, to_device
+from bayesnn.sampling.calls import (
+    as_inputs,
+    common_length,
+    device_of,
+    num_bytes,
+    take,
+    tensors_in,
+    to_device,
+)
 from bayesnn.sampling.draws import (
     activations_per_draw,
     draws_at_once,
     free_posteriors,
+    require_joinable,
     sample_outputs,
 )
 from bayesnn.sampling.evaluating import evaluating
@@ -32,6 +42,11 @@ from bayesnn.sampling.evaluating import evaluating
 DEFAULT_BATCH_SIZE = 512
 # Beyond this many bytes of inputs and stacked outputs, a new block starts, with its own draws.
 _BLOCK_BYTES = 2**29
+_SHUFFLING = (
+    torch_data.RandomSampler,
+    torch_data.SubsetRandomSampler,
+    torch_data.WeightedRandomSampler,
+)
 
 
 @overload
@@ -73,11 +88,12 @@ def predict(
 
     Args:
         model: a Bayesian model.
-        inputs: a tensor, a tuple of arguments, a dict of keywords, a `Dataset` or a `DataLoader`.
-        likelihood: categorical by default.
+        inputs: a tensor, an array, a graph, a tuple of arguments, a dict of keywords, a `Dataset`
+            or a loader of batches.
+        likelihood: categorical by default, unless the model was trained with another.
         num_samples: draws of the weights.
-        batch_size: how many rows run at once. `None` never splits the inputs, for a model whose
-            first dimension is not the batch.
+        batch_size: how many rows run at once. With `None`, or where a cut would change the
+            outputs, as for a graph's nodes, the inputs run whole.
         has_targets: whether a data set's items end with a target, to be ignored. It is needed
             only if the model could take that item as an optional argument.
 
@@ -106,33 +122,86 @@ def predict_any(
     has_targets: bool | None = None,
 ) -> Prediction:
     """`predict` for any model, Bayesian or not: it averages `num_samples` passes."""
-    likelihood = CategoricalLikelihood() if likelihood is None else likelihood
-    require_likelihood(likelihood)
-    require_count("num_samples", num_samples)
+    likelihood = given_or_default(model, likelihood)
+    require_samples(num_samples)
     if batch_size is not None:
         require_count("batch_size", batch_size)
     if isinstance(inputs, Dataset):
         inputs = DataLoader(inputs, batch_size or DEFAULT_BATCH_SIZE)
+    parts: list[Any] = []
+    with evaluating(model):
+        for block in _blocks(model, _batches(model, inputs, batch_size, has_targets)):
+            outputs = sample_outputs(model, block, num_samples)
+            if not parts:
+                first = next(outputs)
+                _require_examples_first(inputs, first[0], len(block))
+                if likelihood.takes_logits:
+                    require_logits_of(model, block[0], first)
+                outputs = itertools.chain([first], outputs)
+                del first
+            parts.append(likelihood.combine(outputs))
+    return _joined(parts)
+
+
+def _batches(
+    model: nn.Module, inputs: Any, batch_size: int | None, has_targets: bool | None
+) -> Iterable[Any]:
+    if loaders.is_loader(inputs):
+        if isinstance(loaders.sampler_of(inputs), _SHUFFLING):
+            warnings.warn(
+                "the loader shuffles, so the predictions are in an unknown order; give its dataset",
+                stacklevel=4,
+            )
+        batches = loaders.keeping_last_batch(inputs)
+        return (as_inputs(model, _inputs_of(model, batch, has_targets)) for batch in batches)
     if isinstance(inputs, Mapping):
         inputs = _inputs_of(model, inputs, has_targets)
-    if isinstance(inputs, DataLoader):
-        batches: Iterator[Any] = (_inputs_of(model, batch, has_targets) for batch in inputs)
-    else:
-        batches = _sliced(inputs, batch_size)
-    with evaluating(model):
-        blocks = _blocks(model, batches)
-        parts = [likelihood.combine(sample_outputs(model, block, num_samples)) for block in blocks]
+    inputs = as_inputs(model, inputs)
+    # A lone vector may be one example without a batch dimension.
+    is_vector = all(tensor.ndim == 1 for tensor in tensors_in(inputs))
+    if batch_size is None or is_vector or not can_cut(model, inputs, batch_size):
+        return [inputs]
+    ends = itertools.accumulate(batch_sizes(common_length(inputs) or 0, batch_size), initial=0)
+    return (take(inputs, slice(start, end)) for start, end in itertools.pairwise(ends))
+
+
+def _require_examples_first(inputs: Any, output: Tensor, num_batches: int) -> None:
+    """Refuse a loader's outputs if they were joined along time, or have lost their examples."""
+    size = getattr(inputs, "batch_size", None) if isinstance(inputs, DataLoader) else None
+    if size is None or num_batches < 2:
+        return
+    if math.ceil(len(output) / size) == num_batches:
+        return
+    # A collate_fn may drop examples, or lay their nodes or tokens end to end.
+    is_short = len(output) < num_batches * size and loaders.has_a_row_per_index(inputs)
+    if is_short or size in output.shape[1:-1]:
+        raise InputError(
+            f"{num_batches} batches of {size} examples gave outputs that join to shape "
+            f"{tuple(output.shape)}; make the model put out a row for each example, or predict "
+            "each batch by itself with batch_size=None"
+        )
+
+
+def _joined(parts: list[Any]) -> Any:
     if not parts:
         raise InputError("there are no inputs to predict")
     if len(parts) == 1:
         return parts[0]
+    if not isinstance(parts[0], tuple) or not all(isinstance(f, Tensor) for f in parts[0]):
+        raise InputError(
+            f"inputs this large are predicted in parts, and a {type(parts[0]).__name__} cannot be "
+            "joined; let combine() return a named tuple of tensors, or give fewer inputs"
+        )
     example_dim = 1 if isinstance(parts[0], RegressionPrediction) else 0
-    return type(parts[0])(*(torch.cat(field, example_dim) for field in zip(*parts, strict=True)))
+    fields = list(zip(*parts, strict=True))
+    for field in fields:
+        require_joinable([tensor.shape[example_dim:] for tensor in field])
+    return type(parts[0])(*(torch.cat(field, example_dim) for field in fields))
 
 
 def _inputs_of(model: nn.Module, batch: Any, has_targets: bool | None) -> Any:
     inputs, target = split_batch(batch)
-    if target is None or has_targets:
+    if target is None or has_targets or inputs is batch:
         return inputs
     parameters = inspect.signature(model.forward).parameters
     if has_targets is False:
@@ -152,26 +221,11 @@ def _inputs_of(model: nn.Module, batch: Any, has_targets: bool | None) -> Any:
     return batch
 
 
-def _sliced(inputs: Any, batch_size: int | None) -> Iterator[Any]:
-    if not tensors_in(inputs):
-        raise InputError(
-            f"inputs must be tensors, a Dataset or a DataLoader, got {type(inputs).__name__}; "
-            "convert an array with torch.as_tensor"
-        )
-    length = common_length(inputs)
-    # A lone vector may be one example without a batch dimension.
-    is_vector = all(tensor.ndim == 1 for tensor in tensors_in(inputs))
-    if batch_size is None or not length or is_vector:
-        yield inputs
-    else:
-        yield from (take(inputs, slice(i, i + batch_size)) for i in range(0, length, batch_size))
-
-
-def _blocks(model: nn.Module, batches: Iterator[Any]) -> Iterator[list[Any]]:
+def _blocks(model: nn.Module, batches: Iterable[Any]) -> Iterator[list[Any]]:
     block, size, posteriors = [], 0, free_posteriors(model)
     for batch in batches:
         block.append(to_device(batch, device_of(model)))
-        size += sum(tensor.nbytes for tensor in tensors_in(batch))
+        size += num_bytes(batch)
         if (stacked := draws_at_once(model, posteriors, batch)) > 1:
             size += 4 * stacked * activations_per_draw(posteriors, batch)
         if size >= _BLOCK_BYTES:

@@ -1,18 +1,19 @@
 """`Predictor`: a fixed set of draws, for serving."""
 
-import contextlib
-import copy
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from bayesnn.errors import InputError, require_count
-from bayesnn.likelihoods import CategoricalLikelihood, Likelihood, Prediction, require_likelihood
+from bayesnn.convert.model import copy_of
+from bayesnn.errors import require_samples
+from bayesnn.likelihoods import Likelihood, Prediction
+from bayesnn.likelihoods.heads import require_logits_of
+from bayesnn.likelihoods.memory import given_or_default
 from bayesnn.posteriors import require_posteriors
-from bayesnn.sampling.calls import Arguments, tensors_in
-from bayesnn.sampling.draws import call_with_draws, draw_weights, draws_at_once
+from bayesnn.sampling.calls import Arguments, as_inputs
+from bayesnn.sampling.draws import InputGuard, call_with_draws, draw_weights, draws_at_once
 from bayesnn.sampling.evaluating import lock_of
 
 
@@ -24,18 +25,21 @@ class Predictor(nn.Module):
 
     Args:
         model: a Bayesian model, which is copied.
-        likelihood: categorical by default.
+        likelihood: categorical by default, unless the model was trained with another.
         num_samples: draws of the weights.
     """
+
+    model: nn.Module
+    likelihood: Likelihood
+    _is_head_checked = False
 
     def __init__(
         self, model: nn.Module, likelihood: Likelihood | None = None, *, num_samples: int = 32
     ) -> None:
         super().__init__()
-        likelihood = CategoricalLikelihood() if likelihood is None else likelihood
-        require_likelihood(likelihood)
-        require_count("num_samples", num_samples)
-        self.model, self.likelihood = copy.deepcopy((model, likelihood))
+        require_samples(num_samples)
+        both: Any = nn.ModuleList([model, given_or_default(model, likelihood)])
+        self.model, self.likelihood = copy_of(both)
         self.num_samples = num_samples
         self.requires_grad_(False).eval()
         self._posteriors = require_posteriors(self.model)
@@ -50,15 +54,20 @@ class Predictor(nn.Module):
         """The likelihood's prediction for the model's own arguments, with a row per example."""
         is_dict = len(args) == 1 and not kwargs and isinstance(args[0], Mapping)
         inputs = Arguments((), dict(args[0])) if is_dict else Arguments(args, kwargs)
-        draws = [getattr(self, f"draws_{index}") for index in range(len(self._posteriors))]
-        is_traced = torch.compiler.is_compiling()
-        size = self.num_samples
-        if not is_traced:
-            if not tensors_in(inputs):
-                raise InputError("a Predictor takes tensors; convert an array with torch.as_tensor")
-            size = draws_at_once(self.model, self._posteriors, inputs, held=True)
-        with contextlib.nullcontext() if is_traced else lock_of(self.model):
-            chunks = ([d[i : i + size] for d in draws] for i in range(0, self.num_samples, size))
-            return self.likelihood.combine(
-                call_with_draws(self.model, inputs, self._posteriors, chunk) for chunk in chunks
-            )
+        if torch.compiler.is_compiling():
+            outputs = call_with_draws(self.model, inputs, self._posteriors, self._draws())
+            return self.likelihood.combine([outputs])
+        with lock_of(self.model):
+            return self.likelihood.combine(self._outputs(as_inputs(self.model, inputs)))
+
+    def _draws(self) -> list[Tensor]:
+        return [getattr(self, f"draws_{index}") for index in range(len(self._posteriors))]
+
+    def _outputs(self, inputs: Any) -> Iterator[Tensor]:
+        size, guard = draws_at_once(self.model, self._posteriors, inputs, held=True), InputGuard()
+        for chunk in zip(*(draws.split(size) for draws in self._draws()), strict=True):
+            outputs = call_with_draws(self.model, inputs, self._posteriors, chunk, guard)
+            if self.likelihood.takes_logits and not self._is_head_checked:
+                require_logits_of(self.model, inputs, outputs)
+                self._is_head_checked = True
+            yield outputs

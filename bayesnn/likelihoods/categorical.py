@@ -19,6 +19,8 @@ from bayesnn.likelihoods.targets import (
     can_read,
     class_log_prob,
     require_class_targets,
+    require_labels,
+    require_soft_labels,
 )
 
 
@@ -101,20 +103,17 @@ class CategoricalLikelihood(Likelihood[ClassPrediction]):
             F.pad(target[..., 1:], (0, 1), value=self.ignore_index) if self.next_token else target
         )
 
-    def soft_labels(self, output: Tensor, target: Tensor) -> Tensor | None:
-        """`target` with its classes last if it has a probability for each, and else None."""
-        is_soft = target.ndim == output.ndim > 0 and target.shape[1:] == output.shape[1:]
-        if not is_soft or self.next_token or (output.ndim == 1 and target.shape != output.shape):
-            return None
-        return target.movedim(self.class_dim, -1)
+    def is_soft(self, output: Tensor, target: Tensor) -> bool:
+        """Whether `target` has a probability for each class. It may be of another batch."""
+        has_every_dim = target.ndim == output.ndim and target.shape[1:] == output.shape[1:]
+        is_unbatched_label = output.ndim == 1 and target.shape != output.shape
+        return has_every_dim and not is_unbatched_label and not self.next_token
 
     def check_target(self, output: Tensor, target: Tensor) -> None:
-        soft = self.soft_labels(output, target)
-        if soft is None:  # As one row, which cannot be taken for soft labels.
-            shape = torch.Size([1, output.shape[self.class_dim]])
-            require_class_targets(target.flatten(), shape, self.ignore_index)
+        if self.is_soft(output, target):
+            require_soft_labels(target.movedim(self.class_dim, -1))
         else:
-            require_class_targets(soft, soft.shape, self.ignore_index)
+            require_labels(target, output.shape[self.class_dim], self.ignore_index)
 
     def combine(self, outputs: Iterable[Tensor]) -> ClassPrediction:
         if overrides(type(self), CategoricalLikelihood, "distribution", "forward"):

@@ -47,22 +47,31 @@ def class_log_prob(log_probs: Tensor, target: Tensor, ignore_index: int) -> Tens
 
 def require_class_targets(target: Tensor, shape: torch.Size, ignore_index: int) -> None:
     """Check labels or soft labels, for logits of `shape` with the classes last."""
-    require_present(target)
     if target.shape == shape:
-        if not ((target >= 0).all() and ((target.sum(-1) - 1).abs() < 0.01).all()):
-            raise InputError(
-                "targets in the shape of the logits are soft labels, so each row must be "
-                "probabilities that sum to 1; for yes-or-no targets use BernoulliLikelihood, and "
-                "for regression GaussianLikelihood"
-            )
-        return
+        require_soft_labels(target)
+    else:
+        require_labels(target, shape[-1], ignore_index)
+
+
+def require_soft_labels(target: Tensor) -> None:
+    require_present(target)
+    if not ((target >= 0).all() and ((target.sum(-1) - 1).abs() < 0.01).all()):
+        raise InputError(
+            "targets in the shape of the logits are soft labels, so each row must be probabilities "
+            "that sum to 1; for yes-or-no targets use BernoulliLikelihood, and for regression "
+            "GaussianLikelihood"
+        )
+
+
+def require_labels(target: Tensor, num_classes: int, ignore_index: int) -> None:
+    require_present(target)
     labels = target.long()
-    is_outside = ((labels < 0) | (labels >= shape[-1])) & (labels != ignore_index)
+    is_outside = ((labels < 0) | (labels >= num_classes)) & (labels != ignore_index)
     wrong = target[is_outside | (target != labels)]
     if len(wrong):
         raise InputError(
-            f"label {wrong[0].item()} is out of range: the model has {shape[-1]} outputs, so "
-            f"labels must be whole numbers from 0 to {shape[-1] - 1}; if it marks what is not to "
+            f"label {wrong[0].item()} is out of range: the model has {num_classes} outputs, so "
+            f"labels must be whole numbers from 0 to {num_classes - 1}; if it marks what is not to "
             "be scored, pass it as ignore_index"
         )
 

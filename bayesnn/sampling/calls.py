@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
+from torch.utils.data import Dataset
 
 from bayesnn._torch import tree_leaves, tree_map_only
 from bayesnn.errors import InputError
@@ -23,6 +24,11 @@ class Arguments(NamedTuple):
 def is_argument_list(inputs: Any) -> bool:
     """Whether `inputs` is several arguments. A PackedSequence is a tuple, but one argument."""
     return isinstance(inputs, tuple | list) and not isinstance(inputs, PackedSequence)
+
+
+def is_batch_object(value: Any) -> bool:
+    """Whether `value` keeps tensors in its own way and moves them with `to`, as a graph does."""
+    return hasattr(type(value), "to") and not isinstance(value, Tensor | nn.Module | Dataset)
 
 
 def call_model(model: nn.Module, inputs: Any) -> Tensor:
@@ -86,13 +92,28 @@ def from_arrays(tree: Any, dtype: torch.dtype) -> Any:
     return tree if tensors_in(tree) else tree_map_only(object, convert, tree)
 
 
+def as_inputs(model: nn.Module, inputs: Any) -> Any:
+    """What a user gave as the model's inputs, with arrays as tensors."""
+    if not tensors_in(inputs):
+        inputs = from_arrays(inputs, dtype_of(model))
+        if not has_tensors(inputs):
+            raise InputError(
+                "inputs must be tensors, arrays, a Dataset or a DataLoader; convert other values "
+                "with torch.as_tensor"
+            )
+    return inputs
+
+
+def has_tensors(tree: Any) -> bool:
+    return any(isinstance(leaf, Tensor) or is_batch_object(leaf) for leaf in tree_leaves(tree))
+
+
 def to_device(tree: Any, device: torch.device) -> Any:
     """Move the tensors, and objects such as graphs that know how to move their own."""
 
     def move(leaf: Any) -> Any:
         if not isinstance(leaf, Tensor):
-            is_movable = hasattr(type(leaf), "to") and not isinstance(leaf, nn.Module)
-            return copy.copy(leaf).to(device) if is_movable else leaf
+            return copy.copy(leaf).to(device) if is_batch_object(leaf) else leaf
         if device.type == "cuda" and leaf.is_cpu and is_dense(leaf):
             return leaf.contiguous().pin_memory().to(device, non_blocking=True)
         return leaf.to(device)

@@ -1,5 +1,6 @@
 """Precautions against training that would go wrong without a clear sign."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -8,9 +9,12 @@ from torch import Tensor, nn
 
 from bayesnn.errors import InputError
 from bayesnn.inference.batches import Batches
+from bayesnn.inference.cutting import can_shuffle
 from bayesnn.inference.objectives import Objective
+from bayesnn.inference.scoring import keep_values_with_examples
 from bayesnn.likelihoods import CategoricalLikelihood
-from bayesnn.sampling.calls import call_model
+from bayesnn.likelihoods.heads import require_logits_of
+from bayesnn.sampling.calls import call_model, cloned
 from bayesnn.sampling.evaluating import evaluating
 from bayesnn.training.environment import seeded
 from bayesnn.training.step import Step
@@ -30,18 +34,44 @@ def start_training(model: nn.Module) -> None:
         module.eval()
 
 
+def keep_examples_intact(
+    step: Step, objective: Objective, augment: Callable[[Any], Any] | None, batches: Batches
+) -> None:
+    """Train on the tensors whole and in order, where shuffled batches would be other data."""
+    keep_values_with_examples(objective.model, objective.likelihood, batches)
+    if batches.tensors is None:
+        return
+    if not batches.is_whole and augment is None:
+        with seeded(0, step.device), step.autocast():
+            inputs = batches.tensors[0]
+            batches.is_whole = not can_shuffle(objective.model, inputs, batches.batch_size)
+    if batches.is_whole and len(batches.tensors[1]) > batches.batch_size:
+        warnings.warn(
+            "the rows of this data cannot be shuffled and cut, so each epoch is one step on all "
+            "of them; to take smaller steps, give a DataLoader that makes whole batches",
+            stacklevel=3,
+        )
+
+
 def guard_targets(
     step: Step, objective: Objective, augment: Callable[[Any], Any] | None, *data: Batches | None
 ) -> None:
-    """Check the labels outside the step, where a GPU or a compiled step cannot look at them."""
+    """Check the labels outside the step, where a GPU or a compiled step cannot look at them.
+
+    Missing ones are looked for everywhere, so that they are refused before the model has changed.
+    """
     present = [batches for batches in data if batches is not None]
-    if step.device.type == "cpu" and not step.options.compile:
+    is_complete = all(b.tensors is None or b.tensors[1].isfinite().all() for b in present)
+    if step.device.type == "cpu" and not step.options.compile and is_complete:
         return
     with seeded(0, step.device), evaluating(objective.model), step.autocast():
         inputs = next(iter(present[0]), (None,))[0]
         if inputs is None:
             return
-        output = call_model(objective.model, augment(inputs) if augment else inputs)
+        inputs = augment(inputs) if augment else inputs
+        output = call_model(objective.model, cloned(inputs))
+        if objective.likelihood.takes_logits:
+            require_logits_of(objective.model, inputs, output)
     for batches in present:
         batches.guard_targets(lambda target: objective.likelihood.check_target(output, target))
 

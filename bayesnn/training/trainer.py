@@ -17,12 +17,19 @@ from bayesnn.inference.objectives import ELBOLoss, Objective
 from bayesnn.inference.predict import DEFAULT_BATCH_SIZE
 from bayesnn.kernels.sharding import is_sharded
 from bayesnn.likelihoods import CategoricalLikelihood, Likelihood
+from bayesnn.sampling.calls import dtype_of
 from bayesnn.training import environment as env
 from bayesnn.training.checkpoint import Record, TrainingState, write_history
-from bayesnn.training.guards import guard_targets, refuse_copying, start_training
+from bayesnn.training.guards import (
+    guard_targets,
+    keep_examples_intact,
+    refuse_copying,
+    start_training,
+)
 from bayesnn.training.options import TrainerOptions
+from bayesnn.training.snapshots import are_finite, undone_if_ruined
 from bayesnn.training.step import Step
-from bayesnn.training.validation import validate
+from bayesnn.training.validation import validate, validation_batches
 
 CHECKPOINT_FILE = "checkpoint.safetensors"
 HISTORY_FILE = "history.csv"
@@ -77,10 +84,12 @@ class Trainer:
         """Train the model in place, on the trainer's device.
 
         Args:
-            data: an (x, y) pair of tensors with a row per example, a `Dataset` or a `DataLoader`.
+            data: an (x, y) pair of tensors or arrays with a row per example, a `Dataset` or a
+                loader of batches.
             val_data: held-out examples in the same form, which add `val_nll` to the records.
             resume: go on from the checkpoint in `out`, if there is one.
-            num_data: the size of the training set, needed only if `data` has no length.
+            num_data: the size of the training set. By default it is counted, which takes a pass
+                over a loader that has its own `collate_fn`.
 
         Returns:
             A record for each epoch, with `loss` and `nll` per example, and the whole `kl` and
@@ -94,21 +103,24 @@ class Trainer:
             data,
             options.batch_size,
             self.device,
+            dtype=dtype_of(self.model),
             shuffle=True,
             rank=env.rank(),
             world_size=env.world_size(),
         )
-        val_batches = None
-        if val_data is not None:
-            val_batches = Batches(
-                val_data, max(options.batch_size, DEFAULT_BATCH_SIZE), self.device
-            )
-        num_data = batches.num_examples if num_data is None else num_data
+        if num_data is None:
+            with env.seeded(0):  # Counting may read the data.
+                num_data = batches.num_examples
         if num_data is None:
             raise InputError("the data has no length; pass fit(..., num_data=...)")
         objective = self._objective(self.model, self.likelihood, num_data, beta=options.beta)
         step = Step(objective.to(self.device), options, self.device)
         state = self._starting_state(objective, step, resume)
+        keep_examples_intact(step, objective, self._augment, batches)
+        val_batches = None
+        if val_data is not None:
+            size = max(options.batch_size, DEFAULT_BATCH_SIZE)
+            val_batches = validation_batches(objective, batches, val_data, size)
         guard_targets(step, objective, self._augment, batches, val_batches)
 
         steps = batches.count(num_data)
@@ -121,7 +133,8 @@ class Trainer:
         ) as bar:
             while len(state.history) < options.epochs and not self._has_stalled(state.history):
                 started = time.perf_counter()
-                record = self._train_epoch(objective, step, batches, state, bar)
+                with undone_if_ruined(objective, step.parameters):
+                    record = self._train_epoch(objective, step, batches, state, bar)
                 if val_batches is not None and env.rank() == 0 and self._is_checked(record):
                     with env.seeded(env.derive_seed(state.seed), self.device):
                         record |= validate(
@@ -155,7 +168,6 @@ class Trainer:
         self, objective: Objective, step: Step, batches: Batches, state: TrainingState, bar: Any
     ) -> Record:
         epoch, steps = len(state.history), batches.count(objective.num_data)
-        can_look = self.device.type == "cpu" and env.world_size() == 1
         rows, sizes = [], []
         start_training(objective)
         with env.seeded(env.derive_seed(state.seed, epoch, env.rank()), self.device):
@@ -167,7 +179,7 @@ class Trainer:
                 rows.append(step(self._augment(inputs) if self._augment else inputs, target))
                 sizes.append(len(target))
                 bar.update()
-                if can_look and not math.isfinite(rows[-1][0]):
+                if step.has_failed(rows[-1]):
                     break
         if not rows:
             raise InputError("the data gave no batch; check its batch_size and drop_last")
@@ -204,7 +216,7 @@ class Trainer:
         self, losses: Tensor, parameters: list[nn.Parameter], epoch: int, steps: int
     ) -> None:
         bad_steps = (~losses.isfinite()).nonzero()
-        if not len(bad_steps) and torch.stack([p.isfinite().all() for p in parameters]).all():
+        if not len(bad_steps) and are_finite(parameters):
             return
         what, index = ("loss", int(bad_steps[0])) if len(bad_steps) else ("update", len(losses) - 1)
         saved = epoch - epoch % self.options.check_every

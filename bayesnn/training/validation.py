@@ -3,14 +3,27 @@
 import math
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from bayesnn.inference.batches import Batches
-from bayesnn.likelihoods import CategoricalLikelihood, Likelihood
-from bayesnn.likelihoods.targets import matched_target
+from bayesnn.errors import InputError
+from bayesnn.inference.batches import Batches, Data
+from bayesnn.inference.objectives import Objective
+from bayesnn.inference.scoring import scoring_batches, value_per_example
+from bayesnn.likelihoods import BernoulliLikelihood, CategoricalLikelihood, Likelihood
+from bayesnn.likelihoods.targets import is_ignored, matched_target
 from bayesnn.sampling.draws import sample_outputs
 from bayesnn.sampling.evaluating import evaluating
 from bayesnn.training.checkpoint import Record
+
+
+def validation_batches(objective: Objective, train: Batches, data: Data, size: int) -> Batches:
+    name = value_per_example(objective.model, objective.likelihood, train)
+    if name is not None:
+        raise InputError(
+            f"the likelihood's {name} belongs to the training examples, so it cannot score others; "
+            "leave val_data out"
+        )
+    return scoring_batches(objective.model, objective.likelihood, data, size)
 
 
 def validate(
@@ -21,10 +34,31 @@ def validate(
         for inputs, target in batches:
             outputs = torch.cat(list(sample_outputs(model, [inputs], num_samples)))
             log_probs = torch.stack([likelihood.log_prob(output, target) for output in outputs])
-            nlls.append((math.log(num_samples) - log_probs.logsumexp(0)).flatten())
+            nll = (math.log(num_samples) - log_probs.logsumexp(0)).flatten()
             if isinstance(likelihood, CategoricalLikelihood):
-                guess = likelihood.combine([outputs]).probs.argmax(-1)
-                labels = likelihood.aligned(matched_target(target, guess.shape).long())
-                hits.append((guess == labels)[labels != likelihood.ignore_index])
+                nll, correct = _class_scores(likelihood, outputs, target, nll)
+                hits.append(correct)
+            elif isinstance(likelihood, BernoulliLikelihood):
+                nll = _without_ignored(nll, is_ignored(target, likelihood.ignore_index))
+            nlls.append(nll)
     scores = {"val_nll": torch.cat(nlls).mean().item()}
-    return scores | ({"val_accuracy": torch.cat(hits).float().mean().item()} if hits else {})
+    return scores | ({"val_accuracy": torch.cat(hits).mean().item()} if hits else {})
+
+
+def _class_scores(
+    likelihood: CategoricalLikelihood, outputs: Tensor, target: Tensor, nll: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The NLL of each example that has a label, and how right each guess is."""
+    prediction = likelihood.combine([outputs])
+    guess = prediction.probs.argmax(-1)
+    if likelihood.is_soft(outputs[0], target):
+        soft = target.movedim(likelihood.class_dim, -1)
+        nll = -prediction.log_prob(soft).reshape(len(nll), -1).sum(1)
+        return nll, soft.gather(-1, guess.unsqueeze(-1)).flatten().float()
+    labels = likelihood.aligned(matched_target(target, guess.shape).long())
+    ignored = labels == likelihood.ignore_index
+    return _without_ignored(nll, ignored), (guess == labels)[~ignored].float()
+
+
+def _without_ignored(nll: Tensor, ignored: Tensor) -> Tensor:
+    return nll[~ignored.reshape(len(nll), -1).all(1)]

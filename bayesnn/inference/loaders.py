@@ -1,0 +1,86 @@
+"""What a user's own loader really gives: which examples, and how many."""
+
+import copy
+import itertools
+import operator
+from collections.abc import Iterable, Mapping, Sized
+from typing import Any
+
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    Dataset,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+    default_collate,
+)
+
+from bayesnn.sampling.calls import is_batch_object
+
+
+def is_loader(data: Any) -> bool:
+    """Whether `data` gives batches when iterated. What can be indexed gives examples."""
+    if isinstance(data, DataLoader):
+        return True
+    is_other = isinstance(data, Dataset | Mapping) or hasattr(data, "__getitem__")
+    return isinstance(data, Iterable) and not is_other and not is_batch_object(data)
+
+
+def sampler_of(loader: Any) -> Any:
+    """The loader's sampler of single examples, if it has one."""
+    batch_sampler = getattr(loader, "batch_sampler", None)
+    return getattr(batch_sampler, "sampler", getattr(loader, "sampler", None))
+
+
+def keeping_last_batch(loader: Any) -> Any:
+    """The loader without `drop_last`, which suits training but would lose rows from a result."""
+    if not isinstance(loader, DataLoader) or type(loader.batch_sampler) is not BatchSampler:
+        return loader
+    if not loader.batch_sampler.drop_last:
+        return loader
+    twin = copy.copy(loader)
+    batches = BatchSampler(sampler_of(loader), loader.batch_sampler.batch_size, drop_last=False)
+    # A DataLoader refuses assignment to these, and workers that persist belong to the original.
+    vars(twin).update(batch_sampler=batches, drop_last=False, persistent_workers=False)
+    return twin
+
+
+def has_a_row_per_index(loader: Any) -> bool:
+    """Whether the sampler decides a batch's size. A `collate_fn` may drop rows, or add some."""
+    return isinstance(loader, DataLoader) and loader.collate_fn is default_collate
+
+
+def num_examples_sampled(loader: DataLoader, is_shared: bool) -> int:
+    """How many examples the loader samples from. `is_shared` says that other ranks take a part."""
+    size, sampler = len(loader.dataset), sampler_of(loader)  # type: ignore[arg-type]
+    if isinstance(loader.dataset, IterableDataset):
+        return size
+    if isinstance(sampler, WeightedRandomSampler):
+        return int(sampler.weights.count_nonzero())
+    is_plain = type(loader.batch_sampler) is BatchSampler
+    if is_plain and type(sampler) is RandomSampler:
+        return len(sampler.data_source)
+    if is_plain and type(sampler) is SequentialSampler and not loader.batch_sampler.drop_last:  # type: ignore[union-attr]
+        return len(sampler)
+    if is_shared and not isinstance(sampler, SubsetRandomSampler | list | range):
+        return size
+    # What is left out of every pass is no part of the data. What is left out by chance still is.
+    for source in loader.batch_sampler, sampler:
+        first, second = (_one_pass(source, source is not sampler) for _ in range(2))
+        if first is not None and first == second:
+            return min(len(first), size)
+    return size
+
+
+def _one_pass(source: Any, gives_batches: bool) -> list[int] | None:
+    if not isinstance(source, Sized):
+        return None
+    # A copy, because some samplers count their passes.
+    items: Any = itertools.islice(copy.copy(source), len(source))  # type: ignore[call-overload]
+    try:
+        return sorted(map(operator.index, itertools.chain(*items) if gives_batches else items))
+    except TypeError:  # Its keys are not numbers.
+        return None

@@ -1,0 +1,53 @@
+"""Batches on which a model and its likelihood give the scores of the whole data."""
+
+import torch
+from torch import Tensor, nn
+
+from bayesnn.errors import InputError
+from bayesnn.inference.batches import Batches, Data
+from bayesnn.inference.cutting import can_cut
+from bayesnn.likelihoods import Likelihood
+from bayesnn.sampling.calls import device_of, dtype_of
+from bayesnn.sampling.evaluating import same_random_state
+
+
+def scoring_batches(
+    model: nn.Module, likelihood: Likelihood, data: Data, batch_size: int | None
+) -> Batches:
+    """Every example once. Tensors stay whole where a cut would change their scores."""
+    batches = Batches(data, batch_size or 2**62, device_of(model), dtype=dtype_of(model))
+    if batches.tensors is not None:
+        batches.is_whole = not can_cut(model, batches.tensors[0], batches.batch_size)
+    keep_values_with_examples(model, likelihood, batches)
+    return batches
+
+
+def keep_values_with_examples(model: nn.Module, likelihood: Likelihood, batches: Batches) -> None:
+    """Keep the data whole and in order, if the likelihood has a value for each example."""
+    name = value_per_example(model, likelihood, batches)
+    if name is None:
+        return
+    if batches.tensors is None:
+        raise InputError(
+            f"the likelihood's {name} has a value for each example, which batches would part from "
+            "its example; give the data as one (x, y) pair of tensors"
+        )
+    batches.is_whole = True
+
+
+def value_per_example(model: nn.Module, likelihood: Likelihood, batches: Batches) -> str | None:
+    """The name of a tensor in the likelihood, such as a known noise, with a row per example."""
+    tensors = vars(likelihood) | dict(likelihood.named_buffers())
+    tensors |= dict(likelihood.named_parameters(recurse=False))
+    for name, tensor in tensors.items():
+        if not isinstance(tensor, Tensor) or not tensor.ndim or len(tensor) < 2:
+            continue
+        with same_random_state(model), torch.no_grad():
+            if len(tensor) == batches.num_examples and tensor.numel() > _target_size(batches):
+                return name.removeprefix("log_")
+    return None
+
+
+def _target_size(batches: Batches) -> int:
+    _, target = batches.tensors or next(iter(batches))
+    return target[0].numel()
