@@ -1,5 +1,6 @@
 """Keeps the module names of released versions importable, for old pickles and programs."""
 
+import functools
 import importlib
 import sys
 from importlib.abc import Loader, MetaPathFinder
@@ -60,6 +61,14 @@ class _Aliases(MetaPathFinder, Loader):
         for home in reversed(MOVED[old_name]):
             names = vars(importlib.import_module(f"bayesnn.{home}"))
             vars(module).update({k: v for k, v in names.items() if not k.startswith("__")})
+        vars(module)["__getattr__"] = functools.partial(_moved_child, old_name)
+
+
+def _moved_child(parent: str, name: str) -> ModuleType:
+    """Serves `bayesnn.recipes.run` as an attribute, where nobody has imported it by that name."""
+    if f"{parent}.{name}" not in MOVED:
+        raise AttributeError(f"module 'bayesnn.{parent}' has no attribute {name!r}")
+    return importlib.import_module(f"bayesnn.{parent}.{name}")
 
 
 def install() -> None:

@@ -152,6 +152,41 @@ def test_a_method_that_a_subclass_calls_or_overrides(owner, name, arguments):
     assert found[1 : 1 + len(arguments.split())] == arguments.split()
 
 
+def test_write_count():
+    x = torch.ones(2)
+    assert _torch.write_count(x) == 0
+    x[:1].zero_()
+    assert _torch.write_count(x) == 1
+
+
+def test_copy_each():
+    copies = [torch.zeros(2), torch.zeros((), dtype=torch.long)]
+    _torch.copy_each(copies, [torch.ones(2), torch.tensor(3)])
+    assert [copy.tolist() for copy in copies] == [[1, 1], 3]
+
+
+def test_without_subclass_dispatch_and_the_parameter_flag():
+    class Marked(torch.Tensor):
+        pass
+
+    x = torch.ones(2).as_subclass(Marked)
+    with _torch.without_subclass_dispatch():
+        assert type(x + 1) is torch.Tensor
+    assert vars(nn.Parameter(x)) == {_torch.PARAMETER_FLAG: True}
+
+
+def test_set_parameter_table():
+    module, weight = nn.Module(), nn.Parameter(torch.ones(1))
+    _torch.set_parameter_table(module, {"weight": weight})
+    assert module.weight is weight
+
+
+def test_is_replica():
+    module = nn.Module()
+    assert _torch.is_replica(module._replicate_for_data_parallel())
+    assert not _torch.is_replica(module)
+
+
 def test_each_function_has_a_test_here():
     tests = " ".join(name for name in globals() if name.startswith("test_"))
     functions = inspect.getmembers(_torch, inspect.isfunction)

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from bayesnn.convert.selection import Slot, slots, why_never, why_not_by_default
+from bayesnn.convert.surgery import precise_std
 from bayesnn.posteriors import Posterior
 
 
@@ -59,8 +60,9 @@ def _row(slot: Slot, first_name: str) -> SummaryRow:
     if not isinstance(value, Posterior):
         reason = why_never(slot) or why_not_by_default(slot) or "not selected"
         return SummaryRow(*place, value.numel(), f"deterministic: {reason}")
-    status = f"Bayesian ({getattr(slot.module, 'estimator', 'weight')})"
+    estimator = getattr(slot.module, "estimator", "weight")
+    status = f"Bayesian ({estimator if value.is_diagonal_gaussian else 'weight'})"
     if value.mean.is_meta or not value.num_weights:
         return SummaryRow(*place, value.num_weights, status)
-    mean_std = value.sum(value.std.float()).item() / value.num_weights
+    mean_std = value.sum(precise_std(value)).item() / value.num_weights
     return SummaryRow(*place, value.num_weights, status, value.kl().item(), mean_std)

@@ -1,5 +1,7 @@
 """Edits to trained posteriors."""
 
+import copy
+
 import torch
 from torch import Tensor, nn
 
@@ -21,10 +23,17 @@ def posterior_as_prior(model: nn.Module) -> None:
         posterior.prior = prior
 
 
+def precise_std(posterior: Posterior) -> Tensor:
+    """The stds in at least float32, as a small one underflows in half precision."""
+    if posterior.mean.dtype.itemsize >= 4:
+        return posterior.std
+    return copy.deepcopy(posterior).float().std
+
+
 def signal_to_noise(posterior: Posterior) -> Tensor:
     """|mean| / std for each weight."""
     dtype = at_least_float32(posterior.mean.dtype)
-    return (posterior.mean.to(dtype).abs() / posterior.std.to(dtype)).detach()
+    return (posterior.mean.to(dtype).abs() / precise_std(posterior)).detach()
 
 
 @torch.no_grad()

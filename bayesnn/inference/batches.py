@@ -129,10 +129,7 @@ class Batches:
         if loaders.has_a_row_per_index(loader) or isinstance(source, IterableDataset):
             return size
         whole = loaders.keeping_last_batch(loader)
-        indices = (
-            sum(map(len, whole.batch_sampler)) if isinstance(whole.batch_sampler, Sized) else 0
-        )
-        return round(size * self._rows_in(whole) / indices) if indices else size
+        return round(size * self._rows_in(whole) / max(sum(map(len, whole.batch_sampler)), 1))
 
     def count(self, num_examples: int) -> int:
         """How many batches a pass takes on this rank."""

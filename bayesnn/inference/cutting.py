@@ -99,7 +99,8 @@ class _Trial:
 
     def varies(self, rows: Tensor) -> bool:
         """Whether two calls differ, through noise or a state, so that no others need agree."""
-        return not _are_close(self._run(rows), self._run(rows), _SAME_SHAPE)
+        with same_random_state(self.model):
+            return not _are_close(self._run(rows), self._run(rows), _SAME_SHAPE)
 
     def fails_on_all_rows(self) -> bool:
         try:

@@ -134,7 +134,7 @@ def predict_any(
             outputs = sample_outputs(model, block, num_samples)
             if not parts:
                 first = next(outputs)
-                _require_examples_first(inputs, first[0], len(block))
+                _require_examples_first(inputs, block, first[0])
                 if likelihood.takes_logits:
                     require_logits_of(model, block[0], first)
                 outputs = itertools.chain([first], outputs)
@@ -165,18 +165,20 @@ def _batches(
     return (take(inputs, slice(start, end)) for start, end in itertools.pairwise(ends))
 
 
-def _require_examples_first(inputs: Any, output: Tensor, num_batches: int) -> None:
+def _require_examples_first(loader: Any, batches: list[Any], output: Tensor) -> None:
     """Refuse a loader's outputs if they were joined along time, or have lost their examples."""
-    size = getattr(inputs, "batch_size", None) if isinstance(inputs, DataLoader) else None
-    if size is None or num_batches < 2:
+    size = loader.batch_size if isinstance(loader, DataLoader) else None
+    if size is None or len(batches) < 2:
         return
-    if math.ceil(len(output) / size) == num_batches:
-        return
-    # A collate_fn may drop examples, or lay their nodes or tokens end to end.
-    is_short = len(output) < num_batches * size and loaders.has_a_row_per_index(inputs)
-    if is_short or size in output.shape[1:-1]:
+    # Nodes or tokens may lie end to end, and a collate_fn may have dropped examples.
+    if loaders.has_a_row_per_index(loader):
+        count = sum(common_length(batch) or size for batch in batches)
+        has_a_row_each, has_lost_rows = len(output) == count, len(output) < count
+    else:
+        has_a_row_each, has_lost_rows = math.ceil(len(output) / size) == len(batches), False
+    if has_lost_rows or (not has_a_row_each and size in output.shape[1:-1]):
         raise InputError(
-            f"{num_batches} batches of {size} examples gave outputs that join to shape "
+            f"{len(batches)} batches of {size} examples gave outputs that join to shape "
             f"{tuple(output.shape)}; make the model put out a row for each example, or predict "
             "each batch by itself with batch_size=None"
         )

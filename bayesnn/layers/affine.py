@@ -92,7 +92,7 @@ class AffineLayer(BayesianModule):
 
     def _can_draw_per_example(self) -> bool:
         posteriors = self.own_posteriors().values()
-        return all(q.is_mean_field and q.current_hold() is None for q in posteriors)
+        return all(q.is_diagonal_gaussian and q.current_hold() is None for q in posteriors)
 
     def _estimate(self, x: Tensor, **options: Any) -> Tensor:
         def affine(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -90,6 +90,10 @@ class BayesianModule(nn.Module):
             )
         if name.endswith(SUFFIX) and isinstance(value, Posterior):
             self._parameters.pop(name.removesuffix(SUFFIX), None)
+            replaced = self._modules.get(name)
+            row = getattr(replaced, "fixed_row", None)
+            if row is not None and value.fixed_row is None:
+                value.fixed_row = row
         super().__setattr__(name, value)
 
     def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any) -> None:

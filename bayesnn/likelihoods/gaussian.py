@@ -142,8 +142,9 @@ class GaussianLikelihood(_NormalLikelihood):
     """The likelihood of real targets, with Gaussian noise around outputs of the same shape.
 
     Args:
-        noise_std: the noise's std: a number, or a tensor of shape (outputs,).
-        learn_noise: whether that is only the start of a trained parameter.
+        noise_std: the noise's std: a number, a tensor of shape (outputs,), or one in the shape of
+            all the targets, which then train as one batch.
+        learn_noise: whether the std is trained, from that start, or stays fixed.
     """
 
     log_noise_std: Tensor

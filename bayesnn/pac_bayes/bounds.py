@@ -5,6 +5,7 @@ import math
 from bayesnn.errors import InputError, require_count, require_fraction
 
 DELTA, DELTA_MC = 0.025, 0.01
+MIN_EXAMPLES = 8
 # Far above the rounding error of `binary_kl`, and far below any digit that matters.
 _SLACK = 1e-14
 
@@ -70,8 +71,8 @@ def risk_bound(
     require_confidence(delta, delta_mc, num_priors)
     require_count("num_data", num_data)
     require_count("num_draws", num_draws)
-    if num_data < 8:
-        raise InputError(f"the bound needs at least 8 examples, got {num_data}")
+    if num_data < MIN_EXAMPLES:
+        raise InputError(f"the bound needs at least {MIN_EXAMPLES} examples, got {num_data}")
     if not kl >= 0:
         raise InputError(f"the KL must be zero or positive, got {kl}")
     exact_empirical_risk = kl_inverse(empirical_risk, math.log(num_priors / delta_mc) / num_draws)

@@ -1,33 +1,46 @@
 """`certify`: a high-probability bound on a stochastic classifier's true error."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from bayesnn.errors import InputError, require_count
 from bayesnn.inference.batches import Batches, Data
+from bayesnn.inference.cutting import num_rows
 from bayesnn.inference.evidence import in_float64
 from bayesnn.inference.predict import DEFAULT_BATCH_SIZE
-from bayesnn.likelihoods import BernoulliLikelihood, CategoricalLikelihood
-from bayesnn.pac_bayes.bounds import DELTA, DELTA_MC, require_confidence, risk_bound
+from bayesnn.likelihoods.heads import require_logits_of
+from bayesnn.likelihoods.targets import IGNORE_INDEX, is_ignored, require_labels
+from bayesnn.pac_bayes.bounds import DELTA, DELTA_MC, MIN_EXAMPLES, require_confidence, risk_bound
 from bayesnn.pac_bayes.gibbs import GibbsClassifier, is_wrong
+from bayesnn.pac_bayes.repeats import RepeatFinder
 from bayesnn.pac_bayes.soundness import (
     fixed_tensor_assumption,
-    repeat_assumption,
     require_certifiable_data,
     require_certifiable_model,
 )
 from bayesnn.posteriors import require_posteriors
-from bayesnn.sampling.calls import device_of, tensors_in
+from bayesnn.sampling.calls import device_of, dtype_of, take, tensors_in
+from bayesnn.sampling.evaluating import evaluating
 
 DEFAULT_NUM_DRAWS = 150_000
+MAX_PASSES = 1_000_000
+_PASSES_AT_ONCE = 16
+FIXED_IN_ADVANCE = (
+    "These were fixed before any result on the certification data was seen: the prior's means and "
+    "std, the seed and any training behind those means, the architecture, the preprocessing, the "
+    "split and both deltas. Every other choice that was tried on this data counts in num_priors"
+)
 ASSUMPTIONS = (
-    "The prior, the architecture and the preprocessing were chosen without the certification "
-    "data, apart from a search that num_priors counts.",
     "The certification examples are independent draws from the distribution that the classifier "
-    "will meet.",
+    "will meet, and the prior was not trained on them or on copies of them. A copy that differs, "
+    "such as a crop, cannot be detected.",
+    "The model is in eval mode, so dropout is off, and it sees one example at a time. It answers "
+    "the first class with the largest logit, or 1 if its only logit is above 0.",
     "Each prediction uses one fresh draw of all the weights, as under fixed_sample. The bound is "
     "not for the posterior mean, nor for an average over draws.",
 )
@@ -41,6 +54,9 @@ class Certificate:
         risk_bound: the true error is at most this, with probability `confidence`.
         empirical_risk: the error over `num_draws` draws, on `num_data` examples.
         kl: KL(posterior ‖ prior), in nats.
+        delta: the chance that the bound fails through the data.
+        delta_mc: the chance that it fails through the draws.
+        num_priors: how many priors the bound has paid for.
         assumptions: what only the user can vouch for.
     """
 
@@ -74,8 +90,14 @@ def certify(
     num_passes: int | None = None,
     num_priors: int = 1,
     allow_repeats: bool = False,
+    prior_data: Data | None = None,
+    ignore_index: int = IGNORE_INDEX,
 ) -> Certificate:
     """Bound the 0-1 risk of the Gibbs classifier, with probability 1 - delta - delta_mc.
+
+    The bound is for eval mode. It is true only if the prior, the architecture, the preprocessing
+    and the deltas were fixed before you saw any result on `data`, or else counted in `num_priors`.
+    A prior that is centred on weights trained on `data` makes it false.
 
     Args:
         model: a Bayesian classifier, with logits of shape (examples, classes) or (examples, 1).
@@ -83,8 +105,11 @@ def certify(
         delta: the chance that the bound fails through the data.
         delta_mc: the chance that it fails through the draws.
         num_passes: independent draws per example; by default, enough for 150,000 in all.
-        num_priors: how many priors were tried on this data. The bound pays for each.
+        num_priors: how many priors you have tried on this data, this one included. Another std,
+            seed or architecture is another prior. The bound pays for each.
         allow_repeats: vouch that identical examples are independent draws, not copies.
+        prior_data: the examples that the prior was trained on, so that copies of them are found.
+        ignore_index: the label of examples to leave out.
 
     Returns:
         The bound, with all that it was computed from and all that it assumes.
@@ -92,19 +117,39 @@ def certify(
     require_confidence(delta, delta_mc, num_priors)
     require_certifiable_model(model)
     require_certifiable_data(data)
-    assumptions = (
-        ASSUMPTIONS + fixed_tensor_assumption(model) + repeat_assumption(data, allow_repeats)
-    )
     with torch.no_grad():
         kl = math.fsum(in_float64(q).kl().item() for q in require_posteriors(model))
     if not math.isfinite(kl):
         raise InputError(f"cannot certify: the KL is {kl}; the model's training has diverged")
     kl = max(kl, 0.0)
-    errors, num_data, num_passes = gibbs_errors(model, data, num_passes)
+
+    finder = RepeatFinder(model)
+    for inputs, target in [] if prior_data is None else examples(model, prior_data, None):
+        finder.add(inputs, len(target))
+    errors, num_passes = _errors_per_example(model, data, num_passes, ignore_index, finder)
+    is_repeat, by_chance = finder.repeats()
+    is_repeat = is_repeat[len(is_repeat) - len(errors) :]
+    if allow_repeats:
+        is_repeat, by_chance = torch.zeros_like(is_repeat), by_chance + int(is_repeat.sum())
+    num_repeats = int(is_repeat.sum())
+    num_data = len(errors) - num_repeats
+    if num_repeats and num_data < MIN_EXAMPLES:
+        raise InputError(
+            f"cannot certify: all but {num_data} examples are there more than once, or in the "
+            "prior's data; give new ones, or pass allow_repeats=True if they are independent draws"
+        )
+    # A repeat's errors count and its successes do not. That is sound if it is a copy, which adds
+    # nothing, and also if it came by chance, when leaving it out would favour rare inputs.
     num_draws = num_data * num_passes
-    risk = errors / num_draws
+    risk = int(errors.sum()) / (num_draws + int(errors[is_repeat].sum()))
     bound = risk_bound(
         risk, kl, num_data, num_draws, delta=delta, delta_mc=delta_mc, num_priors=num_priors
+    )
+    assumptions = (
+        f"{FIXED_IN_ADVANCE}, which is {num_priors}.",
+        *ASSUMPTIONS,
+        *fixed_tensor_assumption(model),
+        *_repeat_notes(num_repeats, by_chance),
     )
     confidence = 1 - delta - delta_mc
     return Certificate(
@@ -114,21 +159,72 @@ def certify(
 
 def gibbs_errors(model: nn.Module, data: Data, num_passes: int | None) -> tuple[int, int, int]:
     """Count the errors, examples and passes, with new weights for each example in each pass."""
-    batches = Batches(data, DEFAULT_BATCH_SIZE, device_of(model))
+    errors, num_passes = _errors_per_example(model, data, num_passes, IGNORE_INDEX, None)
+    return int(errors.sum()), len(errors), num_passes
+
+
+def examples(
+    model: nn.Module, data: Data, ignore_index: int | None
+) -> Iterator[tuple[Any, Tensor]]:
+    """Batches with a row per example, without those whose label is `ignore_index`."""
+    for inputs, target in _batches(model, data):
+        if num_rows(inputs) != len(target):
+            raise InputError(
+                "cannot certify: each example needs its own draw, so the inputs must be dense "
+                "tensors with a row per example, and not a graph or a packed sequence"
+            )
+        if ignore_index is not None and target.numel() == len(target):
+            inputs, target = take((inputs, target), ~is_ignored(target.flatten(), ignore_index))
+        if len(target):
+            yield inputs, target
+
+
+def _batches(model: nn.Module, data: Data) -> Batches:
+    return Batches(data, DEFAULT_BATCH_SIZE, device_of(model), dtype=dtype_of(model))
+
+
+def _errors_per_example(
+    model: nn.Module,
+    data: Data,
+    num_passes: int | None,
+    ignore_index: int,
+    finder: RepeatFinder | None,
+) -> tuple[Tensor, int]:
     if num_passes is None:
-        num_passes = math.ceil(DEFAULT_NUM_DRAWS / (batches.num_examples or DEFAULT_NUM_DRAWS))
+        num_passes = math.ceil(DEFAULT_NUM_DRAWS / (_batches(model, data).num_examples or 1))
     require_count("num_passes", num_passes)
+    if num_passes > MAX_PASSES:
+        raise InputError(f"num_passes is over the limit of {MAX_PASSES:,}; leave it out")
     # Which layers meet one row only can depend on the shape of an example.
     classifiers: dict[tuple[torch.Size, ...], GibbsClassifier] = {}
-    errors = num_data = 0
-    for inputs, target in batches:
+    errors: list[Tensor] = []
+    for inputs, target in examples(model, data, ignore_index):
         shapes = tuple(tensor.shape[1:] for tensor in tensors_in(inputs))
         classifier = classifiers.pop(shapes, None) or GibbsClassifier(model, inputs)
         classifiers = {shapes: classifier}
-        for _ in range(num_passes):
-            logits = classifier(inputs, len(target))
-            errors += int(is_wrong(logits, target).sum())
-        is_binary = logits.numel() == len(logits)
-        (BernoulliLikelihood if is_binary else CategoricalLikelihood)().check_target(logits, target)
-        num_data += len(target)
-    return errors, num_data, num_passes
+        counts = []
+        for done in range(0, num_passes, _PASSES_AT_ONCE):
+            passes = classifier(inputs, len(target), min(_PASSES_AT_ONCE, num_passes - done))
+            counts.append(
+                sum(is_wrong(logits, target).long() for logits in passes.split(len(target)))
+            )
+        require_labels(target, max(passes.shape[-1], 2), ignore_index)
+        if not errors and passes.shape[-1] == 1:  # A softmax, unlike a sigmoid, keeps the answer.
+            with evaluating(model):
+                require_logits_of(model, inputs, passes)
+        errors.append(torch.as_tensor(sum(counts)).cpu())
+        if finder is not None:
+            finder.add(inputs, len(target))
+    if not errors:
+        raise InputError("cannot certify: the data holds no example with a label")
+    return torch.cat(errors), num_passes
+
+
+def _repeat_notes(num_repeats: int, by_chance: int) -> Iterator[str]:
+    if num_repeats:
+        yield (
+            f"The {num_repeats:,} further examples that repeat another's input are copies or "
+            "chance. The bound holds either way, as it counts their errors but not their successes."
+        )
+    if by_chance:
+        yield f"The {by_chance:,} examples that equal another are not copies of it."

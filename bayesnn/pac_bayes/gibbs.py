@@ -7,26 +7,31 @@ from collections import Counter, defaultdict
 from typing import Any
 
 import torch
+import torch.nn.functional as F  # noqa: N812
 from torch import Tensor, nn
 
+from bayesnn import kernels
+from bayesnn.convert.model import copy_of
 from bayesnn.errors import InputError
 from bayesnn.layers import BayesianLinear
 from bayesnn.posteriors import Posterior, require_posteriors
-from bayesnn.sampling.calls import call_model, take
+from bayesnn.sampling.calls import call_model, cloned, device_of, take
 from bayesnn.sampling.draws import try_vmap
 from bayesnn.sampling.holds import Hold, holding
 from bayesnn.sampling.modes import fixed_sample
 
 # How many per-example weights exist at once.
 _MAX_WEIGHTS = 2**22
+# An output is drawn only where its std is this many times the rounding error of computing it.
+_ABOVE_ROUNDING = 512
 
 
 def is_wrong(logits: Tensor, target: Tensor) -> Tensor:
     """The 0-1 loss of class logits, or of one logit per example. NaN counts as an error."""
     if target.numel() != len(logits) or logits.ndim > 2:
         raise InputError(
-            "the 0-1 risk needs one label and one row of logits per example, got logits of shape "
-            f"{tuple(logits.shape)} and labels of shape {tuple(target.shape)}"
+            "the 0-1 risk needs one row of logits and one label, not a soft one, per example; got "
+            f"logits of shape {tuple(logits.shape)} and labels of shape {tuple(target.shape)}"
         )
     logits = logits.reshape(len(logits), -1)
     guess = logits.argmax(1) if logits.shape[1] > 1 else (logits[:, 0] > 0).long()
@@ -36,92 +41,154 @@ def is_wrong(logits: Tensor, target: Tensor) -> Tensor:
 class GibbsClassifier:
     """Runs a copy of a model on each example alone, with weights independent of all the others'.
 
-    A dense layer that meets one row, once, draws its output instead of its weights, which has
-    exactly the same distribution. Every other posterior gets real weights for each example.
+    The copy's means and stds are NaN, so the draws that it is handed are all that it can use.
+    A dense layer that meets one row, once, draws its output instead of its weights. That has the
+    same distribution, except where rounding decides, as in a tie. Those examples get real weights.
     """
 
     def __init__(self, model: nn.Module, inputs: Any) -> None:
-        self.model = copy.deepcopy(model).eval()
+        self.model = copy_of(model).eval()
         example = take(inputs, slice(0, 1))
-        self._require_only_draws_matter(example)
-        local = set()
-        for layer in self._dense_layers_used_once(example):
-            layer.estimator = "local"
-            local |= set(layer.own_posteriors().values())
-        self.drawn = [q for q in require_posteriors(self.model) if q not in local]
+        self._sources = {q: copy.deepcopy(q) for q in require_posteriors(self.model)}
+        self._shortcuts = {
+            layer: _OutputDraw(layer) for layer in _dense_layers_used_once(self.model, example)
+        }
+        self._spoil_parameters(example)
         self._vectorises = True
 
     @torch.no_grad()
-    def __call__(self, inputs: Any, count: int) -> Tensor:
-        """The logits for `count` examples."""
-        size = max(1, _MAX_WEIGHTS // max(1, sum(q.mean.numel() for q in self.drawn)))
-        starts = range(0, count, size)
-        return torch.cat(
-            [self._run(take(inputs, slice(i, i + size)), min(size, count - i)) for i in starts]
-        )
+    def __call__(self, inputs: Any, count: int, num_passes: int = 1) -> Tensor:
+        """The logits for `count` examples in each pass, with the passes end to end."""
+        rows = torch.arange(count, device=device_of(self.model))
+        # A pass that is thrown away picks the route. Drawing again after a look would be biased.
+        needs_weights = rows >= 0
+        if self._shortcuts and (trial := self._by_outputs(inputs, rows)) is not None:
+            needs_weights = trial.isnan().flatten(1).any(1)
+        quick, slow = rows[~needs_weights], rows[needs_weights]
+        order, passes = torch.cat([quick, slow]).argsort(), []
+        for _ in range(num_passes):
+            parts = [self._by_outputs(inputs, quick)] if len(quick) else []
+            parts += [self._by_weights(inputs, slow)] if len(slow) else []
+            passes.append(torch.cat(parts)[order])  # type: ignore[arg-type]
+        return torch.cat(passes)
 
-    def _run(self, inputs: Any, count: int) -> Tensor:
-        def run_one(row: Tensor, noises: list[Tensor]) -> Tensor:
-            example = take(inputs, row)
-            with holding([(q, Hold("noise", n)) for q, n in zip(self.drawn, noises, strict=True)]):
-                return self._logits(example)
+    def _by_outputs(self, inputs: Any, rows: Tensor) -> Tensor | None:
+        """Logits through the shortcuts, and NaN, which is an error, where one was not faithful."""
+        for layer, shortcut in self._shortcuts.items():
+            vars(layer)["forward"] = shortcut
+        try:
+            return self._vectorised(inputs, rows, list(self._shortcuts.values()))
+        finally:
+            for layer in self._shortcuts:
+                del vars(layer)["forward"]
 
-        if self._vectorises:
-            rows = torch.arange(count, device=require_posteriors(self.model)[0].mean.device)
-            noises = [q.noise(count) for q in self.drawn]
-            if (logits := try_vmap(run_one, rows.unsqueeze(1), noises)) is not None:
-                return logits
-            self._vectorises = False
-        # Control flow may depend on the data here, so what one example showed proves nothing.
+    def _by_weights(self, inputs: Any, rows: Tensor) -> Tensor:
+        logits = self._vectorised(inputs, rows, [])
+        if logits is not None:
+            return logits
         outputs = []
-        for row in range(count):
-            with fixed_sample(self.model):
-                outputs.append(self._logits(take(inputs, slice(row, row + 1))))
+        for row in rows[:, None]:
+            weights = {q: source.draw() for q, source in self._sources.items()}
+            outputs.append(self._logits(inputs, row, weights))
         return torch.stack(outputs)
 
-    def _logits(self, example: Any) -> Tensor:
-        # The model may itself have squeezed the batch of one away.
-        return torch.atleast_1d(call_model(self.model, example).squeeze())
+    def _vectorised(self, inputs: Any, rows: Tensor, shortcuts: list[Any]) -> Tensor | None:
+        replaced = {q for shortcut in shortcuts for q in shortcut.posteriors}
+        drawn = {q: source for q, source in self._sources.items() if q not in replaced}
 
-    def _dense_layers_used_once(self, example: Any) -> list[BayesianLinear]:
-        rows_met: defaultdict[nn.Module, list[int]] = defaultdict(list)
-        probe = copy.deepcopy(self.model)
-        reads: Counter[Posterior] = Counter()
+        def run_one(row: Tensor, weights: list[Tensor]) -> Tensor:
+            logits = self._logits(inputs, row, dict(zip(drawn, weights, strict=True)))
+            for shortcut in shortcuts:
+                logits = logits.where(shortcut.was_faithful, math.nan)
+            return logits
 
-        def counted_rsample(posterior: Posterior) -> Tensor:
-            reads[posterior] += 1
-            return type(posterior).rsample(posterior)
+        parts = []
+        size = _MAX_WEIGHTS // max(1, sum(q.mean.numel() for q in drawn))
+        for chunk in rows[:, None].split(max(size, 1)):
+            weights = [source.draws(len(chunk)) for source in drawn.values()]
+            logits = try_vmap(run_one, chunk, weights) if self._vectorises else None
+            if logits is None:
+                # Control flow may depend on the data, so what one example showed proves nothing.
+                self._vectorises = False
+                return None
+            parts.append(logits)
+        return torch.cat(parts)
 
-        for posterior in require_posteriors(probe):
-            vars(posterior)["rsample"] = functools.partial(counted_rsample, posterior)
-        pairs = zip(self.model.modules(), probe.modules(), strict=True)
-        dense: list[Any] = [(layer, twin) for layer, twin in pairs if type(layer) is BayesianLinear]
-        for _, twin in dense:
-            twin.register_forward_hook(
-                lambda m, _, out: rows_met[m].append(out.shape[:-1].numel()), prepend=True
-            )
-        with torch.no_grad(), fixed_sample(probe):
-            call_model(probe, example)
-        return [
-            layer
-            for layer, twin in dense
-            if rows_met[twin] == [1]
-            and all(q.is_mean_field and reads[q] == 1 for q in twin.own_posteriors().values())
-        ]
+    def _logits(self, inputs: Any, row: Tensor, weights: dict[Posterior, Tensor]) -> Tensor:
+        with holding([(q, Hold("weights", own)) for q, own in weights.items()]):
+            # The model may itself have squeezed the batch of one away.
+            return torch.atleast_1d(call_model(self.model, take(inputs, row)).squeeze())
 
-    def _require_only_draws_matter(self, example: Any) -> None:
-        """With the draws fixed, spoiling the posteriors' parameters must change nothing."""
-        probe = copy.deepcopy(self.model)
-        posteriors = require_posteriors(probe)
-        with torch.no_grad(), holding([(q, Hold("weights", q.draw())) for q in posteriors]):
-            before = call_model(probe, example).clone()
-            for posterior in posteriors:
+    @torch.no_grad()
+    def _spoil_parameters(self, example: Any) -> None:
+        """Fill the posteriors' parameters with NaN. With the draws fixed, nothing may change."""
+        with holding([(q, Hold("weights", source.draw())) for q, source in self._sources.items()]):
+            before = call_model(self.model, cloned(example)).clone()
+            for posterior in self._sources:
                 for parameter in posterior.parameters():
                     parameter.fill_(math.nan)
-            after = call_model(probe, example)
+            after = call_model(self.model, cloned(example))
         if not torch.allclose(before, after, equal_nan=True):
             raise InputError(
                 "cannot certify: the output depends on more than one draw of the weights; the "
                 "model must not read a posterior's mean or std directly, set a sampling mode, or "
                 "add noise of its own"
             )
+
+
+class _OutputDraw:
+    """Stands in for a dense layer's `forward`, and notes whether real weights would act alike."""
+
+    was_faithful: Tensor
+
+    @torch.no_grad()
+    def __init__(self, layer: BayesianLinear) -> None:
+        weight, bias = layer.weight_posterior, layer.bias_posterior
+        self.posteriors = list(layer.own_posteriors().values())
+        self.weight, dtype = weight.mean.clone(), weight.mean.dtype
+        self.weight_variance, self.weight_norms = weight.variance(dtype), self.weight.norm(dim=1)
+        self.bias_variance = None if bias is None else bias.variance(dtype)
+        self.bias = layer.bias if bias is None else bias.mean.clone()
+
+    def __call__(self, input: Tensor) -> Tensor:
+        limits = torch.finfo(self.weight.dtype)
+        std = F.linear(input.square(), self.weight_variance, self.bias_variance).sqrt()
+        size = input.norm() * self.weight_norms + (0 if self.bias is None else self.bias.abs())
+        rounding = (limits.eps * size).clamp_min(math.sqrt(limits.tiny))
+        self.was_faithful = ((std > _ABOVE_ROUNDING * rounding) & std.isfinite()).all()
+        if self.bias_variance is None:  # Without input, it has no noise either way.
+            self.was_faithful = self.was_faithful | (input == 0).all()
+        return F.linear(input, self.weight, self.bias) + std * kernels.standard_normal(std)
+
+
+def _dense_layers_used_once(model: nn.Module, example: Any) -> list[BayesianLinear]:
+    if torch.is_autocast_enabled(device_of(model).type):
+        return []
+    rows_met: defaultdict[nn.Module, list[int]] = defaultdict(list)
+    probe = copy_of(model)
+    reads: Counter[Posterior] = Counter()
+
+    def counted_rsample(posterior: Posterior) -> Tensor:
+        reads[posterior] += 1
+        return type(posterior).rsample(posterior)
+
+    for posterior in require_posteriors(probe):
+        vars(posterior)["rsample"] = functools.partial(counted_rsample, posterior)
+    pairs = zip(model.modules(), probe.modules(), strict=True)
+    dense: list[Any] = [
+        (layer, twin)
+        for layer, twin in pairs
+        if type(layer) is BayesianLinear and "forward" not in vars(layer)
+    ]
+    for _, twin in dense:
+        twin.register_forward_hook(
+            lambda m, _, out: rows_met[m].append(out.shape[:-1].numel()), prepend=True
+        )
+    with torch.no_grad(), fixed_sample(probe):
+        call_model(probe, cloned(example))
+    return [
+        layer
+        for layer, twin in dense
+        if rows_met[twin] == [1]
+        and all(q.is_diagonal_gaussian and reads[q] == 1 for q in twin.own_posteriors().values())
+    ]

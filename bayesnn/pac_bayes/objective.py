@@ -8,6 +8,8 @@ from torch import Tensor, nn
 from bayesnn.errors import InputError, require_fraction, require_positive
 from bayesnn.inference.objectives import LossTerms, Objective
 from bayesnn.likelihoods import BernoulliLikelihood, CategoricalLikelihood, Likelihood
+from bayesnn.likelihoods.heads import require_logits
+from bayesnn.likelihoods.targets import is_ignored
 from bayesnn.pac_bayes.bounds import DELTA, confidence_cost
 from bayesnn.pac_bayes.gibbs import is_wrong
 from bayesnn.posteriors import kl_divergence, require_posteriors
@@ -60,12 +62,16 @@ class PACBayesLoss(Objective):
 
     def terms(self, output: Any, target: Tensor) -> LossTerms:
         logits, kl = logits_of(output), kl_divergence(self.model)
+        if self.likelihood.takes_logits:
+            require_logits(logits)
         smooth_error = 1 - self.likelihood.log_prob(self.sharpness * logits, target).exp().mean()
         complexity = (kl + confidence_cost(self.num_data, self.delta)) / self.num_data
         with torch.no_grad():
             nll = self.nll(logits, target)
             if self.training:
-                error = is_wrong(logits, target).to(self.running_error.dtype).mean()
+                is_scored = ~is_ignored(target.flatten(), self.likelihood.ignore_index)  # type: ignore[arg-type]
+                wrong = (is_wrong(logits, target) & is_scored).to(self.running_error.dtype)
+                error = wrong.sum() / is_scored.sum().clamp_min(1)
                 self.running_error.lerp_(error, _ERROR_MOMENTUM)
             ratio = slope_ratio(self.running_error, complexity)
         return LossTerms(smooth_error + self.beta * complexity / ratio, nll, kl)

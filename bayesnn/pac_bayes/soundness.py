@@ -1,14 +1,13 @@
 """What `certify` refuses because the bound would not hold, and what it leaves to the user."""
 
 import bisect
-import hashlib
-from collections import Counter
 from collections.abc import Sized
 from typing import Any
 
 import torch
 from torch import nn
 from torch.utils.data import (
+    BatchSampler,
     ConcatDataset,
     DataLoader,
     IterableDataset,
@@ -21,13 +20,13 @@ from torch.utils.data import (
 
 from bayesnn import _torch
 from bayesnn.errors import InputError
-from bayesnn.inference.batches import Batches, Data, is_in_memory
+from bayesnn.inference import loaders
+from bayesnn.inference.batches import Data, is_in_memory
 from bayesnn.posteriors import LearnedPrior, named_posteriors, require_posteriors
 from bayesnn.sampling.calls import tensors_in
 
 # Enough to expose a transform that changes even a fifth of the examples.
 _EXAMPLES_READ_TWICE = 64
-_DETAILED_VALUES, _COPIES_BY_CHANCE = 5, 0.01
 
 
 def _refusal(reason: str) -> InputError:
@@ -35,7 +34,10 @@ def _refusal(reason: str) -> InputError:
 
 
 def require_certifiable_model(model: nn.Module) -> None:
-    paid_for = {id(p) for q in require_posteriors(model) for p in q.parameters(recurse=False)}
+    # The Gibbs classifier lets a posterior's parameters act only through its draws.
+    posteriors = require_posteriors(model)
+    paid_for = {id(p) for q in posteriors for p in q.parameters()}
+    paid_for -= {id(p) for q in posteriors for p in q.prior.parameters()}
     for name, posterior in named_posteriors(model):
         if posterior.hold is not None and posterior.hold.kind == "mean":
             raise _refusal(
@@ -48,8 +50,9 @@ def require_certifiable_model(model: nn.Module) -> None:
             )
         if not posterior.has_exact_kl:
             raise _refusal(
-                f"the KL of {name} to its {type(posterior.prior).__name__} is only sampled; "
-                "use GaussianPrior"
+                f"the KL of {name}, a {type(posterior).__name__}, to its "
+                f"{type(posterior.prior).__name__} is only sampled, or not known to be exact; use "
+                "a GaussianPrior, or give the pair a closed form with register_kl"
             )
         row = posterior.fixed_row
         if row is not None and posterior.mean[row].any():
@@ -73,6 +76,8 @@ def require_certifiable_data(data: Data) -> None:
     if is_in_memory(data):
         return
     is_loader = isinstance(data, DataLoader)
+    if not is_loader and loaders.is_loader(data):
+        raise _refusal("this loader may repeat examples; give tensors, a Dataset or a DataLoader")
     dataset: Any = data.dataset if is_loader else data
     if isinstance(dataset, IterableDataset) or not isinstance(dataset, Sized):
         raise _refusal("a stream may repeat examples; give tensors, or a Dataset with a length")
@@ -98,30 +103,9 @@ def fixed_tensor_assumption(model: nn.Module) -> tuple[str, ...]:
     return (f"These were not fitted on the certification data: {', '.join(names[:4])}{more}.",)
 
 
-def repeat_assumption(data: Data, allow_repeats: bool) -> tuple[str, ...]:
-    """Refuse copied examples, and name the repeats that may be chance, as coarse inputs' are."""
-    counts: Counter[bytes] = Counter()
-    copies = 0
-    for batch in Batches(data, 1024, torch.device("cpu")):
-        rows = torch.cat([t.reshape(len(batch[1]), -1).double() for t in tensors_in(batch)], dim=1)
-        for row in rows.detach().numpy():
-            digest = hashlib.blake2b(row.tobytes(), digest_size=16).digest()
-            copies += digest in counts and len(set(row.tolist())) >= _DETAILED_VALUES
-            counts[digest] += 1
-    total = counts.total()
-    if copies > _COPIES_BY_CHANCE * total and not allow_repeats:
-        raise _refusal(
-            f"{copies:,} of {total:,} examples are there more than once; give each one once, or "
-            "pass allow_repeats=True if they are independent draws"
-        )
-    repeats = total - len(counts)
-    if not repeats:
-        return ()
-    return (f"The {repeats:,} examples that equal another are not copies of it.",)
-
-
 def _indices_of(loader: DataLoader) -> list[int]:
-    sampler = getattr(loader.batch_sampler, "sampler", None)
+    is_plain = type(loader.batch_sampler) is BatchSampler
+    sampler = loaders.sampler_of(loader) if is_plain else None
     if type(sampler) is SubsetRandomSampler:
         return [int(index) for index in sampler.indices]
     if type(sampler) in (SequentialSampler, list, range):

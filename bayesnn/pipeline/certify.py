@@ -9,8 +9,9 @@ from typing import Any, ClassVar, Literal, cast
 from bayesnn.errors import InputError
 from bayesnn.inference.objectives import ELBOLoss, NLLLoss
 from bayesnn.pac_bayes import Certificate, PACBayesLoss, certify
-from bayesnn.pac_bayes.bounds import DELTA, DELTA_MC, require_confidence
-from bayesnn.pac_bayes.certificate import gibbs_errors
+from bayesnn.pac_bayes.bounds import DELTA, DELTA_MC, MIN_EXAMPLES, require_confidence
+from bayesnn.pac_bayes.certificate import FIXED_IN_ADVANCE, MAX_PASSES, examples, gibbs_errors
+from bayesnn.pac_bayes.repeats import RepeatFinder
 from bayesnn.pac_bayes.soundness import require_certifiable_model
 from bayesnn.pipeline.config import RunConfig
 from bayesnn.pipeline.defaults import resolve
@@ -56,11 +57,17 @@ class CertifyConfig(RunConfig):
     )
     prior_epochs: int = option(20, "passes over the prior's data", gt=0)
     prior_lr: float = option(3e-3, "peak learning rate of the prior's training", gt=0)
-    num_priors: int = option(1, "how many priors you have tried on this data in all", gt=0)
+    num_priors: int = option(
+        1,
+        "how many priors you have tried on this data, this one included; another seed, prior_std, "
+        "prior training, architecture or split is another, and the bound must pay for it",
+        gt=0,
+    )
+    allow_repeats: bool = option(False, "vouch that equal images are independent, not copies")
     delta: float = option(DELTA, "chance that the bound fails through the data", gt=0, lt=1)
     delta_mc: float = option(DELTA_MC, "chance that it fails through the draws", gt=0, lt=1)
     num_passes: int | None = option(
-        None, "draws per example; by default 150,000 draws in all", gt=0
+        None, "draws per example; by default 150,000 draws in all", gt=0, le=MAX_PASSES
     )
 
     def run_config(self) -> RunConfig:
@@ -84,16 +91,17 @@ def fit_certifiable(
     config: CertifyConfig, splits: Splits, checkpoint: Path | None = None
 ) -> FittedModel:
     """Train the prior on the first training rows, and the posterior on the rest."""
+    log.info("%s, now %d.", FIXED_IN_ADVANCE, config.num_priors)
     member, (x, y) = _new_member(config, splits), splits.train
     num_prior = round(config.prior_fraction * len(y))
+    held_out = _new_examples(member, config, splits.train, num_prior)
     seconds = _learn_prior(member, config, (x[:num_prior], y[:num_prior])) if num_prior else 0
-    log.info("Training the posterior on %s examples of %s.", f"{len(y) - num_prior:,}", splits.name)
+    log.info("Training the posterior on %s examples of %s.", f"{len(held_out[1]):,}", splits.name)
     bound = functools.partial(
         PACBayesLoss, delta=config.delta / config.num_priors, sharpness=config.sharpness
     )
     objective = bound if config.objective == "bound" else ELBOLoss
     plain = config.model_copy(update={"augment": 0, "overlay": 0})
-    held_out = x[num_prior:], y[num_prior:]
     history = train_member(member, plain, held_out, splits.val, checkpoint, objective=objective)
     info = FitInfo(
         dataset=splits.name,
@@ -111,8 +119,12 @@ def certify_fitted(
 ) -> tuple[Certificate, dict[str, Any]]:
     """Certify on the rows that the prior never saw. Also return the test error and the times."""
     log.info("Certifying.")
-    held_out = [tensor[fitted.info.num_prior_data :] for tensor in splits.train]
-    options = config.model_dump(include={"delta", "delta_mc", "num_passes", "num_priors"})
+    num_prior = fitted.info.num_prior_data
+    held_out = [tensor[num_prior:] for tensor in splits.train]
+    names = {"delta", "delta_mc", "num_passes", "num_priors", "allow_repeats"}
+    options = config.model_dump(include=names)
+    if num_prior:
+        options["prior_data"] = [tensor[:num_prior] for tensor in splits.train]
     with env.seeded(env.derive_seed(config.seed, 0, 0, 0), env.pick_device(config.device)):
         started = time.perf_counter()
         certificate = certify(fitted.model, held_out, **options)
@@ -131,6 +143,30 @@ def certify_fitted(
 def _new_member(config: CertifyConfig, splits: Splits) -> Member:
     with env.seeded(config.seed):
         return build_member(config, splits.schema)  # Its pixel scale stays a constant.
+
+
+def _new_examples(member: Member, config: CertifyConfig, train: Pair, num_prior: int) -> Pair:
+    """The rows after the prior's, without copies: only those rows can tighten the bound."""
+    x, y = (tensor[num_prior:] for tensor in train)
+    if not config.allow_repeats:
+        finder = RepeatFinder(member.model)
+        for inputs, target in examples(member.model, train, None):
+            finder.add(inputs, len(target))
+        is_repeat = finder.repeats()[0][num_prior:]
+        if is_repeat.any():
+            log.warning(
+                "%s of the bound's %s rows are copies of the prior's rows or of each other, as the "
+                "model sees them. They are left out of its training, and cannot tighten the bound.",
+                f"{int(is_repeat.sum()):,}",
+                f"{len(y):,}",
+            )
+            x, y = x[~is_repeat], y[~is_repeat]
+    if len(y) < MIN_EXAMPLES:
+        raise InputError(
+            f"the bound needs at least {MIN_EXAMPLES} distinct examples that the prior never saw, "
+            f"and has {len(y)}; lower prior_fraction, or add data"
+        )
+    return x, y
 
 
 def _require_sound_recipe(config: CertifyConfig, kind: str, task: str) -> None:

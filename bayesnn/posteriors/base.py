@@ -20,7 +20,8 @@ class Posterior(nn.Module, ABC):
     """A distribution q(w) over one weight tensor, with its prior.
 
     A family defines `std`, `draw`, `log_prob` and `entropy`, and `noise` if a draw takes other
-    than one standard normal per weight. `register_kl` gives it an exact KL.
+    than one standard normal per weight. `register_kl` gives it an exact KL. Weights, stds and
+    draws all have the shape of `mean`; densities, entropies and KLs are scalars in nats.
 
     Args:
         mean: the initial means. A `Parameter` is adopted; any other tensor is copied.
@@ -29,9 +30,11 @@ class Posterior(nn.Module, ABC):
 
     prior: Prior
     # Only independent Gaussian weights can use the "local" and "flipout" estimators.
-    is_mean_field: ClassVar[bool] = False
+    is_diagonal_gaussian: ClassVar[bool] = False
     # A row that stays at its mean and out of the KL, as an embedding's padding does.
     fixed_row: int | None = None
+    # Whether the family's draws and densities honour `fixed_row`.
+    has_fixed_rows: ClassVar[bool] = False
     # Plain values that describe the likelihood it was trained with; see `likelihoods.memory`.
     trained_with: dict[str, Any] | None = None
 
@@ -50,7 +53,7 @@ class Posterior(nn.Module, ABC):
 
     @abstractmethod
     def draw(self, noise: Tensor | None = None) -> Tensor:
-        """The weights that `noise` stands for, differentiably. By default it is `self.noise()`."""
+        """Turn one `self.noise()` into weights, differentiably. Without `noise`, draw it afresh."""
 
     @abstractmethod
     def log_prob(self, weight: Tensor) -> Tensor:
@@ -74,7 +77,7 @@ class Posterior(nn.Module, ABC):
         if overrides(type(self), Posterior, "kl"):
             return False
         if overrides(type(self.prior), Prior, "kl"):
-            return self.prior.has_exact_kl
+            return self.prior.has_exact_kl and self.is_diagonal_gaussian
         return closed_form(type(self), type(self.prior)) is not None
 
     def rsample(self) -> Tensor:
@@ -88,7 +91,7 @@ class Posterior(nn.Module, ABC):
         return self.slot.hold
 
     def current_hold(self) -> Any:
-        """`hold`, for a forward pass. If checkpointing repeats the pass, it must be the same."""
+        """`hold`, after checking that a pass which checkpointing repeats has its first hold."""
         slot = self.slot
         if torch.compiler.is_compiling():
             return slot.hold
@@ -164,6 +167,8 @@ class Posterior(nn.Module, ABC):
         return values.masked_fill(sharded_like(is_fixed, values), 0)
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if name == "fixed_row" and value is not None and not self.has_fixed_rows:
+            raise InputError(f"{type(self).__name__} cannot keep a row fixed, as padding needs")
         if name == "prior" and not _torch.is_replica(self):
             value = as_prior(value).for_weights(self.mean).train(self.training)
         super().__setattr__(name, value)

@@ -53,13 +53,13 @@ class GaussianPosterior(Posterior):
         fixed_row: a row that stays at its mean and out of the KL, as an embedding's padding does.
     """
 
-    is_mean_field = True
+    is_diagonal_gaussian = has_fixed_rows = True
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        # The shortcuts that `is_mean_field` allows would go round these methods.
+        # The shortcuts that `is_diagonal_gaussian` allows would go round these methods.
         if overrides(cls, GaussianPosterior, "draw", "noise", "rsample"):
-            cls.is_mean_field = vars(cls).get("is_mean_field", False)
+            cls.is_diagonal_gaussian = vars(cls).get("is_diagonal_gaussian", False)
 
     def __init__(
         self,
@@ -71,7 +71,7 @@ class GaussianPosterior(Posterior):
     ) -> None:
         if not isinstance(init_std, RelativeStd):
             require_positive("init_std", init_std)
-        if overrides(type(self), GaussianPosterior, "std") and self.is_mean_field:
+        if overrides(type(self), GaussianPosterior, "std") and self.is_diagonal_gaussian:
             raise InputError(
                 f"{type(self).__name__} overrides std, but its draws and its KL would go on using "
                 "log_std; subclass Posterior instead"
@@ -101,7 +101,7 @@ class GaussianPosterior(Posterior):
     def draw(self, noise: Tensor | None = None) -> Tensor:
         """mean + std * noise, whatever is held. The noise is fresh by default."""
         mean, log_std = self.mean, self.log_std
-        if noise is None and not self.is_mean_field:
+        if noise is None and not self.is_diagonal_gaussian:
             noise = self.noise()
         if noise is not None:  # The model may have moved since the noise was drawn.
             noise = noise.to(log_std.device, log_std.dtype)
@@ -121,7 +121,7 @@ class GaussianPosterior(Posterior):
         return self.sum(log_std) + self.num_weights * (0.5 + reference.LOG_SQRT_2PI)
 
     def draws(self, count: int) -> Tensor:
-        if not self.is_mean_field:
+        if not self.is_diagonal_gaussian:
             return super().draws(count)
         if count == 1:
             return self.draw().unsqueeze(0)
@@ -132,7 +132,7 @@ class GaussianPosterior(Posterior):
         return torch.addcmul(self.mean, noise, std, out=out)
 
     def draw_for_kl(self) -> Tensor:
-        if not self.is_mean_field:
+        if not self.is_diagonal_gaussian:
             return super().draw_for_kl()
         mean, log_std = self.precise_parameters()
         noise = None if self.hold is None else self.hold.noise

@@ -43,8 +43,13 @@ class Prior(nn.Module):
         **constants: its parameters. They become buffers, so they are saved with the model.
     """
 
-    # A subclass that overrides `kl` says here whether the result is exact.
+    # A subclass that overrides `kl` says here whether the result is exact for a Gaussian.
     has_exact_kl: ClassVar[bool] = False
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if "kl" in vars(cls):
+            cls.has_exact_kl = vars(cls).get("has_exact_kl", False)
 
     def __init__(self, **constants: float | Tensor) -> None:
         super().__init__()

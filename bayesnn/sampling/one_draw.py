@@ -23,7 +23,7 @@ def per_step_posteriors(model: nn.Module) -> list[Posterior]:
         for child in _torch.child_table(module).values():
             if isinstance(child, Posterior):
                 estimator = getattr(module, "estimator", None)
-                per_example = estimator in ("local", "flipout") and child.is_mean_field
+                per_example = estimator in ("local", "flipout") and child.is_diagonal_gaussian
                 needs_one_draw[child] = child in needs_one_draw or not per_example
     return [posterior for posterior, needed in needs_one_draw.items() if needed]
 

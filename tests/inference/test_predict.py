@@ -3,6 +3,7 @@ import math
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -151,7 +152,10 @@ def test_threads_can_share_a_model():
     [
         (lambda: bnn.predict(nn.Linear(1, 2), torch.ones(1, 1)), "no Bayesian layer"),
         (lambda: bnn.predict(mlp(1, 2), torch.ones(1, 1), num_samples=0), "num_samples"),
-        (lambda: bnn.predict(mlp(1, 2), torch.ones(1, 1).numpy()), "torch.as_tensor"),
+        (lambda: bnn.predict(mlp(1, 2), [[1.0]]), "torch.as_tensor"),
+        (lambda: bnn.predict(mlp(1, 2), torch.ones(1, 1).double()), "are torch.float64, but"),
+        (lambda: bnn.predict(mlp(1, 2), np.array([["a"]])), "not numbers"),
+        (lambda: bnn.predict(mlp(1, 2), torch.ones(1, 1), num_samples=10**9), "limit of 1,000,000"),
         (lambda: bnn.predict(mlp(1, 1), torch.ones(1, 1)), "only one class"),
     ],
 )
@@ -172,11 +176,42 @@ def test_an_optional_input_is_not_taken_for_a_target():
             )
 
 
-def test_time_is_not_cut_into_batches():
-    model = mlp(2, 3)
-    model.register_forward_hook(lambda _, __, output: output[-1])
-    with pytest.raises(bnn.InputError, match="batch_size=None"):
-        bnn.predict(model, torch.ones(600, 5, 2))
+def test_buffers_and_inputs_that_a_model_writes_to_are_left_as_they_were():
+    class Counting(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("calls", torch.zeros(()))
+
+        def forward(self, x):
+            self.calls += 1
+            return x.mul_(2)
+
+    model, x = nn.Sequential(Counting(), mlp(2, 2)), torch.ones(600, 2)
+    with bnn.posterior_mean(model):
+        expected = model[1](2 * x).softmax(1)
+        assert_close(bnn.predict(model, x).probs, expected)
+    bnn.estimate_evidence(model, bnn.CategoricalLikelihood(), (x, torch.zeros(600)))
+    bnn.Predictor(model)(x)
+    assert model[0].calls == 0
+    assert (x == 1).all()
+
+
+def test_float64_arrays_are_taken_as_they_come():
+    model, x = mlp(3, 2), np.random.default_rng(0).normal(size=(5, 3))
+    predictor = bnn.Predictor(model)
+    assert_close(predictor(x), predictor(torch.tensor(x).float()))
+    with bnn.posterior_mean(model):
+        assert_close(bnn.predict(model, x).probs, model(torch.tensor(x).float()).softmax(1))
+
+
+@pytest.mark.parametrize("level", [0.05, 0.5, 0.95])
+def test_a_quantile_has_the_derivatives_of_finite_differences(level):
+    def quantile(means, stds):
+        return bnn.RegressionPrediction(means, stds).quantile(level)
+
+    parts = [part.double().requires_grad_() for part in (torch.randn(4, 2), 0.5 + torch.rand(4, 2))]
+    assert torch.autograd.gradcheck(quantile, parts)
+    assert torch.autograd.gradgradcheck(quantile, parts)
 
 
 def test_draws_are_not_stacked_through_a_large_deterministic_tail():

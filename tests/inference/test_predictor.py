@@ -49,6 +49,27 @@ def test_it_exports_to_torch_and_to_onnx(likelihood):
     assert_close(tuple(map(torch.tensor, outputs)), tuple(predictor(x)))
 
 
-def test_an_array_gets_a_clear_error():
+def test_a_list_of_numbers_gets_a_clear_error():
     with pytest.raises(bnn.InputError, match="as_tensor"):
-        bnn.Predictor(mlp(3, 4))(torch.ones(1, 3).numpy())
+        bnn.Predictor(bnn.BayesianLinear(1, 2))([[1.0]])
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm")
+def test_it_copies_a_model_that_keeps_tensors_of_its_last_pass():
+    model = bnn.bayesianize(nn.Sequential(nn.utils.weight_norm(nn.Linear(4, 4)), nn.Linear(4, 3)))
+    x = torch.randn(5, 4)
+    model.kept = {"activations": [model(x)]}
+    expected = bnn.to_deterministic(model)(x).softmax(1)
+    assert_close(bnn.Predictor(model)(x).probs, expected, atol=0.01, rtol=0)
+
+
+@pytest.mark.parametrize("include", [None, "4"])
+def test_batch_norm_exports_with_any_batch_size(include):
+    layers = nn.Conv2d(1, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.Flatten(), nn.Linear(16, 3)
+    predictor = bnn.Predictor(
+        bnn.bayesianize(nn.Sequential(*layers), include=include), num_samples=3
+    )
+    shapes = (({0: torch.export.Dim("batch")},),)
+    program = torch.export.export(predictor, (torch.randn(5, 1, 4, 4),), dynamic_shapes=shapes)
+    x = torch.randn(9, 1, 4, 4)
+    assert_close(program.module()(x), predictor(x))

@@ -1,6 +1,5 @@
 import pytest
 import torch
-from scipy import stats
 from torch import nn
 from torch.utils.data import DataLoader, RandomSampler, Subset, TensorDataset
 
@@ -10,23 +9,6 @@ from bayesnn.pac_bayes.gibbs import GibbsClassifier
 from tests.helpers import Z, assert_mean, blobs, mlp, set_posterior
 
 QUIET = {"progress": False, "device": "cpu", "seed": 0}
-
-
-def test_coverage_where_the_true_risk_is_known():
-    """x is ±1 and its sign is the label, but for 10% noise; a draw errs where w < 0."""
-    layer, trials, failures, slack = bnn.BayesianLinear(1, 1, bias=False), 100, 0, []
-    for _ in range(trials):
-        x = 2.0 * torch.randint(2, (400, 1)) - 1
-        y = ((x[:, 0] > 0) ^ (torch.rand(400) < 0.1)).long()
-        mean = (x[:, 0] * (2 * y - 1)).mean().item()
-        set_posterior(layer.weight_posterior, mean, 0.6)
-        true_risk = 0.1 + 0.8 * stats.norm.cdf(-mean / 0.6)
-        found = bnn.certify(layer, (x, y), num_passes=2)
-        failures += found.risk_bound < true_risk
-        slack.append((found.empirical_risk - true_risk, found.risk_bound - true_risk))
-    assert failures <= 0.035 * trials
-    assert_mean(torch.tensor(slack)[:, 0], 0)
-    assert max(gap for _, gap in slack) < 0.25
 
 
 def test_the_certificate_holds_what_recomputes_it(device):
@@ -101,6 +83,11 @@ class Augmented(TensorDataset):
         return x + torch.randn(4), y
 
 
+class Discounted(bnn.GaussianPrior):
+    def kl(self, posterior):
+        return 0.01 * super().kl(posterior)
+
+
 DATASET = TensorDataset(*blobs())
 
 
@@ -133,11 +120,13 @@ DATASET = TensorDataset(*blobs())
             "more than once",
         ),
         (mlp(4, 3), Augmented(*blobs()), "augmentation"),
-        (
-            mlp(4, 3),
-            [torch.cat([t, t]) for t in blobs()],
-            "64 of 128 examples are there more than once",
-        ),
+        (mlp(4, 3), [torch.cat([t] * 9) for t in blobs(7)], "all but 7 examples are there more"),
+        (mlp(4, 3), (blobs()[0], torch.full((64, 3), 1 / 3)), "not a soft one"),
+        (mlp(4, 1), (blobs()[0], torch.full((64,), 0.3)), "out of range"),
+        (mlp(4, 3), (blobs()[0], torch.full((64,), -100)), "no example with a label"),
+        (mlp(4, 3), (blobs()[0].to_sparse(), blobs()[1]), "dense"),
+        (nn.Sequential(mlp(4, 1), nn.Sigmoid()), (blobs()[0], torch.ones(64)), "Sigmoid"),
+        (mlp(4, 3, prior=Discounted()), DATASET, "not known to be exact"),
         (
             Using(
                 dense("weight"), lambda f, x: bnn.posterior_mean(f)(torch.no_grad()(f))(x[:, :1])

@@ -48,3 +48,31 @@ def test_an_unsound_recipe_is_refused_before_training(cli, flag, message):
     write_digits("data")
     cli("certify", *SMALL, flag, fails_with=message)
     assert not Path("runs").exists()
+
+
+BINARISING = """
+from torch import nn
+
+class Binarise(nn.Module):
+    def forward(self, x):
+        return x.flatten(1).round()
+
+def build():
+    return nn.Sequential(Binarise(), nn.Linear(64, 2))
+"""
+
+
+@pytest.mark.parametrize("model", ["mlp", "binarising.py:build"])
+def test_copies_of_the_priors_rows_are_found_before_training(cli, model):
+    Path("binarising.py").write_text(BINARISING)
+    random = np.random.default_rng(0)
+    x, y = 200 * random.integers(0, 2, (150, 8, 8), dtype=np.uint8), random.integers(0, 2, 150)
+    copies = [x + (0 if model == "mlp" else shade) for shade in range(4)]
+    np.savez("coins.npz", x=np.concatenate(copies), y=np.tile(y, 4))
+    options = f"--model={model}", "--prior-fraction=0.5", "--prior-epochs=30", "--prior-lr=0.03"
+    output = cli("certify", "--data=coins.npz", *options, "--num-passes=2", "--out=run")
+    assert output.index("are copies of the prior's rows") < output.index("Training the prior")
+    assert "counts in num_priors" in output[: output.index("Training the prior")]
+    found = json.loads(Path("run/certificate.json").read_text())
+    assert found["num_data"] < 30
+    assert found["risk_bound"] > 0.5

@@ -1,0 +1,199 @@
+"""Inputs whose first dimension is not the batch give the numbers of one whole pass."""
+
+import copy
+import math
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils.rnn import pack_sequence
+from torch.testing import assert_close
+from torch.utils.data import DataLoader, TensorDataset
+
+import bayesnn as bnn
+from bayesnn.sampling.calls import call_model
+from tests.helpers import mlp
+
+ROWS = 100
+QUIET = {"progress": False, "device": "cpu", "seed": 0}
+
+
+class Net(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.dense, self.rnn, self.function = nn.Linear(4, 3), nn.GRU(4, 3), function
+
+    def forward(self, *inputs):
+        return self.function(self, *inputs)
+
+
+class Graph:
+    """Holds its tensors as PyTorch Geometric's graphs do."""
+
+    def __init__(self, x, adjacency, y):
+        self.x, self.adjacency, self.y = x, adjacency, y
+
+    def keys(self):
+        return list(vars(self))
+
+    def to(self, device):
+        return Graph(*(tensor.to(device) for tensor in vars(self).values()))
+
+
+def spread(net, x, adjacency):
+    return adjacency @ net.dense(x)
+
+
+def along_edges(net, x, edges):
+    return net.dense(x.index_add(0, edges[0], x[edges[1]]))
+
+
+def features():
+    return torch.randn(ROWS, 4)
+
+
+def adjacency():
+    return (torch.rand(ROWS, ROWS) < 0.05).float()
+
+
+ORDERED = {
+    "dense graph": (spread, lambda: (features(), adjacency())),
+    "sparse graph": (spread, lambda: (features(), adjacency().to_sparse())),
+    "edge list": (along_edges, lambda: (features(), torch.randint(ROWS, (2, 30)))),
+    "neighbours": (
+        lambda net, x, other: net.dense(x + x[other]),
+        lambda: (features(), torch.arange(ROWS).roll(1)),
+    ),
+    "graph object": (
+        lambda net, graph: spread(net, graph.x, graph.adjacency),
+        lambda: (Graph(features(), adjacency(), torch.ones(1)),),
+    ),
+    "time first": (lambda net, x: net.rnn(x)[0], lambda: (features(),)),
+    "position": (
+        lambda net, x: net.dense(x + torch.arange(len(x))[:, None]),
+        lambda: (features(),),
+    ),
+    "packed": (
+        lambda net, packed: net.rnn(packed)[1][0],
+        lambda: (pack_sequence([torch.randn(1, 4) for _ in range(ROWS)]),),
+    ),
+    "list per example": (
+        lambda net, x, scales: net.dense(x * torch.tensor(scales)[: len(x), None]),
+        lambda: (features(), torch.randn(ROWS).tolist()),
+    ),
+    "array per example": (
+        lambda net, x, scales: net.dense(x * torch.tensor(scales)[: len(x), None]),
+        lambda: (features(), torch.randn(ROWS).numpy()),
+    ),
+}
+COUPLED = {
+    "centred": (lambda net, x: net.dense(x - x.mean(0)), lambda: (features(),)),
+    "faintly centred": (lambda net, x: net.dense(x - 0.01 * x.mean(0)), lambda: (features(),)),
+}
+
+
+def build(case):
+    function, make_inputs = (ORDERED | COUPLED)[case]
+    return bnn.bayesianize(Net(function), init_std=1e-12), make_inputs()
+
+
+@pytest.mark.parametrize("case", ORDERED | COUPLED)
+def test_prediction_and_evidence_are_those_of_a_whole_pass(case):
+    (model, inputs), y = build(case), torch.randint(3, (ROWS,))
+    expected = call_model(model, inputs).log_softmax(1).detach()
+    assert_close(bnn.predict(model, inputs, num_samples=2, batch_size=16).log_probs, expected)
+    assert_close(bnn.Predictor(model, num_samples=2)(*inputs).log_probs, expected)
+    likelihood = bnn.CategoricalLikelihood()
+    evidence = bnn.estimate_evidence(model, likelihood, (inputs, y), num_samples=2, batch_size=16)
+    total = expected[range(ROWS), y].sum().item()
+    assert evidence.expected_log_likelihood == pytest.approx(total, rel=1e-5)
+
+
+@pytest.mark.parametrize("batch_size", [16, 128])
+@pytest.mark.parametrize("case", ORDERED)
+def test_training_keeps_such_rows_whole_and_in_order(recwarn, case, batch_size):
+    (model, inputs), y = build(case), torch.randint(3, (ROWS,))
+    expected = nn.functional.cross_entropy(call_model(model, inputs), y).item()
+    trainer = bnn.Trainer(model, epochs=1, lr=1e-9, batch_size=batch_size, **QUIET)
+    (record,) = trainer.fit((inputs, y), (inputs, y))
+    assert (record["nll"], record["val_nll"]) == pytest.approx((expected, expected), rel=1e-5)
+    assert any("one step on all" in str(w.message) for w in recwarn) == (batch_size < ROWS)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda net, x: net.dense(x),
+        lambda net, x: net.dense(nn.functional.dropout(x, training=True)),
+        lambda net, x: net.dense(x).squeeze(),
+    ],
+)
+def test_rows_that_stand_alone_are_cut(function):
+    model, sizes = bnn.bayesianize(Net(function)), []
+    model.register_forward_pre_hook(lambda _, args: sizes.append(len(args[0])))
+    x = torch.randn(97, 4)
+    assert bnn.predict(model, x, num_samples=2, batch_size=16).probs.shape == (97, 3)
+    bnn.Trainer(model, epochs=1, batch_size=16, **QUIET).fit((x, torch.zeros(97)))
+    assert max(sizes) == 17
+
+
+def test_time_is_not_cut_into_batches():
+    model, x = mlp(2, 3), torch.randn(600, 5, 2)
+    model.register_forward_hook(lambda _, __, output: output[-1])
+    with bnn.posterior_mean(model):
+        assert_close(bnn.predict(model, x).probs, model(x).softmax(1))
+
+
+def test_large_inputs_run_whole_only_on_request(monkeypatch):
+    model, inputs = build("dense graph")
+    monkeypatch.setattr("bayesnn.inference.cutting._MAX_WHOLE_BYTES", 100)
+    with pytest.raises(bnn.InputError, match="batch_size=None"):
+        bnn.predict(model, inputs, batch_size=16)
+    assert len(bnn.predict(model, inputs, batch_size=None).probs) == ROWS
+
+
+def test_a_loader_of_graphs_is_trained_on_and_predicted():
+    model, _ = build("graph object")
+    graphs = [Graph(features(), adjacency(), torch.randint(3, (ROWS,))) for _ in range(3)]
+    loader = DataLoader(graphs, 1, collate_fn=lambda batch: batch[0])
+    expected = torch.cat([model(graph) for graph in graphs]).softmax(1)
+    for source in loader, iter(loader):
+        assert_close(bnn.predict(model, source, num_samples=2).probs, expected)
+    for data, nodes in (loader, 3 * ROWS), (graphs[0], ROWS):
+        (record,) = bnn.Trainer(copy.deepcopy(model), epochs=1, **QUIET).fit(data)
+        assert record["elbo"] == pytest.approx(-nodes * record["nll"] - record["kl"])
+
+
+@pytest.mark.parametrize(
+    ("function", "collate"),
+    [
+        (lambda net, x: net.dense(x).transpose(0, 1), None),
+        (lambda net, x: net.dense(x), lambda rows: torch.stack([x for (x,) in rows], dim=1)),
+        (lambda net, x: net.dense(x).mean((0, 1)), None),
+    ],
+)
+@pytest.mark.parametrize("count", [8, 10])
+def test_outputs_that_do_not_join_are_refused(function, collate, count):
+    loader = DataLoader(TensorDataset(torch.randn(count, 7, 4)), 4, collate_fn=collate)
+    with pytest.raises(bnn.InputError, match="batch_size=None"):
+        bnn.predict(bnn.bayesianize(Net(function)), loader)
+
+
+def test_a_known_noise_stays_with_its_example():
+    x, std = torch.randn(200, 1), torch.tensor([0.05, 5.0]).repeat(100)[:, None]
+    y = 2 * x + std * torch.randn(200, 1)
+    precision = (x**2 / std**2).sum() + 1
+    model, likelihood = bnn.BayesianLinear(1, 1, bias=False), bnn.GaussianLikelihood(std, False)
+    trainer = bnn.Trainer(model, likelihood, epochs=300, lr=0.05, batch_size=200, **QUIET)
+    trainer.fit((x, y))
+    slope = ((x * y / std**2).sum() / precision).item()
+    assert model.weight_posterior.mean.item() == pytest.approx(slope, abs=3 / math.sqrt(precision))
+
+    model.weight_posterior.log_std.data.fill_(-20)
+    expected = torch.distributions.Normal(model(x), std).log_prob(y).sum().item()
+    evidence = bnn.estimate_evidence(model, likelihood, (x, y), num_samples=2, batch_size=50)
+    assert evidence.expected_log_likelihood == pytest.approx(expected, rel=1e-5)
+    with pytest.raises(bnn.InputError, match="noise_std has a value for each example"):
+        trainer.fit(TensorDataset(x, y))
+    with pytest.raises(bnn.InputError, match="leave val_data out"):
+        trainer.fit((x, y), (x, y))

@@ -1,0 +1,188 @@
+"""On problems whose true risk is known, the bound fails no more often than its deltas allow."""
+
+import pytest
+import torch
+import torch.nn.functional as F  # noqa: N812
+from scipy import stats
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import bayesnn as bnn
+from bayesnn.pac_bayes import risk_bound
+from tests.helpers import Z, assert_mean, blobs, mlp, set_posterior
+
+FAILURE_RATE = 0.035
+
+
+def signs(count):
+    """x is ±1 and its sign is the label, but for 10% noise."""
+    x = 2.0 * torch.randint(2, (count, 1)) - 1
+    return x, ((x[:, 0] > 0) ^ (torch.rand(count) < 0.1)).long()
+
+
+@pytest.mark.parametrize(
+    ("estimator", "mode", "trials"),
+    [("weight", "eval", 100), ("local", "held", 30), ("flipout", "train", 30)],
+)
+def test_coverage_in_every_estimator_and_mode(estimator, mode, trials):
+    layer = bnn.BayesianLinear(1, 1, bias=False, estimator=estimator)
+    model, failures, slack = nn.Sequential(nn.Dropout(), layer).train(mode == "train"), 0, []
+    for _ in range(trials):
+        x, y = signs(400)
+        mean = (x[:, 0] * (2 * y - 1)).mean().item()
+        set_posterior(layer.weight_posterior, mean, 0.6)
+        true_risk = 0.1 + 0.8 * stats.norm.cdf(-mean / 0.6)  # A draw errs where w < 0.
+        with bnn.fixed_sample(model if mode == "held" else nn.Identity()):
+            found = bnn.certify(model, (x, y), num_passes=2)
+        failures += found.risk_bound < true_risk
+        slack.append((found.empirical_risk - true_risk, found.risk_bound - true_risk))
+    assert failures <= FAILURE_RATE * trials
+    assert_mean(torch.tensor(slack)[:, 0], 0)
+    assert max(gap for _, gap in slack) < 0.25
+    assert model.training == (mode == "train")
+    assert "eval mode" in str(found)
+
+
+def tied_model(cause, estimator):
+    """Two logits that real weights leave exactly equal, so that class 0 is always the answer."""
+    layer = bnn.BayesianLinear(1, 2, bias=False, estimator=estimator)
+    x, mean, std = torch.rand(600, 1) + 1, 1.0, 0.1
+    if cause == "empty input":
+        x = 0 * x
+    elif cause == "dead units":
+        layer.register_forward_pre_hook(lambda _, args: F.relu(-args[0]))
+    elif cause == "noise below rounding":
+        layer, x = bnn.BayesianLinear(2, 2, bias=False, estimator=estimator), x.repeat(1, 2)
+        mean, std = [1.0, -1.0], 1e-10
+    elif cause == "underflow":
+        x, mean, std = 1e-30 * x, 0.0, 1e-20
+    set_posterior(layer.weight_posterior, mean, std)
+    layer.weight_posterior.prior = layer.weight_posterior.to_prior()
+    return layer, x
+
+
+@pytest.mark.parametrize("estimator", ["weight", "local", "flipout"])
+@pytest.mark.parametrize(
+    "cause", ["empty input", "dead units", "noise below rounding", "underflow"]
+)
+def test_a_tie_is_broken_as_real_weights_break_it(cause, estimator):
+    model, x = tied_model(cause, estimator)
+    with bnn.fixed_sample(model):
+        assert not model(x).argmax(1).any()
+    for label in 0, 1:
+        found = bnn.certify(model, (x, torch.full((600,), label)), num_passes=2)
+        assert found.empirical_risk == label
+
+
+def test_noise_too_small_to_square_still_decides():
+    model = bnn.BayesianLinear(1, 2, bias=False)
+    set_posterior(model.weight_posterior, 0.0, 1.0)
+    found = bnn.certify(model, (1e-25 * torch.randn(800, 1), torch.zeros(800)), num_passes=2)
+    assert found.empirical_risk == pytest.approx(0.5, abs=Z * 0.5 / 1600**0.5)
+
+
+def memoriser(x, y, before=None):
+    """A fixed classifier that knows these rows. On new coin flips, it errs half the time."""
+    before = before or nn.Identity()
+    weights = torch.linalg.pinv(before(x)) @ (2.0 * y - 1)
+    layer = bnn.BayesianLinear(x.shape[1], 1, bias=False, prior=bnn.GaussianPrior(weights, 1e-3))
+    set_posterior(layer.weight_posterior, weights, 1e-3)
+    return nn.Sequential(before, layer)
+
+
+def coin_flips(count, width=60):
+    return torch.randn(count, width), torch.randint(2, (count,))
+
+
+class Binarise(nn.Module):
+    def forward(self, x):
+        return x.sign()
+
+
+@pytest.mark.parametrize("kind", ["exact", "other precision", "equal once binarised"])
+def test_copies_of_the_priors_rows_earn_nothing(kind):
+    failures = fooled = 0
+    for _ in range(10):
+        known, fresh = coin_flips(50), coin_flips(50)
+        model = memoriser(*known, Binarise() if kind == "equal once binarised" else None)
+        copies = known[0] * (2 if kind == "equal once binarised" else 1)
+        data = torch.cat([copies, fresh[0]]), torch.cat([known[1], fresh[1]])
+        if kind == "other precision":
+            known = known[0].double().numpy(), known[1].numpy()
+        found = bnn.certify(model, data, prior_data=known, num_passes=20)
+        assert found.num_data == 50
+        failures += found.risk_bound < 0.5
+        fooled += bnn.certify(model, data, num_passes=20).risk_bound < 0.5
+    assert failures == 0 < fooled
+
+
+@pytest.mark.parametrize("as_loader", [False, True])
+def test_copies_within_the_data_count_once(as_loader):
+    x, y = coin_flips(20)
+    model, data = memoriser(x, y), (x.repeat(100, 1), y.repeat(100))
+    model[1].weight_posterior.prior = bnn.GaussianPrior(std=0.1)  # It pays for what it knows.
+    data = DataLoader(TensorDataset(*data), 300, shuffle=True) if as_loader else data
+    found = bnn.certify(model, data, num_passes=1)
+    assert (found.num_data, found.num_draws) == (20, 20)
+    assert found.risk_bound == risk_bound(found.empirical_risk, found.kl, 20, 20) > 0.5
+    assert "1,980 further examples" in str(found)
+    assert bnn.certify(model, data, num_passes=1, allow_repeats=True).risk_bound < 0.5
+
+
+def test_a_common_input_that_repeats_by_chance_keeps_its_errors():
+    """A third of the inputs are blank and always wrong. Leaving repeats out would hide them."""
+    model, failures = memoriser(torch.eye(3), torch.ones(3)), 0
+    for _ in range(10):
+        x = (1 + torch.rand(600, 3)) * (torch.rand(600, 1) > 1 / 3)
+        found = bnn.certify(model, (x, torch.ones(600)), num_passes=2)
+        assert found.empirical_risk == pytest.approx((x[:, 0] == 0).float().mean())
+        failures += found.risk_bound < 1 / 3
+    assert failures == 0
+
+
+def test_a_shared_category_does_not_make_examples_copies():
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embedding, self.head = nn.Embedding(40, 4), nn.Linear(8, 3)
+
+        def forward(self, category, x):
+            return self.head(torch.cat([self.embedding(category), x], 1))
+
+    x, y = blobs(600)
+    model = bnn.bayesianize(Net(), init_std=0.1)
+    assert bnn.certify(model, (torch.randint(40, (600,)), x, y), num_passes=1).num_data == 600
+
+
+@pytest.mark.parametrize("ignored", [-100, 255])
+def test_ignored_labels_are_left_out(ignored):
+    model, (x, y) = mlp(4, 3, init_std=1e-4), blobs(90)
+    expected = bnn.certify(model, (x[30:], y[30:]), num_passes=1)
+    y[:30] = ignored
+    assert bnn.certify(model, (x, y), num_passes=1, ignore_index=ignored) == expected
+
+
+def test_a_branch_that_reads_the_means_earns_nothing():
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = bnn.BayesianLinear(1, 1, bias=False)
+
+        def forward(self, x):
+            return self.layer(x) if x[0, 0] > 5 else x * self.layer.weight_posterior.mean
+
+    model, x = Net(), torch.cat([torch.full((1, 1), 9.0), 1 + torch.rand(99, 1)])
+    set_posterior(model.layer.weight_posterior, 0.01, 1.0)
+    assert bnn.certify(model, (x, torch.ones(100)), num_passes=1).empirical_risk >= 0.99
+
+
+def test_what_must_be_fixed_in_advance_is_printed():
+    text = str(bnn.certify(mlp(4, 3), blobs(), num_passes=1, num_priors=3))
+    assert "fixed before any result on the certification data" in text
+    assert "counts in num_priors, which is 3." in text
+
+
+def test_the_bounds_objective_does_not_take_ignored_labels_for_errors():
+    criterion = bnn.PACBayesLoss(mlp(4, 3), bnn.CategoricalLikelihood(), 100)
+    criterion(torch.eye(3), torch.tensor([0, -100, -100]))
+    assert criterion.running_error.item() == pytest.approx(0.49)
