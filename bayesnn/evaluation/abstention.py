@@ -1,12 +1,19 @@
 """Answering only when confident: what it costs in coverage, and what it saves in errors."""
 
 import math
+import numbers
+import warnings
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from bayesnn.errors import InputError
-from bayesnn.evaluation.statistics import as_scores
+from bayesnn.errors import InputError, require_fraction
+from bayesnn.evaluation.inputs import read_outcomes
+from bayesnn.evaluation.intervals import highest_rate
+from bayesnn.likelihoods.targets import IGNORE_INDEX
+
+DELTA = 0.05
+_FEWEST_CANDIDATES, _MOST_CANDIDATES = 2, 20
 
 
 class RiskCoverage(NamedTuple):
@@ -21,36 +28,104 @@ class RiskCoverage(NamedTuple):
         return float(self.risk @ np.diff(self.coverage, prepend=0))
 
 
-def risk_coverage(confidence: Any, correct: Any) -> RiskCoverage:
+def risk_coverage(
+    confidence: Any, correct: Any, *, ignore_index: int = IGNORE_INDEX
+) -> RiskCoverage:
     """Trace the error rate against the share of examples answered, most confident first.
 
     Args:
         confidence: a score of shape (examples,), higher where the model is surer.
-        correct: whether each prediction is right, of the same shape.
+        correct: whether each prediction is right, or the probability that it is, of the same shape.
+        ignore_index: a value of `correct` that leaves its example out.
 
     Returns:
         One point for each distinct confidence, so that tied examples are answered together.
     """
-    confidence, correct = as_scores("confidence", confidence), as_scores("correct", correct)
-    if len(confidence) != len(correct):
-        raise InputError(f"got {len(confidence)} confidences for {len(correct)} outcomes")
-    negated, group = np.unique(-confidence, return_inverse=True)
-    answered, errors = np.bincount(group).cumsum(), np.bincount(group, 1 - correct).cumsum()
-    return RiskCoverage(-negated, answered / len(correct), errors / answered)
+    thresholds, answered, errors = _counts(*read_outcomes(confidence, correct, ignore_index))
+    return RiskCoverage(thresholds, answered / answered[-1], errors / answered)
 
 
-def abstention_threshold(confidence: Any, correct: Any, target_error: float) -> float:
-    """Choose the confidence below which to abstain. It is an estimate, not a guarantee.
+def abstention_threshold(
+    confidence: Any,
+    correct: Any,
+    target_error: float,
+    *,
+    delta: float = DELTA,
+    ignore_index: int = IGNORE_INDEX,
+) -> float:
+    """Choose the confidence below which to abstain, with a guarantee.
+
+    With probability 1 - `delta` over these examples, the true error rate where confidence ≥ the
+    threshold is at most `target_error`. They must be independent, drawn as future inputs will be,
+    and unused in fitting the model.
 
     Args:
-        confidence: a score of shape (examples,), on validation data.
-        correct: whether each prediction is right, of the same shape.
-        target_error: the error rate wanted among the answered examples.
+        confidence: a score of shape (examples,), higher where the model is surer.
+        correct: whether each prediction is right, or the probability that it is, of the same shape.
+        target_error: the highest error rate to allow among the answered examples.
+        delta: the chance that the guarantee fails.
+        ignore_index: a value of `correct` that leaves its example out.
 
     Returns:
-        The lowest threshold whose error rate is at most `target_error`; infinite if none is.
+        The lowest of up to 20 candidates that the examples can back. If they back none, it is
+        infinite, so that nothing is answered, and a warning says why.
     """
-    if not 0 <= target_error <= 1:
+    if not isinstance(target_error, numbers.Real) or not 0 <= target_error <= 1:
         raise InputError(f"target_error must be a fraction from 0 to 1, got {target_error!r}")
-    curve = risk_coverage(confidence, correct)
-    return float(curve.threshold[curve.risk <= target_error].min(initial=math.inf))
+    require_fraction("delta", delta)
+    confidence, correct = read_outcomes(confidence, correct, ignore_index)
+    threshold = guaranteed_threshold(confidence, correct, target_error, delta)
+    if threshold == math.inf:
+        reason = why_no_threshold(len(correct), target_error, delta)
+        warnings.warn(f"{reason} Raise target_error, or give more examples.", stacklevel=2)
+    return threshold
+
+
+def guaranteed_threshold(
+    confidence: np.ndarray, correct: np.ndarray, target_error: float, delta: float
+) -> float:
+    """Test a few thresholds, each by Clopper–Pearson with its share of `delta`."""
+    size = len(correct)
+    if target_error == 1:
+        return float(confidence.min())
+    # Each candidate makes the others' tests stricter, so few examples get few candidates.
+    count = int(np.clip(size * target_error / 2, _FEWEST_CANDIDATES, _MOST_CANDIDATES))
+    fewest = _fewest_examples(target_error, delta / count)
+    if size < fewest:
+        return math.inf
+    # A candidate answers at most a number of examples that is fixed before any outcome is read.
+    thresholds, answered, errors = _counts(confidence, correct)
+    candidates = np.searchsorted(answered, np.linspace(fewest, size, count), side="right") - 1
+    candidates = candidates[candidates >= 0]
+    # The example that sets a threshold is no random draw from above it: it counts only if wrong.
+    bounds = highest_rate(errors[candidates], answered[candidates] - 1, delta / count)
+    return float(thresholds[candidates[bounds <= target_error]].min(initial=math.inf))
+
+
+def why_no_threshold(size: int, target_error: float, delta: float) -> str:
+    goal = f"an error of at most {100 * target_error:g}% with {100 * (1 - delta):g}% confidence"
+    if target_error == 0:
+        return f"No number of examples can guarantee {goal}, so no threshold answers anything."
+    fewest = _fewest_examples(target_error, delta / _FEWEST_CANDIDATES)
+    if size < fewest:
+        return (
+            f"{size:,} examples are too few for an abstention threshold that guarantees {goal}: "
+            f"that takes {fewest:,} with no mistake among them, and more if there are some."
+        )
+    return (
+        f"No abstention threshold guarantees {goal}: the most confident of these {size:,} "
+        "examples are too few, or too often wrong."
+    )
+
+
+def _fewest_examples(target_error: float, delta: float) -> float:
+    """How many answers without a mistake pass the test."""
+    if target_error == 0:
+        return math.inf
+    return math.floor(math.log(delta) / math.log1p(-target_error)) + 2
+
+
+def _counts(confidence: np.ndarray, correct: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Each distinct confidence, highest first, with the examples and the errors at or above it."""
+    negated, group = np.unique(-confidence, return_inverse=True)
+    return -negated, np.bincount(group).cumsum(), np.bincount(group, 1 - correct).cumsum()

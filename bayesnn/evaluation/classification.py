@@ -1,58 +1,96 @@
 """Accuracy and calibration of class probabilities."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from bayesnn.errors import InputError, require_count
-from bayesnn.evaluation.statistics import as_array, as_scores, bootstrap
+from bayesnn.evaluation.inputs import read_classes
+from bayesnn.evaluation.intervals import mean_interval, percentiles, rate_interval, resample
+from bayesnn.likelihoods.targets import IGNORE_INDEX
 
 NUM_BINS = 15
 
 
-def classification_metrics(probs: Any, labels: Any, num_bins: int = NUM_BINS) -> dict[str, float]:
+class _Scores(NamedTuple):
+    """A value for each example. Under a soft label, it is the average over labels drawn from it."""
+
+    correct: np.ndarray
+    confidence: np.ndarray
+    nll: np.ndarray
+    brier: np.ndarray
+
+
+def classification_metrics(
+    probs: Any, labels: Any, num_bins: int = NUM_BINS, *, ignore_index: int = IGNORE_INDEX
+) -> dict[str, float]:
     """Score class probabilities.
 
     Args:
-        probs: probabilities of shape (examples, classes). Use float64 if some are below 1e-38.
-        labels: the true classes, of shape (examples,).
+        probs: probabilities of shape (examples, ..., classes). Use float64 if some are below 1e-38.
+        labels: the true classes, of shape (examples, ...), or soft labels in the shape of `probs`.
         num_bins: how many equal-width bins of confidence there are.
+        ignore_index: a label that is left out of every score.
 
     Returns:
         `accuracy`, `nll`, `brier` (summed over classes) and `ece` (of the top class).
     """
-    return _averages(_per_example(probs, labels), num_bins)
+    probs, labels, _ = read_classes(probs, labels, ignore_index)
+    correct, confidence, nll, brier = _per_example(probs, labels)
+    gaps = np.bincount(_bins(confidence, num_bins), confidence - correct)
+    scores = correct.mean(), nll.mean(), brier.mean(), np.abs(gaps).sum() / len(correct)
+    return dict(zip(("accuracy", "nll", "brier", "ece"), map(float, scores), strict=True))
 
 
-def bootstrap_intervals(probs: Any, labels: Any) -> dict[str, list[float]]:
-    """95% intervals for `classification_metrics`, from resampling the examples.
+def bootstrap_intervals(
+    probs: Any, labels: Any, *, ignore_index: int = IGNORE_INDEX
+) -> dict[str, list[float]]:
+    """95% intervals for what `classification_metrics` would give on endless examples like these.
 
-    Resampling inflates an ECE, so its interval is centred on the estimate.
+    Accuracy's is Clopper and Pearson's. The others are from a bootstrap that allows for a mistake
+    not yet seen. Noise inflates a measured ECE, so its interval often reaches down to 0.
 
     Args:
         probs: probabilities of shape (examples, classes). Use float64 if some are below 1e-38.
-        labels: the true classes, of shape (examples,).
+        labels: the true classes, of shape (examples,), or soft labels in the shape of `probs`.
+        ignore_index: a label that is left out of every score.
 
     Returns:
         The lower and upper bound of each metric.
     """
-    table = _per_example(probs, labels)
-    intervals = bootstrap(lambda rows: _averages(table[:, rows], NUM_BINS), table.shape[1])
-    ece, reach = _averages(table, NUM_BINS)["ece"], (intervals["ece"][1] - intervals["ece"][0]) / 2
-    return intervals | {"ece": [max(ece - reach, 0.0), ece + reach]}
+    probs, labels, scored = read_classes(probs, labels, ignore_index)
+    if scored.size != len(scored):
+        raise InputError(
+            "intervals need independent labels, and the pixels or tokens of one example are not; "
+            "pass one position of each example, in probs of shape (examples, classes)"
+        )
+    scores = _per_example(probs, labels)
+    # An unseen mistake costs what the least likely class does on average, or the worst seen. A few
+    # examples understate both; by simulation, the factor makes up for that.
+    worst_nll = max(_surprise(probs.min(1)).mean(), scores.nll.max()) * (1 + 10 / len(probs))
+    return {
+        "accuracy": rate_interval(scores.correct),
+        "nll": mean_interval(scores.nll, 0, worst_nll),
+        "brier": mean_interval(scores.brier, 0, 2),
+        "ece": _ece_interval(scores),
+    }
 
 
-def reliability(probs: Any, labels: Any, num_bins: int = NUM_BINS) -> dict[str, list[float]]:
+def reliability(
+    probs: Any, labels: Any, num_bins: int = NUM_BINS, *, ignore_index: int = IGNORE_INDEX
+) -> dict[str, list[float]]:
     """Bin the examples by confidence, for a reliability diagram.
 
     Args:
-        probs: probabilities of shape (examples, classes). Use float64 if some are below 1e-38.
-        labels: the true classes, of shape (examples,).
+        probs: probabilities of shape (examples, ..., classes). Use float64 if some are below 1e-38.
+        labels: the true classes, of shape (examples, ...), or soft labels in the shape of `probs`.
         num_bins: how many equal-width bins of confidence there are.
+        ignore_index: a label that is left out of every bin.
 
     Returns:
         Each bin's `count`, mean `confidence` and `accuracy`; NaN where it is empty.
     """
+    probs, labels, _ = read_classes(probs, labels, ignore_index)
     correct, confidence, _, _ = _per_example(probs, labels)
     bins = _bins(confidence, num_bins)
     count = np.bincount(bins, minlength=num_bins)
@@ -61,28 +99,33 @@ def reliability(probs: Any, labels: Any, num_bins: int = NUM_BINS) -> dict[str, 
     return {"count": count.tolist(), "confidence": means[0].tolist(), "accuracy": means[1].tolist()}
 
 
-def _per_example(probs: Any, labels: Any) -> np.ndarray:
-    """Rows: whether the top class is right, its probability, the NLL and the Brier score."""
-    probs, labels = as_array(probs), as_scores("labels", labels)
-    if probs.ndim != 2 or len(probs) != len(labels):
-        raise InputError(f"probs must have shape ({len(labels)}, classes), got {probs.shape}")
-    if not ((probs >= 0).all() and np.allclose(probs.sum(1), 1, atol=1e-2)):
-        raise InputError("each row of probs must be probabilities that sum to 1; apply softmax")
-    if not np.isin(labels, np.arange(probs.shape[1])).all():
-        raise InputError(
-            f"labels are out of range: use whole numbers from 0 to {probs.shape[1] - 1}"
-        )
-    truth = probs[np.arange(len(probs)), labels.astype(int)]
-    nll = -np.log(truth.clip(min=np.finfo(float).tiny))
-    brier = np.square(probs).sum(1) - 2 * truth + 1
-    return np.stack([probs.argmax(1) == labels, probs.max(1), nll, brier])
+def _per_example(probs: np.ndarray, labels: np.ndarray) -> _Scores:
+    rows, guesses = np.arange(len(probs)), probs.argmax(1)
+    if labels.ndim == 1:
+        correct, truth = 1.0 * (guesses == labels), probs[rows, labels]
+        nll = _surprise(truth)
+    else:
+        correct, truth = labels[rows, guesses], (labels * probs).sum(1)
+        nll = (labels * _surprise(probs)).sum(1)
+    return _Scores(correct, probs.max(1), nll, np.square(probs).sum(1) - 2 * truth + 1)
 
 
-def _averages(table: np.ndarray, num_bins: int) -> dict[str, float]:
-    correct, confidence, nll, brier = table
-    gaps = np.bincount(_bins(confidence, num_bins), confidence - correct)
-    scores = correct.mean(), nll.mean(), brier.mean(), np.abs(gaps).sum() / len(correct)
-    return dict(zip(("accuracy", "nll", "brier", "ece"), map(float, scores), strict=True))
+def _surprise(probs: np.ndarray) -> np.ndarray:
+    return -np.log(probs.clip(min=np.finfo(float).tiny))
+
+
+def _ece_interval(scores: _Scores) -> list[float]:
+    """The ECE sums each bin's absolute gap, so noise in any bin, of either sign, can inflate it."""
+    is_in_bin = _bins(scores.confidence, NUM_BINS)[:, None] == np.arange(NUM_BINS)
+    by_bin = is_in_bin * (scores.confidence - scores.correct)[:, None]
+    gaps = by_bin.mean(0)
+    resampled, unseen = resample(lambda weights: weights @ by_bin, len(by_bin))
+    resampled *= 1 - unseen[:, None]
+    # An unseen example has a gap of at most 1. By the triangle inequality, the true ECE is at
+    # least the measured one less the noise of all the bins.
+    noise = np.abs(resampled - gaps).sum(1) + unseen
+    lower, upper = percentiles(np.abs(gaps).sum() - noise, np.abs(resampled).sum(1) + unseen)
+    return [max(lower, 0.0), min(upper, 1.0)]
 
 
 def _bins(confidence: np.ndarray, num_bins: int) -> np.ndarray:

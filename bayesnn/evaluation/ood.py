@@ -3,10 +3,10 @@
 from typing import Any
 
 import numpy as np
-from scipy.stats import rankdata
 from sklearn.metrics import average_precision_score, roc_auc_score, roc_curve
 
-from bayesnn.evaluation.statistics import as_scores, bootstrap
+from bayesnn.evaluation.inputs import as_scores
+from bayesnn.evaluation.intervals import percentiles, resample
 
 
 def ood_metrics(familiar: Any, unfamiliar: Any) -> dict[str, float]:
@@ -32,13 +32,16 @@ def ood_metrics(familiar: Any, unfamiliar: Any) -> dict[str, float]:
 
 
 def auroc_interval(familiar: Any, unfamiliar: Any) -> list[float]:
-    """A 95% bootstrap interval. Ranking once makes each resample a count, not a sort."""
-    size = len(familiar)
-    ranks = rankdata(np.concatenate([familiar, unfamiliar]), method="dense").astype(int)
+    """A 95% interval. Sorting once makes each resample a running sum."""
+    familiar, unfamiliar = as_scores("familiar", familiar), as_scores("unfamiliar", unfamiliar)
+    familiar = np.sort(familiar)
+    below = np.searchsorted(familiar, unfamiliar, side="left")
+    up_to = np.searchsorted(familiar, unfamiliar, side="right")
 
-    def auroc(familiar_rows: np.ndarray, unfamiliar_rows: np.ndarray) -> dict[str, float]:
-        counts = np.bincount(ranks[familiar_rows], minlength=len(ranks) + 1)
-        below = counts.cumsum() - counts / 2  # A tie counts half.
-        return {"auroc": below[ranks[size + unfamiliar_rows]].mean() / size}
+    def auroc(familiar_weights: np.ndarray, unfamiliar_weights: np.ndarray) -> np.ndarray:
+        totals = np.pad(familiar_weights.cumsum(1), [(0, 0), (1, 0)])
+        beaten = (totals[:, below] + totals[:, up_to]) / 2  # A tie counts half.
+        return (unfamiliar_weights * beaten).sum(1)
 
-    return bootstrap(auroc, size, len(unfamiliar))["auroc"]
+    areas, unseen = resample(auroc, len(familiar), len(unfamiliar))
+    return percentiles(areas * (1 - unseen), np.minimum(areas * (1 - unseen) + unseen, 1))

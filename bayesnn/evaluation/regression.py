@@ -1,83 +1,131 @@
 """Accuracy and calibration of a regression's predictive distribution."""
 
-import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from bayesnn.evaluation.statistics import as_array, bootstrap
+from bayesnn.evaluation.crps import mixture_crps
+from bayesnn.evaluation.inputs import as_array, read_targets
+from bayesnn.evaluation.intervals import rate_interval, unbounded_mean_interval
+from bayesnn.kernels.reference import at_least_float32
 from bayesnn.likelihoods import RegressionPrediction
-from bayesnn.likelihoods.targets import matched_target
 
 LEVELS = (50, 90, 95)
+_VALUES_AT_ONCE = 2**18
 
 
-def regression_metrics(prediction: RegressionPrediction, targets: Tensor) -> dict[str, Any]:
+def regression_metrics(prediction: RegressionPrediction, targets: Any) -> dict[str, Any]:
     """Score a regression's predictive distribution.
 
     Args:
         prediction: for one mean and std, pass `RegressionPrediction(mean[None], std[None])`.
-        targets: the true values, in the shape of `prediction.mean`.
+        targets: the true values, in the shape of `prediction.mean`. Only dimensions of size 1 may
+            differ. Every value is scored, and NaN is an error.
 
     Returns:
         `rmse`, `nll`, `crps`, and `coverage` and `width` at 50, 90 and 95%, averaged over values.
     """
-    targets = matched_target(targets, prediction.mean.shape).to(prediction.means.device)
-    bounds = {str(level): prediction.interval(level / 100) for level in LEVELS}
-    return {
-        "rmse": (prediction.mean - targets).square().mean().sqrt().item(),
-        "nll": -prediction.log_prob(targets).mean().item(),
-        "crps": crps(prediction, targets).mean().item(),
-        "coverage": {
-            level: ((low <= targets) & (targets <= high)).sum().item() / targets.numel()
-            for level, (low, high) in bounds.items()
-        },
-        "width": {level: (high - low).mean().item() for level, (low, high) in bounds.items()},
-    }
+    return RegressionScores.of(prediction, targets).averages()
 
 
-def regression_intervals(
-    prediction: RegressionPrediction, targets: Tensor
-) -> dict[str, list[float]]:
-    """95% bootstrap intervals for the RMSE, the NLL and the CRPS."""
-    parts = (
+def regression_intervals(prediction: RegressionPrediction, targets: Any) -> dict[str, list[float]]:
+    """95% intervals for the RMSE, the NLL, the CRPS and each coverage."""
+    return RegressionScores.of(prediction, targets).intervals()
+
+
+def calibration_curve(prediction: RegressionPrediction, targets: Any) -> dict[str, list[float]]:
+    """For each `level`, the share of targets `observed` inside that central interval."""
+    return RegressionScores.of(prediction, targets).calibration_curve()
+
+
+def crps(prediction: RegressionPrediction, targets: Any) -> Tensor:
+    """The continuous ranked probability score of each target, in the shape of `prediction.mean`."""
+    targets = read_targets(prediction, targets)
+    (scores,) = _in_chunks(lambda part, y: [mixture_crps(*part, y)], prediction, targets)
+    return scores.reshape(targets.shape)
+
+
+class RegressionScores(NamedTuple):
+    """The scores of each target value, in shape (examples, values); all summaries come from them.
+
+    `covered` and `width` have a last dimension for `LEVELS`. `level_needed` is that of the
+    narrowest central interval that holds the target.
+    """
+
+    squared_error: np.ndarray
+    nll: np.ndarray
+    crps: np.ndarray
+    level_needed: np.ndarray
+    covered: np.ndarray
+    width: np.ndarray
+
+    @classmethod
+    @torch.no_grad()
+    def of(cls, prediction: RegressionPrediction, targets: Any) -> "RegressionScores":
+        fields = _in_chunks(_score_values, prediction, read_targets(prediction, targets))
+        return cls(*(as_array("scores", field) for field in fields))
+
+    def of_target(self, index: int) -> "RegressionScores":
+        return RegressionScores(*(field[:, index : index + 1] for field in self))
+
+    def averages(self) -> dict[str, Any]:
+        names = list(map(str, LEVELS))
+        return {
+            "rmse": float(self.squared_error.mean() ** 0.5),
+            "nll": float(self.nll.mean()),
+            "crps": float(self.crps.mean()),
+            "coverage": dict(zip(names, self.covered.mean((0, 1)).tolist(), strict=True)),
+            "width": dict(zip(names, self.width.mean((0, 1)).tolist(), strict=True)),
+        }
+
+    def intervals(self) -> dict[str, list[float]]:
+        # An example's values may depend on each other, so they count as one.
+        covered = zip(LEVELS, self.covered.mean(1).T, strict=True)
+        return {
+            "rmse": np.sqrt(unbounded_mean_interval(self.squared_error.mean(1), floor=0)).tolist(),
+            "nll": unbounded_mean_interval(self.nll.mean(1)),
+            "crps": unbounded_mean_interval(self.crps.mean(1), floor=0),
+        } | {f"coverage.{level}": rate_interval(shares) for level, shares in covered}
+
+    def calibration_curve(self) -> dict[str, list[float]]:
+        levels = [step / 20 for step in range(21)]
+        observed = [float((self.level_needed <= level).mean()) for level in levels]
+        return {"level": levels, "observed": observed}
+
+
+def _score_values(prediction: RegressionPrediction, targets: Tensor) -> list[Tensor]:
+    bounds = [prediction.interval(level / 100) for level in LEVELS]
+    return [
         (prediction.mean - targets).square(),
         -prediction.log_prob(targets),
-        crps(prediction, targets),
-    )
-    squares, nll, score = (as_array(part).reshape(len(targets), -1).mean(1) for part in parts)
-    return bootstrap(
-        lambda rows: {
-            "rmse": squares[rows].mean() ** 0.5,
-            "nll": nll[rows].mean(),
-            "crps": score[rows].mean(),
-        },
-        len(targets),
-    )
+        mixture_crps(*prediction, targets),
+        (2 * prediction.cdf(targets) - 1).abs(),
+        torch.stack([(low <= targets) & (targets <= high) for low, high in bounds], -1),
+        torch.stack([high - low for low, high in bounds], -1),
+    ]
 
 
-def crps(prediction: RegressionPrediction, targets: Tensor) -> Tensor:
-    """E|X - y| - E|X - X'| / 2, which has a closed form for a Gaussian mixture."""
-    means, stds = prediction
-    spread = sum(
-        _mean_absolute(means - mean, torch.hypot(stds, std)).mean(0)
-        for mean, std in zip(means, stds, strict=True)
-    )
-    return _mean_absolute(means - targets, stds).mean(0) - spread / (2 * len(means))
-
-
-def calibration_curve(prediction: RegressionPrediction, targets: Tensor) -> dict[str, list[float]]:
-    """For each `level`, the share of targets `observed` inside that central interval."""
-    needed = (2 * prediction.cdf(targets) - 1).abs()
-    levels = [step / 20 for step in range(21)]
-    return {
-        "level": levels,
-        "observed": [(needed <= x).sum().item() / needed.numel() for x in levels],
-    }
-
-
-def _mean_absolute(mean: Tensor, std: Tensor) -> Tensor:
-    """E|Z| for Z ~ N(mean, std²)."""
-    z = mean / std / math.sqrt(2)
-    return std * math.sqrt(2 / math.pi) * (-z.square()).exp() + mean * z.erf()
+def _in_chunks(
+    score: Callable[[RegressionPrediction, Tensor], list[Tensor]],
+    prediction: RegressionPrediction,
+    targets: Tensor,
+) -> list[Tensor]:
+    """Score a few examples at a time, flattened, and join them as (examples, values, ...)."""
+    means, stds = prediction.means, prediction.noise_stds.expand_as(prediction.means)
+    if targets.ndim == 0:
+        means, stds, targets = means[:, None], stds[:, None], targets[None]
+    dtype = at_least_float32(torch.promote_types(means.dtype, stds.dtype))
+    at_once, results = max(1, _VALUES_AT_ONCE // means[:, 0].numel()), list[Tensor]()
+    for start in range(0, len(targets), at_once):
+        rows = slice(start, start + at_once)
+        part = RegressionPrediction(*(each[:, rows].flatten(1).to(dtype) for each in (means, stds)))
+        found = score(part, targets[rows].flatten())
+        found = [field.unflatten(0, (len(targets[rows]), -1)) for field in found]
+        # Small pieces kept for a final `cat` would pin the freed memory between them.
+        results = results or [field.new_empty(len(targets), *field.shape[1:]) for field in found]
+        for result, field in zip(results, found, strict=True):
+            result[rows] = field
+    return results

@@ -1,11 +1,15 @@
 """How predictions degrade as inputs move away from the training data."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
+import torch
 from torch import Tensor
 
 from bayesnn.evaluation.classification import classification_metrics
+from bayesnn.evaluation.inputs import read_classes
 from bayesnn.likelihoods import ClassPrediction
+from bayesnn.likelihoods.targets import IGNORE_INDEX
 
 
 def shift_curve(
@@ -14,26 +18,37 @@ def shift_curve(
     labels: Tensor,
     shift: Callable[[Tensor, float], Tensor],
     levels: Sequence[float],
+    *,
+    ignore_index: int = IGNORE_INDEX,
 ) -> list[dict[str, float]]:
     """Score a classifier on inputs that are shifted further and further.
 
     Args:
-        predict: gives a `ClassPrediction`, or probabilities of shape (examples, classes).
+        predict: gives a `ClassPrediction`, or probabilities of shape (examples, ..., classes).
         inputs: the unshifted examples.
-        labels: their classes, of shape (examples,).
+        labels: their classes, of shape (examples, ...), or soft labels.
         shift: called as `shift(inputs, level)`.
         levels: the strengths to try.
+        ignore_index: a label that is left out of every score, the uncertainties included.
 
     Returns:
         For each `level`, the classification metrics and the mean uncertainties.
     """
-    return [{"level": level} | summarize(predict(shift(inputs, level)), labels) for level in levels]
+    return [
+        {"level": level} | summarize(predict(shift(inputs, level)), labels, ignore_index)
+        for level in levels
+    ]
 
 
-def summarize(prediction: ClassPrediction | Tensor, labels: Tensor) -> dict[str, float]:
-    if isinstance(prediction, Tensor):
-        prediction = ClassPrediction.from_logits([prediction.log().unsqueeze(0)])
-    return classification_metrics(precise_probs(prediction), labels) | {
+def summarize(prediction: Any, labels: Any, ignore_index: int = IGNORE_INDEX) -> dict[str, float]:
+    has_draws = isinstance(prediction, ClassPrediction)
+    probs = precise_probs(prediction) if has_draws else prediction
+    probs, labels, scored = read_classes(probs, labels, ignore_index)
+    if has_draws:
+        prediction = ClassPrediction(*(field.cpu()[torch.tensor(scored)] for field in prediction))
+    else:
+        prediction = ClassPrediction.from_logits([torch.from_numpy(probs).log()[None]])
+    return classification_metrics(probs, labels) | {
         name: getattr(prediction, name).mean().item()
         for name in ("entropy", "aleatoric", "epistemic")
     }

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from bayesnn.convert.surgery import signal_to_noise
-from bayesnn.evaluation.statistics import as_array
+from bayesnn.evaluation.inputs import as_array
 from bayesnn.posteriors import Posterior, named_posteriors
 
 PERCENTILES = (5, 25, 50, 75, 95)
@@ -27,7 +27,7 @@ def posterior_diagnostics(model: nn.Module) -> dict[str, Any]:
         spreads = {"std": posterior.std, "signal_to_noise": signal_to_noise(posterior)}
         layers.append(
             {"name": name, "weights": posterior.num_weights, "kl": kl}
-            | {key: np.percentile(as_array(v), PERCENTILES).tolist() for key, v in spreads.items()}
+            | {k: np.percentile(as_array(k, v), PERCENTILES).tolist() for k, v in spreads.items()}
         )
         if posterior.mean.ndim > 1:  # A bias may rightly stay at its prior.
             if _is_stuck(posterior):

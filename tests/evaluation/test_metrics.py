@@ -3,13 +3,12 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy import integrate, stats
+from scipy import stats
 from sklearn import calibration, metrics
 
 import bayesnn as bnn
 from bayesnn import evaluation
-from bayesnn.evaluation.ood import auroc_interval
-from bayesnn.evaluation.regression import calibration_curve, crps
+from bayesnn.evaluation.regression import calibration_curve
 from bayesnn.reports.diagnostics import posterior_diagnostics
 from tests.helpers import Z, mlp, set_posterior
 
@@ -53,47 +52,17 @@ def test_ood_metrics_agree_with_counting_pairs(seed):
     assert found["aupr"] == pytest.approx(np.mean(precisions))
 
 
-def test_bootstrap_intervals_match_the_normal_approximation():
-    labels, error = np.arange(1000) < 200, (0.8 * 0.2 / 1000) ** 0.5
-    # A 2.5th percentile of 1,000 resamples is itself off by 0.085 standard errors.
-    slack = Z * 0.085 * error
-    found = evaluation.bootstrap_intervals(np.tile([0.7, 0.3], (1000, 1)), labels)["accuracy"]
-    assert found == pytest.approx([0.8 - 1.96 * error, 0.8 + 1.96 * error], abs=slack)
-    # Against constant familiar scores, the AUROC is (1 + the share above them) / 2.
-    found = auroc_interval(np.zeros(50), ~labels * 1.0)
-    assert found == pytest.approx([0.9 - 0.98 * error, 0.9 + 0.98 * error], abs=slack / 2)
-
-
 def test_abstention_answers_ties_together():
     confidence, correct = [0.9, 0.8, 0.8, 0.7, 0.6], [1, 1, 0, 1, 0]
     curve = evaluation.risk_coverage(confidence, correct)
     assert curve.coverage.tolist() == [0.2, 0.6, 0.8, 1]
     assert curve.area == pytest.approx(0.4 / 3 + 0.2 / 4 + 0.2 * 0.4)
-    assert [evaluation.abstention_threshold(confidence, correct, e) for e in (0, 0.3, 0.5)] == [
-        0.9,
-        0.7,
-        0.6,
-    ]
-    assert evaluation.abstention_threshold([0.9], [0], 0.1) == np.inf
 
 
 def test_shift_curves_take_plain_probabilities():
     probs, labels = torch.tensor([[0.8, 0.2]]), torch.tensor([0])
     rows = evaluation.shift_curve(lambda x: x, probs, labels, lambda x, n: x.roll(n, 1), [0, 1])
     assert [row["nll"] for row in rows] == pytest.approx(-np.log([0.8, 0.2]))
-
-
-def test_crps_matches_quadrature():
-    mixture = bnn.RegressionPrediction(torch.tensor([[-1.0], [2.0]]), torch.tensor([[0.5], [1.5]]))
-
-    def cdf(x):
-        return stats.norm.cdf(x, [-1, 2], [0.5, 1.5]).mean()
-
-    below, above = (
-        integrate.quad(lambda x: cdf(x) ** 2, -20, 0.3),
-        integrate.quad(lambda x: (1 - cdf(x)) ** 2, 0.3, 20),
-    )
-    assert crps(mixture, torch.tensor([0.3])).item() == pytest.approx(below[0] + above[0], rel=1e-5)
 
 
 def test_the_true_distribution_is_calibrated():

@@ -1,4 +1,4 @@
-"""The averages and intervals that a report quotes."""
+"""The averages that a report quotes."""
 
 import numpy as np
 import pytest
@@ -7,22 +7,12 @@ from scipy import special, stats
 
 import bayesnn as bnn
 from bayesnn import evaluation
-from bayesnn.evaluation.regression import regression_intervals
-from tests.helpers import Z
+from bayesnn.evaluation import regression
 
 SIZE = 2000
 
 
-def assert_normal_interval(found, values):
-    """`found` is the 95% interval for the mean of `values`."""
-    error = stats.sem(values)
-    # A 2.5th percentile of 1,000 resamples is itself off by 0.085 standard errors.
-    assert found == pytest.approx(
-        stats.norm.interval(0.95, values.mean(), error), abs=Z * 0.085 * error
-    )
-
-
-def test_regression_scores_and_their_intervals_match_the_gaussian_formulas():
+def test_regression_scores_match_the_gaussian_formulas():
     y = 1 + 3 * torch.randn(SIZE).double()
     prediction = bnn.RegressionPrediction(torch.ones(1, SIZE), torch.full((1, SIZE), 2.0))
     z = (y.numpy() - 1) / 2
@@ -31,16 +21,22 @@ def test_regression_scores_and_their_intervals_match_the_gaussian_formulas():
 
     found = evaluation.regression_metrics(prediction, y)
     assert (found["nll"], found["crps"]) == pytest.approx((nll.mean(), crps.mean()))
-    intervals = regression_intervals(prediction, y)
-    assert_normal_interval(np.square(intervals["rmse"]), (2 * z) ** 2)
-    assert_normal_interval(intervals["nll"], nll)
-    assert_normal_interval(intervals["crps"], crps)
 
 
-def test_with_one_bin_the_eces_interval_is_that_of_a_share():
-    is_wrong = np.arange(SIZE) < 0.4 * SIZE
-    found = evaluation.bootstrap_intervals(np.tile([0.9, 0.1], (SIZE, 1)), is_wrong)
-    assert_normal_interval(found["ece"], 0.9 - ~is_wrong)
+def test_chunks_of_rows_give_the_scores_of_the_whole(monkeypatch):
+    means, y = torch.randn(40, 11, 2, 3).double(), torch.randn(11, 2, 3).double()
+    prediction = bnn.RegressionPrediction(means, torch.tensor([0.1, 1.0, 3.0]).double())
+    whole = regression.crps(prediction, y)
+    monkeypatch.setattr(regression, "_VALUES_AT_ONCE", 500)
+    torch.testing.assert_close(regression.crps(prediction, y), whole, atol=1e-6, rtol=0)
+    found, (low, high) = evaluation.regression_metrics(prediction, y), prediction.interval(0.9)
+    assert [found["nll"], found["coverage"]["90"], found["width"]["90"]] == pytest.approx(
+        [
+            -prediction.log_prob(y).mean().item(),
+            ((low < y) & (y < high)).double().mean().item(),
+            (high - low).mean().item(),
+        ]
+    )
 
 
 def test_a_shift_curve_averages_each_uncertainty_over_the_examples():

@@ -1,0 +1,61 @@
+"""The continuous ranked probability score of a Gaussian mixture, without comparing every pair."""
+
+import math
+
+import torch
+from torch import Tensor
+
+# A Gaussian's mass beyond this many stds is below float32's resolution.
+_REACH = 6
+# The trapezoid rule's error falls as exp(-(π std / step)²): about 1e-7 at this step, in stds.
+_STEP = 0.75
+
+
+def mixture_crps(means: Tensor, stds: Tensor, targets: Tensor) -> Tensor:
+    """E|X - y| - E|X - X'| / 2, for draws of shape (draws, values) and targets of (values,)."""
+    distance = ((means - targets).abs() + _excess(means - targets, stds)).mean(0)
+    means = means - means.mean(0)  # A grid near 0 keeps its digits.
+    with torch.no_grad():
+        low, high = (means - _REACH * stds).amin(0), (means + _REACH * stds).amax(0)
+        steps = (high - low) / (_STEP * stds.amin(0))
+    on_grid = steps < len(means)
+    spread = torch.zeros_like(means[0])
+    if on_grid.any():
+        count = math.ceil(steps[on_grid].max().item())
+        grid = low[on_grid], high[on_grid], count
+        spread[on_grid] = _spread_on_grid(means[:, on_grid], stds[:, on_grid], *grid)
+    if not on_grid.all():
+        spread[~on_grid] = _spread_by_pairs(means[:, ~on_grid], stds[:, ~on_grid])
+    return distance - spread
+
+
+def _spread_on_grid(means: Tensor, stds: Tensor, low: Tensor, high: Tensor, steps: int) -> Tensor:
+    """E|X - X'| / 2 as the integral of F (1 - F), which is linear in the number of draws."""
+    step, total = (high - low) / steps, torch.zeros_like(low)
+    for index in range(1, steps):
+        below = torch.special.ndtr((low + index * step - means) / stds).mean(0)
+        total = total + below * (1 - below)
+    return total * step
+
+
+def _spread_by_pairs(means: Tensor, stds: Tensor) -> Tensor:
+    """E|X - X'| / 2 in closed form, for draws too few or too narrow for a grid to pay."""
+    count = len(means)
+    means, order = means.sort(0)
+    stds = stds.gather(0, order)
+    # Sorting sums the distances between the means. Noise adds to those of close neighbours only.
+    ranks = torch.arange(count, dtype=means.dtype, device=means.device)[:, None]
+    total = ((2 * ranks - count + 1) * means).sum(0) + stds.sum(0) / math.sqrt(math.pi)
+    reach = _REACH * math.sqrt(2) * stds.amax(0)
+    for offset in range(1, count):
+        gaps = means[offset:] - means[:-offset]
+        if (gaps > reach).all():
+            break
+        total = total + _excess(gaps, torch.hypot(stds[offset:], stds[:-offset])).sum(0)
+    return total / count**2
+
+
+def _excess(mean: Tensor, std: Tensor) -> Tensor:
+    """E|Z| - |mean| for Z ~ N(mean, std²)."""
+    z = (mean.abs() / std).clamp_max(2 * _REACH) / math.sqrt(2)  # Denormal results are slow.
+    return std * math.sqrt(2) * ((-z.square()).exp() / math.sqrt(math.pi) - z * z.erfc())

@@ -1,0 +1,75 @@
+"""95% intervals that cover with few examples too, and where no mistake has been seen.
+
+A plain bootstrap cannot imagine an example that it has not met. This one gives the examples
+Dirichlet weights, and leaves one example's weight for the best or the worst that could still come
+(Gaffke's bound). For scores of 0 and 1 that is the Clopper–Pearson interval.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from scipy.stats import beta
+
+TAIL = 0.025
+_NUM_RESAMPLES = 1000
+_WEIGHTS_AT_ONCE = 2**20
+# Fewer scores than this say nothing of how high one without a ceiling can be.
+_FEWEST_UNBOUNDED = 5
+
+
+def highest_rate(count: Any, size: Any, delta: float) -> Any:
+    """The Clopper–Pearson bound: a rate seen `count` times in `size` is higher with chance δ."""
+    return np.where(count < size, beta.isf(delta, count + 1, size - count), 1.0)
+
+
+def rate_interval(outcomes: np.ndarray) -> list[float]:
+    """For the mean of outcomes from 0 to 1, one for each example."""
+    count, size = outcomes.sum(), len(outcomes)
+    lower, upper = 1 - highest_rate(size - count, size, TAIL), highest_rate(count, size, TAIL)
+    return [float(lower), float(upper)]
+
+
+def mean_interval(scores: np.ndarray, lowest: float, highest: float) -> list[float]:
+    """For the mean of scores, given the lowest and the highest that an unseen one might be."""
+    means, unseen = resample(lambda weights: weights @ scores, len(scores))
+    return percentiles(means + unseen * (lowest - means), means + unseen * (highest - means))
+
+
+def unbounded_mean_interval(scores: np.ndarray, floor: float = -math.inf) -> list[float]:
+    """For the mean of scores that have no ceiling, so that the unseen one must be guessed."""
+    if len(scores) < _FEWEST_UNBOUNDED:
+        return [floor, math.inf]
+    # The fewer the scores, the less their extremes say about the tails. By simulation, this reach
+    # covers the squares of Gaussian, Laplace and Student's t errors.
+    mean, reach = scores.mean(), 2 + 60 / len(scores)
+    lowest, highest = (mean + reach * (extreme - mean) for extreme in (scores.min(), scores.max()))
+    return mean_interval(scores, max(lowest, floor), highest)
+
+
+def resample(statistic: Callable[..., np.ndarray], *sizes: int) -> tuple[np.ndarray, np.ndarray]:
+    """Recompute a statistic under random weights, the same ones at every call.
+
+    Args:
+        statistic: gets weights of shape (resamples, size) for each sample; each row sums to 1.
+        sizes: how many examples each independent sample has.
+
+    Returns:
+        The statistic for each resample, and the share of the weight that the unseen examples take.
+    """
+    generator = np.random.default_rng(0)
+    at_once, results = max(1, _WEIGHTS_AT_ONCE // sum(sizes)), []
+    for start in range(0, _NUM_RESAMPLES, at_once):
+        count = min(at_once, _NUM_RESAMPLES - start)
+        results.append(statistic(*(generator.dirichlet(np.ones(size), count) for size in sizes)))
+    seen = np.prod([generator.beta(size, 1, _NUM_RESAMPLES) for size in sizes], axis=0)
+    return np.concatenate(results), 1 - seen
+
+
+def percentiles(lower: np.ndarray, upper: np.ndarray) -> list[float]:
+    """The interval from resamples of each of its ends."""
+    return [
+        float(np.quantile(lower, TAIL, method="lower")),
+        float(np.quantile(upper, 1 - TAIL, method="higher")),
+    ]
