@@ -28,6 +28,7 @@ from bayesnn.training.files import write_json
 from bayesnn.training.trainer import HISTORY_FILE
 
 _NUM_NOISE_INPUTS = 2000
+_METRICS_FORMAT = 2  # Raise it when a figure's method changes, so that saved ones are not reused.
 
 
 def evaluate(folder: Path, options: EvaluateOptions, compare: Sequence[Path] = ()) -> str:
@@ -65,7 +66,11 @@ def _metrics(folder: Path, label: str, assessment: Assessment, device: torch.dev
     weights = nn.ModuleList(run.members).state_dict().values()
     settings = options.model_dump(include={"num_samples", "seed", "target_error"})
     fingerprint = _digest(*weights, *assessment.splits.test, assessment.ood[1])
-    settings |= {"version": bayesnn.__version__, "fingerprint": fingerprint}
+    settings |= {
+        "format": _METRICS_FORMAT,
+        "version": bayesnn.__version__,
+        "fingerprint": fingerprint,
+    }
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
         if (saved := json.loads(path.read_bytes()))["settings"] == settings:
             return saved
