@@ -13,8 +13,10 @@ from torch import Tensor
 from bayesnn import evaluation
 from bayesnn.convert import prune
 from bayesnn.data.transforms import add_noise, rotate
+from bayesnn.evaluation.abstention import DELTA, guaranteed_threshold, why_no_threshold
+from bayesnn.evaluation.intervals import rate_interval
 from bayesnn.evaluation.ood import auroc_interval
-from bayesnn.evaluation.regression import calibration_curve, regression_intervals
+from bayesnn.evaluation.regression import RegressionScores
 from bayesnn.evaluation.shift import precise_probs, summarize
 from bayesnn.inference.evidence import estimate_evidence
 from bayesnn.inference.predict import predict
@@ -32,6 +34,8 @@ PRUNED_FRACTIONS = (0, 0.5, 0.75, 0.9, 0.95, 0.98)
 # Sweeps use less, so that a whole evaluation takes under a minute.
 SHIFT_EXAMPLES, SHIFT_SAMPLES = 1000, 8
 EVIDENCE_PASSES = 200_000
+# Each point of a regression's curve over the draws is scored afresh, so only the last is large.
+_MOST_DRAWS_ON_CURVE = 64
 _GALLERY_SIZE, _PLOTTED_POINTS = 10, 200
 
 
@@ -79,20 +83,26 @@ class Assessment:
 
     def regression(self) -> Metrics:
         prediction = self._predict(self.x)
-        lower, upper = prediction.interval(0.9)
-        shown = {"actual": self.y, "mean": prediction.mean, "lower": lower, "upper": upper}
+        scores = RegressionScores.of(prediction, self.y)
         names = [target.name for target in self.run.schema.targets]
 
-        def score(draws: slice, columns: slice) -> Metrics:
-            part = RegressionPrediction(*(field[draws, :, columns] for field in prediction))
-            return evaluation.regression_metrics(part, self.y[:, columns])
+        def first_draws(count: int) -> Metrics:
+            if count == len(prediction.means):
+                return scores.averages()
+            part = RegressionPrediction(*(field[:count] for field in prediction))
+            return evaluation.regression_metrics(part, self.y)
 
-        every, counts = slice(None), self._sample_counts() if self.run.is_stochastic else []
-        return score(every, every) | {
-            "by_target": {name: score(every, slice(i, i + 1)) for i, name in enumerate(names)},
-            "intervals": regression_intervals(prediction, self.y),
-            "calibration": calibration_curve(prediction, self.y),
-            "by_num_samples": [{"num_samples": n} | score(slice(n), every) for n in counts],
+        *fewer, most = self._sample_counts()
+        counts = [*(count for count in fewer if count <= _MOST_DRAWS_ON_CURVE), most]
+        by_count = [{"num_samples": n} | first_draws(n) for n in counts if self.run.is_stochastic]
+        plotted = RegressionPrediction(*(field[:, :_PLOTTED_POINTS] for field in prediction))
+        lower, upper = plotted.interval(0.9)
+        shown = {"actual": self.y, "mean": plotted.mean, "lower": lower, "upper": upper}
+        return scores.averages() | {
+            "by_target": {name: scores.of_target(i).averages() for i, name in enumerate(names)},
+            "intervals": scores.intervals(),
+            "calibration": scores.calibration_curve(),
+            "by_num_samples": by_count,
             "examples": {
                 name: {key: values[:_PLOTTED_POINTS, i].tolist() for key, values in shown.items()}
                 for i, name in enumerate(names)
@@ -118,30 +128,33 @@ class Assessment:
         return {"ood": result | {"histograms": histograms}, "intervals": intervals}
 
     def abstention(self) -> Metrics:
-        confidence, correct = _outcomes(self.prediction, self.y)
+        confidence, correct = (part.double().numpy() for part in _outcomes(self.prediction, self.y))
         curve = evaluation.risk_coverage(confidence, correct)
         points = np.unique(np.linspace(0, len(curve.risk) - 1, _PLOTTED_POINTS).round().astype(int))
-        result: Metrics = {"area": curve.area}
-        notes = []
-        x_val, y_val = self.splits.val
-        if len(y_val):
-            target = self.options.target_error
-            threshold = evaluation.abstention_threshold(
-                *_outcomes(self._predict(x_val), y_val), target
-            )
-            answered = correct[confidence >= threshold].double()
-            result |= {"target_error": target, "threshold": threshold}
-            result |= {
-                "coverage": len(answered) / len(correct),
-                "error": 1 - answered.mean().item(),
-            }
-            if 0 < target * len(y_val) < 1:
-                notes.append(
-                    f"{len(y_val):,} validation examples are too few to choose an abstention "
-                    f"threshold for an error of {target:.2%}; raise --target-error."
-                )
         shown = {"coverage": curve.coverage[points].tolist(), "risk": curve.risk[points].tolist()}
-        return {"abstention": result | {"curve": shown}, "warnings": notes}
+        result: Metrics = {"area": curve.area, "curve": shown}
+        x_val, y_val = self.splits.val
+        if not len(y_val):
+            return {"abstention": result}
+        target, size = self.options.target_error, len(y_val)
+        val_confidence, val_correct = (
+            part.double().numpy() for part in _outcomes(self._predict(x_val), y_val)
+        )
+        threshold = guaranteed_threshold(val_confidence, val_correct, target, DELTA)
+        result |= {"target_error": target, "delta": DELTA, "num_val": size, "threshold": threshold}
+        config = self.run.config
+        is_tuned = bool(config.calibrate or config.beta_grid or config.patience)
+        result |= {"val_tuned_model": is_tuned, "coverage": 0.0, "error": None}
+        if threshold == math.inf:
+            note = why_no_threshold(size, target, DELTA)
+            fix = "Raise --target-error, or train with more validation data."
+            return {"abstention": result, "warnings": [f"{note} {fix}"]}
+        answered, intervals = confidence >= threshold, {}
+        for key, outcomes in ("coverage", answered), ("error", 1 - correct[answered]):
+            if len(outcomes):
+                result[key] = float(outcomes.mean())
+                intervals[f"abstention.{key}"] = rate_interval(outcomes)
+        return {"abstention": result, "intervals": intervals}
 
     def shift(self) -> Metrics:
         rows = torch.randperm(len(self.y))[:SHIFT_EXAMPLES]

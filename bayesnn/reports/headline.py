@@ -27,7 +27,8 @@ _ROWS = (
     ),
     ("Area under risk–coverage", "abstention.area", ".2e"),
     ("Abstention: wanted error", "abstention.target_error", ".2%"),
-    ("Abstention: confidence needed", "abstention.threshold", ".4f"),
+    # Confidences crowd near 1, where a rounded threshold would answer other inputs.
+    ("Abstention: confidence needed", "abstention.threshold", ".10g"),
     ("Abstention: test inputs answered", "abstention.coverage", ".2%"),
     ("Abstention: their error", "abstention.error", ".2%"),
     ("ELBO (nats)", "evidence.elbo", ",.0f"),
@@ -49,14 +50,36 @@ def headline_rows(runs: Runs) -> list[tuple[str, list[tuple[str, str]]]]:
 
 def headline_table(runs: Runs) -> str:
     rows = [[title, *(" ".join(cell) for cell in cells)] for title, cells in headline_rows(runs)]
-    return tabulate(rows, ["", *runs], disable_numparse=True)
+    table = tabulate(rows, ["", *runs], disable_numparse=True)
+    return "\n\n".join([table, *guarantees(runs)])
+
+
+def guarantees(runs: Runs) -> list[str]:
+    """What each run's abstention threshold promises, if it has one."""
+    sentences = []
+    for label, metrics in runs.items():
+        found = metrics.get("abstention", {})
+        if found.get("threshold") is not None and "delta" in found:
+            sentences.append(
+                f"Abstention ({label}): with {1 - found['delta']:.0%} confidence, at most "
+                f"{100 * found['target_error']:g}% of the answers that reach the confidence needed "
+                f"are wrong, on inputs like the {found['num_val']:,} validation examples."
+            )
+            if found["val_tuned_model"]:
+                sentences[-1] += (
+                    " Those examples also tuned the model, so this is approximate; the test error "
+                    "is an independent check."
+                )
+    return sentences
 
 
 def _cell(metrics: Metrics, path: str, spec: str) -> tuple[str, str]:
     value, error = _lookup(metrics, path), _lookup(metrics, f"{path}_se")
     if value is None:
         return "-", ""
-    if interval := metrics["intervals"].get(path.rpartition(".")[2]):
+    if interval := metrics["intervals"].get(path.removeprefix("ood.")):
+        if None in interval:
+            return format(value, spec), "[too few examples]"
         return format(value, spec), f"[{interval[0]:{spec}}, {interval[1]:{spec}}]"
     return format(value, spec), f"± {error:{spec}}" if error else ""
 

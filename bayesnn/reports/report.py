@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from bayesnn.reports import plots
-from bayesnn.reports.headline import headline_rows
+from bayesnn.reports.headline import guarantees, headline_rows
 from bayesnn.reports.plots import Runs
 from bayesnn.training.files import replacing, write_text
 
@@ -73,7 +73,8 @@ _SECTIONS = (
         "Abstention",
         plots.abstention,
         "The model answers its most confident inputs first, so a lower curve is better. A dot "
-        "shows what the threshold chosen on validation data gives on the test set.",
+        "shows what the threshold gives on the test set, if the validation data could back one. It "
+        "errs on the safe side, so the dot usually lies below the wanted error.",
     ),
     Section(
         "history",
@@ -146,7 +147,12 @@ def write_report(path: Path, figures_folder: Path, runs: Runs, test_inputs: Tens
     write_text(
         path,
         page.render(
-            label=label, metrics=metrics, runs=runs, rows=headline_rows(runs), figures=figures
+            label=label,
+            metrics=metrics,
+            runs=runs,
+            rows=headline_rows(runs),
+            guarantees=guarantees(runs),
+            figures=figures,
         ),
     )
 
