@@ -50,7 +50,7 @@ def abstention_threshold(
     correct: Any,
     target_error: float,
     *,
-    delta: float = DELTA,
+    delta: float | None = None,
     ignore_index: int = IGNORE_INDEX,
 ) -> float:
     """Choose the confidence below which to abstain, with a guarantee.
@@ -63,7 +63,8 @@ def abstention_threshold(
         confidence: a score of shape (examples,), higher where the model is surer.
         correct: whether each prediction is right, or the probability that it is, of the same shape.
         target_error: the highest error rate to allow among the answered examples.
-        delta: the chance that the guarantee fails.
+        delta: the chance that the guarantee fails. If it is left out it is 0.05, and examples too
+            few for any guarantee give a warning and the threshold that meets the target on them.
         ignore_index: a value of `correct` that leaves its example out.
 
     Returns:
@@ -72,12 +73,18 @@ def abstention_threshold(
     """
     if not isinstance(target_error, numbers.Real) or not 0 <= target_error <= 1:
         raise InputError(f"target_error must be a fraction from 0 to 1, got {target_error!r}")
+    may_estimate, delta = delta is None, DELTA if delta is None else delta
     require_fraction("delta", delta)
     confidence, correct = read_outcomes(confidence, correct, ignore_index)
     threshold = guaranteed_threshold(confidence, correct, target_error, delta)
-    if threshold == math.inf:
-        reason = why_no_threshold(len(correct), target_error, delta)
-        warnings.warn(f"{reason} Raise target_error, or give more examples.", stacklevel=2)
+    if threshold < math.inf:
+        return threshold
+    reason = why_no_threshold(len(correct), target_error, delta)
+    if may_estimate and len(correct) < _fewest_examples(target_error, delta / _FEWEST_CANDIDATES):
+        reason += " This threshold has no guarantee, and its true error may be well above target."
+        curve = risk_coverage(confidence, correct)
+        threshold = float(curve.threshold[curve.risk <= target_error].min(initial=math.inf))
+    warnings.warn(f"{reason} Raise target_error, or give more examples.", stacklevel=2)
     return threshold
 
 
@@ -105,7 +112,7 @@ def guaranteed_threshold(
 def why_no_threshold(size: int, target_error: float, delta: float) -> str:
     goal = f"an error of at most {100 * target_error:g}% with {100 * (1 - delta):g}% confidence"
     if target_error == 0:
-        return f"No number of examples can guarantee {goal}, so no threshold answers anything."
+        return f"No number of examples can guarantee {goal}."
     fewest = _fewest_examples(target_error, delta / _FEWEST_CANDIDATES)
     if size < fewest:
         return (

@@ -46,7 +46,9 @@ def test_enough_examples_answer_nearly_all_that_the_target_allows():
 @pytest.mark.parametrize("is_tied", [False, True])
 def test_the_number_of_examples_that_the_warning_asks_for_will_do(is_tied):
     def threshold(size):
-        return abstention_threshold(np.arange(size) * (not is_tied), np.ones(size), 0.001)
+        return abstention_threshold(
+            np.arange(size) * (not is_tied), np.ones(size), 0.001, delta=0.05
+        )
 
     with pytest.warns(UserWarning, match="3,688 examples are too few.* takes 3,689 with no"):
         assert threshold(3688) == np.inf
@@ -58,7 +60,13 @@ def test_a_target_out_of_reach_answers_nothing_and_says_so():
     with pytest.warns(UserWarning, match="too often wrong"):
         assert abstention_threshold(confidence, correct, 0.1) == np.inf
     with pytest.warns(UserWarning, match="No number of examples"):
-        assert abstention_threshold(confidence, np.ones(1000), 0) == np.inf
+        assert abstention_threshold(confidence, np.ones(1000), 0, delta=0.05) == np.inf
     assert abstention_threshold(confidence, correct, 1) == 0
     with pytest.raises(bnn.InputError, match="delta"):
         abstention_threshold(confidence, correct, 0.1, delta=1)
+
+
+@pytest.mark.parametrize(("target", "expected"), [(0, 0.9), (0.3, 0.7), (0.5, 0.6)])
+def test_without_a_delta_too_few_examples_give_an_estimate_and_say_so(target, expected):
+    with pytest.warns(UserWarning, match="has no guarantee"):
+        assert abstention_threshold([0.9, 0.8, 0.8, 0.7, 0.6], [1, 1, 0, 1, 0], target) == expected
