@@ -7,10 +7,7 @@ from torch import Tensor, nn
 
 from bayesnn.errors import InputError
 from bayesnn.likelihoods.targets import can_read
-from bayesnn.posteriors import named_posteriors
-from bayesnn.sampling.calls import call_model, cloned
-from bayesnn.sampling.evaluating import same_random_state
-from bayesnn.sampling.holds import Hold, holding
+from bayesnn.sampling.evaluating import call_with_gradients
 
 _SQUASHING = ("Softmax", "Sigmoid", "LogSigmoid")
 # Operators that leave probabilities as they are, by the names of their autograd nodes.
@@ -37,11 +34,6 @@ def require_logits_of(model: nn.Module, inputs: Any, output: Tensor) -> None:
     """`require_logits` for an output with no graph: if it looks squashed, run the model again."""
     if not can_read(output) or not output.numel() or not ((output >= 0) & (output <= 1)).all():
         return
-    with torch.inference_mode(False), torch.enable_grad(), same_random_state(model):
-        means = [(q, q.mean.detach().clone().requires_grad_()) for _, q in named_posteriors(model)]
-        with holding([(posterior, Hold("weights", mean)) for posterior, mean in means]):
-            try:
-                output = call_model(model, cloned(inputs))
-            except RuntimeError:  # The model cannot run with gradients.
-                return
-    require_logits(output)
+    traced = call_with_gradients(model, inputs, through_weights=True)
+    if traced is not None:
+        require_logits(traced)

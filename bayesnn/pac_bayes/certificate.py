@@ -1,35 +1,36 @@
 """`certify`: a high-probability bound on a stochastic classifier's true error."""
 
 import math
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from bayesnn.errors import InputError, require_count
 from bayesnn.inference.batches import Batches, Data
-from bayesnn.inference.cutting import num_rows
 from bayesnn.inference.evidence import in_float64
-from bayesnn.inference.predict import DEFAULT_BATCH_SIZE
 from bayesnn.likelihoods.heads import require_logits_of
 from bayesnn.likelihoods.targets import IGNORE_INDEX, is_ignored, require_labels
 from bayesnn.pac_bayes.bounds import DELTA, DELTA_MC, MIN_EXAMPLES, require_confidence, risk_bound
+from bayesnn.pac_bayes.examples import examples, shapes_of
 from bayesnn.pac_bayes.gibbs import GibbsClassifier, is_wrong
 from bayesnn.pac_bayes.repeats import RepeatFinder
 from bayesnn.pac_bayes.soundness import (
     fixed_tensor_assumption,
     require_certifiable_data,
     require_certifiable_model,
+    require_nothing_else_trainable,
 )
 from bayesnn.posteriors import require_posteriors
-from bayesnn.sampling.calls import device_of, dtype_of, take, tensors_in
-from bayesnn.sampling.evaluating import evaluating
+from bayesnn.sampling.calls import take
+from bayesnn.sampling.evaluating import evaluating, same_random_state
 
 DEFAULT_NUM_DRAWS = 150_000
 MAX_PASSES = 1_000_000
 _PASSES_AT_ONCE = 16
+_NOTABLE_SHARE = 0.01
 FIXED_IN_ADVANCE = (
     "These were fixed before any result on the certification data was seen: the prior's means and "
     "std, the seed and any training behind those means, the architecture, the preprocessing, the "
@@ -108,7 +109,7 @@ def certify(
         num_priors: how many priors you have tried on this data, this one included. Another std,
             seed or architecture is another prior. The bound pays for each.
         allow_repeats: vouch that identical examples are independent draws, not copies.
-        prior_data: the examples that the prior was trained on, so that copies of them are found.
+        prior_data: the examples or inputs that the prior was trained on, to find copies of them.
         ignore_index: the label of examples to leave out.
 
     Returns:
@@ -116,7 +117,8 @@ def certify(
     """
     require_confidence(delta, delta_mc, num_priors)
     require_certifiable_model(model)
-    require_certifiable_data(data)
+    with same_random_state(model):
+        require_certifiable_data(data)
     with torch.no_grad():
         kl = math.fsum(in_float64(q).kl().item() for q in require_posteriors(model))
     if not math.isfinite(kl):
@@ -124,14 +126,15 @@ def certify(
     kl = max(kl, 0.0)
 
     finder = RepeatFinder(model)
-    for inputs, target in [] if prior_data is None else examples(model, prior_data, None):
-        finder.add(inputs, len(target))
-    errors, num_passes = _errors_per_example(model, data, num_passes, ignore_index, finder)
-    is_repeat, by_chance = finder.repeats()
-    is_repeat = is_repeat[len(is_repeat) - len(errors) :]
+    if hasattr(prior_data, "__array__"):  # Its labels play no part.
+        prior_data = prior_data, torch.zeros(len(prior_data))  # type: ignore[arg-type]
+    for inputs, _ in [] if prior_data is None else examples(model, prior_data):
+        finder.add(inputs)
+    errors, num_passes, num_ignored = _count_errors(model, data, num_passes, ignore_index, finder)
+    is_repeat, is_chance = finder.repeats()
     if allow_repeats:
-        is_repeat, by_chance = torch.zeros_like(is_repeat), by_chance + int(is_repeat.sum())
-    num_repeats = int(is_repeat.sum())
+        is_repeat, is_chance = torch.zeros_like(is_repeat), is_repeat | is_chance
+    num_repeats, by_chance = int(is_repeat.sum()), int(is_chance.sum())
     num_data = len(errors) - num_repeats
     if num_repeats and num_data < MIN_EXAMPLES:
         raise InputError(
@@ -145,12 +148,18 @@ def certify(
     bound = risk_bound(
         risk, kl, num_data, num_draws, delta=delta, delta_mc=delta_mc, num_priors=num_priors
     )
+    repeat_notes = list(_repeat_notes(num_repeats, by_chance))
+    if not allow_repeats and num_repeats + by_chance > _NOTABLE_SHARE * len(errors):
+        advice = "If all the examples are independent draws, pass allow_repeats=True."
+        warnings.warn(" ".join([*repeat_notes, advice]), stacklevel=2)
     assumptions = (
         f"{FIXED_IN_ADVANCE}, which is {num_priors}.",
         *ASSUMPTIONS,
         *fixed_tensor_assumption(model),
-        *_repeat_notes(num_repeats, by_chance),
+        *repeat_notes,
     )
+    if num_ignored:
+        assumptions += (f"Inputs like the {num_ignored:,} with an ignored label do not count.",)
     confidence = 1 - delta - delta_mc
     return Certificate(
         bound, confidence, risk, kl, num_data, num_draws, delta, delta_mc, num_priors, assumptions
@@ -159,72 +168,65 @@ def certify(
 
 def gibbs_errors(model: nn.Module, data: Data, num_passes: int | None) -> tuple[int, int, int]:
     """Count the errors, examples and passes, with new weights for each example in each pass."""
-    errors, num_passes = _errors_per_example(model, data, num_passes, IGNORE_INDEX, None)
+    errors, num_passes, _ = _count_errors(model, data, num_passes, IGNORE_INDEX, None)
     return int(errors.sum()), len(errors), num_passes
 
 
-def examples(
-    model: nn.Module, data: Data, ignore_index: int | None
-) -> Iterator[tuple[Any, Tensor]]:
-    """Batches with a row per example, without those whose label is `ignore_index`."""
-    for inputs, target in _batches(model, data):
-        if num_rows(inputs) != len(target):
-            raise InputError(
-                "cannot certify: each example needs its own draw, so the inputs must be dense "
-                "tensors with a row per example, and not a graph or a packed sequence"
-            )
-        if ignore_index is not None and target.numel() == len(target):
-            inputs, target = take((inputs, target), ~is_ignored(target.flatten(), ignore_index))
-        if len(target):
-            yield inputs, target
-
-
-def _batches(model: nn.Module, data: Data) -> Batches:
-    return Batches(data, DEFAULT_BATCH_SIZE, device_of(model), dtype=dtype_of(model))
-
-
-def _errors_per_example(
+def _count_errors(
     model: nn.Module,
     data: Data,
     num_passes: int | None,
     ignore_index: int,
     finder: RepeatFinder | None,
-) -> tuple[Tensor, int]:
+) -> tuple[Tensor, int, int]:
+    """Each labelled example's errors, the number of passes, and the number of ignored examples."""
     if num_passes is None:
-        num_passes = math.ceil(DEFAULT_NUM_DRAWS / (_batches(model, data).num_examples or 1))
+        with same_random_state(model):
+            size = Batches(data, 1, torch.device("cpu")).num_examples
+        num_passes = math.ceil(DEFAULT_NUM_DRAWS / (size or DEFAULT_NUM_DRAWS))
     require_count("num_passes", num_passes)
     if num_passes > MAX_PASSES:
         raise InputError(f"num_passes is over the limit of {MAX_PASSES:,}; leave it out")
     # Which layers meet one row only can depend on the shape of an example.
     classifiers: dict[tuple[torch.Size, ...], GibbsClassifier] = {}
     errors: list[Tensor] = []
-    for inputs, target in examples(model, data, ignore_index):
-        shapes = tuple(tensor.shape[1:] for tensor in tensors_in(inputs))
-        classifier = classifiers.pop(shapes, None) or GibbsClassifier(model, inputs)
-        classifiers = {shapes: classifier}
-        counts = []
+    num_ignored = 0
+    for inputs, target in examples(model, data):
+        if target.numel() == len(target):
+            ignored = is_ignored(target.flatten(), ignore_index)
+            inputs, target = take((inputs, target), ~ignored)
+            num_ignored += int(ignored.sum())
+        if not len(target):
+            continue
+        classifier = classifiers.pop(shapes_of(inputs), None) or GibbsClassifier(model, inputs)
+        classifiers = {shapes_of(inputs): classifier}
+        wrong = torch.zeros(len(target), dtype=torch.long, device=target.device)
         for done in range(0, num_passes, _PASSES_AT_ONCE):
             passes = classifier(inputs, len(target), min(_PASSES_AT_ONCE, num_passes - done))
-            counts.append(
-                sum(is_wrong(logits, target).long() for logits in passes.split(len(target)))
-            )
+            for logits in passes.split(len(target)):
+                wrong += is_wrong(logits, target)
         require_labels(target, max(passes.shape[-1], 2), ignore_index)
-        if not errors and passes.shape[-1] == 1:  # A softmax, unlike a sigmoid, keeps the answer.
-            with evaluating(model):
-                require_logits_of(model, inputs, passes)
-        errors.append(torch.as_tensor(sum(counts)).cpu())
+        if not errors:
+            require_nothing_else_trainable(model, take(inputs, slice(0, 1)))
+            if passes.shape[-1] == 1:  # A softmax, unlike a sigmoid, keeps the answer.
+                with evaluating(model):
+                    require_logits_of(model, inputs, passes)
+        errors.append(wrong.cpu())
         if finder is not None:
-            finder.add(inputs, len(target))
+            finder.add(inputs, target)
     if not errors:
         raise InputError("cannot certify: the data holds no example with a label")
-    return torch.cat(errors), num_passes
+    return torch.cat(errors), num_passes, num_ignored
 
 
 def _repeat_notes(num_repeats: int, by_chance: int) -> Iterator[str]:
     if num_repeats:
         yield (
-            f"The {num_repeats:,} further examples that repeat another's input are copies or "
-            "chance. The bound holds either way, as it counts their errors but not their successes."
+            f"The {num_repeats:,} further examples that repeat another's input may be copies. "
+            "Their errors count and their successes do not, which raises the empirical risk."
         )
     if by_chance:
-        yield f"The {by_chance:,} examples that equal another are not copies of it."
+        yield (
+            f"The {by_chance:,} examples that equal another are taken for independent draws. If "
+            "they are copies, the bound is false."
+        )

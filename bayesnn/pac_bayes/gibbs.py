@@ -124,10 +124,16 @@ class GibbsClassifier:
         """Fill the posteriors' parameters with NaN. With the draws fixed, nothing may change."""
         with holding([(q, Hold("weights", source.draw())) for q, source in self._sources.items()]):
             before = call_model(self.model, cloned(example)).clone()
+            state = torch.get_rng_state()
+            torch.rand((), device="cpu")
             for posterior in self._sources:
                 for parameter in posterior.parameters():
                     parameter.fill_(math.nan)
             after = call_model(self.model, cloned(example))
+        if torch.equal(state, torch.get_rng_state()):
+            raise InputError(
+                "cannot certify: the model seeds torch, so that its draws would repeat"
+            )
         if not torch.allclose(before, after, equal_nan=True):
             raise InputError(
                 "cannot certify: the output depends on more than one draw of the weights; the "

@@ -1,8 +1,7 @@
 """Finding the examples that repeat an earlier one's input. A copy is no further evidence."""
 
 import hashlib
-import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -10,15 +9,21 @@ from torch import Tensor, nn
 from bayesnn.convert.model import copy_of
 from bayesnn.errors import InputError
 from bayesnn.layers.base import BayesianModule
+from bayesnn.pac_bayes.bounds import MIN_EXAMPLES
 from bayesnn.posteriors import require_posteriors
 from bayesnn.sampling.calls import call_model, cloned, tensors_in
 from bayesnn.sampling.evaluating import same_random_state
 from bayesnn.sampling.holds import Hold, holding
 
-_VALUES_KEPT = 2**22
-# Inputs repeat by chance if no column has more values than this, and the distinct inputs fill
-# this share of all that the columns could spell. One-hot rows fill 1/e.
-_COARSE_VALUES, _FILLED_SHARE = 16, 0.25
+# Inputs with this many different values between them are unlikely to come twice by chance.
+_DETAILED_VALUES = 5
+
+
+class Repeats(NamedTuple):
+    """Two masks over the examples that repeat an earlier input."""
+
+    suspect: Tensor
+    by_chance: Tensor
 
 
 class RepeatFinder:
@@ -35,45 +40,45 @@ class RepeatFinder:
         self._layer_inputs: list[Tensor] = []
         for module in self._model.modules():
             if isinstance(module, BayesianModule):
-                module.register_forward_pre_hook(self._note)
+                module.register_forward_pre_hook(self._note, with_kwargs=True)
         self._given, self._seen = _Rows(), _Rows()
         self._outputs: list[Tensor] = []
+        self._labels: list[Tensor] = []
         self._before_draws: list[int] | None = None
 
     @torch.no_grad()
-    def add(self, inputs: Any, count: int) -> None:
-        """Take in a batch of `count` examples."""
-        self._given.add(tensors_in(inputs), count)
+    def add(self, inputs: Any, labels: Tensor | None = None) -> None:
+        """Take in a batch. The prior's batches come first, without their labels."""
+        count = len(tensors_in(inputs)[0])
+        self._given.add(tensors_in(inputs))
         (first, seen), (second, seen_again) = (self._run(inputs, draw) for draw in self._draws)
         if self._before_draws is None:
             pairs = enumerate(zip(seen, seen_again, strict=False))
             self._before_draws = [index for index, pair in pairs if torch.equal(*pair)]
         fixed = [seen[i] for i in self._before_draws if i < len(seen) and len(seen[i]) == count]
-        self._seen.add(fixed or tensors_in(inputs), count)
+        self._seen.add(fixed or tensors_in(inputs))
         if first.numel() % count:
             raise InputError("cannot certify: the model must put out a row for each example")
         outputs = first.reshape(count, -1), second.reshape(count, -1)
         self._outputs.append(torch.cat(outputs, dim=1).cpu().double())
+        if labels is not None:
+            self._labels.append(labels.flatten().long().cpu())
 
-    def repeats(self) -> tuple[Tensor, int]:
-        """Which examples may be copies of an earlier one, and how many more repeat by chance."""
-        found = {
-            self._given: _is_later(torch.tensor(self._given.groups, device="cpu")),
-            self._seen: _is_later(self._alike_in_output(self._seen.groups)),
-        }
-        suspect = torch.zeros_like(found[self._given])
-        for rows, is_repeat in found.items():
-            if is_repeat.any() and not rows.are_coarse():
-                suspect |= is_repeat
-        return suspect, int((found[self._given] & ~suspect).sum())
+    def repeats(self) -> Repeats:
+        """Judge the examples that came with labels."""
+        labels = torch.cat(self._labels)
+        given = _judge(torch.tensor(self._given.groups, device="cpu"), labels, self._given)
+        seen = _judge(self._alike_in_output(self._seen.groups), labels, self._seen)
+        suspect = given.suspect | seen.suspect
+        return Repeats(suspect, given.by_chance & ~suspect)
 
     def _run(self, inputs: Any, draw: Any) -> tuple[Tensor, list[Tensor]]:
         self._layer_inputs = []
         with holding(draw), same_random_state(self._model):
             return call_model(self._model, cloned(inputs)), self._layer_inputs
 
-    def _note(self, module: nn.Module, args: Any) -> None:
-        self._layer_inputs += [tensor.clone() for tensor in tensors_in(args) if tensor.ndim]
+    def _note(self, module: nn.Module, *arguments: Any) -> None:
+        self._layer_inputs += [tensor.clone() for tensor in tensors_in(arguments) if tensor.ndim]
 
     def _alike_in_output(self, groups: list[int]) -> Tensor:
         """Split the groups by output, since other inputs may join the model further on."""
@@ -91,31 +96,35 @@ class _Rows:
 
     def __init__(self) -> None:
         self.groups: list[int] = []
+        # Whether there are only a few simple inputs, which independent examples must repeat.
+        self.are_few = True
         self._numbers: dict[bytes, int] = {}
-        self._sample: list[Tensor] = []
+        self._values: set[float] = set()
 
-    def add(self, tensors: list[Tensor], count: int) -> None:
+    def add(self, tensors: list[Tensor]) -> None:
         # Adding zero makes -0 and 0 one value.
-        rows = torch.cat([t.reshape(count, -1).cpu().double() for t in tensors], dim=1) + 0.0
-        for row in rows.detach():
-            digest = hashlib.blake2b(row.numpy().tobytes(), digest_size=16).digest()
-            if digest not in self._numbers and len(self._sample) * len(row) < _VALUES_KEPT:
-                self._sample.append(row.clone())
+        arrays = [(t.detach().reshape(len(t), -1).cpu().double() + 0.0).numpy() for t in tensors]
+        for parts in zip(*arrays, strict=True):
+            # Zeros at the end may be padding.
+            content = b"|".join(part.tobytes().rstrip(b"\0") for part in parts)
+            digest = hashlib.blake2b(content, digest_size=16).digest()
+            if self.are_few and digest not in self._numbers:
+                self._values.update(*parts)
+                is_simple = len(self._values) < _DETAILED_VALUES
+                self.are_few = is_simple and len(self._numbers) + 1 < MIN_EXAMPLES
             self.groups.append(self._numbers.setdefault(digest, len(self._numbers)))
 
-    def are_coarse(self) -> bool:
-        """Whether there are so few possible inputs that independent examples must repeat."""
-        entropy = 0.0
-        for column in nn.utils.rnn.pad_sequence(self._sample).unique(dim=0):
-            shares = column.unique(return_counts=True)[1] / len(column)
-            entropy += torch.special.entr(shares).sum().item()
-            if len(shares) > _COARSE_VALUES:
-                return False
-        return entropy <= math.log(len(self._numbers) / _FILLED_SHARE)
+
+def _judge(groups: Tensor, labels: Tensor, rows: _Rows) -> Repeats:
+    """Copies have one label, so an input that comes with several does repeat by chance."""
+    num_prior, positions = len(groups) - len(labels), torch.arange(len(groups), device="cpu")
+    firsts = _least_in_group(groups, positions)[num_prior:]
+    groups, is_repeat = groups[num_prior:], firsts < positions[num_prior:]
+    is_mixed = _least_in_group(groups, labels) != -_least_in_group(groups, -labels)
+    by_chance = is_repeat & (firsts >= num_prior) & (is_mixed | rows.are_few)
+    return Repeats(is_repeat & ~by_chance, by_chance)
 
 
-def _is_later(groups: Tensor) -> Tensor:
-    """Whether an earlier position has the same group."""
-    positions = torch.arange(len(groups), device="cpu")
-    firsts = torch.full_like(positions, len(groups)).scatter_reduce(0, groups, positions, "amin")
-    return firsts[groups] < positions
+def _least_in_group(groups: Tensor, values: Tensor) -> Tensor:
+    least = values.new_zeros(int(groups.max()) + 1)
+    return least.scatter_reduce(0, groups, values, "amin", include_self=False)[groups]

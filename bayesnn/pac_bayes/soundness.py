@@ -5,7 +5,7 @@ from collections.abc import Sized
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.data import (
     BatchSampler,
     ConcatDataset,
@@ -24,6 +24,7 @@ from bayesnn.inference import loaders
 from bayesnn.inference.batches import Data, is_in_memory
 from bayesnn.posteriors import LearnedPrior, named_posteriors, require_posteriors
 from bayesnn.sampling.calls import tensors_in
+from bayesnn.sampling.evaluating import call_with_gradients, evaluating
 
 # Enough to expose a transform that changes even a fifth of the examples.
 _EXAMPLES_READ_TWICE = 64
@@ -71,6 +72,18 @@ def require_certifiable_model(model: nn.Module) -> None:
             )
 
 
+def require_nothing_else_trainable(model: nn.Module, example: Any) -> None:
+    """Refuse a trainable tensor that `parameters()` does not list, but that reaches the output."""
+    with evaluating(model):
+        output = call_with_gradients(model, example, through_weights=False)
+    if output is not None and output.requires_grad:
+        raise _refusal(
+            "the output depends on a trainable tensor that is not among the model's parameters, "
+            "such as a layer in a plain list, and the KL does not pay for it; make it Bayesian, or "
+            "freeze it before it meets the certification data"
+        )
+
+
 def require_certifiable_data(data: Data) -> None:
     """Refuse data in which an example may come twice, or differs each time that it is read."""
     if is_in_memory(data):
@@ -87,7 +100,7 @@ def require_certifiable_data(data: Data) -> None:
     collate = data.collate_fn if is_loader else default_collate
     for index in indices[:_EXAMPLES_READ_TWICE]:
         first, second = (tensors_in(collate([dataset[index]])) for _ in range(2))  # type: ignore[index]
-        if not all(map(torch.equal, first, second)):
+        if not all(map(_are_same, first, second)):
             raise _refusal(
                 "an example differs each time it is read; remove the augmentation from the "
                 "certification data"
@@ -96,11 +109,19 @@ def require_certifiable_data(data: Data) -> None:
 
 def fixed_tensor_assumption(model: nn.Module) -> tuple[str, ...]:
     inside = tuple(f"{name}." for name, _ in named_posteriors(model))
-    names = [name for name in model.state_dict() if not name.startswith(inside)]
+    found = [name for name, _ in (*model.named_parameters(), *model.named_buffers())]
+    for prefix, module in model.named_modules():
+        loose = (name for name, value in vars(module).items() if isinstance(value, Tensor))
+        found += [f"{prefix}.{name}".removeprefix(".") for name in loose]
+    names = [name for name in found if not name.startswith(inside)]
     if not names:
         return ()
     more = f" and {len(names) - 4} more" if len(names) > 4 else ""
     return (f"These were not fitted on the certification data: {', '.join(names[:4])}{more}.",)
+
+
+def _are_same(first: Tensor, second: Tensor) -> bool:
+    return torch.equal(first.nan_to_num(), second.nan_to_num())
 
 
 def _indices_of(loader: DataLoader) -> list[int]:

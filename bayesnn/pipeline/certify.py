@@ -3,14 +3,17 @@
 import functools
 import logging
 import time
+import warnings
 from pathlib import Path
 from typing import Any, ClassVar, Literal, cast
 
 from bayesnn.errors import InputError
 from bayesnn.inference.objectives import ELBOLoss, NLLLoss
+from bayesnn.inference.predict import DEFAULT_BATCH_SIZE
 from bayesnn.pac_bayes import Certificate, PACBayesLoss, certify
 from bayesnn.pac_bayes.bounds import DELTA, DELTA_MC, MIN_EXAMPLES, require_confidence
-from bayesnn.pac_bayes.certificate import FIXED_IN_ADVANCE, MAX_PASSES, examples, gibbs_errors
+from bayesnn.pac_bayes.certificate import FIXED_IN_ADVANCE, MAX_PASSES, gibbs_errors
+from bayesnn.pac_bayes.examples import examples
 from bayesnn.pac_bayes.repeats import RepeatFinder
 from bayesnn.pac_bayes.soundness import require_certifiable_model
 from bayesnn.pipeline.config import RunConfig
@@ -124,10 +127,12 @@ def certify_fitted(
     names = {"delta", "delta_mc", "num_passes", "num_priors", "allow_repeats"}
     options = config.model_dump(include=names)
     if num_prior:
-        options["prior_data"] = [tensor[:num_prior] for tensor in splits.train]
+        options["prior_data"] = splits.train[0][:num_prior]
     with env.seeded(env.derive_seed(config.seed, 0, 0, 0), env.pick_device(config.device)):
         started = time.perf_counter()
-        certificate = certify(fitted.model, held_out, **options)
+        with warnings.catch_warnings():  # The copies were reported before training.
+            warnings.filterwarnings("ignore", ".*allow_repeats")
+            certificate = certify(fitted.model, held_out, **options)
         certify_seconds = time.perf_counter() - started
         errors, num_test, _ = gibbs_errors(fitted.model, splits.test, num_passes=1)
     return certificate, {
@@ -148,15 +153,18 @@ def _new_member(config: CertifyConfig, splits: Splits) -> Member:
 def _new_examples(member: Member, config: CertifyConfig, train: Pair, num_prior: int) -> Pair:
     """The rows after the prior's, without copies: only those rows can tighten the bound."""
     x, y = (tensor[num_prior:] for tensor in train)
-    if not config.allow_repeats:
+    if len(y) and not config.allow_repeats:
         finder = RepeatFinder(member.model)
-        for inputs, target in examples(member.model, train, None):
-            finder.add(inputs, len(target))
-        is_repeat = finder.repeats()[0][num_prior:]
+        for inputs in train[0][:num_prior].split(DEFAULT_BATCH_SIZE) if num_prior else []:
+            finder.add(inputs)
+        for inputs, labels in examples(member.model, (x, y)):
+            finder.add(inputs, labels)
+        is_repeat = finder.repeats().suspect
         if is_repeat.any():
             log.warning(
                 "%s of the bound's %s rows are copies of the prior's rows or of each other, as the "
-                "model sees them. They are left out of its training, and cannot tighten the bound.",
+                "model sees them. They are left out of its training, and cannot tighten the bound. "
+                "If they are independent examples, pass --allow-repeats.",
                 f"{int(is_repeat.sum()):,}",
                 f"{len(y):,}",
             )

@@ -9,8 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bayesnn.posteriors import Prior
-from bayesnn.sampling.calls import device_of, is_dense
+from bayesnn import _torch
+from bayesnn.posteriors import Prior, named_posteriors
+from bayesnn.sampling.calls import call_model, cloned, device_of, is_dense
+from bayesnn.sampling.holds import Hold, holding
 
 _locks: weakref.WeakKeyDictionary[nn.Module, Any] = weakref.WeakKeyDictionary()
 
@@ -43,6 +45,18 @@ def same_random_state(model: nn.Module) -> Iterator[None]:
     devices = [] if device.type in ("cpu", "meta") else [device]
     with torch.random.fork_rng(devices, device_type=device.type if devices else "cuda"):
         yield
+
+
+def call_with_gradients(model: nn.Module, inputs: Any, through_weights: bool) -> Tensor | None:
+    """An output at the means, for a look at its graph, or None if the model cannot give one."""
+    with torch.inference_mode(False), torch.enable_grad(), same_random_state(model):
+        means = [(q, q.mean.detach().clone()) for _, q in named_posteriors(model)]
+        inputs = cloned(_torch.tree_map_only(Tensor, Tensor.detach, inputs))
+        with holding([(q, Hold("weights", w.requires_grad_(through_weights))) for q, w in means]):
+            try:
+                return call_model(model, inputs)
+            except RuntimeError:
+                return None
 
 
 def buffer_holders(model: nn.Module) -> list[nn.Module]:

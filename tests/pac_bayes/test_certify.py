@@ -1,7 +1,7 @@
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, RandomSampler, Subset, TensorDataset
+from torch.utils.data import DataLoader, RandomSampler, Subset, TensorDataset, default_collate
 
 import bayesnn as bnn
 from bayesnn.pac_bayes import risk_bound
@@ -88,7 +88,7 @@ class Discounted(bnn.GaussianPrior):
         return 0.01 * super().kl(posterior)
 
 
-DATASET = TensorDataset(*blobs())
+DATASET, UNLISTED = TensorDataset(*blobs()), torch.ones(1, requires_grad=True)
 
 
 @pytest.mark.parametrize(
@@ -126,6 +126,17 @@ DATASET = TensorDataset(*blobs())
         (mlp(4, 3), (blobs()[0], torch.full((64,), -100)), "no example with a label"),
         (mlp(4, 3), (blobs()[0].to_sparse(), blobs()[1]), "dense"),
         (nn.Sequential(mlp(4, 1), nn.Sigmoid()), (blobs()[0], torch.ones(64)), "Sigmoid"),
+        (
+            Using(mlp(4, 1), lambda f, x: f(x) * UNLISTED),
+            (blobs()[0], torch.ones(64)),
+            "not among the model's",
+        ),
+        (Using(mlp(4, 1), lambda f, x: (torch.manual_seed(0), f(x))[1]), DATASET, "seeds torch"),
+        (
+            mlp(4, 3),
+            DataLoader(DATASET, 8, collate_fn=lambda rows: default_collate(2 * rows)),
+            "several rows of one example",
+        ),
         (mlp(4, 3, prior=Discounted()), DATASET, "not known to be exact"),
         (
             Using(
@@ -162,7 +173,8 @@ def test_a_short_first_batch_does_not_vouch_for_longer_sequences():
     model = Using(dense("weight"), lambda f, x: f(x).amax(1))
     set_posterior(model.layer.weight_posterior, 0.0, 1.0)
     rows = [(torch.ones(1 if index < 100 else 12, 1), 1) for index in range(1000)]
-    found = bnn.certify(model, DataLoader(rows, 100), num_passes=1)
+    with pytest.warns(UserWarning, match="allow_repeats"):
+        found = bnn.certify(model, DataLoader(rows, 100), num_passes=1)
     assert found.empirical_risk == pytest.approx(0.5, abs=Z * 0.5 / 1000**0.5)
     assert "998 examples that equal another" in str(found)
 

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F  # noqa: N812
 from scipy import stats
 from torch import nn
+from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, TensorDataset
 
 import bayesnn as bnn
@@ -12,6 +13,7 @@ from bayesnn.pac_bayes import risk_bound
 from tests.helpers import Z, assert_mean, blobs, mlp, set_posterior
 
 FAILURE_RATE = 0.035
+pytestmark = pytest.mark.filterwarnings("ignore:.*allow_repeats")
 
 
 def signs(count):
@@ -129,6 +131,50 @@ def test_copies_within_the_data_count_once(as_loader):
     assert bnn.certify(model, data, num_passes=1, allow_repeats=True).risk_bound < 0.5
 
 
+@pytest.mark.parametrize("kind", ["one-hot", "yes or no"])
+def test_copies_of_coarse_inputs_earn_nothing_either(kind):
+    x = torch.eye(60)[:50] if kind == "one-hot" else torch.randint(2, (50, 60)).float()
+    y = torch.randint(2, (50,))
+    model = memoriser(x, y)
+    with pytest.raises(bnn.InputError, match="in the prior's data"):
+        bnn.certify(model, (x, y), prior_data=x, num_passes=1)
+    with pytest.warns(UserWarning, match="950 further examples.*allow_repeats=True"):
+        assert bnn.certify(model, (x.repeat(20, 1), y.repeat(20)), num_passes=1).num_data == 50
+
+
+def test_discrete_inputs_with_noisy_labels_keep_a_tight_bound():
+    x = F.one_hot(torch.randint(20, (5000,))).float()
+    y = (torch.rand(5000) > 0.1).long()
+    with pytest.warns(UserWarning, match="4,980 examples that equal another"):
+        found = bnn.certify(memoriser(torch.eye(20), torch.ones(20)), (x, y), num_passes=2)
+    assert found.num_data == 5000
+    assert 0.1 < found.risk_bound < 0.15
+
+
+def test_padding_hides_no_copy():
+    def pad(rows):
+        texts, labels = zip(*rows, strict=True)
+        return pad_sequence(texts, batch_first=True, padding_value=9), torch.tensor(labels)
+
+    texts = [(torch.randint(9, (8 + index % 7,)), index % 2) for index in range(60)]
+    model = bnn.bayesianize(nn.EmbeddingBag(10, 2, padding_idx=9))
+    known, data = (DataLoader(rows, 4, True, collate_fn=pad) for rows in (texts[:40], texts))
+    assert bnn.certify(model, data, prior_data=known, num_passes=1).num_data == 20
+
+
+def test_a_data_set_that_seeds_torch_does_not_fix_the_draws():
+    class Seeding(TensorDataset):
+        def __getitem__(self, index):
+            torch.manual_seed(0)
+            return super().__getitem__(index)
+
+    model = bnn.BayesianLinear(1, 1, bias=False)
+    set_posterior(model.weight_posterior, 0.0, 1.0)
+    loader = DataLoader(Seeding(1 + torch.rand(200, 1), torch.ones(200)))
+    found = bnn.certify(model, loader, num_passes=1)
+    assert found.empirical_risk == pytest.approx(0.5, abs=Z * 0.5 / 200**0.5)
+
+
 def test_a_common_input_that_repeats_by_chance_keeps_its_errors():
     """A third of the inputs are blank and always wrong. Leaving repeats out would hide them."""
     model, failures = memoriser(torch.eye(3), torch.ones(3)), 0
@@ -159,7 +205,9 @@ def test_ignored_labels_are_left_out(ignored):
     model, (x, y) = mlp(4, 3, init_std=1e-4), blobs(90)
     expected = bnn.certify(model, (x[30:], y[30:]), num_passes=1)
     y[:30] = ignored
-    assert bnn.certify(model, (x, y), num_passes=1, ignore_index=ignored) == expected
+    found = bnn.certify(model, (x, y), num_passes=1, ignore_index=ignored)
+    assert (found.risk_bound, found.num_data) == (expected.risk_bound, 60)
+    assert "the 30 with an ignored label" in str(found)
 
 
 def test_a_branch_that_reads_the_means_earns_nothing():
