@@ -37,7 +37,7 @@ MOVED = {
     "recipes.datasets": ["pipeline.datasets"],
     "recipes.evaluate": ["reports.evaluate"],
     "recipes.fitting": ["pipeline.fitting", "pipeline.defaults", "runs.train"],
-    "recipes.folders": ["runs.folders"],
+    "recipes.folders": ["runs.folders", "runs.contents"],
     "recipes.models": ["pipeline.models", "pipeline.methods"],
     "recipes.predict": ["runs.predict", "data.inputs"],
     "recipes.run": ["runs.run", "pipeline.fitted", "pipeline.methods"],

@@ -11,13 +11,13 @@ import torch
 
 import bayesnn
 from bayesnn.cli.flags import add_flags, given_values
-from bayesnn.cli.process import Terminated, command_process, is_first_rank
+from bayesnn.cli.process import Terminated, command_process, is_first_rank, is_out_of_memory
 from bayesnn.errors import InputError, NonFiniteLossError
 from bayesnn.kernels import native
 from bayesnn.pipeline.certify import CertifyConfig
 from bayesnn.pipeline.config import EvaluateOptions, PredictOptions, RunConfig
 from bayesnn.pipeline.config_file import read_config
-from bayesnn.runs import folders
+from bayesnn.runs import contents, folders
 from bayesnn.runs.certify import train_and_certify
 from bayesnn.runs.predict import predict_file
 from bayesnn.runs.train import train
@@ -32,6 +32,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (InputError, NonFiniteLossError, OSError) as error:
         print(f"bayesnn: error: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
+        fix = "use a smaller network, batch_size, num_samples or input"
+        print(f"bayesnn: error: out of memory; {fix}", file=sys.stderr)
+        return 1
     except KeyboardInterrupt as stop:
         print("bayesnn: stopped", file=sys.stderr)
         return 128 + (signal.SIGTERM if isinstance(stop, Terminated) else signal.SIGINT)
@@ -56,7 +62,7 @@ def _evaluate(arguments: argparse.Namespace) -> None:
     options = EvaluateOptions.parse(given_values(arguments, EvaluateOptions))
     folder = arguments.run or folders.latest_run()
     print(evaluate(folder, options, arguments.compare))
-    print(f"\nReport: {(folder / folders.REPORT_FILE).resolve()}")
+    print(f"\nReport: {(folder / contents.REPORT_FILE).resolve()}")
 
 
 def _predict(arguments: argparse.Namespace) -> None:
@@ -68,7 +74,8 @@ def _predict(arguments: argparse.Namespace) -> None:
 def _certify(arguments: argparse.Namespace) -> None:
     values = _config_values(arguments, CertifyConfig)
     certificate, folder = train_and_certify(values, arguments.out, overwrite=arguments.overwrite)
-    print(f"{certificate}\n\nCertificate: {folder / folders.CERTIFICATE_FILE}")
+    if is_first_rank():
+        print(f"{certificate}\n\nCertificate: {folder / contents.CERTIFICATE_FILE}")
 
 
 def _config_values(arguments: argparse.Namespace, options: type[Options]) -> dict[str, Any]:
@@ -146,7 +153,10 @@ def _parser() -> argparse.ArgumentParser:
     )
     prediction.add_argument("run", type=Path, metavar="RUN", help="a folder from `bayesnn train`")
     prediction.add_argument(
-        "input", type=Path, metavar="INPUT", help="a table, an .npz, an image or a folder of images"
+        "input",
+        type=Path,
+        metavar="INPUT",
+        help="a table, an .npz or .npy, an image or a folder of them",
     )
     prediction.add_argument(
         "--out", type=Path, required=True, metavar="FILE.csv", help="the file to write"

@@ -4,6 +4,7 @@ import ctypes
 import logging
 import os
 import platform
+import re
 import signal
 import sys
 from collections.abc import Iterator
@@ -21,6 +22,12 @@ class Terminated(KeyboardInterrupt):
 
 def is_first_rank() -> bool:
     return os.environ.get("RANK", "0") == "0"
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """On a CPU, and in some libraries, torch reports it as a plain RuntimeError."""
+    signs = "out of memory|allocate memory|not enough memory|bad_alloc|size calculation overflowed"
+    return isinstance(error, MemoryError) or re.search(signs, str(error)) is not None
 
 
 @contextmanager

@@ -1,9 +1,11 @@
-"""NumPy .npz archives, read without pickle."""
+"""NumPy .npz archives and .npy files, read without pickle."""
 
 import zipfile
 import zlib
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 import pandas as pd
@@ -15,34 +17,58 @@ TARGET_KEYS = ("y", "targets", "target", "labels", "arr_1")
 MAX_BYTES = 2**30
 
 
+def is_array_file(path: Path) -> bool:
+    return path.suffix.lower() in (".npz", ".npy")
+
+
 def read_array(path: Path, keys: Sequence[str]) -> np.ndarray:
-    """The first of the arrays named in `keys` that the archive has, whatever the case."""
+    """The first of the arrays named in `keys` that the archive has, whatever the case.
+
+    An .npy file is read as an archive of inputs alone.
+    """
     try:
-        with zipfile.ZipFile(path) as archive:
-            members = {Path(m.filename).stem.casefold(): m for m in archive.infolist()}
-            member = next((members[k.casefold()] for k in keys if k.casefold() in members), None)
-            if member is None:
-                raise InputError(
-                    f"{path} has no array named {' or '.join(keys[:3])}, only "
-                    f"{', '.join(members)}; save it with np.savez(file, x=..., y=...)"
-                )
-            if member.file_size > MAX_BYTES:
+        with _opened(path, keys) as (name, size, file):
+            if size > MAX_BYTES:
                 raise InputError(
                     f"{path} holds an array of over 1 GiB, the limit; use a part of it"
                 )
-            with archive.open(member) as file:
-                array = np.lib.format.read_array(file, allow_pickle=False)
+            array = np.lib.format.read_array(file, allow_pickle=False)
     except InputError:
         raise
     except (zipfile.BadZipFile, zlib.error, ValueError, EOFError) as error:
         raise InputError(
-            f"{path} is not a readable .npz of numbers or strings ({error}); save it again"
+            f"{path} is not a readable {path.suffix} of numbers or strings ({error}); save it again"
         ) from None
     if not array.ndim or not array.size or array.dtype.kind not in "buifUS":
-        raise InputError(f"{path}: {member.filename} must hold real numbers or strings, in rows")
+        raise InputError(f"{path}: {name} must hold real numbers or strings, in rows")
     if array.dtype.kind == "f" and np.isinf(array).any():
-        raise InputError(f"{path}: {member.filename} holds infinite values; make them NaN for gaps")
+        raise InputError(f"{path}: {name} holds infinite values; make them NaN for gaps")
     return array
+
+
+@contextmanager
+def _opened(path: Path, keys: Sequence[str]) -> Iterator[tuple[str, int, IO[bytes]]]:
+    """The array's name, its size in bytes, and its content."""
+    if path.suffix.lower() == ".npy":
+        _first_present(path, keys, INPUT_KEYS[:1])
+        with path.open("rb") as file:
+            yield "the array", path.stat().st_size, file
+        return
+    with zipfile.ZipFile(path) as archive:
+        members = {Path(m.filename).stem.casefold(): m for m in archive.infolist()}
+        member = members[_first_present(path, keys, members)]
+        with archive.open(member) as content:
+            yield member.filename, member.file_size, content
+
+
+def _first_present(path: Path, keys: Sequence[str], names: Collection[str]) -> str:
+    for key in keys:
+        if key.casefold() in names:
+            return key.casefold()
+    raise InputError(
+        f"{path} has no array named {' or '.join(keys[:3])}, only {', '.join(names)}; save it "
+        "with np.savez(file, x=..., y=...)"
+    )
 
 
 def array_to_frame(array: np.ndarray, prefix: str) -> pd.DataFrame:

@@ -1,6 +1,7 @@
 """Image files and arrays, of any size and colour mode, as tensors of one shape."""
 
 import logging
+import math
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -9,9 +10,10 @@ from pathlib import Path
 import numpy as np
 import torch
 import torch.nn.functional as F  # noqa: N812
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
+from bayesnn.data.scale import fit_pixel_scale, white_of_type
 from bayesnn.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -19,6 +21,7 @@ log = logging.getLogger(__name__)
 SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm")
 MAX_PIXELS = 80_000_000
 DEFAULT_SIZE, MAX_NATIVE_SIZE = 32, 64
+_IMAGES_AT_ONCE, _VALUES_AT_ONCE = 512, 2**24
 _LUMA = (0.299, 0.587, 0.114)
 
 
@@ -44,7 +47,9 @@ def common_shape(paths: Sequence[Path], size: int | None) -> list[int]:
     is_grey = True
     for path in paths:
         with _opened(path) as image:
-            sizes.add(image.size[::-1])
+            # Turning an image decodes it, and a large one is made square anyway.
+            is_small = max(image.size) <= MAX_NATIVE_SIZE
+            sizes.add((ImageOps.exif_transpose(image) if is_small else image).size[::-1])
             is_grey &= Image.getmodebase(image.mode) == "L"
     return [1 if is_grey else 3, *fitted_size(sizes, size)]
 
@@ -56,29 +61,51 @@ def fitted_size(sizes: set[tuple[int, ...]], wanted: int | None) -> tuple[int, .
     return (wanted or DEFAULT_SIZE,) * 2
 
 
-def read_images(paths: Sequence[Path], shape: Sequence[int]) -> Tensor:
-    """Pixels from 0 to 1. What is transparent becomes white."""
+def stored_values(paths: Sequence[Path]) -> Iterator[np.ndarray]:
+    """Each file's pixels, to judge their scale. Of an 8-bit file, only the type is given."""
+    for path in paths:
+        with _opened(path) as image:
+            pixels = np.asarray(image) if _is_deep(image) else np.empty(0, np.uint8)
+        if not np.isfinite(pixels).all():
+            raise InputError(f"{path} has pixels that are NaN or infinite; replace or remove it")
+        yield pixels
+
+
+def read_images(paths: Sequence[Path], shape: Sequence[int], white: int | None = None) -> Tensor:
+    """Pixels from 0 to 1. What is transparent becomes white.
+
+    `white` serves the files whose type does not tell it. By default it is judged from them all.
+    """
+    white = white or fit_pixel_scale(stored_values(paths)).white
     images = torch.empty(len(paths), *shape)
     for index, path in enumerate(paths):
         with _opened(path) as image:
             upright = ImageOps.exif_transpose(image)
-            if upright.mode.startswith(("I", "F")):
+            if _is_deep(upright):
                 pixels = np.asarray(upright)
             else:
                 size = shape[2], shape[1]
                 pixels = np.asarray(upright.convert("RGBA").resize(size, Image.Resampling.BILINEAR))
-        scaled = array_to_images(pixels[None], white_level(pixels), channels_last=True)
+        own_white = white_of_type(pixels.dtype) or white
+        scaled = array_to_images(pixels[None], own_white, channels_last=True)
         images[index] = conform(scaled, shape)[0]
     return images
 
 
+def array_chunks(array: np.ndarray, shape: Sequence[int], white: int) -> Iterator[Tensor]:
+    """An array's images in `shape`, a few at a time."""
+    size = images_at_once(shape, array.shape[1:])
+    for start in range(0, len(array), size):
+        yield conform(array_to_images(array[start : start + size], white), shape)
+
+
+def images_at_once(*shapes: Sequence[int]) -> int:
+    return max(1, min(_IMAGES_AT_ONCE, _VALUES_AT_ONCE // max(map(math.prod, shapes))))
+
+
 def white_level(array: np.ndarray) -> int:
     """The value of white: by the type for 8 and 16 bits, and otherwise by the values' range."""
-    if array.dtype.kind not in "uif" or array.min() < 0:
-        return 1
-    if array.dtype.kind == "u" and array.itemsize <= 2:
-        return int(np.iinfo(array.dtype).max)
-    return 1 if array.max() < 2 else 255 if array.max() < 256 else 65535
+    return fit_pixel_scale([array]).white
 
 
 def array_to_images(array: np.ndarray, white: int, *, channels_last: bool = False) -> Tensor:
@@ -110,18 +137,26 @@ def conform(images: Tensor, shape: Sequence[int]) -> Tensor:
     return images.expand(-1, channels, -1, -1).contiguous()
 
 
+def _is_deep(image: Image.Image) -> bool:
+    """Whether its pixels have more than 8 bits."""
+    return image.mode.startswith(("I", "F"))
+
+
 @contextmanager
 def _opened(path: Path) -> Iterator[Image.Image]:
     too_large = InputError(f"{path} has over {MAX_PIXELS:,} pixels; scale it down")
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", Image.DecompressionBombWarning)
-            with Image.open(path) as image:
+            # Given a path, Pillow maps a grey TIFF into memory, and scrambles one that is turned.
+            with path.open("rb") as file, Image.open(file) as image:
                 if image.width * image.height > MAX_PIXELS:
                     raise too_large
                 yield image
     except Image.DecompressionBombError:
         raise too_large from None
+    except UnidentifiedImageError:
+        raise InputError(f"{path} is not a readable image; replace or remove it") from None
     except (OSError, SyntaxError) as error:
         raise InputError(
             f"{path} is not a readable image ({error}); replace or remove it"

@@ -9,36 +9,36 @@ from torch import Tensor
 
 from bayesnn.data import arrays, images
 from bayesnn.data.cells import Decimal
+from bayesnn.data.scale import white_for
 from bayesnn.data.schema import NumericColumn, Schema
 from bayesnn.data.tables import TableFile, report
 from bayesnn.errors import InputError
 
-_ROWS_AT_ONCE, _IMAGES_AT_ONCE = 8192, 512
+_ROWS_AT_ONCE = 8192
 # Model inputs, and the image file that each came from.
 Chunk = tuple[Tensor, list[str] | None]
 
 
 def read_inputs(source: Path, schema: Schema, decimal: Decimal = "auto") -> Iterator[Chunk]:
-    """Encode a table, an .npz, an image or a folder of images as the training data was."""
+    """Encode a table, an array, an image or a folder of images as the training data was."""
     if schema.kind == "table":
         notes: Counter[str] = Counter()
         for frame, mark in _frames(source, schema, decimal):
             for start in range(0, len(frame), _ROWS_AT_ONCE):
                 yield schema.encode(frame.iloc[start : start + _ROWS_AT_ONCE], mark, notes), None
         report(notes)
-    elif source.suffix.lower() == ".npz":
+    elif arrays.is_array_file(source):
         array = arrays.read_array(source, arrays.INPUT_KEYS)
-        white = images.white_level(array)
-        for start in range(0, len(array), _IMAGES_AT_ONCE):
-            pixels = images.array_to_images(array[start : start + _IMAGES_AT_ONCE], white)
-            yield images.conform(pixels, schema.input_shape), None
+        white = white_for([array], schema.pixel_scale)
+        yield from ((x, None) for x in images.array_chunks(array, schema.input_shape, white))
     else:
-        paths = images.image_paths(source)
+        paths, size = images.image_paths(source), images.images_at_once(schema.input_shape)
+        white = white_for(images.stored_values(paths), schema.pixel_scale)
         root = source if source.is_dir() else source.parent
-        for start in range(0, len(paths), _IMAGES_AT_ONCE):
-            chunk = paths[start : start + _IMAGES_AT_ONCE]
+        for start in range(0, len(paths), size):
+            chunk = paths[start : start + size]
             names = [path.relative_to(root).as_posix() for path in chunk]
-            yield images.read_images(chunk, schema.input_shape), names
+            yield images.read_images(chunk, schema.input_shape, white), names
 
 
 def _frames(
@@ -47,7 +47,7 @@ def _frames(
     names = [column.name for column in schema.features]
     if source.is_dir():
         raise InputError(f"this run was trained on a table, and {source} is a folder; give a file")
-    if source.suffix.lower() == ".npz":
+    if arrays.is_array_file(source):
         frame = arrays.array_to_frame(arrays.read_array(source, arrays.INPUT_KEYS), "x")
         if frame.shape[1] != schema.num_columns:
             raise InputError(

@@ -105,6 +105,9 @@ def _download(name: str, stems: list[str], folders: list[Path]) -> bool:
     folder = next(filter(_make_writable, folders), None)
     if folder is None:
         return False
+    for path in (folder / f"{stem}.gz" for stem in stems):
+        if os.path.lexists(path) and not path.is_file():  # Such as a link to an unmounted disk.
+            raise InputError(f"{path} is a broken link or a folder; mend it, or move it away")
     log.info("Downloading %s to %s", name, folder)
     previous_timeout = socket.getdefaulttimeout()
     socket.setdefaulttimeout(TIMEOUT_SECONDS)

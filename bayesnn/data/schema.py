@@ -1,7 +1,7 @@
 """How a run turns the user's data into tensors, and its outputs back into the user's terms."""
 
 from collections import Counter
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
@@ -10,6 +10,7 @@ from pydantic import BaseModel
 from torch import Tensor
 
 from bayesnn.data.cells import MISSING_TEXT, Decimal, looks_numeric, parse_number, to_numbers
+from bayesnn.data.scale import PixelScale
 from bayesnn.data.tables import name_key
 from bayesnn.errors import InputError
 
@@ -24,6 +25,10 @@ class NumericColumn(BaseModel):
     mean: float
     std: float
     flags_gaps: bool = False
+
+    @property
+    def width(self) -> int:
+        return 2 if self.flags_gaps else 1
 
     def encode(self, cells: pd.Series, decimal: Decimal, notes: Counter[str]) -> np.ndarray:
         values = (to_numbers(cells, decimal).to_numpy() - self.mean) / self.std
@@ -43,6 +48,10 @@ class CategoryColumn(BaseModel):
 
     name: str
     categories: list[str]
+
+    @property
+    def width(self) -> int:
+        return len(self.categories)
 
     def encode(self, cells: pd.Series, decimal: Decimal, notes: Counter[str]) -> np.ndarray:
         keys = category_keys(cells, decimal)
@@ -66,6 +75,11 @@ class Schema(BaseModel):
     # Of the training file, to settle what a later one leaves open.
     decimal: Decimal = "auto"
     num_columns: int = 0
+    pixel_scale: PixelScale | None = None
+
+    def __setstate__(self, state: dict[Any, Any]) -> None:
+        state["__dict__"].setdefault("pixel_scale", None)  # The first release's pickles lack it.
+        super().__setstate__(state)
 
     def encode(
         self, frame: pd.DataFrame, decimal: Decimal = "point", notes: Counter[str] | None = None

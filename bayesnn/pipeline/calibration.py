@@ -1,26 +1,40 @@
-"""Fitting a model's confidence to its errors on validation data."""
+"""Fitting a model's confidence to its errors on validation data.
 
+The search needs the NLL at many scales. Few outputs are held, and scored at each scale that it
+tries. Many are scored as they come, on a grid of scales, and it searches a spline through those.
+"""
+
+import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import cast
 
+import numpy as np
 import torch
+import torch.nn.functional as F  # noqa: N812
+from scipy.interpolate import CubicSpline
 from scipy.optimize import minimize_scalar
+from torch import Tensor
 
+from bayesnn.errors import InputError
 from bayesnn.inference.predict import DEFAULT_BATCH_SIZE
 from bayesnn.likelihoods import ClassPrediction, RegressionPrediction
-from bayesnn.pipeline.fitted import FittedModel, calibrated_stds
+from bayesnn.pipeline.fitted import VALUES_AT_ONCE, FittedModel, calibrated_stds
 from bayesnn.pipeline.splits import Pair
 from bayesnn.sampling.calls import device_of
 from bayesnn.sampling.draws import sample_outputs
 from bayesnn.sampling.evaluating import evaluating
 
 NUM_SAMPLES = 32
-
-
 # Floors to try under input-dependent noise, as shares of the RMSE. A network that has fitted some
 # training rows exactly would otherwise be far too sure near them.
 _FLOORS = (0, 0.1, 0.2, 0.3, 0.5, 0.7)
+# Each scale is sought between its limit and the inverse of that.
+_NOISE_LIMIT, _TEMPERATURE_LIMIT = 30, 5
+_GRID_STEP = 0.2  # In the scale's logarithm.
+
+# The mean NLL as a function of a scale.
+Curve = Callable[[float], float]
 
 
 def calibrate(fitted: FittedModel, val: Pair) -> None:
@@ -28,43 +42,112 @@ def calibrate(fitted: FittedModel, val: Pair) -> None:
     (_fit_noise if fitted.schema.task == "regression" else _fit_temperature)(fitted, *val)
 
 
-def _fit_noise(fitted: FittedModel, x: torch.Tensor, y: torch.Tensor) -> None:
-    mean, std = fitted.schema.target_scale()
-    means, stds = cast(RegressionPrediction, fitted.predict(x, NUM_SAMPLES))
-    means, stds = (means - mean) / std, stds / std
-    rmse = (means.mean(0) - y).square().mean().sqrt().item()
+def _fit_noise(fitted: FittedModel, x: Tensor, y: Tensor) -> None:
+    shares = _FLOORS if fitted.info.noise == "input" else (0,)
+    is_small = len(y) * fitted.values_per_row(NUM_SAMPLES) <= VALUES_AT_ONCE
+    curves = (_held_noise_curves if is_small else _streamed_noise_curves)(fitted, x, y, shares)
 
     def fit(floor: float) -> tuple[float, float, float]:
-        def log_prob(scale: float) -> torch.Tensor:
-            return RegressionPrediction(means, calibrated_stds(stds, scale, floor)).log_prob(y)
+        scale = _best_scale(curves[floor], _NOISE_LIMIT)
+        return -curves[floor](scale), scale, floor
 
-        scale = _best_scale(log_prob, limit=30)
-        return log_prob(scale).mean().item(), scale, floor
-
-    shares = _FLOORS if fitted.info.noise == "input" else [0]
-    _, fitted.info.noise_scale, fitted.info.noise_floor = max(fit(share * rmse) for share in shares)
+    _, fitted.info.noise_scale, fitted.info.noise_floor = max(map(fit, curves))
 
 
-def _fit_temperature(fitted: FittedModel, x: torch.Tensor, y: torch.Tensor) -> None:
-    logits = []
-    for member in fitted.members:
-        batches = x.to(device_of(member)).split(DEFAULT_BATCH_SIZE)
-        count = NUM_SAMPLES if fitted.is_stochastic else 1
-        with evaluating(member.model):
-            logits += [o.cpu() for o in sample_outputs(member.model, batches, count)]
-    stacked = torch.cat(logits)
-    # With no mistake to learn from, the fit would sharpen without end.
-    if (ClassPrediction.from_logits([stacked]).probs.argmax(1) != y).any():
-        temperature = _best_scale(
-            lambda scale: ClassPrediction.from_logits([stacked / scale]).log_prob(y), limit=5
-        )
+def _held_noise_curves(
+    fitted: FittedModel, x: Tensor, y: Tensor, shares: tuple[float, ...]
+) -> dict[float, Curve]:
+    """A curve for each floor."""
+    prediction = _standardised(fitted, x)
+    rmse = (prediction.mean - y).square().mean().sqrt().item()
+    return {s * rmse: functools.partial(_noise_nll, prediction, y, s * rmse) for s in shares}
+
+
+def _streamed_noise_curves(
+    fitted: FittedModel, x: Tensor, y: Tensor, shares: tuple[float, ...]
+) -> dict[float, Curve]:
+    chunks, scales = list(fitted.in_chunks(NUM_SAMPLES, x, y)), _grid(_NOISE_LIMIT)
+    errors = (_standardised(fitted, inputs).mean - targets for inputs, targets in chunks)
+    rmse = math.sqrt(sum(e.square().sum().item() for e in errors) / y.numel()) if any(shares) else 0
+    nlls = {share * rmse: np.zeros(len(scales)) for share in shares}
+    for inputs, targets in chunks:
+        prediction, weight = _standardised(fitted, inputs), len(targets) / len(y)
+        for floor, total in nlls.items():
+            total += [weight * _noise_nll(prediction, targets, floor, scale) for scale in scales]
+    return {floor: _spline(scales, total) for floor, total in nlls.items()}
+
+
+def _standardised(fitted: FittedModel, x: Tensor) -> RegressionPrediction:
+    mean, std = fitted.schema.target_scale()
+    means, stds = cast(RegressionPrediction, fitted.predict(x, NUM_SAMPLES))
+    return RegressionPrediction((means - mean) / std, stds / std)
+
+
+def _noise_nll(prediction: RegressionPrediction, y: Tensor, floor: float, scale: float) -> float:
+    stds = calibrated_stds(prediction.noise_stds, scale, floor)
+    return -RegressionPrediction(prediction.means, stds).log_prob(y).double().mean().item()
+
+
+def _fit_temperature(fitted: FittedModel, x: Tensor, y: Tensor) -> None:
+    draws = len(fitted.members) * fitted.passes(NUM_SAMPLES)
+    is_small = draws * len(y) * len(fitted.schema.classes) <= VALUES_AT_ONCE
+    curve, errs = (_held_temperature_curve if is_small else _streamed_temperature_curve)(
+        fitted, x, y
+    )
+    if errs:  # With no mistake to learn from, the fit would sharpen without end.
+        temperature = _best_scale(curve, _TEMPERATURE_LIMIT)
         for member in fitted.members:
             member.model.get_buffer("temperature.temperature").mul_(temperature)
 
 
-def _best_scale(log_prob: Callable[[float], torch.Tensor], limit: float) -> float:
-    def nll(log_scale: float) -> float:
-        return -log_prob(math.exp(log_scale)).double().mean().item()
+def _held_temperature_curve(fitted: FittedModel, x: Tensor, y: Tensor) -> tuple[Curve, bool]:
+    """The curve, and whether the model makes any mistake."""
+    logits = torch.cat(list(_logits(fitted, x)))
 
+    def nll(scale: float) -> float:
+        return -ClassPrediction.from_logits([logits / scale]).log_prob(y).double().mean().item()
+
+    return nll, bool((ClassPrediction.from_logits([logits]).probs.argmax(1) != y).any())
+
+
+def _streamed_temperature_curve(fitted: FittedModel, x: Tensor, y: Tensor) -> tuple[Curve, bool]:
+    scales, errs = _grid(_TEMPERATURE_LIMIT), False
+    nlls = np.zeros(len(scales))
+    for inputs, labels in zip(
+        x.split(DEFAULT_BATCH_SIZE), y.split(DEFAULT_BATCH_SIZE), strict=True
+    ):
+        # Over the draws: each class's probability, and the label's at each temperature.
+        probs, log_sums = torch.zeros(()), torch.full((len(scales), len(labels)), -math.inf)
+        for logits in (draw.float() for chunk in _logits(fitted, inputs) for draw in chunk):
+            losses = [F.cross_entropy(logits / scale, labels, reduction="none") for scale in scales]
+            probs, log_sums = probs + logits.softmax(1), log_sums.logaddexp(-torch.stack(losses))
+        nlls -= log_sums.double().sum(1).numpy() / len(y)
+        errs |= bool((probs.argmax(1) != labels).any())
+    draws = len(fitted.members) * fitted.passes(NUM_SAMPLES)
+    return _spline(scales, nlls + math.log(draws)), errs
+
+
+def _logits(fitted: FittedModel, x: Tensor) -> Iterator[Tensor]:
+    """Every member's logits on the CPU, a few draws at a time."""
+    for member in fitted.members:
+        batches = x.to(device_of(member)).split(DEFAULT_BATCH_SIZE)
+        with evaluating(member.model):
+            for chunk in sample_outputs(member.model, batches, fitted.passes(NUM_SAMPLES)):
+                yield chunk.cpu()
+
+
+def _grid(limit: float) -> list[float]:
+    return np.geomspace(1 / limit, limit, math.ceil(2 * math.log(limit) / _GRID_STEP) + 1).tolist()
+
+
+def _spline(scales: list[float], nlls: np.ndarray) -> Curve:
+    if not np.isfinite(nlls).all():
+        raise InputError("the validation NLL is not finite; check the data for wild values")
+    spline = CubicSpline(np.log(scales), nlls)
+    return lambda scale: float(spline(math.log(scale)))
+
+
+def _best_scale(nll: Curve, limit: float) -> float:
     bounds = -math.log(limit), math.log(limit)
-    return math.exp(minimize_scalar(nll, bounds=bounds, options={"xatol": 1e-3}).x)
+    found = minimize_scalar(lambda log: nll(math.exp(log)), bounds=bounds, options={"xatol": 1e-3})
+    return math.exp(found.x)

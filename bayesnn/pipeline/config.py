@@ -2,9 +2,11 @@
 
 from typing import Annotated, Any
 
-from pydantic import NonNegativeFloat
+from pydantic import Field, NonNegativeFloat
 
 from bayesnn.data.cells import Decimal
+from bayesnn.errors import MAX_SAMPLES
+from bayesnn.pipeline.limits import MAX_BETAS
 from bayesnn.pipeline.methods import MethodOptions
 from bayesnn.pipeline.options import DECIMAL_HELP, DataOptions, OneOrMany
 from bayesnn.training.options import Options, TrainerOptions, option
@@ -16,7 +18,7 @@ class RunConfig(TrainerOptions, MethodOptions, DataOptions):
     epochs: int = option(12, "passes over the training data", gt=0)
     lr: float = option(3e-3, "Adam's peak learning rate", gt=0)
     seed: int = option(0, "seed of the initial weights, data order and noise", ge=0, lt=2**63)
-    beta_grid: Annotated[list[NonNegativeFloat], OneOrMany] = option(
+    beta_grid: Annotated[list[NonNegativeFloat], Field(max_length=MAX_BETAS), OneOrMany] = option(
         [], "train at each of these betas, and keep the best by validation NLL"
     )
     augment: float = option(0.0, "strength of random affine changes to images; 1 is mild", ge=0)
@@ -37,14 +39,14 @@ class RunConfig(TrainerOptions, MethodOptions, DataOptions):
 
 
 class InferenceOptions(Options):
-    num_samples: int = option(32, "draws of the weights", gt=0)
+    num_samples: int = option(32, "draws of the weights", gt=0, le=MAX_SAMPLES)
     seed: int = option(0, "seed of the draws", ge=0, lt=2**63)
     device: str = option("auto", "auto, cpu, cuda, cuda:N or mps")
     trust_code: bool = option(False, "let a run import and call the model factory that it names")
 
 
 class EvaluateOptions(InferenceOptions):
-    num_samples: int = option(20, "draws of the weights", gt=0)
+    num_samples: int = option(20, "draws of the weights", gt=0, le=MAX_SAMPLES)
     data_dir: str | None = option(None, "folder of the MNIST-like sets; by default the run's")
     ood: str | None = option(
         None,

@@ -14,9 +14,11 @@ from bayesnn.data.cells import is_numeric_column
 from bayesnn.data.columns import (
     refuse_totals,
 )
+from bayesnn.data.scale import PixelScale, fit_pixel_scale
 from bayesnn.data.schema import Schema
 from bayesnn.data.tables import TableFile
 from bayesnn.errors import InputError
+from bayesnn.pipeline.ignored import warn_ignored
 from bayesnn.pipeline.options import DataOptions
 from bayesnn.pipeline.splits import Splits, require_size, split_images, split_table
 
@@ -37,7 +39,7 @@ def load_splits(config: DataOptions) -> Splits:
         )
     if path.is_dir():
         return _image_folder(path, config)
-    return _archive(path, config) if path.suffix.lower() == ".npz" else _table(path, config)
+    return _archive(path, config) if arrays.is_array_file(path) else _table(path, config)
 
 
 def _named_set(name: str, config: DataOptions) -> Splits:
@@ -48,7 +50,11 @@ def _named_set(name: str, config: DataOptions) -> Splits:
     val, train = order.tensor_split([round(config.val_fraction * len(y))])
     classes = list(map(str, range(mnist.NUM_CLASSES)))
     schema = Schema(
-        kind="images", task="classification", input_shape=list(x.shape[1:]), classes=classes
+        kind="images",
+        task="classification",
+        input_shape=list(x.shape[1:]),
+        classes=classes,
+        pixel_scale=PixelScale(white=255, from_integers=True),
     )
     test = mnist.load_images(name, "test", config.data_dir)
     return Splits(name, schema, (x[train], y[train]), (x[val], y[val]), test)
@@ -98,17 +104,20 @@ def _archive(path: Path, config: DataOptions) -> Splits:
         )
         splits.schema.num_columns = features.shape[1]
         return splits
-    white = images.white_level(x)
-    pixels = images.array_to_images(x, white)
-    channels = 3 if pixels.shape[1] == 4 else pixels.shape[1]
-    shape = [channels, *images.fitted_size({tuple(pixels.shape[2:])}, config.image_size)]
-    require_size(len(pixels), math.prod(shape))
+    scale = fit_pixel_scale([x])
+    channels, *size = images.array_to_images(x[:1], scale.white).shape[1:]
+    shape = [
+        3 if channels == 4 else channels,
+        *images.fitted_size({tuple(size)}, config.image_size),
+    ]
+    require_size(len(x), math.prod(shape))
     log.info(
         "Reading x as images of %d × %d × %d, with white at %d. A table needs 2 dimensions.",
         *shape,
-        white,
+        scale.white,
     )
-    return split_images(path.name, images.conform(pixels, shape), targets, config)
+    pixels = torch.cat(list(images.array_chunks(x, shape, scale.white)))
+    return split_images(path.name, pixels, targets, config, scale)
 
 
 def _image_folder(root: Path, config: DataOptions) -> Splits:
@@ -126,7 +135,11 @@ def _image_folder(root: Path, config: DataOptions) -> Splits:
     require_size(len(paths), (config.image_size or 1) ** 2)
     shape = images.common_shape(paths, config.image_size)
     require_size(len(paths), math.prod(shape))
-    log.info("Reading %s images as %d × %d × %d.", f"{len(paths):,}", *shape)
+    scale, count = fit_pixel_scale(images.stored_values(paths)), f"{len(paths):,}"
+    log.info("Reading %s images as %d × %d × %d, with white at %d.", count, *shape, scale.white)
+    idle = "target task" if config.task == "regression" else "target"
+    warn_ignored(config, idle, "on a folder, whose images are classified by their subfolders")
     config = config.model_copy(update={"task": "classification"})
     targets = pd.DataFrame({"class": folders}, dtype=object)
-    return split_images(root.resolve().name, images.read_images(paths, shape), targets, config)
+    pixels = images.read_images(paths, shape, scale.white)
+    return split_images(root.resolve().name, pixels, targets, config, scale)

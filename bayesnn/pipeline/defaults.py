@@ -8,6 +8,8 @@ import torch
 from bayesnn.data import mnist
 from bayesnn.pipeline.config import RunConfig
 from bayesnn.pipeline.datasets import load_splits
+from bayesnn.pipeline.ignored import warn_ignored_in_training
+from bayesnn.pipeline.limits import require_an_end
 from bayesnn.pipeline.methods import method_of
 from bayesnn.pipeline.networks import anchored
 from bayesnn.pipeline.splits import Splits
@@ -26,6 +28,7 @@ _TABLE_STEPS, _IMAGE_STEPS = 2000, 1000
 
 def resolve(config: RunConfig) -> tuple[RunConfig, Splits]:
     """Load the data, and settle all that the config left to the data or to the machine."""
+    require_an_end(config)
     is_own_data = config.data is not None and config.data not in mnist.NAMES
     if is_own_data:
         config = config.with_defaults(val_fraction=OWN_DATA_VAL_FRACTION)
@@ -37,7 +40,9 @@ def resolve(config: RunConfig) -> tuple[RunConfig, Splits]:
     }
     if config.has_own_model:
         settled["model"] = anchored(config.model)
-    return with_data_defaults(config.model_copy(update=settled), splits), splits
+    resolved = with_data_defaults(config.model_copy(update=settled), splits)
+    warn_ignored_in_training(config, resolved, splits.schema)
+    return resolved, splits
 
 
 def with_data_defaults(config: RunConfig, splits: Splits) -> RunConfig:

@@ -1,6 +1,6 @@
 """A fitted model: its networks, and all that turns their outputs into the user's terms."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -9,12 +9,16 @@ from pydantic import BaseModel
 from torch import Tensor, nn
 
 from bayesnn.data.schema import Schema
+from bayesnn.errors import require_samples
 from bayesnn.inference.predict import predict_any
 from bayesnn.likelihoods import ClassPrediction, RegressionPrediction
 from bayesnn.pipeline.config import RunConfig
 from bayesnn.pipeline.methods import Method, method_of
 from bayesnn.pipeline.models import Member
 from bayesnn.training.checkpoint import Record
+
+# How many outputs, of all draws together, are held at once.
+VALUES_AT_ONCE = 2**22
 
 
 class FitInfo(BaseModel):
@@ -82,19 +86,33 @@ class FittedModel:
         Returns:
             A prediction with a row for each example, on the CPU and in the target's own units.
         """
-        count = num_samples if self.is_stochastic else 1
-        parts: list[Any] = [
-            predict_any(m.model, inputs, m.likelihood, num_samples=count) for m in self.members
-        ]
-        parts = [type(part)(*(field.cpu() for field in part)) for part in parts]
+        parts = (_predict_on_cpu(m, inputs, self.passes(num_samples)) for m in self.members)
         if self.schema.task == "regression":
             means, noise_stds = (torch.cat(field) for field in zip(*parts, strict=True))
             stds = calibrated_stds(noise_stds, self.info.noise_scale, self.info.noise_floor)
             _, target_std = self.schema.target_scale()
             return RegressionPrediction(self.in_user_units(means), stds * target_std)
-        if len(parts) == 1:
-            return parts[0]
+        if len(self.members) == 1:
+            return next(parts)
         return ClassPrediction.from_logits(part.log_probs[None] for part in parts)
+
+    def passes(self, num_samples: int) -> int:
+        """How often each network runs, for a prediction from `num_samples`."""
+        if not self.is_stochastic:
+            return 1
+        require_samples(num_samples)
+        return num_samples
+
+    def values_per_row(self, num_samples: int) -> int:
+        """The size of one example's prediction. Only in regression does it hold every draw."""
+        if self.schema.task == "classification":
+            return len(self.schema.classes)
+        return len(self.members) * self.passes(num_samples) * len(self.schema.targets)
+
+    def in_chunks(self, num_samples: int, *tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
+        """Cut tensors of examples into chunks whose predictions take little memory."""
+        rows = max(1, VALUES_AT_ONCE // self.values_per_row(num_samples))
+        return zip(*(tensor.split(rows) for tensor in tensors), strict=True)
 
     def in_user_units(self, targets: Tensor) -> Tensor:
         """Undo the scaling of regression targets, of shape (..., targets). Labels pass through."""
@@ -102,6 +120,11 @@ class FittedModel:
             return targets
         mean, std = self.schema.target_scale()
         return targets * std + mean
+
+
+def _predict_on_cpu(member: Member, inputs: Tensor, num_samples: int) -> Any:
+    found = predict_any(member.model, inputs, member.likelihood, num_samples=num_samples)
+    return type(found)(*(field.cpu() for field in found))
 
 
 def calibrated_stds(stds: Tensor, scale: float, floor: float) -> Tensor:

@@ -7,14 +7,18 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from bayesnn.data import transforms
 from bayesnn.errors import InputError
-from bayesnn.pipeline.calibration import calibrate
+from bayesnn.pipeline.calibration import NUM_SAMPLES, calibrate
 from bayesnn.pipeline.config import RunConfig
 from bayesnn.pipeline.fitted import FitInfo, FittedModel
+from bayesnn.pipeline.ignored import CONVERSION_OPTIONS, warn_ignored
 from bayesnn.pipeline.methods import method_of
-from bayesnn.pipeline.models import Member, Standardize, build_member
+from bayesnn.pipeline.models import Member, Standardize, build_member, own_network
 from bayesnn.pipeline.splits import Pair, Splits
+from bayesnn.posteriors import named_posteriors
 from bayesnn.sampling.calls import call_model
 from bayesnn.sampling.evaluating import evaluating
 from bayesnn.training import Trainer
@@ -38,8 +42,13 @@ def check_recipe(config: RunConfig, splits: Splits) -> None:
         raise InputError("augment and overlay are for images; leave them out for a table")
     if config.beta_grid and not method_of(config).is_bayesian:
         raise InputError(f"beta_grid has no effect with method: {config.method}; leave it out")
-    member = new_member(config, splits, config.seed)
+    with env.seeded(config.seed):
+        network = own_network(config, splits.schema) if config.has_own_model else None
+        if network is not None and any(named_posteriors(network)):
+            warn_ignored(config, CONVERSION_OPTIONS, "on a model that is already Bayesian")
+        member = build_member(config, splits.schema, network)
     x, y = (tensor[:2] for tensor in splits.train)
+    random_state = torch.get_rng_state()
     with evaluating(member):
         try:
             output = call_model(member.model, x)
@@ -49,6 +58,7 @@ def check_recipe(config: RunConfig, splits: Splits) -> None:
                 f"the model fails on inputs of shape {tuple(x.shape)}: {cause}"
             ) from None
         member.likelihood.log_prob(output, y)
+    method_of(config).check(member.model, not torch.equal(random_state, torch.get_rng_state()))
     if splits.schema.classes and output.shape[-1] != len(splits.schema.classes):
         raise InputError(
             f"the model has {output.shape[-1]} outputs for {len(splits.schema.classes)} classes; "
@@ -66,7 +76,8 @@ def fit_model(
     tries_both = config.noise == "auto" and splits.schema.task == "regression"
     noises = ["constant", "input"] if tries_both else [config.noise.replace("auto", "constant")]
     choices = list(itertools.product(config.beta_grid or [config.beta], noises))
-    candidates = []
+    candidates: list[tuple[float, FittedModel]] = []
+    seconds = 0.0
     for beta, noise in choices:
         name = ""
         if len(choices) > 1:
@@ -77,8 +88,10 @@ def fit_model(
             if config.calibrate:
                 calibrate(fitted, splits.val)
             candidates.append((_val_nll(fitted, splits.val, name) if name else 0.0, fitted))
-    _, best = min(candidates, key=lambda candidate: candidate[0])
-    best.info.train_seconds = sum(fitted.info.train_seconds for _, fitted in candidates)
+        seconds += fitted.info.train_seconds
+        candidates = [min(candidates, key=lambda candidate: candidate[0])]  # Frees the other.
+    _, best = candidates[0]
+    best.info.train_seconds = seconds
     return best
 
 
@@ -138,6 +151,8 @@ def total_seconds(history: Sequence[Record]) -> float:
 
 
 def _val_nll(fitted: FittedModel, val: Pair, name: str) -> float:
-    nll = -fitted.predict(val[0]).log_prob(fitted.in_user_units(val[1])).mean().item()
+    chunks = fitted.in_chunks(NUM_SAMPLES, *val)
+    scores = [fitted.predict(x, NUM_SAMPLES).log_prob(fitted.in_user_units(y)) for x, y in chunks]
+    nll = -torch.cat(scores).mean().item()
     log.info("Validation NLL at %s: %.4f.", name, nll)
     return nll

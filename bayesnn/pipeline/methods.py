@@ -7,7 +7,9 @@ import torch.nn.functional as F  # noqa: N812
 from torch import Tensor, nn
 
 from bayesnn.convert import bayesianize
+from bayesnn.errors import InputError
 from bayesnn.inference.objectives import ELBOLoss, NLLLoss, Objective
+from bayesnn.pipeline.limits import MAX_MEMBERS
 from bayesnn.pipeline.options import ModelOptions
 from bayesnn.posteriors import (
     CenteredPrior,
@@ -18,6 +20,15 @@ from bayesnn.posteriors import (
     named_posteriors,
 )
 from bayesnn.training.options import option
+
+_DROPOUTS = (
+    nn.Dropout,
+    nn.Dropout1d,
+    nn.Dropout2d,
+    nn.Dropout3d,
+    nn.AlphaDropout,
+    nn.FeatureAlphaDropout,
+)
 
 
 class Method:
@@ -50,6 +61,17 @@ class Method:
         """The network to train, given the plain one."""
         return network
 
+    def check(self, network: nn.Module, is_random: bool) -> None:
+        """Refuse a converted network that would not be of this kind.
+
+        `is_random` tells whether a pass in eval mode draws any number.
+        """
+        if not self.is_bayesian and any(named_posteriors(network)):
+            raise InputError(
+                f"the model has Bayesian layers, which method: {self.config.method} would train "
+                "without their KL; use method: bayesian, or a plain model"
+            )
+
     def join(self, models: list[nn.Module]) -> nn.Module:
         """The members' models as the one module that `load` returns."""
         return models[0]
@@ -74,6 +96,21 @@ class DropoutMethod(Method):
 
     def on_hidden_features(self) -> dict[str, nn.Module]:
         return {"dropout": MonteCarloDropout(self.config.dropout)}
+
+    def convert(self, network: nn.Module) -> nn.Module:
+        for layer in network.modules():
+            if isinstance(layer, _DROPOUTS) and not isinstance(layer, MonteCarloDropout):
+                layer.register_forward_pre_hook(_stay_on)
+        return network
+
+    def check(self, network: nn.Module, is_random: bool) -> None:
+        super().check(network, is_random)
+        if not is_random:
+            fix = "an nn.Dropout layer" if self.config.has_own_model else "a hidden layer"
+            raise InputError(
+                f"method: dropout needs a model that uses dropout, and this one has none; give it "
+                f"{fix}, or use method: plain"
+            )
 
 
 class EnsembleMethod(Method):
@@ -103,7 +140,7 @@ class MethodOptions(ModelOptions):
     method: Literal[tuple(METHODS)] = option(  # type: ignore[valid-type]
         "bayesian", "a Bayesian network, or a baseline: plain, MC dropout or a deep ensemble"
     )
-    members: int = option(5, "networks in an ensemble", gt=1)
+    members: int = option(5, "networks in an ensemble", gt=1, le=MAX_MEMBERS)
     dropout: float = option(0.25, "MC dropout's rate, before each dense layer", gt=0, lt=1)
 
     @property
@@ -121,6 +158,11 @@ class MonteCarloDropout(nn.Dropout):
 
     def forward(self, input: Tensor) -> Tensor:
         return F.dropout(input, self.p, training=True)
+
+
+def _stay_on(dropout: nn.Module, _: Any) -> None:
+    """As a hook, it leaves the user's layer its class, its name and its rate."""
+    dropout.training = True
 
 
 class Ensemble(nn.ModuleList):

@@ -67,13 +67,18 @@ def build_member(config: MethodOptions, schema: Schema, network: nn.Module | Non
     likelihood, num_outputs = _likelihood(config, schema)
     stages: OrderedDict[str, nn.Module] = OrderedDict()
     if network is None and config.has_own_model:
-        network = call_factory(config.model, schema.input_shape, num_outputs)
+        network = own_network(config, schema)
     elif network is None:
         network = reference_network(config, schema.input_shape, num_outputs)
         if schema.kind == "images":
             stages["standardize"] = Standardize()
     stages |= {"network": method_of(config).convert(network), "temperature": Temperature()}
     return Member(nn.Sequential(stages), likelihood)
+
+
+def own_network(config: ModelOptions, schema: Schema) -> nn.Module:
+    """What the user's factory builds, before any conversion."""
+    return call_factory(config.model, schema.input_shape, _likelihood(config, schema)[1])
 
 
 def _likelihood(config: ModelOptions, schema: Schema) -> tuple[Likelihood, int]:

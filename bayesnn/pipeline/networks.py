@@ -8,15 +8,25 @@ import sys
 from collections import OrderedDict
 from pathlib import Path
 
+import torch
 from torch import nn
 
 from bayesnn.errors import InputError
+from bayesnn.pipeline.limits import MAX_FEATURE_MAP, MAX_PARAMETERS, require_within
 from bayesnn.pipeline.methods import MethodOptions, method_of
 from bayesnn.pipeline.options import ModelOptions
 
 
 def reference_network(config: MethodOptions, shape: list[int], num_outputs: int) -> nn.Sequential:
     """Build the CNN or the MLP, for examples of `shape`."""
+    with torch.device("meta"):  # It takes no memory, and draws no numbers.
+        count = sum(p.numel() for p in _network(config, shape, num_outputs).parameters())
+    fix = "lower hidden, channels, members or image_size"
+    require_within("the number of parameters", count * config.num_members, MAX_PARAMETERS, fix)
+    return _network(config, shape, num_outputs)
+
+
+def _network(config: MethodOptions, shape: list[int], num_outputs: int) -> nn.Sequential:
     layers: list[tuple[str, nn.Module]] = []
     if config.model == "cnn":
         layers, shape = _convolutions(config, shape)
@@ -42,6 +52,14 @@ def _convolutions(
         kernel = config.kernel_sizes[index % len(config.kernel_sizes)]
         pool = config.pool_sizes[index % len(config.pool_sizes)]
         name = f"conv{index + 1}"
+        sides = [side - kernel + 1 for side in shape[1:]]
+        if min(sides) < pool:
+            raise InputError(
+                f"the images are too small for {name}; raise image_size, use smaller "
+                "kernel_sizes, or use model: mlp"
+            )
+        values, fix = width * math.prod(sides), "lower channels or image_size"
+        require_within(f"{name}'s outputs for each image", values, MAX_FEATURE_MAP, fix)
         layers.append((name, nn.Conv2d(shape[0], width, kernel, bias=config.norm == "none")))
         # Pooling first leaves less for the rest to do.
         if pool > 1:
@@ -50,12 +68,7 @@ def _convolutions(
             norm = nn.BatchNorm2d(width) if config.norm == "batch" else nn.GroupNorm(1, width)
             layers.append((f"{name}_norm", norm))
         layers.append((f"{name}_relu", nn.ReLU()))
-        shape = [width, *((side - kernel + 1) // pool for side in shape[1:])]
-        if min(shape) < 1:
-            raise InputError(
-                f"the images are too small for {name}; raise image_size, use smaller "
-                "kernel_sizes, or use model: mlp"
-            )
+        shape = [width, *(side // pool for side in sides)]
     return layers, shape
 
 

@@ -6,7 +6,7 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import (
     BeforeValidator,
-    PositiveInt,
+    Field,
     field_validator,
     model_validator,
 )
@@ -14,11 +14,13 @@ from pydantic import (
 from bayesnn.data.cells import Decimal
 from bayesnn.data.mnist import NAMES
 from bayesnn.layers.estimators import Estimator
+from bayesnn.pipeline.limits import MAX_LAYERS, MAX_WIDTH
 from bayesnn.training.options import Options, option
 
 OneOrMany = BeforeValidator(lambda value: value if isinstance(value, list) else [value])
 Names = Annotated[list[str], OneOrMany]
-Sizes = Annotated[list[PositiveInt], OneOrMany]
+_Size = Annotated[int, Field(gt=0, le=MAX_WIDTH)]
+Sizes = Annotated[list[_Size], Field(max_length=MAX_LAYERS), OneOrMany]
 
 DATA_DIR_HELP = "folder of the MNIST-like sets; by default $BAYESNN_DATA, or ~/.cache/bayesnn"
 DECIMAL_HELP = "a table's decimal mark"

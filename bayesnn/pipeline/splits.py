@@ -19,6 +19,7 @@ from bayesnn.data.columns import (
     fit_scale,
     infer_task,
 )
+from bayesnn.data.scale import PixelScale
 from bayesnn.data.schema import Schema, Task
 from bayesnn.data.tables import report
 from bayesnn.errors import InputError
@@ -69,9 +70,15 @@ def split_table(
     return found.splits(name, schema, x)
 
 
-def split_images(name: str, pixels: Tensor, targets: pd.DataFrame, config: DataOptions) -> Splits:
+def split_images(
+    name: str,
+    pixels: Tensor,
+    targets: pd.DataFrame,
+    config: DataOptions,
+    scale: PixelScale | None = None,
+) -> Splits:
     task = _task(targets, "point", config)
-    schema = Schema(kind="images", task=task, input_shape=list(pixels.shape[1:]))
+    schema = Schema(kind="images", task=task, input_shape=list(pixels.shape[1:]), pixel_scale=scale)
     found = _fit_targets(schema, targets, "point", config)
     return found.splits(name, schema, pixels[found.kept])
 

@@ -2,9 +2,11 @@
 
 import contextlib
 import csv
-import hashlib
 import json
+import logging
+import math
 import os
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -17,25 +19,53 @@ from bayesnn.data import images, mnist
 from bayesnn.data.inputs import read_inputs
 from bayesnn.errors import InputError
 from bayesnn.pipeline.config import EvaluateOptions
+from bayesnn.pipeline.ignored import warn_ignored_in_inference
+from bayesnn.pipeline.limits import require_within
+from bayesnn.pipeline.splits import MAX_VALUES
 from bayesnn.reports.assessment import Assessment
 from bayesnn.reports.headline import headline_table
 from bayesnn.reports.plots import Metrics
 from bayesnn.reports.report import write_report
-from bayesnn.runs.folders import FIGURES_FOLDER, METRICS_FILE, REPORT_FILE
-from bayesnn.runs.run import Run, open_run, read_splits
+from bayesnn.runs import contents, staging
+from bayesnn.runs.contents import FIGURES_FOLDER, METRICS_FILE, REPORT_FILE
+from bayesnn.runs.integrity import fingerprint
+from bayesnn.runs.run import Run, open_run, read_header, read_splits
 from bayesnn.training.environment import pick_device, seeded
-from bayesnn.training.files import write_json
+from bayesnn.training.files import checksum, damaged, json_text, write_json
 from bayesnn.training.trainer import HISTORY_FILE
 
-_NUM_NOISE_INPUTS = 2000
+log = logging.getLogger(__name__)
+
+_NUM_NOISE_INPUTS, _MAX_NOISE_VALUES = 2000, 2**26
 _METRICS_FORMAT = 2  # Raise it when a figure's method changes, so that saved ones are not reused.
 
 
 def evaluate(folder: Path, options: EvaluateOptions, compare: Sequence[Path] = ()) -> str:
     """Write the run's metrics and report, and return the headline table with any warnings."""
-    device = pick_device(options.device)
     paths = list({path.resolve(): path for path in (folder, *compare)}.items())
+    with contextlib.ExitStack() as locks:
+        for _, path in paths:
+            staging.recover(path)
+            read_header(path)  # Only a run gets a lock file.
+            if os.access(path, os.W_OK):  # A read-only run can still be compared.
+                locks.enter_context(staging.exclusive(path))
+            contents.require_replaceable(path, [METRICS_FILE])
+        contents.require_replaceable(folder, [REPORT_FILE])
+        results, test_inputs = _measure(paths, options)
+        _publish_report(folder, results, test_inputs)
+    notes = [
+        f"\nWarning ({k}): {note}" for k, found in results.items() for note in found["warnings"]
+    ]
+    return "\n".join([headline_table(results), *notes])
+
+
+def _measure(
+    paths: list[tuple[Path, Path]], options: EvaluateOptions
+) -> tuple[dict[str, Metrics], Tensor]:
+    """Each run's metrics by its label, and the test inputs. Each path is in full and as given."""
+    device, folder = pick_device(options.device), paths[0][1]
     runs = [open_run(path, trust_code=options.trust_code) for _, path in paths]
+    warn_ignored_in_inference(options, max(runs, key=lambda run: run.is_stochastic))
     names = [full.name for full, _ in paths]
     labels = names if len(set(names)) == len(names) else [str(path) for _, path in paths]
     results, test_set, ood = {}, None, None
@@ -43,21 +73,20 @@ def evaluate(folder: Path, options: EvaluateOptions, compare: Sequence[Path] = (
         data_dir = options.data_dir or _if_present(run.config.data_dir)
         splits = read_splits(path, run.config.model_copy(update={"data_dir": data_dir}), run.info)
         test_set = test_set or splits.test
-        if _digest(*splits.test) != _digest(*test_set):
+        if checksum(None, *splits.test) != checksum(None, *test_set):
             raise InputError(
                 f"{path} and {folder} have different test sets; compare runs with the same data, "
                 "split_seed and fractions"
             )
+        values = len(splits.test[1]) * run.values_per_row(options.num_samples)
+        if run.schema.task == "regression":
+            require_within("draws × test targets", values, MAX_VALUES, "lower --num-samples")
         with seeded(options.seed):
             ood = ood or _unfamiliar_inputs(run, options.ood, data_dir)
         nn.ModuleList(run.members).to(device)
         results[label] = _metrics(path, label, Assessment(run, splits, ood, options), device)
     assert test_set is not None
-    write_report(folder / REPORT_FILE, folder / FIGURES_FOLDER, results, test_set[0])
-    notes = [
-        f"\nWarning ({k}): {note}" for k, found in results.items() for note in found["warnings"]
-    ]
-    return "\n".join([headline_table(results), *notes])
+    return results, test_set[0]
 
 
 def _metrics(folder: Path, label: str, assessment: Assessment, device: torch.device) -> Metrics:
@@ -65,14 +94,13 @@ def _metrics(folder: Path, label: str, assessment: Assessment, device: torch.dev
     run, options, path = assessment.run, assessment.options, folder / METRICS_FILE
     weights = nn.ModuleList(run.members).state_dict().values()
     settings = options.model_dump(include={"num_samples", "seed", "target_error"})
-    fingerprint = _digest(*weights, *assessment.splits.test, assessment.ood[1])
-    settings |= {
-        "format": _METRICS_FORMAT,
-        "version": bayesnn.__version__,
-        "fingerprint": fingerprint,
-    }
-    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-        if (saved := json.loads(path.read_bytes()))["settings"] == settings:
+    splits, (ood_name, ood_inputs), history = assessment.splits, assessment.ood, _history(folder)
+    described = [fingerprint(run.info), ood_name, history]
+    measured = checksum(described, *weights, *splits.val, *splits.test, ood_inputs)
+    settings |= {"format": _METRICS_FORMAT, "version": bayesnn.__version__, "fingerprint": measured}
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
+        saved = json.loads(path.read_bytes())
+        if saved.pop("checksum") == checksum(saved) and saved["settings"] == settings:
             return saved
 
     metrics: Metrics = {
@@ -95,8 +123,30 @@ def _metrics(folder: Path, label: str, assessment: Assessment, device: torch.dev
             metrics["warnings"] += found.pop("warnings", [])
             metrics["intervals"] |= found.pop("intervals", {})
             metrics |= found
-    write_json(path, metrics | {"history": _history(folder), "settings": settings})
-    return json.loads(path.read_bytes())
+    metrics = json.loads(json_text(metrics | {"history": history, "settings": settings}))
+    if os.access(folder, os.W_OK):
+        contents.require_replaceable(folder, [METRICS_FILE])
+        write_json(path, metrics | {"checksum": checksum(metrics)})
+    return metrics
+
+
+def _publish_report(folder: Path, results: dict[str, Metrics], test_inputs: Tensor) -> None:
+    """Replace the report and its figures. The page holds each figure, so a file may be skipped."""
+    figures = folder / FIGURES_FOLDER
+    with tempfile.TemporaryDirectory(prefix=".report.", suffix=".partial", dir=folder) as name:
+        scratch = Path(name)
+        write_report(scratch / REPORT_FILE, scratch / FIGURES_FOLDER, results, test_inputs)
+        contents.require_replaceable(folder, [REPORT_FILE])
+        contents.clear(folder, [FIGURES_FOLDER])
+        (scratch / REPORT_FILE).replace(folder / REPORT_FILE)
+        if not os.path.lexists(figures):
+            figures.mkdir()
+        for figure in sorted(scratch.glob(f"{FIGURES_FOLDER}/*")):
+            target = figures / figure.name
+            if contents.is_real_folder(figures) and not os.path.lexists(target):
+                figure.replace(target)
+            else:
+                log.warning("Not writing %s: that place is not bayesnn's.", target)
 
 
 def _unfamiliar_inputs(run: Run, name: str | None, data_dir: str | None) -> tuple[str, Tensor]:
@@ -110,15 +160,20 @@ def _unfamiliar_inputs(run: Run, name: str | None, data_dir: str | None) -> tupl
         is_sample = run.config.data == mnist.SAMPLE
         name = f"{other}-sample" if is_sample else mnist.full_or_sample(other, ("test",), data_dir)
     if name in (None, "noise"):
-        shape = _NUM_NOISE_INPUTS, *schema.input_shape
+        count = min(_NUM_NOISE_INPUTS, _MAX_NOISE_VALUES // math.prod(schema.input_shape))
+        shape = max(count, 1), *schema.input_shape
         # Table columns are standardised, so this noise is three times as wide as the data.
         return "noise", torch.rand(shape) if schema.kind == "images" else 3 * torch.randn(shape)
     assert name is not None
     if name in (*mnist.NAMES, mnist.FASHION_SAMPLE) and schema.kind == "images":
-        return name, images.conform(
-            mnist.load_images(name, "test", data_dir)[0], schema.input_shape
-        )
-    chunks = [x for x, _ in read_inputs(Path(name), schema)] if os.path.exists(name) else []
+        pixels = mnist.load_images(name, "test", data_dir)[0]
+        most = MAX_VALUES // math.prod(schema.input_shape)
+        return name, images.conform(pixels[:most], schema.input_shape)
+    chunks, values = [], 0
+    for x, _ in read_inputs(Path(name), schema) if os.path.exists(name) else []:
+        chunks.append(x)
+        values += x.numel()
+        require_within(f"the values in --ood {name}", values, MAX_VALUES, "use a part of it")
     if not chunks:
         raise InputError(
             f"--ood {name} is neither noise, a data set that fits the run, nor a path with inputs"
@@ -137,23 +192,19 @@ def _method(run: Run) -> str:
 
 def _history(folder: Path) -> list[dict[str, float]]:
     path = folder / HISTORY_FILE
+    error = damaged(path, "move it away to evaluate without its curves")
     try:
         with path.open(newline="", encoding="utf-8-sig") as file:
             rows = [{k: float(v) for k, v in row.items() if v} for row in csv.DictReader(file)]
     except FileNotFoundError:
         return []
-    except (ValueError, TypeError):
-        raise InputError(f"{path} is damaged; delete it to evaluate without its curves") from None
+    except (ValueError, TypeError, csv.Error):
+        raise error from None
+    if not all({"epoch", "nll", "kl", "elbo", "seconds"} <= set(row) for row in rows):
+        raise error
     return rows
 
 
 def _if_present(folder: str | None) -> str | None:
     """The folder if it exists: a run may have moved to a machine with its data elsewhere."""
     return folder if folder and os.path.isdir(folder) else None
-
-
-def _digest(*tensors: Tensor) -> str:
-    digest = hashlib.sha256()
-    for tensor in tensors:
-        digest.update(tensor.cpu().flatten().view(torch.uint8).numpy().tobytes())
-    return digest.hexdigest()

@@ -129,7 +129,9 @@ def write_report(path: Path, figures_folder: Path, runs: Runs, test_inputs: Tens
         warnings.filterwarnings("ignore", "Glyph .* missing")
         for name, title, figure, how_to_read in _figures(runs, test_inputs):
             buffer = io.BytesIO()
-            figure.savefig(buffer, format="png", dpi=130)
+            figure.savefig(
+                buffer, format="png", dpi=130, metadata={"Software": f"bayesnn figure {name}."}
+            )
             with replacing(figures_folder / f"{name}.png") as scratch:
                 scratch.write_bytes(buffer.getvalue())
             png, width = base64.b64encode(buffer.getvalue()).decode(), figure.get_figwidth() * 92

@@ -1,32 +1,28 @@
-"""Choosing a run's folder, and never overwriting one unasked."""
+"""Choosing a run's folder, and keeping other commands out of it."""
 
 import itertools
+import os
 import re
-import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
 from bayesnn.errors import InputError
-from bayesnn.runs.run import CONFIG_FILE, DATA_FILE, INFO_FILE, WEIGHTS_FILE
-from bayesnn.training.trainer import CHECKPOINT_FILE, HISTORY_FILE
+from bayesnn.runs.contents import (
+    CONFIG_FILE,
+    HEADER,
+    INFO_FILE,
+    RUN_FILES,
+    TRAINED,
+    is_run,
+    require_replaceable,
+)
+from bayesnn.training.files import require_own
 
 RUNS = Path("runs")
-PARTS_FOLDER, FIGURES_FOLDER = "parts", "figures"
-METRICS_FILE, REPORT_FILE, CERTIFICATE_FILE = "metrics.json", "report.html", "certificate.json"
-RESULTS = (METRICS_FILE, REPORT_FILE, CERTIFICATE_FILE, FIGURES_FOLDER)
-RUN_FILES = (
-    *RESULTS,
-    WEIGHTS_FILE,
-    CHECKPOINT_FILE,
-    HISTORY_FILE,
-    PARTS_FOLDER,
-    DATA_FILE,
-    CONFIG_FILE,
-    INFO_FILE,
-)
+STAGING_FOLDER, LOCK_FILE = ".bayesnn-replacement", ".lock"
 
 
 def new_folder(name: str) -> Path:
@@ -43,48 +39,58 @@ def new_folder(name: str) -> Path:
 
 
 def latest_run() -> Path:
-    found = [p.parent for p in RUNS.glob(f"*/{CONFIG_FILE}") if p.with_name(INFO_FILE).exists()]
-    if not found:
+    """The run in runs/ that was last started, resumed or overwritten."""
+    started = [
+        (config.stat().st_mtime_ns, folder)
+        for folder in RUNS.glob("*")
+        for config in (folder / CONFIG_FILE, folder / STAGING_FOLDER / CONFIG_FILE)
+        if config.is_file() and is_run(folder)
+    ]
+    if not started:
         raise InputError(f"there is no run in {RUNS}/; name one, or make one with `bayesnn train`")
-    return max(found, key=lambda folder: (folder / CONFIG_FILE).stat().st_mtime_ns)
+    return max(started)[1]
 
 
-def require_vacant(folder: Path, overwrite: bool, can_resume: bool = True) -> None:
-    if folder.is_file():
+def without_detours(path: Path) -> Path:
+    """`missing/../x` does not exist until `missing` is made, and then it is `x`."""
+    if ".." not in path.parts or path.parent.exists():
+        return path
+    return Path(os.path.normpath(path.parent.resolve() / path.name))
+
+
+def require_vacant(
+    folder: Path, overwrite: bool, can_resume: bool = True, results: Iterable[str] = ()
+) -> None:
+    """Refuse a folder where a new run, which also writes `results`, would replace anything."""
+    if os.path.lexists(folder) and not folder.is_dir():
         raise InputError(f"{folder} is a file; give --out a folder")
-    if (folder / INFO_FILE).exists():
+    if is_run(folder):
         if not overwrite:
             resume = "--resume to continue it, " if can_resume else ""
             raise InputError(
                 f"{folder} already holds a run; pass {resume}--overwrite to replace it, or "
                 "another --out"
             )
-    elif taken := [name for name in RUN_FILES if (folder / name).exists()]:
+        require_replaceable(folder, (*HEADER, *TRAINED, *results))
+    elif taken := [name for name in (INFO_FILE, *RUN_FILES) if os.path.lexists(folder / name)]:
         raise InputError(
             f"{folder} is not a run, and a run would replace its {taken[0]}; choose another --out"
         )
 
 
 @contextmanager
-def locked(folder: Path) -> Iterator[None]:
+def locked(folder: Path, wait_seconds: float = 0) -> Iterator[None]:
     """Keep other processes out of a folder. The system frees the lock however this one ends."""
     folder.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(folder / ".lock")
+    require_own(folder / LOCK_FILE, rb"\d+\s")  # Empty, or the holder's process number.
+    lock = FileLock(folder / LOCK_FILE)
     try:
-        lock.acquire(timeout=0)
+        lock.acquire(timeout=wait_seconds)
     except Timeout:
-        raise InputError(f"another process is training in {folder}; wait, or stop it") from None
+        raise InputError(
+            f"another process is training or evaluating in {folder}; wait, or stop it"
+        ) from None
     try:
         yield
     finally:
         lock.release()
-
-
-def clear(folder: Path, names: tuple[str, ...] = RUN_FILES) -> None:
-    """Remove what bayesnn wrote, and nothing else."""
-    for name in names:
-        path = folder / name
-        if path.is_dir() and not path.is_symlink():
-            shutil.rmtree(path)
-        else:
-            path.unlink(missing_ok=True)

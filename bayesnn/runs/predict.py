@@ -1,9 +1,11 @@
 """`bayesnn predict`: one CSV row for each input, a chunk at a time."""
 
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
 
@@ -11,39 +13,78 @@ from bayesnn.data.cells import looks_numeric
 from bayesnn.data.inputs import read_inputs
 from bayesnn.errors import InputError
 from bayesnn.pipeline.config import PredictOptions
-from bayesnn.runs.folders import RUN_FILES
+from bayesnn.pipeline.ignored import warn_ignored_in_inference
+from bayesnn.runs.contents import RUN_FILES, is_run
+from bayesnn.runs.folders import LOCK_FILE, without_detours
 from bayesnn.runs.run import Run, open_run
 from bayesnn.training.environment import pick_device, seeded
-from bayesnn.training.files import replacing
+from bayesnn.training.files import replacing, require_own
+
+
+def _header_marker() -> bytes:
+    """The header of any predictions, and of no table to which a user has added a column."""
+
+    def cell(start: str) -> str:
+        return rf'({start}[^,"\r\n]*|"{start}([^"]|"")*")'
+
+    classes = rf"prediction(,{cell('prob_')})+,aleatoric,epistemic"
+    fields = "prediction", "std", "lower", "upper", "aleatoric", "epistemic"
+    one_target, each_target = ",".join(fields), ",".join(cell(f"{field}_") for field in fields)
+    return rf"({classes}|{one_target}|{each_target}(,{each_target})+)(,file)?\n".encode()
 
 
 def predict_file(folder: Path, source: Path, out: Path, options: PredictOptions) -> int:
     """Write the predictions for `source` to `out`, and return their number."""
     if not source.exists():
         raise InputError(f"{source} does not exist")
-    device = pick_device(options.device)
+    device, out = pick_device(options.device), without_detours(out)
     run = open_run(folder, trust_code=options.trust_code)
-    precious = [source, Path(run.config.data or ""), *(folder / name for name in RUN_FILES)]
-    if out.exists() and (
-        not out.is_file() or any(p.exists() and out.samefile(p) for p in precious)
-    ):
+    _require_free(out, source, Path(run.config.data or ""))
+    warn_ignored_in_inference(options, run)
+    torch.nn.ModuleList(run.members).to(device)
+    count = 0
+    with replacing(out) as scratch, scratch.open("w", encoding="utf-8", newline="") as file:
+        for table in _tables(run, source, options, device):
+            is_finite = np.isfinite(table.select_dtypes("number")).all(axis=1)
+            if not is_finite.all():
+                raise InputError(
+                    f"the prediction for input {count + is_finite.argmin() + 1:,} of {source} is "
+                    "not finite; check that input for wild values, and the run for damage"
+                )
+            table.to_csv(file, header=not count, index=False, lineterminator="\n")
+            count += len(table)
+        if not count:
+            raise InputError(f"{source} holds no rows or images to predict")
+        _require_free(out)  # It may have been taken since.
+    return count
+
+
+def _require_free(out: Path, *inputs: Path) -> None:
+    """Refuse all but a new file, an empty one, or earlier predictions."""
+    is_input = out.exists() and any(path.exists() and out.samefile(path) for path in inputs)
+    real = out.parent.resolve() / out.name
+    in_run = any(
+        path.name in (*RUN_FILES, LOCK_FILE) and is_run(path.parent)
+        for path in (real, *real.parents)
+    )
+    if is_input or in_run or (out.exists() and not out.is_file()):
         raise InputError(
             f"--out {out} is the input itself, a part of the run, or no regular file; name a new "
             "CSV file"
         )
-    torch.nn.ModuleList(run.members).to(device)
-    count = 0
-    with replacing(out) as scratch, scratch.open("w", encoding="utf-8", newline="") as file:
-        for inputs, names in read_inputs(source, run.schema, options.decimal):
+    require_own(out, _header_marker())
+
+
+def _tables(
+    run: Run, source: Path, options: PredictOptions, device: torch.device
+) -> Iterator[pd.DataFrame]:
+    for inputs, names in read_inputs(source, run.schema, options.decimal):
+        for chunk, rows in run.in_chunks(options.num_samples, inputs, torch.arange(len(inputs))):
             with seeded(options.seed, device):  # The same draws serve every chunk.
-                columns = _columns(run, run.predict(inputs, options.num_samples), options.level)
+                columns = _columns(run, run.predict(chunk, options.num_samples), options.level)
             if names is not None:
-                columns["file"] = list(map(as_text, names))
-            pd.DataFrame(columns).to_csv(file, header=not count, index=False, lineterminator="\n")
-            count += len(inputs)
-        if not count:
-            raise InputError(f"{source} holds no rows or images to predict")
-    return count
+                columns["file"] = [as_text(names[row]) for row in rows]
+            yield pd.DataFrame(columns)
 
 
 def _columns(run: Run, prediction: Any, level: float) -> dict[str, Any]:

@@ -4,8 +4,10 @@ import copy
 import json
 import os
 from pathlib import Path
+from typing import Any
 
 import yaml
+from pydantic import BaseModel
 from torch import nn
 
 from bayesnn.data import mnist
@@ -16,18 +18,29 @@ from bayesnn.pipeline.datasets import load_splits
 from bayesnn.pipeline.fitted import FitInfo, FittedModel
 from bayesnn.pipeline.models import build_member
 from bayesnn.pipeline.splits import Splits
+from bayesnn.runs import integrity, staging
+from bayesnn.runs.contents import (
+    CONFIG_FILE,
+    DATA_FILE,
+    INFO_FILE,
+    WEIGHTS_FILE,
+    is_run,
+    require_replaceable,
+)
 from bayesnn.training.environment import seeded
 from bayesnn.training.files import (
     FORMAT_VERSION,
+    damaged,
+    json_text,
     read_tensors,
+    replacing,
     require_known_format,
     write_json,
     write_tensors,
     write_text,
 )
 
-CONFIG_FILE, INFO_FILE = "config.yaml", "run.json"
-WEIGHTS_FILE, DATA_FILE = "weights.safetensors", "data.safetensors"
+_RESTORE = "restore it, or train again"
 _PARTS = ("train", "val", "test")
 
 
@@ -35,6 +48,10 @@ class RunInfo(FitInfo):
     """The content of run.json."""
 
     format_version: int = FORMAT_VERSION
+
+    def content(self) -> dict[str, Any]:
+        """With the version first, by which even a truncated file is known for a run's."""
+        return {"format_version": self.format_version} | self.model_dump()
 
 
 class Run(FittedModel):
@@ -45,9 +62,13 @@ class Run(FittedModel):
         return cls(fitted.config, RunInfo(**dict(fitted.info)), fitted.members, fitted.history)
 
     def save(self, folder: Path) -> None:
-        # The weights come last: a folder that has them is complete.
-        write_json(folder / INFO_FILE, self.info.model_dump())
-        write_tensors(folder / WEIGHTS_FILE, nn.ModuleList(self.members).state_dict())
+        """Write run.json and the weights. Neither is replaced until both are on the disk."""
+        require_replaceable(folder, (INFO_FILE, WEIGHTS_FILE))
+        info = RunInfo(**dict(self.info))
+        notes = integrity.notes_for(self.config, info)
+        with replacing(folder / INFO_FILE) as scratch:
+            scratch.write_text(json_text(info.content()), encoding="utf-8")
+            write_tensors(folder / WEIGHTS_FILE, nn.ModuleList(self.members).state_dict(), notes)
 
 
 def load(
@@ -80,12 +101,15 @@ def open_run(
         The run, with its `config`, `schema`, `model` and `predict`, on the CPU.
     """
     folder = Path(run_dir)
+    staging.recover(folder)
     config, info = read_header(folder)
     if model is None:
         require_trust(config, trust_code)
-    tensors, _ = read_tensors(
-        folder / WEIGHTS_FILE, f"finish or rebuild it with: bayesnn train --out {folder} --resume"
-    )
+    fix = f"finish or rebuild it with: bayesnn train --out {folder} --resume"
+    fix = fix if info.command == "train" else f"run `bayesnn {info.command}` again"
+    tensors, notes = read_tensors(folder / WEIGHTS_FILE, fix)
+    if notes is not None:
+        _require_saved_with(folder / WEIGHTS_FILE, notes, config, info)
     chosen = config.model_copy(update={"noise": info.noise})
     with seeded(0):  # Building a model draws numbers, which the caller's generator should not feel.
         members = [
@@ -96,9 +120,11 @@ def open_run(
         nn.ModuleList(members).eval().load_state_dict(tensors)
     except RuntimeError:
         raise InputError(
-            f"{folder / WEIGHTS_FILE} does not fit the model; undo any change to {CONFIG_FILE} "
-            "or to your own model's code"
+            f"{folder / WEIGHTS_FILE} does not fit the model; undo any change to {CONFIG_FILE}, "
+            f"{INFO_FILE} or your own model's code"
         ) from None
+    if notes is None and not integrity.are_sound_weights(nn.ModuleList(members)):
+        raise damaged(folder / WEIGHTS_FILE, fix)
     return Run(config, info, members)
 
 
@@ -120,27 +146,34 @@ def read_header(folder: Path) -> tuple[RunConfig, RunInfo]:
     try:
         content = json.loads(path.read_bytes())
         require_known_format(path, content["format_version"])
-        info = RunInfo.model_validate(content)
+        info = RunInfo.model_validate_json(json.dumps(content), strict=True)
     except InputError:
         raise
-    except (ValueError, KeyError, TypeError):
-        raise InputError(f"{path} is truncated or damaged; restore it, or train again") from None
+    except (ValueError, KeyError, TypeError, RecursionError):
+        if is_run(folder):
+            raise damaged(path, _RESTORE) from None
+        raise InputError(f"{folder} is not a run: {path} is damaged, or not bayesnn's") from None
+    if not integrity.is_sound_info(info):
+        raise damaged(path, _RESTORE)
     values = read_config(folder / CONFIG_FILE)
-    if "val_samples" not in values:  # The last key that is written.
-        raise InputError(f"{folder / CONFIG_FILE} is truncated or damaged; restore it")
-    return RunConfig.parse(values), info
+    if not integrity.is_whole_config(values):
+        raise damaged(folder / CONFIG_FILE, "restore it")
+    try:
+        return RunConfig.parse(values), info
+    except InputError as error:
+        raise InputError(f"{folder / CONFIG_FILE}: {error}") from None
 
 
 def write_header(folder: Path, config: RunConfig, splits: Splits, info: RunInfo) -> None:
     """Write all but the weights. The user's own data is copied in, to outlive its file."""
-    write_json(folder / INFO_FILE, info.model_dump())  # First, as it marks the folder as ours.
+    write_json(folder / INFO_FILE, info.content())  # First, as it marks the folder as ours.
     if config.data not in mnist.NAMES:
         tensors = {
             f"{part}.{k}": t
             for part in _PARTS
             for k, t in zip("xy", getattr(splits, part), strict=True)
         }
-        write_tensors(folder / DATA_FILE, tensors)
+        write_tensors(folder / DATA_FILE, tensors, integrity.notes_for(config, splits.schema))
     write_config(folder, config)
 
 
@@ -151,7 +184,28 @@ def write_config(folder: Path, config: RunConfig) -> None:
 def read_splits(folder: Path, config: RunConfig, info: FitInfo) -> Splits:
     """Read the very rows that the run trained on and held out."""
     if config.data in mnist.NAMES:
+        if config.data != info.dataset:
+            raise InputError(f"{folder} trained on {info.dataset}; restore data in {CONFIG_FILE}")
         return load_splits(config)
-    tensors, _ = read_tensors(folder / DATA_FILE, "restore it, or train again")
-    pairs = ((tensors[f"{part}.x"], tensors[f"{part}.y"]) for part in _PARTS)
+    path = folder / DATA_FILE
+    tensors, notes = read_tensors(path, _RESTORE)
+    if notes is not None:
+        _require_saved_with(path, notes, config, info.data_schema)
+    if set(tensors) != {f"{part}.{k}" for part in _PARTS for k in "xy"}:
+        raise damaged(path, _RESTORE)
+    pairs = [(tensors[f"{part}.x"], tensors[f"{part}.y"]) for part in _PARTS]
+    if notes is None and not all(integrity.is_sound_data(p, info.data_schema) for p in pairs):
+        raise InputError(f"{path} is damaged, or does not fit {INFO_FILE}; {_RESTORE}")
     return Splits(info.dataset, info.data_schema, *pairs)
+
+
+def _require_saved_with(path: Path, notes: Any, config: RunConfig, described: BaseModel) -> None:
+    """Refuse tensors that were saved with another run.json, or with other options."""
+    if not isinstance(notes, dict) or notes.get("run") != integrity.fingerprint(described):
+        raise InputError(
+            f"{path} was not saved with this {INFO_FILE}: one is damaged or edited, or another "
+            f"command has just replaced it; {_RESTORE}"
+        )
+    for key, was in notes["options"].items():
+        if getattr(config, key, was) != was:
+            raise InputError(f"{path} was saved with {key}: {was}; restore that in {CONFIG_FILE}")

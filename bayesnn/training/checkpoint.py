@@ -7,14 +7,25 @@ import csv
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from bayesnn.errors import InputError
-from bayesnn.training.files import read_tensors, replacing, under, write_tensors
+from bayesnn.training.files import (
+    TENSORS_MARKER,
+    damaged,
+    read_tensors,
+    replacing,
+    require_own,
+    under,
+    write_tensors,
+)
 
 Record = dict[str, float]
+HISTORY_MARKER = rb"(\xef\xbb\xbf)?epoch,loss,nll,kl,elbo,"
+_FIX = "restore it from a backup, or delete it to start again"
 
 
 @dataclass
@@ -32,10 +43,13 @@ class TrainingState:
         for name, parameter in self.objective.named_parameters():
             for key, tensor in self.optimizer.state.get(parameter, {}).items():
                 tensors[f"optimizer.{name}/{key}"] = tensor
+        require_own(path, TENSORS_MARKER)
         write_tensors(path, tensors, {"seed": self.seed, "history": self.history})
 
     def restore(self, path: Path) -> None:
-        tensors, notes = read_tensors(path, "restore it from a backup, or delete it to start again")
+        tensors, notes = read_tensors(path, _FIX)
+        if not self._is_plausible(tensors, notes):
+            raise damaged(path, _FIX)
         try:
             self.objective.load_state_dict(under("objective.", tensors))
         except RuntimeError:
@@ -56,9 +70,26 @@ class TrainingState:
             under("best.", tensors),
         )
 
+    def _is_plausible(self, tensors: dict[str, Tensor], notes: Any) -> bool:
+        """What shows damage in a checkpoint that has no checksum."""
+        saved = under("objective.", tensors)
+        parameters = [saved[name] for name, _ in self.objective.named_parameters() if name in saved]
+        return (
+            isinstance(notes, dict)
+            and isinstance(notes.get("seed"), int)
+            and isinstance(notes.get("history"), list)
+            and all(parameter.isfinite().all() for parameter in parameters)
+            and all(count > 0 for name, count in tensors.items() if name.endswith("/step"))
+        )
+
+
+def require_own_history(path: Path) -> None:
+    require_own(path, HISTORY_MARKER)
+
 
 def write_history(path: Path, history: Sequence[Record]) -> None:
     """Write one CSV row for each epoch."""
+    require_own_history(path)
     with replacing(path) as scratch, scratch.open("w", newline="") as file:
         writer = csv.DictWriter(file, list({key: None for row in history for key in row}))
         writer.writeheader()

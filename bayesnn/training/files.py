@@ -1,7 +1,10 @@
-"""Writing files whole or not at all, and reading tensors without running code."""
+"""Writing files whole or not at all, knowing them again, and reading tensors without code."""
 
+import hashlib
 import json
 import os
+import re
+import secrets
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,13 +18,39 @@ from torch import Tensor
 from bayesnn.errors import InputError
 
 FORMAT_VERSION = 1
+# How a file from `write_tensors` begins. safetensors puts the metadata's keys in any order.
+TENSORS_MARKER = (
+    rb'.{8}\{"__metadata__":\{("format_version":"\d+",)?("bayesnn_checksum"|"notes":"(null"|\{\\"))'
+)
+_MARKED_BYTES = 2**20
+_SCRATCH_DIGITS, _SCRATCH_NAME_LENGTH = 16, 50
+
+
+def is_own(path: Path, marker: bytes) -> bool:
+    """Whether it is a file, not a link, that is empty or begins with the pattern `marker`."""
+    if path.is_symlink() or not path.is_file():
+        return False
+    with path.open("rb") as file:
+        start = file.read(_MARKED_BYTES)
+    return not start or re.match(marker, start, re.DOTALL) is not None
+
+
+def require_own(path: Path, marker: bytes) -> None:
+    """Refuse to go on if writing `path` would replace something of the user's."""
+    if os.path.lexists(path) and not is_own(path, marker):
+        raise not_ours(path)
+
+
+def not_ours(path: Path) -> InputError:
+    what = "is a link" if path.is_symlink() else "is not what bayesnn writes there"
+    return InputError(f"{path} {what}, so it is never replaced; move it, or write somewhere else")
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """A scratch path that takes `path`'s place once the block has written it without error."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = path.with_name(f".{path.name}.partial")
+    scratch = path.with_name(_scratch_name(path, secrets.token_hex(_SCRATCH_DIGITS // 2)))
     try:
         yield scratch
         with scratch.open("rb+") as file:
@@ -31,15 +60,38 @@ def replacing(path: Path) -> Iterator[Path]:
         scratch.unlink(missing_ok=True)
 
 
+def scratch_files(path: Path) -> list[Path]:
+    """What `replacing(path)` left behind in processes that were killed."""
+    return list(path.parent.glob(_scratch_name(path, "[0-9a-f]" * _SCRATCH_DIGITS)))
+
+
+def _scratch_name(path: Path, digits: str) -> str:
+    return f".{path.name[:_SCRATCH_NAME_LENGTH]}.{digits}.partial"
+
+
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as scratch:
         scratch.write_text(text, encoding="utf-8")
 
 
 def write_json(path: Path, content: Any) -> None:
+    write_text(path, json_text(content))
+
+
+def json_text(content: Any) -> str:
     """Strict JSON: a number that is not finite is written as null."""
     finite = json.loads(json.dumps(content), parse_constant=lambda _: None)
-    write_text(path, json.dumps(finite, indent=2, ensure_ascii=False) + "\n")
+    return json.dumps(finite, indent=2, ensure_ascii=False) + "\n"
+
+
+def checksum(content: Any, *tensors: Tensor) -> str:
+    """A digest of anything that JSON can hold, and of tensors."""
+    digest = hashlib.sha256(json.dumps(content, sort_keys=True).encode())
+    for tensor in tensors:
+        digest.update(f"{tensor.dtype}{list(tensor.shape)}".encode())
+        if tensor.numel():
+            digest.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], notes: Any = None) -> None:
@@ -47,6 +99,7 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor], notes: Any = None) 
     layout = torch.contiguous_format
     copies = {k: v.detach().to("cpu", copy=True, memory_format=layout) for k, v in tensors.items()}
     metadata = {"format_version": str(FORMAT_VERSION), "notes": json.dumps(notes)}
+    metadata["bayesnn_checksum"] = _checksum_of_file(copies, metadata["notes"])
     with replacing(path) as scratch:
         scratch.write_bytes(safetensors.torch.save(copies, metadata))
 
@@ -61,9 +114,24 @@ def read_tensors(path: Path, fix: str) -> tuple[dict[str, Tensor], Any]:
     except FileNotFoundError:
         raise InputError(f"{path} is missing; {fix}") from None
     except (safetensors.SafetensorError, KeyError, ValueError):
-        raise InputError(f"{path} is truncated or damaged; {fix}") from None
+        raise damaged(path, fix) from None
     require_known_format(path, version)
+    if "bayesnn_checksum" in metadata:
+        is_intact = metadata["bayesnn_checksum"] == _checksum_of_file(tensors, metadata["notes"])
+    else:  # The first release wrote none.
+        is_intact = not any(tensor.isnan().any() for tensor in tensors.values())
+    if not is_intact:
+        raise damaged(path, fix)
     return tensors, notes
+
+
+def damaged(path: Path, fix: str) -> InputError:
+    return InputError(f"{path} is truncated or damaged; {fix}")
+
+
+def _checksum_of_file(tensors: Mapping[str, Tensor], notes: str) -> str:
+    names = sorted(tensors)
+    return checksum([names, notes], *(tensors[name] for name in names))
 
 
 def require_known_format(path: Path, version: int) -> None:

@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationIn
 from bayesnn.errors import InputError
 
 Self = TypeVar("Self", bound="Options")
+_MAX_DRAWS = 10_000
 
 
 def option(default: Any, description: str, **limits: Any) -> Any:
@@ -43,6 +44,10 @@ class Options(BaseModel):
         if not problem["loc"]:
             return message
         key = str(problem["loc"][0])
+        if problem["type"] == "less_than_equal":
+            return f"{key}: {problem['input']} is over the limit of {problem['ctx']['le']:,}"
+        if problem["type"] == "too_long":
+            return f"{key}: the list is over the limit of {problem['ctx']['max_length']:,} values"
         if problem["type"] not in ("extra_forbidden", "invalid_key"):
             return f"{key}: {message}, got {problem['input']!r}"
         close = difflib.get_close_matches(key.lower(), cls.model_fields, n=1)
@@ -52,13 +57,13 @@ class Options(BaseModel):
 
 class TrainerOptions(Options):
     epochs: int = option(10, "passes over the training data", gt=0)
-    batch_size: int = option(128, "examples per step, in each process", gt=0)
+    batch_size: int = option(128, "examples per step, in each process", gt=0, lt=2**63)
     lr: float = option(1e-3, "Adam's peak learning rate", gt=0)
     schedule: Literal["cosine", "constant"] = option("cosine", "how the learning rate decays")
     beta: float = option(1.0, "weight of the KL; anything but 1 is tempered", ge=0)
     kl_warmup: float = option(0.0, "epochs over which the KL's weight rises to beta", ge=0)
-    train_samples: int = option(1, "draws per step; their losses are averaged", gt=0)
-    val_samples: int = option(4, "draws per validation", gt=0)
+    train_samples: int = option(1, "draws per step; their losses are averaged", gt=0, le=_MAX_DRAWS)
+    val_samples: int = option(4, "draws per validation", gt=0, le=_MAX_DRAWS)
     check_every: int = option(1, "epochs between validations and between checkpoints", gt=0)
     patience: int | None = option(
         None, "stop after this many epochs with no better validation NLL, and keep the best", gt=0

@@ -19,7 +19,7 @@ from bayesnn.kernels.sharding import is_sharded
 from bayesnn.likelihoods import CategoricalLikelihood, Likelihood
 from bayesnn.sampling.calls import dtype_of
 from bayesnn.training import environment as env
-from bayesnn.training.checkpoint import Record, TrainingState, write_history
+from bayesnn.training.checkpoint import Record, TrainingState, require_own_history, write_history
 from bayesnn.training.guards import (
     guard_targets,
     keep_examples_intact,
@@ -152,6 +152,8 @@ class Trainer:
         seed = self.options.seed
         seed = env.from_first_rank(int(torch.randint(2**62, ())) if seed is None else seed)
         state = TrainingState(objective, step.optimizer, seed)
+        if self._out is not None:
+            require_own_history(self._out / HISTORY_FILE)
         if self._out is None:
             if resume:
                 raise InputError("resume=True needs the checkpoint's folder; pass Trainer(out=...)")

@@ -73,3 +73,33 @@ def test_an_ensemble_averages_probabilities_at_the_best_temperature():
     assert fitted.predict(x).probs.numpy() == pytest.approx(probs(1), abs=1e-6)
     calibrate(fitted, (x, y))
     assert fitted.predict(x).probs.numpy() == pytest.approx(probs(best.x), abs=1e-3)
+
+
+def stream(monkeypatch):
+    for module in "calibration", "fitted":
+        monkeypatch.setattr(f"bayesnn.pipeline.{module}.VALUES_AT_ONCE", 150)
+
+
+def test_running_sums_find_the_same_temperature(monkeypatch):
+    networks, x = [nn.Linear(4, 3), nn.Linear(4, 3)], 6 * torch.randn(700, 4)
+    y = torch.multinomial((networks[0](x) / 2).softmax(1), 1).flatten()
+    labels = pd.Series(list("abc") * 20, dtype=object)
+    held, streamed = fitted_with(networks, labels), fitted_with(networks, labels)
+    calibrate(held, (x, y))
+    stream(monkeypatch)
+    calibrate(streamed, (x, y))
+    expected, found = (each.members[1].model.temperature.temperature for each in (held, streamed))
+    assert expected != 1
+    assert found.item() == pytest.approx(expected.item(), rel=2e-3)
+
+
+@pytest.mark.parametrize("noise", ["constant", "input"])
+def test_running_sums_find_the_same_noise(monkeypatch, noise):
+    x = torch.randn(400, 2 if noise == "input" else 1)
+    y = x[:, :1] + 0.8 * torch.randn(400, 1)
+    held, streamed = regressor(noise), regressor(noise)
+    calibrate(held, (x, y))
+    stream(monkeypatch)
+    calibrate(streamed, (x, y))
+    assert streamed.info.noise_scale == pytest.approx(held.info.noise_scale, rel=2e-3)
+    assert streamed.info.noise_floor == pytest.approx(held.info.noise_floor)

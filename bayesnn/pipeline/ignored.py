@@ -1,0 +1,74 @@
+"""Saying so when an option that the user set can have no effect."""
+
+import logging
+from collections.abc import Iterator
+
+from bayesnn.data import mnist
+from bayesnn.data.schema import Schema
+from bayesnn.pipeline.config import InferenceOptions, RunConfig
+from bayesnn.pipeline.fitted import FittedModel
+from bayesnn.pipeline.methods import DropoutMethod, method_of
+from bayesnn.training.options import Options
+
+log = logging.getLogger(__name__)
+
+CONVERSION_OPTIONS = "prior prior_std prior_std2 prior_pi init_std estimator conv_estimator"
+
+
+def warn_ignored(options: Options, names: str, reason: str) -> None:
+    """Warn of those of the space-separated `names` that were given, and not at their default."""
+    defaults = type(options)()
+    given = [name for name in names.split() if name in options.model_fields_set]
+    if changed := [name for name in given if getattr(options, name) != getattr(defaults, name)]:
+        log.warning("Ignoring %s: no effect %s.", ", ".join(changed), reason)
+
+
+def warn_ignored_in_training(given: RunConfig, config: RunConfig, schema: Schema) -> None:
+    """`given` is what the user asked for, and `config` what that was resolved to."""
+    for names, reason in _idle_options(config, schema):
+        warn_ignored(given, names, reason)
+
+
+def warn_ignored_in_inference(options: InferenceOptions, fitted: FittedModel) -> None:
+    if not fitted.is_stochastic:
+        warn_ignored(options, "num_samples", f"with method: {fitted.config.method}")
+    if fitted.schema.kind == "images":
+        warn_ignored(options, "decimal", "on images")
+    other_task = "level" if fitted.schema.task == "classification" else "target_error"
+    warn_ignored(options, other_task, f"in {fitted.schema.task}")
+
+
+def _idle_options(config: RunConfig, schema: Schema) -> Iterator[tuple[str, str]]:
+    method, with_method = method_of(config), f"with method: {config.method}"
+    if method.num_members == 1:
+        yield "members", with_method
+    if not isinstance(method, DropoutMethod):
+        yield "dropout", with_method
+    elif config.has_own_model:
+        yield "dropout", "on your own model, whose layers keep their rates"
+    if not method.is_bayesian:
+        yield f"{CONVERSION_OPTIONS} beta kl_warmup", with_method
+    elif config.prior != "mixture":
+        unused = "prior_std prior_std2" if config.prior == "learned" else "prior_std2"
+        yield f"{unused} prior_pi", f"with prior: {config.prior}"
+    if config.beta_grid:
+        yield "beta", "with a beta_grid"
+
+    if config.has_own_model:
+        yield "hidden channels kernel_sizes pool_sizes norm", "on your own model"
+    elif config.model == "mlp":
+        yield "channels kernel_sizes pool_sizes norm conv_estimator", "with model: mlp"
+
+    if schema.task == "classification":
+        yield "noise", "in classification"
+    if schema.kind == "images":
+        yield "categorical numeric drop decimal", "on images"
+    else:
+        yield "image_size", "on a table"
+    if config.data in mnist.NAMES:
+        yield "image_size test_fraction", f"on {config.data}"
+
+    if not getattr(config, "prior_fraction", 0):
+        yield "prior_epochs prior_lr", "without prior_fraction"
+    if getattr(config, "objective", None) == "elbo":
+        yield "sharpness", "with objective: elbo"
