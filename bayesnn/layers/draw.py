@@ -49,6 +49,12 @@ class Draw(Tensor):
         is_write = name in _WRITING_OPERATORS or (name.endswith("_") and not name.endswith("__"))
         if func == Tensor.data.__set__:  # type: ignore[attr-defined]
             is_write = True
+            if args[1].shape != first.shape:
+                raise InputError(
+                    f"a Bayesian weight of shape {tuple(first.shape)} cannot take values of shape "
+                    f"{tuple(args[1].shape)}; build a layer of that size, or resize before "
+                    "bayesianize"
+                )
         destination = first if is_write else kwargs.get("out")
         if written := [leaf for leaf in _torch.tree_leaves(destination) if isinstance(leaf, cls)]:
             _write(func, args, kwargs, written)
@@ -59,6 +65,9 @@ class Draw(Tensor):
         if name in ("numpy", "__array__"):
             result.flags.writeable = False
         return _keep_views(result, first, lambda: _call(func, args, kwargs, _target_or_drawn))
+
+    def set_(self, *args: Any, **kwargs: Any) -> Any:  # Torch does not dispatch this one.
+        raise InputError("this weight is a draw, and set_ would be lost with it; use copy_")
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == _torch.PARAMETER_FLAG:  # A parameter made from a draw has a life of its own.

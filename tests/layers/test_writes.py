@@ -137,3 +137,12 @@ def test_data_parallel_replicas_each_hold_their_own_draw(monkeypatch):
     assert not torch.equal(slow[0], quick.result()[0])
     slow[0].sum().backward()
     assert_close(model.cell.bias_posterior.mean.grad, torch.ones(4))
+
+
+def test_a_write_that_the_stds_could_not_follow_fails():
+    layer = bnn.BayesianLinear(4, 1)
+    with pytest.raises(bnn.InputError, match="shape"):
+        layer.weight.data = torch.ones(3, 4)
+    with torch.no_grad(), pytest.raises(bnn.InputError, match="copy_"):
+        layer.weight.set_(torch.ones(1, 4))
+    assert layer.weight_posterior.mean.shape == (1, 4)
