@@ -124,7 +124,8 @@ class Batches:
         if loader is None:
             return len(source)
         if not isinstance(loader, DataLoader) or loader.batch_sampler is None:
-            return self._rows_in(loader) * self.world_size
+            whole = loaders.keeping_last_batch(loader) if loaders.shuffles(loader) else loader
+            return self._rows_in(whole) * self.world_size
         size = loaders.num_examples_sampled(loader, is_shared=self.world_size > 1)
         if loaders.has_a_row_per_index(loader) or isinstance(source, IterableDataset):
             return size

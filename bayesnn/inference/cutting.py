@@ -25,10 +25,10 @@ from bayesnn.sampling.calls import (
     to_device,
 )
 from bayesnn.sampling.draws import free_posteriors
-from bayesnn.sampling.evaluating import evaluating, same_random_state
+from bayesnn.sampling.evaluating import evaluating, same_attributes, same_random_state
 from bayesnn.sampling.holds import held_noise, holding
 
-_TRIAL_ROWS = 64
+_TRIAL_ROWS = 512
 # Larger inputs run whole only on request, as the activations may not fit in memory.
 _MAX_WHOLE_BYTES = 2**26
 # Another batch size may select another algorithm, so only a clear difference counts there.
@@ -119,6 +119,7 @@ def _trial(model: nn.Module, inputs: Any) -> Iterator[_Trial]:
     with (
         evaluating(model),
         same_random_state(model),
+        same_attributes(model.modules()),
         holding([(q, held_noise(q)) for q in free_posteriors(model)]),
     ):
         yield _Trial(model, inputs)
@@ -152,7 +153,9 @@ def _ignores_order(run: _Trial, count: int) -> bool:
 def _are_close(found: Tensor, expected: Tensor, tolerance: float) -> bool:
     if not expected.is_floating_point():
         return torch.equal(found, expected)
-    scale = expected.nan_to_num(0, 0, 0).abs().max().item() if expected.numel() else 0
+    # Values that agree set no scale: a masked logit of -1e9 would hide every difference.
+    sizes = expected[found != expected].nan_to_num(0, 0, 0).abs()
+    scale = sizes.max().item() if len(sizes) else 0
     tolerance = max(tolerance, 8 * torch.finfo(expected.dtype).eps)
     return torch.allclose(found, expected, rtol=0, atol=tolerance * scale, equal_nan=True)
 

@@ -9,10 +9,12 @@ from torch import Tensor, nn
 
 from bayesnn.errors import InputError, require_count, require_samples
 from bayesnn.inference.batches import Data
+from bayesnn.inference.loaders import without_resampling
 from bayesnn.inference.predict import DEFAULT_BATCH_SIZE
 from bayesnn.inference.scoring import scoring_batches
 from bayesnn.likelihoods import Likelihood, require_likelihood
 from bayesnn.likelihoods.heads import require_logits_of
+from bayesnn.likelihoods.targets import require_present
 from bayesnn.posteriors import Posterior, require_posteriors
 from bayesnn.sampling.draws import InputGuard
 from bayesnn.sampling.evaluating import evaluating
@@ -78,7 +80,7 @@ def estimate_evidence(
     if num_samples < 2:
         raise InputError("num_samples must be at least 2, to give a standard error")
     posteriors = require_posteriors(model)
-    batches = scoring_batches(model, likelihood, data, batch_size)
+    batches = scoring_batches(model, likelihood, without_resampling(data), batch_size)
     rows: list[tuple[float, float, float]] = []
     guard = InputGuard()
     with evaluating(model):
@@ -100,6 +102,8 @@ def estimate_evidence(
                     if likelihood.takes_logits and not rows and not per_example:
                         require_logits_of(model, inputs, output)
                     per_example.append(likelihood.log_prob(output, target))
+                    if not rows and per_example[-1].isnan().any():
+                        require_present(target)  # A caller's own likelihood may check nothing.
             log_probs = torch.cat([part.flatten() for part in per_example]).cpu().double()
             rows.append((log_probs.sum().item(), kl, log_ratio))
 

@@ -10,6 +10,7 @@ from torch.utils.data import (
     BatchSampler,
     DataLoader,
     Dataset,
+    DistributedSampler,
     IterableDataset,
     RandomSampler,
     SequentialSampler,
@@ -35,16 +36,44 @@ def sampler_of(loader: Any) -> Any:
     return getattr(batch_sampler, "sampler", getattr(loader, "sampler", None))
 
 
+def shuffles(loader: Any) -> bool:
+    """Whether one of torch's samplers gives the loader a random order."""
+    sampler = sampler_of(loader)
+    sampler = getattr(sampler, "sampler", None) if isinstance(sampler, BatchSampler) else sampler
+    if isinstance(sampler, DistributedSampler):
+        return sampler.shuffle
+    return isinstance(sampler, RandomSampler | SubsetRandomSampler | WeightedRandomSampler)
+
+
 def keeping_last_batch(loader: Any) -> Any:
     """The loader without `drop_last`, which suits training but would lose rows from a result."""
-    if not isinstance(loader, DataLoader) or type(loader.batch_sampler) is not BatchSampler:
-        return loader
-    if not loader.batch_sampler.drop_last:
-        return loader
-    twin = copy.copy(loader)
-    batches = BatchSampler(sampler_of(loader), loader.batch_sampler.batch_size, drop_last=False)
+    return _rebatched(loader) if getattr(_batcher_of(loader), "drop_last", False) else loader
+
+
+def without_resampling(loader: Any) -> Any:
+    """The loader with each example once, if its sampler would repeat some and leave others out."""
+    sampler = getattr(_batcher_of(loader), "sampler", None)
+    if isinstance(sampler, WeightedRandomSampler):
+        return _rebatched(loader, sampler=sampler.weights.nonzero().flatten().tolist())
+    if isinstance(sampler, RandomSampler):
+        size = len(sampler.data_source)
+        if sampler.replacement or len(sampler) != size:
+            return _rebatched(loader, sampler=range(size))
+    return loader
+
+
+def _batcher_of(loader: Any) -> Any:
+    """A DataLoader's `BatchSampler`, which is its `sampler` if the data set cuts whole batches."""
+    samplers = (loader.batch_sampler, loader.sampler) if isinstance(loader, DataLoader) else ()
+    return next((sampler for sampler in samplers if isinstance(sampler, BatchSampler)), None)
+
+
+def _rebatched(loader: DataLoader, **changes: Any) -> DataLoader:
+    twin, batcher = copy.copy(loader), copy.copy(_batcher_of(loader))
+    vars(batcher).update(changes, drop_last=False)
+    name = "sampler" if loader.batch_sampler is None else "batch_sampler"
     # A DataLoader refuses assignment to these, and workers that persist belong to the original.
-    vars(twin).update(batch_sampler=batches, drop_last=False, persistent_workers=False)
+    vars(twin).update({name: batcher}, drop_last=False, persistent_workers=False)
     return twin
 
 

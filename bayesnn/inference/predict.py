@@ -9,7 +9,6 @@ from typing import Any, overload
 
 import torch
 from torch import Tensor, nn
-from torch.utils import data as torch_data
 from torch.utils.data import DataLoader, Dataset
 
 from bayesnn.errors import InputError, require_count, require_samples
@@ -42,11 +41,6 @@ from bayesnn.sampling.evaluating import evaluating
 DEFAULT_BATCH_SIZE = 512
 # Beyond this many bytes of inputs and stacked outputs, a new block starts, with its own draws.
 _BLOCK_BYTES = 2**29
-_SHUFFLING = (
-    torch_data.RandomSampler,
-    torch_data.SubsetRandomSampler,
-    torch_data.WeightedRandomSampler,
-)
 
 
 @overload
@@ -147,7 +141,7 @@ def _batches(
     model: nn.Module, inputs: Any, batch_size: int | None, has_targets: bool | None
 ) -> Iterable[Any]:
     if loaders.is_loader(inputs):
-        if isinstance(loaders.sampler_of(inputs), _SHUFFLING):
+        if loaders.shuffles(inputs):
             warnings.warn(
                 "the loader shuffles, so the predictions are in an unknown order; give its dataset",
                 stacklevel=4,

@@ -28,7 +28,8 @@ class Likelihood(nn.Module, Generic[PredictionT]):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        if "distribution" in vars(cls):  # It may read the output in another way than its base.
+        # It may read the output in another way than its base.
+        if vars(cls).keys() & {"distribution", "forward", "combine"}:
             cls.takes_logits = vars(cls).get("takes_logits", False)
 
     def distribution(self, output: Tensor) -> Distribution:

@@ -15,6 +15,7 @@ from bayesnn.likelihoods.base import Likelihood
 from bayesnn.likelihoods.categorical import ClassPrediction
 from bayesnn.likelihoods.targets import (
     IGNORE_INDEX,
+    as_target,
     can_read,
     is_ignored,
     matched_target,
@@ -48,6 +49,7 @@ class BinaryPrediction(NamedTuple):
 
     def log_prob(self, target: Tensor, ignore_index: int = IGNORE_INDEX) -> Tensor:
         """The log probability of each target, shaped as the output, and 0 for `ignore_index`."""
+        target = as_target(target, self.probs)
         if can_read(target):
             require_binary_targets(target, ignore_index)
         target = matched_target(target, self.logits.shape).to(self.logits.device)

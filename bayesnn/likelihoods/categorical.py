@@ -16,6 +16,7 @@ from bayesnn.kernels.reference import at_least_float32
 from bayesnn.likelihoods.base import Likelihood
 from bayesnn.likelihoods.targets import (
     IGNORE_INDEX,
+    as_target,
     can_read,
     class_log_prob,
     require_class_targets,
@@ -66,6 +67,7 @@ class ClassPrediction(NamedTuple):
         Returns:
             The log probability of each, of shape (examples, ...), and 0 for `ignore_index`.
         """
+        target = as_target(target, self.probs)
         if can_read(target):
             require_class_targets(target, self.probs.shape, ignore_index)
         return class_log_prob(self.log_probs, target.to(self.probs.device), ignore_index)

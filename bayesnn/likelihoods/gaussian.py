@@ -17,11 +17,13 @@ from bayesnn.errors import InputError, overrides, require_fraction, require_posi
 from bayesnn.kernels.reference import gaussian_log_density
 from bayesnn.likelihoods.base import Likelihood
 from bayesnn.likelihoods.targets import (
+    as_target,
     can_read,
     matched_target,
     require_present,
     require_real_targets,
 )
+from bayesnn.sampling.calls import from_arrays
 
 _VALUES_AT_ONCE = 2**20
 
@@ -61,12 +63,14 @@ class RegressionPrediction(NamedTuple):
 
     def log_prob(self, target: Tensor) -> Tensor:
         """The log density of each target value."""
+        target = as_target(target, self.means)
         if can_read(target):
             require_real_targets(target)
         return self._log_density(self._matched(target))
 
     def cdf(self, target: Tensor) -> Tensor:
         """The probability of a value up to each target value."""
+        target = as_target(target, self.means)
         if can_read(target):
             require_present(target)
         return self._cdf(self._matched(target))
@@ -151,6 +155,8 @@ class GaussianLikelihood(_NormalLikelihood):
 
     def __init__(self, noise_std: float | Tensor = 1.0, learn_noise: bool = True) -> None:
         super().__init__()
+        if getattr(noise_std, "ndim", 0):
+            noise_std = from_arrays(noise_std, torch.get_default_dtype())
         require_positive("noise_std", noise_std)
         if isinstance(noise_std, Tensor):
             log_std = noise_std.detach().log()

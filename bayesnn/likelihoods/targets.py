@@ -4,13 +4,24 @@ A class target is a label, a row of probabilities (a soft label), or `ignore_ind
 nothing to any score. NaN, and any other value outside the distribution's support, is an error.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from bayesnn.errors import InputError
 from bayesnn.kernels.dispatch import takes_fast_path
+from bayesnn.sampling.calls import from_arrays
 
 IGNORE_INDEX = -100
+
+
+def as_target(target: Any, like: Tensor) -> Tensor:
+    """A tensor as it is, or an array as a tensor, with floats as precise as `like`."""
+    target = target if isinstance(target, Tensor) else from_arrays(target, like.dtype)
+    if not isinstance(target, Tensor):
+        raise InputError(f"targets must be a tensor or an array, got a {type(target).__name__}")
+    return target
 
 
 def matched_target(target: Tensor, shape: torch.Size) -> Tensor:

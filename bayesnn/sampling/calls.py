@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -86,6 +87,8 @@ def from_arrays(tree: Any, dtype: torch.dtype) -> Any:
         array = leaf.__array__()
         if array.dtype.kind not in "buif":
             raise InputError(f"an array holds {array.dtype}, not numbers; encode it first")
+        if hasattr(type(leaf), "filled") and leaf.mask.any():  # What a mask hides is missing.
+            array = leaf.astype(float).filled(math.nan)
         tensor = torch.from_numpy(array.copy())
         return tensor.to(dtype) if tensor.is_floating_point() else tensor
 

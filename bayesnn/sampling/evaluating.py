@@ -2,12 +2,13 @@
 
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.lazy import LazyModuleMixin
 
 from bayesnn import _torch
 from bayesnn.posteriors import Prior, named_posteriors
@@ -27,15 +28,29 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     """`eval()` and `no_grad()`, then each submodule's own mode and buffers back."""
     with lock_of(model), torch.no_grad():
         states = [(module, module.training) for module in model.modules()]
-        buffers = SavedBuffers(buffer_holders(model))
+        holders = buffer_holders(model)
+        buffers = SavedBuffers(holders)
         model.eval()
         try:
-            yield
+            # An attribute may describe a buffer, as a cache's length does, so both go back.
+            with same_attributes(holders):
+                yield
         finally:
             buffers.restore()
             for module, training in states:  # Parents come first, and `train` may be overridden.
                 if module.training != training:
                     module.train(training)
+
+
+@contextmanager
+def same_attributes(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """Put back the plain attributes that the block assigns to. A lazy module keeps its sizes."""
+    saved = [(vars(m), dict(vars(m))) for m in modules if not isinstance(m, LazyModuleMixin)]
+    try:
+        yield
+    finally:
+        for now, before in saved:
+            now.update({name: before[name] for name in before.keys() & now.keys() - {"training"}})
 
 
 @contextmanager
@@ -81,7 +96,9 @@ class SavedBuffers:
             if getattr(module, name) is not buffer:
                 setattr(module, name, buffer)
             is_writable = is_dense(buffer) and 0 not in buffer.stride()
-            if is_writable and buffer.shape == values.shape:
+            if is_writable and buffer.shape != values.shape:  # Resized, as by an observer.
+                buffer.data = values
+            elif is_writable:
                 # Through `data`, as a graph that awaits its backward may have saved the buffer.
                 with torch.inference_mode(buffer.is_inference()):
                     buffer.data.copy_(values)

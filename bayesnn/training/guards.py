@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bayesnn.errors import InputError
+from bayesnn.errors import InputError, overrides
 from bayesnn.inference.batches import Batches
 from bayesnn.inference.cutting import can_shuffle
 from bayesnn.inference.objectives import Objective
 from bayesnn.inference.scoring import keep_values_with_examples
-from bayesnn.likelihoods import CategoricalLikelihood
+from bayesnn.likelihoods import CategoricalLikelihood, Likelihood
 from bayesnn.likelihoods.heads import require_logits_of
 from bayesnn.sampling.calls import call_model, cloned
 from bayesnn.sampling.evaluating import evaluating
@@ -41,6 +41,10 @@ def keep_examples_intact(
     keep_values_with_examples(objective.model, objective.likelihood, batches)
     if batches.tensors is None:
         return
+    is_one_batch = batches.world_size == batches.count(objective.num_data) == 1
+    if is_one_batch and not batches.is_whole and _has_own_loss(objective):
+        batches.is_whole = True  # It may hold a value per example, and shuffling gains nothing.
+        return
     if not batches.is_whole and augment is None:
         with seeded(0, step.device), step.autocast():
             inputs = batches.tensors[0]
@@ -59,10 +63,12 @@ def guard_targets(
     """Check the labels outside the step, where a GPU or a compiled step cannot look at them.
 
     Missing ones are looked for everywhere, so that they are refused before the model has changed.
+    A loss of the caller's own may mask them, and is left to do so.
     """
+    may_mask = _has_own_loss(objective)
     present = [batches for batches in data if batches is not None]
     is_complete = all(b.tensors is None or b.tensors[1].isfinite().all() for b in present)
-    if step.device.type == "cpu" and not step.options.compile and is_complete:
+    if step.device.type == "cpu" and not step.options.compile and (is_complete or may_mask):
         return
     with seeded(0, step.device), evaluating(objective.model), step.autocast():
         inputs = next(iter(present[0]), (None,))[0]
@@ -72,8 +78,13 @@ def guard_targets(
         output = call_model(objective.model, cloned(inputs))
         if objective.likelihood.takes_logits:
             require_logits_of(objective.model, inputs, output)
+
+    def check(target: Tensor) -> None:
+        if not may_mask or target.isfinite().all():
+            objective.likelihood.check_target(output, target)
+
     for batches in present:
-        batches.guard_targets(lambda target: objective.likelihood.check_target(output, target))
+        batches.guard_targets(check)
 
 
 def refuse_copying(objective: Objective, inputs: Any, target: Tensor) -> None:
@@ -92,3 +103,8 @@ def refuse_copying(objective: Objective, inputs: Any, target: Tensor) -> None:
             "the labels are the input tokens, so the model would learn to copy them; use "
             "CategoricalLikelihood(next_token=True)"
         )
+
+
+def _has_own_loss(objective: Objective) -> bool:
+    is_ours = type(objective).__module__.startswith("bayesnn.")
+    return not is_ours or overrides(type(objective.likelihood), Likelihood, "log_prob")

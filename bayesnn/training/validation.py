@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from bayesnn.errors import InputError
+from bayesnn.errors import InputError, overrides
 from bayesnn.inference.batches import Batches, Data
 from bayesnn.inference.objectives import Objective
 from bayesnn.inference.scoring import scoring_batches, value_per_example
@@ -14,6 +14,8 @@ from bayesnn.likelihoods.targets import is_ignored, matched_target
 from bayesnn.sampling.draws import sample_outputs
 from bayesnn.sampling.evaluating import evaluating
 from bayesnn.training.checkpoint import Record
+
+_SCORING = "log_prob", "distribution", "forward", "combine"
 
 
 def validation_batches(objective: Objective, train: Batches, data: Data, size: int) -> Batches:
@@ -39,7 +41,7 @@ def validate(
                 nll, correct = _class_scores(likelihood, outputs, target, nll)
                 hits.append(correct)
             elif isinstance(likelihood, BernoulliLikelihood):
-                nll = _without_ignored(nll, is_ignored(target, likelihood.ignore_index))
+                nll = _binary_nll(likelihood, outputs, target, nll)
             nlls.append(nll)
     scores = {"val_nll": torch.cat(nlls).mean().item()}
     return scores | ({"val_accuracy": torch.cat(hits).mean().item()} if hits else {})
@@ -58,6 +60,18 @@ def _class_scores(
     labels = likelihood.aligned(matched_target(target, guess.shape).long())
     ignored = labels == likelihood.ignore_index
     return _without_ignored(nll, ignored), (guess == labels)[~ignored].float()
+
+
+def _binary_nll(
+    likelihood: BernoulliLikelihood, outputs: Tensor, target: Tensor, nll: Tensor
+) -> Tensor:
+    """The NLL of each example that has a label. The prediction scores soft ones, as for classes."""
+    ignored = is_ignored(target, likelihood.ignore_index)
+    is_soft = ((target > 0) & (target < 1)).reshape(len(nll), -1).any(1)
+    if is_soft.any() and not overrides(type(likelihood), BernoulliLikelihood, *_SCORING):
+        scores = likelihood.combine([outputs]).log_prob(target, likelihood.ignore_index)
+        nll = torch.where(is_soft, -scores.reshape(len(nll), -1).sum(1), nll)
+    return _without_ignored(nll, ignored)
 
 
 def _without_ignored(nll: Tensor, ignored: Tensor) -> Tensor:

@@ -197,3 +197,66 @@ def test_a_known_noise_stays_with_its_example():
         trainer.fit(TensorDataset(x, y))
     with pytest.raises(bnn.InputError, match="leave val_data out"):
         trainer.fit((x, y), (x, y))
+
+
+def masked(net, x):
+    output = net.dense(x) + net.dense(x).roll(1, 0)
+    return output.masked_fill(torch.tensor([False, False, True]), -1e9)
+
+
+def weekly(net, x):
+    return net.dense(x + nn.functional.pad(x, (0, 0, 168, 0))[: len(x)])
+
+
+@pytest.mark.parametrize("function", [masked, weekly])
+def test_neither_a_mask_nor_a_long_lag_hides_that_rows_interact(function):
+    model, x = bnn.bayesianize(Net(function)), torch.randn(1100, 4)
+    with bnn.posterior_mean(model):
+        assert_close(bnn.predict(model, x, num_samples=1).probs, model(x).softmax(1))
+
+
+def test_an_objectives_own_weights_stay_with_their_examples():
+    x, y, weights = torch.randn(20, 4), torch.randn(20, 3), torch.rand(20)
+
+    class Weighted(bnn.NLLLoss):
+        def nll(self, output, target):
+            return (weights * (output - target).square().sum(1)).mean()
+
+    model = nn.Linear(4, 3)
+    expected = (weights * (model(x) - y).square().sum(1)).mean().item()
+    trainer = bnn.Trainer(model, bnn.GaussianLikelihood(), objective=Weighted, epochs=1, **QUIET)
+    assert trainer.fit((x, y))[0]["nll"] == pytest.approx(expected)
+
+
+def test_the_trial_leaves_no_state_for_the_first_step():
+    def remember(net, x):
+        seen.append((net.training, net.hidden))
+        net.hidden = x.mean()
+        return net.dense(x)
+
+    model, seen = bnn.bayesianize(Net(remember)), []
+    model.hidden = None
+    bnn.Trainer(model, epochs=1, **QUIET).fit((torch.randn(9, 4), torch.randint(3, (9,))))
+    assert seen[-1] == (True, None)
+
+
+class GrowingCache(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.dense, self.length = bnn.BayesianLinear(4, 3), 2
+        self.register_buffer("positions", torch.arange(2.0))
+        self.register_buffer("last", torch.zeros(0))
+
+    def forward(self, x):
+        if x.shape[1] > self.length:
+            self.length, self.positions = x.shape[1], torch.arange(float(x.shape[1]))
+        self.last.resize_(len(x)).fill_(1)
+        return self.dense(x + self.positions[: x.shape[1], None])
+
+
+def test_a_cache_and_its_length_go_back_together():
+    model, x = GrowingCache(), torch.randn(3, 5, 4)
+    with bnn.posterior_mean(model):
+        probs = bnn.predict(model, x).probs
+        assert (model.length, len(model.positions), len(model.last)) == (2, 2, 0)
+        assert_close(model(x).softmax(-1), probs)

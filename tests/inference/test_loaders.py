@@ -77,3 +77,48 @@ def test_predicting_in_a_shuffled_order_is_warned_of():
 def test_data_that_one_epoch_would_use_up_is_refused():
     with pytest.raises(bnn.InputError, match="only once"):
         bnn.Trainer(mlp(4, 3)).fit(iter(OwnLoader()), num_data=50)
+
+
+class OwnBatches(torch_data.BatchSampler):
+    pass
+
+
+@pytest.mark.parametrize(
+    "loader",
+    [
+        DataLoader(DATASET, None, sampler=torch_data.BatchSampler(range(50), 16, True)),
+        DataLoader(DATASET, batch_sampler=OwnBatches(range(50), 16, True)),
+    ],
+)
+def test_no_batch_sampler_loses_rows_from_a_prediction(loader):
+    model = mlp(4, 3)
+    with bnn.posterior_mean(model):
+        assert_close(bnn.predict(model, loader).probs, model(X).softmax(1))
+    assert len(loader) == 3
+
+
+def test_a_shuffled_sampler_of_whole_batches_draws_from_every_example():
+    sampler = torch_data.BatchSampler(torch_data.RandomSampler(DATASET), 16, True)
+    loader, model = DataLoader(DATASET, None, sampler=sampler), mlp(4, 3)
+    (record,) = bnn.Trainer(model, epochs=1, progress=False).fit(loader)
+    assert record["elbo"] == pytest.approx(-50 * record["nll"] - record["kl"])
+    with pytest.warns(UserWarning, match="shuffles"):
+        bnn.predict(model, loader)
+
+
+@pytest.mark.parametrize(
+    "sampler",
+    [
+        torch_data.RandomSampler(DATASET, num_samples=20),
+        torch_data.RandomSampler(DATASET, replacement=True),
+        torch_data.WeightedRandomSampler(1.0 + 9 * (Y == 0), 50),
+    ],
+)
+def test_the_evidence_scores_each_example_once_under_a_sampler_that_resamples(sampler):
+    model, found = mlp(4, 3), []
+    for data in (X, Y), DataLoader(DATASET, 16, sampler=sampler):
+        for _, posterior in bnn.named_posteriors(model):
+            posterior.log_std.data.fill_(-30)
+        evidence = bnn.estimate_evidence(model, bnn.CategoricalLikelihood(), data, num_samples=2)
+        found.append(evidence.expected_log_likelihood)
+    assert found[1] == pytest.approx(found[0])

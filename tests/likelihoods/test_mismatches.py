@@ -106,3 +106,38 @@ def test_the_trainer_minimises_an_objectives_own_forward():
 
     (record,) = bnn.Trainer(mlp(4, 3), objective=Penalised, **QUIET).fit(blobs())
     assert record["loss"] == pytest.approx(record["nll"] + record["kl"] / 64 + 100)
+
+
+@pytest.mark.parametrize(
+    "head",
+    [
+        lambda h: h.log_softmax(1).exp(),
+        lambda h: torch.cat([1 - h[:, :1].sigmoid(), h[:, :1].sigmoid()], 1),
+        lambda h: torch.stack([h.softmax(1), (2 * h).softmax(1)]).mean(0),
+        lambda h: h.softmax(1)[:, [1, 0, 2]],
+        lambda h: nn.functional.interpolate(h.sigmoid()[None, None], (5, 3), mode="bilinear")[0, 0],
+        nn.functional.hardsigmoid,
+    ],
+)
+def test_probabilities_are_recognised_after_they_are_joined_or_resized(head):
+    output = head(torch.randn(5, 3, requires_grad=True))
+    with pytest.raises(bnn.InputError, match="applied twice"):
+        bnn.CategoricalLikelihood().log_prob(output, torch.zeros(5))
+
+
+def test_logits_with_one_squashed_column_are_accepted():
+    logits = torch.randn(5, 3, requires_grad=True)
+    output = torch.cat([logits, logits[:, :1].sigmoid()], 1)
+    found = bnn.CategoricalLikelihood().log_prob(output, torch.zeros(5))
+    assert_close(found, output.log_softmax(1)[:, 0])
+
+
+def test_a_subclass_may_take_probabilities():
+    class OfProbabilities(bnn.CategoricalLikelihood):
+        def forward(self, output):
+            return super().forward(output.log())
+
+    model, (x, y) = nn.Sequential(mlp(4, 3), nn.Softmax(1)), blobs()
+    bnn.Trainer(model, OfProbabilities(), **QUIET).fit((x, y))
+    with bnn.posterior_mean(model):
+        assert_close(bnn.predict(model, x, OfProbabilities()).probs, model(x))

@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F  # noqa: N812
@@ -81,3 +82,44 @@ def test_validation_scores_soft_labels():
     expected = F.cross_entropy(model(x), soft).item()
     assert (record["nll"], record["val_nll"]) == pytest.approx((expected, expected), rel=1e-5)
     assert record["val_accuracy"] == pytest.approx(soft[range(64), model(x).argmax(1)].mean())
+
+
+def test_validation_scores_soft_yes_or_no_targets_as_the_prediction_does():
+    model, likelihood = bnn.BayesianLinear(4, 1, init_std=2.0), bnn.BernoulliLikelihood()
+    data = torch.randn(50, 4), torch.rand(50, 1)
+    (record,) = bnn.Trainer(model, likelihood, val_samples=400, **QUIET).fit(data, data)
+    probs = bnn.predict(model, data[0], likelihood, num_samples=400).probs
+    expected = F.binary_cross_entropy(probs, data[1]).item()
+    assert record["val_nll"] == pytest.approx(expected, abs=0.05)
+
+
+def test_a_likelihood_may_mask_missing_targets_itself():
+    class Masking(bnn.GaussianLikelihood):
+        def log_prob(self, output, target):
+            return (self(output).log_prob(target.nan_to_num()) * ~target.isnan()).sum(1)
+
+    model, x, y = torch.nn.Linear(4, 3), torch.randn(20, 4), torch.randn(20, 3)
+    y[::3, 0] = math.nan
+    expected = -Masking().log_prob(model(x), y).mean().item()
+    (record,) = bnn.Trainer(model, Masking(), objective=bnn.NLLLoss, **QUIET).fit((x, y))
+    assert record["nll"] == pytest.approx(expected)
+
+
+def test_the_evidence_names_a_missing_target_that_a_likelihood_does_not_check():
+    class Laplace(bnn.Likelihood):
+        def distribution(self, output):
+            return torch.distributions.Laplace(output, 1, validate_args=False)
+
+    with pytest.raises(bnn.InputError, match="missing"):
+        bnn.estimate_evidence(mlp(4, 1), Laplace(), (torch.ones(1, 4), torch.tensor([math.nan])))
+
+
+@pytest.mark.parametrize(
+    "likelihood",
+    [bnn.CategoricalLikelihood(), bnn.BernoulliLikelihood(), bnn.GaussianLikelihood(np.ones(3))],
+)
+def test_targets_may_be_arrays_and_what_a_mask_hides_is_missing(likelihood):
+    prediction, y = likelihood.combine([torch.randn(2, 3, 3)]), np.eye(3)
+    assert_close(prediction.log_prob(y), prediction.log_prob(torch.eye(3)))
+    with pytest.raises(bnn.InputError, match="missing"):
+        bnn.Trainer(mlp(3, 3), likelihood, **QUIET).fit((y, np.ma.masked_equal(y, 1)))
