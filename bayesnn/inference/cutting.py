@@ -29,6 +29,7 @@ from bayesnn.sampling.evaluating import evaluating, same_attributes, same_random
 from bayesnn.sampling.holds import held_noise, holding
 
 _TRIAL_ROWS = 512
+_LARGEST_UNMASKED = 100
 # Larger inputs run whole only on request, as the activations may not fit in memory.
 _MAX_WHOLE_BYTES = 2**26
 # Another batch size may select another algorithm, so only a clear difference counts there.
@@ -153,8 +154,9 @@ def _ignores_order(run: _Trial, count: int) -> bool:
 def _are_close(found: Tensor, expected: Tensor, tolerance: float) -> bool:
     if not expected.is_floating_point():
         return torch.equal(found, expected)
-    # Values that agree set no scale: a masked logit of -1e9 would hide every difference.
-    sizes = expected[found != expected].nan_to_num(0, 0, 0).abs()
+    # A masked logit sets no scale: one of -1e9 would hide every difference.
+    is_masked = (found == expected) & (expected.abs() > _LARGEST_UNMASKED)
+    sizes = expected[~is_masked].nan_to_num(0, 0, 0).abs()
     scale = sizes.max().item() if len(sizes) else 0
     tolerance = max(tolerance, 8 * torch.finfo(expected.dtype).eps)
     return torch.allclose(found, expected, rtol=0, atol=tolerance * scale, equal_nan=True)

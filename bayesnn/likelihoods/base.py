@@ -25,6 +25,8 @@ class Likelihood(nn.Module, Generic[PredictionT]):
 
     # Whether the output is logits, so that a final softmax or sigmoid in the model is a mistake.
     takes_logits: ClassVar[bool] = False
+    # Whether an objective has paired it with a model.
+    has_met_a_model = False
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)

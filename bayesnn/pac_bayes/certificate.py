@@ -205,6 +205,8 @@ def _count_errors(
             passes = classifier(inputs, len(target), min(_PASSES_AT_ONCE, num_passes - done))
             for logits in passes.split(len(target)):
                 wrong += is_wrong(logits, target)
+        if target.is_floating_point() and (target.frac().abs() > 0).any():
+            raise InputError("cannot certify: the targets must be a classifier's whole labels")
         require_labels(target, max(passes.shape[-1], 2), ignore_index)
         if not errors:
             require_nothing_else_trainable(model, take(inputs, slice(0, 1)))

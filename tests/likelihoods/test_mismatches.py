@@ -24,6 +24,20 @@ def test_a_model_is_not_taken_for_a_classifier_of_another_kind(likelihood):
                 call(twin)
 
 
+def test_a_new_likelihood_in_place_of_the_trained_one_is_noticed(recwarn):
+    model, (x, _) = mlp(4, 1), blobs()
+    trainer = bnn.Trainer(model, bnn.GaussianLikelihood(), **QUIET)
+    bnn.ELBOLoss(model, trainer.likelihood, num_data=10)
+    for suitable in trainer.likelihood, bnn.GaussianLikelihood(0.2):
+        bnn.predict(model, x, suitable)
+    assert not recwarn
+    trainer.fit((x, x[:, 0]))
+    with pytest.warns(UserWarning, match="still the default of 1.*trainer.likelihood"):
+        bnn.predict(model, x, bnn.GaussianLikelihood())
+    with pytest.warns(UserWarning, match="GaussianLikelihood, not a BernoulliLikelihood"):
+        bnn.Predictor(model, bnn.BernoulliLikelihood())
+
+
 def test_the_dimension_of_the_classes_is_remembered():
     model, x = bnn.BayesianConv1d(2, 3, 1), torch.randn(4, 2, 3)
     bnn.ELBOLoss(model, bnn.CategoricalLikelihood(class_dim=1), num_data=10)

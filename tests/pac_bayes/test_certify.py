@@ -122,7 +122,7 @@ DATASET, UNLISTED = TensorDataset(*blobs()), torch.ones(1, requires_grad=True)
         (mlp(4, 3), Augmented(*blobs()), "augmentation"),
         (mlp(4, 3), [torch.cat([t] * 9) for t in blobs(7)], "all but 7 examples are there more"),
         (mlp(4, 3), (blobs()[0], torch.full((64, 3), 1 / 3)), "not a soft one"),
-        (mlp(4, 1), (blobs()[0], torch.full((64,), 0.3)), "out of range"),
+        (mlp(4, 1), (blobs()[0], torch.full((64,), 0.3)), "a classifier's whole labels"),
         (mlp(4, 3), (blobs()[0], torch.full((64,), -100)), "no example with a label"),
         (mlp(4, 3), (blobs()[0].to_sparse(), blobs()[1]), "dense"),
         (nn.Sequential(mlp(4, 1), nn.Sigmoid()), (blobs()[0], torch.ones(64)), "Sigmoid"),
