@@ -87,9 +87,11 @@ def clear(folder: Path, names: Iterable[str] = RUN_FILES) -> None:
 def remove_scratch(folder: Path) -> None:
     """Remove what a killed command had half written of a run's files."""
     for each in filter(is_real_folder, [folder, *_parts(folder)]):
-        for name in _MARKERS:
+        for name, marker in _MARKERS.items():
             for path in scratch_files(each / name):
                 path.unlink()
+            if is_own(released := each / f".{name}.partial", marker):  # The first release's name.
+                released.unlink()
 
 
 def remove_if_empty(folder: Path) -> None:

@@ -35,12 +35,13 @@ def recover(folder: Path) -> None:
 
 def place_for_new_run(folder: Path) -> Path:
     """Where to write a new run: in the locked `folder`, or beside the run that it holds."""
+    staged = folder / STAGING_FOLDER
+    # It outlives `rm RUN/*`, and a later --resume would put it in the new run's place.
+    if contents.is_real_folder(staged) and is_run(staged):
+        discard(staged)
     if not is_run(folder):
         return folder
-    staged = folder / STAGING_FOLDER
     contents.require_real_folder(staged)
-    if is_run(staged):
-        discard(staged)
     require_vacant(staged, overwrite=False)
     return staged
 

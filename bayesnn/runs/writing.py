@@ -15,6 +15,7 @@ from bayesnn.pipeline.splits import Splits
 from bayesnn.runs import contents, folders, staging
 from bayesnn.runs.run import RunInfo, read_header, write_config, write_header
 from bayesnn.training import environment as env
+from bayesnn.training.trainer import CHECKPOINT_FILE
 
 log = logging.getLogger(__name__)
 
@@ -71,6 +72,13 @@ def continued_run(site: Site, header: Header, config: RunConfig) -> Iterator[Sit
             raise InputError(f"another command has just changed {site.folder}; try again")
         written = contents.CONFIG_FILE, contents.INFO_FILE, *contents.TRAINED
         contents.require_replaceable(site.place, written)
+        if site.place != site.folder:
+            if not contents.is_run(site.folder):
+                folders.require_vacant(site.folder, overwrite=False)
+            log.warning("This is an unfinished --overwrite, which will replace %s.", site.folder)
+        trained = {path.name for path in contents.own_files(site.place, contents.TRAINED)}
+        if contents.WEIGHTS_FILE in trained and CHECKPOINT_FILE not in trained:
+            log.warning("%s has no checkpoint, so it trains again from the start.", site.place)
         write_config(site.place, config)
         with _replacing_old_run(site, can_resume=True):
             yield site
@@ -79,12 +87,12 @@ def continued_run(site: Site, header: Header, config: RunConfig) -> Iterator[Sit
 def place_to_resume(folder: Path) -> Path | None:
     """Where the folder's newest training is: that of an unfinished --overwrite, if there is one."""
     staging.recover(folder)
-    if not contents.is_run(folder):
-        return None
     staged = folder / folders.STAGING_FOLDER
     is_staged = contents.is_real_folder(staged) and _has_begun(staged)
     if is_staged and read_header(staged)[1].command == "train":
         return staged
+    if not contents.is_run(folder):
+        return None
     return folder if _has_begun(folder) or _has_trained(folder) else None
 
 

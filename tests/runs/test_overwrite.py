@@ -135,3 +135,45 @@ def test_resuming_where_there_is_no_run_starts_one_and_says_so(train):
     assert "no run to resume" not in train("--resume", "--beta=1")
     Path("run/config.yaml").unlink()
     train("--resume", fails_with="config.yaml does not exist")
+
+
+def stop_an_overwrite(train, monkeypatch):
+    """Leave a run of seed 0, and an unfinished replacement of seed 1."""
+    train("--beta=1")
+    with monkeypatch.context() as patch:
+        patch.setattr("bayesnn.runs.run.Run.save", lambda *_: Path("none").read_text())
+        train("--overwrite", "--beta=1", "--seed=1", fails_with="none")
+    assert STAGED.exists()
+
+
+def remove_visible_files():
+    """As `rm run/*` does."""
+    for path in Path("run").glob("[!.]*"):
+        path.unlink()
+
+
+def test_an_abandoned_overwrite_does_not_replace_a_later_run(train, cli, monkeypatch):
+    stop_an_overwrite(train, monkeypatch)
+    remove_visible_files()
+    train("--beta=1", "--seed=2")
+    cli("train", "--resume", "--out=run", "--epochs=3")
+    assert bnn.open_run("run").config.seed == 2
+
+
+@pytest.mark.parametrize("is_old_run_deleted", [False, True])
+def test_resuming_an_overwrite_says_so(train, cli, monkeypatch, is_old_run_deleted):
+    stop_an_overwrite(train, monkeypatch)
+    if is_old_run_deleted:  # To make room on the disk.
+        remove_visible_files()
+    assert "unfinished --overwrite" in cli("train", "--resume", "--out=run")
+    assert bnn.open_run("run").config.seed == 1
+    assert not STAGED.exists()
+
+
+@pytest.mark.parametrize("flag", ["--beta=1", "--method=ensemble"])
+def test_resuming_without_checkpoints_says_that_it_starts_again(train, flag):
+    train(flag)
+    assert "from the start" not in train(flag, "--resume")
+    for path in list(Path("run").rglob("checkpoint.safetensors")):
+        path.unlink()
+    assert "from the start" in train(flag, "--resume")

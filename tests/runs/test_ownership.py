@@ -174,3 +174,13 @@ def test_a_download_keeps_a_link_to_a_disk_that_is_away(monkeypatch):
     Path("data/MNIST/raw/t10k-images-idx3-ubyte.gz").symlink_to("away")
     with pytest.raises(bnn.InputError, match="broken link"):
         mnist.load_images("mnist", "test", "data")
+
+
+def test_what_the_first_release_had_half_written_goes(train):
+    train()
+    half, mine = Path("run/parts/beta-0.1/.checkpoint.safetensors.partial"), "run/.run.json.partial"
+    half.write_bytes(half.with_name("checkpoint.safetensors").read_bytes()[:500])
+    put(mine)
+    train("--overwrite", "--beta=1")
+    assert not Path("run/parts").exists()
+    assert Path(mine).read_text() == "mine"
