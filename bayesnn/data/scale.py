@@ -51,6 +51,13 @@ def fit_pixel_scale(images: Iterable[np.ndarray]) -> PixelScale:
 def white_for(images: Iterable[np.ndarray], scale: PixelScale | None) -> int:
     """White for new images whose type does not tell it. The first release saved no scale."""
     by_type, found = _survey(images)
+    if scale and by_type > 1 and scale.white not in (1, by_type):
+        log.warning(
+            "The pixels' type puts white at %d, and in training it was %d. If that is another "
+            "scale than you mean, save them as floats.",
+            by_type,
+            scale.white,
+        )
     if found is None or scale is None:
         return found.white if found else by_type
     # Fractions up to 1 cannot be on a scale of whole numbers.

@@ -12,7 +12,7 @@ from bayesnn.inference.objectives import ELBOLoss, NLLLoss
 from bayesnn.inference.predict import DEFAULT_BATCH_SIZE
 from bayesnn.pac_bayes import Certificate, PACBayesLoss, certify
 from bayesnn.pac_bayes.bounds import DELTA, DELTA_MC, MIN_EXAMPLES, require_confidence
-from bayesnn.pac_bayes.certificate import FIXED_IN_ADVANCE, MAX_PASSES, gibbs_errors
+from bayesnn.pac_bayes.certificate import FIXED_IN_ADVANCE, gibbs_errors
 from bayesnn.pac_bayes.examples import examples
 from bayesnn.pac_bayes.repeats import RepeatFinder
 from bayesnn.pac_bayes.soundness import require_certifiable_model
@@ -20,6 +20,7 @@ from bayesnn.pipeline.config import RunConfig
 from bayesnn.pipeline.defaults import resolve
 from bayesnn.pipeline.fitted import FitInfo, FittedModel
 from bayesnn.pipeline.fitting import check_recipe, total_seconds, train_member
+from bayesnn.pipeline.limits import MAX_COUNT, MAX_EPOCHS, MAX_PASSES
 from bayesnn.pipeline.methods import method_of
 from bayesnn.pipeline.models import Member, build_member
 from bayesnn.pipeline.options import Sizes
@@ -58,13 +59,14 @@ class CertifyConfig(RunConfig):
         ge=0,
         lt=1,
     )
-    prior_epochs: int = option(20, "passes over the prior's data", gt=0)
+    prior_epochs: int = option(20, "passes over the prior's data", gt=0, le=MAX_EPOCHS)
     prior_lr: float = option(3e-3, "peak learning rate of the prior's training", gt=0)
     num_priors: int = option(
         1,
         "how many priors you have tried on this data, this one included; another seed, prior_std, "
         "prior training, architecture or split is another, and the bound must pay for it",
         gt=0,
+        le=MAX_COUNT,
     )
     allow_repeats: bool = option(False, "vouch that equal images are independent, not copies")
     delta: float = option(DELTA, "chance that the bound fails through the data", gt=0, lt=1)

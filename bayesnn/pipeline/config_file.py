@@ -15,11 +15,12 @@ class _Loader(yaml.SafeLoader):
         seen = set()
         for key, _ in node.value:
             if isinstance(key, yaml.ScalarNode):
-                if key.value in seen:
+                name = key.value.replace("-", "_")
+                if name in seen:
                     raise yaml.MarkedYAMLError(
                         None, None, f"{key.value} is given twice", key.start_mark
                     )
-                seen.add(key.value)
+                seen.add(name)
         return super().construct_mapping(node, deep)
 
 

@@ -5,7 +5,7 @@ from bayesnn.training.options import TrainerOptions
 
 MAX_PARAMETERS, MAX_FEATURE_MAP = 2**28, 2**24
 MAX_WIDTH, MAX_LAYERS, MAX_MEMBERS, MAX_BETAS = 2**20, 1000, 1000, 100
-_MAX_PASSES = {"epochs": 10**6, "prior_epochs": 10**6, "num_passes": 10**5}
+MAX_EPOCHS, MAX_PASSES, MAX_COUNT = 10**6, 10**5, 2**63
 
 
 def require_within(what: str, count: int, limit: int, fix: str) -> None:
@@ -14,7 +14,6 @@ def require_within(what: str, count: int, limit: int, fix: str) -> None:
 
 
 def require_an_end(config: TrainerOptions) -> None:
-    """Limit the passes over the data. With `patience`, any number of epochs is only a ceiling."""
-    for name, limit in _MAX_PASSES.items():
-        if name != "epochs" or config.patience is None:
-            require_within(name, getattr(config, name, None) or 0, limit, "lower it")
+    """Limit the epochs, unless they are only a ceiling over a `patience` that can run out."""
+    can_stop = config.patience is not None and config.patience <= MAX_EPOCHS
+    require_within("epochs", config.epochs, MAX_COUNT if can_stop else MAX_EPOCHS, "lower it")

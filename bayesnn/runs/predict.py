@@ -43,7 +43,11 @@ def predict_file(folder: Path, source: Path, out: Path, options: PredictOptions)
     warn_ignored_in_inference(options, run)
     torch.nn.ModuleList(run.members).to(device)
     count = 0
-    with replacing(out) as scratch, scratch.open("w", encoding="utf-8", newline="") as file:
+    with (
+        replacing(out) as scratch,
+        # An image's name may hold bytes that are not UTF-8.
+        scratch.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
+    ):
         for table in _tables(run, source, options, device):
             is_finite = np.isfinite(table.select_dtypes("number")).all(axis=1)
             if not is_finite.all():

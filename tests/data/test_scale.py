@@ -1,5 +1,6 @@
 """Images have one scale and their upright size, in training and in prediction."""
 
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -87,3 +88,22 @@ def test_a_turned_photo_has_its_upright_size(suffix):
     assert shape[1:] == [40, 20]
     expected = torch.tensor(pixels.T / 255).float()
     assert_close(images.read_images([path], shape)[0, 0], expected, rtol=0, atol=0.05)
+
+
+@pytest.mark.parametrize(
+    ("trained", "dtype", "warns"),
+    [(260, np.uint8, True), (200, np.uint16, True), (200, np.uint8, False), (1, np.uint8, False)],
+)
+def test_a_type_that_tells_another_scale_is_warned_of(caplog, trained, dtype, warns):
+    schema = load_splits(DataOptions(data=save("old", [0, trained] * 12, np.float32))).schema
+    predicted_levels(save("new", [200], dtype), schema)
+    assert ("another scale" in caplog.text) == warns
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems take only Unicode names")
+def test_a_name_that_is_not_utf_8_is_escaped(cli):
+    old = save("old", [10, 200] * 12, np.uint8)
+    cli("train", f"--data={old}", "--epochs=1", "--beta=1", "--no-progress", "--out=run")
+    Path("old/0/00.tif").rename("old/0/caf\udce9.tif")
+    cli("predict", "run", "old", "--out=out.csv")
+    assert r"0/caf\udce9.tif" in Path("out.csv").read_text()

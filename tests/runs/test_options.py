@@ -29,6 +29,8 @@ def write_factory(middle):
         ("--train-samples=1000000000", 10**4),
         ("--val-samples=1000000000", 10**4),
         ("--epochs=1000000000", 10**6),
+        ("--epochs=1000000000 --patience=1000000000", 10**6),
+        (f"--epochs={10**400} --patience=1", 2**63),
         ("--threads=100000", 1024),
     ],
     ids=lambda value: str(value)[:30],
@@ -45,10 +47,12 @@ def test_the_other_commands_have_limits_too(train, cli):
         "evaluate run --num-samples=1000000000",
         "train --resume --out=run --epochs=1000000000",
         "train --data=mnist-sample --channels=60000 --pool-sizes=20",
-        "certify --num-passes=1000000000",
+        f"certify --num-priors={10**400}",
         "certify --prior-epochs=1000000000",
     ):
         cli(*command.split(), fails_with="over the limit")
+    for count in 10**5 + 1, 10**9:
+        cli("certify", f"--num-passes={count}", fails_with="over the limit of 100,000")
 
 
 @pytest.mark.parametrize("allocate", [bytearray, torch.empty])

@@ -59,6 +59,7 @@ def test_shipped_configs_are_valid(path):
     [
         ("epoks: 3", [], "unknown option 'epoks': did you mean 'epochs'?"),
         ("lr: 1\nlr: 2", [], "line 2: lr is given twice"),
+        ("batch_size: 1\nbatch-size: 2", [], "line 2: batch-size is given twice"),
         ("lr: [", [], "line 1"),
         ("- 1", [], "key: value"),
         ("lr: !!python/object/apply:print [1]", [], "line 1"),
