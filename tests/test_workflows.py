@@ -219,7 +219,8 @@ def test_a_step_and_a_prediction_never_touch_the_host(estimator, prior, monkeypa
         assert len(step.optimizer.state) == len(step.parameters)
         assert bnn.predict(model, x, num_samples=4).epistemic.shape == (4,)
         assert bnn.Predictor(model, num_samples=4)(x).probs.shape == (4, 20)
-        assert bnn.predict(model, x, bnn.HeteroscedasticGaussianLikelihood()).std.is_meta
+        with pytest.warns(UserWarning, match="trained with a CategoricalLikelihood"):
+            assert bnn.predict(model, x, bnn.HeteroscedasticGaussianLikelihood()).std.is_meta
 
 
 def test_the_kl_takes_as_many_launches_for_forty_layers_as_for_one():

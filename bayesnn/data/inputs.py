@@ -31,6 +31,8 @@ def read_inputs(source: Path, schema: Schema, decimal: Decimal = "auto") -> Iter
         array = arrays.read_array(source, arrays.INPUT_KEYS)
         white = white_for([array], schema.pixel_scale)
         yield from ((x, None) for x in images.array_chunks(array, schema.input_shape, white))
+    elif source.suffix.lower() in (".csv", ".tsv") and source.is_file():
+        raise InputError(f"this run was trained on images, and {source} is a table; give images")
     else:
         paths, size = images.image_paths(source), images.images_at_once(schema.input_shape)
         white = white_for(images.stored_values(paths), schema.pixel_scale)

@@ -27,8 +27,8 @@ class FitInfo(BaseModel):
     dataset: str
     data_schema: Schema
     command: Literal["train", "certify"] = "train"
+    beta: float | None = None  # None until validation has chosen from a grid.
     # These are known once training has ended.
-    beta: float | None = None
     num_prior_data: int = 0  # The first training rows, on which a prior was learnt.
     noise: Literal["constant", "input"] = "constant"
     # Calibration: each std becomes hypot(noise_scale * std, noise_floor), in standardised units.

@@ -11,6 +11,7 @@ import torch
 
 from bayesnn.data import transforms
 from bayesnn.errors import InputError
+from bayesnn.likelihoods.heads import require_logits_of
 from bayesnn.pipeline.calibration import NUM_SAMPLES, calibrate
 from bayesnn.pipeline.config import RunConfig
 from bayesnn.pipeline.fitted import FitInfo, FittedModel
@@ -57,6 +58,9 @@ def check_recipe(config: RunConfig, splits: Splits) -> None:
             raise InputError(
                 f"the model fails on inputs of shape {tuple(x.shape)}: {cause}"
             ) from None
+        if member.likelihood.takes_logits:
+            # The temperature comes last, and would hide the network's own final softmax.
+            require_logits_of(member.model[:-1], x, output)
         member.likelihood.log_prob(output, y)
     method_of(config).check(member.model, not torch.equal(random_state, torch.get_rng_state()))
     if splits.schema.classes and output.shape[-1] != len(splits.schema.classes):

@@ -71,11 +71,14 @@ def _require_free(out: Path, *inputs: Path) -> None:
         path.name in (*RUN_FILES, LOCK_FILE) and is_run(path.parent)
         for path in (real, *real.parents)
     )
-    if is_input or in_run or (out.exists() and not out.is_file()):
-        raise InputError(
-            f"--out {out} is the input itself, a part of the run, or no regular file; name a new "
-            "CSV file"
-        )
+    causes = {
+        "the input itself, or the run's training data": is_input,
+        "a part of a run": in_run,
+        "no regular file": out.exists() and not out.is_file(),
+    }
+    for cause, applies in causes.items():
+        if applies:
+            raise InputError(f"--out {out} is {cause}; name a new CSV file")
     require_own(out, _header_marker())
 
 

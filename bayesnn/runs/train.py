@@ -17,8 +17,8 @@ from bayesnn.pipeline.splits import Splits
 from bayesnn.runs import contents, folders, writing
 from bayesnn.runs.run import Run, read_header, read_splits, require_trust
 from bayesnn.training import environment as env
-from bayesnn.training.checkpoint import write_history
-from bayesnn.training.trainer import HISTORY_FILE
+from bayesnn.training.checkpoint import epochs_done, write_history
+from bayesnn.training.trainer import CHECKPOINT_FILE, HISTORY_FILE
 
 log = logging.getLogger(__name__)
 
@@ -59,8 +59,6 @@ def train(
         )
         log.info("Training on %s. If it stops: bayesnn train --resume --out %s", device, folder)
         run = fit_run(config, splits, place)
-        if len(run.history) > config.epochs:
-            log.warning("Ignoring epochs: the run has already had %d.", len(run.history))
         if env.rank() == 0:
             # Until here, a finished run that is being extended has kept its weights and results.
             if read_header(place)[1].train_seconds != run.info.train_seconds:
@@ -117,9 +115,23 @@ def _reopen(
                 f"{folder} was started with {key}: {was}, not {value}; leave that option out to "
                 "resume, or start a new run"
             )
+    if info.beta not in (None, *(saved.beta_grid or [saved.beta])):
+        raise InputError(
+            f"{folder} was trained with beta: {info.beta}; restore that in {contents.CONFIG_FILE}, "
+            "or start a new run"
+        )
     require_trust(saved, trust_code or "model" in changes)
     config = saved.model_copy(update={k: v for k, v in changes.items() if k in _MAY_CHANGE})
     require_an_end(config)
+    if config.epochs < saved.epochs and config.epochs < (done := _most_epochs_done(folder)):
+        log.warning("Using epochs: %d, as training has already gone that far.", done)
+        config = config.model_copy(update={"epochs": done})
     copy = "" if saved.data in mnist.NAMES else f", from its own copy of {saved.data}"
     log.info("Resuming %s%s.", folder, copy)
     return config, read_splits(folder, config, info)
+
+
+def _most_epochs_done(folder: Path) -> int:
+    """Over all of a run's members and candidates, which must each get as many."""
+    files = contents.own_files(folder, contents.TRAINED)
+    return max((epochs_done(path) for path in files if path.name == CHECKPOINT_FILE), default=0)

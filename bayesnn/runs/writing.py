@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import torch.distributed as dist
 
+from bayesnn.data import mnist
 from bayesnn.errors import InputError
 from bayesnn.pipeline.config import RunConfig
 from bayesnn.pipeline.splits import Splits
@@ -59,8 +60,11 @@ def new_run(
         require_room(folder, command, overwrite, resume)
         site = Site(folder, staging.place_for_new_run(folder))
         info = {"dataset": splits.name, "data_schema": splits.schema, "command": command}
+        beta = None if config.beta_grid else config.beta
+        if config.data not in mnist.NAMES and _is_inside(folder, Path(config.data or "")):
+            log.warning("%s is inside the data, so a later run would read its figures.", folder)
         with _replacing_old_run(site, can_resume=command == "train"):
-            write_header(site.place, config, splits, RunInfo.model_validate(info))
+            write_header(site.place, config, splits, RunInfo.model_validate(info | {"beta": beta}))
             yield site
 
 
@@ -131,6 +135,10 @@ def _replacing_old_run(site: Site, can_resume: bool) -> Iterator[None]:
             log.warning("The old run is kept.")
         raise
     staging.publish(site.folder)
+
+
+def _is_inside(folder: Path, data: Path) -> bool:
+    return folder.resolve().is_relative_to(data.resolve())
 
 
 def _has_begun(place: Path) -> bool:

@@ -83,6 +83,14 @@ class TrainingState:
         )
 
 
+def epochs_done(checkpoint: Path) -> int:
+    _, notes = read_tensors(checkpoint, _FIX)
+    try:
+        return len(notes["history"])
+    except (KeyError, TypeError):
+        raise damaged(checkpoint, _FIX) from None
+
+
 def require_own_history(path: Path) -> None:
     require_own(path, HISTORY_MARKER)
 

@@ -65,7 +65,7 @@ def test_regression_end_to_end_in_the_users_units(cli, monkeypatch):
         file.write("1,town,big\n")
     cli("predict", "run", "new.csv", "--out=out.csv", fails_with="line 502, column 'area'")
     cli("predict", "run", "new.csv", "--out=new.csv", fails_with="the input itself")
-    cli("predict", "run", "new.csv", "--out=run/weights.safetensors", fails_with="part of the run")
+    cli("predict", "run", "new.csv", "--out=run/weights.safetensors", fails_with="part of a run")
     assert pd.read_csv("out.csv").equals(out)
 
 
@@ -115,6 +115,9 @@ def test_a_folder_of_images_by_class(cli):
     out = pd.read_csv("out.csv")
     assert out.prediction.tolist() == ["dark"] * 15 + ["light"] * 15
     assert out.file[16] == "light/01.png"
+    cli("predict", "run", "out.csv", "--out=new.csv", fails_with="out.csv is a table")
+    inside = cli("train", *flags, *QUICK, "--epochs=1", "--out=pictures/.run")
+    assert "is inside the data" in inside
     cli("train", "--data=pictures/dark", fails_with="in no class's folder")
     Path("pictures/dark").rename("pictures/Training")
     Path("pictures/light").rename("pictures/testing")

@@ -1,4 +1,5 @@
 import json
+import shutil
 import signal
 import subprocess
 import sys
@@ -15,6 +16,7 @@ from bayesnn.pipeline.certify import CertifyConfig
 from bayesnn.pipeline.config import RunConfig
 from bayesnn.pipeline.config_file import read_config
 from bayesnn.runs import folders
+from bayesnn.runs.run import Run
 from tests.helpers import ROOT, write_digits
 
 SMALL = (
@@ -185,3 +187,34 @@ def test_a_beta_flag_overrides_the_files_grid(cli):
     Path("c.yaml").write_text("beta_grid: [0.1, 0.2]")
     cli("train", "--config=c.yaml", *SMALL, "--beta=1", "--out=run")
     assert bnn.open_run("run").info.beta == 1
+
+
+def test_an_own_model_that_ends_in_a_softmax_is_refused(cli):
+    Path("nets.py").write_text(
+        "from torch import nn\ndef build():\n"
+        "    return nn.Sequential(nn.Flatten(), nn.Linear(784, 10), nn.Softmax(-1))\n"
+    )
+    for method in "bayesian", "plain":
+        flags = "--model=nets.py:build", f"--method={method}", "--out=run"
+        cli("train", *SMALL, *flags, fails_with="remove the final Softmax")
+    assert not Path("run").exists()
+
+
+@pytest.mark.parametrize("is_finished", [True, False])
+def test_resuming_cannot_relabel_a_tempered_run(cli, monkeypatch, is_finished):
+    with monkeypatch.context() as patch:
+        if not is_finished:
+            patch.setattr(Run, "save", lambda *_: None)
+        cli("train", *SMALL, "--beta=0.1", "--out=run")
+    config = Path("run/config.yaml")
+    config.write_text(config.read_text().replace("beta: 0.1", "beta: 1.0"))
+    cli("train", "--out=run", "--resume", fails_with="was trained with beta: 0.1")
+
+
+def test_resuming_with_fewer_epochs_gives_every_member_as_many(cli):
+    cli("train", *SMALL, "--method=ensemble", "--members=2", "--out=run")
+    whole = bnn.load("run").state_dict()
+    shutil.rmtree("run/parts/member-2")
+    assert "Using epochs: 2" in cli("train", "--out=run", "--resume", "--epochs=1")
+    assert bnn.open_run("run").config.epochs == 2
+    assert_close(bnn.load("run").state_dict(), whole, rtol=0, atol=0)
