@@ -28,7 +28,7 @@ from bayesnn.sampling.draws import free_posteriors
 from bayesnn.sampling.evaluating import evaluating, same_attributes, same_random_state
 from bayesnn.sampling.holds import held_noise, holding
 
-_TRIAL_ROWS = 512
+_MIN_TRIAL_ROWS, _MAX_TRIAL_ROWS = 6, 512
 _LARGEST_UNMASKED = 100
 # Larger inputs run whole only on request, as the activations may not fit in memory.
 _MAX_WHOLE_BYTES = 2**26
@@ -57,9 +57,11 @@ def can_cut(model: nn.Module, inputs: Any, batch_size: int) -> bool:
     length = num_rows(inputs)
     if length is None or length <= batch_size:
         return False
+    # Torch's plain layers mix all rows or none. Other code may reach over any distance.
+    reach = min(batch_size, _MAX_TRIAL_ROWS) if _may_mix_rows(model) else 0
     try:
         with _trial(model, inputs) as run:
-            if _rows_stand_alone(run, min(max(batch_size, 6), _TRIAL_ROWS, length), length):
+            if _rows_stand_alone(run, min(max(reach, _MIN_TRIAL_ROWS), length), length):
                 return True
         reason = "a row's output depends on the other rows"
     except InputError:
@@ -79,7 +81,7 @@ def can_shuffle(model: nn.Module, inputs: Any, batch_size: int) -> bool:
     length = num_rows(inputs)
     if length is None:
         return False
-    if length < 2 or not any(map(_may_mix_rows, model.modules())) or _is_lazy(model):
+    if length < 2 or not _may_mix_rows(model) or _is_lazy(model):
         return True
     with _trial(model, inputs) as run:
         try:
@@ -162,9 +164,13 @@ def _are_close(found: Tensor, expected: Tensor, tolerance: float) -> bool:
     return torch.allclose(found, expected, rtol=0, atol=tolerance * scale, equal_nan=True)
 
 
-def _may_mix_rows(module: nn.Module) -> bool:
+def _may_mix_rows(model: nn.Module) -> bool:
+    return not all(map(_is_plain_layer, model.modules()))
+
+
+def _is_plain_layer(module: nn.Module) -> bool:
     home = getattr(module, "plain_class", type(module)).__module__
-    return not home.startswith(("torch.nn.", "bayesnn.")) or isinstance(module, _MIXING_LAYERS)
+    return home.startswith(("torch.nn.", "bayesnn.")) and not isinstance(module, _MIXING_LAYERS)
 
 
 def _is_lazy(model: nn.Module) -> bool:

@@ -144,6 +144,16 @@ def test_time_is_not_cut_into_batches():
         assert_close(bnn.predict(model, x).probs, model(x).softmax(1))
 
 
+@pytest.mark.parametrize(("dim", "passes"), [(0, [ROWS]), (1, [64, ROWS - 64])])
+def test_six_rows_show_whether_plain_layers_mix_them(dim, passes):
+    model, x, sizes = nn.Sequential(mlp(4, 3), nn.LogSoftmax(dim)), features(), []
+    with bnn.posterior_mean(model):
+        expected = model(x).softmax(1)
+        model.register_forward_pre_hook(lambda _, args: sizes.append(len(args[0])))
+        assert_close(bnn.predict(model, x, num_samples=1, batch_size=64).probs, expected)
+    assert [size for size in sizes if size > 6] == passes
+
+
 def test_large_inputs_run_whole_only_on_request(monkeypatch):
     model, inputs = build("dense graph")
     monkeypatch.setattr("bayesnn.inference.cutting._MAX_WHOLE_BYTES", 100)
