@@ -70,3 +70,8 @@ def test_a_target_out_of_reach_answers_nothing_and_says_so():
 def test_without_a_delta_too_few_examples_give_an_estimate_and_say_so(target, expected):
     with pytest.warns(UserWarning, match="has no guarantee"):
         assert abstention_threshold([0.9, 0.8, 0.8, 0.7, 0.6], [1, 1, 0, 1, 0], target) == expected
+
+
+def test_an_estimate_from_mistakes_alone_answers_nothing():
+    with pytest.warns(UserWarning, match="has no guarantee"):
+        assert abstention_threshold([0.9], [0], 0.1) == np.inf
