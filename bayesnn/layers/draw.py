@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from bayesnn import _torch
 from bayesnn.errors import InputError
 from bayesnn.kernels.dispatch import takes_fast_path
 from bayesnn.posteriors import Posterior
+from bayesnn.sampling.calls import is_dense
 
 _IN_PLACE = "setitem iadd isub imul itruediv idiv ifloordiv imod ipow"
 _WRITING_OPERATORS = {f"__{name}__" for name in _IN_PLACE.split()}
@@ -127,6 +127,4 @@ def _keep_views(result: Any, source: Draw, on_mean: Callable[[], Any]) -> Any:
 def _shares_memory(tensor: Any, other: Tensor | None) -> bool:
     if not isinstance(tensor, Tensor) or other is None or not takes_fast_path(tensor):
         return False
-    if tensor.layout != torch.strided or tensor.is_nested:
-        return False
-    return tensor.untyped_storage() is other.untyped_storage()
+    return is_dense(tensor) and tensor.untyped_storage() is other.untyped_storage()

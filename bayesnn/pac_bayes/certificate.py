@@ -125,11 +125,7 @@ def certify(
         raise InputError(f"cannot certify: the KL is {kl}; the model's training has diverged")
     kl = max(kl, 0.0)
 
-    finder = RepeatFinder(model)
-    if hasattr(prior_data, "__array__"):  # Its labels play no part.
-        prior_data = prior_data, torch.zeros(len(prior_data))  # type: ignore[arg-type]
-    for inputs, _ in [] if prior_data is None else examples(model, prior_data):
-        finder.add(inputs)
+    finder = RepeatFinder(model, prior_data)
     errors, num_passes, num_ignored = _count_errors(model, data, num_passes, ignore_index, finder)
     is_repeat, is_chance = finder.repeats()
     if allow_repeats:

@@ -61,7 +61,7 @@ class GibbsClassifier:
         """The logits for `count` examples in each pass, with the passes end to end."""
         rows = torch.arange(count, device=device_of(self.model))
         # A pass that is thrown away picks the route. Drawing again after a look would be biased.
-        needs_weights = rows >= 0
+        needs_weights = torch.ones_like(rows, dtype=torch.bool)
         if self._shortcuts and (trial := self._by_outputs(inputs, rows)) is not None:
             needs_weights = trial.isnan().flatten(1).any(1)
         quick, slow = rows[~needs_weights], rows[needs_weights]

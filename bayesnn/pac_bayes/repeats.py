@@ -8,8 +8,10 @@ from torch import Tensor, nn
 
 from bayesnn.convert.model import copy_of
 from bayesnn.errors import InputError
+from bayesnn.inference.batches import Data
 from bayesnn.layers.base import BayesianModule
 from bayesnn.pac_bayes.bounds import MIN_EXAMPLES
+from bayesnn.pac_bayes.examples import examples
 from bayesnn.posteriors import require_posteriors
 from bayesnn.sampling.calls import call_model, cloned, tensors_in
 from bayesnn.sampling.evaluating import same_random_state
@@ -32,7 +34,7 @@ class RepeatFinder:
     So it also finds copies that the model itself makes equal, by binarising or cropping.
     """
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, prior_data: Data | None) -> None:
         self._model = copy_of(model).eval()
         with same_random_state(model), torch.no_grad():
             posteriors = require_posteriors(self._model)
@@ -45,10 +47,14 @@ class RepeatFinder:
         self._outputs: list[Tensor] = []
         self._labels: list[Tensor] = []
         self._before_draws: list[int] | None = None
+        if hasattr(prior_data, "__array__"):  # Its labels play no part.
+            prior_data = prior_data, torch.zeros(len(prior_data))  # type: ignore[arg-type]
+        for inputs, _ in [] if prior_data is None else examples(model, prior_data):
+            self.add(inputs)
 
     @torch.no_grad()
     def add(self, inputs: Any, labels: Tensor | None = None) -> None:
-        """Take in a batch. The prior's batches come first, without their labels."""
+        """Take in a batch. Only the prior's come without labels."""
         count = len(tensors_in(inputs)[0])
         self._given.add(tensors_in(inputs))
         (first, seen), (second, seen_again) = (self._run(inputs, draw) for draw in self._draws)

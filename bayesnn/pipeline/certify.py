@@ -9,7 +9,6 @@ from typing import Any, ClassVar, Literal, cast
 
 from bayesnn.errors import InputError
 from bayesnn.inference.objectives import ELBOLoss, NLLLoss
-from bayesnn.inference.predict import DEFAULT_BATCH_SIZE
 from bayesnn.pac_bayes import Certificate, PACBayesLoss, certify
 from bayesnn.pac_bayes.bounds import DELTA, DELTA_MC, MIN_EXAMPLES, require_confidence
 from bayesnn.pac_bayes.certificate import FIXED_IN_ADVANCE, gibbs_errors
@@ -156,9 +155,7 @@ def _new_examples(member: Member, config: CertifyConfig, train: Pair, num_prior:
     """The rows after the prior's, without copies: only those rows can tighten the bound."""
     x, y = (tensor[num_prior:] for tensor in train)
     if len(y) and not config.allow_repeats:
-        finder = RepeatFinder(member.model)
-        for inputs in train[0][:num_prior].split(DEFAULT_BATCH_SIZE) if num_prior else []:
-            finder.add(inputs)
+        finder = RepeatFinder(member.model, train[0][:num_prior] if num_prior else None)
         for inputs, labels in examples(member.model, (x, y)):
             finder.add(inputs, labels)
         is_repeat = finder.repeats().suspect

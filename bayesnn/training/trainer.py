@@ -152,12 +152,12 @@ class Trainer:
         seed = self.options.seed
         seed = env.from_first_rank(int(torch.randint(2**62, ())) if seed is None else seed)
         state = TrainingState(objective, step.optimizer, seed)
-        if self._out is not None:
-            require_own_history(self._out / HISTORY_FILE)
         if self._out is None:
             if resume:
                 raise InputError("resume=True needs the checkpoint's folder; pass Trainer(out=...)")
-        elif (self._out / CHECKPOINT_FILE).exists():
+            return state
+        require_own_history(self._out / HISTORY_FILE)
+        if (self._out / CHECKPOINT_FILE).exists():
             if not resume:
                 raise InputError(
                     f"{self._out} already holds a checkpoint; pass resume=True, or another folder"
