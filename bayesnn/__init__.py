@@ -29,6 +29,7 @@ from bayesnn.likelihoods import (
     Likelihood,
     RegressionPrediction,
 )
+from bayesnn.optimizers import ELBOAdam, NaturalGradient
 from bayesnn.pac_bayes import Certificate, PACBayesLoss, certify
 from bayesnn.posteriors import (
     CenteredPrior,
@@ -64,6 +65,7 @@ __all__ = [
     "CenteredPrior",
     "Certificate",
     "ClassPrediction",
+    "ELBOAdam",
     "ELBOLoss",
     "Evidence",
     "GaussianLikelihood",
@@ -75,6 +77,7 @@ __all__ = [
     "Likelihood",
     "LossTerms",
     "NLLLoss",
+    "NaturalGradient",
     "NonFiniteLossError",
     "Objective",
     "PACBayesLoss",

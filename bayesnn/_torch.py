@@ -37,10 +37,25 @@ def write_count(tensor: Tensor) -> int | None:
     return None if tensor.is_inference() else tensor._version
 
 
+class _Foreach:
+    def __getattr__(self, name: str) -> Any:
+        return getattr(torch, f"_foreach_{name}")
+
+
+# `each.add_(tensors, 1)` is `add_` on every tensor of a list, in a few launches on a device. Torch's
+# optimisers are built from these, but none has a public name.
+each = _Foreach()
+
+
+def has_gradient_hooks(parameter: Tensor) -> bool:
+    """Whether a hook changes or reads the parameter's gradient. No public call lists them."""
+    return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
+
+
 def copy_each(destinations: list[Tensor], sources: list[Tensor]) -> None:
     """`copy_` for many tensors, at the cost of one call."""
     if destinations:
-        torch._foreach_copy_(destinations, sources)
+        each.copy_(destinations, sources)
 
 
 def without_subclass_dispatch() -> Any:

@@ -25,6 +25,18 @@ def require_positive(name: str, value: float | Tensor) -> None:
         raise InputError(f"{name} must be positive and finite, got {value!r}")
 
 
+def require_non_negative(name: str, value: float | Tensor) -> None:
+    """A tensor passes unread, since a schedule sets one in every step."""
+    is_valid = isinstance(value, numbers.Real) and 0 <= value < math.inf
+    if not is_valid and not isinstance(value, Tensor):
+        raise InputError(f"{name} must be zero or positive, got {value!r}")
+
+
+def require_decay_rate(name: str, value: float) -> None:
+    if not isinstance(value, numbers.Real) or not 0 <= value < 1:
+        raise InputError(f"{name} must be at least 0 and below 1, got {value!r}")
+
+
 def require_count(name: str, value: int) -> None:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < 1:
         raise InputError(f"{name} must be a positive integer, got {value!r}")

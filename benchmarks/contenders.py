@@ -24,30 +24,50 @@ def cnn(linear, conv):
     )
 
 
+def resnet18(*_):
+    """It is built plain, so only what converts a model can take it."""
+    from torchvision import models
+
+    return models.resnet18()
+
+
 # A builder that takes the layer classes, and the shape of one input.
-NETWORKS = {"784-400-400-10": mlp(400), "784-1200-1200-10": mlp(1200), "CNN": (cnn, (1, 28, 28))}
+NETWORKS = {
+    "784-400-400-10": mlp(400),
+    "784-1200-1200-10": mlp(1200),
+    "CNN": (cnn, (1, 28, 28)),
+    "ResNet-18": (resnet18, (3, 224, 224)),
+}
 
 
 def plain(build):
-    return build(nn.Linear, nn.Conv2d), lambda _: 0
+    return build(nn.Linear, nn.Conv2d), None
 
 
 def ours(build, estimator="weight"):
+    if build is resnet18:
+        return bnn.bayesianize(build(), init_std=0.01, estimator=estimator), bnn.kl_divergence
     layers = bnn.BayesianLinear, bnn.BayesianConv2d
     return build(*(functools.partial(x, estimator=estimator) for x in layers)), bnn.kl_divergence
+
+
+def from_layers(build, linear, conv):
+    if build is resnet18:
+        raise NotImplementedError("this benchmark builds no ResNet from its layers")
+    return build(linear, conv)
 
 
 def torchbnn(build):
     import torchbnn as peer
 
-    layers = peer.BayesLinear, peer.BayesConv2d
-    return build(*(functools.partial(x, 0, 0.1) for x in layers)), peer.BKLLoss(reduction="sum")
+    layers = (functools.partial(x, 0, 0.1) for x in (peer.BayesLinear, peer.BayesConv2d))
+    return from_layers(build, *layers), peer.BKLLoss(reduction="sum")
 
 
 def bayesian_torch(build, estimator="Reparameterization"):
     from bayesian_torch import layers
 
-    model = build(getattr(layers, f"Linear{estimator}"), getattr(layers, f"Conv2d{estimator}"))
+    model = from_layers(build, *(getattr(layers, x + estimator) for x in ("Linear", "Conv2d")))
     bayesian = [layer for layer in model if hasattr(layer, "kl_loss")]
     for layer in bayesian:
         layer.dnn_to_bnn_flag = True  # Return a plain tensor, and compute the KL once.
@@ -58,7 +78,7 @@ def blitz(build):
     from blitz.losses import kl_divergence_from_nn
     from blitz.modules import BayesianConv2d, BayesianLinear
 
-    model = build(BayesianLinear, lambda i, o, side: BayesianConv2d(i, o, (side, side)))
+    model = from_layers(build, BayesianLinear, lambda i, o, k: BayesianConv2d(i, o, (k, k)))
     return model, kl_divergence_from_nn
 
 
@@ -76,9 +96,9 @@ PEERS = {
 }
 
 
-def installed(contenders, build):
+def installed(contenders, *arguments):
     for name, make in contenders.items():
         try:
-            yield name, make(build)
-        except ImportError as error:
-            print(f"Skipping {name}: {error}. `make bench` installs it.")
+            yield name, make(*arguments)
+        except (ImportError, NotImplementedError) as error:
+            print(f"Skipping {name}: {error}.")

@@ -54,6 +54,14 @@ def ratio(seconds, baseline):
     return f"{median:.2f} [{low:.2f}, {high:.2f}]"
 
 
+def print_table(rows, headers):
+    """In Markdown, without tabulate, which a machine with no network may lack."""
+    widths = [max(map(len, column)) for column in zip(headers, *rows, strict=True)]
+    print()
+    for row in headers, ["-" * width for width in widths], *rows:
+        print("|", " | ".join(map(str.ljust, row, widths)), "|", flush=True)
+
+
 def peak_megabytes(job, device):
     """The most tensor memory that one call holds at once, beyond what it started with."""
     if device.type == "cuda":

@@ -6,7 +6,6 @@ import contenders
 import measure
 import numpy as np
 import torch
-from tabulate import tabulate
 from torchvision.models import resnet18
 
 import bayesnn as bnn
@@ -90,7 +89,7 @@ def main():
             for title, own, baseline, against, job in parts[part](device, arguments.rounds)
         ]
         headers = f"32 samples, {threads} thread(s)", "ms", "Cost [quartiles]", "Peak MiB"
-        print(f"\n{tabulate(rows, headers, 'github', disable_numparse=True)}", flush=True)
+        measure.print_table(rows, headers)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The cost of a full training step, with the KL and fused Adam, over that of plain torch."""
+"""The cost of a full training step, with the KL and the update, over that of plain torch."""
 
 import functools
 
@@ -6,88 +6,158 @@ import contenders
 import measure
 import numpy as np
 import torch
-from tabulate import tabulate
+from torch.nn.functional import cross_entropy
 
 import bayesnn as bnn
 from bayesnn.kernels import native
-from bayesnn.training.options import TrainerOptions
-from bayesnn.training.step import Step
 
 BATCH_SIZE, NUM_DATA = 128, 60_000
 # A tiny rate keeps every model near its start, away from overflow and denormal numbers.
 RATE = 1e-7
 HAS_KERNEL = native.available
-PURE, TRAINER = "bayesnn, pure torch", "bayesnn, Trainer's step"
-CONTENDERS = {
-    "plain torch": contenders.plain,
-    "bayesnn": contenders.ours,
-    TRAINER: contenders.ours,
-    PURE: contenders.ours,
-    **contenders.PEERS,
-    "bayesnn, local": functools.partial(contenders.ours, estimator="local"),
-    "bayesnn, Flipout": functools.partial(contenders.ours, estimator="flipout"),
-    "bayesian-torch, Flipout": functools.partial(contenders.bayesian_torch, estimator="Flipout"),
-}
 
 
-def make_step(name, model, kl, x, y):
-    optimizer = torch.optim.Adam(model.to(x.device).parameters(), lr=RATE, fused=True)
-
+def loop(model, optimizer, kl=None):
     def update(x, y):
-        (torch.nn.functional.cross_entropy(model(x), y) + kl(model) / NUM_DATA).backward()
+        loss = cross_entropy(model(x), y)
+        (loss if kl is None else loss + kl(model) / NUM_DATA).backward()
         optimizer.step()
         optimizer.zero_grad()
 
-    if name == TRAINER:
-        objective = bnn.ELBOLoss(model, bnn.CategoricalLikelihood(), NUM_DATA)
-        update = Step(objective, TrainerOptions(lr=RATE), x.device)
+    return update
 
+
+def with_adam(make):
+    """Torch's fused Adam, with any KL in the loss."""
+
+    def contender(build, device):
+        model, kl = make(build)
+        return loop(model, torch.optim.Adam(model.to(device).parameters(), RATE, fused=True), kl)
+
+    return contender
+
+
+def holding_kl(kind, estimator="weight"):
+    def contender(build, device):
+        model = contenders.ours(build, estimator)[0].to(device)
+        return loop(model, slowed(kind(model, NUM_DATA)))
+
+    return contender
+
+
+def in_trainer(optimizer):
+    def contender(build, device):
+        from bayesnn.training.options import TrainerOptions
+        from bayesnn.training.step import Step
+
+        model = contenders.ours(build)[0].to(device)
+        objective = bnn.ELBOLoss(model, bnn.CategoricalLikelihood(), NUM_DATA)
+        step = Step(objective, TrainerOptions(optimizer=optimizer), device)
+        slowed(step.optimizer)
+        return step
+
+    return contender
+
+
+def slowed(optimizer):
+    optimizer.param_groups[0]["lr"] = RATE
+    return optimizer
+
+
+def ivon(build, device):
+    from ivon import IVON
+
+    model = contenders.plain(build)[0].to(device)
+    optimizer = IVON(model.parameters(), lr=RATE, ess=NUM_DATA)
+
+    def update(x, y):
+        with optimizer.sampled_params(train=True):
+            optimizer.zero_grad()
+            cross_entropy(model(x), y).backward()
+        optimizer.step()
+
+    return update
+
+
+PLAIN, PURE = "plain torch", ", pure torch"
+PEERS = {name: with_adam(make) for name, make in contenders.PEERS.items()} | {"ivon-opt": ivon}
+OURS = {
+    "ELBOAdam": holding_kl(bnn.ELBOAdam),
+    "NaturalGradient": holding_kl(bnn.NaturalGradient),
+    "Adam on ELBOLoss": with_adam(contenders.ours),
+}
+CONTENDERS = {
+    PLAIN: with_adam(contenders.plain),
+    **OURS,
+    "Trainer, adam": in_trainer("adam"),
+    "Trainer, natural": in_trainer("natural"),
+    **{name + PURE: contender for name, contender in OURS.items()},
+    **PEERS,
+    "ELBOAdam, local": holding_kl(bnn.ELBOAdam, "local"),
+    "ELBOAdam, Flipout": holding_kl(bnn.ELBOAdam, "flipout"),
+    "bayesian-torch, Flipout": with_adam(
+        functools.partial(contenders.bayesian_torch, estimator="Flipout")
+    ),
+}
+# What each is timed against, besides plain torch. BEST_PEER is whichever is fastest in the run.
+BEST_PEER = object()
+RIVALS = {
+    "ELBOAdam": [BEST_PEER, "ivon-opt"],
+    "NaturalGradient": [BEST_PEER, "ivon-opt"],
+    "Trainer, adam": ["ELBOAdam"],
+    "Trainer, natural": ["NaturalGradient"],
+    "ELBOAdam" + PURE: ["Adam on ELBOLoss" + PURE],
+    "NaturalGradient" + PURE: ["Adam on ELBOLoss" + PURE],
+    "ELBOAdam, Flipout": ["bayesian-torch, Flipout"],
+}
+
+
+def make_step(name, update, x, y):
     def step():
-        native.available = HAS_KERNEL and name != PURE
+        native.available = HAS_KERNEL and not name.endswith(PURE)
         update(x, y)
 
     step()
     return step
 
 
-def compare(network, device, rounds):
+def compare(network, names, device, rounds):
     build, shape = contenders.NETWORKS[network]
     x = torch.randn(BATCH_SIZE, *shape, device=device)
     y = torch.randint(10, (BATCH_SIZE,), device=device)
-    steps = {
-        name: make_step(name, *made, x, y) for name, made in contenders.installed(CONTENDERS, build)
-    }
+    has_two_paths = HAS_KERNEL and device.type == "cpu"
+    chosen = {n: CONTENDERS[n] for n in [PLAIN, *names] if has_two_paths or not n.endswith(PURE)}
+    updates = contenders.installed(chosen, build, device)
+    steps = {name: make_step(name, update, x, y) for name, update in updates}
     seconds = measure.interleaved(steps, device, rounds, calls=3)
-    peers = [name for name in steps if name in contenders.PEERS]
-    best = min(peers, key=lambda name: np.median(seconds[name]), default="plain torch")
-    rivals = dict.fromkeys(["bayesnn", TRAINER, PURE], best)
-    rivals["bayesnn, Flipout"] = "bayesian-torch, Flipout"
-    return [
-        [
+    best = min(PEERS.keys() & seconds, key=lambda name: np.median(seconds[name]), default=None)
+    for name, own in seconds.items():
+        rivals = dict.fromkeys(best if r is BEST_PEER else r for r in RIVALS.get(name, []))
+        yield [
             name,
             f"{1000 * np.median(own):.1f}",
-            measure.ratio(own, seconds["plain torch"]),
-            f"{measure.ratio(seconds[rival], own)} × {rival}" if rival in seconds else "",
-            f"{measure.peak_megabytes(steps[name], device):.0f}",
+            measure.ratio(own, seconds[PLAIN]),
+            "; ".join(f"{measure.ratio(seconds[r], own)} × {r}" for r in rivals if r in seconds),
+            f"{measure.peak_megabytes(steps[name], device):.1f}",
         ]
-        for name, own in seconds.items()
-        for rival in [rivals.get(name)]
-    ]
 
 
 def main():
     parser = measure.parser(__doc__)
-    parser.add_argument("--networks", nargs="+", default=list(contenders.NETWORKS))
+    parser.add_argument("--networks", nargs="+", choices=contenders.NETWORKS)
+    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     parser.add_argument("--rounds", type=int, default=15)
     arguments = parser.parse_args()
-    print(measure.describe(arguments.device))
+    device = arguments.device
+    suitable = [n for n in contenders.NETWORKS if n != "ResNet-18" or device.type != "cpu"]
+    print(measure.describe(device))
     for threads in arguments.threads:
         torch.set_num_threads(threads)
-        for network in arguments.networks:
-            rows = compare(network, arguments.device, arguments.rounds)
+        for network in arguments.networks or suitable:
+            rows = list(compare(network, arguments.contenders, device, arguments.rounds))
             title = f"{network}, {threads} thread(s)"
             headers = title, "ms", "Cost over plain [quartiles]", "Speed", "Peak MiB"
-            print(f"\n{tabulate(rows, headers, 'github', disable_numparse=True)}", flush=True)
+            measure.print_table(rows, headers)
 
 
 if __name__ == "__main__":

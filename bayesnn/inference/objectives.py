@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from bayesnn.errors import InputError, require_positive
+from bayesnn.errors import require_non_negative, require_positive
 from bayesnn.likelihoods import Likelihood, require_likelihood
 from bayesnn.likelihoods.memory import remember
 from bayesnn.posteriors import kl_divergence, require_posteriors
@@ -43,8 +43,7 @@ class Objective(nn.Module):
         super().__init__()
         require_likelihood(likelihood)
         require_positive("num_data", num_data)
-        if not 0 <= beta < float("inf"):
-            raise InputError(f"beta must be zero or positive, got {beta!r}")
+        require_non_negative("beta", beta)
         remember(model, likelihood)
         self.model, self.likelihood = model, likelihood
         self.num_data = num_data

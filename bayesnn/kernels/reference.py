@@ -1,6 +1,7 @@
 """The plain formulas. Every fast path must give their values and their gradients."""
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -32,3 +33,51 @@ def mixture_energy(weight: Tensor, pi: Tensor, std1: Tensor, std2: Tensor) -> Te
     first = pi.log() + gaussian_log_density(weight, std1)
     second = (-pi).log1p() + gaussian_log_density(weight, std2)
     return -torch.stack([first, second]).logsumexp(0)  # logaddexp's second derivative overflows.
+
+
+class AdamRates(NamedTuple):
+    step: float  # Counted from 1.
+    lr: float
+    beta1: float
+    beta2: float
+    eps: float
+
+
+def adam_step(
+    value: Tensor, first: Tensor, second: Tensor, grad: Tensor, rates: AdamRates
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The value and its two moments after one step of Adam (Kingma and Ba 2015)."""
+    step, lr, beta1, beta2, eps = rates
+    first = beta1 * first + (1 - beta1) * grad
+    second = beta2 * second + (1 - beta2) * grad.square()
+    root = (second / (1 - beta2**step)).sqrt()
+    return value - lr * first / (1 - beta1**step) / (root + eps), first, second
+
+
+class NaturalRates(NamedTuple):
+    scale: float  # 1 / k, where k = beta / num_data weighs the KL.
+    lr: float
+    rho: float
+    momentum: float
+    clip: float
+
+
+def natural_step(
+    mean: Tensor,
+    log_std: Tensor,
+    average: Tensor,
+    data_grads: tuple[Tensor, Tensor],
+    kl_grads: tuple[Tensor, Tensor],
+    rates: NaturalRates,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The mean, log std and average gradient after a variational online Newton step.
+
+    Shen et al. 2024 keep a curvature h with h + δ = k / std². Here the std itself keeps it: their
+    ρ(ĥ - h) / (h + δ) is `u` below, and their update multiplies h + δ by 1 + u + u²/2.
+    Each pair of gradients is by the mean and by the log std, and the KL's are already weighted.
+    """
+    u = rates.rho * rates.scale * (data_grads[1] + kl_grads[1])
+    log_std = log_std - 0.5 * (1 + u + 0.5 * u.square()).log()
+    average = rates.momentum * average + (1 - rates.momentum) * data_grads[0]
+    move = (average + kl_grads[0]) * rates.scale * (2 * log_std).exp()
+    return mean - rates.lr * move.clamp(-rates.clip, rates.clip), log_std, average

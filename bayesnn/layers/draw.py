@@ -80,7 +80,7 @@ class Draw(Tensor):
 def writable_draw(posterior: Posterior) -> Tensor:
     """`posterior.rsample()`, as a `Draw` wherever a write to it would be lost."""
     drawn, hold = posterior.rsample(), posterior.hold
-    if not takes_fast_path(drawn) or (hold is not None and hold.noise is None):
+    if not takes_fast_path(drawn) or (hold is not None and hold.kind != "noise"):
         return drawn
     return Draw.of(drawn, posterior.mean if hold is None else None, posterior)
 

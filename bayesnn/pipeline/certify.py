@@ -26,7 +26,7 @@ from bayesnn.pipeline.options import Sizes
 from bayesnn.pipeline.splits import Pair, Splits
 from bayesnn.posteriors import CenteredPrior, require_posteriors
 from bayesnn.training import environment as env
-from bayesnn.training.options import option
+from bayesnn.training.options import LR_HELP, option
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +48,7 @@ class CertifyConfig(RunConfig):
     )
     prior_std: float = option(0.05, "the prior's std", gt=0)
     init_std: float = option(0.05, "the posterior's initial std; by default the prior's", gt=0)
-    lr: float = option(5e-3, "Adam's peak learning rate", gt=0)
+    lr: float = option(5e-3, LR_HELP, gt=0)
     augment: float = option(0.0, "strength of random affine changes, for the prior only", ge=0)
     objective: Literal["bound", "elbo"] = option("bound", "what the posterior minimises")
     sharpness: float = option(2.0, "steepness of the smooth stand-in for the 0-1 loss", gt=0)
@@ -186,6 +186,8 @@ def _require_sound_recipe(config: CertifyConfig, kind: str, task: str) -> None:
         raise InputError(
             "certify trains one Bayesian network; leave out method, calibrate and beta_grid"
         )
+    if config.optimizer == "natural" and config.objective != "elbo":
+        raise InputError("optimizer: natural follows the ELBO; use it with objective: elbo")
     if config.prior_fraction and config.prior != "centered":
         raise InputError("a prior learnt on prior_fraction of the data needs prior: centered")
     if (config.augment or config.overlay) and not config.prior_fraction:
@@ -198,8 +200,9 @@ def _learn_prior(member: Member, config: CertifyConfig, data: Pair) -> float:
     posteriors = require_posteriors(member.model)
     for posterior in posteriors:
         posterior.log_std.requires_grad_(False)
-    options = {"epochs": config.prior_epochs, "lr": config.prior_lr, "patience": None}
-    history = train_member(member, config, data, None, None, objective=NLLLoss, **options)
+    options: dict[str, Any] = {"epochs": config.prior_epochs, "lr": config.prior_lr, "patience": None}
+    options |= {"objective": NLLLoss, "optimizer": "adam"}
+    history = train_member(member, config, data, None, None, **options)
     for posterior in posteriors:
         posterior.log_std.requires_grad_(True)
         posterior.prior = CenteredPrior(config.prior_std)

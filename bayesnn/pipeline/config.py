@@ -9,14 +9,14 @@ from bayesnn.errors import MAX_SAMPLES
 from bayesnn.pipeline.limits import MAX_BETAS
 from bayesnn.pipeline.methods import MethodOptions
 from bayesnn.pipeline.options import DECIMAL_HELP, DataOptions, OneOrMany
-from bayesnn.training.options import Options, TrainerOptions, option
+from bayesnn.training.options import LR_HELP, Options, TrainerOptions, option
 
 
 class RunConfig(TrainerOptions, MethodOptions, DataOptions):
     """All that `bayesnn train` takes. The defaults are the MNIST recipe."""
 
     epochs: int = option(12, "passes over the training data", gt=0)
-    lr: float = option(3e-3, "Adam's peak learning rate", gt=0)
+    lr: float = option(3e-3, LR_HELP, gt=0)
     seed: int = option(0, "seed of the initial weights, data order and noise", ge=0, lt=2**63)
     beta_grid: Annotated[list[NonNegativeFloat], Field(max_length=MAX_BETAS), OneOrMany] = option(
         [], "train at each of these betas, and keep the best by validation NLL"

@@ -43,6 +43,10 @@ def check_recipe(config: RunConfig, splits: Splits) -> None:
         raise InputError("augment and overlay are for images; leave them out for a table")
     if config.beta_grid and not method_of(config).is_bayesian:
         raise InputError(f"beta_grid has no effect with method: {config.method}; leave it out")
+    if config.optimizer == "natural" and not method_of(config).is_bayesian:
+        raise InputError(f"method: {config.method} has no posterior; use optimizer: adam")
+    if config.optimizer == "natural" and 0 in (config.beta_grid or [config.beta]):
+        raise InputError("optimizer: natural needs a beta above 0; raise it, or use adam")
     with env.seeded(config.seed):
         network = own_network(config, splits.schema) if config.has_own_model else None
         if network is not None and any(named_posteriors(network)):

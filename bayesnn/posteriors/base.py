@@ -69,7 +69,7 @@ class Posterior(nn.Module, ABC):
 
     def kl(self) -> Tensor:
         """KL(q ‖ prior) in nats, as a scalar. It is an unbiased estimate unless `has_exact_kl`."""
-        return self.prior.kl(self)
+        return witnessed(self.prior.kl(self), [self])
 
     @property
     def has_exact_kl(self) -> bool:
@@ -199,6 +199,14 @@ class Posterior(nn.Module, ABC):
                     if own[name].shape != tensor.shape:
                         setattr(self.prior, name, tensor.to(own[name], copy=True))
         super()._load_from_state_dict(state_dict, prefix, *args)
+
+
+def witnessed(kl: Tensor, posteriors: Sequence[Posterior]) -> Tensor:
+    """`kl`, plus a zero for each optimiser that holds it, which shows there if it is in a loss."""
+    found = [q.slot.kl_witness() for q in posteriors if q.slot.kl_witness is not None]
+    for witness in {id(witness): witness for witness in found if witness is not None}.values():
+        kl = kl + witness
+    return kl
 
 
 def _cannot_trace(tool: str) -> InputError:

@@ -1,9 +1,11 @@
 """The KL of a whole model."""
 
+from collections.abc import Sequence
+
 from torch import Tensor, nn
 
 from bayesnn import kernels
-from bayesnn.posteriors.base import Posterior, require_posteriors
+from bayesnn.posteriors.base import Posterior, require_posteriors, witnessed
 
 
 def kl_divergence(model: nn.Module) -> Tensor:
@@ -17,7 +19,12 @@ def kl_divergence(model: nn.Module) -> Tensor:
     Returns:
         A differentiable scalar, in nats.
     """
+    posteriors = require_posteriors(model)
+    return witnessed(summed_kl(posteriors), posteriors)
+
+
+def summed_kl(posteriors: Sequence[Posterior]) -> Tensor:
     families: dict[type[Posterior], list[Posterior]] = {}
-    for posterior in require_posteriors(model):
+    for posterior in posteriors:
         families.setdefault(type(posterior), []).append(posterior)
     return kernels.total([t for family, own in families.items() for t in family.kl_terms(own)])

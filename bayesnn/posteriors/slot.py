@@ -11,6 +11,8 @@ class HoldSlot:
     """
 
     history: Any = None
+    # A weak reference to a tensor by which an optimiser that holds the KL sees it used again.
+    kl_witness: Any = None
 
     def __init__(self) -> None:
         self.hold: Any = None

@@ -3,7 +3,7 @@
 import threading
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -53,12 +53,21 @@ def same_attributes(modules: Iterable[nn.Module]) -> Iterator[None]:
             now.update({name: before[name] for name in before.keys() & now.keys() - {"training"}})
 
 
-@contextmanager
-def same_random_state(model: nn.Module) -> Iterator[None]:
+def same_random_state(model: nn.Module) -> AbstractContextManager[None]:
     """Put torch's generators back after the block, so that a trial call changes no later draw."""
-    device = device_of(model)
-    devices = [] if device.type in ("cpu", "meta") else [device]
-    with torch.random.fork_rng(devices, device_type=device.type if devices else "cuda"):
+    return seeded_generators(None, device_of(model))
+
+
+@contextmanager
+def seeded_generators(seed: int | None, device: torch.device | None) -> Iterator[None]:
+    """Seed the CPU's and the device's generators, if there is a seed, and put them back after."""
+    devices = [] if device is None or device.type in ("cpu", "meta") else [device]
+    with torch.random.fork_rng(devices, device_type=devices[0].type if devices else "cuda"):
+        if seed is not None:
+            torch.default_generator.manual_seed(seed)
+            for own in devices:
+                state = torch.Generator(own).manual_seed(seed).get_state()
+                torch.get_device_module(own).set_rng_state(state, own)
         yield
 
 

@@ -7,7 +7,8 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from bayesnn import _torch
+from bayesnn import _torch, kernels
+from bayesnn.kernels.prepared import PreparedNoise
 from bayesnn.posteriors import Posterior
 
 _SPANS_KEPT = 64
@@ -23,9 +24,14 @@ class Hold(NamedTuple):
 
     @property
     def noise(self) -> Tensor | None:
+        if isinstance(self.tensor, PreparedNoise):
+            return self.tensor.values()
         return self.tensor if self.kind == "noise" else None
 
     def weights(self, posterior: Posterior) -> Tensor:
+        if isinstance(self.tensor, PreparedNoise):  # Only a plain mean-field posterior has one.
+            mean = posterior.mean
+            return kernels.draw(mean, posterior.log_std, self.tensor).to(mean.dtype)  # type: ignore[arg-type]
         if self.kind == "noise":
             return posterior.draw(self.tensor)
         # A DataParallel replica is on another device than the weights that it was given.

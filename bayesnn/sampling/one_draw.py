@@ -10,7 +10,8 @@ from bayesnn import _torch
 from bayesnn.kernels.dispatch import is_transformed
 from bayesnn.posteriors import Posterior, named_posteriors
 from bayesnn.sampling.calls import tensors_in
-from bayesnn.sampling.holds import Holds, held_noise, is_free, set_holds
+from bayesnn.sampling.holds import Holds, is_free, set_holds
+from bayesnn.sampling.pass_noise import holds_for_pass
 
 
 def per_step_posteriors(model: nn.Module) -> list[Posterior]:
@@ -49,7 +50,7 @@ class OneDrawPerCall:
     def begin(self, model: nn.Module, args: Any) -> None:
         # A hold of our own is left over from a call that Ctrl-C cut short.
         unheld = [q for q in per_step_posteriors(model) if q.hold is None or self._holds(q)]
-        set_holds([(posterior, held_noise(posterior, call=self)) for posterior in unheld])
+        set_holds(holds_for_pass(unheld, call=self))
 
     def end(self, model: nn.Module, args: Any, output: Any) -> None:
         holds = [(posterior, posterior.hold) for _, posterior in named_posteriors(model)]

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from bayesnn.errors import InputError
+from bayesnn.optimizers.base import laid_out_for
 from bayesnn.training.files import (
     TENSORS_MARKER,
     damaged,
@@ -32,6 +33,8 @@ _FIX = "restore it from a backup, or delete it to start again"
 class TrainingState:
     objective: nn.Module
     optimizer: torch.optim.Optimizer
+    # The `optimizer` option. Adam's state is the same whether or not it holds the KL.
+    optimizer_name: str
     seed: int
     history: list[Record] = field(default_factory=list)
     # The objective's state at the best validation NLL, kept for early stopping.
@@ -44,12 +47,17 @@ class TrainingState:
             for key, tensor in self.optimizer.state.get(parameter, {}).items():
                 tensors[f"optimizer.{name}/{key}"] = tensor
         require_own(path, TENSORS_MARKER)
-        write_tensors(path, tensors, {"seed": self.seed, "history": self.history})
+        notes = {"seed": self.seed, "history": self.history, "optimizer": self.optimizer_name}
+        write_tensors(path, tensors, notes)
 
     def restore(self, path: Path) -> None:
         tensors, notes = read_tensors(path, _FIX)
         if not self._is_plausible(tensors, notes):
             raise damaged(path, _FIX)
+        if (saved_with := notes.get("optimizer", "adam")) != self.optimizer_name:
+            raise InputError(
+                f"{path} was saved with optimizer {saved_with!r}; resume with the same one"
+            )
         try:
             self.objective.load_state_dict(under("objective.", tensors))
         except RuntimeError:
@@ -58,12 +66,7 @@ class TrainingState:
             ) from None
         for name, parameter in self.objective.named_parameters():
             for key, saved in under(f"optimizer.{name}/", tensors).items():
-                # Fused Adam assumes that its moments are laid out in memory as the parameter is.
-                self.optimizer.state[parameter][key] = (
-                    saved.to(parameter.device)
-                    if key == "step"
-                    else torch.empty_like(parameter).copy_(saved)
-                )
+                self.optimizer.state[parameter][key] = laid_out_for(parameter, key, saved)
         self.seed, self.history, self.best = (
             notes["seed"],
             notes["history"],

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from bayesnn.errors import InputError
+from bayesnn.sampling.evaluating import seeded_generators
 
 T = TypeVar("T")
 
@@ -67,14 +68,7 @@ def derive_seed(*parts: int) -> int:
 def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
     """Seed torch, NumPy and `random` for the block, and put their states back after it."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
-    accelerators = [] if device is None or device.type == "cpu" else [device]
-    with torch.random.fork_rng(
-        accelerators, device_type=accelerators[0].type if accelerators else "cuda"
-    ):
-        torch.default_generator.manual_seed(seed)
-        for accelerator in accelerators:
-            state = torch.Generator(accelerator).manual_seed(seed).get_state()
-            torch.get_device_module(accelerator).set_rng_state(state, accelerator)
+    with seeded_generators(seed, device):
         random.seed(seed)
         np.random.seed(seed % 2**32)
         try:

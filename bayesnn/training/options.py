@@ -4,12 +4,22 @@ import difflib
 from collections.abc import Mapping
 from typing import Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from bayesnn.errors import InputError
+from bayesnn.optimizers.natural import DEFAULT_LR
 
 Self = TypeVar("Self", bound="Options")
 _MAX_DRAWS = 10_000
+LR_HELP = f"the peak learning rate; {DEFAULT_LR:g} by default with the natural gradient"
 
 
 def option(default: Any, description: str, **limits: Any) -> Any:
@@ -58,7 +68,8 @@ class Options(BaseModel):
 class TrainerOptions(Options):
     epochs: int = option(10, "passes over the training data", gt=0)
     batch_size: int = option(128, "examples per step, in each process", gt=0, lt=2**63)
-    lr: float = option(1e-3, "Adam's peak learning rate", gt=0)
+    optimizer: Literal["adam", "natural"] = option("adam", "Adam, or the natural gradient")
+    lr: float = option(1e-3, LR_HELP, gt=0)
     schedule: Literal["cosine", "constant"] = option("cosine", "how the learning rate decays")
     beta: float = option(1.0, "weight of the KL; anything but 1 is tempered", ge=0)
     kl_warmup: float = option(0.0, "epochs over which the KL's weight rises to beta", ge=0)
@@ -75,3 +86,9 @@ class TrainerOptions(Options):
     compile: bool = option(False, "run the step through torch.compile")
     find_unused_parameters: bool = option(False, "let DDP accept parameters with no gradient")
     progress: bool = option(True, "show a progress bar")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _default_natural_lr(cls, values: Any) -> Any:
+        is_natural = isinstance(values, Mapping) and values.get("optimizer") == "natural"
+        return {"lr": DEFAULT_LR, **values} if is_natural else values

@@ -11,41 +11,53 @@ from torch import Tensor, nn
 
 from bayesnn.errors import overrides
 from bayesnn.inference.objectives import Objective
+from bayesnn.optimizers.base import ELBOOptimizer
 from bayesnn.sampling.calls import call_model, cloned
-from bayesnn.sampling.holds import held_noise, holding, is_free
+from bayesnn.sampling.holds import holding, is_free
 from bayesnn.sampling.one_draw import per_step_posteriors
+from bayesnn.sampling.pass_noise import StaticNoise, holds_for_pass
 from bayesnn.training.environment import world_size
+from bayesnn.training.optimizer import build_optimizer
 from bayesnn.training.options import TrainerOptions
 from bayesnn.training.snapshots import Snapshot
 
 
 class _Loss(nn.Module):
-    """The model and the objective in one `forward`, for DDP and the compiler to wrap."""
+    """The model and the objective in one `forward`, for DDP and the compiler to wrap.
 
-    def __init__(self, objective: Objective) -> None:
+    It gives what to differentiate, and that or all three of the objective's terms, detached.
+    """
+
+    def __init__(self, objective: Objective, is_nll_alone: bool) -> None:
         super().__init__()
-        self.objective = objective
+        self.objective, self.is_nll_alone = objective, is_nll_alone
         self.has_own_forward = overrides(type(objective), Objective, "forward")
 
     def forward(self, inputs: Any, target: Tensor) -> tuple[Tensor, Tensor]:
-        output = call_model(self.objective.model, inputs)
-        terms = self.objective.terms(output, target)
+        objective = self.objective
+        output = call_model(objective.model, inputs)
+        if self.is_nll_alone:
+            nll = objective.nll(output, target)
+            return nll, nll.detach().float()
+        terms = objective.terms(output, target)
         if self.has_own_forward:
-            terms = terms._replace(loss=self.objective(output, target))
+            terms = terms._replace(loss=objective(output, target))
         return terms.loss, torch.stack([term.detach().float() for term in terms])
 
 
 class Step:
     def __init__(self, objective: Objective, options: TrainerOptions, device: torch.device) -> None:
-        self.options, self.device = options, device
+        self.objective, self.options, self.device = objective, options, device
         self.parameters = [p for p in objective.parameters() if p.requires_grad]
-        is_fusable = all(p.is_floating_point() for p in self.parameters)
-        self.optimizer = torch.optim.Adam(self.parameters, options.lr, fused=is_fusable)
+        self.optimizer = build_optimizer(objective, self.parameters, options)
         self.posteriors = per_step_posteriors(objective.model)
+        self._holds = StaticNoise().holds if options.compile else holds_for_pass
+        self._beta = torch.zeros((), device=device)
         # Only here does a look at the loss cost no wait, and leave no other rank waiting.
         self.can_look = device.type == "cpu" and world_size() == 1
         self._statistics = Snapshot.of_statistics(objective) if self.can_look else Snapshot([])
-        self.loss: Callable[..., tuple[Tensor, Tensor]] = _Loss(objective)
+        self.loss: Callable[..., tuple[Tensor, Tensor]]
+        self.loss = _Loss(objective, is_nll_alone=isinstance(self.optimizer, ELBOOptimizer))
         if world_size() > 1:
             # DDP averages gradients, so the KL, which every rank has whole, counts once.
             self.loss = nn.parallel.DistributedDataParallel(
@@ -61,7 +73,8 @@ class Step:
 
         Where it can see that the loss is not finite, it changes nothing.
         """
-        self.optimizer.zero_grad()
+        optimizer = self.optimizer
+        optimizer.zero_grad()
         self._statistics.save()
         try:
             # The model may write into its inputs, which the next draw needs too.
@@ -70,17 +83,30 @@ class Step:
         except Exception:
             self._statistics.restore()
             raise
-        terms = torch.stack(each).mean(0)
+        terms = each[0] if len(each) == 1 else torch.stack(each).mean(0)
         if self.has_failed(terms):
             self._statistics.restore()
-            return terms
+            return terms.expand(3)
         if self.options.max_grad_norm is not None:
             nn.utils.clip_grad_norm_(self.parameters, self.options.max_grad_norm)
-        self.optimizer.step()
-        return terms
+        optimizer.step()
+        if isinstance(optimizer, ELBOOptimizer):
+            kl = optimizer.kl.to(terms)  # type: ignore[union-attr]
+            return torch.stack([terms + kl * (optimizer.beta / self.objective.num_data), terms, kl])
+        # A CUDA graph's next replay overwrites its outputs.
+        return terms.clone()
+
+    def set_beta(self, beta: float) -> None:
+        if isinstance(self.optimizer, ELBOOptimizer):
+            self.optimizer.beta = beta
+        else:  # In one tensor, which a compiled step or a CUDA graph reads anew each time.
+            self.objective.beta = self._beta.fill_(beta)
 
     def has_failed(self, terms: Tensor) -> bool:
-        return self.can_look and not math.isfinite(terms.tolist()[0])
+        """Whether the loss, alone or first among the terms, is seen not to be finite."""
+        if not self.can_look:
+            return False
+        return not math.isfinite(terms.tolist()[0] if terms.ndim else terms.item())
 
     def autocast(self) -> contextlib.AbstractContextManager:
         if self.options.precision == "bf16":
@@ -89,8 +115,9 @@ class Step:
 
     def _backward(self, inputs: Any, target: Tensor) -> Tensor:
         # The hold spans backward too, where activation checkpointing repeats the forward pass.
-        with holding([(q, held_noise(q)) for q in self.posteriors if is_free(q)]):
+        with holding(self._holds([q for q in self.posteriors if is_free(q)])):
             with self.autocast():
                 loss, terms = self.loss(inputs, target)
-            (loss / self.options.train_samples).backward()
+            draws = self.options.train_samples
+            (loss if draws == 1 else loss / draws).backward()
         return terms

@@ -45,7 +45,7 @@ class Trainer:
         augment: applied to each batch's inputs, on the device.
         callback: called with each epoch's record, in every process.
         out: a folder for the checkpoint and history.csv, written after each epoch.
-        **options: the fields of `TrainerOptions`, such as `epochs`, `lr` and `beta`.
+        **options: the fields of `TrainerOptions`, such as `epochs`, `optimizer`, `lr` and `beta`.
 
     Example:
         history = Trainer(model, epochs=20, lr=2e-3).fit((x, y), (x_val, y_val))
@@ -151,7 +151,7 @@ class Trainer:
     def _starting_state(self, objective: Objective, step: Step, resume: bool) -> TrainingState:
         seed = self.options.seed
         seed = env.from_first_rank(int(torch.randint(2**62, ())) if seed is None else seed)
-        state = TrainingState(objective, step.optimizer, seed)
+        state = TrainingState(objective, step.optimizer, self.options.optimizer, seed)
         if self._out is None:
             if resume:
                 raise InputError("resume=True needs the checkpoint's folder; pass Trainer(out=...)")
@@ -177,7 +177,7 @@ class Trainer:
             for index, (inputs, target) in enumerate(batches.epoch(epoch, order_seed)):
                 if epoch == index == 0:
                     refuse_copying(objective, inputs, target)
-                self._schedule(objective, step, epoch + min(index / steps, 1))
+                self._schedule(step, epoch + min(index / steps, 1))
                 rows.append(step(self._augment(inputs) if self._augment else inputs, target))
                 sizes.append(len(target))
                 bar.update()
@@ -202,13 +202,13 @@ class Trainer:
             "lr": step.optimizer.param_groups[0]["lr"],
         }
 
-    def _schedule(self, objective: Objective, step: Step, epochs_done: float) -> None:
+    def _schedule(self, step: Step, epochs_done: float) -> None:
         options = self.options
         if options.schedule == "cosine":
             decay = (1 + math.cos(math.pi * epochs_done / options.epochs)) / 2
             step.optimizer.param_groups[0]["lr"] = options.lr * decay
         if options.kl_warmup:
-            objective.beta = torch.full((), self._beta_at(epochs_done), device=self.device)
+            step.set_beta(self._beta_at(epochs_done))
 
     def _beta_at(self, epochs_done: float) -> float:
         warmup = self.options.kl_warmup

@@ -13,14 +13,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_INTERFACE = 1
-_ARRAY, _FLOAT, _SIZE = ctypes.c_void_p, ctypes.c_float, ctypes.c_int64
+_INTERFACE = 2
+_ARRAY, _FLOAT, _DOUBLE, _SIZE = ctypes.c_void_p, ctypes.c_float, ctypes.c_double, ctypes.c_int64
 # Each function's result, and its arguments before the last size and the thread count.
 _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
+    "adam": (_DOUBLE, [_ARRAY] * 5 + [ctypes.c_int] + [_DOUBLE] * 8),
     "draw": (None, [_ARRAY] * 5 + [ctypes.c_uint64]),
-    "gaussian_kl": (ctypes.c_double, [_ARRAY] * 2 + [_FLOAT] * 2),
+    "gaussian_kl": (_DOUBLE, [_ARRAY] * 2 + [_FLOAT] * 2),
     "gaussian_kl_grad": (None, [_ARRAY] * 4 + [_FLOAT] * 3),
-    "mixture_energy": (ctypes.c_double, [_ARRAY] * 2 + [_FLOAT] * 3),
+    "mixture_energy": (_DOUBLE, [_ARRAY] * 2 + [_FLOAT] * 3),
+    "natural": (_DOUBLE, [_ARRAY] * 6 + [_DOUBLE] * 8),
     "stacked_linear": (None, [_ARRAY] * 3 + [_SIZE] * 3),
 }
 
@@ -63,14 +65,15 @@ def new_key() -> Tensor:
 def _address(array: Tensor | None, shape: Sequence[int]) -> int | None:
     if array is None:
         return None
-    if array.dtype != torch.float32 or not array.is_contiguous() or array.shape != shape:
-        raise TypeError("the C kernel takes contiguous float32 tensors of matching shapes")
+    is_float32_on_cpu = array.dtype == torch.float32 and array.is_cpu
+    if not is_float32_on_cpu or not array.is_contiguous() or array.shape != shape:
+        raise TypeError("the C kernel takes contiguous float32 CPU tensors of matching shapes")
     return array.data_ptr()
 
 
-def _run(function: Any, arrays: Sequence[Any], *numbers: float) -> Any:
+def run(name: str, arrays: Sequence[Any], *numbers: float) -> Any:
     """Call an elementwise function. Any array but the first may be None."""
-    shape = arrays[0].shape
+    function, shape = getattr(library, f"bayesnn_{name}"), arrays[0].shape
     addresses = [_address(array, shape) for array in arrays]
     return function(*addresses, *numbers, shape.numel(), torch.get_num_threads())
 
@@ -81,7 +84,7 @@ def _empty_noise(key: Tensor, shape: Sequence[int]) -> Tensor:
 
 def _normal(key: Tensor, shape: Sequence[int]) -> Tensor:
     out = _empty_noise(key, shape)
-    _run(library.bayesnn_draw, [out, None, None, None, None], key.item())
+    run("draw", [out, None, None, None, None], key.item())
     return out
 
 
@@ -90,18 +93,16 @@ def _draw(
 ) -> list[Tensor]:
     """[std * noise], and then mean + std * noise if there is a mean. Give the noise or a key."""
     offset, weight = torch.empty_like(log_std), None if mean is None else torch.empty_like(mean)
-    _run(
-        library.bayesnn_draw,
+    run("draw",
         [offset, weight, mean, log_std, noise],
-        0 if key is None else key.item(),
-    )
+        0 if key is None else key.item())
     return [offset] if weight is None else [offset, weight]
 
 
 def _gaussian_kl(rows: Sequence[Tensor]) -> Tensor:
     """`rows` holds a mean, a log std, a prior mean and a prior std for each tensor, in turn."""
     sums = [
-        _run(library.bayesnn_gaussian_kl, rows[i : i + 2], *map(float, rows[i + 2 : i + 4]))
+        run("gaussian_kl", rows[i : i + 2], *map(float, rows[i + 2 : i + 4]))
         for i in range(0, len(rows), 4)
     ]
     return rows[0].new_tensor(sum(sums))
@@ -113,8 +114,7 @@ def _gaussian_kl_grad(rows: Sequence[Tensor], grad: float) -> list[Tensor]:
     for i in range(0, len(rows), 4):
         mean, log_std, *prior = rows[i : i + 4]
         grads += torch.empty_like(mean), torch.empty_like(log_std)
-        _run(
-            library.bayesnn_gaussian_kl_grad, [*grads[-2:], mean, log_std], *map(float, prior), grad
+        run("gaussian_kl_grad", [*grads[-2:], mean, log_std], *map(float, prior), grad
         )
     return grads
 
@@ -122,7 +122,7 @@ def _gaussian_kl_grad(rows: Sequence[Tensor], grad: float) -> list[Tensor]:
 def _mixture_energy(weight: Tensor, pi: float, std1: float, std2: float) -> tuple[Tensor, Tensor]:
     """The summed energy, and its slope in each weight."""
     slope = torch.empty_like(weight)
-    energy = _run(library.bayesnn_mixture_energy, [slope, weight], pi, std1, std2)
+    energy = run("mixture_energy", [slope, weight], pi, std1, std2)
     return weight.new_tensor(energy), slope
 
 

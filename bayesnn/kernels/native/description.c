@@ -2,7 +2,7 @@
 #include "kernel.h"
 
 /* Raise it, here and in __init__.py, whenever a function or its arguments change. */
-int bayesnn_interface(void) { return 1; }
+int bayesnn_interface(void) { return 2; }
 
 const char *bayesnn_description(void) {
 #ifdef _OPENMP

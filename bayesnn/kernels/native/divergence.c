@@ -1,30 +1,6 @@
 /* The KL terms and their gradients, in one pass each. */
 #include "kernel.h"
 
-enum { PARTS = 64 };
-
-/* Returns the sum of `block_value` over the blocks, added in an order that `size` alone decides. */
-#define RETURN_SUM(block_value)                                                        \
-    double sums[PARTS] = {0}, total = 0;                                               \
-    int64_t span = (size / BLOCK / PARTS + 1) * BLOCK;                                 \
-    int parts = (int)((size + span - 1) / span);                                       \
-    _Pragma("omp parallel for num_threads(threads) if (size >= MIN_THREADED)")         \
-    for (int part = 0; part < parts; part++)                                           \
-        for (int64_t start = part * span; start < (part + 1) * span && start < size; start += BLOCK) \
-            sums[part] += block_value;                                                 \
-    for (int part = 0; part < parts; part++) total += sums[part];                      \
-    return total
-
-INLINE double block_sum(float terms[BLOCK], int length) {
-    float lanes[LANES] = {0};
-    double sum = 0;
-    memset(terms + length, 0, (BLOCK - length) * sizeof(float));
-    for (int i = 0; i < BLOCK; i += LANES)
-        for (int lane = 0; lane < LANES; lane++) lanes[lane] += terms[i + lane];
-    for (int lane = 0; lane < LANES; lane++) sum += lanes[lane];
-    return sum;
-}
-
 VECTORISED double gaussian_kl_block(const float *mean, const float *log_std, int length,
                                     float prior_mean, float prior_std) {
     float terms[BLOCK], scale = 1 / prior_std, prior_log_std = logf(prior_std);

@@ -21,6 +21,11 @@ enum { BLOCK = 1024, LANES = 16, WAYS = 4, MIN_THREADED = 32 * BLOCK };
 #define VECTORISED __attribute__((target_clones("avx512f", "avx2", "default"))) static
 #endif
 #define INLINE static inline __attribute__((always_inline))
+#ifdef __clang__
+#define INDEPENDENT _Pragma("clang loop vectorize(assume_safety)")
+#else
+#define INDEPENDENT _Pragma("GCC ivdep") /* The loop's arrays do not overlap. */
+#endif
 #define EACH_WAY _Pragma("GCC unroll 4") for (int w = 0; w < WAYS; w++)
 #define FOR_EACH_BLOCK                                                                 \
     _Pragma("omp parallel for num_threads(threads) if (size >= MIN_THREADED)")         \
@@ -28,6 +33,30 @@ enum { BLOCK = 1024, LANES = 16, WAYS = 4, MIN_THREADED = 32 * BLOCK };
 
 INLINE int block_length(int64_t start, int64_t size) {
     return size - start < BLOCK ? (int)(size - start) : BLOCK;
+}
+
+enum { PARTS = 64 };
+
+/* Returns the sum of `block_value` over the blocks, added in an order that `size` alone decides. */
+#define RETURN_SUM(block_value)                                                        \
+    double sums[PARTS] = {0}, total = 0;                                               \
+    int64_t span = (size / BLOCK / PARTS + 1) * BLOCK;                                 \
+    int parts = (int)((size + span - 1) / span);                                       \
+    _Pragma("omp parallel for num_threads(threads) if (size >= MIN_THREADED)")         \
+    for (int part = 0; part < parts; part++)                                           \
+        for (int64_t start = part * span; start < (part + 1) * span && start < size; start += BLOCK) \
+            sums[part] += block_value;                                                 \
+    for (int part = 0; part < parts; part++) total += sums[part];                      \
+    return total
+
+INLINE double block_sum(float terms[BLOCK], int length) {
+    float lanes[LANES] = {0};
+    double sum = 0;
+    memset(terms + length, 0, (BLOCK - length) * sizeof(float));
+    for (int i = 0; i < BLOCK; i += LANES)
+        for (int lane = 0; lane < LANES; lane++) lanes[lane] += terms[i + lane];
+    for (int lane = 0; lane < LANES; lane++) sum += lanes[lane];
+    return sum;
 }
 
 /* From 32 MiB, glibc maps each array afresh, and faulting it in costs more than filling it. */

@@ -1,0 +1,74 @@
+"""Noise that is held for one training pass, in forms that make its draw cheaper."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from bayesnn import _torch
+from bayesnn._torch import each
+from bayesnn.kernels import native
+from bayesnn.kernels.dispatch import takes_native_path
+
+
+class PreparedNoise:
+    """Standard normal noise in the shape of one log std."""
+
+    def values(self) -> Tensor:
+        raise NotImplementedError
+
+    def shortcut(self, mean: Tensor | None, log_std: Tensor) -> Sequence[Tensor] | None:
+        """std * noise and then the draw, or None if they must be computed from `values`."""
+        raise NotImplementedError
+
+
+class KeyedNoise(PreparedNoise):
+    """The C kernel's key alone: a draw makes the noise in its own pass, and it is never stored."""
+
+    def __init__(self, shape: torch.Size) -> None:
+        self._key, self._shape = native.new_key(), shape
+        self._values: Tensor | None = None
+        self._is_used = False
+
+    def values(self) -> Tensor:
+        if self._values is None:
+            self._values = torch.ops.bayesnn.normal(self._key, self._shape)
+        return self._values
+
+    def shortcut(self, mean: Tensor | None, log_std: Tensor) -> Sequence[Tensor] | None:
+        # A layer that is used again and again is better off reading its noise.
+        was_used, self._is_used = self._is_used, True
+        if was_used or _torch.has_dispatch_mode() or not takes_native_path(mean, log_std):
+            return None
+        return torch.ops.bayesnn.draw(mean, log_std, None, self._key)
+
+
+class DrawnAhead(PreparedNoise):
+    """Noise with its draw, which was computed beside the other tensors' in a few launches."""
+
+    def __init__(self, noise: Tensor, offset: Tensor, *tensors: Tensor) -> None:
+        self._noise, self._offset, self._tensors = noise, offset, tensors
+        self._write_counts = list(map(_torch.write_count, tensors))
+
+    @classmethod
+    def of_all(cls, means: list[Tensor], log_stds: list[Tensor]) -> list["DrawnAhead"]:
+        """For dense tensors of one dtype, on one device."""
+        sizes, first = [log_std.numel() for log_std in log_stds], log_stds[0]
+        parts = torch.randn(sum(sizes), dtype=first.dtype, device=first.device).split(sizes)
+        # A foreach operation needs equal strides, or it takes one launch for each tensor.
+        noises = [p.as_strided(s.shape, s.stride()) for p, s in zip(parts, log_stds, strict=True)]
+        with torch.no_grad():
+            offsets = each.exp(log_stds)
+            each.mul_(offsets, noises)
+            weights = each.add(means, offsets)
+        return [cls(*own) for own in zip(noises, offsets, means, log_stds, weights, strict=True)]
+
+    def values(self) -> Tensor:
+        return self._noise
+
+    def shortcut(self, mean: Tensor | None, log_std: Tensor) -> Sequence[Tensor] | None:
+        own_mean, own_log_std, weight = self._tensors
+        if mean is not own_mean or log_std is not own_log_std:
+            return None
+        is_current = self._write_counts == list(map(_torch.write_count, self._tensors))
+        return (self._offset, weight.detach()) if is_current else None

@@ -1,0 +1,80 @@
+"""Adam on the ELBO, with the KL's gradient added in its own pass."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from bayesnn.errors import InputError, require_decay_rate, require_non_negative
+from bayesnn.kernels.reference import AdamRates
+from bayesnn.kernels.updates import FusedPrior, fused_adam
+from bayesnn.likelihoods import Likelihood
+from bayesnn.optimizers.base import ADAM_MOMENTS, ELBOOptimizer, Params
+from bayesnn.optimizers.kl_gradient import Group, kl_weight
+
+
+class ELBOAdam(ELBOOptimizer):
+    """Adam on `ELBOLoss`, at less cost: the loss is the mean NLL alone, and the step adds the KL.
+
+    It takes the same steps as `torch.optim.Adam` on `ELBOLoss`, to rounding, and loads its state.
+
+    Args:
+        model: a Bayesian model. Its plain parameters are trained too.
+        num_data: the size of the whole training set.
+        beta: the weight of the KL. Anything but 1 gives a tempered posterior.
+        lr: the learning rate.
+        betas: the decay rates of Adam's two averages.
+        eps: what Adam adds to its denominator.
+        weight_decay: decoupled, as in AdamW, and for plain parameters only.
+        likelihood: one whose parameters are to be trained too, such as a Gaussian's noise.
+        params: parameters or groups, as torch's optimisers take them, in place of all of the
+            model's. A group may set any of the numbers above.
+
+    Example:
+        optimizer = ELBOAdam(model, num_data=len(train_set))
+        F.cross_entropy(model(x), y).backward()
+        optimizer.step()
+    """
+
+    _own_option = "betas"
+
+    def __init__(
+        self,
+        model: nn.Module,
+        num_data: int,
+        *,
+        beta: float = 1.0,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        likelihood: Likelihood | None = None,
+        params: Params = None,
+    ) -> None:
+        defaults = {"num_data": num_data, "beta": beta, "lr": lr, "betas": betas, "eps": eps}
+        super().__init__(model, likelihood, params, defaults | {"weight_decay": weight_decay})
+
+    def _check(self, group: Group) -> None:
+        super()._check(group)
+        require_non_negative("eps", group["eps"])
+        if not isinstance(group["betas"], tuple | list) or len(group["betas"]) != 2:
+            raise InputError(
+                f"betas must be Adam's two decay rates, got {group['betas']!r}; the KL's weight "
+                "is beta"
+            )
+        for rate in group["betas"]:
+            require_decay_rate("each of betas", rate)
+
+    def _step_fused(self, posterior: Any, prior: FusedPrior, *groups: Group) -> float:
+        kl, mean = 0.0, posterior.mean
+        for value, group in zip((mean, posterior.log_std), groups, strict=True):
+            state = self._state_of(value, ADAM_MOMENTS)
+            step = state["step"].add_(1).item()
+            rates = AdamRates(step, group["lr"], *group["betas"], group["eps"])  # type: ignore[call-arg]
+            moments = [state[name] for name in ADAM_MOMENTS]
+            kl += fused_adam(value, moments, prior, value is mean, kl_weight(group), rates)
+        return kl
+
+    def _step_group(self, group: Group, params: list[Tensor], kl_grads: dict[Tensor, Any]) -> None:
+        beta1, beta2 = group["betas"]
+        rates = {"lr": group["lr"], "beta1": beta1, "beta2": beta2, "eps": group["eps"]}
+        self._adam(params, kl_grads, group["weight_decay"], **rates)

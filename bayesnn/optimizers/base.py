@@ -1,0 +1,247 @@
+"""What the optimisers that hold the KL share: groups, state, and counting the KL once."""
+
+import collections
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+from torch.optim.adam import adam
+
+from bayesnn import _torch
+from bayesnn._torch import each
+from bayesnn.errors import InputError, require_non_negative, require_positive
+from bayesnn.kernels import native
+from bayesnn.kernels.dispatch import takes_fast_path
+from bayesnn.kernels.updates import FusedPrior
+from bayesnn.likelihoods import Likelihood, require_likelihood
+from bayesnn.likelihoods.memory import remember
+from bayesnn.optimizers.kl_gradient import (
+    Group,
+    fused_prior,
+    kl_and_gradients,
+    same_noise_on_every_rank,
+)
+from bayesnn.posteriors import Posterior, require_posteriors
+
+Params = Iterable[Any] | None
+ADAM_MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+class ELBOOptimizer(torch.optim.Optimizer):
+    """An optimiser whose step adds the gradient of beta * KL / num_data to that of the loss.
+
+    A subclass defines `_step_fused` and `_step_group`.
+
+    Attributes:
+        kl: the model's KL in nats, as a scalar, from just before the last step.
+    """
+
+    kl: Tensor | None = None
+    # An option that only this kind of optimiser has, which tells its saved groups from others'.
+    _own_option: ClassVar[str]
+
+    def __init__(
+        self, model: nn.Module, likelihood: Likelihood | None, params: Params, defaults: Group
+    ) -> None:
+        if not isinstance(model, nn.Module):
+            raise InputError(
+                f"{type(self).__name__} needs the model for its KL, and got a "
+                f"{type(model).__name__}; pass the model first, and any groups as params="
+            )
+        self._posteriors = require_posteriors(model)
+        # A tensor that two posteriors share has a term in the KL of each.
+        owners = collections.Counter(p for q in self._posteriors for p in q.parameters())
+        self._tied = {q for q in self._posteriors if any(owners[p] > 1 for p in q.parameters())}
+        super().__init__(model.parameters() if params is None else params, defaults)
+        if likelihood is not None:
+            require_likelihood(likelihood)
+            remember(model, likelihood)
+            known = {p for group in self.param_groups for p in group["params"]}
+            own = [(name, p) for name, p in likelihood.named_parameters() if p not in known]
+            if own and params is None:
+                self.param_groups[0]["params"] += [p for _, p in own]
+            elif own:
+                is_named = "param_names" in self.param_groups[0]
+                self.add_param_group({"params": own if is_named else [p for _, p in own]})
+        self._watch_for_second_kl()
+
+    @property
+    def beta(self) -> Any:
+        """The first group's weight of the KL. Setting it, as for a warm-up, sets every group's."""
+        return self.param_groups[0]["beta"]
+
+    @beta.setter
+    def beta(self, value: float | Tensor) -> None:
+        for group in self.param_groups:
+            self._check(group | {"beta": value})
+            group["beta"] = value
+
+    def add_param_group(self, param_group: Group) -> None:
+        self._check(self.defaults | param_group)
+        super().add_param_group(param_group)
+
+    @torch.no_grad()
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update the parameters. Each `.grad` is read, and keeps the data's gradient alone."""
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        self._refuse_second_kl()
+        group_of = {p: g for g in self.param_groups for p in g["params"] if p.requires_grad}
+        priors = self._fused_priors(group_of)
+        # The others' gradients come first: their KL may depend on any parameter.
+        kl, kl_grads = None, {}
+        if others := [q for q in self._posteriors if q not in priors]:
+            with same_noise_on_every_rank(others, self._steps_taken(others)):
+                kl, kl_grads = kl_and_gradients(others, group_of)
+        fused_kl = 0.0
+        for posterior, prior in priors.items():
+            groups = group_of.pop(posterior.mean), group_of.pop(posterior.log_std)
+            fused_kl += self._step_fused(posterior, prior, *groups)
+        for group in self.param_groups:
+            remaining = [p for p in group["params"] if p in group_of]
+            if stepped := [p for p in remaining if p in kl_grads or p.grad is not None]:
+                self._step_group(group, stepped, kl_grads)
+        if kl is None:
+            kl = torch.scalar_tensor(fused_kl, dtype=torch.float32, device="cpu")
+        elif priors:
+            kl = kl + fused_kl
+        self.kl = kl
+        return loss
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        for group in state_dict["param_groups"]:
+            if self._own_option not in group:
+                raise InputError(
+                    f"this state was not saved by {type(self).__name__}; load it into the kind "
+                    "of optimiser that saved it, or start without it"
+                )
+            self._check(self.defaults | group)
+        super().load_state_dict(state_dict)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_posteriors": self._posteriors, "_tied": self._tied}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        for group in self.param_groups:  # Those of torch's Adam have no beta or num_data.
+            group.update(self.defaults | group)
+        for parameter, own in self.state.items():
+            own.update({key: laid_out_for(parameter, key, value) for key, value in own.items()})
+        self._watch_for_second_kl()
+
+    # What a subclass defines.
+
+    def _step_fused(self, posterior: Any, prior: FusedPrior, *groups: Group) -> float:
+        """Step in the C kernel, by the mean's and the log std's groups, and return the KL."""
+        raise NotImplementedError
+
+    def _step_group(self, group: Group, params: list[Tensor], kl_grads: dict[Tensor, Any]) -> None:
+        """Step some of a group's parameters in torch. It may write into `kl_grads`."""
+        raise NotImplementedError
+
+    def _can_fuse(self, mean_group: Group, log_std_group: Group) -> bool:
+        return True
+
+    def _check(self, group: Group) -> None:
+        require_positive("num_data", group["num_data"])
+        for name in "beta", "lr", "weight_decay":
+            require_non_negative(name, group[name])
+        for name in "amsgrad", "maximize", "differentiable":
+            if group.get(name):
+                raise InputError(f"{type(self).__name__} has no {name}; leave it out of the group")
+
+    # What a subclass uses.
+
+    def _state_of(self, parameter: Tensor, names: Sequence[str]) -> dict[str, Tensor]:
+        """The parameter's step count and named arrays, which start at zero."""
+        state = self.state[parameter]
+        if not state:
+            state["step"] = torch.zeros((), dtype=torch.float32, device=parameter.device)
+            state.update({name: torch.zeros_like(parameter) for name in names})
+        return state
+
+    def _adam(
+        self, params: list[Tensor], kl_grads: dict[Tensor, Any], weight_decay: float, **rates: Any
+    ) -> None:
+        """Torch's fused Adam. Only parameters outside the KL decay, as the others have a prior."""
+        kinds = collections.defaultdict(list)
+        for parameter in params:
+            kinds[parameter in kl_grads, parameter.is_complex()].append(parameter)
+        for (has_kl, is_complex), alike in kinds.items():
+            if not has_kl and any(p.grad.is_sparse for p in alike):  # type: ignore[union-attr]
+                raise InputError("Adam takes no sparse gradient; build the layer with sparse=False")
+            states = [self._state_of(parameter, ADAM_MOMENTS) for parameter in alike]
+            adam(
+                alike,
+                whole_gradients(alike, kl_grads) if has_kl else [p.grad for p in alike],  # type: ignore[misc]
+                exp_avgs=[state["exp_avg"] for state in states],
+                exp_avg_sqs=[state["exp_avg_sq"] for state in states],
+                max_exp_avg_sqs=[],
+                state_steps=[state["step"] for state in states],
+                fused=not is_complex,
+                foreach=False,
+                has_complex=is_complex,
+                weight_decay=0 if has_kl else weight_decay,
+                decoupled_weight_decay=True,
+                amsgrad=False,
+                maximize=False,
+                **rates,
+            )
+
+    # The rest.
+
+    def _fused_priors(self, group_of: dict[Tensor, Group]) -> dict[Any, FusedPrior]:
+        """The posteriors that the C kernel steps, each with its prior."""
+        if not native.available or not takes_fast_path() or _torch.has_dispatch_mode():
+            return {}
+        priors = {}
+        for posterior in self._posteriors:
+            if posterior not in self._tied and (prior := fused_prior(posterior)) is not None:
+                groups = group_of.get(posterior.mean), group_of.get(posterior.log_std)
+                if groups[0] and groups[1] and self._can_fuse(groups[0], groups[1]):
+                    priors[posterior] = prior
+        return priors
+
+    def _steps_taken(self, posteriors: Sequence[Posterior]) -> Any:
+        states = (self.state.get(p) for posterior in posteriors for p in posterior.parameters())
+        return next((state["step"] for state in states if state), 0)
+
+    def _watch_for_second_kl(self) -> None:
+        """A KL adds a witness, a zero that then has a gradient only if that KL was in a loss."""
+        own = torch.zeros((), device="cpu", requires_grad=True)
+        self._witnesses = set()
+        for posterior in self._posteriors:
+            shared = posterior.slot.kl_witness and posterior.slot.kl_witness()
+            witness = own if shared is None else shared  # Another optimiser may be watching too.
+            witness.grad, posterior.slot.kl_witness = None, weakref.ref(witness)
+            self._witnesses.add(witness)
+
+    def _refuse_second_kl(self) -> None:
+        if any(witness.grad is not None for witness in self._witnesses):
+            self._watch_for_second_kl()
+            raise InputError(
+                f"the loss holds the KL, and {type(self).__name__} would add it again; call "
+                "backward() on the mean NLL alone, such as F.cross_entropy or NLLLoss, or use "
+                "ELBOLoss with an optimiser of torch's"
+            )
+
+
+def whole_gradients(params: Sequence[Tensor], kl_grads: dict[Tensor, Tensor]) -> list[Tensor]:
+    """Add the data's gradients into the KL's, and return those."""
+    if reached := [parameter for parameter in params if parameter.grad is not None]:
+        each.add_([kl_grads[p] for p in reached], [p.grad for p in reached])
+    return [kl_grads[parameter] for parameter in params]
+
+
+def laid_out_for(parameter: Tensor, key: str, saved: Any) -> Tensor:
+    """Saved state as a fused step needs it: on the parameter's device, and with its strides."""
+    if key == "step":
+        return torch.as_tensor(saved, dtype=torch.float32).to(parameter.device, copy=True)
+    if saved.shape != parameter.shape:
+        raise InputError(
+            f"the optimiser's state has shape {tuple(saved.shape)} for a parameter of shape "
+            f"{tuple(parameter.shape)}; load it for the model that it was saved with"
+        )
+    return torch.empty_like(parameter).copy_(saved)

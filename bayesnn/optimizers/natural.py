@@ -1,0 +1,139 @@
+"""The natural gradient of the ELBO, by the variational online Newton update."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from bayesnn._torch import each
+from bayesnn.errors import InputError, require_decay_rate, require_positive
+from bayesnn.kernels.reference import NaturalRates
+from bayesnn.kernels.updates import (
+    FusedPrior,
+    fused_natural,
+    natural_mean_step,
+    natural_std_step,
+)
+from bayesnn.likelihoods import Likelihood
+from bayesnn.optimizers.base import ELBOOptimizer, Params, whole_gradients
+from bayesnn.optimizers.kl_gradient import Group, kl_weight
+from bayesnn.posteriors import GaussianPosterior
+
+DEFAULT_LR = 0.1
+_AVERAGE = ("average_grad",)
+
+
+class NaturalGradient(ELBOOptimizer):
+    """Natural-gradient descent on the ELBO (Shen et al. 2024). The loss is the mean NLL alone.
+
+    Each weight's 1 / std² follows the loss's curvature, and its mean takes a Newton step by that
+    curvature. It starts from the stds that the model has. Any other parameter is trained by Adam.
+    Decay `lr` towards zero, as a cosine schedule does: `rho` and `adam_lr` follow in proportion.
+
+    Args:
+        model: a Bayesian model.
+        num_data: the size of the whole training set.
+        beta: the weight of the KL, above zero. Anything but 1 gives a tempered posterior.
+        lr: the share of its Newton step that a mean takes. It is far larger than Adam's rate.
+        rho: the rate at which the curvature follows its estimates.
+        momentum: the decay rate of the average gradient.
+        clip: the longest Newton step of any one weight.
+        adam_lr: Adam's rate, for parameters that are not a mean-field Gaussian's.
+        weight_decay: decoupled, as in AdamW, and for plain parameters only.
+        likelihood: one whose parameters are to be trained too, such as a Gaussian's noise.
+        params: parameters or groups, as torch's optimisers take them, in place of all of the
+            model's. A group may set any of the numbers above. In one that holds only Adam's
+            parameters, `lr` stands for `adam_lr`.
+
+    Example:
+        optimizer = NaturalGradient(model, num_data=len(train_set))
+        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, num_steps)
+    """
+
+    _own_option = "rho"
+
+    def __init__(
+        self,
+        model: nn.Module,
+        num_data: int,
+        *,
+        beta: float = 1.0,
+        lr: float | Tensor = DEFAULT_LR,
+        rho: float = 0.01,
+        momentum: float = 0.9,
+        clip: float = 0.1,
+        adam_lr: float = 0.003,
+        weight_decay: float = 0.0,
+        likelihood: Likelihood | None = None,
+        params: Params = None,
+    ) -> None:
+        defaults = {"num_data": num_data, "beta": beta, "lr": lr, "rho": rho, "clip": clip}
+        defaults |= {"momentum": momentum, "adam_lr": adam_lr, "weight_decay": weight_decay}
+        super().__init__(model, likelihood, params, defaults)
+
+    def add_param_group(self, param_group: Group) -> None:
+        has_only_lr = "lr" in param_group and "adam_lr" not in param_group
+        super().add_param_group(param_group)
+        group = self.param_groups[-1]
+        if has_only_lr and self._owners().keys().isdisjoint(group["params"]):
+            group["adam_lr"] = float(group["lr"])
+        if not group["beta"]:
+            raise InputError(
+                "the natural gradient has no scale at beta 0; build it with the final beta, and "
+                "set optimizer.beta for a warm-up"
+            )
+        require_positive("lr", group["lr"])
+        # The other rates are stated at these, and a schedule moves `lr` and `beta` from them.
+        group["nominal_lr"], group["nominal_beta"] = float(group["lr"]), float(group["beta"])
+
+    def _check(self, group: Group) -> None:
+        super()._check(group)
+        for name in "rho", "clip", "adam_lr":
+            require_positive(name, group[name])
+        require_decay_rate("momentum", group["momentum"])
+
+    def _can_fuse(self, mean_group: Group, log_std_group: Group) -> bool:
+        return mean_group is log_std_group
+
+    def _step_fused(self, posterior: Any, prior: FusedPrior, *groups: Group) -> float:
+        mean, log_std, group = posterior.mean, posterior.log_std, groups[0]
+        state = self._state_of(mean, _AVERAGE)
+        state["step"].add_(1)
+        average = state["average_grad"]
+        return fused_natural(mean, log_std, average, prior, kl_weight(group), _rates(group))
+
+    def _step_group(self, group: Group, params: list[Tensor], kl_grads: dict[Tensor, Any]) -> None:
+        owners, rates = self._owners(), _rates(group)
+        log_stds = [p for p in params if p in owners and p is owners[p].log_std]
+        means = [p for p in params if p in owners and p is owners[p].mean]
+        if log_stds:
+            natural_std_step(log_stds, whole_gradients(log_stds, kl_grads), rates)
+        if means:
+            directions = [kl_grads[mean] for mean in means]
+            each.add_(directions, self._updated_averages(means, rates.momentum))
+            natural_mean_step(means, [owners[mean].log_std for mean in means], directions, rates)
+        if others := [parameter for parameter in params if parameter not in owners]:
+            lr = group["adam_lr"] * group["lr"] / group["nominal_lr"]
+            adam_rates = {"lr": lr, "beta1": rates.momentum, "beta2": 0.999, "eps": 1e-8}
+            self._adam(others, kl_grads, group["weight_decay"], **adam_rates)
+
+    def _updated_averages(self, means: list[Tensor], momentum: float) -> list[Tensor]:
+        states = [self._state_of(mean, _AVERAGE) for mean in means]
+        averages = [state["average_grad"] for state in states]
+        grads = [torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in means]
+        each.add_([state["step"] for state in states], 1)
+        each.lerp_(averages, grads, 1 - momentum)
+        return averages
+
+    def _owners(self) -> dict[Tensor, Any]:
+        """The mean-field posterior that each mean and log std belongs to."""
+        gaussians = (q for q in self._posteriors if isinstance(q, GaussianPosterior))
+        return {p: q for q in gaussians if q.is_diagonal_gaussian for p in (q.mean, q.log_std)}
+
+
+def _rates(group: Group) -> NaturalRates:
+    # A warm-up lowers the KL's weight. The steps keep their scale, which would be infinite at 0.
+    beta, nominal = group["beta"], group["nominal_beta"]
+    beta = beta.clamp_min(nominal) if isinstance(beta, Tensor) else max(beta, nominal)
+    rho = group["rho"] * group["lr"] / group["nominal_lr"]
+    return NaturalRates(group["num_data"] / beta, group["lr"], rho, group["momentum"], group["clip"])
