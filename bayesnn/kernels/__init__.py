@@ -3,8 +3,16 @@
 from bayesnn.kernels import allocator
 from bayesnn.kernels.divergence import gaussian_kl, mixture_energy, total
 from bayesnn.kernels.linear import linear
-from bayesnn.kernels.noise import draw, standard_normal
+from bayesnn.kernels.noise import draw, draw_each, standard_normal
 
-__all__ = ["draw", "gaussian_kl", "linear", "mixture_energy", "standard_normal", "total"]
+__all__ = [
+    "draw",
+    "draw_each",
+    "gaussian_kl",
+    "linear",
+    "mixture_energy",
+    "standard_normal",
+    "total",
+]
 
 allocator.warm_up()

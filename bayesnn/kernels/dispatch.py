@@ -36,9 +36,9 @@ def takes_fast_path(*tensors: Tensor) -> bool:
     return are_plain(*tensors)
 
 
-def is_ordinary(grad: Tensor) -> bool:
-    """Whether an incoming gradient is just its values: not a batch of them, and with no tangent."""
-    return takes_fast_path(grad) and not _torch.is_batch_of_gradients(grad)
+def is_ordinary(*grads: Tensor) -> bool:
+    """Whether incoming gradients are just their values: no batch of them, and with no tangent."""
+    return takes_fast_path(*grads) and not any(map(_torch.is_batch_of_gradients, grads))
 
 
 def scale_saved(saved: Tensor, factor: Tensor) -> Tensor:
@@ -53,4 +53,7 @@ def suits_native(like: Tensor) -> bool:
 
 
 def takes_native_path(*tensors: Tensor | None) -> bool:
-    return all(t is None or (suits_native(t) and t.is_contiguous()) for t in tensors)
+    for t in tensors:  # A plain loop, as this runs many times in a step.
+        if t is not None and not (t.is_cpu and t.dtype is torch.float32 and t.is_contiguous()):
+            return False
+    return native.available

@@ -1,24 +1,17 @@
 """Noise that is held for one training pass, in forms that make its draw cheaper."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
 from bayesnn import _torch
 from bayesnn._torch import each
 from bayesnn.kernels import native
-from bayesnn.kernels.dispatch import takes_native_path
 
 
 class PreparedNoise:
     """Standard normal noise in the shape of one log std."""
 
     def values(self) -> Tensor:
-        raise NotImplementedError
-
-    def shortcut(self, mean: Tensor | None, log_std: Tensor) -> Sequence[Tensor] | None:
-        """std * noise and then the draw, or None if they must be computed from `values`."""
         raise NotImplementedError
 
 
@@ -35,12 +28,10 @@ class KeyedNoise(PreparedNoise):
             self._values = torch.ops.bayesnn.normal(self._key, self._shape)
         return self._values
 
-    def shortcut(self, mean: Tensor | None, log_std: Tensor) -> Sequence[Tensor] | None:
-        # A layer that is used again and again is better off reading its noise.
+    def key_for_first_use(self) -> Tensor | None:
+        """A layer that is used again and again is better off reading `values`."""
         was_used, self._is_used = self._is_used, True
-        if was_used or _torch.has_dispatch_mode() or not takes_native_path(mean, log_std):
-            return None
-        return torch.ops.bayesnn.draw(mean, log_std, None, self._key)
+        return None if was_used else self._key
 
 
 class DrawnAhead(PreparedNoise):
@@ -66,7 +57,8 @@ class DrawnAhead(PreparedNoise):
     def values(self) -> Tensor:
         return self._noise
 
-    def shortcut(self, mean: Tensor | None, log_std: Tensor) -> Sequence[Tensor] | None:
+    def drawn_for(self, mean: Tensor | None, log_std: Tensor) -> tuple[Tensor, Tensor] | None:
+        """std * noise and the draw, unless they were made from other parameters than these."""
         own_mean, own_log_std, weight = self._tensors
         if mean is not own_mean or log_std is not own_log_std:
             return None

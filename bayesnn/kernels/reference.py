@@ -36,7 +36,6 @@ def mixture_energy(weight: Tensor, pi: Tensor, std1: Tensor, std2: Tensor) -> Te
 
 
 class AdamRates(NamedTuple):
-    step: float  # Counted from 1.
     lr: float
     beta1: float
     beta2: float
@@ -44,10 +43,10 @@ class AdamRates(NamedTuple):
 
 
 def adam_step(
-    value: Tensor, first: Tensor, second: Tensor, grad: Tensor, rates: AdamRates
+    value: Tensor, first: Tensor, second: Tensor, grad: Tensor, step: int, rates: AdamRates
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The value and its two moments after one step of Adam (Kingma and Ba 2015)."""
-    step, lr, beta1, beta2, eps = rates
+    """The value and its two moments after Adam's step, counted from 1 (Kingma and Ba 2015)."""
+    lr, beta1, beta2, eps = rates
     first = beta1 * first + (1 - beta1) * grad
     second = beta2 * second + (1 - beta2) * grad.square()
     root = (second / (1 - beta2**step)).sqrt()

@@ -1,7 +1,8 @@
 """The optimisers' steps: fused with the KL in the C kernel, or for many tensors at once."""
 
+import struct
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,49 +10,75 @@ from torch.autograd.graph import increment_version
 
 from bayesnn._torch import each
 from bayesnn.kernels import native
+from bayesnn.kernels.native import address
 from bayesnn.kernels.reference import AdamRates, NaturalRates, at_least_float32
 
+# The structs of update.c.
+_POSTERIOR = "qQQQQQdd"
+_ADAM_JOB = struct.Struct(_POSTERIOR + 2 * "QQQddddd")
+_NATURAL_JOB = struct.Struct(_POSTERIOR + "QQdddddd")
 
-class FusedPrior(NamedTuple):
-    """N(centre + mean, std²) in the kernel's form. No centre counts as zero."""
 
+class Fusable(NamedTuple):
+    """A posterior that the C kernel can step, whose prior is N(centre + prior_mean, prior_std²)."""
+
+    mean: Tensor
+    log_std: Tensor
     centre: Tensor | None
-    mean: float
-    std: float
+    prior_mean: float
+    prior_std: float
 
 
-def fused_adam(
-    value: Tensor,
-    moments: Sequence[Tensor],
-    prior: FusedPrior,
-    is_mean: bool,
-    kl_weight: float,
-    rates: AdamRates,
-) -> float:
-    """`reference.adam_step` in place, on `value.grad` plus the weighted KL's gradient.
+class AdamState(NamedTuple):
+    step: Tensor
+    first: Tensor
+    second: Tensor
+    kl_weight: float
+    rates: AdamRates
 
-    Returns:
-        The part of the KL that depends on this mean or log std, from before the step.
+
+class NaturalState(NamedTuple):
+    step: Tensor
+    average: Tensor
+    kl_weight: float
+    rates: NaturalRates
+
+
+def fused_adam(jobs: Sequence[tuple[Fusable, AdamState, AdamState]]) -> float:
+    """`reference.adam_step` in place, on each `.grad` plus the weighted KL's gradient.
+
+    A job has its mean's state, then its log std's. The result is the KL from before the step.
     """
-    arrays = value, *moments, value.grad, prior.centre
-    kl = native.run("adam", arrays, is_mean, prior.mean, prior.std, kl_weight, *rates)
-    increment_version(value)
-    return kl
+    packed = []
+    for posterior, *states in jobs:
+        fields, shape = _fields(posterior), posterior.mean.shape
+        for step, first, second, kl_weight, rates in states:
+            fields += address(step, ()), address(first, shape), address(second, shape)
+            fields += kl_weight, *rates
+        packed.append(_ADAM_JOB.pack(*fields))
+    return _run(native.library.bayesnn_adam, packed, jobs)
 
 
-def fused_natural(
-    mean: Tensor,
-    log_std: Tensor,
-    average: Tensor,
-    prior: FusedPrior,
-    kl_weight: float,
-    rates: NaturalRates,
-) -> float:
+def fused_natural(jobs: Sequence[tuple[Fusable, NaturalState]]) -> float:
     """`reference.natural_step` in place, on each `.grad`. It returns the KL from before it."""
-    arrays = mean, log_std, average, mean.grad, log_std.grad, prior.centre
-    kl = native.run("natural", arrays, prior.mean, prior.std, kl_weight, *rates)
-    increment_version((mean, log_std))
-    return kl
+    packed = []
+    for posterior, (step, average, kl_weight, rates) in jobs:
+        state = address(step, ()), address(average, posterior.mean.shape)
+        packed.append(_NATURAL_JOB.pack(*_fields(posterior), *state, kl_weight, *rates))
+    return _run(native.library.bayesnn_natural, packed, jobs)
+
+
+def _fields(posterior: Fusable) -> list[float]:
+    mean, log_std, centre, *prior = posterior
+    shape = mean.shape
+    arrays = [address(array, shape) for array in (mean, log_std, mean.grad, log_std.grad, centre)]
+    return [shape.numel(), *arrays, *prior]
+
+
+def _run(function: Any, packed: list[bytes], jobs: Sequence[Sequence[Any]]) -> float:
+    # One call for all: each pass empties the caches, and Python is many times slower after it.
+    increment_version([tensor for job in jobs for tensor in job[0][:2]])
+    return function(b"".join(packed), len(packed), torch.get_num_threads())
 
 
 def natural_std_step(log_stds: list[Tensor], grads: list[Tensor], rates: NaturalRates) -> None:

@@ -1,6 +1,7 @@
 """Bayesian linear and convolutional layers: one base holds the logic."""
 
 import inspect
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from bayesnn.layers.estimators import (
 from bayesnn.posteriors import GaussianPosterior, Posterior
 from bayesnn.posteriors.gaussian import DEFAULT_INIT_STD, InitStd
 from bayesnn.posteriors.priors import PriorLike
+from bayesnn.sampling.joint import joint_draw
 from bayesnn.sampling.modes import posterior_mean
 
 
@@ -90,6 +92,11 @@ class AffineLayer(BayesianModule):
         """The torch layer's computation with the given tensors."""
         return self._conv_forward(x, weight, bias)
 
+    def _weight_and_bias(self) -> Sequence[Any]:
+        children = self._modules
+        joint = joint_draw(children.get("weight_posterior"), children.get("bias_posterior"))
+        return joint or (self.plain_draw("weight"), self.plain_draw("bias"))
+
     def _can_draw_per_example(self) -> bool:
         posteriors = self.own_posteriors().values()
         return all(q.is_diagonal_gaussian and q.current_hold() is None for q in posteriors)
@@ -99,7 +106,7 @@ class AffineLayer(BayesianModule):
             return self._affine(x, weight, bias, **options)
 
         if self.estimator == "weight" or not self._can_draw_per_example():
-            return affine(x, self.plain_draw("weight"), self.plain_draw("bias"))
+            return affine(x, *self._weight_and_bias())
         weight, bias = self.weight_posterior, self.bias_posterior
         bias_mean = self.bias if bias is None else bias.mean
         # Exact types only: a subclass's computation may not survive `vmap`.

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from bayesnn.errors import InputError, require_decay_rate, require_non_negative
 from bayesnn.kernels.reference import AdamRates
-from bayesnn.kernels.updates import FusedPrior, fused_adam
+from bayesnn.kernels.updates import AdamState, Fusable, fused_adam
 from bayesnn.likelihoods import Likelihood
 from bayesnn.optimizers.base import ADAM_MOMENTS, ELBOOptimizer, Params
 from bayesnn.optimizers.kl_gradient import Group, kl_weight
@@ -64,17 +64,18 @@ class ELBOAdam(ELBOOptimizer):
         for rate in group["betas"]:
             require_decay_rate("each of betas", rate)
 
-    def _step_fused(self, posterior: Any, prior: FusedPrior, *groups: Group) -> float:
-        kl, mean = 0.0, posterior.mean
-        for value, group in zip((mean, posterior.log_std), groups, strict=True):
-            state = self._state_of(value, ADAM_MOMENTS)
-            step = state["step"].add_(1).item()
-            rates = AdamRates(step, group["lr"], *group["betas"], group["eps"])  # type: ignore[call-arg]
-            moments = [state[name] for name in ADAM_MOMENTS]
-            kl += fused_adam(value, moments, prior, value is mean, kl_weight(group), rates)
-        return kl
+    def _step_fused(self, jobs: list[tuple[Fusable, Group, Group]]) -> float:
+        def state_of(parameter: Tensor, group: Group) -> AdamState:
+            state = self._state_of(parameter, ADAM_MOMENTS)
+            tensors = state["step"], state["exp_avg"], state["exp_avg_sq"]
+            return AdamState(*tensors, kl_weight(group), _rates(group))
+
+        return fused_adam([(q, state_of(q.mean, a), state_of(q.log_std, b)) for q, a, b in jobs])
 
     def _step_group(self, group: Group, params: list[Tensor], kl_grads: dict[Tensor, Any]) -> None:
-        beta1, beta2 = group["betas"]
-        rates = {"lr": group["lr"], "beta1": beta1, "beta2": beta2, "eps": group["eps"]}
-        self._adam(params, kl_grads, group["weight_decay"], **rates)
+        self._adam(params, kl_grads, _rates(group), group["weight_decay"])
+
+
+def _rates(group: Group) -> AdamRates:
+    beta1, beta2 = group["betas"]
+    return AdamRates(group["lr"], beta1, beta2, group["eps"])

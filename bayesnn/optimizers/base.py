@@ -1,6 +1,7 @@
 """What the optimisers that hold the KL share: groups, state, and counting the KL once."""
 
 import collections
+import math
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar
@@ -14,12 +15,13 @@ from bayesnn._torch import each
 from bayesnn.errors import InputError, require_non_negative, require_positive
 from bayesnn.kernels import native
 from bayesnn.kernels.dispatch import takes_fast_path
-from bayesnn.kernels.updates import FusedPrior
+from bayesnn.kernels.reference import AdamRates
+from bayesnn.kernels.updates import Fusable
 from bayesnn.likelihoods import Likelihood, require_likelihood
 from bayesnn.likelihoods.memory import remember
 from bayesnn.optimizers.kl_gradient import (
     Group,
-    fused_prior,
+    as_fusable,
     kl_and_gradients,
     same_noise_on_every_rank,
 )
@@ -33,12 +35,9 @@ class ELBOOptimizer(torch.optim.Optimizer):
     """An optimiser whose step adds the gradient of beta * KL / num_data to that of the loss.
 
     A subclass defines `_step_fused` and `_step_group`.
-
-    Attributes:
-        kl: the model's KL in nats, as a scalar, from just before the last step.
     """
 
-    kl: Tensor | None = None
+    _kl: float | Tensor = math.nan
     # An option that only this kind of optimiser has, which tells its saved groups from others'.
     _own_option: ClassVar[str]
 
@@ -68,6 +67,12 @@ class ELBOOptimizer(torch.optim.Optimizer):
         self._watch_for_second_kl()
 
     @property
+    def kl(self) -> Tensor:
+        """The model's KL in nats, as a scalar, from just before the last step; NaN until one."""
+        kl = self._kl
+        return kl if isinstance(kl, Tensor) else torch.scalar_tensor(kl, device="cpu")
+
+    @property
     def beta(self) -> Any:
         """The first group's weight of the KL. Setting it, as for a warm-up, sets every group's."""
         return self.param_groups[0]["beta"]
@@ -89,25 +94,19 @@ class ELBOOptimizer(torch.optim.Optimizer):
             loss = None if closure is None else closure()
         self._refuse_second_kl()
         group_of = {p: g for g in self.param_groups for p in g["params"] if p.requires_grad}
-        priors = self._fused_priors(group_of)
+        fused = self._fusable(group_of)
         # The others' gradients come first: their KL may depend on any parameter.
-        kl, kl_grads = None, {}
-        if others := [q for q in self._posteriors if q not in priors]:
+        kl: float | Tensor = 0.0
+        kl_grads: dict[Tensor, Tensor] = {}
+        if others := [q for q in self._posteriors if q not in fused]:
             with same_noise_on_every_rank(others, self._steps_taken(others)):
                 kl, kl_grads = kl_and_gradients(others, group_of)
-        fused_kl = 0.0
-        for posterior, prior in priors.items():
-            groups = group_of.pop(posterior.mean), group_of.pop(posterior.log_std)
-            fused_kl += self._step_fused(posterior, prior, *groups)
+        jobs = [(q, group_of.pop(q.mean), group_of.pop(q.log_std)) for q in fused.values()]
         for group in self.param_groups:
             remaining = [p for p in group["params"] if p in group_of]
             if stepped := [p for p in remaining if p in kl_grads or p.grad is not None]:
                 self._step_group(group, stepped, kl_grads)
-        if kl is None:
-            kl = torch.scalar_tensor(fused_kl, dtype=torch.float32, device="cpu")
-        elif priors:
-            kl = kl + fused_kl
-        self.kl = kl
+        self._kl = self._step_fused(jobs) + kl if jobs else kl
         return loss
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -133,8 +132,8 @@ class ELBOOptimizer(torch.optim.Optimizer):
 
     # What a subclass defines.
 
-    def _step_fused(self, posterior: Any, prior: FusedPrior, *groups: Group) -> float:
-        """Step in the C kernel, by the mean's and the log std's groups, and return the KL."""
+    def _step_fused(self, jobs: list[tuple[Fusable, Group, Group]]) -> float:
+        """Step in the C kernel, by each mean's and log std's group, and return the KL."""
         raise NotImplementedError
 
     def _step_group(self, group: Group, params: list[Tensor], kl_grads: dict[Tensor, Any]) -> None:
@@ -163,7 +162,7 @@ class ELBOOptimizer(torch.optim.Optimizer):
         return state
 
     def _adam(
-        self, params: list[Tensor], kl_grads: dict[Tensor, Any], weight_decay: float, **rates: Any
+        self, params: list[Tensor], kl_grads: dict[Tensor, Any], rates: AdamRates, weight_decay: float
     ) -> None:
         """Torch's fused Adam. Only parameters outside the KL decay, as the others have a prior."""
         kinds = collections.defaultdict(list)
@@ -187,22 +186,22 @@ class ELBOOptimizer(torch.optim.Optimizer):
                 decoupled_weight_decay=True,
                 amsgrad=False,
                 maximize=False,
-                **rates,
+                **rates._asdict(),
             )
 
     # The rest.
 
-    def _fused_priors(self, group_of: dict[Tensor, Group]) -> dict[Any, FusedPrior]:
-        """The posteriors that the C kernel steps, each with its prior."""
+    def _fusable(self, group_of: dict[Tensor, Group]) -> dict[Posterior, Fusable]:
+        """The posteriors that the C kernel steps."""
         if not native.available or not takes_fast_path() or _torch.has_dispatch_mode():
             return {}
-        priors = {}
+        found = {}
         for posterior in self._posteriors:
-            if posterior not in self._tied and (prior := fused_prior(posterior)) is not None:
-                groups = group_of.get(posterior.mean), group_of.get(posterior.log_std)
+            if posterior not in self._tied and (fusable := as_fusable(posterior)) is not None:
+                groups = group_of.get(fusable.mean), group_of.get(fusable.log_std)
                 if groups[0] and groups[1] and self._can_fuse(groups[0], groups[1]):
-                    priors[posterior] = prior
-        return priors
+                    found[posterior] = fusable
+        return found
 
     def _steps_taken(self, posteriors: Sequence[Posterior]) -> Any:
         states = (self.state.get(p) for posterior in posteriors for p in posterior.parameters())

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from bayesnn import _torch
 from bayesnn.kernels.dispatch import are_plain, takes_native_path
-from bayesnn.kernels.updates import FusedPrior
+from bayesnn.kernels.updates import Fusable
 from bayesnn.posteriors import GaussianPosterior, GaussianPrior, LearnedPrior, Posterior
 from bayesnn.posteriors.kl import summed_kl
 from bayesnn.sampling.evaluating import seeded_generators
@@ -23,8 +23,8 @@ def kl_weight(group: Group) -> Any:
     return group["beta"] / group["num_data"]
 
 
-def fused_prior(posterior: Posterior) -> FusedPrior | None:
-    """The prior as the C kernel takes it, or None if the kernel cannot step this posterior."""
+def as_fusable(posterior: Posterior) -> Fusable | None:
+    """The posterior as the C kernel takes it, or None if the kernel cannot step it."""
     if type(posterior) is not GaussianPosterior or posterior.fixed_row is not None:
         return None
     mean, log_std, prior = posterior.mean, posterior.log_std, posterior.prior
@@ -38,16 +38,16 @@ def fused_prior(posterior: Posterior) -> FusedPrior | None:
     ):
         return None
     if type(prior) is LearnedPrior:  # At its optimum, the KL has no slope in the prior's std.
-        return FusedPrior(None, 0, prior.variance(posterior).sqrt().item())
+        return Fusable(mean, log_std, None, 0, prior.variance(posterior).sqrt().item())
     if type(prior) is not GaussianPrior:
         return None
     centre, std = prior.mean, prior.std
     if std.ndim or centre.requires_grad or std.requires_grad:
         return None
     if not centre.ndim:
-        return FusedPrior(None, centre.item(), std.item())
+        return Fusable(mean, log_std, None, centre.item(), std.item())
     is_whole = centre.shape == mean.shape and takes_native_path(centre)
-    return FusedPrior(centre, 0, std.item()) if is_whole else None
+    return Fusable(mean, log_std, centre, 0, std.item()) if is_whole else None
 
 
 def kl_and_gradients(

@@ -7,9 +7,10 @@ from torch import Tensor, nn
 
 from bayesnn._torch import each
 from bayesnn.errors import InputError, require_decay_rate, require_positive
-from bayesnn.kernels.reference import NaturalRates
+from bayesnn.kernels.reference import AdamRates, NaturalRates
 from bayesnn.kernels.updates import (
-    FusedPrior,
+    Fusable,
+    NaturalState,
     fused_natural,
     natural_mean_step,
     natural_std_step,
@@ -95,12 +96,12 @@ class NaturalGradient(ELBOOptimizer):
     def _can_fuse(self, mean_group: Group, log_std_group: Group) -> bool:
         return mean_group is log_std_group
 
-    def _step_fused(self, posterior: Any, prior: FusedPrior, *groups: Group) -> float:
-        mean, log_std, group = posterior.mean, posterior.log_std, groups[0]
-        state = self._state_of(mean, _AVERAGE)
-        state["step"].add_(1)
-        average = state["average_grad"]
-        return fused_natural(mean, log_std, average, prior, kl_weight(group), _rates(group))
+    def _step_fused(self, jobs: list[tuple[Fusable, Group, Group]]) -> float:
+        def state_of(mean: Tensor, group: Group) -> NaturalState:
+            state, rates = self._state_of(mean, _AVERAGE), _rates(group)
+            return NaturalState(state["step"], state["average_grad"], kl_weight(group), rates)
+
+        return fused_natural([(q, state_of(q.mean, group)) for q, group, _ in jobs])
 
     def _step_group(self, group: Group, params: list[Tensor], kl_grads: dict[Tensor, Any]) -> None:
         owners, rates = self._owners(), _rates(group)
@@ -114,8 +115,8 @@ class NaturalGradient(ELBOOptimizer):
             natural_mean_step(means, [owners[mean].log_std for mean in means], directions, rates)
         if others := [parameter for parameter in params if parameter not in owners]:
             lr = group["adam_lr"] * group["lr"] / group["nominal_lr"]
-            adam_rates = {"lr": lr, "beta1": rates.momentum, "beta2": 0.999, "eps": 1e-8}
-            self._adam(others, kl_grads, group["weight_decay"], **adam_rates)
+            adam_rates = AdamRates(lr, rates.momentum, beta2=0.999, eps=1e-8)
+            self._adam(others, kl_grads, adam_rates, group["weight_decay"])
 
     def _updated_averages(self, means: list[Tensor], momentum: float) -> list[Tensor]:
         states = [self._state_of(mean, _AVERAGE) for mean in means]

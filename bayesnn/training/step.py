@@ -91,7 +91,7 @@ class Step:
             nn.utils.clip_grad_norm_(self.parameters, self.options.max_grad_norm)
         optimizer.step()
         if isinstance(optimizer, ELBOOptimizer):
-            kl = optimizer.kl.to(terms)  # type: ignore[union-attr]
+            kl = optimizer.kl.to(terms)
             return torch.stack([terms + kl * (optimizer.beta / self.objective.num_data), terms, kl])
         # A CUDA graph's next replay overwrites its outputs.
         return terms.clone()

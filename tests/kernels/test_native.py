@@ -98,8 +98,8 @@ def test_the_seed_decides_the_numbers_at_any_thread_count():
 
 def test_operators_refuse_memory_that_they_would_misread():
     for tensor in torch.zeros(4, 4).T, torch.zeros(4).half():
-        with pytest.raises(TypeError, match="contiguous float32"):
-            torch.ops.bayesnn.draw(None, tensor, None, native.new_key())
+        with pytest.raises(TypeError, match="contiguous float32 CPU"):
+            native.Draws().add(None, tensor, key=1)
 
 
 def test_a_stale_build_is_left_unused(monkeypatch):

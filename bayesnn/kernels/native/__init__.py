@@ -17,12 +17,13 @@ _INTERFACE = 2
 _ARRAY, _FLOAT, _DOUBLE, _SIZE = ctypes.c_void_p, ctypes.c_float, ctypes.c_double, ctypes.c_int64
 # Each function's result, and its arguments before the last size and the thread count.
 _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
-    "adam": (_DOUBLE, [_ARRAY] * 5 + [ctypes.c_int] + [_DOUBLE] * 8),
+    "adam": (_DOUBLE, [ctypes.c_char_p]),
     "draw": (None, [_ARRAY] * 5 + [ctypes.c_uint64]),
     "gaussian_kl": (_DOUBLE, [_ARRAY] * 2 + [_FLOAT] * 2),
     "gaussian_kl_grad": (None, [_ARRAY] * 4 + [_FLOAT] * 3),
     "mixture_energy": (_DOUBLE, [_ARRAY] * 2 + [_FLOAT] * 3),
-    "natural": (_DOUBLE, [_ARRAY] * 6 + [_DOUBLE] * 8),
+    "multiply": (None, [_ARRAY] * 2),
+    "natural": (_DOUBLE, [ctypes.c_char_p]),
     "stacked_linear": (None, [_ARRAY] * 3 + [_SIZE] * 3),
 }
 
@@ -62,19 +63,19 @@ def new_key() -> Tensor:
     return torch.randint(2**63 - 1, (), device="cpu")
 
 
-def _address(array: Tensor | None, shape: Sequence[int]) -> int | None:
+def address(array: Tensor | None, shape: Sequence[int]) -> int:
     if array is None:
-        return None
+        return 0
     is_float32_on_cpu = array.dtype == torch.float32 and array.is_cpu
     if not is_float32_on_cpu or not array.is_contiguous() or array.shape != shape:
         raise TypeError("the C kernel takes contiguous float32 CPU tensors of matching shapes")
     return array.data_ptr()
 
 
-def run(name: str, arrays: Sequence[Any], *numbers: float) -> Any:
+def _run(name: str, arrays: Sequence[Any], *numbers: float) -> Any:
     """Call an elementwise function. Any array but the first may be None."""
     function, shape = getattr(library, f"bayesnn_{name}"), arrays[0].shape
-    addresses = [_address(array, shape) for array in arrays]
+    addresses = [address(array, shape) for array in arrays]
     return function(*addresses, *numbers, shape.numel(), torch.get_num_threads())
 
 
@@ -84,25 +85,43 @@ def _empty_noise(key: Tensor, shape: Sequence[int]) -> Tensor:
 
 def _normal(key: Tensor, shape: Sequence[int]) -> Tensor:
     out = _empty_noise(key, shape)
-    run("draw", [out, None, None, None, None], key.item())
+    _run("draw", [out, None, None, None, None], key.item())
     return out
 
 
-def _draw(
-    mean: Tensor | None, log_std: Tensor, noise: Tensor | None, key: Tensor | None
-) -> list[Tensor]:
-    """[std * noise], and then mean + std * noise if there is a mean. Give the noise or a key."""
-    offset, weight = torch.empty_like(log_std), None if mean is None else torch.empty_like(mean)
-    run("draw",
-        [offset, weight, mean, log_std, noise],
-        0 if key is None else key.item())
-    return [offset] if weight is None else [offset, weight]
+class Draws:
+    """Draws that are made together. Python is many times slower just after a pass over memory."""
+
+    def __init__(self) -> None:
+        self._calls: list[tuple[Any, ...]] = []
+        self._arrays: list[Any] = []  # They must outlive their addresses.
+
+    def add(
+        self, mean: Tensor | None, log_std: Tensor, *, noise: Tensor | None = None, key: Any = 0
+    ) -> tuple[Tensor, Tensor]:
+        """Room for std * noise, and for the mean plus that. Give the noise or a key."""
+        offset, weight = torch.empty_like(log_std), None if mean is None else torch.empty_like(mean)
+        arrays, shape = (offset, weight, mean, log_std, noise), log_std.shape
+        self._arrays += arrays
+        self._calls.append((*[address(array, shape) for array in arrays], int(key), shape.numel()))
+        return offset, offset if weight is None else weight
+
+    def run(self) -> None:
+        threads = torch.get_num_threads()
+        for call in reversed(self._calls):  # A layer's large tensor comes first, and so runs last.
+            library.bayesnn_draw(*call, threads)
+
+
+def multiply_each(values: Sequence[Tensor], factors: Sequence[Tensor]) -> None:
+    """values *= factors, for each pair. Autograd does not learn of the write."""
+    for pair in reversed(list(zip(values, factors, strict=True))):
+        _run("multiply", pair)
 
 
 def _gaussian_kl(rows: Sequence[Tensor]) -> Tensor:
     """`rows` holds a mean, a log std, a prior mean and a prior std for each tensor, in turn."""
     sums = [
-        run("gaussian_kl", rows[i : i + 2], *map(float, rows[i + 2 : i + 4]))
+        _run("gaussian_kl", rows[i : i + 2], *map(float, rows[i + 2 : i + 4]))
         for i in range(0, len(rows), 4)
     ]
     return rows[0].new_tensor(sum(sums))
@@ -114,7 +133,7 @@ def _gaussian_kl_grad(rows: Sequence[Tensor], grad: float) -> list[Tensor]:
     for i in range(0, len(rows), 4):
         mean, log_std, *prior = rows[i : i + 4]
         grads += torch.empty_like(mean), torch.empty_like(log_std)
-        run("gaussian_kl_grad", [*grads[-2:], mean, log_std], *map(float, prior), grad
+        _run("gaussian_kl_grad", [*grads[-2:], mean, log_std], *map(float, prior), grad
         )
     return grads
 
@@ -122,7 +141,7 @@ def _gaussian_kl_grad(rows: Sequence[Tensor], grad: float) -> list[Tensor]:
 def _mixture_energy(weight: Tensor, pi: float, std1: float, std2: float) -> tuple[Tensor, Tensor]:
     """The summed energy, and its slope in each weight."""
     slope = torch.empty_like(weight)
-    energy = run("mixture_energy", [slope, weight], pi, std1, std2)
+    energy = _run("mixture_energy", [slope, weight], pi, std1, std2)
     return weight.new_tensor(energy), slope
 
 
@@ -130,7 +149,7 @@ def _stacked_linear(x: Tensor, weight: Tensor) -> Tensor:
     """x @ weight.mT, for shapes (draws, rows, inputs) and (draws, outputs, inputs)."""
     (draws, rows, inputs), outputs = x.shape, weight.shape[1]
     out = x.new_empty(draws, rows, outputs)
-    arrays = out.data_ptr(), _address(x, x.shape), _address(weight, (draws, outputs, inputs))
+    arrays = out.data_ptr(), address(x, x.shape), address(weight, (draws, outputs, inputs))
     library.bayesnn_stacked_linear(*arrays, draws, rows, inputs, outputs, torch.get_num_threads())
     return out
 
@@ -139,7 +158,6 @@ if available:
     _operators = torch.library.Library("bayesnn", "DEF")
     for _function in (
         _normal,
-        _draw,
         _gaussian_kl,
         _gaussian_kl_grad,
         _mixture_energy,

@@ -10,7 +10,7 @@
 #include <sys/mman.h>
 #endif
 
-enum { BLOCK = 1024, LANES = 16, WAYS = 4, MIN_THREADED = 32 * BLOCK };
+enum { BLOCK = 1024, LANES = 16, WAYS = 4, MIN_THREADED = 32 * BLOCK, AHEAD = 512 };
 
 /* The loader picks among the clones, by the CPU that it finds. */
 #if !defined(__x86_64__) || !defined(__GLIBC__)
@@ -30,6 +30,19 @@ enum { BLOCK = 1024, LANES = 16, WAYS = 4, MIN_THREADED = 32 * BLOCK };
 #define FOR_EACH_BLOCK                                                                 \
     _Pragma("omp parallel for num_threads(threads) if (size >= MIN_THREADED)")         \
     for (int64_t start = 0; start < size; start += BLOCK)
+
+/* Runs the body for each `i` below `length`, while the bracketed `arrays` are fetched ahead of it.
+ * The CPU's own prefetcher stops at every page, and does not keep up with so many arrays. */
+#define UNBRACKETED(...) __VA_ARGS__
+#define EACH_VALUE(length, arrays, ...)                                                \
+    const float *const fetched[] = {UNBRACKETED arrays};                               \
+    int done = 0;                                                                      \
+    for (; done + LANES <= length; done += LANES) {                                    \
+        _Pragma("GCC unroll 8") for (size_t a = 0; a < sizeof fetched / sizeof *fetched; a++) \
+            __builtin_prefetch(fetched[a] + done + AHEAD);                             \
+        INDEPENDENT _Pragma("GCC unroll 1") for (int i = done; i < done + LANES; i++) __VA_ARGS__ \
+    }                                                                                  \
+    INDEPENDENT for (int i = done; i < length; i++) __VA_ARGS__
 
 INLINE int block_length(int64_t start, int64_t size) {
     return size - start < BLOCK ? (int)(size - start) : BLOCK;

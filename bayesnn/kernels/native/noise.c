@@ -1,7 +1,7 @@
 /* Noise, fused with the draw: Threefry-2x32 with 20 rounds (Salmon et al. 2011), then Box-Muller. */
 #include "kernel.h"
 
-enum { HALF = BLOCK / 2, STRIDE = HALF / WAYS, PER_STEP = 2 * WAYS, CACHE_LINE = 16, ARRAYS = 4 };
+enum { HALF = BLOCK / 2, STRIDE = HALF / WAYS, CACHE_LINE = 16, ARRAYS = 4 };
 
 /* Each round waits for the one before, so several counters take turns to keep the CPU busy. */
 #define MIX(r) EACH_WAY a[w] += b[w], b[w] = (b[w] << r | b[w] >> (32 - r)) ^ a[w];
@@ -19,14 +19,29 @@ INLINE void threefry(uint32_t a[WAYS], uint32_t b[WAYS], uint64_t key) {
     ODD_ROUNDS ADD_KEYS(k2, k0 + 5)
 }
 
-/* The generator needs no memory, so meanwhile it fetches this block of each array in `needed`. */
-VECTORISED void normal_block(float noise[restrict BLOCK], uint64_t key, uint32_t block,
-                             const float *const needed[ARRAYS]) {
+/* Arithmetic and memory each take about as long, so every loop below fetches a few more lines of
+ * this block's arrays, in step with its share of the time. */
+typedef struct {
+    const float *arrays[ARRAYS];
+    int done;
+} Fetcher;
+
+INLINE void fetch(Fetcher *fetcher, int lines) {
+    for (int line = 0; line < lines; line++, fetcher->done += CACHE_LINE)
+        _Pragma("GCC unroll 4") for (int array = 0; array < ARRAYS; array++)
+            __builtin_prefetch(fetcher->arrays[array] + fetcher->done);
+}
+
+/* Runs the body for each `i` below `length`, and fetches `lines` before every `span` of them. */
+#define WHILE_FETCHING(lines, span, length)                                            \
+    for (int first = 0; first < length && (fetch(fetcher, lines), 1); first += span)   \
+        INDEPENDENT for (int i = first; i < first + span; i++)
+
+INLINE void normal_block(float noise[restrict BLOCK], uint64_t key, uint32_t block,
+                         Fetcher *fetcher) {
     uint32_t radial[HALF], angular[HALF];
     for (int first = 0; first < STRIDE; first += LANES) {
-        for (int array = 0; array < ARRAYS; array++)
-            for (int i = 0; needed[array] && i < LANES * PER_STEP; i += CACHE_LINE)
-                __builtin_prefetch(needed[array] + (int64_t)block * BLOCK + first * PER_STEP + i);
+        fetch(fetcher, 3);
         _Pragma("GCC unroll 1") for (int lane = 0; lane < LANES; lane++) {
             int i = first + lane;
             uint32_t a[WAYS], b[WAYS];
@@ -35,9 +50,8 @@ VECTORISED void normal_block(float noise[restrict BLOCK], uint64_t key, uint32_t
             EACH_WAY radial[i + w * STRIDE] = a[w], angular[i + w * STRIDE] = b[w];
         }
     }
-    for (int i = 0; i < HALF; i++)
-        noise[i] = logarithm(((int32_t)(radial[i] >> 1) + 0.5f) * 0x1p-31f);
-    for (int i = 0; i < HALF; i++) {
+    WHILE_FETCHING(1, 64, HALF) noise[i] = logarithm(((int32_t)(radial[i] >> 1) + 0.5f) * 0x1p-31f);
+    WHILE_FETCHING(1, 32, HALF) {
         float radius = sqrtf(-2 * noise[i]);
         /* An angle within pi/2 of zero keeps the series short; a spare bit mirrors it. */
         float t = (int32_t)(angular[i] | 1) * (1.57079633f * 0x1p-31f), t2 = t * t, t4 = t2 * t2;
@@ -54,16 +68,23 @@ VECTORISED void draw_block(float *restrict offset, float *restrict weight, const
                            const float *log_std, const float *given, uint64_t key, int64_t start,
                            int length) {
     float fresh[BLOCK];
-    const float *needed[ARRAYS] = {log_std, offset, mean, weight};
-    if (!given) normal_block(fresh, key, (uint32_t)(start / BLOCK), needed);
+    Fetcher *fetcher = &(Fetcher){{log_std, mean, weight, offset}, 0};
+    for (int array = 0; array < ARRAYS; array++)
+        fetcher->arrays[array] = (fetcher->arrays[array] ? fetcher->arrays[array] : offset) + start;
+    if (!given) normal_block(fresh, key, (uint32_t)(start / BLOCK), fetcher);
     const float *noise = given ? given + start : fresh;
+    offset += start;
     if (!log_std) {
-        memcpy(offset + start, noise, length * sizeof(float));
+        memcpy(offset, noise, length * sizeof(float));
         return;
     }
-    for (int i = 0; i < length; i++) offset[start + i] = noise[i] * exponential(log_std[start + i]);
-    if (mean)
-        for (int64_t i = start; i < start + length; i++) weight[i] = mean[i] + offset[i];
+    int whole = mean ? length - length % 64 : 0;
+    WHILE_FETCHING(1, 64, whole) {
+        offset[i] = noise[i] * exponential(log_std[start + i]);
+        weight[start + i] = mean[start + i] + offset[i];
+    }
+    for (int i = whole; i < length; i++) offset[i] = noise[i] * exponential(log_std[start + i]);
+    for (int i = whole; mean && i < length; i++) weight[start + i] = mean[start + i] + offset[i];
 }
 
 /* offset = std * noise and weight = mean + offset. All but `offset` may be null: then the noise
@@ -73,6 +94,26 @@ void bayesnn_draw(float *offset, float *weight, const float *mean, const float *
     prefer_huge_pages(offset, size), prefer_huge_pages(weight, size);
     FOR_EACH_BLOCK
         draw_block(offset, weight, mean, log_std, noise, key, start, block_length(start, size));
+}
+
+/* Reading from several distant places at once gets more from memory. */
+VECTORISED void multiply_part(float *restrict values, const float *factors, int64_t length) {
+    int64_t span = length / (WAYS * LANES) * LANES;
+    for (int64_t first = 0; first < span; first += LANES) EACH_WAY {
+        int64_t start = first + w * span;
+        __builtin_prefetch(values + start + AHEAD), __builtin_prefetch(factors + start + AHEAD);
+        _Pragma("GCC unroll 1") for (int i = 0; i < LANES; i++)
+            values[start + i] *= factors[start + i];
+    }
+    for (int64_t i = WAYS * span; i < length; i++) values[i] *= factors[i];
+}
+
+/* The draw's backward pass: values *= factors. */
+void bayesnn_multiply(float *values, const float *factors, int64_t size, int threads) {
+    int64_t span = (size / BLOCK / threads + 1) * BLOCK;
+    _Pragma("omp parallel for num_threads(threads) if (size >= MIN_THREADED)")
+    for (int64_t start = 0; start < size; start += span)
+        multiply_part(values + start, factors + start, size - start < span ? size - start : span);
 }
 
 /* The bare generator, for known-answer tests. */

@@ -15,108 +15,148 @@ INLINE unsigned flush_denormals(void) { return 0; }
 INLINE void restore_denormals(unsigned before) { (void)before; }
 #endif
 
-static const float ZEROS[BLOCK];
+/* The structs that end in Job are filled in by `updates.py`. Every field takes 8 bytes. */
 
-/* This block of an array, where a null array stands for zeros. */
+typedef struct {
+    int64_t size;
+    float *mean, *log_std;
+    const float *mean_grad, *log_std_grad; /* A null one counts as zeros. */
+    const float *centre;                   /* Likewise. It is added to `prior_mean`. */
+    double prior_mean, prior_std;
+} PosteriorJob;
+
+/* One block of a posterior. */
+typedef struct {
+    float *mean, *log_std;
+    const float *mean_grad, *log_std_grad, *centre;
+    float prior_mean, prior_precision, prior_log_std;
+} Block;
+
 INLINE const float *or_zeros(const float *array, int64_t start) {
-    return array ? array + start : ZEROS;
+    static const float zeros[BLOCK + AHEAD];
+    return array ? array + start : zeros;
 }
 
-/* Each prior mean is `mean` plus its entry in the optional array `centre`. */
-typedef struct {
-    const float *centre;
-    float mean, precision, log_std;
-} Prior;
+INLINE Block block_of(const PosteriorJob *job, int64_t start) {
+    float std = job->prior_std;
+    return (Block){job->mean + start, job->log_std + start, or_zeros(job->mean_grad, start),
+                   or_zeros(job->log_std_grad, start), or_zeros(job->centre, start),
+                   job->prior_mean, 1 / std / std, logf(std)};
+}
 
-INLINE Prior prior_of(const float *centre, float mean, float std) {
-    return (Prior){centre, mean, 1 / std / std, logf(std)};
+/* The KL's slopes at one weight, and twice its value. */
+typedef struct {
+    float by_mean, by_log_std, variance_ratio, twice;
+} KL;
+
+INLINE KL kl_at(Block q, int i) {
+    float shift = q.mean[i] - q.centre[i] - q.prior_mean, slope = shift * q.prior_precision;
+    float log_ratio = 2 * (q.log_std[i] - q.prior_log_std), ratio = exponential(log_ratio);
+    return (KL){slope, ratio - 1, ratio, shift * slope + (ratio - 1 - log_ratio)};
 }
 
 /* ---- Adam ---- */
 
 typedef struct {
-    float *value, *first, *second;
-    const float *grad;
+    float *step, *first, *second;
+    double kl_weight, lr, beta1, beta2, eps;
+} AdamTensorJob;
+
+typedef struct {
+    PosteriorJob posterior;
+    AdamTensorJob mean, log_std;
+} AdamJob;
+
+typedef struct {
+    float *first, *second;
     float kl_weight, step_size, first_rate, beta2, second_rate, root_scale, eps;
 } Adam;
 
-INLINE float adam_change(Adam adam, float *first, float *second, float grad) {
-    *first += adam.first_rate * (grad - *first);
-    *second = adam.beta2 * *second + adam.second_rate * grad * grad;
-    return adam.step_size * *first / (sqrtf(*second) * adam.root_scale + adam.eps);
+static Adam count_step(AdamTensorJob job) {
+    double step = ++*job.step;
+    return (Adam){job.first, job.second, job.kl_weight, job.lr / (1 - pow(job.beta1, step)),
+                  1 - job.beta1, job.beta2, 1 - job.beta2, 1 / sqrt(1 - pow(job.beta2, step)),
+                  job.eps};
 }
 
-VECTORISED double adam_block(Adam adam, Prior prior, int is_mean, int64_t start, int length) {
-    float terms[BLOCK], *value = adam.value + start;
-    float *first = adam.first + start, *second = adam.second + start;
-    const float *grad = or_zeros(adam.grad, start), *centre = or_zeros(prior.centre, start);
+INLINE float adam_change(Adam adam, int i, float data_grad, float kl_slope) {
+    float grad = data_grad + adam.kl_weight * kl_slope;
+    float first = adam.first[i] += adam.first_rate * (grad - adam.first[i]);
+    float second = adam.second[i] = adam.beta2 * adam.second[i] + adam.second_rate * grad * grad;
+    return adam.step_size * first / (sqrtf(second) * adam.root_scale + adam.eps);
+}
+
+VECTORISED double adam_block(const PosteriorJob *job, Adam of_mean, Adam of_log_std,
+                             int64_t start) {
+    Block q = block_of(job, start);
+    of_mean.first += start, of_mean.second += start;
+    of_log_std.first += start, of_log_std.second += start;
+    int length = block_length(start, job->size);
+    float terms[BLOCK];
     unsigned mode = flush_denormals();
-    if (is_mean) {
-        INDEPENDENT for (int i = 0; i < length; i++) {
-            float shift = value[i] - centre[i] - prior.mean, slope = shift * prior.precision;
-            terms[i] = shift * slope;
-            value[i] -= adam_change(adam, first + i, second + i, grad[i] + adam.kl_weight * slope);
-        }
-    } else {
-        INDEPENDENT for (int i = 0; i < length; i++) {
-            float log_ratio = 2 * (value[i] - prior.log_std), slope = exponential(log_ratio) - 1;
-            terms[i] = slope - log_ratio;
-            value[i] -= adam_change(adam, first + i, second + i, grad[i] + adam.kl_weight * slope);
-        }
-    }
+    EACH_VALUE(length, (q.mean, q.log_std, q.mean_grad, q.log_std_grad, of_mean.first,
+                        of_mean.second, of_log_std.first, of_log_std.second), {
+        KL kl = kl_at(q, i);
+        terms[i] = kl.twice;
+        q.mean[i] -= adam_change(of_mean, i, q.mean_grad[i], kl.by_mean);
+        q.log_std[i] -= adam_change(of_log_std, i, q.log_std_grad[i], kl.by_log_std);
+    })
     restore_denormals(mode);
     return 0.5 * block_sum(terms, length);
 }
 
-/* Updates a mean or a log std, and returns its share of the KL from before the update. */
-double bayesnn_adam(float *value, float *first, float *second, const float *grad,
-                    const float *centre, int is_mean, double prior_mean, double prior_std,
-                    double kl_weight, double step, double lr, double beta1, double beta2,
-                    double eps, int64_t size, int threads) {
-    Prior prior = prior_of(centre, prior_mean, prior_std);
-    Adam adam = {value, first, second, grad, kl_weight, lr / (1 - pow(beta1, step)),
-                 1 - beta1, beta2, 1 - beta2, 1 / sqrt(1 - pow(beta2, step)), eps};
-    RETURN_SUM(adam_block(adam, prior, is_mean, start, block_length(start, size)));
+static double adam(const AdamJob *job, int threads) {
+    Adam of_mean = count_step(job->mean), of_log_std = count_step(job->log_std);
+    int64_t size = job->posterior.size;
+    RETURN_SUM(adam_block(&job->posterior, of_mean, of_log_std, start));
 }
 
-/* ---- The natural gradient. `reference.natural_step` explains it. ---- */
+/* Updates the posteriors, and returns their KL from before the update. */
+double bayesnn_adam(const AdamJob *jobs, int64_t count, int threads) {
+    double kl = 0;
+    for (int64_t i = 0; i < count; i++) kl += adam(jobs + i, threads);
+    return kl;
+}
+
+/* ---- The natural gradient, which `reference.natural_step` explains ---- */
 
 typedef struct {
-    float *mean, *log_std, *average;
-    const float *mean_grad, *log_std_grad;
-    float kl_weight, scale, lr, rho, average_rate, clip;
-} Natural;
+    PosteriorJob posterior;
+    float *step, *average;
+    double kl_weight, scale, lr, rho, momentum, clip;
+} NaturalJob;
 
-VECTORISED double natural_block(Natural step, Prior prior, int64_t start, int length) {
-    float terms[BLOCK], *mean = step.mean + start, *log_std = step.log_std + start;
-    float *average = step.average + start, reach = step.scale / prior.precision;
-    const float *mean_grad = or_zeros(step.mean_grad, start);
-    const float *log_std_grad = or_zeros(step.log_std_grad, start);
-    const float *centre = or_zeros(prior.centre, start);
+VECTORISED double natural_block(const NaturalJob *job, int64_t start) {
+    Block q = block_of(&job->posterior, start);
+    int length = block_length(start, job->posterior.size);
+    float terms[BLOCK], *average = job->average + start, average_rate = 1 - job->momentum;
+    float kl_weight = job->kl_weight, lr = job->lr, clip = job->clip;
+    float std_rate = job->rho * job->scale, reach = job->scale / q.prior_precision;
     unsigned mode = flush_denormals();
-    INDEPENDENT for (int i = 0; i < length; i++) {
-        float shift = mean[i] - centre[i] - prior.mean, slope = shift * prior.precision;
-        float log_ratio = 2 * (log_std[i] - prior.log_std), ratio = exponential(log_ratio);
-        terms[i] = shift * slope + (ratio - 1 - log_ratio);
-        float u = step.rho * step.scale * (log_std_grad[i] + step.kl_weight * (ratio - 1));
+    EACH_VALUE(length, (q.mean, q.log_std, q.mean_grad, q.log_std_grad, average), {
+        KL kl = kl_at(q, i);
+        terms[i] = kl.twice;
+        float u = std_rate * (q.log_std_grad[i] + kl_weight * kl.by_log_std);
         float growth = 1 + u + 0.5f * u * u;
-        log_std[i] -= 0.5f * logarithm(growth) + 0 * growth; /* `logarithm` would hide a NaN. */
-        average[i] += step.average_rate * (mean_grad[i] - average[i]);
-        float move = (average[i] + step.kl_weight * slope) * reach * ratio / growth;
-        move = move > step.clip ? step.clip : move;
-        mean[i] -= step.lr * (move < -step.clip ? -step.clip : move);
-    }
+        q.log_std[i] -= 0.5f * logarithm(growth) + 0 * growth; /* `logarithm` would hide a NaN. */
+        average[i] += average_rate * (q.mean_grad[i] - average[i]);
+        float move = (average[i] + kl_weight * kl.by_mean) * (reach * kl.variance_ratio / growth);
+        move = move > clip ? clip : move;
+        q.mean[i] -= lr * (move < -clip ? -clip : move);
+    })
     restore_denormals(mode);
     return 0.5 * block_sum(terms, length);
 }
 
-/* Updates a posterior, and returns its KL from before the update. */
-double bayesnn_natural(float *mean, float *log_std, float *average, const float *mean_grad,
-                       const float *log_std_grad, const float *centre, double prior_mean,
-                       double prior_std, double kl_weight, double scale, double lr, double rho,
-                       double momentum, double clip, int64_t size, int threads) {
-    Prior prior = prior_of(centre, prior_mean, prior_std);
-    Natural step = {mean, log_std, average, mean_grad, log_std_grad,
-                    kl_weight, scale, lr, rho, 1 - momentum, clip};
-    RETURN_SUM(natural_block(step, prior, start, block_length(start, size)));
+static double natural(const NaturalJob *job, int threads) {
+    int64_t size = job->posterior.size;
+    ++*job->step;
+    RETURN_SUM(natural_block(job, start));
+}
+
+/* Updates the posteriors, and returns their KL from before the update. */
+double bayesnn_natural(const NaturalJob *jobs, int64_t count, int threads) {
+    double kl = 0;
+    for (int64_t i = 0; i < count; i++) kl += natural(jobs + i, threads);
+    return kl;
 }
