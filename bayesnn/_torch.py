@@ -47,6 +47,15 @@ class _Foreach:
 each = _Foreach()
 
 
+def fused_adam(
+    value: Tensor, grad: Tensor, first: Tensor, second: Tensor, step: Tensor, *rates: float
+) -> None:
+    """Adam's update at a given step, by lr, the betas and eps. The public call counts the step."""
+    named = dict(zip(("lr", "beta1", "beta2", "eps"), rates, strict=True))
+    options: dict[str, Any] = {"weight_decay": 0, "amsgrad": False, "maximize": False, **named}
+    torch._fused_adam_([value], [grad], [first], [second], [], [step], **options)
+
+
 def has_gradient_hooks(parameter: Tensor) -> bool:
     """Whether a hook changes or reads the parameter's gradient. No public call lists them."""
     return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from tabulate import tabulate
 
 from bayesnn.kernels import native
 
@@ -55,11 +56,7 @@ def ratio(seconds, baseline):
 
 
 def print_table(rows, headers):
-    """In Markdown, without tabulate, which a machine with no network may lack."""
-    widths = [max(map(len, column)) for column in zip(headers, *rows, strict=True)]
-    print()
-    for row in headers, ["-" * width for width in widths], *rows:
-        print("|", " | ".join(map(str.ljust, row, widths)), "|", flush=True)
+    print(f"\n{tabulate(rows, headers, 'github', disable_numparse=True)}", flush=True)
 
 
 def peak_megabytes(job, device):

@@ -53,7 +53,14 @@ def suits_native(like: Tensor) -> bool:
 
 
 def takes_native_path(*tensors: Tensor | None) -> bool:
+    return native.available and are_float_arrays(*tensors)
+
+
+def are_float_arrays(*tensors: Tensor | None) -> bool:
+    """Whether each that is given is contiguous float32 on the CPU."""
     for t in tensors:  # A plain loop, as this runs many times in a step.
-        if t is not None and not (t.is_cpu and t.dtype is torch.float32 and t.is_contiguous()):
+        if t is None:
+            continue
+        if not t.is_cpu or t.dtype is not torch.float32 or t.is_sparse or not t.is_contiguous():
             return False
-    return native.available
+    return True

@@ -73,8 +73,7 @@ class _Draws(torch.autograd.Function):
             pairs = zip(offsets, log_stds, strict=True)
             offsets = [offset.detach() * (s - s.detach()).exp() for offset, s in pairs]
         elif ctx.owns_offsets and is_ordinary(*grads) and not _torch.backward_keeps_graph():
-            is_native = all(not g.is_sparse for g in grads) and takes_native_path(*saved, *grads)
-            is_native = is_native and not _torch.has_dispatch_mode()
+            is_native = takes_native_path(*offsets, *grads) and not _torch.has_dispatch_mode()
             (native.multiply_each if is_native else _torch.each.mul_)(offsets, grads)
             return None, *[own for pair in zip(grads, offsets, strict=True) for own in pair]
         results: list[Tensor | None] = [None]

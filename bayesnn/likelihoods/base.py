@@ -69,6 +69,10 @@ class Likelihood(nn.Module, Generic[PredictionT]):
         log_prob = self._score(distribution, target)
         return log_prob.flatten(1).sum(1) if log_prob.ndim > 1 else log_prob
 
+    def mean_nll(self, output: Any, target: Tensor) -> Tensor:
+        """`-log_prob` averaged over the examples, which a subclass may reach in a faster way."""
+        return -self.log_prob(output, target).mean()
+
     def _matched(self, distribution: Distribution, output: Tensor, target: Tensor) -> Tensor:
         return matched_target(target, distribution.batch_shape + distribution.event_shape)
 

@@ -14,6 +14,7 @@ from bayesnn import _torch
 from bayesnn.errors import InputError, overrides
 from bayesnn.kernels.reference import at_least_float32
 from bayesnn.likelihoods.base import Likelihood
+from bayesnn.likelihoods.heads import require_logits
 from bayesnn.likelihoods.targets import (
     IGNORE_INDEX,
     as_target,
@@ -23,6 +24,7 @@ from bayesnn.likelihoods.targets import (
     require_labels,
     require_soft_labels,
 )
+from bayesnn.sampling.calls import logits_of
 
 
 class ClassPrediction(NamedTuple):
@@ -117,11 +119,30 @@ class CategoricalLikelihood(Likelihood[ClassPrediction]):
         else:
             require_labels(target, output.shape[self.class_dim], self.ignore_index)
 
+    def mean_nll(self, output: Any, target: Tensor) -> Tensor:
+        logits = logits_of(output)
+        if not self._suits_cross_entropy(logits, target):
+            return super().mean_nll(logits, target)
+        require_logits(logits)
+        try:
+            total = F.cross_entropy(logits, target, ignore_index=self.ignore_index, reduction="sum")
+        except IndexError:
+            self.check_target(logits, target)
+            raise
+        return total / len(target)
+
     def combine(self, outputs: Iterable[Tensor]) -> ClassPrediction:
         if overrides(type(self), CategoricalLikelihood, "distribution", "forward"):
             draws = self._each_draw(outputs, Categorical)
             return ClassPrediction.from_logits(draw.logits[None] for draw in draws)
         return ClassPrediction.from_logits(self._classes_last(chunk, 1) for chunk in outputs)
+
+    def _suits_cross_entropy(self, logits: Tensor, target: Tensor) -> bool:
+        """Whether this is a plain batch of labels, and no subclass may score it otherwise."""
+        is_plain = type(self) is CategoricalLikelihood and not self.next_token
+        is_table = logits.ndim == 2 and self.class_dim in (1, -1) and logits.shape[1] > 1
+        is_labels = target.dtype == torch.int64 and target.shape == logits.shape[:1]
+        return is_plain and is_table and is_labels and logits.dtype.itemsize >= 4
 
     def _matched(self, distribution: Distribution, output: Tensor, target: Tensor) -> Tensor:
         if target.shape == output.shape and not self.next_token:

@@ -6,7 +6,8 @@ from torch import Tensor, nn
 
 from bayesnn.errors import InputError, require_decay_rate, require_non_negative
 from bayesnn.kernels.reference import AdamRates
-from bayesnn.kernels.updates import AdamState, Fusable, fused_adam
+from bayesnn.kernels.updates import fused_adam
+from bayesnn.kernels.updates.jobs import AdamState, Fusable
 from bayesnn.likelihoods import Likelihood
 from bayesnn.optimizers.base import ADAM_MOMENTS, ELBOOptimizer, Params
 from bayesnn.optimizers.kl_gradient import Group, kl_weight

@@ -8,20 +8,21 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
-from torch.optim.adam import adam
 
 from bayesnn import _torch
 from bayesnn._torch import each
 from bayesnn.errors import InputError, require_non_negative, require_positive
-from bayesnn.kernels import native
 from bayesnn.kernels.dispatch import takes_fast_path
 from bayesnn.kernels.reference import AdamRates
-from bayesnn.kernels.updates import Fusable
+from bayesnn.kernels.updates.foreach import adam_step
+from bayesnn.kernels.updates.jobs import Fusable
 from bayesnn.likelihoods import Likelihood, require_likelihood
 from bayesnn.likelihoods.memory import remember
 from bayesnn.optimizers.kl_gradient import (
     Group,
     as_fusable,
+    in_batches,
+    is_self_contained,
     kl_and_gradients,
     same_noise_on_every_rank,
 )
@@ -51,8 +52,8 @@ class ELBOOptimizer(torch.optim.Optimizer):
             )
         self._posteriors = require_posteriors(model)
         # A tensor that two posteriors share has a term in the KL of each.
-        owners = collections.Counter(p for q in self._posteriors for p in q.parameters())
-        self._tied = {q for q in self._posteriors if any(owners[p] > 1 for p in q.parameters())}
+        owned = [p for posterior in self._posteriors for p in posterior.parameters()]
+        self._has_ties = len(set(owned)) < len(owned)
         super().__init__(model.parameters() if params is None else params, defaults)
         if likelihood is not None:
             require_likelihood(likelihood)
@@ -94,19 +95,20 @@ class ELBOOptimizer(torch.optim.Optimizer):
             loss = None if closure is None else closure()
         self._refuse_second_kl()
         group_of = {p: g for g in self.param_groups for p in g["params"] if p.requires_grad}
-        fused = self._fusable(group_of)
-        # The others' gradients come first: their KL may depend on any parameter.
-        kl: float | Tensor = 0.0
-        kl_grads: dict[Tensor, Tensor] = {}
-        if others := [q for q in self._posteriors if q not in fused]:
-            with same_noise_on_every_rank(others, self._steps_taken(others)):
-                kl, kl_grads = kl_and_gradients(others, group_of)
+        is_separable = not self._has_ties and all(map(is_self_contained, self._posteriors))
+        fused = self._fusable(group_of) if is_separable else {}
         jobs = [(q, group_of.pop(q.mean), group_of.pop(q.log_std)) for q in fused.values()]
-        for group in self.param_groups:
-            remaining = [p for p in group["params"] if p in group_of]
-            if stepped := [p for p in remaining if p in kl_grads or p.grad is not None]:
-                self._step_group(group, stepped, kl_grads)
-        self._kl = self._step_fused(jobs) + kl if jobs else kl
+        kls: list[Any] = [self._step_fused(jobs)] if jobs else []
+        if others := [posterior for posterior in self._posteriors if posterior not in fused]:
+            with same_noise_on_every_rank(others, self.state):
+                for batch in in_batches(others) if is_separable else [others]:
+                    own = [p for q in batch for p in q.parameters()] if is_separable else group_of
+                    taken = {p: group_of.pop(p) for p in list(own) if p in group_of}
+                    kl, kl_grads = kl_and_gradients(batch, taken)
+                    self._step_in_torch(taken, kl_grads)
+                    kls.append(kl.to(others[0].mean.device))
+        self._step_in_torch(group_of, {})
+        self._kl = sum(kls[1:], kls[0])
         return loss
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -120,7 +122,8 @@ class ELBOOptimizer(torch.optim.Optimizer):
         super().load_state_dict(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_posteriors": self._posteriors, "_tied": self._tied}
+        own = {"_posteriors": self._posteriors, "_has_ties": self._has_ties}
+        return super().__getstate__() | own
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -133,7 +136,7 @@ class ELBOOptimizer(torch.optim.Optimizer):
     # What a subclass defines.
 
     def _step_fused(self, jobs: list[tuple[Fusable, Group, Group]]) -> float:
-        """Step in the C kernel, by each mean's and log std's group, and return the KL."""
+        """Step with the KL in one pass, by each mean's and log std's group, and return the KL."""
         raise NotImplementedError
 
     def _step_group(self, group: Group, params: list[Tensor], kl_grads: dict[Tensor, Any]) -> None:
@@ -164,48 +167,42 @@ class ELBOOptimizer(torch.optim.Optimizer):
     def _adam(
         self, params: list[Tensor], kl_grads: dict[Tensor, Any], rates: AdamRates, weight_decay: float
     ) -> None:
-        """Torch's fused Adam. Only parameters outside the KL decay, as the others have a prior."""
+        """Adam. Only parameters outside the KL decay, as the others have a prior."""
         kinds = collections.defaultdict(list)
         for parameter in params:
             kinds[parameter in kl_grads, parameter.is_complex()].append(parameter)
-        for (has_kl, is_complex), alike in kinds.items():
-            if not has_kl and any(p.grad.is_sparse for p in alike):  # type: ignore[union-attr]
-                raise InputError("Adam takes no sparse gradient; build the layer with sparse=False")
+        for (has_kl, _), alike in kinds.items():
             states = [self._state_of(parameter, ADAM_MOMENTS) for parameter in alike]
-            adam(
-                alike,
-                whole_gradients(alike, kl_grads) if has_kl else [p.grad for p in alike],  # type: ignore[misc]
-                exp_avgs=[state["exp_avg"] for state in states],
-                exp_avg_sqs=[state["exp_avg_sq"] for state in states],
-                max_exp_avg_sqs=[],
-                state_steps=[state["step"] for state in states],
-                fused=not is_complex,
-                foreach=False,
-                has_complex=is_complex,
-                weight_decay=0 if has_kl else weight_decay,
-                decoupled_weight_decay=True,
-                amsgrad=False,
-                maximize=False,
-                **rates._asdict(),
-            )
+            lists = [[state[name] for state in states] for name in ("step", *ADAM_MOMENTS)]
+            grads: list[Any] = [parameter.grad for parameter in alike]
+            if has_kl:
+                adam_step(alike, whole_gradients(alike, kl_grads), lists, rates)
+            elif any(grad.is_sparse for grad in grads):
+                raise InputError("Adam takes no sparse gradient; build the layer with sparse=False")
+            else:
+                adam_step(alike, grads, lists, rates, weight_decay)
 
     # The rest.
 
     def _fusable(self, group_of: dict[Tensor, Group]) -> dict[Posterior, Fusable]:
-        """The posteriors that the C kernel steps."""
-        if not native.available or not takes_fast_path() or _torch.has_dispatch_mode():
+        """The posteriors that a fused step can take."""
+        if not takes_fast_path() or _torch.has_dispatch_mode():
             return {}
         found = {}
         for posterior in self._posteriors:
-            if posterior not in self._tied and (fusable := as_fusable(posterior)) is not None:
+            if (fusable := as_fusable(posterior)) is not None:
                 groups = group_of.get(fusable.mean), group_of.get(fusable.log_std)
                 if groups[0] and groups[1] and self._can_fuse(groups[0], groups[1]):
                     found[posterior] = fusable
         return found
 
-    def _steps_taken(self, posteriors: Sequence[Posterior]) -> Any:
-        states = (self.state.get(p) for posterior in posteriors for p in posterior.parameters())
-        return next((state["step"] for state in states if state), 0)
+    def _step_in_torch(self, group_of: dict[Tensor, Group], kl_grads: dict[Tensor, Tensor]) -> None:
+        stepped = collections.defaultdict(list)
+        for parameter, group in group_of.items():
+            if parameter in kl_grads or parameter.grad is not None:
+                stepped[id(group)].append(parameter)
+        for params in stepped.values():
+            self._step_group(group_of[params[0]], params, kl_grads)
 
     def _watch_for_second_kl(self) -> None:
         """A KL adds a witness, a zero that then has a gradient only if that KL was in a loss."""

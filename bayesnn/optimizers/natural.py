@@ -1,5 +1,6 @@
 """The natural gradient of the ELBO, by the variational online Newton update."""
 
+import functools
 from typing import Any
 
 import torch
@@ -8,13 +9,9 @@ from torch import Tensor, nn
 from bayesnn._torch import each
 from bayesnn.errors import InputError, require_decay_rate, require_positive
 from bayesnn.kernels.reference import AdamRates, NaturalRates
-from bayesnn.kernels.updates import (
-    Fusable,
-    NaturalState,
-    fused_natural,
-    natural_mean_step,
-    natural_std_step,
-)
+from bayesnn.kernels.updates import fused_natural
+from bayesnn.kernels.updates.foreach import natural_mean_step, natural_std_step
+from bayesnn.kernels.updates.jobs import Fusable, NaturalState
 from bayesnn.likelihoods import Likelihood
 from bayesnn.optimizers.base import ELBOOptimizer, Params, whole_gradients
 from bayesnn.optimizers.kl_gradient import Group, kl_weight
@@ -76,7 +73,7 @@ class NaturalGradient(ELBOOptimizer):
         has_only_lr = "lr" in param_group and "adam_lr" not in param_group
         super().add_param_group(param_group)
         group = self.param_groups[-1]
-        if has_only_lr and self._owners().keys().isdisjoint(group["params"]):
+        if has_only_lr and self._owners.keys().isdisjoint(group["params"]):
             group["adam_lr"] = float(group["lr"])
         if not group["beta"]:
             raise InputError(
@@ -104,9 +101,11 @@ class NaturalGradient(ELBOOptimizer):
         return fused_natural([(q, state_of(q.mean, group)) for q, group, _ in jobs])
 
     def _step_group(self, group: Group, params: list[Tensor], kl_grads: dict[Tensor, Any]) -> None:
-        owners, rates = self._owners(), _rates(group)
+        owners, rates = self._owners, _rates(group)
         log_stds = [p for p in params if p in owners and p is owners[p].log_std]
         means = [p for p in params if p in owners and p is owners[p].mean]
+        # A prior of the user's own may leave a mean or a std out of the KL.
+        kl_grads |= {p: torch.zeros_like(p) for p in log_stds + means if p not in kl_grads}
         if log_stds:
             natural_std_step(log_stds, whole_gradients(log_stds, kl_grads), rates)
         if means:
@@ -126,6 +125,7 @@ class NaturalGradient(ELBOOptimizer):
         each.lerp_(averages, grads, 1 - momentum)
         return averages
 
+    @functools.cached_property
     def _owners(self) -> dict[Tensor, Any]:
         """The mean-field posterior that each mean and log std belongs to."""
         gaussians = (q for q in self._posteriors if isinstance(q, GaussianPosterior))

@@ -83,6 +83,6 @@ def slope_ratio(error: Tensor, complexity: Tensor) -> Tensor:
     kl⁻¹ is the least of Catoni's bounds (1 - exp(-λ error - complexity)) / (1 - exp(-λ)), so the
     ratio is the best λ. A grid finds it in a few operations, with no value read back.
     """
-    grid = torch.logspace(-2, 1, 1024, device=error.device)
+    grid = 10 ** torch.linspace(-2, 1, 1024, device=error.device)  # MPS has no logspace.
     bounds = torch.expm1(-grid * error - complexity) / torch.expm1(-grid)
     return grid.gather(0, bounds.argmin(0, keepdim=True)).squeeze(0)

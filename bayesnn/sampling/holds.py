@@ -1,5 +1,6 @@
 """What a posterior can hold in place of a fresh draw, and a guard against letting go too soon."""
 
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal, NamedTuple
@@ -80,16 +81,17 @@ class HoldHistory:
     """
 
     def __init__(self) -> None:
-        self._spans: list[tuple[int, object]] = []
+        self._spans: deque[tuple[int, object]] = deque(maxlen=_SPANS_KEPT)
         self._is_set_in_backward = False
 
     def record(self, hold: Hold | None) -> None:
         in_backward = _torch.running_node_number() is not None
         self._is_set_in_backward = in_backward and hold is not None
         if not in_backward and torch.is_grad_enabled():
-            start = _torch.next_node_number()
-            earlier = [span for span in self._spans[-_SPANS_KEPT:] if span[0] < start]
-            self._spans = [*earlier, (start, _identity(hold))]
+            start, spans = _torch.next_node_number(), self._spans
+            while spans and spans[-1][0] >= start:
+                spans.pop()
+            spans.append((start, _identity(hold)))
 
     def require_same_as_forward(self, hold: Hold | None) -> None:
         number = _torch.running_node_number() if self._spans else None

@@ -37,7 +37,7 @@ class _Loss(nn.Module):
         objective = self.objective
         output = call_model(objective.model, inputs)
         if self.is_nll_alone:
-            nll = objective.nll(output, target)
+            nll = objective.likelihood.mean_nll(output, target)
             return nll, nll.detach().float()
         terms = objective.terms(output, target)
         if self.has_own_forward:
@@ -91,10 +91,8 @@ class Step:
             nn.utils.clip_grad_norm_(self.parameters, self.options.max_grad_norm)
         optimizer.step()
         if isinstance(optimizer, ELBOOptimizer):
-            kl = optimizer.kl.to(terms)
-            return torch.stack([terms + kl * (optimizer.beta / self.objective.num_data), terms, kl])
-        # A CUDA graph's next replay overwrites its outputs.
-        return terms.clone()
+            return self._with_kl(terms, optimizer.kl, optimizer.beta / self.objective.num_data)
+        return terms.clone()  # A CUDA graph's next replay overwrites its outputs.
 
     def set_beta(self, beta: float) -> None:
         if isinstance(self.optimizer, ELBOOptimizer):
@@ -112,6 +110,10 @@ class Step:
         if self.options.precision == "bf16":
             return torch.autocast(self.device.type, torch.bfloat16)
         return contextlib.nullcontext()
+
+    def _with_kl(self, nll: Tensor, kl: Tensor, weight: float) -> Tensor:
+        kl = kl.to(nll)
+        return torch.stack([nll.add(kl, alpha=weight), nll, kl])
 
     def _backward(self, inputs: Any, target: Tensor) -> Tensor:
         # The hold spans backward too, where activation checkpointing repeats the forward pass.

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 _INTERFACE = 2
+_FLOAT32 = torch.float32
 _ARRAY, _FLOAT, _DOUBLE, _SIZE = ctypes.c_void_p, ctypes.c_float, ctypes.c_double, ctypes.c_int64
 # Each function's result, and its arguments before the last size and the thread count.
 _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
@@ -66,10 +67,9 @@ def new_key() -> Tensor:
 def address(array: Tensor | None, shape: Sequence[int]) -> int:
     if array is None:
         return 0
-    is_float32_on_cpu = array.dtype == torch.float32 and array.is_cpu
-    if not is_float32_on_cpu or not array.is_contiguous() or array.shape != shape:
-        raise TypeError("the C kernel takes contiguous float32 CPU tensors of matching shapes")
-    return array.data_ptr()
+    if array.dtype is _FLOAT32 and array.is_cpu and array.is_contiguous() and array.shape == shape:
+        return array.data_ptr()
+    raise TypeError("the C kernel takes contiguous float32 CPU tensors of matching shapes")
 
 
 def _run(name: str, arrays: Sequence[Any], *numbers: float) -> Any:
@@ -94,17 +94,19 @@ class Draws:
 
     def __init__(self) -> None:
         self._calls: list[tuple[Any, ...]] = []
-        self._arrays: list[Any] = []  # They must outlive their addresses.
+        self._noises: list[Tensor | None] = []  # They must outlive their addresses.
 
     def add(
         self, mean: Tensor | None, log_std: Tensor, *, noise: Tensor | None = None, key: Any = 0
     ) -> tuple[Tensor, Tensor]:
         """Room for std * noise, and for the mean plus that. Give the noise or a key."""
-        offset, weight = torch.empty_like(log_std), None if mean is None else torch.empty_like(mean)
-        arrays, shape = (offset, weight, mean, log_std, noise), log_std.shape
-        self._arrays += arrays
-        self._calls.append((*[address(array, shape) for array in arrays], int(key), shape.numel()))
-        return offset, offset if weight is None else weight
+        shape, offset = log_std.shape, torch.empty_like(log_std)
+        weight = offset if mean is None else torch.empty_like(log_std)
+        results = offset.data_ptr(), 0 if mean is None else weight.data_ptr()
+        inputs = address(mean, shape), address(log_std, shape), address(noise, shape)
+        self._calls.append((*results, *inputs, int(key), shape.numel()))
+        self._noises.append(noise)
+        return offset, weight
 
     def run(self) -> None:
         threads = torch.get_num_threads()
@@ -114,8 +116,13 @@ class Draws:
 
 def multiply_each(values: Sequence[Tensor], factors: Sequence[Tensor]) -> None:
     """values *= factors, for each pair. Autograd does not learn of the write."""
-    for pair in reversed(list(zip(values, factors, strict=True))):
-        _run("multiply", pair)
+    threads = torch.get_num_threads()
+    calls = [
+        (address(own, factor.shape), address(factor, own.shape), own.numel(), threads)
+        for own, factor in zip(values, factors, strict=True)
+    ]
+    for call in calls:
+        library.bayesnn_multiply(*call)
 
 
 def _gaussian_kl(rows: Sequence[Tensor]) -> Tensor:

@@ -1,6 +1,14 @@
 /* The KL terms and their gradients, in one pass each. */
 #include "kernel.h"
 
+INLINE double block_sum(float terms[BLOCK], int length) {
+    float lanes[LANES] = {0};
+    memset(terms + length, 0, (BLOCK - length) * sizeof(float));
+    for (int i = 0; i < BLOCK; i += LANES)
+        for (int lane = 0; lane < LANES; lane++) lanes[lane] += terms[i + lane];
+    return lane_sum(lanes);
+}
+
 VECTORISED double gaussian_kl_block(const float *mean, const float *log_std, int length,
                                     float prior_mean, float prior_std) {
     float terms[BLOCK], scale = 1 / prior_std, prior_log_std = logf(prior_std);

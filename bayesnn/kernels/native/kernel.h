@@ -10,7 +10,7 @@
 #include <sys/mman.h>
 #endif
 
-enum { BLOCK = 1024, LANES = 16, WAYS = 4, MIN_THREADED = 32 * BLOCK, AHEAD = 512 };
+enum { BLOCK = 1024, LANES = 16, WAYS = 4, MIN_THREADED = 32 * BLOCK, AHEAD = 256 };
 
 /* The loader picks among the clones, by the CPU that it finds. */
 #if !defined(__x86_64__) || !defined(__GLIBC__)
@@ -31,8 +31,8 @@ enum { BLOCK = 1024, LANES = 16, WAYS = 4, MIN_THREADED = 32 * BLOCK, AHEAD = 51
     _Pragma("omp parallel for num_threads(threads) if (size >= MIN_THREADED)")         \
     for (int64_t start = 0; start < size; start += BLOCK)
 
-/* Runs the body for each `i` below `length`, while the bracketed `arrays` are fetched ahead of it.
- * The CPU's own prefetcher stops at every page, and does not keep up with so many arrays. */
+/* Runs the body for each `i` below `length` and its `lane`, and fetches the bracketed `arrays`
+ * ahead of it. The CPU's own prefetcher stops at every page, and falls behind on so many. */
 #define UNBRACKETED(...) __VA_ARGS__
 #define EACH_VALUE(length, arrays, ...)                                                \
     const float *const fetched[] = {UNBRACKETED arrays};                               \
@@ -40,9 +40,10 @@ enum { BLOCK = 1024, LANES = 16, WAYS = 4, MIN_THREADED = 32 * BLOCK, AHEAD = 51
     for (; done + LANES <= length; done += LANES) {                                    \
         _Pragma("GCC unroll 8") for (size_t a = 0; a < sizeof fetched / sizeof *fetched; a++) \
             __builtin_prefetch(fetched[a] + done + AHEAD);                             \
-        INDEPENDENT _Pragma("GCC unroll 1") for (int i = done; i < done + LANES; i++) __VA_ARGS__ \
+        INDEPENDENT _Pragma("GCC unroll 1")                                            \
+        for (int lane = 0, i = done; lane < LANES; lane++, i++) __VA_ARGS__            \
     }                                                                                  \
-    INDEPENDENT for (int i = done; i < length; i++) __VA_ARGS__
+    INDEPENDENT for (int lane = 0, i = done; i < length; lane++, i++) __VA_ARGS__
 
 INLINE int block_length(int64_t start, int64_t size) {
     return size - start < BLOCK ? (int)(size - start) : BLOCK;
@@ -62,12 +63,8 @@ enum { PARTS = 64 };
     for (int part = 0; part < parts; part++) total += sums[part];                      \
     return total
 
-INLINE double block_sum(float terms[BLOCK], int length) {
-    float lanes[LANES] = {0};
+INLINE double lane_sum(const float lanes[LANES]) {
     double sum = 0;
-    memset(terms + length, 0, (BLOCK - length) * sizeof(float));
-    for (int i = 0; i < BLOCK; i += LANES)
-        for (int lane = 0; lane < LANES; lane++) lanes[lane] += terms[i + lane];
     for (int lane = 0; lane < LANES; lane++) sum += lanes[lane];
     return sum;
 }

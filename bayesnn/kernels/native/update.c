@@ -15,7 +15,7 @@ INLINE unsigned flush_denormals(void) { return 0; }
 INLINE void restore_denormals(unsigned before) { (void)before; }
 #endif
 
-/* The structs that end in Job are filled in by `updates.py`. Every field takes 8 bytes. */
+/* The structs that end in Job are filled in by `updates/in_c.py`. Every field takes 8 bytes. */
 
 typedef struct {
     int64_t size;
@@ -92,17 +92,17 @@ VECTORISED double adam_block(const PosteriorJob *job, Adam of_mean, Adam of_log_
     of_mean.first += start, of_mean.second += start;
     of_log_std.first += start, of_log_std.second += start;
     int length = block_length(start, job->size);
-    float terms[BLOCK];
+    float sums[LANES] = {0};
     unsigned mode = flush_denormals();
     EACH_VALUE(length, (q.mean, q.log_std, q.mean_grad, q.log_std_grad, of_mean.first,
                         of_mean.second, of_log_std.first, of_log_std.second), {
         KL kl = kl_at(q, i);
-        terms[i] = kl.twice;
+        sums[lane] += kl.twice;
         q.mean[i] -= adam_change(of_mean, i, q.mean_grad[i], kl.by_mean);
         q.log_std[i] -= adam_change(of_log_std, i, q.log_std_grad[i], kl.by_log_std);
     })
     restore_denormals(mode);
-    return 0.5 * block_sum(terms, length);
+    return 0.5 * lane_sum(sums);
 }
 
 static double adam(const AdamJob *job, int threads) {
@@ -129,13 +129,13 @@ typedef struct {
 VECTORISED double natural_block(const NaturalJob *job, int64_t start) {
     Block q = block_of(&job->posterior, start);
     int length = block_length(start, job->posterior.size);
-    float terms[BLOCK], *average = job->average + start, average_rate = 1 - job->momentum;
+    float sums[LANES] = {0}, *average = job->average + start, average_rate = 1 - job->momentum;
     float kl_weight = job->kl_weight, lr = job->lr, clip = job->clip;
     float std_rate = job->rho * job->scale, reach = job->scale / q.prior_precision;
     unsigned mode = flush_denormals();
     EACH_VALUE(length, (q.mean, q.log_std, q.mean_grad, q.log_std_grad, average), {
         KL kl = kl_at(q, i);
-        terms[i] = kl.twice;
+        sums[lane] += kl.twice;
         float u = std_rate * (q.log_std_grad[i] + kl_weight * kl.by_log_std);
         float growth = 1 + u + 0.5f * u * u;
         q.log_std[i] -= 0.5f * logarithm(growth) + 0 * growth; /* `logarithm` would hide a NaN. */
@@ -145,7 +145,7 @@ VECTORISED double natural_block(const NaturalJob *job, int64_t start) {
         q.mean[i] -= lr * (move < -clip ? -clip : move);
     })
     restore_denormals(mode);
-    return 0.5 * block_sum(terms, length);
+    return 0.5 * lane_sum(sums);
 }
 
 static double natural(const NaturalJob *job, int threads) {
