@@ -23,8 +23,9 @@ bench: .venv/.has-bench
 	$(BIN)/python benchmarks/training_step.py --device $(DEVICE)
 	$(BIN)/python benchmarks/prediction.py --device $(DEVICE)
 
-gpu-check: .venv/.has-test .venv/.has-bench
-	bash scripts/gpu_check.sh
+# It installs nothing, because a machine with a GPU may have no network.
+gpu-check:
+	$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) scripts/gpu_check.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -1,5 +1,6 @@
 """Builds the optional C kernel. Everything else is in setup.cfg."""
 
+import sys
 from glob import glob
 
 from setuptools import Extension, setup
@@ -11,11 +12,12 @@ FLAGS = ["-O3", "-ffp-contract=fast", "-fno-math-errno", "-fno-trapping-math", "
 
 class BuildKernel(build_ext):
     def build_extension(self, extension):
+        # On macOS torch brings its own OpenMP runtime, and loading a second aborts the process.
+        openmp = [] if sys.platform == "darwin" else ["-fopenmp"]
         try:
-            extension.extra_compile_args = [*FLAGS, "-fopenmp"]
-            extension.extra_link_args = ["-fopenmp"]
+            extension.extra_compile_args, extension.extra_link_args = [*FLAGS, *openmp], openmp
             super().build_extension(extension)
-        except CCompilerError:  # Apple's compiler has no OpenMP.
+        except CCompilerError:  # The compiler may have no OpenMP.
             extension.extra_compile_args, extension.extra_link_args = FLAGS, []
             super().build_extension(extension)
 

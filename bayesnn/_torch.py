@@ -42,8 +42,8 @@ class _Foreach:
         return getattr(torch, f"_foreach_{name}")
 
 
-# `each.add_(tensors, 1)` is `add_` on every tensor of a list, in a few launches on a device. Torch's
-# optimisers are built from these, but none has a public name.
+# `each.add_(tensors, 1)` is `add_` on every tensor of a list, in a few launches on a device.
+# Torch's optimisers are built from these, but none has a public name.
 each = _Foreach()
 
 

@@ -27,17 +27,18 @@ def start(checkout, threads):
     sys.path.insert(0, str(checkout))
     import contenders
     import torch
-    from training_step import BATCH_SIZE, TRAINER, make_step
+    from training_step import BATCH_SIZE, CONTENDERS, make_step
 
     import bayesnn as bnn
 
     assert Path(bnn.__file__).is_relative_to(checkout)
     torch.set_num_threads(threads)
     y = torch.randint(10, (BATCH_SIZE,))
-    for network, (build, shape) in contenders.NETWORKS.items():
+    for network in contenders.networks_for(y.device):
+        build, shape = contenders.NETWORKS[network]
         x = torch.randn(BATCH_SIZE, *shape)
-        for name in "bayesnn", TRAINER:
-            jobs[f"{network}, {name}"] = make_step(name, *contenders.ours(build), x, y)
+        for name in "Adam on ELBOLoss", "Trainer, adam":
+            jobs[f"{network}, {name}"] = make_step(name, CONTENDERS[name](build, y.device), x, y)
     build, shape = contenders.NETWORKS["784-400-400-10"]
     model, many = contenders.ours(build)[0], torch.randn(2000, *shape)
     jobs["Bulk prediction"] = lambda: bnn.predict(model, many, num_samples=4)

@@ -40,6 +40,12 @@ NETWORKS = {
 }
 
 
+def networks_for(device):
+    """A step of the ResNet takes a CPU many seconds, and is what matters most on a GPU."""
+    small = [name for name in NETWORKS if name != "ResNet-18"]
+    return small if device.type == "cpu" else ["ResNet-18", *small]
+
+
 def plain(build):
     return build(nn.Linear, nn.Conv2d), None
 

@@ -7,6 +7,7 @@ Each is the recipe of `bayesnn train`, on at most 20,000 examples, and is scored
 
 import argparse
 import dataclasses
+import time
 
 import measure
 import pandas as pd
@@ -32,7 +33,9 @@ MAX_EXAMPLES = 20_000
 def score(values):
     config, splits = resolve(RunConfig.parse({"calibrate": False, "progress": False} | values))
     splits = dataclasses.replace(splits, train=tuple(t[:MAX_EXAMPLES] for t in splits.train))
+    started = time.process_time()
     fitted, (x, y) = fit_model(config, splits), splits.test
+    seconds = time.process_time() - started
     torch.manual_seed(0)
     prediction = fitted.predict(x, num_samples=10)
     if config.data in UNFAMILIAR:
@@ -43,8 +46,7 @@ def score(values):
     else:
         metrics = evaluation.regression_metrics(prediction, fitted.in_user_units(y))
         cells = [f"{metrics['rmse']:.4f}", f"{metrics['nll']:.3f}", ""]
-    last = fitted.history[-1]
-    return [*cells, f"{last['loss']:.3f}", f"{fitted.info.train_seconds:.0f}"]
+    return [*cells, f"{fitted.history[-1]['loss']:.3f}", f"{seconds:.0f}"]
 
 
 def main():
@@ -57,7 +59,7 @@ def main():
     problems += [{"data": name, "epochs": 15, "check_every": 15} for name in UNFAMILIAR]
     for problem in problems:
         rows = [[name, *score(problem | own)] for name, own in CONTENDERS.items()]
-        headers = problem["data"], "Accuracy or RMSE", "NLL", "AUROC", "Training loss", "Seconds"
+        headers = problem["data"], "Accuracy or RMSE", "NLL", "AUROC", "Training loss", "CPU s"
         measure.print_table(rows, headers)
 
 

@@ -37,22 +37,22 @@ def with_adam(make):
     return contender
 
 
-def holding_kl(kind, estimator="weight"):
+def holding_kl(name, estimator="weight"):
     def contender(build, device):
         model = contenders.ours(build, estimator)[0].to(device)
-        return loop(model, slowed(kind(model, NUM_DATA)))
+        return loop(model, slowed(getattr(bnn, name)(model, NUM_DATA)))
 
     return contender
 
 
-def in_trainer(optimizer):
+def in_trainer(**options):
     def contender(build, device):
         from bayesnn.training.options import TrainerOptions
         from bayesnn.training.step import Step
 
         model = contenders.ours(build)[0].to(device)
         objective = bnn.ELBOLoss(model, bnn.CategoricalLikelihood(), NUM_DATA)
-        step = Step(objective, TrainerOptions(optimizer=optimizer), device)
+        step = Step(objective, TrainerOptions(**options), device)
         slowed(step.optimizer)
         return step
 
@@ -82,19 +82,19 @@ def ivon(build, device):
 PLAIN, PURE = "plain torch", ", pure torch"
 PEERS = {name: with_adam(make) for name, make in contenders.PEERS.items()} | {"ivon-opt": ivon}
 OURS = {
-    "ELBOAdam": holding_kl(bnn.ELBOAdam),
-    "NaturalGradient": holding_kl(bnn.NaturalGradient),
+    "ELBOAdam": holding_kl("ELBOAdam"),
+    "NaturalGradient": holding_kl("NaturalGradient"),
     "Adam on ELBOLoss": with_adam(contenders.ours),
 }
 CONTENDERS = {
     PLAIN: with_adam(contenders.plain),
     **OURS,
-    "Trainer, adam": in_trainer("adam"),
-    "Trainer, natural": in_trainer("natural"),
+    "Trainer, adam": in_trainer(),
+    "Trainer, natural": in_trainer(optimizer="natural"),
     **{name + PURE: contender for name, contender in OURS.items()},
     **PEERS,
-    "ELBOAdam, local": holding_kl(bnn.ELBOAdam, "local"),
-    "ELBOAdam, Flipout": holding_kl(bnn.ELBOAdam, "flipout"),
+    "ELBOAdam, local": holding_kl("ELBOAdam", "local"),
+    "ELBOAdam, Flipout": holding_kl("ELBOAdam", "flipout"),
     "bayesian-torch, Flipout": with_adam(
         functools.partial(contenders.bayesian_torch, estimator="Flipout")
     ),
@@ -149,11 +149,10 @@ def main():
     parser.add_argument("--rounds", type=int, default=15)
     arguments = parser.parse_args()
     device = arguments.device
-    suitable = [n for n in contenders.NETWORKS if n != "ResNet-18" or device.type != "cpu"]
     print(measure.describe(device))
     for threads in arguments.threads:
         torch.set_num_threads(threads)
-        for network in arguments.networks or suitable:
+        for network in arguments.networks or contenders.networks_for(device):
             rows = list(compare(network, arguments.contenders, device, arguments.rounds))
             title = f"{network}, {threads} thread(s)"
             headers = title, "ms", "Cost over plain [quartiles]", "Speed", "Peak MiB"

@@ -1,16 +1,20 @@
+import contextlib
 import os
 
 import pytest
 import torch
-from hypothesis import settings
 
 os.environ["BAYESNN_OFFLINE"] = "1"
 # Test processes run side by side, and tiny tensors gain nothing from threads.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
 
-settings.register_profile("quick", max_examples=30, deadline=None, derandomize=True, database=None)
-settings.load_profile("quick")
+with contextlib.suppress(ModuleNotFoundError):  # `make gpu-check` runs what it can without it.
+    from hypothesis import settings
+
+    quick = {"max_examples": 30, "deadline": None, "derandomize": True, "database": None}
+    settings.register_profile("quick", **quick)
+    settings.load_profile("quick")
 
 
 @pytest.fixture(autouse=True)

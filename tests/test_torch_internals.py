@@ -34,6 +34,29 @@ def test_tree_leaves_and_tree_map_only():
     assert _torch.tree_leaves(_torch.tree_map_only(torch.Tensor, float, tree)) == [1, "text", 0]
 
 
+def test_has_gradient_hooks():
+    for register in torch.Tensor.register_hook, torch.Tensor.register_post_accumulate_grad_hook:
+        parameter = nn.Parameter(torch.ones(1))
+        handle = register(parameter, lambda _: None)
+        assert _torch.has_gradient_hooks(parameter)
+        handle.remove()
+        assert not _torch.has_gradient_hooks(parameter)
+
+
+def test_fused_adam_is_torchs_at_a_given_step():
+    parameter, state = nn.Parameter(torch.ones(3)), (torch.zeros(3), torch.zeros(3))
+    value, optimizer = torch.ones(3), torch.optim.Adam([parameter], 0.1, (0.5, 0.8), 0.01)
+    for step in 1.0, 2.0:
+        parameter.grad = torch.randn(3)
+        optimizer.step()
+        _torch.fused_adam(value, parameter.grad, *state, torch.tensor(step), 0.1, 0.5, 0.8, 0.01)
+    torch.testing.assert_close(value, parameter)
+
+
+def test_each_acts_on_every_tensor():
+    assert list(_torch.each.add([torch.ones(()), torch.zeros(())], 2)) == [3, 2]
+
+
 def test_batch_norm():
     kinds = nn.BatchNorm1d, nn.BatchNorm3d, nn.LazyBatchNorm2d, nn.SyncBatchNorm
     assert all(issubclass(kind, _torch.BatchNorm) for kind in kinds)

@@ -1,20 +1,14 @@
 """Bayesian models inside ordinary torch code."""
 
-import importlib
-
 import pytest
 import torch
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.func import functional_call, grad, vmap
 from torch.testing import assert_close
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import bayesnn as bnn
-from bayesnn.sampling.calls import tensors_in
-from bayesnn.training.options import TrainerOptions
-from bayesnn.training.step import Step
 from tests.helpers import gradients, mlp
 
 ESTIMATORS = ["weight", "local", "flipout"]
@@ -189,48 +183,6 @@ def test_construction_on_the_meta_device():
     real = cnn()
     converted.load_state_dict(real.state_dict(), assign=True)
     assert torch.equal(bnn.kl_divergence(converted), bnn.kl_divergence(real))
-
-
-class DeviceOnly(TorchDispatchMode):
-    """Fails on any CPU tensor. Reading a value back from a meta tensor fails by itself."""
-
-    def __init__(self):
-        super().__init__()
-        self.launches = 0
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        result = function(*args, **(kwargs or {}))
-        assert all(tensor.is_meta for tensor in tensors_in(result)), function
-        self.launches += torch.is_tensor(result) and not function.is_view
-        return result
-
-
-@pytest.mark.parametrize("estimator", ESTIMATORS)
-@pytest.mark.parametrize("prior", [None, bnn.LearnedPrior(), bnn.ScaleMixturePrior(0.5, 1, 0.1)])
-def test_a_step_and_a_prediction_never_touch_the_host(estimator, prior, monkeypatch):
-    # Fused Adam has a meta kernel, but does not list the device.
-    adam = importlib.import_module("torch.optim.adam")
-    monkeypatch.setattr(adam, "_device_dtype_check_for_fused", lambda _: None)
-    model = cnn(estimator, prior=prior).to("meta")
-    x, y = (tensor.to("meta") for tensor in batch())
-    step = Step(elbo(model), TrainerOptions(train_samples=2, max_grad_norm=1), torch.device("meta"))
-    with DeviceOnly():
-        assert step(x, y).shape == (3,)
-        assert len(step.optimizer.state) == len(step.parameters)
-        assert bnn.predict(model, x, num_samples=4).epistemic.shape == (4,)
-        assert bnn.Predictor(model, num_samples=4)(x).probs.shape == (4, 20)
-        with pytest.warns(UserWarning, match="trained with a CategoricalLikelihood"):
-            assert bnn.predict(model, x, bnn.HeteroscedasticGaussianLikelihood()).std.is_meta
-
-
-def test_the_kl_takes_as_many_launches_for_forty_layers_as_for_one():
-    launches = []
-    for depth in 1, 40:
-        model = mlp(*[4] * (depth + 1)).to("meta")
-        with DeviceOnly() as mode:
-            bnn.kl_divergence(model)
-        launches.append(mode.launches)
-    assert launches[0] == launches[1]
 
 
 @pytest.mark.parametrize("mode", [bnn.fixed_sample, bnn.posterior_mean])

@@ -37,10 +37,12 @@ from bayesnn.sampling.draws import (
     sample_outputs,
 )
 from bayesnn.sampling.evaluating import evaluating
+from bayesnn.sampling.memory import free_bytes
 
 DEFAULT_BATCH_SIZE = 512
 # Beyond this many bytes of inputs and stacked outputs, a new block starts, with its own draws.
 _BLOCK_BYTES = 2**29
+_BLOCKS_IN_FREE_MEMORY = 8  # The limit on a GPU.
 
 
 @overload
@@ -219,12 +221,16 @@ def _inputs_of(model: nn.Module, batch: Any, has_targets: bool | None) -> Any:
 
 def _blocks(model: nn.Module, batches: Iterable[Any]) -> Iterator[list[Any]]:
     block, size, posteriors = [], 0, free_posteriors(model)
+    # A batch's activations are gone before the next one runs. Only its last layer's outputs stay.
+    last_layer = [posterior for posterior in posteriors if posterior.mean.ndim > 1][-1:]
+    free = free_bytes(device_of(model))
+    limit = _BLOCK_BYTES if free is None else free // _BLOCKS_IN_FREE_MEMORY
     for batch in batches:
         block.append(to_device(batch, device_of(model)))
         size += num_bytes(batch)
         if (stacked := draws_at_once(model, posteriors, batch)) > 1:
-            size += 4 * stacked * activations_per_draw(posteriors, batch)
-        if size >= _BLOCK_BYTES:
+            size += 4 * stacked * (activations_per_draw(last_layer, batch) or 0)
+        if size >= limit:
             yield block
             block, size = [], 0
     if block:

@@ -59,6 +59,9 @@ class NaturalRates(NamedTuple):
     rho: float
     momentum: float
     clip: float
+    # A log std that is 1 or more below `narrow` has `haste` added to its rho, and one above, none.
+    haste: float
+    narrow: float
 
 
 def natural_step(
@@ -72,10 +75,12 @@ def natural_step(
     """The mean, log std and average gradient after a variational online Newton step.
 
     Shen et al. 2024 keep a curvature h with h + δ = k / std². Here the std itself keeps it: their
-    ρ(ĥ - h) / (h + δ) is `u` below, and their update multiplies h + δ by 1 + u + u²/2.
+    (ĥ - h) / (h + δ) is `error`, and their update multiplies h + δ by 1 + u + u²/2, at u = ρ error.
     Each pair of gradients is by the mean and by the log std, and the KL's are already weighted.
     """
-    u = rates.rho * rates.scale * (data_grads[1] + kl_grads[1])
+    error = rates.scale * (data_grads[1] + kl_grads[1])
+    # Noise at the hasty rate would shrink the std, so that part is bounded.
+    u = rates.rho * error + rates.haste * (rates.narrow - log_std).clamp(0, 1) * error.clamp(-1, 1)
     log_std = log_std - 0.5 * (1 + u + 0.5 * u.square()).log()
     average = rates.momentum * average + (1 - rates.momentum) * data_grads[0]
     move = (average + kl_grads[0]) * rates.scale * (2 * log_std).exp()

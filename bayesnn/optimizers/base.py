@@ -111,6 +111,11 @@ class ELBOOptimizer(torch.optim.Optimizer):
         self._kl = sum(kls[1:], kls[0])
         return loss
 
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        super().zero_grad(set_to_none)
+        for witness in self._witnesses:
+            witness.grad = None
+
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         for group in state_dict["param_groups"]:
             if self._own_option not in group:
@@ -165,7 +170,11 @@ class ELBOOptimizer(torch.optim.Optimizer):
         return state
 
     def _adam(
-        self, params: list[Tensor], kl_grads: dict[Tensor, Any], rates: AdamRates, weight_decay: float
+        self,
+        params: list[Tensor],
+        kl_grads: dict[Tensor, Any],
+        rates: AdamRates,
+        weight_decay: float,
     ) -> None:
         """Adam. Only parameters outside the KL decay, as the others have a prior."""
         kinds = collections.defaultdict(list)
@@ -206,8 +215,8 @@ class ELBOOptimizer(torch.optim.Optimizer):
 
     def _watch_for_second_kl(self) -> None:
         """A KL adds a witness, a zero that then has a gradient only if that KL was in a loss."""
-        own = torch.zeros((), device="cpu", requires_grad=True)
-        self._witnesses = set()
+        own = torch.zeros((), device=self._posteriors[0].mean.device, requires_grad=True)
+        self._witnesses: set[Tensor] = set()
         for posterior in self._posteriors:
             shared = posterior.slot.kl_witness and posterior.slot.kl_witness()
             witness = own if shared is None else shared  # Another optimiser may be watching too.

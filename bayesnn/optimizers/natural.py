@@ -1,6 +1,7 @@
 """The natural gradient of the ELBO, by the variational online Newton update."""
 
 import functools
+import math
 from typing import Any
 
 import torch
@@ -19,6 +20,9 @@ from bayesnn.posteriors import GaussianPosterior
 
 DEFAULT_LR = 0.1
 _AVERAGE = ("average_grad",)
+# An initial std says nothing of the curvature, and one that is too narrow would hold its mean
+# still. So for the first _HASTY_SPAN / rho steps, a curvature above the usual adapts faster.
+_USUAL_CURVATURE, _HASTE, _HASTY_SPAN = 0.1, 9, 2
 
 
 class NaturalGradient(ELBOOptimizer):
@@ -94,27 +98,33 @@ class NaturalGradient(ELBOOptimizer):
         return mean_group is log_std_group
 
     def _step_fused(self, jobs: list[tuple[Fusable, Group, Group]]) -> float:
-        def state_of(mean: Tensor, group: Group) -> NaturalState:
-            state, rates = self._state_of(mean, _AVERAGE), _rates(group)
-            return NaturalState(state["step"], state["average_grad"], kl_weight(group), rates)
-
-        return fused_natural([(q, state_of(q.mean, group)) for q, group, _ in jobs])
+        fused, rates = [], {}
+        for posterior, group, _ in jobs:
+            of_mean = self._state_of(posterior.mean, _AVERAGE)
+            steps = of_mean["step"], self._state_of(posterior.log_std, ())["step"]
+            if id(group) not in rates:
+                rates[id(group)] = _rates(group, steps[1].item())
+            state = NaturalState(steps, of_mean["average_grad"], kl_weight(group), rates[id(group)])
+            fused.append((posterior, state))
+        return fused_natural(fused)
 
     def _step_group(self, group: Group, params: list[Tensor], kl_grads: dict[Tensor, Any]) -> None:
-        owners, rates = self._owners, _rates(group)
+        owners = self._owners
         log_stds = [p for p in params if p in owners and p is owners[p].log_std]
         means = [p for p in params if p in owners and p is owners[p].mean]
         # A prior of the user's own may leave a mean or a std out of the KL.
         kl_grads |= {p: torch.zeros_like(p) for p in log_stds + means if p not in kl_grads}
         if log_stds:
-            natural_std_step(log_stds, whole_gradients(log_stds, kl_grads), rates)
+            steps = [self._state_of(log_std, ())["step"] for log_std in log_stds]
+            natural_std_step(log_stds, whole_gradients(log_stds, kl_grads), _rates(group, steps[0]))
+            each.add_(steps, 1)
         if means:
-            directions = [kl_grads[mean] for mean in means]
-            each.add_(directions, self._updated_averages(means, rates.momentum))
-            natural_mean_step(means, [owners[mean].log_std for mean in means], directions, rates)
+            directions, stds = [kl_grads[p] for p in means], [owners[p].log_std for p in means]
+            each.add_(directions, self._updated_averages(means, group["momentum"]))
+            natural_mean_step(means, stds, directions, _rates(group, math.inf))
         if others := [parameter for parameter in params if parameter not in owners]:
             lr = group["adam_lr"] * group["lr"] / group["nominal_lr"]
-            adam_rates = AdamRates(lr, rates.momentum, beta2=0.999, eps=1e-8)
+            adam_rates = AdamRates(lr, group["momentum"], beta2=0.999, eps=1e-8)
             self._adam(others, kl_grads, adam_rates, group["weight_decay"])
 
     def _updated_averages(self, means: list[Tensor], momentum: float) -> list[Tensor]:
@@ -132,9 +142,12 @@ class NaturalGradient(ELBOOptimizer):
         return {p: q for q in gaussians if q.is_diagonal_gaussian for p in (q.mean, q.log_std)}
 
 
-def _rates(group: Group) -> NaturalRates:
+def _rates(group: Group, steps: Any) -> NaturalRates:
+    """The rates after `steps`. Any that a tensor feeds is a tensor, so no device is waited for."""
     # A warm-up lowers the KL's weight. The steps keep their scale, which would be infinite at 0.
     beta, nominal = group["beta"], group["nominal_beta"]
-    beta = beta.clamp_min(nominal) if isinstance(beta, Tensor) else max(beta, nominal)
+    scale = group["num_data"] / (beta + (beta < nominal) * (nominal - beta))
     rho = group["rho"] * group["lr"] / group["nominal_lr"]
-    return NaturalRates(group["num_data"] / beta, group["lr"], rho, group["momentum"], group["clip"])
+    haste = rho * _HASTE * (steps < _HASTY_SPAN / group["rho"])
+    narrow = 0.5 * math.log(nominal / group["num_data"] / _USUAL_CURVATURE)
+    return NaturalRates(scale, group["lr"], rho, group["momentum"], group["clip"], haste, narrow)

@@ -106,7 +106,10 @@ class GibbsClassifier:
         size = _MAX_WEIGHTS // max(1, sum(q.mean.numel() for q in drawn))
         for chunk in rows[:, None].split(max(size, 1)):
             weights = [source.draws(len(chunk)) for source in drawn.values()]
-            logits = try_vmap(run_one, chunk, weights) if self._vectorises else None
+            try:
+                logits = try_vmap(run_one, chunk, weights) if self._vectorises else None
+            except RuntimeError:  # Out of memory, which one example at a time may not be.
+                logits = None
             if logits is None:
                 # Control flow may depend on the data, so what one example showed proves nothing.
                 self._vectorises = False

@@ -200,7 +200,11 @@ def _learn_prior(member: Member, config: CertifyConfig, data: Pair) -> float:
     posteriors = require_posteriors(member.model)
     for posterior in posteriors:
         posterior.log_std.requires_grad_(False)
-    options: dict[str, Any] = {"epochs": config.prior_epochs, "lr": config.prior_lr, "patience": None}
+    options: dict[str, Any] = {
+        "epochs": config.prior_epochs,
+        "lr": config.prior_lr,
+        "patience": None,
+    }
     options |= {"objective": NLLLoss, "optimizer": "adam"}
     history = train_member(member, config, data, None, None, **options)
     for posterior in posteriors:

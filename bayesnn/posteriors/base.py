@@ -205,7 +205,7 @@ def witnessed(kl: Tensor, posteriors: Sequence[Posterior]) -> Tensor:
     """`kl`, plus a zero for each optimiser that holds it, which shows there if it is in a loss."""
     found = [q.slot.kl_witness() for q in posteriors if q.slot.kl_witness is not None]
     for witness in {id(witness): witness for witness in found if witness is not None}.values():
-        kl = kl + witness
+        kl = kl + witness.to(kl.device)
     return kl
 
 

@@ -30,7 +30,7 @@ from bayesnn.runs import contents, staging
 from bayesnn.runs.contents import FIGURES_FOLDER, METRICS_FILE, REPORT_FILE
 from bayesnn.runs.integrity import fingerprint
 from bayesnn.runs.run import Run, open_run, read_header, read_splits
-from bayesnn.training.environment import pick_device, seeded
+from bayesnn.training.environment import make_current, pick_device, seeded
 from bayesnn.training.files import checksum, damaged, json_text, write_json
 from bayesnn.training.trainer import HISTORY_FILE
 
@@ -63,7 +63,7 @@ def _measure(
     paths: list[tuple[Path, Path]], options: EvaluateOptions
 ) -> tuple[dict[str, Metrics], Tensor]:
     """Each run's metrics by its label, and the test inputs. Each path is in full and as given."""
-    device, folder = pick_device(options.device), paths[0][1]
+    device, folder = make_current(pick_device(options.device)), paths[0][1]
     runs = [open_run(path, trust_code=options.trust_code) for _, path in paths]
     warn_ignored_in_inference(options, max(runs, key=lambda run: run.is_stochastic))
     names = [full.name for full, _ in paths]

@@ -29,7 +29,7 @@ def train_and_certify(
     config, splits = prepare(given)
     torch.set_num_threads(config.threads or torch.get_num_threads())
 
-    env.join_process_group(device)
+    env.start_on(device)
     job = writing.new_run(out, config.run_config(), splits, "certify", overwrite)
     with writing.on_first_rank(job) as (folder, place):
         run = Run.of(fit_certifiable(config, splits, place))

@@ -17,7 +17,7 @@ from bayesnn.pipeline.ignored import warn_ignored_in_inference
 from bayesnn.runs.contents import RUN_FILES, is_run
 from bayesnn.runs.folders import LOCK_FILE, without_detours
 from bayesnn.runs.run import Run, open_run
-from bayesnn.training.environment import pick_device, seeded
+from bayesnn.training.environment import make_current, pick_device, seeded
 from bayesnn.training.files import replacing, require_own
 
 
@@ -37,7 +37,7 @@ def predict_file(folder: Path, source: Path, out: Path, options: PredictOptions)
     """Write the predictions for `source` to `out`, and return their number."""
     if not source.exists():
         raise InputError(f"{source} does not exist")
-    device, out = pick_device(options.device), without_detours(out)
+    device, out = make_current(pick_device(options.device)), without_detours(out)
     run = open_run(folder, trust_code=options.trust_code)
     _require_free(out, source, Path(run.config.data or ""))
     warn_ignored_in_inference(options, run)

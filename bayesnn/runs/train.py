@@ -51,7 +51,7 @@ def train(
     torch.set_num_threads(config.threads or torch.get_num_threads())
     device = env.pick_device(config.device)
 
-    env.join_process_group(device)
+    env.start_on(device)
     with writing.on_first_rank(job) as (folder, place):
         sizes = [f"{len(pair[1]):,}" for pair in (splits.train, splits.val, splits.test)]
         log.info(

@@ -14,10 +14,16 @@ from bayesnn.errors import InputError
 from bayesnn.posteriors import Posterior, named_posteriors
 from bayesnn.sampling.calls import call_model, cloned, common_length, is_dense, tensors_in
 from bayesnn.sampling.holds import Hold, holding, is_free
+from bayesnn.sampling.memory import free_bytes, is_out_of_memory
 
 # Bounds on the draws that run together, which keep memory from growing with their number.
 _MAX_STACKED_DRAWS = 32
 _MAX_STACKED_VALUES = 2**26
+# On a GPU they may fill its free memory, at this many bytes a value: 4, and as much for each of
+# the norms and activations that follow, which are not counted.
+_BYTES_PER_VALUE = 32
+# So few fit anywhere, and asking the driver would cost more than the work.
+_SLIGHT_VALUES = 2**20
 # Up to this batch size, a pass costs more in overhead than in arithmetic.
 _FEW_ROWS = 8
 
@@ -72,20 +78,41 @@ def call_with_draws(
     is_exporting = torch.compiler.is_exporting()
     if torch.compiler.is_dynamo_compiling() or (is_exporting and not _exports_stacked(model)):
         return looped()
-    if model not in _cannot_vectorise and (outputs := try_vmap(call, *draws)) is not None:
+    if model not in _cannot_vectorise and (outputs := _vectorised(call, draws)) is not None:
         return outputs
     outputs = looped()  # A fault of the model's own is raised here.
     _cannot_vectorise.add(model)
     return outputs
 
 
+def _vectorised(call: Callable[..., Tensor], draws: Sequence[Tensor]) -> Tensor | None:
+    """`try_vmap`, on half of the draws at a time for as long as memory runs out."""
+    try:
+        return try_vmap(call, *draws)
+    except RuntimeError:
+        if len(draws[0]) == 1:
+            raise
+    # Outside the handler, whose traceback still holds the failed attempt's tensors.
+    outputs = []
+    for half in zip(*(draw.chunk(2) for draw in draws), strict=True):
+        if (output := _vectorised(call, half)) is None:
+            return None
+        outputs.append(output)
+    return torch.cat(outputs)
+
+
 def try_vmap(function: Callable[..., Tensor], *arguments: Any) -> Tensor | None:
-    """The function under `vmap`, or None if that fails, as where it branches on data."""
+    """The function under `vmap`, or None if that fails, as where it branches on data.
+
+    Running out of memory says nothing about the function, and is raised.
+    """
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "There is a performance drop")
             return torch.vmap(function, randomness="different")(*arguments)
-    except (RuntimeError, AssertionError):
+    except (RuntimeError, AssertionError) as error:
+        if is_out_of_memory(error):
+            raise
         return None
 
 
@@ -144,8 +171,14 @@ def draws_at_once(
     is_small = held and (common_length(batch) or 1) <= _FEW_ROWS
     if not is_small and not _gains_from_stacking(model, posteriors, num_random):
         return 1
-    values = activations_per_draw(posteriors, batch) + (0 if held else num_random)
-    return max(1, min(_MAX_STACKED_DRAWS, _MAX_STACKED_VALUES // max(values, 1)))
+    activations = activations_per_draw(posteriors, batch)
+    if activations is None:
+        return 1
+    values = max(activations + (0 if held else num_random), 1)
+    is_slight = _MAX_STACKED_DRAWS * values <= _SLIGHT_VALUES
+    free = None if is_slight else free_bytes(posteriors[0].mean.device)
+    room = _MAX_STACKED_VALUES if free is None else free // _BYTES_PER_VALUE
+    return max(1, min(_MAX_STACKED_DRAWS, room // values))
 
 
 def _gains_from_stacking(
@@ -160,11 +193,11 @@ def _gains_from_stacking(
     return not posteriors[0].mean.is_cpu or sum(p.numel() for p in backbone) >= num_random
 
 
-def activations_per_draw(posteriors: Sequence[Posterior], batch: Any) -> int:
-    """A rough count of the values that the Bayesian layers put out."""
+def activations_per_draw(posteriors: Sequence[Posterior], batch: Any) -> int | None:
+    """A rough count of the values that the Bayesian layers put out, if the batch shows it."""
     largest = max(filter(is_dense, tensors_in(batch)), key=torch.numel, default=None)
-    if largest is None:  # Such as a graph object. Its size is unknown, so take it for large.
-        return _MAX_STACKED_VALUES
+    if largest is None:  # Such as a graph object.
+        return None
     positions = largest.numel() // max(largest.shape[1] if largest.ndim > 2 else 1, 1)
     is_sequence = not largest.is_floating_point() or largest.ndim == 3
     rows = positions if is_sequence else common_length(batch) or 1

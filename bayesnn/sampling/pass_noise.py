@@ -34,12 +34,16 @@ def holds_for_pass(posteriors: Sequence[Posterior], call: object = None) -> Hold
 
 
 def _gains_from_drawing_ahead(posterior: GaussianPosterior) -> bool:
-    """A device pays for each launch, and a pass with gradients keeps every draw anyway."""
+    """It saves launches, and a pass with gradients keeps every draw in memory anyway."""
     mean, log_std = posterior.mean, posterior.log_std
-    if mean.is_cpu or not torch.is_grad_enabled() or not are_plain(mean, log_std):
+    if _launches_are_cheap(mean) or not torch.is_grad_enabled() or not are_plain(mean, log_std):
         return False
     is_dense = mean.is_contiguous() or mean.is_contiguous(memory_format=torch.channels_last)
     return is_dense and (mean.dtype, mean.stride()) == (log_std.dtype, log_std.stride())
+
+
+def _launches_are_cheap(tensor: torch.Tensor) -> bool:
+    return tensor.is_cpu
 
 
 class StaticNoise:

@@ -51,11 +51,17 @@ def from_first_rank(value: T) -> T:
     return box[0]
 
 
-def join_process_group(device: torch.device) -> None:
-    """Join the other processes if torchrun started this one and nobody has joined them yet."""
+def make_current(device: torch.device) -> torch.device:
+    """Pinned memory, CUDA graphs and a bare "cuda" all go to the current GPU, which starts as 0."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    return device
+
+
+def start_on(device: torch.device) -> None:
+    """Make it current, and join the other processes if torchrun started this one."""
+    make_current(device)
     if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():
-        if device.type == "cuda":
-            torch.cuda.set_device(device)
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
         atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
 

@@ -96,7 +96,7 @@ class Trainer:
             `elbo` in nats, each averaged over the epoch's steps.
         """
         options = self.options
-        env.join_process_group(self.device)
+        env.start_on(self.device)
         if options.patience is not None and val_data is None:
             raise InputError("patience needs validation data; pass some, or leave patience out")
         batches = Batches(

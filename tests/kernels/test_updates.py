@@ -53,14 +53,17 @@ def test_adam(size, has_centre, has_grads):
 @pytest.mark.parametrize("size", SIZES)
 @pytest.mark.parametrize(("has_centre", "has_grads"), [(False, True), (True, True), (False, False)])
 def test_natural(size, has_centre, has_grads):
-    q, rates = fusable(size, has_centre, has_grads), reference.NaturalRates(40, 0.3, 0.2, 0.8, 0.5)
-    state = NaturalState(torch.tensor(2.0), torch.randn(size), WEIGHT, rates)
+    q, rates = (
+        fusable(size, has_centre, has_grads),
+        reference.NaturalRates(40, 0.3, 0.2, 0.8, 0.5, 0.4, -1.5),
+    )
+    state = NaturalState(tuple(torch.tensor([2.0, 4.0])), torch.randn(size), WEIGHT, rates)
     values, data, kl_grads, kl = in_float64(q)
     expected = reference.natural_step(*values, state.average.double(), data, kl_grads, rates)
     with torch.no_grad():
         assert updates.fused_natural([(q, state)]) == pytest.approx(kl, rel=1e-5)
     assert_close((*q[:2], state.average), expected, check_dtype=False, rtol=1e-5, atol=1e-5)
-    assert state.step == 3
+    assert state.steps == (3, 5)
 
 
 @pytest.mark.skipif(not native.available, reason="the C kernel is not in use")

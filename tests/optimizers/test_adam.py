@@ -81,7 +81,9 @@ def test_groups_have_their_own_rates_and_betas():
 
     for change in None, nn.Module.double:
         model, twin = twins(change)
-        train(model, bnn.ELBOAdam(model, NUM_DATA, beta=BETA, params=groups(model, beta=3), **RATES))
+        train(
+            model, bnn.ELBOAdam(model, NUM_DATA, beta=BETA, params=groups(model, beta=3), **RATES)
+        )
         train(twin, torch.optim.Adam(groups(twin), **RATES), loss)
         assert_close(model.state_dict(), twin.state_dict())
 

@@ -26,11 +26,11 @@ def assert_same(model, twin):
 @pytest.mark.parametrize("estimator", ["weight", "local"])
 @pytest.mark.parametrize(("beta", "dtype"), [(1.0, torch.float32), (0.3, torch.float64)])
 def test_it_reaches_the_mean_field_optimum_of_linear_regression(kind, beta, dtype, estimator):
-    problem, copies, steps = LinearRegression(), 40, 700
+    problem, copies, steps = LinearRegression(), 40, 1500
     x, y = problem.x.to(dtype), problem.y.to(dtype)[:, None]
     # Each output is its own copy of the problem, which gives the standard error.
     layer = bnn.BayesianLinear(3, copies, bias=False, estimator=estimator, dtype=dtype)
-    rates = {"lr": 0.05, "betas": (0.9, 0.99)} if kind is bnn.ELBOAdam else {"rho": 0.05}
+    rates = {"lr": 0.05, "betas": (0.9, 0.99)} if kind is bnn.ELBOAdam else {}
     optimizer = kind(layer, len(x), beta=beta, **rates)
     schedule = lr_scheduler.CosineAnnealingLR(optimizer, steps)
     for _ in range(steps):
@@ -40,14 +40,16 @@ def test_it_reaches_the_mean_field_optimum_of_linear_regression(kind, beta, dtyp
         schedule.step()
     (mean, std), q = problem.mean_field(beta), layer.weight_posterior
     for errors in (q.mean - mean) / std, q.log_std - std.log():
-        assert errors.std(0).max() < 0.2
+        assert errors.std(0).max() < 0.15
         assert (errors.mean(0).abs() < Z * errors.std(0) / math.sqrt(copies)).all()
 
 
 @pytest.mark.parametrize("prior", ["standard", "centered", "learned", "mixture"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_kl_is_the_whole_models_from_before_the_step(kind, prior, dtype, device):
-    model, _ = twins(lambda own: own.to(dtype).first.requires_grad_(False), device, prior=PRIORS[prior]())
+    model, _ = twins(
+        lambda own: own.to(dtype).first.requires_grad_(False), device, prior=PRIORS[prior]()
+    )
     optimizer = kind(model, NUM_DATA, beta=0.1)
     assert optimizer.kl.isnan()
     with bnn.fixed_sample(model):
@@ -103,8 +105,9 @@ def test_a_kl_that_is_only_looked_at_is_allowed(kind):
         torch.autograd.grad(bnn.kl_divergence(model), model.head.weight_posterior.mean)
         return nll(model, seed)
 
-    negative_elbo(model, 0).backward()  # From before the optimiser, and cleared by zero_grad.
-    train(model, kind(model, NUM_DATA), loss)
+    optimizer = kind(model, NUM_DATA)
+    negative_elbo(model, 0).backward()  # zero_grad clears it.
+    train(model, optimizer, loss)
     train(twin, kind(twin, NUM_DATA))
     assert_same(model, twin)
 

@@ -11,7 +11,7 @@ OPTIONS = {"lr": LR, "rho": RHO, "momentum": MOMENTUM, "clip": CLIP, "adam_lr": 
 
 def test_it_is_the_published_update_on_a_curvature():
     """Shen et al.'s equations, with their own h and the gradient at the draw alone."""
-    layer = bnn.BayesianLinear(70, 30, bias=False, prior=bnn.GaussianPrior(0.1, 0.5), init_std=0.1)
+    layer = bnn.BayesianLinear(70, 30, bias=False, prior=bnn.GaussianPrior(0.1, 0.5), init_std=0.6)
     q, k = layer.weight_posterior, BETA / NUM_DATA
     optimizer = bnn.NaturalGradient(layer, NUM_DATA, beta=BETA, **OPTIONS)
     delta, mean, average = k / 0.5**2, q.mean.detach().double(), 0
@@ -20,7 +20,7 @@ def test_it_is_the_published_update_on_a_curvature():
         optimizer.zero_grad()
         weight = q.rsample()
         weight.retain_grad()
-        (0.05 * (weight - torch.linspace(-1, 1, 70)).square().sum()).backward()
+        (0.002 * (weight - torch.linspace(-1, 1, 70)).square().sum()).backward()
         optimizer.step()
         estimate = weight.grad * (weight.detach() - mean) * (h + delta) / k
         h = h + RHO * (estimate - h) + 0.5 * RHO**2 * (estimate - h) ** 2 / (h + delta)
@@ -46,7 +46,9 @@ def by_the_formula(model, steps=4):
         (k * bnn.kl_divergence(model)).backward()
         with torch.no_grad():
             for log_std in filter(lambda p: p.requires_grad, stds):
-                u = RHO * log_std.grad / k
+                curvature = k * (-2 * log_std).exp()
+                haste, error = 9 * ((curvature / 0.1).log() / 2).clamp(0, 1), log_std.grad / k
+                u = RHO * (error + haste * error.clamp(-1, 1))
                 log_std.copy_(-0.5 * ((-2 * log_std).exp() * (1 + u + u**2 / 2)).log())
             for mean in filter(lambda p: p.requires_grad, means):
                 averages[mean] = MOMENTUM * averages[mean] + (1 - MOMENTUM) * data[mean]
@@ -91,15 +93,26 @@ def test_a_group_of_plain_parameters_takes_lr_as_adams():
     assert likelihood.log_noise_std.item() == pytest.approx(-0.25)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_std_that_starts_far_too_narrow_adapts_ten_times_as_fast_at_first(dtype):
+    q = bnn.GaussianPosterior(torch.zeros(1, dtype=dtype), init_std=1e-12)
+    optimizer, log_stds = bnn.NaturalGradient(q, NUM_DATA), []
+    for _ in range(203):
+        log_stds.append(q.log_std.item())
+        optimizer.step()
+    rises = torch.tensor(log_stds).diff()
+    assert_close(rises, torch.tensor([0.05] * 200 + [0.005] * 2), rtol=0.01, atol=0)
+
+
 def test_a_warm_up_from_zero_takes_steps_of_the_usual_scale():
-    model, twin = twins(prior=bnn.GaussianPrior(std=1e6))
+    model, twin = twins(prior=bnn.GaussianPrior(std=1e6), init_std=0.01)
     optimizers = [bnn.NaturalGradient(own, NUM_DATA, **OPTIONS) for own in (model, twin)]
     optimizers[0].beta = 0
     for own, optimizer in zip((model, twin), optimizers, strict=True):
         train(own, optimizer, steps=[0])
     # Only the entropy's pull on the stds sets them apart.
     ours, theirs = model.wide.weight_posterior, twin.wide.weight_posterior
-    assert (theirs.log_std - ours.log_std).mean().item() == pytest.approx(RHO / 2, rel=0.01)
-    assert_close(ours.mean, theirs.mean, rtol=0, atol=RHO * LR * CLIP)
+    assert (theirs.log_std - ours.log_std).mean().item() == pytest.approx(10 * RHO / 2, rel=0.1)
+    assert_close(ours.mean, theirs.mean, rtol=0, atol=LR * CLIP / 2)
     with pytest.raises(bnn.InputError, match="no scale at beta 0"):
         bnn.NaturalGradient(model, NUM_DATA, beta=0)

@@ -63,7 +63,7 @@ def test_several_samples_average_their_losses_and_each_holds_one_draw():
             (criterion(model(x), y) / 3).backward()
     expected = gradients(model)
     torch.manual_seed(1)
-    Step(criterion, TrainerOptions(train_samples=3), torch.device("cpu"))(x, y)
+    Step(criterion, TrainerOptions(train_samples=3, max_grad_norm=1e9), torch.device("cpu"))(x, y)
     assert_close(gradients(model), expected)
 
 
@@ -131,8 +131,8 @@ class Noisy(TensorDataset):
         return x + random.random(), y
 
 
-@pytest.mark.parametrize("as_loader", [False, True])
-def test_resuming_gives_the_same_bits(as_loader):
+@pytest.mark.parametrize(("as_loader", "optimizer"), [(0, "adam"), (1, "adam"), (0, "natural")])
+def test_resuming_gives_the_same_bits(as_loader, optimizer):
     x, y = torch.randn(40, 2, 4, 4), torch.randn(40)
     plain = nn.Sequential(
         nn.Conv2d(2, 8, 3),
@@ -151,9 +151,8 @@ def test_resuming_gives_the_same_bits(as_loader):
 
         parts = nn.ModuleList(copy.deepcopy(start))
         loader = DataLoader(Noisy(x, y), 16, shuffle=True, generator=torch.Generator())
-        fitter = trainer(
-            *parts, out=out, callback=stop, epochs=5, patience=9, check_every=2, kl_warmup=3
-        )
+        schedule = {"epochs": 5, "patience": 9, "check_every": 2, "kl_warmup": 3}
+        fitter = trainer(*parts, out=out, callback=stop, optimizer=optimizer, **schedule)
         fitter.fit(loader if as_loader else (x, y), (x, y), **options)
         return parts.state_dict()
 

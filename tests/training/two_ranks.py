@@ -32,12 +32,34 @@ def one_process_gradients(model, shards):
 def ddp_matches_one_process(rank):
     model, shards = mlp(4, 3, init_std=0.5), [blobs(8), blobs(8)]
     expected = one_process_gradients(model, shards)
-    step = Step(
-        bnn.ELBOLoss(model, bnn.CategoricalLikelihood(), 50), TrainerOptions(), torch.device("cpu")
-    )
-    torch.manual_seed(rank)
-    step(*shards[rank])
-    assert_close(gradients(model), expected)
+    stepped = []
+    for clip in None, 1e9:  # With a clip, the KL is in the loss.
+        stepped.append(copy.deepcopy(model))
+        objective = bnn.ELBOLoss(stepped[-1], bnn.CategoricalLikelihood(), 50)
+        step = Step(objective, TrainerOptions(max_grad_norm=clip), torch.device("cpu"))
+        torch.manual_seed(rank)
+        step(*shards[rank])
+    assert_close(gradients(stepped[1]), expected)
+    assert_close(*(own.state_dict() for own in stepped))
+
+
+def the_optimisers_keep_the_ranks_equal(rank):
+    for kind in bnn.ELBOAdam, bnn.NaturalGradient:
+        for prior in None, bnn.ScaleMixturePrior(0.5, 1, 0.1):
+            torch.manual_seed(rank)
+            model = nn.parallel.DistributedDataParallel(mlp(4, 600, 3, prior=prior, init_std=0.1))
+            optimizer, kls, everyone = kind(model, 50, lr=1e-12), [], [None, None]
+            for _ in range(3):
+                x, y = blobs(8)
+                optimizer.zero_grad()
+                with bnn.fixed_sample(model):
+                    nn.functional.cross_entropy(model(x), y).backward()
+                    optimizer.step()
+                kls.append(optimizer.kl.item())
+            dist.all_gather_object(everyone, (model.state_dict(), optimizer.state_dict()["state"]))
+            assert_close(*everyone, rtol=0, atol=0)
+            if kind is bnn.ELBOAdam:  # Nothing has moved, so only fresh noise changes the KL.
+                assert len(set(kls)) == (1 if prior is None else 3)
 
 
 def ranks_get_their_own_noise_and_examples(rank):
@@ -72,12 +94,17 @@ def fsdp_matches_one_process(rank):
         with bnn.fixed_sample(model):
             (criterion(model(x), y) * len(own) / 2).backward()
         assert_close({name: p.grad.full_tensor() for name, p in model.named_parameters()}, expected)
-        optimizer, before = torch.optim.Adam(model.parameters(), 0.1), bnn.kl_divergence(model)
-        for _ in range(5):
-            optimizer.zero_grad()
-            criterion(model(x), y).backward()
-            optimizer.step()
-        assert bnn.kl_divergence(model) < before
+        for optimizer, loss in [
+            (torch.optim.Adam(model.parameters(), 0.1), criterion),
+            (bnn.ELBOAdam(model, 50, lr=0.1), criterion.nll),
+            (bnn.NaturalGradient(model, 50, rho=0.1), criterion.nll),
+        ]:
+            before = bnn.kl_divergence(model)
+            for _ in range(5):
+                optimizer.zero_grad()
+                loss(model(x), y).backward()
+                optimizer.step()
+            assert bnn.kl_divergence(model) < before
 
 
 def the_command_resumes_and_only_the_first_rank_writes(rank):
@@ -106,6 +133,7 @@ if __name__ == "__main__":
     dist.init_process_group("gloo")
     for check in (
         ddp_matches_one_process,
+        the_optimisers_keep_the_ranks_equal,
         ranks_get_their_own_noise_and_examples,
         fsdp_matches_one_process,
         the_command_resumes_and_only_the_first_rank_writes,

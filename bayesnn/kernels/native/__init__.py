@@ -140,8 +140,7 @@ def _gaussian_kl_grad(rows: Sequence[Tensor], grad: float) -> list[Tensor]:
     for i in range(0, len(rows), 4):
         mean, log_std, *prior = rows[i : i + 4]
         grads += torch.empty_like(mean), torch.empty_like(log_std)
-        _run("gaussian_kl_grad", [*grads[-2:], mean, log_std], *map(float, prior), grad
-        )
+        _run("gaussian_kl_grad", [*grads[-2:], mean, log_std], *map(float, prior), grad)
     return grads
 
 

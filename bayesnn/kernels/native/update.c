@@ -122,27 +122,33 @@ double bayesnn_adam(const AdamJob *jobs, int64_t count, int threads) {
 
 typedef struct {
     PosteriorJob posterior;
-    float *step, *average;
-    double kl_weight, scale, lr, rho, momentum, clip;
+    float *mean_step, *log_std_step, *average;
+    double kl_weight, scale, lr, rho, momentum, clip, haste, narrow;
 } NaturalJob;
+
+INLINE float clamp(float x, float low, float high) { /* NaN passes through. */
+    x = x > high ? high : x;
+    return x < low ? low : x;
+}
 
 VECTORISED double natural_block(const NaturalJob *job, int64_t start) {
     Block q = block_of(&job->posterior, start);
     int length = block_length(start, job->posterior.size);
     float sums[LANES] = {0}, *average = job->average + start, average_rate = 1 - job->momentum;
     float kl_weight = job->kl_weight, lr = job->lr, clip = job->clip;
-    float std_rate = job->rho * job->scale, reach = job->scale / q.prior_precision;
+    float scale = job->scale, reach = job->scale / q.prior_precision;
+    float rho = job->rho, haste = job->haste, narrow = job->narrow;
     unsigned mode = flush_denormals();
     EACH_VALUE(length, (q.mean, q.log_std, q.mean_grad, q.log_std_grad, average), {
         KL kl = kl_at(q, i);
         sums[lane] += kl.twice;
-        float u = std_rate * (q.log_std_grad[i] + kl_weight * kl.by_log_std);
+        float error = scale * (q.log_std_grad[i] + kl_weight * kl.by_log_std);
+        float u = rho * error + haste * clamp(narrow - q.log_std[i], 0, 1) * clamp(error, -1, 1);
         float growth = 1 + u + 0.5f * u * u;
         q.log_std[i] -= 0.5f * logarithm(growth) + 0 * growth; /* `logarithm` would hide a NaN. */
         average[i] += average_rate * (q.mean_grad[i] - average[i]);
         float move = (average[i] + kl_weight * kl.by_mean) * (reach * kl.variance_ratio / growth);
-        move = move > clip ? clip : move;
-        q.mean[i] -= lr * (move < -clip ? -clip : move);
+        q.mean[i] -= lr * clamp(move, -clip, clip);
     })
     restore_denormals(mode);
     return 0.5 * lane_sum(sums);
@@ -150,7 +156,7 @@ VECTORISED double natural_block(const NaturalJob *job, int64_t start) {
 
 static double natural(const NaturalJob *job, int threads) {
     int64_t size = job->posterior.size;
-    ++*job->step;
+    ++*job->mean_step, ++*job->log_std_step;
     RETURN_SUM(natural_block(job, start));
 }
 

@@ -44,7 +44,14 @@ def adam_step(
 def natural_std_step(log_stds: list[Tensor], grads: list[Tensor], rates: NaturalRates) -> None:
     """The first half of `reference.natural_step`, in place. It uses up the whole-loss `grads`."""
     u = [_precise(grad) for grad in grads]
-    each.mul_(u, rates.rho * rates.scale)
+    each.mul_(u, rates.scale)
+    hastes, bounded = each.neg([_precise(log_std) for log_std in log_stds]), each.clamp_min(u, -1)
+    each.add_(hastes, rates.narrow)
+    each.clamp_min_(hastes, 0)
+    each.clamp_max_([*hastes, *bounded], 1)
+    each.mul_(hastes, rates.haste)
+    each.mul_(u, rates.rho)
+    each.addcmul_(u, hastes, bounded)
     each.addcmul_(u, u, u, 0.5)
     each.add_(u, 1)
     each.log_(u)  # Four times as fast as log1p.

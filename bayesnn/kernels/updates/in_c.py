@@ -13,7 +13,7 @@ from bayesnn.kernels.updates.jobs import AdamJob, Fusable, NaturalJob
 # The structs of update.c.
 _POSTERIOR = "qQQQQQdd"
 _ADAM_JOB = struct.Struct(_POSTERIOR + 2 * "QQQddddd")
-_NATURAL_JOB = struct.Struct(_POSTERIOR + "QQdddddd")
+_NATURAL_JOB = struct.Struct(_POSTERIOR + "QQQdddddddd")
 
 
 def adam(jobs: Sequence[AdamJob]) -> float:
@@ -29,8 +29,8 @@ def adam(jobs: Sequence[AdamJob]) -> float:
 
 def natural(jobs: Sequence[NaturalJob]) -> float:
     packed = []
-    for posterior, (step, average, kl_weight, rates) in jobs:
-        state = address(step, ()), address(average, posterior.mean.shape)
+    for posterior, (steps, average, kl_weight, rates) in jobs:
+        state = address(steps[0], ()), address(steps[1], ()), address(average, posterior.mean.shape)
         packed.append(_NATURAL_JOB.pack(*_fields(posterior), *state, kl_weight, *rates))
     return _run(native.library.bayesnn_natural, packed)
 

@@ -39,11 +39,14 @@ def adam(posterior: Fusable, of_mean: AdamState, of_log_std: AdamState) -> float
 
 def natural(posterior: Fusable, state: NaturalState) -> float:
     kl, kl_weight, precision = 0.0, float(state.kl_weight), posterior.prior_std**-2
-    scale, lr, rho, momentum, clip = map(float, state.rates)
+    scale, lr, rho, momentum, clip, haste, narrow = map(float, state.rates)
     reach, one = scale / precision, posterior.mean.new_ones(())
-    state.step.add_(1)
+    _torch.each.add_(state.steps, 1)
     for s in _slices(posterior, state.average):
         growth = torch.add(s.log_std_grad, s.excess, alpha=kl_weight, out=s.excess)
+        if haste:
+            bounded = growth.clamp(-1 / scale, 1 / scale)
+            growth.addcmul_((narrow - s.log_std).clamp_(0, 1), bounded, value=haste / rho)
         torch.add(one, growth, alpha=rho * scale, out=growth)
         torch.addcmul(one / 2, growth, growth, value=0.5, out=growth)  # 1 + u + u²/2
         ratio = s.variance_ratio.div_(growth)

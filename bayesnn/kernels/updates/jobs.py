@@ -26,7 +26,7 @@ class AdamState(NamedTuple):
 
 
 class NaturalState(NamedTuple):
-    step: Tensor
+    steps: tuple[Tensor, Tensor]  # The mean's count, and the log std's.
     average: Tensor
     kl_weight: float
     rates: NaturalRates

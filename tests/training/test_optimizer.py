@@ -1,0 +1,110 @@
+"""Which optimiser the trainer takes, and that the choice does not show in the results."""
+
+import copy
+import csv
+
+import pytest
+import torch
+import yaml
+from torch import nn
+from torch.testing import assert_close
+
+import bayesnn as bnn
+from bayesnn.training.options import TrainerOptions
+from bayesnn.training.step import Step
+from tests.helpers import blobs, mlp
+
+OPTIONS = {"progress": False, "device": "cpu", "batch_size": 16, "epochs": 3, "seed": 0}
+
+
+class InTheLoss(bnn.ELBOLoss):
+    pass
+
+
+def hooked():
+    model = mlp(4, 3)
+    model[0].weight_posterior.mean.register_hook(torch.sign)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("build", "objective", "options", "expected"),
+    [
+        (lambda: mlp(4, 3), bnn.ELBOLoss, {}, bnn.ELBOAdam),
+        (lambda: mlp(4, 3, prior=bnn.LearnedPrior()), bnn.ELBOLoss, {}, bnn.ELBOAdam),
+        (lambda: mlp(4, 3), bnn.ELBOLoss, {"optimizer": "natural"}, bnn.NaturalGradient),
+        (lambda: mlp(4, 3), bnn.ELBOLoss, {"max_grad_norm": 1}, torch.optim.Adam),
+        (lambda: mlp(4, 3), InTheLoss, {}, torch.optim.Adam),
+        (lambda: mlp(4, 3), bnn.PACBayesLoss, {}, torch.optim.Adam),
+        (
+            lambda: mlp(4, 3, prior=bnn.ScaleMixturePrior(1, 1, 1)),
+            bnn.ELBOLoss,
+            {},
+            torch.optim.Adam,
+        ),
+        (hooked, bnn.ELBOLoss, {}, torch.optim.Adam),
+    ],
+)
+def test_the_optimiser_holds_the_kl_where_that_changes_no_step(build, objective, options, expected):
+    objective = objective(build(), bnn.CategoricalLikelihood(), 10)
+    step = Step(objective, TrainerOptions(**options), torch.device("cpu"))
+    assert type(step.optimizer) is expected
+
+
+@pytest.mark.parametrize("options", [{}, {"kl_warmup": 2, "train_samples": 2, "beta": 0.3}])
+@pytest.mark.parametrize("is_regression", [False, True])
+def test_the_history_and_the_weights_are_those_of_the_kl_in_the_loss(options, is_regression):
+    (x, y), results = blobs(), []
+    likelihood = bnn.GaussianLikelihood() if is_regression else bnn.CategoricalLikelihood()
+    y = x[:, :3] if is_regression else y.masked_fill(y == 1, -100)
+    start = nn.ModuleList([mlp(4, 600, 3), likelihood])
+    for objective in bnn.ELBOLoss, InTheLoss:
+        parts = copy.deepcopy(start)
+        history = bnn.Trainer(*parts, objective=objective, **OPTIONS, **options).fit((x, y))
+        results.append(([record | {"seconds": 0} for record in history], parts.state_dict()))
+    assert_close(*results, rtol=1e-4, atol=1e-5)
+
+
+def test_a_checkpoint_with_the_kl_in_the_loss_resumes_with_it_in_the_optimiser():
+    data, start, results = blobs(), mlp(4, 3), []
+    for first in InTheLoss, bnn.ELBOLoss:
+        model, options = copy.deepcopy(start), OPTIONS | {"out": first.__name__}
+        bnn.Trainer(model, objective=first, **options | {"epochs": 1}).fit(data)
+        bnn.Trainer(model, **options).fit(data, resume=True)
+        results.append(model.state_dict())
+    assert_close(*results)
+    with pytest.raises(bnn.InputError, match="saved with optimizer 'adam'"):
+        bnn.Trainer(model, optimizer="natural", **options).fit(data, resume=True)
+
+
+def test_the_natural_gradient_learns_at_its_own_default_rate(device):
+    options = OPTIONS | {"epochs": 40, "schedule": "constant", "device": device, "kl_warmup": 1}
+    last = bnn.Trainer(mlp(4, 3), optimizer="natural", **options).fit(blobs(), blobs(300))[-1]
+    assert last["lr"] == 0.1
+    assert last["val_accuracy"] > 0.9
+    assert last["loss"] == pytest.approx(last["nll"] + last["kl"] / 64)
+
+
+def test_the_natural_gradient_names_what_does_not_suit_it():
+    def fit(**options):
+        bnn.Trainer(mlp(4, 3), optimizer="natural", **OPTIONS, **options).fit(blobs())
+
+    with pytest.raises(bnn.InputError, match="cannot minimise PACBayesLoss"):
+        fit(objective=bnn.PACBayesLoss)
+    with pytest.raises(bnn.InputError, match="beta 0"):
+        fit(beta=0)
+    with pytest.warns(UserWarning, match="lr 0.003 suits Adam"):
+        fit(lr=0.003)
+
+
+def test_the_command_selects_it_and_resumes_with_it(cli):
+    flags = "--data=mnist-sample", "--model=mlp", "--hidden=8", "--optimizer=natural"
+    cli("train", *flags, "--epochs=1", "--schedule=constant", "--out=run")
+    cli("train", "--out=run", "--resume", "--epochs=2")
+    with open("run/config.yaml") as config, open("run/history.csv") as history:
+        assert yaml.safe_load(config)["optimizer"] == "natural"
+        assert [row["lr"] for row in csv.DictReader(history)] == ["0.1", "0.1"]
+    cli("train", "--out=run", "--resume", "--optimizer=adam", fails_with="optimizer: natural")
+    cli("train", *flags, "--method=plain", fails_with="use optimizer: adam")
+    cli("train", *flags, "--beta-grid", "0", "1", fails_with="beta above 0")
+    cli("certify", *flags, fails_with="objective: elbo")
