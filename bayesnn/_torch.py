@@ -4,7 +4,7 @@ A subclass's overrides of its torch base's methods stay in the subclass.
 tests/test_torch_internals.py checks both kinds against the installed torch.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -48,12 +48,12 @@ each = _Foreach()
 
 
 def fused_adam(
-    value: Tensor, grad: Tensor, first: Tensor, second: Tensor, step: Tensor, *rates: float
+    value: Tensor, grad: Tensor, moments: Sequence[Tensor], step: Tensor, rates: Sequence[float]
 ) -> None:
     """Adam's update at a given step, by lr, the betas and eps. The public call counts the step."""
     named = dict(zip(("lr", "beta1", "beta2", "eps"), rates, strict=True))
     options: dict[str, Any] = {"weight_decay": 0, "amsgrad": False, "maximize": False, **named}
-    torch._fused_adam_([value], [grad], [first], [second], [], [step], **options)
+    torch._fused_adam_([value], [grad], [moments[0]], [moments[1]], [], [step], **options)
 
 
 def has_gradient_hooks(parameter: Tensor) -> bool:

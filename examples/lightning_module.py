@@ -1,7 +1,6 @@
 """A Lightning module. Needs the `examples` extra."""
 
 import lightning
-import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -13,22 +12,21 @@ class Classifier(lightning.LightningModule):
     def __init__(self, num_data):
         super().__init__()
         plain = nn.Sequential(nn.Flatten(), nn.Linear(784, 64), nn.ReLU(), nn.Linear(64, 10))
-        model = bnn.bayesianize(plain, init_std=0.01)
-        self.criterion = bnn.ELBOLoss(model, bnn.CategoricalLikelihood(), num_data)
+        self.model, self.num_data = bnn.bayesianize(plain, init_std=0.01), num_data
 
     def training_step(self, batch):
         x, y = batch
-        terms = self.criterion.terms(self.criterion.model(x), y)
-        self.log_dict(terms._asdict())
-        return terms.loss
+        nll = nn.functional.cross_entropy(self.model(x), y)
+        self.log_dict({"nll": nll, "kl": self.optimizers().kl})
+        return nll
 
     def validation_step(self, batch):
         x, y = batch
-        prediction = bnn.predict(self.criterion.model, x, num_samples=8)
+        prediction = bnn.predict(self.model, x, num_samples=8)
         self.log("val_accuracy", (prediction.probs.argmax(1) == y).float().mean())
 
     def configure_optimizers(self):
-        return torch.optim.Adam(self.parameters(), lr=5e-3)
+        return bnn.ELBOAdam(self.model, self.num_data, lr=5e-3)
 
 
 if __name__ == "__main__":

@@ -49,7 +49,7 @@ def test_fused_adam_is_torchs_at_a_given_step():
     for step in 1.0, 2.0:
         parameter.grad = torch.randn(3)
         optimizer.step()
-        _torch.fused_adam(value, parameter.grad, *state, torch.tensor(step), 0.1, 0.5, 0.8, 0.01)
+        _torch.fused_adam(value, parameter.grad, state, torch.tensor(step), (0.1, 0.5, 0.8, 0.01))
     torch.testing.assert_close(value, parameter)
 
 

@@ -43,7 +43,7 @@ class ELBOAdam(ELBOOptimizer):
         model: nn.Module,
         num_data: int,
         *,
-        beta: float = 1.0,
+        beta: float | Tensor = 1.0,
         lr: float | Tensor = 1e-3,
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,

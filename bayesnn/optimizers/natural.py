@@ -59,7 +59,7 @@ class NaturalGradient(ELBOOptimizer):
         model: nn.Module,
         num_data: int,
         *,
-        beta: float = 1.0,
+        beta: float | Tensor = 1.0,
         lr: float | Tensor = DEFAULT_LR,
         rho: float = 0.01,
         momentum: float = 0.9,

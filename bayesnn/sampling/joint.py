@@ -11,7 +11,8 @@ from bayesnn.posteriors import GaussianPosterior
 
 def joint_draw(*posteriors: Any) -> Sequence[Tensor] | None:
     """Each posterior's `rsample()`, or None if they are not alike enough to be drawn together."""
-    tensors, noises, kinds = [], [], set()
+    tensors: list[Tensor] = []
+    noises, kinds = [], set()
     for posterior in posteriors:
         if type(posterior) is not GaussianPosterior or posterior.fixed_row is not None:
             return None

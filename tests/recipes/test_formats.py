@@ -27,3 +27,14 @@ def test_a_format_1_run_predicts_as_it_did_and_resumes(name, cli):
     history = (folder / "history.csv").read_text().splitlines()
     assert history[:3] == (SAVED / name / "history.csv").read_text().splitlines()
     assert len(history) == 4
+
+
+def test_a_run_with_checksums_resumes_to_where_its_own_release_took_it(cli):
+    """That release had the KL in the loss, and torch's Adam."""
+    folder = shutil.copytree(SAVED / "checksummed", Path("run"))
+    cli("train", "--out=run", "--resume", "--epochs=3")
+    last = (folder / "history.csv").read_text().splitlines()[-1].split(",")
+    expected = [3, 6.112692667, 5.538001332, 49.42346688, -287.5575242]
+    assert list(map(float, last[:5])) == pytest.approx(expected, rel=1e-5)
+    means = [q.mean.flatten()[0].item() for _, q in bnn.named_posteriors(bnn.load(folder))]
+    assert means == pytest.approx([0.069243677, 0.0369603, 0.196299866, -0.475221038], abs=1e-6)

@@ -30,9 +30,9 @@ def adam(posterior: Fusable, of_mean: AdamState, of_log_std: AdamState) -> float
     _torch.each.add_([of_mean.step, of_log_std.step], 1)
     for s in _slices(posterior, of_mean.first, of_mean.second, of_log_std.first, of_log_std.second):
         grad = torch.add(s.log_std_grad, s.excess, alpha=float(of_log_std.kl_weight), out=s.excess)
-        _torch.fused_adam(s.log_std, grad, *s.state[2:], of_log_std.step, *of_log_std.rates)
+        _torch.fused_adam(s.log_std, grad, s.state[2:], of_log_std.step, of_log_std.rates)
         torch.add(s.mean_grad, s.shift, alpha=mean_weight, out=grad)
-        _torch.fused_adam(s.mean, grad, *s.state[:2], of_mean.step, *of_mean.rates)
+        _torch.fused_adam(s.mean, grad, s.state[:2], of_mean.step, of_mean.rates)
         kl += s.kl
     return kl
 
