@@ -57,10 +57,12 @@ def takes_native_path(*tensors: Tensor | None) -> bool:
 
 
 def are_float_arrays(*tensors: Tensor | None) -> bool:
-    """Whether each that is given is contiguous float32 on the CPU."""
+    """Whether each that is given has its values in the CPU's memory, as contiguous float32."""
     for t in tensors:  # A plain loop, as this runs many times in a step.
         if t is None:
             continue
         if not t.is_cpu or t.dtype is not torch.float32 or t.is_sparse or not t.is_contiguous():
+            return False
+        if not t.data_ptr() or t.is_neg():  # Torch keeps some zeros and negations only as a flag.
             return False
     return True

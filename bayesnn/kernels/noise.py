@@ -37,10 +37,10 @@ def draw(mean: Tensor | None, log_std: Tensor, noise: Noise = None) -> Tensor:
 def draw_each(tensors: Sequence[Any], noises: Sequence[Noise]) -> Sequence[Tensor]:
     """`draw` for each mean and log std in turn, as one node of autograd's graph."""
     is_worth_it = isinstance(noises[0], PreparedNoise) or tensors[1].numel() >= MIN_FAST_SIZE
-    if is_worth_it and takes_fast_path(*tensors[1::2]):
+    if is_worth_it and takes_fast_path(*[tensor for tensor in tensors if tensor is not None]):
         return _Draws.apply(noises, *tensors)
-    each = zip(tensors[::2], tensors[1::2], noises, strict=True)
-    return [reference.draw(mean, log_std, _values(noise, log_std)) for mean, log_std, noise in each]
+    rows = zip(tensors[::2], tensors[1::2], noises, strict=True)
+    return [reference.draw(mean, log_std, _values(noise, log_std)) for mean, log_std, noise in rows]
 
 
 def _values(noise: Noise, log_std: Tensor) -> Tensor:
@@ -57,11 +57,12 @@ class _Draws(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, noises: Sequence[Noise], *tensors: Any) -> tuple[Tensor, ...]:
         means, log_stds, pending = tensors[::2], tensors[1::2], native.Draws()
-        each = zip(means, log_stds, noises, strict=True)
-        offsets, weights = zip(*[_offset_and_weight(*own, pending) for own in each], strict=True)
+        rows = zip(means, log_stds, noises, strict=True)
+        offsets, weights = zip(*[_offset_and_weight(*row, pending) for row in rows], strict=True)
         ctx.save_for_backward(*offsets, *log_stds)
         ctx.has_means = means[0] is not None
         ctx.owns_offsets = ctx.has_means and DrawnAhead not in map(type, noises)
+        ctx.owns_offsets &= not _torch.has_dispatch_mode()  # A mode may keep what it has seen.
         pending.run()
         return weights
 
@@ -97,6 +98,7 @@ def _offset_and_weight(
         if are_plain(noise) and noise.shape == log_std.shape and takes_native_path(noise):
             return pending.add(mean, log_std, noise=noise)
     noise = _values(noise, log_std)
-    offset = log_std.exp().mul_(noise)
+    std = log_std.exp()
+    offset = std * noise if _torch.has_dispatch_mode() else std.mul_(noise)
     del noise  # The weight can then take its memory, which is still in the cache.
     return offset, offset if mean is None else mean + offset

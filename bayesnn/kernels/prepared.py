@@ -24,9 +24,12 @@ class KeyedNoise(PreparedNoise):
         self._is_used = False
 
     def values(self) -> Tensor:
-        if self._values is None:
-            self._values = torch.ops.bayesnn.normal(self._key, self._shape)
-        return self._values
+        if self._values is not None:
+            return self._values
+        values = torch.ops.bayesnn.normal(self._key, self._shape)
+        if not torch.compiler.is_compiling():  # A compiled checkpoint allows no side effect.
+            self._values = values
+        return values
 
     def key_for_first_use(self) -> Tensor | None:
         """A layer that is used again and again is better off reading `values`."""

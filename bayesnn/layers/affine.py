@@ -93,8 +93,9 @@ class AffineLayer(BayesianModule):
         return self._conv_forward(x, weight, bias)
 
     def _weight_and_bias(self) -> Sequence[Any]:
-        children = self._modules
-        joint = joint_draw(children.get("weight_posterior"), children.get("bias_posterior"))
+        children, joint = self._modules, None
+        if type(self).plain_draw is BayesianModule.plain_draw:
+            joint = joint_draw(children.get("weight_posterior"), children.get("bias_posterior"))
         return joint or (self.plain_draw("weight"), self.plain_draw("bias"))
 
     def _can_draw_per_example(self) -> bool:

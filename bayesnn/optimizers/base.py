@@ -2,7 +2,6 @@
 
 import collections
 import math
-import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar
 
@@ -20,12 +19,13 @@ from bayesnn.likelihoods import Likelihood, require_likelihood
 from bayesnn.likelihoods.memory import remember
 from bayesnn.optimizers.kl_gradient import (
     Group,
+    are_separable,
     as_fusable,
     in_batches,
-    is_self_contained,
     kl_and_gradients,
     same_noise_on_every_rank,
 )
+from bayesnn.optimizers.second_kl import SecondKLWatch
 from bayesnn.posteriors import Posterior, require_posteriors
 
 Params = Iterable[Any] | None
@@ -39,6 +39,7 @@ class ELBOOptimizer(torch.optim.Optimizer):
     """
 
     _kl: float | Tensor = math.nan
+    _posteriors: Sequence[Posterior] = ()
     # An option that only this kind of optimiser has, which tells its saved groups from others'.
     _own_option: ClassVar[str]
 
@@ -50,10 +51,8 @@ class ELBOOptimizer(torch.optim.Optimizer):
                 f"{type(self).__name__} needs the model for its KL, and got a "
                 f"{type(model).__name__}; pass the model first, and any groups as params="
             )
-        self._posteriors = require_posteriors(model)
-        # A tensor that two posteriors share has a term in the KL of each.
-        owned = [p for posterior in self._posteriors for p in posterior.parameters()]
-        self._has_ties = len(set(owned)) < len(owned)
+        self._model = model
+        self._find_posteriors()
         super().__init__(model.parameters() if params is None else params, defaults)
         if likelihood is not None:
             require_likelihood(likelihood)
@@ -65,7 +64,6 @@ class ELBOOptimizer(torch.optim.Optimizer):
             elif own:
                 is_named = "param_names" in self.param_groups[0]
                 self.add_param_group({"params": own if is_named else [p for _, p in own]})
-        self._watch_for_second_kl()
 
     @property
     def kl(self) -> Tensor:
@@ -83,8 +81,10 @@ class ELBOOptimizer(torch.optim.Optimizer):
         for group in self.param_groups:
             self._check(group | {"beta": value})
             group["beta"] = value
+        self.defaults["beta"] = value
 
     def add_param_group(self, param_group: Group) -> None:
+        self._find_posteriors()
         self._check(self.defaults | param_group)
         super().add_param_group(param_group)
 
@@ -94,27 +94,18 @@ class ELBOOptimizer(torch.optim.Optimizer):
         with torch.enable_grad():
             loss = None if closure is None else closure()
         self._refuse_second_kl()
+        self._find_posteriors()
         group_of = {p: g for g in self.param_groups for p in g["params"] if p.requires_grad}
-        is_separable = not self._has_ties and all(map(is_self_contained, self._posteriors))
-        fused = self._fusable(group_of) if is_separable else {}
-        jobs = [(q, group_of.pop(q.mean), group_of.pop(q.log_std)) for q in fused.values()]
-        kls: list[Any] = [self._step_fused(jobs)] if jobs else []
-        if others := [posterior for posterior in self._posteriors if posterior not in fused]:
-            with same_noise_on_every_rank(others, self.state):
-                for batch in in_batches(others) if is_separable else [others]:
-                    own = [p for q in batch for p in q.parameters()] if is_separable else group_of
-                    taken = {p: group_of.pop(p) for p in list(own) if p in group_of}
-                    kl, kl_grads = kl_and_gradients(batch, taken)
-                    self._step_in_torch(taken, kl_grads)
-                    kls.append(kl.to(others[0].mean.device))
-        self._step_in_torch(group_of, {})
-        self._kl = sum(kls[1:], kls[0])
+        if are_separable(self._posteriors):
+            self._kl = self._step_separately(group_of)
+        else:
+            with same_noise_on_every_rank(self._posteriors, self.state):
+                self._kl = self._step_by_autograd(self._posteriors, group_of)
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         super().zero_grad(set_to_none)
-        for witness in self._witnesses:
-            witness.grad = None
+        self._watch.forget()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         for group in state_dict["param_groups"]:
@@ -127,8 +118,7 @@ class ELBOOptimizer(torch.optim.Optimizer):
         super().load_state_dict(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
-        own = {"_posteriors": self._posteriors, "_has_ties": self._has_ties}
-        return super().__getstate__() | own
+        return super().__getstate__() | {"_model": self._model}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -136,7 +126,7 @@ class ELBOOptimizer(torch.optim.Optimizer):
             group.update(self.defaults | group)
         for parameter, own in self.state.items():
             own.update({key: laid_out_for(parameter, key, value) for key, value in own.items()})
-        self._watch_for_second_kl()
+        self._find_posteriors()
 
     # What a subclass defines.
 
@@ -193,6 +183,27 @@ class ELBOOptimizer(torch.optim.Optimizer):
 
     # The rest.
 
+    def _step_separately(self, group_of: dict[Tensor, Group]) -> float | Tensor:
+        """Step what can be fused, the other posteriors in batches, then the plain parameters."""
+        fused = self._fusable(group_of)
+        jobs = [(q, group_of.pop(q.mean), group_of.pop(q.log_std)) for q in fused.values()]
+        kl: Any = self._step_fused(jobs) if jobs else 0.0
+        if others := [posterior for posterior in self._posteriors if posterior not in fused]:
+            with same_noise_on_every_rank(others, self.state):
+                for batch in in_batches(others):
+                    trained = [p for q in batch for p in q.parameters() if p in group_of]
+                    own = self._step_by_autograd(batch, {p: group_of.pop(p) for p in trained})
+                    kl = kl + own.to(others[0].mean.device)
+        self._step_in_torch(group_of, {})
+        return kl
+
+    def _step_by_autograd(
+        self, posteriors: Sequence[Posterior], group_of: dict[Tensor, Group]
+    ) -> Tensor:
+        kl, kl_grads = kl_and_gradients(posteriors, group_of)
+        self._step_in_torch(group_of, kl_grads)
+        return kl
+
     def _fusable(self, group_of: dict[Tensor, Group]) -> dict[Posterior, Fusable]:
         """The posteriors that a fused step can take."""
         if not takes_fast_path() or _torch.has_dispatch_mode():
@@ -213,19 +224,15 @@ class ELBOOptimizer(torch.optim.Optimizer):
         for params in stepped.values():
             self._step_group(group_of[params[0]], params, kl_grads)
 
-    def _watch_for_second_kl(self) -> None:
-        """A KL adds a witness, a zero that then has a gradient only if that KL was in a loss."""
-        own = torch.zeros((), device=self._posteriors[0].mean.device, requires_grad=True)
-        self._witnesses: set[Tensor] = set()
-        for posterior in self._posteriors:
-            shared = posterior.slot.kl_witness and posterior.slot.kl_witness()
-            witness = own if shared is None else shared  # Another optimiser may be watching too.
-            witness.grad, posterior.slot.kl_witness = None, weakref.ref(witness)
-            self._witnesses.add(witness)
+    def _find_posteriors(self) -> None:
+        """The model may have gained or lost a layer."""
+        found = require_posteriors(self._model)
+        if found != self._posteriors:
+            self._posteriors, self._watch = found, SecondKLWatch(found)
 
     def _refuse_second_kl(self) -> None:
-        if any(witness.grad is not None for witness in self._witnesses):
-            self._watch_for_second_kl()
+        if self._watch.has_seen_one():
+            self._watch.forget()
             raise InputError(
                 f"the loss holds the KL, and {type(self).__name__} would add it again; call "
                 "backward() on the mean NLL alone, such as F.cross_entropy or NLLLoss, or use "

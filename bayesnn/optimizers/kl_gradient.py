@@ -28,7 +28,7 @@ def kl_weight(group: Group) -> Any:
 
 
 def as_fusable(posterior: Any) -> Fusable | None:
-    """A self-contained posterior as a fused step takes it, or None if that cannot step it."""
+    """A separable posterior as a fused step takes it, or None if that cannot step it."""
     if posterior.fixed_row is not None:
         return None
     mean, log_std, prior = posterior.mean, posterior.log_std, posterior.prior
@@ -51,11 +51,16 @@ def as_fusable(posterior: Any) -> Fusable | None:
     return Fusable(mean, log_std, centre, 0, prior_std) if is_whole else None
 
 
-def is_self_contained(posterior: Posterior) -> bool:
-    """Whether the KL is known to depend on the posterior's `mean` and `log_std` alone."""
-    prior = posterior.prior
-    is_built_in = type(posterior) is GaussianPosterior and type(prior) in _BUILT_IN_PRIORS
-    return is_built_in and not _torch.parameter_table(prior)
+def are_separable(posteriors: Sequence[Posterior]) -> bool:
+    """Whether each KL is known to depend only on a mean and a log std that no other one has."""
+    owned = set()
+    for posterior in posteriors:
+        prior = posterior.prior
+        is_built_in = type(posterior) is GaussianPosterior and type(prior) in _BUILT_IN_PRIORS
+        if not is_built_in or _torch.parameter_table(prior):
+            return False
+        owned |= {id(posterior.mean), id(posterior.log_std)}
+    return len(owned) == 2 * len(posteriors)
 
 
 def in_batches(posteriors: Sequence[Posterior]) -> Iterator[list[Posterior]]:

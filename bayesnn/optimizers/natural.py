@@ -1,6 +1,5 @@
 """The natural gradient of the ELBO, by the variational online Newton update."""
 
-import functools
 import math
 from typing import Any
 
@@ -71,22 +70,25 @@ class NaturalGradient(ELBOOptimizer):
     ) -> None:
         defaults = {"num_data": num_data, "beta": beta, "lr": lr, "rho": rho, "clip": clip}
         defaults |= {"momentum": momentum, "adam_lr": adam_lr, "weight_decay": weight_decay}
+        defaults["nominal_beta"] = beta.clone() if isinstance(beta, Tensor) else beta
         super().__init__(model, likelihood, params, defaults)
 
     def add_param_group(self, param_group: Group) -> None:
-        has_only_lr = "lr" in param_group and "adam_lr" not in param_group
-        super().add_param_group(param_group)
-        group = self.param_groups[-1]
-        if has_only_lr and self._owners.keys().isdisjoint(group["params"]):
-            group["adam_lr"] = float(group["lr"])
-        if not group["beta"]:
+        group = self.defaults | param_group
+        self._check(group)
+        require_positive("lr", group["lr"])
+        # The other rates are stated at these two, from which schedules move `lr` and `beta`.
+        nominal_beta = param_group.get("beta", self.defaults["nominal_beta"])
+        if not nominal_beta:
             raise InputError(
                 "the natural gradient has no scale at beta 0; build it with the final beta, and "
                 "set optimizer.beta for a warm-up"
             )
-        require_positive("lr", group["lr"])
-        # The other rates are stated at these, and a schedule moves `lr` and `beta` from them.
-        group["nominal_lr"], group["nominal_beta"] = float(group["lr"]), float(group["beta"])
+        has_only_lr = "lr" in param_group and "adam_lr" not in param_group
+        super().add_param_group(param_group)
+        param_group |= {"nominal_lr": float(group["lr"]), "nominal_beta": float(nominal_beta)}
+        if has_only_lr and self._owners().keys().isdisjoint(param_group["params"]):
+            param_group["adam_lr"] = float(group["lr"])
 
     def _check(self, group: Group) -> None:
         super()._check(group)
@@ -99,24 +101,28 @@ class NaturalGradient(ELBOOptimizer):
 
     def _step_fused(self, jobs: list[tuple[Fusable, Group, Group]]) -> float:
         fused, rates = [], {}
-        for posterior, group, _ in jobs:
-            of_mean = self._state_of(posterior.mean, _AVERAGE)
-            steps = of_mean["step"], self._state_of(posterior.log_std, ())["step"]
+        states = [
+            (self._state_of(q.mean, _AVERAGE), self._state_of(q.log_std, ())) for q, *_ in jobs
+        ]
+        fewest_steps = min(of_log_std["step"].item() for _, of_log_std in states)
+        for (posterior, group, _), (of_mean, of_log_std) in zip(jobs, states, strict=True):
             if id(group) not in rates:
-                rates[id(group)] = _rates(group, steps[1].item())
+                rates[id(group)] = _rates(group, fewest_steps)
+            steps = of_mean["step"], of_log_std["step"]
             state = NaturalState(steps, of_mean["average_grad"], kl_weight(group), rates[id(group)])
             fused.append((posterior, state))
         return fused_natural(fused)
 
     def _step_group(self, group: Group, params: list[Tensor], kl_grads: dict[Tensor, Any]) -> None:
-        owners = self._owners
+        owners = self._owners()
         log_stds = [p for p in params if p in owners and p is owners[p].log_std]
         means = [p for p in params if p in owners and p is owners[p].mean]
         # A prior of the user's own may leave a mean or a std out of the KL.
         kl_grads |= {p: torch.zeros_like(p) for p in log_stds + means if p not in kl_grads}
         if log_stds:
             steps = [self._state_of(log_std, ())["step"] for log_std in log_stds]
-            natural_std_step(log_stds, whole_gradients(log_stds, kl_grads), _rates(group, steps[0]))
+            rates = _rates(group, torch.stack(steps).min())
+            natural_std_step(log_stds, whole_gradients(log_stds, kl_grads), rates)
             each.add_(steps, 1)
         if means:
             directions, stds = [kl_grads[p] for p in means], [owners[p].log_std for p in means]
@@ -135,7 +141,6 @@ class NaturalGradient(ELBOOptimizer):
         each.lerp_(averages, grads, 1 - momentum)
         return averages
 
-    @functools.cached_property
     def _owners(self) -> dict[Tensor, Any]:
         """The mean-field posterior that each mean and log std belongs to."""
         gaussians = (q for q in self._posteriors if isinstance(q, GaussianPosterior))
@@ -146,7 +151,8 @@ def _rates(group: Group, steps: Any) -> NaturalRates:
     """The rates after `steps`. Any that a tensor feeds is a tensor, so no device is waited for."""
     # A warm-up lowers the KL's weight. The steps keep their scale, which would be infinite at 0.
     beta, nominal = group["beta"], group["nominal_beta"]
-    scale = group["num_data"] / (beta + (beta < nominal) * (nominal - beta))
+    larger = beta.clamp_min(nominal) if isinstance(beta, Tensor) else max(beta, nominal)
+    scale = group["num_data"] / larger
     rho = group["rho"] * group["lr"] / group["nominal_lr"]
     haste = rho * _HASTE * (steps < _HASTY_SPAN / group["rho"])
     narrow = 0.5 * math.log(nominal / group["num_data"] / _USUAL_CURVATURE)

@@ -108,7 +108,7 @@ class GibbsClassifier:
             weights = [source.draws(len(chunk)) for source in drawn.values()]
             try:
                 logits = try_vmap(run_one, chunk, weights) if self._vectorises else None
-            except RuntimeError:  # Out of memory, which one example at a time may not be.
+            except torch.OutOfMemoryError:  # One example at a time may fit.
                 logits = None
             if logits is None:
                 # Control flow may depend on the data, so what one example showed proves nothing.

@@ -13,7 +13,7 @@ from bayesnn.errors import InputError, overrides
 from bayesnn.kernels.sharding import gathered, sharded_like
 from bayesnn.posteriors.pairs import closed_form
 from bayesnn.posteriors.priors import GaussianPrior, Prior, PriorLike, as_prior
-from bayesnn.posteriors.slot import HoldSlot
+from bayesnn.posteriors.slot import HoldSlot, witnessed
 
 
 class Posterior(nn.Module, ABC):
@@ -199,14 +199,6 @@ class Posterior(nn.Module, ABC):
                     if own[name].shape != tensor.shape:
                         setattr(self.prior, name, tensor.to(own[name], copy=True))
         super()._load_from_state_dict(state_dict, prefix, *args)
-
-
-def witnessed(kl: Tensor, posteriors: Sequence[Posterior]) -> Tensor:
-    """`kl`, plus a zero for each optimiser that holds it, which shows there if it is in a loss."""
-    found = [q.slot.kl_witness() for q in posteriors if q.slot.kl_witness is not None]
-    for witness in {id(witness): witness for witness in found if witness is not None}.values():
-        kl = kl + witness.to(kl.device)
-    return kl
 
 
 def _cannot_trace(tool: str) -> InputError:

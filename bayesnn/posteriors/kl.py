@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 
 from bayesnn import kernels
-from bayesnn.posteriors.base import Posterior, require_posteriors, witnessed
+from bayesnn.posteriors.base import Posterior, require_posteriors
+from bayesnn.posteriors.slot import witnessed
 
 
 def kl_divergence(model: nn.Module) -> Tensor:

@@ -17,6 +17,7 @@ from bayesnn.kernels import reference
 from bayesnn.kernels.reference import at_least_float32
 from bayesnn.kernels.sharding import gathered, matched
 from bayesnn.posteriors.pairs import closed_form
+from bayesnn.posteriors.slot import witnessed
 
 
 class RandomWeights(Protocol):
@@ -68,8 +69,10 @@ class Prior(nn.Module):
         """KL(posterior ‖ self): the pair's closed form, or one draw's energy minus the entropy."""
         exact = closed_form(type(posterior), type(self))
         if exact is not None:
-            return exact(posterior, self)
-        return self.energy(posterior, posterior.draw_for_kl()) - posterior.entropy()
+            kl = exact(posterior, self)
+        else:
+            kl = self.energy(posterior, posterior.draw_for_kl()) - posterior.entropy()
+        return witnessed(kl, [posterior])
 
     def energy(self, posterior: RandomWeights, weight: Tensor) -> Tensor:
         """-log p(weight), summed over the weights that `posterior` makes random."""

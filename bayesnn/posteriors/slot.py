@@ -1,6 +1,9 @@
 """The place on a posterior where `bayesnn.sampling` says which draw is in force."""
 
+from collections.abc import Sequence
 from typing import Any
+
+from torch import Tensor
 
 
 class HoldSlot:
@@ -16,3 +19,12 @@ class HoldSlot:
 
     def __init__(self) -> None:
         self.hold: Any = None
+
+
+def witnessed(kl: Tensor, posteriors: Sequence[Any]) -> Tensor:
+    """`kl`, plus a zero for each optimiser that holds it, which shows there if it is in a loss."""
+    slots = [posterior.slot for posterior in posteriors if hasattr(posterior, "slot")]
+    found = [slot.kl_witness() for slot in slots if slot.kl_witness is not None]
+    for witness in {id(witness): witness for witness in found if witness is not None}.values():
+        kl = kl + witness.to(kl.device)
+    return kl

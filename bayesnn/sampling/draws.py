@@ -89,7 +89,7 @@ def _vectorised(call: Callable[..., Tensor], draws: Sequence[Tensor]) -> Tensor 
     """`try_vmap`, on half of the draws at a time for as long as memory runs out."""
     try:
         return try_vmap(call, *draws)
-    except RuntimeError:
+    except torch.OutOfMemoryError:
         if len(draws[0]) == 1:
             raise
     # Outside the handler, whose traceback still holds the failed attempt's tensors.
@@ -104,7 +104,7 @@ def _vectorised(call: Callable[..., Tensor], draws: Sequence[Tensor]) -> Tensor 
 def try_vmap(function: Callable[..., Tensor], *arguments: Any) -> Tensor | None:
     """The function under `vmap`, or None if that fails, as where it branches on data.
 
-    Running out of memory says nothing about the function, and is raised.
+    Running out of memory says nothing about the function, and raises `torch.OutOfMemoryError`.
     """
     try:
         with warnings.catch_warnings():
@@ -112,7 +112,7 @@ def try_vmap(function: Callable[..., Tensor], *arguments: Any) -> Tensor | None:
             return torch.vmap(function, randomness="different")(*arguments)
     except (RuntimeError, AssertionError) as error:
         if is_out_of_memory(error):
-            raise
+            raise torch.OutOfMemoryError(*error.args) from error
         return None
 
 

@@ -11,6 +11,9 @@ from bayesnn.kernels.prepared import DrawnAhead, KeyedNoise
 from bayesnn.posteriors import GaussianPosterior, Posterior
 from bayesnn.sampling.holds import Hold, Holds, held_noise
 
+# These many weights keep their noise, offset and draw for the whole pass, even if checkpointed.
+_MAX_DRAWN_AHEAD = 2**25
+
 
 def holds_for_pass(posteriors: Sequence[Posterior], call: object = None) -> Holds:
     """A fresh draw for each posterior, to be let go before the parameters are updated."""
@@ -18,12 +21,14 @@ def holds_for_pass(posteriors: Sequence[Posterior], call: object = None) -> Hold
         return [(posterior, held_noise(posterior, call)) for posterior in posteriors]
     noises: dict[Posterior, Any] = {}
     together: dict[tuple[torch.device, torch.dtype], list[Any]] = {}
+    room = _MAX_DRAWN_AHEAD
     for q in posteriors:
         if type(q) is not GaussianPosterior or q.fixed_row is not None:
             noises[q] = q.noise()
         elif suits_native(log_std := q.log_std) and log_std.numel() >= MIN_FAST_SIZE:
             noises[q] = KeyedNoise(log_std.shape)
-        elif _gains_from_drawing_ahead(q):
+        elif log_std.numel() <= room and _gains_from_drawing_ahead(q):
+            room -= log_std.numel()
             together.setdefault((log_std.device, log_std.dtype), []).append(q)
         else:
             noises[q] = q.noise()
@@ -34,7 +39,7 @@ def holds_for_pass(posteriors: Sequence[Posterior], call: object = None) -> Hold
 
 
 def _gains_from_drawing_ahead(posterior: GaussianPosterior) -> bool:
-    """It saves launches, and a pass with gradients keeps every draw in memory anyway."""
+    """It saves launches. A pass without gradients could free each draw at once, so it does not."""
     mean, log_std = posterior.mean, posterior.log_std
     if _launches_are_cheap(mean) or not torch.is_grad_enabled() or not are_plain(mean, log_std):
         return False

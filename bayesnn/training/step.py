@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from bayesnn.errors import overrides
 from bayesnn.inference.objectives import Objective
 from bayesnn.optimizers.base import ELBOOptimizer
+from bayesnn.posteriors import require_posteriors
 from bayesnn.sampling.calls import call_model, cloned
 from bayesnn.sampling.holds import holding, is_free
 from bayesnn.sampling.one_draw import per_step_posteriors
@@ -20,6 +21,18 @@ from bayesnn.training.environment import world_size
 from bayesnn.training.optimizer import build_optimizer
 from bayesnn.training.options import TrainerOptions
 from bayesnn.training.snapshots import Snapshot
+
+
+class _Reaching(torch.autograd.Function):
+    """The loss, with some parameters in its graph that it adds no gradient to."""
+
+    @staticmethod
+    def forward(ctx: Any, loss: Tensor, *parameters: Tensor) -> Tensor:
+        return loss.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return grad, *[None] * (len(ctx.needs_input_grad) - 1)
 
 
 class _Loss(nn.Module):
@@ -31,6 +44,9 @@ class _Loss(nn.Module):
     def __init__(self, objective: Objective, is_nll_alone: bool) -> None:
         super().__init__()
         self.objective, self.is_nll_alone = objective, is_nll_alone
+        # The KL reaches these in every step, so DDP must not find one that a pass skips unused.
+        held = require_posteriors(objective.model) if is_nll_alone and world_size() > 1 else []
+        self.reached = [p for posterior in held for p in posterior.parameters() if p.requires_grad]
         self.has_own_forward = overrides(type(objective), Objective, "forward")
 
     def forward(self, inputs: Any, target: Tensor) -> tuple[Tensor, Tensor]:
@@ -38,7 +54,8 @@ class _Loss(nn.Module):
         output = call_model(objective.model, inputs)
         if self.is_nll_alone:
             nll = objective.likelihood.mean_nll(output, target)
-            return nll, nll.detach().float()
+            loss = _Reaching.apply(nll, *self.reached) if self.reached else nll
+            return loss, nll.detach().float()
         terms = objective.terms(output, target)
         if self.has_own_forward:
             terms = terms._replace(loss=objective(output, target))
@@ -79,11 +96,11 @@ class Step:
         try:
             # The model may write into its inputs, which the next draw needs too.
             copies = (cloned(inputs) for _ in range(self.options.train_samples - 1))
-            each = [self._backward(own, target) for own in itertools.chain(copies, [inputs])]
+            rows = [self._backward(own, target) for own in itertools.chain(copies, [inputs])]
         except Exception:
             self._statistics.restore()
             raise
-        terms = each[0] if len(each) == 1 else torch.stack(each).mean(0)
+        terms = rows[0] if len(rows) == 1 else torch.stack(rows).mean(0)
         if self.has_failed(terms):
             self._statistics.restore()
             return terms.expand(3)
@@ -121,5 +138,7 @@ class Step:
             with self.autocast():
                 loss, terms = self.loss(inputs, target)
             draws = self.options.train_samples
-            (loss if draws == 1 else loss / draws).backward()
+            # A batch may reach only frozen weights, and the optimiser's KL still trains the rest.
+            if loss.requires_grad or not isinstance(self.optimizer, ELBOOptimizer):
+                (loss if draws == 1 else loss / draws).backward()
         return terms

@@ -83,6 +83,7 @@ def compiled_elbo(model, seed):
         compiled_elbo,
         lambda model, seed: nll(model, seed) + bnn.kl_divergence(model.head),
         lambda model, seed: nll(model, seed) + model.head.weight_posterior.kl(),
+        lambda model, seed: nll(model, seed) + (q := model.head.weight_posterior).prior.kl(q),
     ],
 )
 def test_a_kl_in_the_loss_is_refused_before_anything_changes(kind, loss):
@@ -103,8 +104,9 @@ def test_a_kl_that_is_only_looked_at_is_allowed(kind):
 
     def loss(model, seed):
         torch.autograd.grad(bnn.kl_divergence(model), model.head.weight_posterior.mean)
-        return nll(model, seed)
+        return both(model, nll(model, seed))[0]
 
+    both = torch.compile(lambda m, nll: (nll * 1, bnn.kl_divergence(m)), backend="aot_eager")
     optimizer = kind(model, NUM_DATA)
     negative_elbo(model, 0).backward()  # zero_grad clears it.
     train(model, optimizer, loss)
@@ -129,6 +131,23 @@ def test_a_state_dict_a_copy_and_a_pickle_go_on_with_the_same_bits(kind, change,
         assert_same(other[0], model)
         with pytest.raises(bnn.InputError, match="would add it again"):
             train(*other, negative_elbo)
+
+
+def test_a_layer_that_joins_later_gets_its_kl_at_the_present_beta(kind):
+    models = [nn.Sequential(bnn.BayesianLinear(2, 2), bnn.BayesianLinear(2, 2))]
+    models.append(copy.deepcopy(models[0]))
+    late = models[1].pop(1)
+    optimizers = [kind(model, NUM_DATA) for model in models]
+    for optimizer in optimizers:
+        optimizer.beta = 0.1
+    optimizers[1].add_param_group({"params": models[1].append(late)[1].parameters()})
+    for optimizer in optimizers:
+        optimizer.step()
+    assert_same(*models)
+    models[1].pop(0)
+    expected = bnn.kl_divergence(late).detach()
+    optimizers[1].step()
+    assert_close(optimizers[1].kl, expected)
 
 
 def test_state_from_elsewhere_is_refused(kind):

@@ -65,6 +65,13 @@ def test_the_history_and_the_weights_are_those_of_the_kl_in_the_loss(options, is
     assert_close(*results, rtol=1e-4, atol=1e-5)
 
 
+def test_the_kl_trains_a_layer_that_no_batch_reaches():
+    model = mlp(4, 3).requires_grad_(False)
+    model[0].spare = bnn.BayesianLinear(1, 1)
+    history = bnn.Trainer(model, **OPTIONS).fit(blobs())
+    assert history[-1]["kl"] < history[0]["kl"]
+
+
 def test_a_checkpoint_with_the_kl_in_the_loss_resumes_with_it_in_the_optimiser():
     data, start, results = blobs(), mlp(4, 3), []
     for first in InTheLoss, bnn.ELBOLoss:

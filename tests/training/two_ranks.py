@@ -43,6 +43,24 @@ def ddp_matches_one_process(rank):
     assert_close(*(own.state_dict() for own in stepped))
 
 
+class Routed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.experts = nn.ModuleList(mlp(4, 3, estimator="local") for _ in range(3))
+
+    def forward(self, x):
+        return self.experts[dist.get_rank()](x)
+
+
+def a_pass_may_skip_a_bayesian_layer(rank):
+    start, data, results = Routed(), blobs(), []
+    for options in {"max_grad_norm": 1e9}, {}, {"find_unused_parameters": True}:
+        model = copy.deepcopy(start)
+        bnn.Trainer(model, epochs=2, seed=0, progress=False, device="cpu", **options).fit(data)
+        results.append(model.state_dict())
+        assert_close(results[-1], results[0])
+
+
 def the_optimisers_keep_the_ranks_equal(rank):
     for kind in bnn.ELBOAdam, bnn.NaturalGradient:
         for prior in None, bnn.ScaleMixturePrior(0.5, 1, 0.1):
@@ -85,7 +103,7 @@ def fsdp_matches_one_process(rank):
         is_exact = model[0].weight_posterior.prior.has_exact_kl
         # A sampled KL takes each shard's noise from its own rank, so both get the same here.
         own = shards if is_exact else shards[:1]
-        expected = one_process_gradients(model, own)
+        expected, whole = one_process_gradients(model, own), copy.deepcopy(model)
         for module in (*model[:2], model):
             fully_shard(module, mesh=mesh)
         criterion = bnn.ELBOLoss(model, bnn.CategoricalLikelihood(), 50)
@@ -94,17 +112,19 @@ def fsdp_matches_one_process(rank):
         with bnn.fixed_sample(model):
             (criterion(model(x), y) * len(own) / 2).backward()
         assert_close({name: p.grad.full_tensor() for name, p in model.named_parameters()}, expected)
-        for optimizer, loss in [
-            (torch.optim.Adam(model.parameters(), 0.1), criterion),
-            (bnn.ELBOAdam(model, 50, lr=0.1), criterion.nll),
-            (bnn.NaturalGradient(model, 50, rho=0.1), criterion.nll),
-        ]:
-            before = bnn.kl_divergence(model)
-            for _ in range(5):
-                optimizer.zero_grad()
-                loss(model(x), y).backward()
-                optimizer.step()
-            assert bnn.kl_divergence(model) < before
+        for name, parameter in whole.named_parameters():
+            parameter.grad = expected[name]
+        for kind in bnn.ELBOAdam, bnn.NaturalGradient:
+            kind(model, 50).step()
+            kind(whole, 50).step()
+            found = {name: p.full_tensor() for name, p in model.named_parameters()}
+            assert_close(found, dict(whole.named_parameters()))
+        optimizer, before = torch.optim.Adam(model.parameters(), 0.1), bnn.kl_divergence(model)
+        for _ in range(5):
+            optimizer.zero_grad()
+            criterion(model(x), y).backward()
+            optimizer.step()
+        assert bnn.kl_divergence(model) < before
 
 
 def the_command_resumes_and_only_the_first_rank_writes(rank):
@@ -133,6 +153,7 @@ if __name__ == "__main__":
     dist.init_process_group("gloo")
     for check in (
         ddp_matches_one_process,
+        a_pass_may_skip_a_bayesian_layer,
         the_optimisers_keep_the_ranks_equal,
         ranks_get_their_own_noise_and_examples,
         fsdp_matches_one_process,

@@ -67,8 +67,9 @@ def new_key() -> Tensor:
 def address(array: Tensor | None, shape: Sequence[int]) -> int:
     if array is None:
         return 0
-    if array.dtype is _FLOAT32 and array.is_cpu and array.is_contiguous() and array.shape == shape:
-        return array.data_ptr()
+    fits = array.dtype is _FLOAT32 and array.is_cpu and array.shape == shape
+    if fits and array.is_contiguous() and ((pointer := array.data_ptr()) or not array.numel()):
+        return pointer
     raise TypeError("the C kernel takes contiguous float32 CPU tensors of matching shapes")
 
 

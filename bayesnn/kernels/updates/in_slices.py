@@ -66,9 +66,11 @@ def _slices(posterior: Fusable, *state: Tensor) -> Iterator[_Slice]:
     size, precision = _VALUES_PER_THREAD * torch.get_num_threads(), prior_std**-2
     log_precision = mean.new_tensor(math.log(precision))
     is_small = mean.numel() <= size
-    for own in [whole] if is_small else zip(*(a.view(-1).split(size) for a in whole), strict=True):
-        flat, log_ratio = own[4].view(-1), torch.add(log_precision, own[1], alpha=2)
+    parts = [whole] if is_small else zip(*(a.view(-1).split(size) for a in whole), strict=True)
+    for mean, log_std, mean_grad, log_std_grad, shift, *own in parts:
+        flat, log_ratio = shift.view(-1), torch.add(log_precision, log_std, alpha=2)
         twice_kl = flat.dot(flat).item() * precision - log_ratio.sum().item()
-        excess = log_ratio.exp_() - 1
+        ratio = log_ratio.exp_()
+        excess = ratio - 1
         kl = 0.5 * (twice_kl + excess.sum().item())
-        yield _Slice(own[0], own[1], own[2], own[3], own[5:], kl, own[4], log_ratio, excess)
+        yield _Slice(mean, log_std, mean_grad, log_std_grad, own, kl, shift, ratio, excess)
