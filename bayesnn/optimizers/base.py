@@ -32,14 +32,27 @@ Params = Iterable[Any] | None
 ADAM_MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
+def _in_every_group(name: str) -> Any:
+    def read(self: "ELBOOptimizer") -> Any:
+        return self.param_groups[0][name]
+
+    def write(self: "ELBOOptimizer", value: Any) -> None:
+        self._check(self.defaults | {name: value})
+        for options in self.defaults, *self.param_groups:
+            options[name] = value
+
+    return property(read, write, doc=f"The first group's {name}. Setting it sets every group's.")
+
+
 class ELBOOptimizer(torch.optim.Optimizer):
     """An optimiser whose step adds the gradient of beta * KL / num_data to that of the loss.
 
     A subclass defines `_step_fused` and `_step_group`.
     """
 
-    _kl: float | Tensor = math.nan
-    _posteriors: Sequence[Posterior] = ()
+    beta = _in_every_group("beta")
+    num_data = _in_every_group("num_data")
+    _likelihood_options: ClassVar[Group] = {}
     # An option that only this kind of optimiser has, which tells its saved groups from others'.
     _own_option: ClassVar[str]
 
@@ -52,36 +65,28 @@ class ELBOOptimizer(torch.optim.Optimizer):
                 f"{type(model).__name__}; pass the model first, and any groups as params="
             )
         self._model = model
+        self._posteriors: list[Posterior] = []
+        self._kl: float | Tensor = math.nan
         self._find_posteriors()
         super().__init__(model.parameters() if params is None else params, defaults)
+        known = {parameter for group in self.param_groups for parameter in group["params"]}
+        if known.isdisjoint(model.parameters()):
+            raise InputError(
+                "none of params is the model's; take them from the model that bayesianize returned"
+            )
         if likelihood is not None:
             require_likelihood(likelihood)
             remember(model, likelihood)
-            known = {p for group in self.param_groups for p in group["params"]}
-            own = [(name, p) for name, p in likelihood.named_parameters() if p not in known]
-            if own and params is None:
-                self.param_groups[0]["params"] += [p for _, p in own]
-            elif own:
+            if own := [(name, p) for name, p in likelihood.named_parameters() if p not in known]:
                 is_named = "param_names" in self.param_groups[0]
-                self.add_param_group({"params": own if is_named else [p for _, p in own]})
+                group = {"params": own if is_named else [parameter for _, parameter in own]}
+                self.add_param_group(group | self._likelihood_options)
 
     @property
     def kl(self) -> Tensor:
         """The model's KL in nats, as a scalar, from just before the last step; NaN until one."""
         kl = self._kl
         return kl if isinstance(kl, Tensor) else torch.scalar_tensor(kl, device="cpu")
-
-    @property
-    def beta(self) -> Any:
-        """The first group's weight of the KL. Setting it, as for a warm-up, sets every group's."""
-        return self.param_groups[0]["beta"]
-
-    @beta.setter
-    def beta(self, value: float | Tensor) -> None:
-        for group in self.param_groups:
-            self._check(group | {"beta": value})
-            group["beta"] = value
-        self.defaults["beta"] = value
 
     def add_param_group(self, param_group: Group) -> None:
         self._find_posteriors()
@@ -118,7 +123,8 @@ class ELBOOptimizer(torch.optim.Optimizer):
         super().load_state_dict(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_model": self._model}
+        # With no posteriors yet, a copy finds its own and starts to watch them.
+        return super().__getstate__() | {"_model": self._model, "_posteriors": [], "_kl": self._kl}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -143,6 +149,11 @@ class ELBOOptimizer(torch.optim.Optimizer):
 
     def _check(self, group: Group) -> None:
         require_positive("num_data", group["num_data"])
+        if group["num_data"] < 1:
+            raise InputError(
+                f"num_data is the size of the training set, got {group['num_data']!r}; give a "
+                "learning rate as lr="
+            )
         for name in "beta", "lr", "weight_decay":
             require_non_negative(name, group[name])
         for name in "amsgrad", "maximize", "differentiable":
@@ -177,7 +188,7 @@ class ELBOOptimizer(torch.optim.Optimizer):
             if has_kl:
                 adam_step(alike, whole_gradients(alike, kl_grads), lists, rates)
             elif any(grad.is_sparse for grad in grads):
-                raise InputError("Adam takes no sparse gradient; build the layer with sparse=False")
+                raise InputError("a plain parameter's gradient is sparse; set sparse=False on it")
             else:
                 adam_step(alike, grads, lists, rates, weight_decay)
 

@@ -1,7 +1,7 @@
 """The natural gradient of the ELBO, by the variational online Newton update."""
 
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -41,7 +41,8 @@ class NaturalGradient(ELBOOptimizer):
         clip: the longest Newton step of any one weight.
         adam_lr: Adam's rate, for parameters that are not a mean-field Gaussian's.
         weight_decay: decoupled, as in AdamW, and for plain parameters only.
-        likelihood: one whose parameters are to be trained too, such as a Gaussian's noise.
+        likelihood: one whose parameters are to be trained too, such as a Gaussian's noise. They
+            get a group of their own, with an `adam_lr` of 0.03.
         params: parameters or groups, as torch's optimisers take them, in place of all of the
             model's. A group may set any of the numbers above. In one that holds only Adam's
             parameters, `lr` stands for `adam_lr`.
@@ -52,6 +53,8 @@ class NaturalGradient(ELBOOptimizer):
     """
 
     _own_option = "rho"
+    # A log noise has far to go, and its gradient is steady.
+    _likelihood_options: ClassVar[Group] = {"adam_lr": 0.03}
 
     def __init__(
         self,
@@ -76,17 +79,16 @@ class NaturalGradient(ELBOOptimizer):
     def add_param_group(self, param_group: Group) -> None:
         group = self.defaults | param_group
         self._check(group)
-        require_positive("lr", group["lr"])
-        # The other rates are stated at these two, from which schedules move `lr` and `beta`.
         nominal_beta = param_group.get("beta", self.defaults["nominal_beta"])
         if not nominal_beta:
             raise InputError(
-                "the natural gradient has no scale at beta 0; build it with the final beta, and "
-                "set optimizer.beta for a warm-up"
+                "the natural gradient has no scale at beta 0; give it the final beta, and warm up "
+                "by setting optimizer.beta, or with Trainer's kl_warmup"
             )
         has_only_lr = "lr" in param_group and "adam_lr" not in param_group
         super().add_param_group(param_group)
-        param_group |= {"nominal_lr": float(group["lr"]), "nominal_beta": float(nominal_beta)}
+        # The other rates are stated at these two, from which schedules move `lr` and `beta`.
+        param_group |= {"peak_lr": float(group["lr"]), "nominal_beta": float(nominal_beta)}
         if has_only_lr and self._owners().keys().isdisjoint(param_group["params"]):
             param_group["adam_lr"] = float(group["lr"])
 
@@ -129,7 +131,7 @@ class NaturalGradient(ELBOOptimizer):
             each.add_(directions, self._updated_averages(means, group["momentum"]))
             natural_mean_step(means, stds, directions, _rates(group, math.inf))
         if others := [parameter for parameter in params if parameter not in owners]:
-            lr = group["adam_lr"] * group["lr"] / group["nominal_lr"]
+            lr = group["adam_lr"] * _share_of_peak(group)
             adam_rates = AdamRates(lr, group["momentum"], beta2=0.999, eps=1e-8)
             self._adam(others, kl_grads, adam_rates, group["weight_decay"])
 
@@ -147,13 +149,22 @@ class NaturalGradient(ELBOOptimizer):
         return {p: q for q in gaussians if q.is_diagonal_gaussian for p in (q.mean, q.log_std)}
 
 
+def _share_of_peak(group: Group) -> Any:
+    """`lr` over its highest value so far, which a scheduler may have raised it to."""
+    lr = group["lr"]
+    if isinstance(lr, Tensor):  # It is not read, so its first value stands for its highest.
+        return (lr / (group["peak_lr"] or 1)).clamp_max(1)
+    group["peak_lr"] = max(lr, group["peak_lr"])
+    return lr and lr / group["peak_lr"]
+
+
 def _rates(group: Group, steps: Any) -> NaturalRates:
     """The rates after `steps`. Any that a tensor feeds is a tensor, so no device is waited for."""
     # A warm-up lowers the KL's weight. The steps keep their scale, which would be infinite at 0.
     beta, nominal = group["beta"], group["nominal_beta"]
     larger = beta.clamp_min(nominal) if isinstance(beta, Tensor) else max(beta, nominal)
     scale = group["num_data"] / larger
-    rho = group["rho"] * group["lr"] / group["nominal_lr"]
+    rho = group["rho"] * _share_of_peak(group)
     haste = rho * _HASTE * (steps < _HASTY_SPAN / group["rho"])
     narrow = 0.5 * math.log(nominal / group["num_data"] / _USUAL_CURVATURE)
     return NaturalRates(scale, group["lr"], rho, group["momentum"], group["clip"], haste, narrow)

@@ -23,7 +23,8 @@ def build_optimizer(
     model, num_data, beta = objective.model, objective.num_data, objective.beta
     if options.optimizer == "natural":
         _check_natural(objective, options)
-        return NaturalGradient(model, num_data, beta=beta, lr=options.lr, params=parameters)
+        likelihood = objective.likelihood
+        return NaturalGradient(model, num_data, beta=beta, lr=options.lr, likelihood=likelihood)
     if _can_leave_kl_to_adam(objective, parameters, options):
         return ELBOAdam(model, num_data, beta=beta, lr=options.lr, params=parameters)
     is_fusable = all(parameter.is_floating_point() for parameter in parameters)

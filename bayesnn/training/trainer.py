@@ -206,7 +206,8 @@ class Trainer:
         options = self.options
         if options.schedule == "cosine":
             decay = (1 + math.cos(math.pi * epochs_done / options.epochs)) / 2
-            step.optimizer.param_groups[0]["lr"] = options.lr * decay
+            for group in step.optimizer.param_groups:
+                group["lr"] = options.lr * decay
         if options.kl_warmup:
             step.set_beta(self._beta_at(epochs_done))
 

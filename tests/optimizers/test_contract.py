@@ -139,7 +139,8 @@ def test_a_layer_that_joins_later_gets_its_kl_at_the_present_beta(kind):
     late = models[1].pop(1)
     optimizers = [kind(model, NUM_DATA) for model in models]
     for optimizer in optimizers:
-        optimizer.beta = 0.1
+        optimizer.beta, optimizer.num_data = 0.1, 7
+    assert optimizers[0].param_groups[0]["num_data"] == 7
     optimizers[1].add_param_group({"params": models[1].append(late)[1].parameters()})
     for optimizer in optimizers:
         optimizer.step()
@@ -195,6 +196,13 @@ def test_rates_may_be_tensors_that_change_in_place(kind, change, device):
     assert_close(model.state_dict(), twin.state_dict(), rtol=1e-4, atol=1e-5)
 
 
+def test_a_wrapper_of_the_same_class_as_lightnings_sees_the_kl(kind):
+    optimizer = kind(bnn.BayesianLinear(1, 1), NUM_DATA)
+    forwarding = {"__init__": lambda _: None, "__getattr__": lambda _, n: getattr(optimizer, n)}
+    optimizer.step()
+    assert type("Wrapper", (kind,), forwarding)().kl == optimizer.kl
+
+
 def test_a_one_cycle_schedule_finds_a_momentum(kind):
     model, _ = twins()
     optimizer = kind(model, NUM_DATA)
@@ -245,6 +253,8 @@ def test_a_bfloat16_model_learns(kind):
     ("options", "message"),
     [
         ({"num_data": 0}, "num_data must be positive"),
+        ({"num_data": 1e-3}, "give a learning rate as lr="),
+        ({"params": list(nn.Linear(1, 1).parameters())}, "none of params is the model's"),
         ({"beta": -1}, "beta must be zero or positive"),
         ({"beta": (0.9, 0.99)}, "beta must be zero or positive"),
         ({"lr": math.nan}, "lr must be zero or positive"),

@@ -3,6 +3,7 @@ import torch
 from torch.testing import assert_close
 
 import bayesnn as bnn
+from tests.helpers import Z
 from tests.optimizers.cases import BETA, CHANGES, NUM_DATA, PRIORS, nll, train, twins
 
 LR, RHO, MOMENTUM, CLIP, ADAM_LR = 0.3, 0.05, 0.8, 0.02, 0.01
@@ -82,6 +83,29 @@ def test_a_schedule_scales_all_three_rates():
     torch.optim.lr_scheduler.LambdaLR(optimizer, lambda _: 0.5)
     train(twin, optimizer)
     assert_close(model.state_dict(), twin.state_dict())
+
+
+@pytest.mark.parametrize("placeholder", [0, 1e-6])
+def test_a_rate_that_rises_becomes_the_peak(placeholder):
+    model, twin = twins()
+    optimizers = [
+        bnn.NaturalGradient(own, NUM_DATA, **OPTIONS | {"lr": lr})
+        for own, lr in ((model, placeholder), (twin, LR))
+    ]
+    for own, optimizer in zip((model, twin), optimizers, strict=True):
+        for lr in LR, LR / 4:
+            optimizer.param_groups[0]["lr"] = lr
+            train(own, optimizer, steps=[0])
+    assert_close(model.state_dict(), twin.state_dict(), rtol=0, atol=0)
+
+
+def test_its_defaults_learn_a_small_noise():
+    x, model, likelihood = torch.randn(200, 3), bnn.BayesianLinear(3, 1), bnn.GaussianLikelihood()
+    y = x.sum(1, keepdim=True) + 0.05 * torch.randn(200, 1)
+    options = {"epochs": 750, "optimizer": "natural", "progress": False, "device": "cpu"}
+    bnn.Trainer(model, likelihood, **options).fit((x, y))
+    # A std from n residuals has a relative standard error of 1 / sqrt(2n).
+    assert likelihood.noise_std.item() == pytest.approx(0.05, rel=Z / 400**0.5)
 
 
 def test_a_group_of_plain_parameters_takes_lr_as_adams():
