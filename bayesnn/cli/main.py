@@ -11,7 +11,7 @@ import torch
 
 import bayesnn
 from bayesnn.cli.flags import add_flags, given_values
-from bayesnn.cli.process import Terminated, command_process, is_first_rank, is_out_of_memory
+from bayesnn.cli.process import Terminated, command_process, is_first_rank
 from bayesnn.errors import InputError, NonFiniteLossError
 from bayesnn.kernels import native
 from bayesnn.pipeline.certify import CertifyConfig
@@ -21,6 +21,7 @@ from bayesnn.runs import contents, folders
 from bayesnn.runs.certify import train_and_certify
 from bayesnn.runs.predict import predict_file
 from bayesnn.runs.train import train
+from bayesnn.sampling.memory import is_out_of_memory
 from bayesnn.training.options import Options
 
 

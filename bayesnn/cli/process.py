@@ -4,9 +4,9 @@ import ctypes
 import logging
 import os
 import platform
-import re
 import signal
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -24,12 +24,6 @@ def is_first_rank() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
-def is_out_of_memory(error: BaseException) -> bool:
-    """On a CPU, and in some libraries, torch reports it as a plain RuntimeError."""
-    signs = "out of memory|allocate memory|not enough memory|bad_alloc|size calculation overflowed"
-    return isinstance(error, MemoryError) or re.search(signs, str(error)) is not None
-
-
 @contextmanager
 def command_process() -> Iterator[None]:
     def terminate(*_: Any) -> None:
@@ -42,7 +36,9 @@ def command_process() -> Iterator[None]:
     torch.set_flush_denormal(True)  # Denormal floats are many times slower on a CPU.
     keep_freed_memory()
     try:
-        yield
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: log.warning("Warning: %s", message)
+            yield
     finally:
         torch.set_flush_denormal(False)
         torch.set_num_threads(threads)

@@ -17,11 +17,11 @@ from bayesnn.optimizers.base import ELBOOptimizer, Params, whole_gradients
 from bayesnn.optimizers.kl_gradient import Group, kl_weight
 from bayesnn.posteriors import GaussianPosterior
 
-DEFAULT_LR = 0.1
+DEFAULT_LR = 0.05
 _AVERAGE = ("average_grad",)
 # An initial std says nothing of the curvature, and one that is too narrow would hold its mean
-# still. So for the first _HASTY_SPAN / rho steps, a curvature above the usual adapts faster.
-_USUAL_CURVATURE, _HASTE, _HASTY_SPAN = 0.1, 9, 2
+# still. So at first, a curvature above the usual adapts at a far higher rate.
+_USUAL_CURVATURE, _HASTE, _HASTY_STEPS = 0.1, 0.1, 200
 
 
 class NaturalGradient(ELBOOptimizer):
@@ -63,9 +63,9 @@ class NaturalGradient(ELBOOptimizer):
         *,
         beta: float | Tensor = 1.0,
         lr: float | Tensor = DEFAULT_LR,
-        rho: float = 0.01,
+        rho: float = 0.003,
         momentum: float = 0.9,
-        clip: float = 0.1,
+        clip: float = 0.2,
         adam_lr: float = 0.003,
         weight_decay: float = 0.0,
         likelihood: Likelihood | None = None,
@@ -164,7 +164,7 @@ def _rates(group: Group, steps: Any) -> NaturalRates:
     beta, nominal = group["beta"], group["nominal_beta"]
     larger = beta.clamp_min(nominal) if isinstance(beta, Tensor) else max(beta, nominal)
     scale = group["num_data"] / larger
-    rho = group["rho"] * _share_of_peak(group)
-    haste = rho * _HASTE * (steps < _HASTY_SPAN / group["rho"])
+    share = _share_of_peak(group)
+    rho, haste = group["rho"] * share, _HASTE * share * (steps < _HASTY_STEPS)
     narrow = 0.5 * math.log(nominal / group["num_data"] / _USUAL_CURVATURE)
     return NaturalRates(scale, group["lr"], rho, group["momentum"], group["clip"], haste, narrow)

@@ -1,5 +1,7 @@
 """How much a device has room for."""
 
+import re
+
 import torch
 
 
@@ -20,6 +22,7 @@ def free_bytes(device: torch.device) -> int | None:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Only CUDA has an exception class for it; MPS and the CPU say it in these words."""
-    is_worded = any(words in str(error) for words in ("out of memory", "can't allocate memory"))
-    return isinstance(error, torch.OutOfMemoryError) or is_worded
+    """On a CPU, and in some libraries, torch reports it as a plain RuntimeError."""
+    signs = "out of memory|allocate memory|not enough memory|bad_alloc|size calculation overflowed"
+    has_own_class = isinstance(error, MemoryError | torch.OutOfMemoryError)
+    return has_own_class or re.search(signs, str(error)) is not None

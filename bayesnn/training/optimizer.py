@@ -13,7 +13,7 @@ from bayesnn.optimizers.natural import DEFAULT_LR
 from bayesnn.posteriors import require_posteriors
 from bayesnn.training.options import TrainerOptions
 
-_LEAST_NATURAL_LR = DEFAULT_LR / 10
+_LEAST_NATURAL_LR = 0.01
 
 
 def build_optimizer(

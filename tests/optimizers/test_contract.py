@@ -26,7 +26,7 @@ def assert_same(model, twin):
 @pytest.mark.parametrize("estimator", ["weight", "local"])
 @pytest.mark.parametrize(("beta", "dtype"), [(1.0, torch.float32), (0.3, torch.float64)])
 def test_it_reaches_the_mean_field_optimum_of_linear_regression(kind, beta, dtype, estimator):
-    problem, copies, steps = LinearRegression(), 40, 1500
+    problem, copies, steps = LinearRegression(), 40, 1500 if kind is bnn.ELBOAdam else 3000
     x, y = problem.x.to(dtype), problem.y.to(dtype)[:, None]
     # Each output is its own copy of the problem, which gives the standard error.
     layer = bnn.BayesianLinear(3, copies, bias=False, estimator=estimator, dtype=dtype)

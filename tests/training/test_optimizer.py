@@ -87,7 +87,7 @@ def test_a_checkpoint_with_the_kl_in_the_loss_resumes_with_it_in_the_optimiser()
 def test_the_natural_gradient_learns_at_its_own_default_rate(device):
     options = OPTIONS | {"epochs": 40, "schedule": "constant", "device": device, "kl_warmup": 1}
     last = bnn.Trainer(mlp(4, 3), optimizer="natural", **options).fit(blobs(), blobs(300))[-1]
-    assert last["lr"] == 0.1
+    assert last["lr"] == 0.05
     assert last["val_accuracy"] > 0.9
     assert last["loss"] == pytest.approx(last["nll"] + last["kl"] / 64)
 
@@ -110,8 +110,9 @@ def test_the_command_selects_it_and_resumes_with_it(cli):
     cli("train", "--out=run", "--resume", "--epochs=2")
     with open("run/config.yaml") as config, open("run/history.csv") as history:
         assert yaml.safe_load(config)["optimizer"] == "natural"
-        assert [row["lr"] for row in csv.DictReader(history)] == ["0.1", "0.1"]
+        assert [row["lr"] for row in csv.DictReader(history)] == ["0.05", "0.05"]
     cli("train", "--out=run", "--resume", "--optimizer=adam", fails_with="optimizer: natural")
+    assert "\nWarning: lr 0.003 suits Adam" in cli("train", *flags, "--epochs=1", "--lr=0.003")
     cli("train", *flags, "--method=plain", fails_with="use optimizer: adam")
     cli("train", *flags, "--beta-grid", "0", "1", fails_with="beta above 0")
     cli("certify", *flags, fails_with="objective: elbo")
