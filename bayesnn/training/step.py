@@ -106,14 +106,14 @@ class Step:
             return terms.expand(3)
         if self.options.max_grad_norm is not None:
             nn.utils.clip_grad_norm_(self.parameters, self.options.max_grad_norm)
-        optimizer.step()
         if isinstance(optimizer, ELBOOptimizer):
-            return self._with_kl(terms, optimizer.kl, optimizer.beta / self.objective.num_data)
+            return self._step_with_kl(optimizer, terms)
+        optimizer.step()
         return terms.clone()  # A CUDA graph's next replay overwrites its outputs.
 
     def set_beta(self, beta: float) -> None:
         if isinstance(self.optimizer, ELBOOptimizer):
-            self.optimizer.beta = beta
+            self.objective.beta = beta
         else:  # In one tensor, which a compiled step or a CUDA graph reads anew each time.
             self.objective.beta = self._beta.fill_(beta)
 
@@ -128,9 +128,14 @@ class Step:
             return torch.autocast(self.device.type, torch.bfloat16)
         return contextlib.nullcontext()
 
-    def _with_kl(self, nll: Tensor, kl: Tensor, weight: float) -> Tensor:
-        kl = kl.to(nll)
-        return torch.stack([nll.add(kl, alpha=weight), nll, kl])
+    def _step_with_kl(self, optimizer: ELBOOptimizer, nll: Tensor) -> Tensor:
+        # The objective has the last word, as a warm-up or a callback may have changed it.
+        beta, num_data = self.objective.beta, self.objective.num_data
+        if optimizer.beta is not beta or optimizer.num_data is not num_data:
+            optimizer.beta, optimizer.num_data = beta, num_data
+        optimizer.step()
+        kl = optimizer.kl.to(nll)
+        return torch.stack([nll.add(kl, alpha=float(beta) / num_data), nll, kl])
 
     def _backward(self, inputs: Any, target: Tensor) -> Tensor:
         # The hold spans backward too, where activation checkpointing repeats the forward pass.

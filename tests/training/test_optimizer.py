@@ -65,6 +65,21 @@ def test_the_history_and_the_weights_are_those_of_the_kl_in_the_loss(options, is
     assert_close(*results, rtol=1e-4, atol=1e-5)
 
 
+def test_a_callback_may_change_the_objectives_beta():
+    criterion = bnn.ELBOLoss(mlp(4, 3), bnn.CategoricalLikelihood(), 64)
+    trainer = bnn.Trainer(
+        criterion.model,
+        objective=lambda *_, **__: criterion,
+        callback=lambda _: setattr(criterion, "beta", 1e6),
+        **OPTIONS | {"lr": 0.01, "schedule": "constant"},
+    )
+    with torch.no_grad():
+        criterion.model[0].weight_posterior.mean.fill_(1)
+    last = trainer.fit(blobs())[-1]
+    assert last["loss"] == pytest.approx(last["nll"] + 1e6 * last["kl"] / 64)
+    assert (criterion.model[0].weight_posterior.mean < 0.97).all()
+
+
 def test_the_kl_trains_a_layer_that_no_batch_reaches():
     model = mlp(4, 3).requires_grad_(False)
     model[0].spare = bnn.BayesianLinear(1, 1)
