@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 from bayesnn import _aliases
 from bayesnn.convert import bayesianize, posterior_as_prior, prune, summary, to_deterministic
-from bayesnn.errors import InputError, NonFiniteLossError
+from bayesnn.errors import InputError, NonFiniteLossError, PosteriorWarning
 from bayesnn.inference.evidence import Evidence, estimate_evidence
+from bayesnn.inference.laplace.fit import fit_posterior
 from bayesnn.inference.objectives import ELBOLoss, LossTerms, NLLLoss, Objective
 from bayesnn.inference.predict import predict
 from bayesnn.inference.predictor import Predictor
@@ -36,6 +37,7 @@ from bayesnn.posteriors import (
     GaussianPosterior,
     GaussianPrior,
     LearnedPrior,
+    Mixture,
     Posterior,
     Prior,
     RelativeStd,
@@ -76,12 +78,14 @@ __all__ = [
     "LearnedPrior",
     "Likelihood",
     "LossTerms",
+    "Mixture",
     "NLLLoss",
     "NaturalGradient",
     "NonFiniteLossError",
     "Objective",
     "PACBayesLoss",
     "Posterior",
+    "PosteriorWarning",
     "Predictor",
     "Prior",
     "RegressionPrediction",
@@ -91,6 +95,7 @@ __all__ = [
     "bayesianize",
     "certify",
     "estimate_evidence",
+    "fit_posterior",
     "fixed_sample",
     "kl_divergence",
     "load",

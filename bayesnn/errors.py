@@ -17,6 +17,10 @@ class NonFiniteLossError(RuntimeError):
     """Training met a loss or an update that is NaN or infinite. The message names the step."""
 
 
+class PosteriorWarning(UserWarning):
+    """A posterior is no wider than a point, or has fallen back to its prior."""
+
+
 def require_positive(name: str, value: float | Tensor) -> None:
     if isinstance(value, Tensor):
         if not value.is_meta and not bool((torch.isfinite(value) & (value > 0)).all()):

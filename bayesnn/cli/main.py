@@ -15,10 +15,11 @@ from bayesnn.cli.process import Terminated, command_process, is_first_rank
 from bayesnn.errors import InputError, NonFiniteLossError
 from bayesnn.kernels import native
 from bayesnn.pipeline.certify import CertifyConfig
-from bayesnn.pipeline.config import EvaluateOptions, PredictOptions, RunConfig
+from bayesnn.pipeline.config import EvaluateOptions, PosteriorOptions, PredictOptions, RunConfig
 from bayesnn.pipeline.config_file import read_config
 from bayesnn.runs import contents, folders
 from bayesnn.runs.certify import train_and_certify
+from bayesnn.runs.posterior import fit_posterior_of_run
 from bayesnn.runs.predict import predict_file
 from bayesnn.runs.train import train
 from bayesnn.sampling.memory import is_out_of_memory
@@ -72,6 +73,11 @@ def _predict(arguments: argparse.Namespace) -> None:
     print(f"Wrote {count:,} predictions to {arguments.out}")
 
 
+def _fit_posterior(arguments: argparse.Namespace) -> None:
+    options = PosteriorOptions.parse(given_values(arguments, PosteriorOptions))
+    print(fit_posterior_of_run(arguments.run, arguments.out, options, arguments.overwrite))
+
+
 def _certify(arguments: argparse.Namespace) -> None:
     values = _config_values(arguments, CertifyConfig)
     certificate, folder = train_and_certify(values, arguments.out, overwrite=arguments.overwrite)
@@ -84,6 +90,8 @@ def _config_values(arguments: argparse.Namespace, options: type[Options]) -> dic
     flags = given_values(arguments, options)
     if "beta" in flags:  # The file's grid would otherwise win over the flag.
         from_file.pop("beta_grid", None)
+    if "lr" in flags and "plain_lr" in from_file:  # Likewise.
+        from_file["plain_lr"] = flags["lr"]
     return from_file | flags
 
 
@@ -131,6 +139,14 @@ def _parser() -> argparse.ArgumentParser:
     certifying = add(
         "certify", _certify, CertifyConfig, usage, "Train a classifier, and bound its true error."
     )
+    fitting = add(
+        "fit-posterior",
+        _fit_posterior,
+        PosteriorOptions,
+        "RUN [--out NEW_RUN]",
+        "Make a Bayesian run from a plain one, with no training.",
+    )
+    fitting.add_argument("run", type=Path, metavar="RUN", help="a plain network or an ensemble")
     for sub in training, certifying:
         sub.add_argument(
             "--config",
@@ -138,6 +154,7 @@ def _parser() -> argparse.ArgumentParser:
             metavar="FILE",
             help="YAML with any of the options below; flags override it",
         )
+    for sub in training, certifying, fitting:
         sub.add_argument("--out", type=Path, metavar="RUN", help="by default a new folder in runs/")
         sub.add_argument("--overwrite", action="store_true", help="replace the run in --out")
     training.add_argument(

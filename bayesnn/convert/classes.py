@@ -3,11 +3,13 @@
 import functools
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from bayesnn import _torch, layers
 from bayesnn.errors import InputError, overrides
 from bayesnn.layers.base import BayesianModule
+from bayesnn.layers.correlated import CorrelatedLayer
 
 LAYER_CLASSES = {
     layer.__bases__[-1]: layer for layer in (getattr(layers, name) for name in layers.__all__)
@@ -76,6 +78,8 @@ def become_bayesian(module: Any, names: list[str], estimator: str) -> None:
 def become_plain(module: Any) -> None:
     """Put each mean back as a parameter, and the plain class back, in place."""
     plain_class = _plain_class(module)
+    if isinstance(module, CorrelatedLayer):
+        _take_back_parts(module)
     _torch.set_parameter_table(module, dict(_torch.parameter_table(module)))
     for name, posterior in module.own_posteriors().items():
         del _torch.child_table(module)[f"{name}_posterior"]
@@ -85,6 +89,15 @@ def become_plain(module: Any) -> None:
     module.__class__ = plain_class
     if isinstance(module, nn.RNNBase):
         _torch.rebuild_weight_cache(module)
+
+
+def _take_back_parts(layer: CorrelatedLayer) -> None:
+    mean = layer.posterior.mean
+    for name, part in zip(("weight", "bias"), layer.parts_of(mean.detach()), strict=True):
+        own = None if part is None else part.clone(memory_format=torch.contiguous_format)
+        parameter = None if own is None else nn.Parameter(own, mean.requires_grad)
+        _torch.parameter_table(layer)[name] = parameter
+    del layer.posterior, layer.layout, layer.start
 
 
 def _plain_class(module: nn.Module) -> type[nn.Module]:

@@ -7,7 +7,9 @@ from torch import nn
 
 from bayesnn.convert.selection import Slot, slots, why_never, why_not_by_default
 from bayesnn.convert.surgery import precise_std
-from bayesnn.posteriors import Posterior
+from bayesnn.posteriors import Posterior, kl_divergence
+from bayesnn.posteriors.correlated import CorrelatedPosterior
+from bayesnn.posteriors.mixture import mixture_in
 
 
 class SummaryRow(NamedTuple):
@@ -46,6 +48,8 @@ def summary(model: nn.Module) -> Summary:
     bayesian = sum(row.weights for row in rows if row.status.startswith("Bayesian"))
     total = sum(row.weights for row in rows)
     kl = sum(row.kl or 0 for row in rows)
+    if mixture_in(model) is not None and kl:
+        kl = kl_divergence(model).item()
     headers = "name", "layer", "weights", "status", "KL", "mean std"
     table = tabulate(rows, headers, floatfmt=".4g", intfmt=",")
     result = Summary(f"{table}\n{bayesian:,} of {total:,} weights are Bayesian; KL {kl:,.1f} nats")
@@ -62,6 +66,8 @@ def _row(slot: Slot, first_name: str) -> SummaryRow:
         return SummaryRow(*place, value.numel(), f"deterministic: {reason}")
     estimator = getattr(slot.module, "estimator", "weight")
     status = f"Bayesian ({estimator if value.is_diagonal_gaussian else 'weight'})"
+    if isinstance(value, CorrelatedPosterior):
+        status = f"Bayesian ({type(value).__name__.removesuffix('Posterior')} covariance)"
     if value.mean.is_meta or not value.num_weights:
         return SummaryRow(*place, value.num_weights, status)
     mean_std = value.sum(precise_std(value)).item() / value.num_weights

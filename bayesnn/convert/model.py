@@ -12,8 +12,10 @@ from bayesnn.errors import InputError
 from bayesnn.layers.affine import AffineLayer
 from bayesnn.layers.base import BayesianModule
 from bayesnn.layers.estimators import Estimator, require_estimator
+from bayesnn.layers.linearized import Linearized
 from bayesnn.posteriors import GaussianPosterior, Posterior, RelativeStd, named_posteriors
 from bayesnn.posteriors.gaussian import InitStd
+from bayesnn.posteriors.mixture import refuse_mixture
 from bayesnn.posteriors.priors import PriorLike
 from bayesnn.sampling.calls import tensors_in
 from bayesnn.sampling.one_draw import OneDrawPerCall
@@ -53,7 +55,7 @@ def bayesianize(
         A model with the same `forward`, inputs and outputs.
     """
     require_estimator(estimator)
-    _require_convertible(model)
+    require_convertible(model, "bayesianize")
     model = model if inplace else copy_of(model)
     chosen = select(model, include, exclude)
     if not chosen and not any(named_posteriors(model)):
@@ -89,14 +91,17 @@ def to_deterministic(model: Model) -> Model:
     """Make a plain torch copy of a Bayesian model.
 
     Args:
-        model: built from Bayesian layers, or by `bayesianize`.
+        model: built from Bayesian layers, or by `bayesianize` or `fit_posterior`.
 
     Returns:
         A copy whose weights are the posterior means. It loads without bayesnn.
     """
+    refuse_mixture(model, "to_deterministic", "convert each of its components")
     model = copy_of(model)
     OneDrawPerCall.remove_from(model)
     for module in list(model.modules()):
+        if isinstance(module, Linearized):
+            module.__class__ = module.plain_class
         if isinstance(module, BayesianModule):
             become_plain(module)
     for name, _ in named_posteriors(model):
@@ -124,9 +129,9 @@ def copy_of(model: Model) -> Model:
     return copy.deepcopy(model, shared)
 
 
-def _require_convertible(model: nn.Module) -> None:
+def require_convertible(model: nn.Module, tool: str) -> None:
     if not isinstance(model, nn.Module) or isinstance(model, Posterior):
-        raise InputError(f"bayesianize takes a torch model, got {type(model).__name__}")
+        raise InputError(f"{tool} takes a torch model, got {type(model).__name__}")
     for name, parameter in model.named_parameters():
         if nn.parameter.is_lazy(parameter):  # type: ignore[attr-defined]
             raise InputError(f"{name} has no shape yet; run the model once, then convert it")

@@ -78,16 +78,17 @@ def select(model: nn.Module, include: Selectors, exclude: Selectors) -> list[Slo
     if include is None:
         wanted = [slot for slot in every if why_not_by_default(slot) is None]
     else:
-        wanted = _matching(every, include, "include")
+        wanted = matching(every, include, "include")
     barred = [slot for slot in every if why_never(slot)]
     if exclude is not None:
-        barred += _matching(every, exclude, "exclude")
+        barred += matching(every, exclude, "exclude")
     chosen = {id(slot.value) for slot in wanted} - {id(slot.value) for slot in barred}
     places = {(id(slot.module), slot.attribute): slot for slot in every if id(slot.value) in chosen}
     return list(places.values())
 
 
-def _matching(every: list[Slot], selectors: Selectors, option: str) -> list[Slot]:
+def matching(every: list[Slot], selectors: Selectors, option: str) -> list[Slot]:
+    """The slots that the selectors name. It is an error if one names none."""
     found = []
     for selector in selectors if isinstance(selectors, list | tuple | set) else [selectors]:
         if (not isinstance(selector, str) and not callable(selector)) or isinstance(

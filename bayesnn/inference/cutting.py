@@ -27,6 +27,7 @@ from bayesnn.sampling.calls import (
 from bayesnn.sampling.draws import free_posteriors
 from bayesnn.sampling.evaluating import evaluating, same_attributes, same_random_state
 from bayesnn.sampling.holds import held_noise, holding
+from bayesnn.sampling.turns import turns_of
 
 _MIN_TRIAL_ROWS, _MAX_TRIAL_ROWS = 6, 512
 _LARGEST_UNMASKED = 100
@@ -124,6 +125,7 @@ def _trial(model: nn.Module, inputs: Any) -> Iterator[_Trial]:
         same_random_state(model),
         same_attributes(model.modules()),
         holding([(q, held_noise(q)) for q in free_posteriors(model)]),
+        turns_of(model)[0].taken(),
     ):
         yield _Trial(model, inputs)
 

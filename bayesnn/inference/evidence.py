@@ -2,13 +2,15 @@
 
 import copy
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from bayesnn.errors import InputError, require_count, require_samples
-from bayesnn.inference.batches import Data
+from bayesnn.inference.batches import Batches, Data
 from bayesnn.inference.loaders import without_resampling
 from bayesnn.inference.predict import DEFAULT_BATCH_SIZE
 from bayesnn.inference.scoring import scoring_batches
@@ -19,6 +21,7 @@ from bayesnn.posteriors import Posterior, require_posteriors
 from bayesnn.sampling.draws import InputGuard
 from bayesnn.sampling.evaluating import evaluating
 from bayesnn.sampling.holds import Hold, holding
+from bayesnn.sampling.turns import samples_each, turns_of
 
 
 @dataclass(frozen=True)
@@ -71,7 +74,7 @@ def estimate_evidence(
         batch_size: how many rows run at once, as for `predict`.
 
     Returns:
-        The bounds, as totals over the data.
+        The bounds, as totals over the data. For a `Mixture`, each is the mean of its components'.
     """
     require_likelihood(likelihood)
     require_samples(num_samples)
@@ -79,8 +82,33 @@ def estimate_evidence(
         require_count("batch_size", batch_size)
     if num_samples < 2:
         raise InputError("num_samples must be at least 2, to give a standard error")
-    posteriors = require_posteriors(model)
+    require_posteriors(model)
     batches = scoring_batches(model, likelihood, without_resampling(data), batch_size)
+    turns, found = turns_of(model), []
+    count = max(samples_each(num_samples, len(turns)), 2)
+    for turn in turns:
+        with turn.taken():
+            found.append(_evidence(model, turn.posteriors, likelihood, batches, count))
+    return mean_evidence(found)
+
+
+def mean_evidence(parts: Sequence[Evidence]) -> Evidence:
+    """The mean of several lower bounds on one evidence is another."""
+    if len(parts) == 1:
+        return parts[0]
+    columns = {name: [getattr(part, name) for part in parts] for name in asdict(parts[0])}
+    totals = {k: math.hypot(*v) if k.endswith("_se") else sum(v) for k, v in columns.items()}
+    means: dict[str, Any] = {name: total / len(parts) for name, total in totals.items()}
+    return Evidence(**means | {"num_data": parts[0].num_data, "num_samples": totals["num_samples"]})
+
+
+def _evidence(
+    model: nn.Module,
+    posteriors: Sequence[Posterior],
+    likelihood: Likelihood,
+    batches: Batches,
+    num_samples: int,
+) -> Evidence:
     rows: list[tuple[float, float, float]] = []
     guard = InputGuard()
     with evaluating(model):

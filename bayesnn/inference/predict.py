@@ -15,6 +15,7 @@ from bayesnn.errors import InputError, require_count, require_samples
 from bayesnn.inference import loaders
 from bayesnn.inference.batches import batch_sizes, plain_inputs, split_batch
 from bayesnn.inference.cutting import can_cut
+from bayesnn.inference.width import warn_if_never_fitted
 from bayesnn.likelihoods import ClassPrediction, Likelihood, Prediction, RegressionPrediction
 from bayesnn.likelihoods.base import PredictionT
 from bayesnn.likelihoods.heads import require_logits_of
@@ -87,7 +88,8 @@ def predict(
         inputs: a tensor, an array, a graph, a tuple of arguments, a dict of keywords, a `Dataset`
             or a loader of batches.
         likelihood: categorical by default, unless the model was trained with another.
-        num_samples: draws of the weights.
+        num_samples: draws of the weights. For a `Mixture` it is rounded up to a multiple of the
+            components.
         batch_size: how many rows run at once. With `None`, or where a cut would change the
             outputs, as for a graph's nodes, the inputs run whole.
         has_targets: whether a data set's items end with a target, to be ignored. It is needed
@@ -98,6 +100,7 @@ def predict(
         for each example, on the model's device.
     """
     require_posteriors(model)
+    warn_if_never_fitted(model, stacklevel=3)
     return predict_any(
         model,
         inputs,

@@ -1,6 +1,6 @@
 """`Predictor`: a fixed set of draws, for serving."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from bayesnn.convert.model import copy_of
 from bayesnn.errors import require_samples
+from bayesnn.inference.width import warn_if_never_fitted
 from bayesnn.likelihoods import Likelihood, Prediction
 from bayesnn.likelihoods.heads import require_logits_of
 from bayesnn.likelihoods.memory import given_or_default
@@ -15,6 +16,7 @@ from bayesnn.posteriors import require_posteriors
 from bayesnn.sampling.calls import Arguments, as_inputs
 from bayesnn.sampling.draws import InputGuard, call_with_draws, draw_weights, draws_at_once
 from bayesnn.sampling.evaluating import lock_of
+from bayesnn.sampling.turns import Turn, samples_each, turns_of
 
 
 class Predictor(nn.Module):
@@ -32,19 +34,24 @@ class Predictor(nn.Module):
     model: nn.Module
     likelihood: Likelihood
     _is_head_checked = False
+    _turns: Sequence[Turn] = ()  # Only a mixture has any.
 
     def __init__(
         self, model: nn.Module, likelihood: Likelihood | None = None, *, num_samples: int = 32
     ) -> None:
         super().__init__()
         require_samples(num_samples)
+        warn_if_never_fitted(model, stacklevel=3)
         both: Any = nn.ModuleList([model, given_or_default(model, likelihood)])
         self.model, self.likelihood = copy_of(both)
         self.num_samples = num_samples
         self.requires_grad_(False).eval()
         self._posteriors = require_posteriors(self.model)
+        if len(turns := turns_of(self.model)) > 1:
+            self._turns = turns
+        count = samples_each(num_samples, len(turns))
         for index, posterior in enumerate(self._posteriors):
-            self.register_buffer(f"draws_{index}", draw_weights(posterior, num_samples))
+            self.register_buffer(f"draws_{index}", draw_weights(posterior, count))
 
     def train(self, mode: bool = True) -> "Predictor":
         """Stay in eval mode, because dropout would make the predictions vary."""
@@ -55,19 +62,31 @@ class Predictor(nn.Module):
         is_dict = len(args) == 1 and not kwargs and isinstance(args[0], Mapping)
         inputs = Arguments((), dict(args[0])) if is_dict else Arguments(args, kwargs)
         if torch.compiler.is_compiling():
-            outputs = call_with_draws(self.model, inputs, self._posteriors, self._draws())
-            return self.likelihood.combine([outputs])
+            return self.likelihood.combine([self._call(inputs, *each) for each in self._draws()])
         with lock_of(self.model):
             return self.likelihood.combine(self._outputs(as_inputs(self.model, inputs)))
 
-    def _draws(self) -> list[Tensor]:
-        return [getattr(self, f"draws_{index}") for index in range(len(self._posteriors))]
+    def _draws(self) -> list[tuple[Turn, list[Tensor]]]:
+        """Each turn, with the draws of its posteriors."""
+        draws = [getattr(self, f"draws_{index}") for index in range(len(self._posteriors))]
+        if not self._turns:
+            return [(Turn(self.model, self._posteriors), draws)]
+        by_posterior = dict(zip(self._posteriors, draws, strict=True))
+        return [(turn, [by_posterior[q] for q in turn.posteriors]) for turn in self._turns]
+
+    def _call(
+        self, inputs: Any, turn: Turn, draws: Sequence[Tensor], guard: InputGuard | None = None
+    ) -> Tensor:
+        with turn.taken():
+            return call_with_draws(self.model, inputs, turn.posteriors, draws, guard)
 
     def _outputs(self, inputs: Any) -> Iterator[Tensor]:
-        size, guard = draws_at_once(self.model, self._posteriors, inputs, held=True), InputGuard()
-        for chunk in zip(*(draws.split(size) for draws in self._draws()), strict=True):
-            outputs = call_with_draws(self.model, inputs, self._posteriors, chunk, guard)
-            if self.likelihood.takes_logits and not self._is_head_checked:
-                require_logits_of(self.model, inputs, outputs)
-                self._is_head_checked = True
-            yield outputs
+        guard = InputGuard()
+        for turn, draws in self._draws():
+            size = draws_at_once(turn.network, turn.posteriors, inputs, held=True)
+            for chunk in zip(*(stack.split(size) for stack in draws), strict=True):
+                outputs = self._call(inputs, turn, chunk, guard)
+                if self.likelihood.takes_logits and not self._is_head_checked:
+                    require_logits_of(self.model, inputs, outputs)
+                    self._is_head_checked = True
+                yield outputs

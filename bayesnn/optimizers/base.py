@@ -27,6 +27,7 @@ from bayesnn.optimizers.kl_gradient import (
 )
 from bayesnn.optimizers.second_kl import SecondKLWatch
 from bayesnn.posteriors import Posterior, require_posteriors
+from bayesnn.posteriors.mixture import refuse_mixture
 
 Params = Iterable[Any] | None
 ADAM_MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -64,6 +65,7 @@ class ELBOOptimizer(torch.optim.Optimizer):
                 f"{type(self).__name__} needs the model for its KL, and got a "
                 f"{type(model).__name__}; pass the model first, and any groups as params="
             )
+        refuse_mixture(model, type(self).__name__, "use Trainer, or one for each component")
         self._model = model
         self._posteriors: list[Posterior] = []
         self._kl: float | Tensor = math.nan

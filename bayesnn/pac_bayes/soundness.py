@@ -22,7 +22,9 @@ from bayesnn import _torch
 from bayesnn.errors import InputError
 from bayesnn.inference import loaders
 from bayesnn.inference.batches import Data, is_in_memory
+from bayesnn.layers.correlated import CorrelatedLayer
 from bayesnn.posteriors import LearnedPrior, named_posteriors, require_posteriors
+from bayesnn.posteriors.mixture import refuse_mixture
 from bayesnn.sampling.calls import tensors_in
 from bayesnn.sampling.evaluating import call_with_gradients, evaluating
 
@@ -37,6 +39,12 @@ def _refusal(reason: str) -> InputError:
 def require_certifiable_model(model: nn.Module) -> None:
     # The Gibbs classifier lets a posterior's parameters act only through its draws.
     posteriors = require_posteriors(model)
+    refuse_mixture(model, "certify", "certify one of its components")
+    if any(isinstance(module, CorrelatedLayer) for module in model.modules()):
+        raise _refusal(
+            "fit_posterior chooses the prior from the data, which the bound does not pay for; "
+            "train a model from bayesianize instead"
+        )
     paid_for = {id(p) for q in posteriors for p in q.parameters()}
     paid_for -= {id(p) for q in posteriors for p in q.prior.parameters()}
     for name, posterior in named_posteriors(model):

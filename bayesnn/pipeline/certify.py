@@ -182,9 +182,11 @@ def _require_sound_recipe(config: CertifyConfig, kind: str, task: str) -> None:
             "this command certifies image classifiers; a table's scaling is fitted on its rows, "
             "so encode it yourself and call bayesnn.certify"
         )
-    if not method_of(config).is_bayesian or config.calibrate or config.beta_grid:
+    is_one_network = method_of(config).is_variational and config.num_members == 1
+    if not is_one_network or config.calibrate or config.beta_grid:
         raise InputError(
-            "certify trains one Bayesian network; leave out method, calibrate and beta_grid"
+            "certify trains one Bayesian network; leave out method, components, calibrate and "
+            "beta_grid"
         )
     if config.optimizer == "natural" and config.objective != "elbo":
         raise InputError("optimizer: natural follows the ELBO; use it with objective: elbo")

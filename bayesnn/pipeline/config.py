@@ -7,8 +7,8 @@ from pydantic import Field, NonNegativeFloat
 from bayesnn.data.cells import Decimal
 from bayesnn.errors import MAX_SAMPLES
 from bayesnn.pipeline.limits import MAX_BETAS
-from bayesnn.pipeline.methods import MethodOptions
-from bayesnn.pipeline.options import DECIMAL_HELP, DataOptions, OneOrMany
+from bayesnn.pipeline.methods import INCLUDE_HELP, MethodOptions, method_of
+from bayesnn.pipeline.options import DECIMAL_HELP, DataOptions, Names, OneOrMany
 from bayesnn.training.options import LR_HELP, Options, TrainerOptions, option
 
 
@@ -17,6 +17,11 @@ class RunConfig(TrainerOptions, MethodOptions, DataOptions):
 
     epochs: int = option(12, "passes over the training data", gt=0)
     lr: float = option(3e-3, LR_HELP, gt=0)
+    plain_lr: float | None = option(
+        None,
+        "Adam's rate for methods that train plain networks, in place of lr and optimizer",
+        gt=0,
+    )
     seed: int = option(0, "seed of the initial weights, data order and noise", ge=0, lt=2**63)
     beta_grid: Annotated[list[NonNegativeFloat], Field(max_length=MAX_BETAS), OneOrMany] = option(
         [], "train at each of these betas, and keep the best by validation NLL"
@@ -29,7 +34,10 @@ class RunConfig(TrainerOptions, MethodOptions, DataOptions):
     threads: int | None = option(None, "CPU threads; by default torch's choice", gt=0, le=1024)
 
     def trainer_options(self) -> dict[str, Any]:
-        return self.model_dump(include=set(TrainerOptions.model_fields))
+        options = self.model_dump(include=set(TrainerOptions.model_fields))
+        if self.plain_lr is None or method_of(self).is_variational:
+            return options
+        return options | {"optimizer": "adam", "lr": self.plain_lr}
 
     def with_defaults(self, **defaults: Any) -> "RunConfig":
         """A copy with these values wherever the user gave none."""
@@ -38,11 +46,18 @@ class RunConfig(TrainerOptions, MethodOptions, DataOptions):
         )
 
 
-class InferenceOptions(Options):
-    num_samples: int = option(32, "draws of the weights", gt=0, le=MAX_SAMPLES)
-    seed: int = option(0, "seed of the draws", ge=0, lt=2**63)
+class OpeningOptions(Options):
     device: str = option("auto", "auto, cpu, cuda, cuda:N or mps")
     trust_code: bool = option(False, "let a run import and call the model factory that it names")
+
+
+class PosteriorOptions(OpeningOptions):
+    include: Names = option([], INCLUDE_HELP)
+
+
+class InferenceOptions(OpeningOptions):
+    num_samples: int = option(32, "draws of the weights", gt=0, le=MAX_SAMPLES)
+    seed: int = option(0, "seed of the draws", ge=0, lt=2**63)
 
 
 class EvaluateOptions(InferenceOptions):

@@ -50,7 +50,7 @@ def with_data_defaults(config: RunConfig, splits: Splits) -> RunConfig:
     if config.data in mnist.NAMES:
         return config
     is_table = splits.schema.kind == "table"
-    chooses_beta = method_of(config).is_bayesian and "beta" not in config.model_fields_set
+    chooses_beta = method_of(config).is_variational and "beta" not in config.model_fields_set
     if len(splits.val[1]):
         config = config.with_defaults(calibrate=True)
         if splits.schema.task == "regression" and not config.has_own_model:

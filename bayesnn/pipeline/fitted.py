@@ -1,6 +1,8 @@
 """A fitted model: its networks, and all that turns their outputs into the user's terms."""
 
-from collections.abc import Iterator, Sequence
+import functools
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -8,13 +10,15 @@ import torch
 from pydantic import BaseModel
 from torch import Tensor, nn
 
+from bayesnn.convert.correlated import Structure
 from bayesnn.data.schema import Schema
-from bayesnn.errors import require_samples
 from bayesnn.inference.predict import predict_any
+from bayesnn.inference.width import why_degenerate
 from bayesnn.likelihoods import ClassPrediction, RegressionPrediction
 from bayesnn.pipeline.config import RunConfig
 from bayesnn.pipeline.methods import Method, method_of
 from bayesnn.pipeline.models import Member
+from bayesnn.sampling.calls import device_of, take, to_device
 from bayesnn.training.checkpoint import Record
 
 # How many outputs, of all draws together, are held at once.
@@ -35,6 +39,8 @@ class FitInfo(BaseModel):
     noise_scale: float = 1.0
     noise_floor: float = 0.0
     train_seconds: float = 0.0
+    # For each member, the posteriors that were added after training.
+    structures: list[Structure] = []
 
 
 @dataclass
@@ -44,7 +50,8 @@ class FittedModel:
     Attributes:
         config: every option, resolved.
         info: the data's schema, and what validation chose.
-        members: the trained networks with their likelihoods: one, unless it is an ensemble.
+        members: the trained networks with their likelihoods: one, unless it is an ensemble or a
+            mixture.
         history: the last member's record for each epoch, if it was fitted in this process.
     """
 
@@ -65,7 +72,7 @@ class FittedModel:
 
     @property
     def model(self) -> nn.Module:
-        """The trained network, or an ensemble's networks as one module."""
+        """The trained network, or an ensemble's or a mixture's networks as one module."""
         return self.method.join([member.model for member in self.members])
 
     @property
@@ -81,7 +88,7 @@ class FittedModel:
         Args:
             inputs: images of shape (examples, channels, height, width) with pixels from 0 to 1,
                 or rows that `schema.encode` has encoded.
-            num_samples: passes through each network, if they differ.
+            num_samples: draws, which a mixture's components share. An ensemble takes none.
 
         Returns:
             A prediction with a row for each example, on the CPU and in the target's own units.
@@ -92,16 +99,20 @@ class FittedModel:
             stds = calibrated_stds(noise_stds, self.info.noise_scale, self.info.noise_floor)
             _, target_std = self.schema.target_scale()
             return RegressionPrediction(self.in_user_units(means), stds * target_std)
-        if len(self.members) == 1:
-            return next(parts)
-        return ClassPrediction.from_logits(part.log_probs[None] for part in parts)
+        return pooled((part, 1) for part in parts)
 
     def passes(self, num_samples: int) -> int:
         """How often each network runs, for a prediction from `num_samples`."""
-        if not self.is_stochastic:
-            return 1
-        require_samples(num_samples)
-        return num_samples
+        return self.method.passes(num_samples)
+
+    def why_degenerate(self, train: tuple[Tensor, Tensor]) -> str | None:
+        """What is wrong with the first member's posterior, if it is a point or its prior."""
+        if not self.method.is_bayesian:
+            return None
+        member = self.members[0]
+        batch = to_device(take(train, slice(self.config.batch_size)), device_of(member))
+        beta = self.info.beta if self.method.is_variational else 1.0
+        return why_degenerate(member.model[:-1], member.likelihood, batch, len(train[1]), beta or 0)
 
     def values_per_row(self, num_samples: int) -> int:
         """The size of one example's prediction. Only in regression does it hold every draw."""
@@ -120,6 +131,20 @@ class FittedModel:
             return targets
         mean, std = self.schema.target_scale()
         return targets * std + mean
+
+
+def pooled(parts: Iterable[tuple[ClassPrediction, int]]) -> ClassPrediction:
+    """The prediction from all the draws of several, each given with its number of draws."""
+
+    def merge(*pair: tuple[ClassPrediction, int]) -> tuple[ClassPrediction, int]:
+        total = sum(count for _, count in pair)
+        weighted = [part.log_probs + math.log(count / total) for part, count in pair]
+        both = ClassPrediction.from_logits([torch.logaddexp(*weighted)[None]])
+        average = torch.add(*(part.aleatoric * (count / total) for part, count in pair))
+        aleatoric = torch.minimum(both.entropy, average)
+        return both._replace(aleatoric=aleatoric, epistemic=both.entropy - aleatoric), total
+
+    return functools.reduce(merge, parts)[0]
 
 
 def _predict_on_cpu(member: Member, inputs: Tensor, num_samples: int) -> Any:

@@ -3,6 +3,8 @@
 import functools
 import itertools
 import logging
+import time
+import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,21 +12,22 @@ from typing import Any
 import torch
 
 from bayesnn.data import transforms
-from bayesnn.errors import InputError
+from bayesnn.errors import InputError, PosteriorWarning
 from bayesnn.likelihoods.heads import require_logits_of
 from bayesnn.pipeline.calibration import NUM_SAMPLES, calibrate
 from bayesnn.pipeline.config import RunConfig
 from bayesnn.pipeline.fitted import FitInfo, FittedModel
-from bayesnn.pipeline.ignored import CONVERSION_OPTIONS, warn_ignored
-from bayesnn.pipeline.methods import method_of
+from bayesnn.pipeline.ignored import warn_ignored
+from bayesnn.pipeline.methods import CONVERSION_OPTIONS, method_of
 from bayesnn.pipeline.models import Member, Standardize, build_member, own_network
 from bayesnn.pipeline.splits import Pair, Splits
-from bayesnn.posteriors import named_posteriors
-from bayesnn.sampling.calls import call_model
+from bayesnn.posteriors import Mixture, named_posteriors
+from bayesnn.sampling.calls import call_model, device_of
 from bayesnn.sampling.evaluating import evaluating
 from bayesnn.training import Trainer
 from bayesnn.training import environment as env
 from bayesnn.training.checkpoint import Record
+from bayesnn.training.together import can_stack
 
 log = logging.getLogger(__name__)
 
@@ -41,11 +44,14 @@ def check_recipe(config: RunConfig, splits: Splits) -> None:
         raise InputError("noise: auto needs validation data; raise val_fraction")
     if (config.augment or config.overlay) and splits.schema.kind != "images":
         raise InputError("augment and overlay are for images; leave them out for a table")
-    if config.beta_grid and not method_of(config).is_bayesian:
+    if config.beta_grid and not method_of(config).is_variational:
         raise InputError(f"beta_grid has no effect with method: {config.method}; leave it out")
-    if config.optimizer == "natural" and not method_of(config).is_bayesian:
-        raise InputError(f"method: {config.method} has no posterior; use optimizer: adam")
-    if config.optimizer == "natural" and 0 in (config.beta_grid or [config.beta]):
+    is_natural = config.trainer_options()["optimizer"] == "natural"
+    if is_natural and not method_of(config).is_variational:
+        raise InputError(
+            f"method: {config.method} has no posterior; use optimizer: adam, or set plain_lr"
+        )
+    if is_natural and 0 in (config.beta_grid or [config.beta]):
         raise InputError("optimizer: natural needs a beta above 0; raise it, or use adam")
     with env.seeded(config.seed):
         network = own_network(config, splits.schema) if config.has_own_model else None
@@ -91,7 +97,9 @@ def fit_model(
         if len(choices) > 1:
             name = f"beta-{beta}-{noise}-noise" if tries_both else f"beta-{beta}"
         own_config = config.model_copy(update={"beta": beta, "noise": noise})
-        fitted = _fit_candidate(own_config, splits, checkpoints, name)
+        with warnings.catch_warnings():  # Only the one that is kept should be warned of.
+            warnings.simplefilter("ignore", PosteriorWarning)
+            fitted = _fit_candidate(own_config, splits, checkpoints, name)
         with env.seeded(config.seed, env.pick_device(config.device)):
             if config.calibrate:
                 calibrate(fitted, splits.val)
@@ -100,6 +108,8 @@ def fit_model(
         candidates = [min(candidates, key=lambda candidate: candidate[0])]  # Frees the other.
     _, best = candidates[0]
     best.info.train_seconds = seconds
+    if fault := best.why_degenerate(splits.train):
+        warnings.warn(fault, PosteriorWarning, stacklevel=2)
     return best
 
 
@@ -109,20 +119,52 @@ def _fit_candidate(
     """Train every member of one candidate."""
     choice = config.model_dump(include={"beta", "noise"})
     info = FitInfo(dataset=splits.name, data_schema=splits.schema, **choice)
-    fitted, method = FittedModel(config, info, []), method_of(config)
-    for index in range(method.num_members):
-        part = f"{name}-member-{index + 1}".lstrip("-") if method.num_members > 1 else name
+    method = method_of(config)
+    seeds = [
+        env.derive_seed(config.seed, i) if i else config.seed for i in range(method.num_members)
+    ]
+    members = [new_member(config, splits, seed) for seed in seeds]
+    fitted, jobs = FittedModel(config, info, members), list(zip(members, seeds, strict=True))
+    is_mixture = method.is_variational and len(members) > 1
+    if is_mixture and can_stack(mixture := Mixture(member.model for member in members)):
+        for member in members:
+            member.likelihood = members[0].likelihood
+        jobs = [(Member(mixture, members[0].likelihood), config.seed)]  # type: ignore[arg-type]
+    for index, (member, seed) in enumerate(jobs):
+        part = f"{name}-member-{index + 1}".lstrip("-") if len(jobs) > 1 else name
         if part:
             log.info("Training %s.", part)
-        seed = env.derive_seed(config.seed, index) if index else config.seed
-        member = new_member(config, splits, seed)
         options = {"objective": method.objective, "seed": seed}
         fitted.history = train_member(
             member, config, splits.train, splits.val, checkpoints(part), **options
         )
-        fitted.members.append(member)
         info.train_seconds += total_seconds(fitted.history)
+    _finish_members(fitted, splits.train)
     return fitted
+
+
+def after_training(trained: FittedModel, config: RunConfig, splits: Splits) -> FittedModel:
+    """Take over the networks of `trained`, and finish and calibrate them as `config` says."""
+    info = trained.info.model_copy(update={"noise_scale": 1.0, "noise_floor": 0.0}, deep=True)
+    fitted = FittedModel(config, info, trained.members)
+    for member in fitted.members:
+        member.model.get_buffer("temperature.temperature").fill_(1)
+    _finish_members(fitted, splits.train)
+    if config.calibrate:
+        with env.seeded(config.seed, device_of(fitted.members[0])):
+            calibrate(fitted, splits.val)
+    return fitted
+
+
+def _finish_members(fitted: FittedModel, train: Pair) -> None:
+    """Do what the method does after training. Its time counts as training's."""
+    for member in fitted.members:
+        started = time.perf_counter()
+        model, structure = fitted.method.finish(member.model, member.likelihood, train)
+        if structure is not None:
+            member.model = model  # type: ignore[assignment]
+            fitted.info.structures.append(structure)
+            fitted.info.train_seconds += time.perf_counter() - started
 
 
 def new_member(config: RunConfig, splits: Splits, seed: int) -> Member:

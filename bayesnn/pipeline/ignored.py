@@ -7,12 +7,10 @@ from bayesnn.data import mnist
 from bayesnn.data.schema import Schema
 from bayesnn.pipeline.config import InferenceOptions, RunConfig
 from bayesnn.pipeline.fitted import FittedModel
-from bayesnn.pipeline.methods import DropoutMethod, method_of
+from bayesnn.pipeline.methods import METHODS, method_of
 from bayesnn.training.options import Options
 
 log = logging.getLogger(__name__)
-
-CONVERSION_OPTIONS = "prior prior_std prior_std2 prior_pi init_std estimator conv_estimator"
 
 
 def warn_ignored(options: Options, names: str, reason: str) -> None:
@@ -39,16 +37,13 @@ def warn_ignored_in_inference(options: InferenceOptions, fitted: FittedModel) ->
 
 
 def _idle_options(config: RunConfig, schema: Schema) -> Iterator[tuple[str, str]]:
-    method, with_method = method_of(config), f"with method: {config.method}"
-    if method.num_members == 1:
-        yield "members", with_method
-    if not isinstance(method, DropoutMethod):
-        yield "dropout", with_method
-    elif config.has_own_model:
+    method = method_of(config)
+    own = method.own_options.split()
+    others = dict.fromkeys(name for kind in METHODS.values() for name in kind.own_options.split())
+    yield " ".join(name for name in others if name not in own), f"with method: {config.method}"
+    if "dropout" in own and config.has_own_model:
         yield "dropout", "on your own model, whose layers keep their rates"
-    if not method.is_bayesian:
-        yield f"{CONVERSION_OPTIONS} beta kl_warmup", with_method
-    elif config.prior != "mixture":
+    if method.is_variational and config.prior != "mixture":
         unused = "prior_std prior_std2" if config.prior == "learned" else "prior_std2"
         yield f"{unused} prior_pi", f"with prior: {config.prior}"
     if config.beta_grid:

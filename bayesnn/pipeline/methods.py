@@ -7,20 +7,29 @@ import torch.nn.functional as F  # noqa: N812
 from torch import Tensor, nn
 
 from bayesnn.convert import bayesianize
-from bayesnn.errors import InputError
+from bayesnn.convert.correlated import Structure
+from bayesnn.convert.selection import matching, slots
+from bayesnn.errors import InputError, require_samples
+from bayesnn.inference.batches import Data
+from bayesnn.inference.laplace.fit import fit_with_structure
 from bayesnn.inference.objectives import ELBOLoss, NLLLoss, Objective
+from bayesnn.likelihoods import Likelihood
 from bayesnn.pipeline.limits import MAX_MEMBERS
-from bayesnn.pipeline.options import ModelOptions
+from bayesnn.pipeline.options import ModelOptions, Names
 from bayesnn.posteriors import (
     CenteredPrior,
     GaussianPrior,
     LearnedPrior,
+    Mixture,
     Prior,
     ScaleMixturePrior,
     named_posteriors,
 )
+from bayesnn.sampling.turns import samples_each
 from bayesnn.training.options import option
 
+INCLUDE_HELP = "layers that laplace gives a posterior, by name or pattern; by default the last"
+CONVERSION_OPTIONS = "prior prior_std prior_std2 prior_pi init_std estimator conv_estimator"
 _DROPOUTS = (
     nn.Dropout,
     nn.Dropout1d,
@@ -35,8 +44,12 @@ class Method:
     """One plain network, fitted by maximum likelihood. Each other method overrides a part."""
 
     objective: type[Objective] = NLLLoss
-    # Whether it has posteriors, and so a beta, an evidence and weights to prune.
+    # Whether it ends with posteriors, and so with an evidence.
     is_bayesian = False
+    # Whether it trains them by the ELBO, and so has a beta, a prior to set and weights to prune.
+    is_variational = False
+    # The options that it reads and that some other method ignores.
+    own_options = ""
     # Whether a prediction averages several passes through each network.
     is_stochastic = False
 
@@ -66,33 +79,87 @@ class Method:
 
         `is_random` tells whether a pass in eval mode draws any number.
         """
-        if not self.is_bayesian and any(named_posteriors(network)):
+        if not self.is_variational and any(named_posteriors(network)):
             raise InputError(
                 f"the model has Bayesian layers, which method: {self.config.method} would train "
                 "without their KL; use method: bayesian, or a plain model"
             )
+
+    def finish(
+        self, model: nn.Module, likelihood: Likelihood, data: Data
+    ) -> tuple[nn.Module, Structure | None]:
+        """The model to keep after training on `data`, and how it differs from the one built."""
+        return model, None
+
+    def passes(self, num_samples: int) -> int:
+        """How often each network runs, for a prediction from `num_samples`."""
+        if not self.is_stochastic:
+            return 1
+        require_samples(num_samples)
+        return num_samples
 
     def join(self, models: list[nn.Module]) -> nn.Module:
         """The members' models as the one module that `load` returns."""
         return models[0]
 
 
-class BayesianMethod(Method):
+class _WithPosteriors(Method):
+    """One Bayesian network, or a mixture of `components` of them."""
+
+    is_bayesian = is_stochastic = True
+    name: str
+
+    @property
+    def title(self) -> str:
+        return self.name if self.num_members == 1 else f"{self.name} mixture of {self.num_members}"
+
+    @property
+    def num_members(self) -> int:
+        return self.config.components
+
+    def passes(self, num_samples: int) -> int:
+        return samples_each(super().passes(num_samples), self.num_members)
+
+    def join(self, models: list[nn.Module]) -> nn.Module:
+        return Mixture(models) if len(models) > 1 else models[0]
+
+
+class BayesianMethod(_WithPosteriors):
     """A mean-field network, fitted by the ELBO."""
 
     objective = ELBOLoss
-    is_bayesian = is_stochastic = True
-    title = "Bayesian"
+    is_variational = True
+    name, own_options = "Bayesian", f"components beta kl_warmup {CONVERSION_OPTIONS}"
 
     def convert(self, network: nn.Module) -> nn.Module:
         return network if any(named_posteriors(network)) else make_bayesian(network, self.config)
+
+
+class LaplaceMethod(_WithPosteriors):
+    """A plain network, which `fit_posterior` makes Bayesian after training."""
+
+    name, own_options = "Laplace", "components include"
+
+    def check(self, network: nn.Module, is_random: bool) -> None:
+        super().check(network, is_random)
+        if (include := self._include()) is not None:
+            matching(list(slots(network)), include, "include")
+
+    def finish(
+        self, model: nn.Module, likelihood: Likelihood, data: Data
+    ) -> tuple[nn.Module, Structure | None]:
+        return fit_with_structure(model, data, likelihood, val_data=None, include=self._include())
+
+    def _include(self) -> list[str] | None:
+        """The user names the layers of their network, which is one stage of a member's model."""
+        return [f"network.{name.removeprefix('network.')}" for name in self.config.include] or None
 
 
 class DropoutMethod(Method):
     """A plain network whose dropout stays on when it predicts."""
 
     is_stochastic = True
-    title = "MC dropout"
+    title, own_options = "MC dropout", "dropout"
 
     def on_hidden_features(self) -> dict[str, nn.Module]:
         return {"dropout": MonteCarloDropout(self.config.dropout)}
@@ -116,6 +183,8 @@ class DropoutMethod(Method):
 class EnsembleMethod(Method):
     """Several plain networks, whose predictions are averaged."""
 
+    own_options = "members"
+
     @property
     def title(self) -> str:
         return f"ensemble of {self.num_members}"
@@ -130,6 +199,7 @@ class EnsembleMethod(Method):
 
 METHODS: dict[str, type[Method]] = {
     "bayesian": BayesianMethod,
+    "laplace": LaplaceMethod,
     "plain": Method,
     "dropout": DropoutMethod,
     "ensemble": EnsembleMethod,
@@ -138,8 +208,12 @@ METHODS: dict[str, type[Method]] = {
 
 class MethodOptions(ModelOptions):
     method: Literal[tuple(METHODS)] = option(  # type: ignore[valid-type]
-        "bayesian", "a Bayesian network, or a baseline: plain, MC dropout or a deep ensemble"
+        "bayesian",
+        "Bayesian by the ELBO; laplace, Bayesian after plain training; or a baseline: plain, "
+        "MC dropout or a deep ensemble",
     )
+    components: int = option(1, "Bayesian networks in a mixture", gt=0, le=MAX_MEMBERS)
+    include: Names = option([], INCLUDE_HELP)
     members: int = option(5, "networks in an ensemble", gt=1, le=MAX_MEMBERS)
     dropout: float = option(0.25, "MC dropout's rate, before each dense layer", gt=0, lt=1)
 

@@ -21,7 +21,7 @@ def reference_network(config: MethodOptions, shape: list[int], num_outputs: int)
     """Build the CNN or the MLP, for examples of `shape`."""
     with torch.device("meta"):  # It takes no memory, and draws no numbers.
         count = sum(p.numel() for p in _network(config, shape, num_outputs).parameters())
-    fix = "lower hidden, channels, members or image_size"
+    fix = "lower hidden, channels, members, components or image_size"
     require_within("the number of parameters", count * config.num_members, MAX_PARAMETERS, fix)
     return _network(config, shape, num_outputs)
 

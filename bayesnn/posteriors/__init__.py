@@ -3,6 +3,7 @@
 from bayesnn.posteriors.base import Posterior, named_posteriors, require_posteriors
 from bayesnn.posteriors.gaussian import GaussianPosterior, RelativeStd
 from bayesnn.posteriors.kl import kl_divergence
+from bayesnn.posteriors.mixture import Mixture
 from bayesnn.posteriors.pairs import register_kl
 from bayesnn.posteriors.priors import (
     CenteredPrior,
@@ -17,6 +18,7 @@ __all__ = [
     "GaussianPosterior",
     "GaussianPrior",
     "LearnedPrior",
+    "Mixture",
     "Posterior",
     "Prior",
     "RelativeStd",

@@ -35,6 +35,8 @@ class Posterior(nn.Module, ABC):
     fixed_row: int | None = None
     # Whether the family's draws and densities honour `fixed_row`.
     has_fixed_rows: ClassVar[bool] = False
+    # Whether its layer turns held noise into outputs, which is cheaper than into weights.
+    is_drawn_on_outputs = False
     # Plain values that describe the likelihood it was trained with; see `likelihoods.memory`.
     trained_with: dict[str, Any] | None = None
 

@@ -18,10 +18,11 @@ from bayesnn.evaluation.intervals import rate_interval
 from bayesnn.evaluation.ood import auroc_interval
 from bayesnn.evaluation.regression import RegressionScores
 from bayesnn.evaluation.shift import precise_probs, summarize
-from bayesnn.inference.evidence import estimate_evidence
+from bayesnn.inference.evidence import estimate_evidence, mean_evidence
 from bayesnn.inference.predict import predict
 from bayesnn.likelihoods import ClassPrediction, RegressionPrediction
 from bayesnn.pipeline.config import EvaluateOptions
+from bayesnn.pipeline.fitted import pooled
 from bayesnn.pipeline.splits import Splits
 from bayesnn.reports.diagnostics import posterior_diagnostics
 from bayesnn.reports.plots import Metrics
@@ -63,7 +64,7 @@ class Assessment:
         if is_bayesian:
             yield "posterior", self.posterior
             yield "evidence", self.evidence
-        if is_bayesian and classifies:
+        if self.run.method.is_variational and self._has_one_posterior() and classifies:
             yield "pruning", self.pruning
 
     def classification(self) -> Metrics:
@@ -72,13 +73,13 @@ class Assessment:
         for count in self._sample_counts():
             part: Any = self.run.predict(self.x, count - total)
             sums.append((part, count - total))
-            self.prediction, total = _pooled(sums), count
+            self.prediction, total = pooled(sums), count
             by_count.append({"num_samples": count} | summarize(self.prediction, self.y))
         probs = precise_probs(self.prediction)
         return summarize(self.prediction, self.y) | {
             "intervals": evaluation.bootstrap_intervals(probs, self.y),
             "reliability": evaluation.reliability(probs, self.y),
-            "by_num_samples": by_count if self.run.is_stochastic else [],
+            "by_num_samples": by_count if self._has_one_posterior() else [],
         }
 
     def regression(self) -> Metrics:
@@ -94,7 +95,9 @@ class Assessment:
 
         *fewer, most = self._sample_counts()
         counts = [*(count for count in fewer if count <= _MOST_DRAWS_ON_CURVE), most]
-        by_count = [{"num_samples": n} | first_draws(n) for n in counts if self.run.is_stochastic]
+        by_count = [
+            {"num_samples": n} | first_draws(n) for n in counts if self._has_one_posterior()
+        ]
         plotted = RegressionPrediction(*(field[:, :_PLOTTED_POINTS] for field in prediction))
         lower, upper = plotted.interval(0.9)
         shown = {"actual": self.y, "mean": plotted.mean, "lower": lower, "upper": upper}
@@ -188,19 +191,24 @@ class Assessment:
 
     def posterior(self) -> Metrics:
         found = posterior_diagnostics(self.run.members[0].model.get_submodule("network"))
-        should_move = self.run.info.command == "train"  # A certificate pays for leaving the prior.
-        return {
-            "posterior": {"layers": found["layers"]},
-            "warnings": found["warnings"] if should_move else [],
-        }
+        notes = []
+        if self.run.info.command == "train":  # A certificate pays for leaving the prior.
+            fault = self.run.why_degenerate(self.splits.train)
+            notes = found["warnings"] + ([f"{fault[0].upper()}{fault[1:]}."] if fault else [])
+        return {"posterior": {"layers": found["layers"]}, "warnings": notes}
 
     def evidence(self) -> Metrics:
         """The evidence of the uncalibrated model, on the training rows that its prior never saw."""
         data = [tensor[self.run.info.num_prior_data :] for tensor in self.splits.train]
-        member, size = self.run.members[0], len(data[1])
-        count = min(max(math.ceil(EVIDENCE_PASSES / size), 2), max(self.options.num_samples, 2))
-        found = estimate_evidence(member.model[:-1], member.likelihood, data, num_samples=count)
-        return {"evidence": dataclasses.asdict(found)}
+        members, size = self.run.members, len(data[1])
+        count = max(
+            min(math.ceil(EVIDENCE_PASSES / size / len(members)), self.options.num_samples), 2
+        )
+        found = [
+            estimate_evidence(member.model[:-1], member.likelihood, data, num_samples=count)
+            for member in members
+        ]
+        return {"evidence": dataclasses.asdict(mean_evidence(found))}
 
     def pruning(self) -> Metrics:
         rows = []
@@ -216,22 +224,15 @@ class Assessment:
     def _predict(self, inputs: Tensor) -> Any:
         return self.run.predict(inputs, self.options.num_samples)
 
+    def _has_one_posterior(self) -> bool:
+        """Whether any number of draws, from one network, makes a fair prediction."""
+        return self.run.is_stochastic and len(self.run.members) == 1
+
     def _sample_counts(self) -> list[int]:
-        most = self.options.num_samples if self.run.is_stochastic else 1
+        most = self.options.num_samples
+        if not self._has_one_posterior():
+            return [most]
         return [*(2**power for power in range((most - 1).bit_length())), most]
-
-
-def _pooled(parts: list[tuple[ClassPrediction, int]]) -> ClassPrediction:
-    """The prediction from all the draws of several, each given with its number of draws."""
-    total = sum(count for _, count in parts)
-    weighted = torch.stack([part.log_probs + math.log(count / total) for part, count in parts])
-    pooled = ClassPrediction.from_logits([weighted.logsumexp(0, keepdim=True)])
-    aleatoric = torch.minimum(pooled.entropy, sum(p.aleatoric * (n / total) for p, n in parts))  # type: ignore[arg-type]
-    return (
-        pooled._replace(aleatoric=aleatoric, epistemic=pooled.entropy - aleatoric)
-        if len(parts) > 1
-        else parts[0][0]
-    )
 
 
 def _outcomes(prediction: ClassPrediction, labels: Tensor) -> tuple[Tensor, Tensor]:

@@ -23,13 +23,15 @@ def posterior_diagnostics(model: nn.Module) -> dict[str, Any]:
     """`layers`, with the percentiles of each tensor's std and |mean| / std, and `warnings`."""
     layers, stuck, collapsed = [], [], []
     for full_name, posterior in named_posteriors(model):
-        name, kl = full_name.removesuffix("_posterior"), posterior.kl().item()
+        name, kl = full_name.removesuffix("posterior").rstrip("._"), posterior.kl().item()
         spreads = {"std": posterior.std, "signal_to_noise": signal_to_noise(posterior)}
         layers.append(
             {"name": name, "weights": posterior.num_weights, "kl": kl}
             | {k: np.percentile(as_array(k, v), PERCENTILES).tolist() for k, v in spreads.items()}
         )
-        if posterior.mean.ndim > 1:  # A bias may rightly stay at its prior.
+        if (
+            posterior.mean.ndim > 1 and posterior.is_diagonal_gaussian
+        ):  # A bias may rightly stay at its prior.
             if _is_stuck(posterior):
                 stuck.append(name)
             if posterior.has_exact_kl and kl < _COLLAPSED_KL_PER_WEIGHT * posterior.num_weights:

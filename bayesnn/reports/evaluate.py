@@ -185,7 +185,7 @@ def _method(run: Run) -> str:
     title = run.method.title
     if run.info.command == "certify":
         return f"{title}, certified"
-    if run.method.is_bayesian and run.info.beta != 1:
+    if run.method.is_variational and run.info.beta != 1:
         return f"{title}, tempered (beta {run.info.beta:g})"
     return title
 

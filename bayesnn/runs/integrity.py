@@ -21,7 +21,7 @@ from bayesnn.training.files import checksum
 
 # Keys that are in every run, and whose defaults would give another model or other data.
 _CONFIG_KEYS = {"method", "model", "dropout", "pool_sizes", "prior", "data", "split_seed"}
-_CONFIG_KEYS |= {"val_fraction", "val_samples"}  # The last that are written.
+_CONFIG_KEYS |= {"val_fraction", "val_samples"}  # The last that every release writes.
 _INFO_KEYS = {"command", "beta", "num_prior_data", "noise", "noise_scale", "noise_floor"}
 _SCHEMA_KEYS = {"classes", "features", "targets", "decimal", "num_columns"}
 # A factory's file may move, and run.json holds the noise that was chosen.

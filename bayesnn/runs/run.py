@@ -10,6 +10,7 @@ import yaml
 from pydantic import BaseModel
 from torch import nn
 
+from bayesnn.convert.correlated import add_posteriors
 from bayesnn.data import mnist
 from bayesnn.errors import InputError
 from bayesnn.pipeline.config import RunConfig
@@ -117,8 +118,11 @@ def open_run(
             for _ in range(config.num_members)
         ]
     try:
+        if info.structures:
+            for member, structure in zip(members, info.structures, strict=True):
+                add_posteriors(member.model, structure)
         nn.ModuleList(members).eval().load_state_dict(tensors)
-    except RuntimeError:
+    except (RuntimeError, AttributeError, KeyError, ValueError):
         raise InputError(
             f"{folder / WEIGHTS_FILE} does not fit the model; undo any change to {CONFIG_FILE}, "
             f"{INFO_FILE} or your own model's code"

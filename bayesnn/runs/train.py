@@ -64,7 +64,7 @@ def train(
             if read_header(place)[1].train_seconds != run.info.train_seconds:
                 contents.clear(place, contents.RESULTS)
             run.save(place)
-    is_tempered = run.method.is_bayesian and run.info.beta != 1
+    is_tempered = run.method.is_variational and run.info.beta != 1
     tempered = f", tempered at beta {run.info.beta:g}" if is_tempered else ""
     log.info("Trained on %s in %.0f s%s.", splits.name, run.info.train_seconds, tempered)
     log.info("Next: bayesnn evaluate %s", folder)

@@ -32,14 +32,20 @@ def is_batch_object(value: Any) -> bool:
     return hasattr(type(value), "to") and not isinstance(value, Tensor | nn.Module | Dataset)
 
 
+def arguments_of(inputs: Any) -> Arguments:
+    """A dict is keywords, a sequence is arguments, and anything else is one argument."""
+    if isinstance(inputs, Arguments):
+        return inputs
+    if isinstance(inputs, Mapping):
+        return Arguments((), dict(inputs))
+    return Arguments(tuple(inputs) if is_argument_list(inputs) else (inputs,), {})
+
+
 def call_model(model: nn.Module, inputs: Any) -> Tensor:
-    """Call `model` with a dict as keywords or a sequence as arguments, and unwrap `.logits`."""
+    """Call `model` with `arguments_of(inputs)`, and unwrap `.logits`."""
+    args, kwargs = arguments_of(inputs)
     try:
-        if isinstance(inputs, Arguments):
-            return logits_of(model(*inputs.args, **inputs.kwargs))
-        if isinstance(inputs, Mapping):
-            return logits_of(model(**inputs))
-        return logits_of(model(*inputs) if is_argument_list(inputs) else model(inputs))
+        return logits_of(model(*args, **kwargs))
     except (RuntimeError, ValueError) as error:
         _explain_precision(model, inputs, error)
         raise

@@ -15,6 +15,7 @@ from bayesnn.posteriors import Posterior, named_posteriors
 from bayesnn.sampling.calls import call_model, cloned, common_length, is_dense, tensors_in
 from bayesnn.sampling.holds import Hold, holding, is_free
 from bayesnn.sampling.memory import free_bytes, is_out_of_memory
+from bayesnn.sampling.turns import samples_each, turns_of
 
 # Bounds on the draws that run together, which keep memory from growing with their number.
 _MAX_STACKED_DRAWS = 32
@@ -32,8 +33,8 @@ _cannot_vectorise: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 @torch.no_grad()
 def draw_weights(posterior: Posterior, count: int) -> Tensor:
-    """`count` fresh draws, stacked, with no gradient."""
-    return posterior.draws(count)
+    """`count` fresh draws, stacked, with no gradient: their noise, if `is_drawn_on_outputs`."""
+    return posterior.noise(count) if posterior.is_drawn_on_outputs else posterior.draws(count)
 
 
 class InputGuard:
@@ -67,7 +68,10 @@ def call_with_draws(
     """
 
     def call(*weights: Tensor) -> Tensor:
-        with holding([(q, Hold("weights", w)) for q, w in zip(posteriors, weights, strict=True)]):
+        pairs = zip(posteriors, weights, strict=True)
+        with holding(
+            [(q, Hold("noise" if q.is_drawn_on_outputs else "weights", w)) for q, w in pairs]
+        ):
             return guard.call(model, inputs) if guard else call_model(model, cloned(inputs))
 
     def looped() -> Tensor:
@@ -132,14 +136,17 @@ def _exports_stacked(model: nn.Module) -> bool:
 def sample_outputs(model: nn.Module, batches: Sequence[Any], num_samples: int) -> Iterator[Tensor]:
     """Run the model under `num_samples` draws, and yield outputs of shape (draws, examples, ...).
 
-    Call it inside `evaluating`. An enclosing `posterior_mean` or `fixed_sample` is respected.
+    Call it inside `evaluating`. An enclosing `posterior_mean` or `fixed_sample` is respected. A
+    mixture's components take turns, and each gets as many draws.
     """
-    posteriors = free_posteriors(model)
-    chunk_size = min(draws_at_once(model, posteriors, batch) for batch in batches)
-    guard = InputGuard()
-    for start in range(0, num_samples, chunk_size):
-        draws = [draw_weights(q, min(chunk_size, num_samples - start)) for q in posteriors]
-        outputs = [call_with_draws(model, batch, posteriors, draws, guard) for batch in batches]
+    turns, guard = turns_of(model), InputGuard()
+    count = samples_each(num_samples, len(turns))
+    size = min(draws_at_once(t.network, t.free_posteriors, b) for t in turns for b in batches)
+    for start, turn in itertools.product(range(0, count, size), turns):
+        posteriors = turn.free_posteriors
+        draws = [draw_weights(q, min(size, count - start)) for q in posteriors]
+        with turn.taken():
+            outputs = [call_with_draws(model, batch, posteriors, draws, guard) for batch in batches]
         if len(outputs) > 1:
             require_joinable([output.shape[1:] for output in outputs])
         yield outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1)

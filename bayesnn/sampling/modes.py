@@ -7,6 +7,7 @@ from torch import nn
 
 from bayesnn.posteriors import named_posteriors
 from bayesnn.sampling.holds import Hold, held_noise, holding
+from bayesnn.sampling.turns import any_turn
 
 
 @contextmanager
@@ -24,10 +25,12 @@ def posterior_mean(model: nn.Module) -> Iterator[None]:
 def fixed_sample(model: nn.Module) -> Iterator[None]:
     """A context in which every call uses one draw of the weights, whatever the layers' estimator.
 
-    It is the noise that is held, so gradients reach the means and stds.
+    It is the noise that is held, so gradients reach the means and stds. A `Mixture` keeps to one
+    component.
 
     Args:
         model: the module whose posteriors are held.
     """
-    with holding([(posterior, held_noise(posterior)) for _, posterior in named_posteriors(model)]):
+    holds = [(posterior, held_noise(posterior)) for _, posterior in named_posteriors(model)]
+    with holding(holds), any_turn(model):
         yield

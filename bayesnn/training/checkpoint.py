@@ -33,6 +33,8 @@ _FIX = "restore it from a backup, or delete it to start again"
 class TrainingState:
     objective: nn.Module
     optimizer: torch.optim.Optimizer
+    # What names the optimiser's parameters: the objective, unless a mixture's are stacked.
+    stepped: nn.Module
     # The `optimizer` option. Adam's state is the same whether or not it holds the KL.
     optimizer_name: str
     seed: int
@@ -43,7 +45,7 @@ class TrainingState:
     def save(self, path: Path) -> None:
         tensors = {f"objective.{name}": t for name, t in self.objective.state_dict().items()}
         tensors |= {f"best.{name}": tensor for name, tensor in self.best.items()}
-        for name, parameter in self.objective.named_parameters():
+        for name, parameter in self.stepped.named_parameters():
             for key, tensor in self.optimizer.state.get(parameter, {}).items():
                 tensors[f"optimizer.{name}/{key}"] = tensor
         require_own(path, TENSORS_MARKER)
@@ -64,7 +66,7 @@ class TrainingState:
             raise InputError(
                 f"{path} was saved from a different model; resume with the same one"
             ) from None
-        for name, parameter in self.objective.named_parameters():
+        for name, parameter in self.stepped.named_parameters():
             for key, saved in under(f"optimizer.{name}/", tensors).items():
                 self.optimizer.state[parameter][key] = laid_out_for(parameter, key, saved)
         self.seed, self.history, self.best = (

@@ -53,7 +53,7 @@ def keep_examples_intact(
         warnings.warn(
             "the rows of this data cannot be shuffled and cut, so each epoch is one step on all "
             "of them; to take smaller steps, give a DataLoader that makes whole batches",
-            stacklevel=3,
+            stacklevel=4,
         )
 
 

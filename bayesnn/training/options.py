@@ -79,6 +79,7 @@ class TrainerOptions(Options):
     patience: int | None = option(
         None, "stop after this many epochs with no better validation NLL, and keep the best", gt=0
     )
+    weight_decay: float = option(0.0, "as in AdamW, on weight matrices that have no prior", ge=0)
     max_grad_norm: float | None = option(None, "clip the gradient to this norm", gt=0)
     seed: int | None = option(None, "seed of the data order and the noise", ge=0, lt=2**63)
     device: str = option("auto", "auto, cpu, cuda, cuda:N or mps; auto tries CUDA, MPS, CPU")

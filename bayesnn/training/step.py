@@ -117,6 +117,10 @@ class Step:
         else:  # In one tensor, which a compiled step or a CUDA graph reads anew each time.
             self.objective.beta = self._beta.fill_(beta)
 
+    def running(self) -> contextlib.AbstractContextManager[None]:
+        """The context in which steps are taken."""
+        return contextlib.nullcontext()
+
     def has_failed(self, terms: Tensor) -> bool:
         """Whether the loss, alone or first among the terms, is seen not to be finite."""
         if not self.can_look:

@@ -15,6 +15,7 @@ from bayesnn.errors import InputError, NonFiniteLossError
 from bayesnn.inference.batches import Batches, Data
 from bayesnn.inference.objectives import ELBOLoss, Objective
 from bayesnn.inference.predict import DEFAULT_BATCH_SIZE
+from bayesnn.inference.width import warn_if_degenerate
 from bayesnn.kernels.sharding import is_sharded
 from bayesnn.likelihoods import CategoricalLikelihood, Likelihood
 from bayesnn.sampling.calls import dtype_of
@@ -29,6 +30,7 @@ from bayesnn.training.guards import (
 from bayesnn.training.options import TrainerOptions
 from bayesnn.training.snapshots import are_finite, undone_if_ruined
 from bayesnn.training.step import Step
+from bayesnn.training.together import MixtureStep, can_train_together
 from bayesnn.training.validation import validate, validation_batches
 
 CHECKPOINT_FILE = "checkpoint.safetensors"
@@ -39,7 +41,7 @@ class Trainer:
     """Fits any model by the ELBO, or by another objective.
 
     Args:
-        model: any module. It is trained in place.
+        model: any module. It is trained in place. All of a `Mixture`'s components take each step.
         likelihood: categorical by default.
         objective: called as `objective(model, likelihood, num_data, beta=beta)`.
         augment: applied to each batch's inputs, on the device.
@@ -72,6 +74,7 @@ class Trainer:
         self.device = env.pick_device(self.options.device)
         self._objective, self._augment, self._callback = objective, augment, callback
         self._out = None if out is None else Path(out)
+        self._first_batch: tuple[Any, Tensor] | None = None
 
     def fit(
         self,
@@ -114,8 +117,21 @@ class Trainer:
         if num_data is None:
             raise InputError("the data has no length; pass fit(..., num_data=...)")
         objective = self._objective(self.model, self.likelihood, num_data, beta=options.beta)
-        step = Step(objective.to(self.device), options, self.device)
-        state = self._starting_state(objective, step, resume)
+        kind = MixtureStep if can_train_together(objective) else Step
+        step = kind(objective.to(self.device), options, self.device)
+        with step.running():
+            history = self._train(objective, step, batches, val_data, resume)
+        if type(objective) is ELBOLoss and self._first_batch is not None and env.rank() == 0:
+            batch, beta = self._first_batch, float(objective.beta)
+            with step.autocast():
+                warn_if_degenerate(self.model, self.likelihood, batch, num_data, beta, stacklevel=3)
+        self._first_batch = None
+        return history
+
+    def _train(
+        self, objective: Objective, step: Step, batches: Batches, val_data: Data, resume: bool
+    ) -> list[Record]:
+        options, state = self.options, self._starting_state(objective, step, resume)
         keep_examples_intact(step, objective, self._augment, batches)
         val_batches = None
         if val_data is not None:
@@ -123,7 +139,7 @@ class Trainer:
             val_batches = validation_batches(objective, batches, val_data, size)
         guard_targets(step, objective, self._augment, batches, val_batches)
 
-        steps = batches.count(num_data)
+        steps = batches.count(objective.num_data)
         with tqdm(
             total=options.epochs * steps,
             initial=len(state.history) * steps,
@@ -151,7 +167,9 @@ class Trainer:
     def _starting_state(self, objective: Objective, step: Step, resume: bool) -> TrainingState:
         seed = self.options.seed
         seed = env.from_first_rank(int(torch.randint(2**62, ())) if seed is None else seed)
-        state = TrainingState(objective, step.optimizer, self.options.optimizer, seed)
+        state = TrainingState(
+            objective, step.optimizer, step.objective, self.options.optimizer, seed
+        )
         if self._out is None:
             if resume:
                 raise InputError("resume=True needs the checkpoint's folder; pass Trainer(out=...)")
@@ -178,7 +196,10 @@ class Trainer:
                 if epoch == index == 0:
                     refuse_copying(objective, inputs, target)
                 self._schedule(step, epoch + min(index / steps, 1))
-                rows.append(step(self._augment(inputs) if self._augment else inputs, target))
+                inputs = self._augment(inputs) if self._augment else inputs
+                if index == 0:
+                    self._first_batch = inputs, target
+                rows.append(step(inputs, target))
                 sizes.append(len(target))
                 bar.update()
                 if step.has_failed(rows[-1]):

@@ -36,7 +36,7 @@ def validate(
         for inputs, target in batches:
             outputs = torch.cat(list(sample_outputs(model, [inputs], num_samples)))
             log_probs = torch.stack([likelihood.log_prob(output, target) for output in outputs])
-            nll = (math.log(num_samples) - log_probs.logsumexp(0)).flatten()
+            nll = (math.log(len(outputs)) - log_probs.logsumexp(0)).flatten()
             if isinstance(likelihood, CategoricalLikelihood):
                 nll, correct = _class_scores(likelihood, outputs, target, nll)
                 hits.append(correct)

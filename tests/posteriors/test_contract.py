@@ -11,8 +11,19 @@ from torch.func import functional_call
 from torch.testing import assert_close
 
 import bayesnn as bnn
+from bayesnn.posteriors.correlated import FullPosterior, KroneckerPosterior
 from tests.helpers import LinearRegression, Z, assert_mean, blobs, gradients, mlp
 from tests.posteriors.families import RankOnePosterior, with_family
+
+
+class LowRankPosterior(FullPosterior):
+    def __init__(self, mean, *, prior=None):
+        super().__init__(mean, prior=prior, rank=2)
+
+
+def along(axes, log_std):
+    return axes * (2 * log_std.flatten()).exp() @ axes.T
+
 
 # Each family, and the covariance of its flattened weights.
 FAMILIES = {
@@ -21,6 +32,13 @@ FAMILIES = {
         (2 * q.log_scale).exp() * torch.eye(q.mean.numel(), device=q.mean.device)
         + torch.outer(q.direction.flatten(), q.direction.flatten())
     ),
+    FullPosterior: lambda q: along(q.axes, q.log_std),
+    LowRankPosterior: lambda q: (
+        along(q.axes, q.log_std)
+        + (2 * q.log_other_std).exp()
+        * (torch.eye(len(q.axes), device=q.mean.device) - q.axes @ q.axes.T)
+    ),
+    KroneckerPosterior: lambda q: along(torch.kron(q.output_axes, q.input_axes), q.log_std),
 }
 PRIORS = {
     "gaussian": bnn.GaussianPrior(0.2, 0.7),
@@ -42,6 +60,9 @@ def q(family, device):
     posterior = family(torch.randn(2, 3)).to(device)
     for parameter in posterior.parameters():
         nn.init.uniform_(parameter, -1, 0.5)
+    for name, axes in posterior.named_buffers():
+        if name.endswith("axes"):
+            nn.init.orthogonal_(axes)
     return posterior
 
 

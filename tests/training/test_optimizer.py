@@ -131,3 +131,17 @@ def test_the_command_selects_it_and_resumes_with_it(cli):
     cli("train", *flags, "--method=plain", fails_with="use optimizer: adam")
     cli("train", *flags, "--beta-grid", "0", "1", fails_with="beta above 0")
     cli("certify", *flags, fails_with="objective: elbo")
+
+
+@pytest.mark.parametrize("options", [{}, {"max_grad_norm": 1e9}, {"optimizer": "natural"}], ids=str)
+def test_weight_decay_shrinks_plain_matrices_alone(options):
+    found = []
+    for weight_decay in 0, 0.5:
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(torch.nn.Linear(4, 4), bnn.BayesianLinear(4, 3))
+        start, own = model[0].weight.detach().clone(), {"epochs": 1, "lr": 0.05, **options}
+        bnn.Trainer(model, weight_decay=weight_decay, device="cpu", **own).fit(blobs())
+        found.append(model.state_dict())
+    rate = 0.003 if "optimizer" in options else 0.05
+    found[0]["0.weight"] -= rate * 0.5 * start
+    torch.testing.assert_close(*found)

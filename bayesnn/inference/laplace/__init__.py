@@ -1,0 +1,1 @@
+"""A posterior after training, from the Gauss–Newton curvature at the trained weights."""

@@ -1,0 +1,221 @@
+"""`fit_posterior`."""
+
+import copy
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributions import Normal
+
+from bayesnn.convert.correlated import Structure, add_posteriors
+from bayesnn.convert.model import Model, copy_of, require_convertible
+from bayesnn.convert.selection import Selectors
+from bayesnn.errors import InputError, overrides
+from bayesnn.inference.batches import Batches, Data
+from bayesnn.inference.cutting import can_cut
+from bayesnn.inference.laplace import layers as choice
+from bayesnn.inference.laplace.curvature import Curvature, curvature_for
+from bayesnn.inference.laplace.prior import PriorSearch, Residuals, Sample
+from bayesnn.inference.laplace.taps import frozen, tapped_call
+from bayesnn.inference.laplace.whitening import whitened
+from bayesnn.inference.loaders import without_resampling
+from bayesnn.inference.predict import DEFAULT_BATCH_SIZE
+from bayesnn.inference.scoring import scoring_batches
+from bayesnn.inference.width import warn_if_degenerate
+from bayesnn.likelihoods import (
+    CategoricalLikelihood,
+    GaussianLikelihood,
+    Likelihood,
+    require_likelihood,
+)
+from bayesnn.likelihoods.memory import remember
+from bayesnn.likelihoods.targets import matched_target
+from bayesnn.posteriors import named_posteriors
+from bayesnn.sampling.calls import call_model, cloned, device_of, dtype_of, take, tensors_in
+from bayesnn.sampling.evaluating import evaluating, seeded_generators
+
+# Activations grow with the inputs, so large images go in small batches.
+_INPUT_VALUES_AT_ONCE = 2**21
+_TRIAL_ROWS = 3
+_TRAINING_SAMPLE, _VALIDATION_SAMPLE = 1024, 4096
+
+
+def fit_posterior(
+    model: Model,
+    data: Data,
+    likelihood: Likelihood | None = None,
+    *,
+    val_data: Data | None = None,
+    include: Selectors = None,
+) -> Model:
+    """Make a Bayesian copy of a trained plain model, by the Laplace approximation.
+
+    The weights become the means, and the Gauss–Newton curvature on `data` sets a correlated
+    Gaussian around them. The evidence chooses the prior's std. Nothing is trained.
+
+    Args:
+        model: a trained model with no Bayesian layer. It is left as it is.
+        data: its training data, as an (x, y) pair of tensors or arrays, a `Dataset` or a loader.
+        likelihood: categorical by default. A `GaussianLikelihood` that learns its noise has that
+            set in place.
+        val_data: held-out examples, whose NLL then chooses the prior's std and the noise.
+        include: the linear and convolutional layers that get a posterior, as for `bayesianize`.
+            `"*"` is all of them. By default it is the last layer, or each of several heads.
+
+    Returns:
+        A model with the same inputs. Beyond the last layer, it runs the network linearised at the
+        means, and returns the logits alone.
+
+    Example:
+        prediction = predict(fit_posterior(trained, (x, y)), x_new)
+    """
+    return fit_with_structure(model, data, likelihood, val_data=val_data, include=include)[0]
+
+
+@torch.inference_mode(False)
+def fit_with_structure(
+    model: Model,
+    data: Data,
+    likelihood: Likelihood | None,
+    *,
+    val_data: Data | None,
+    include: Selectors,
+) -> tuple[Model, Structure]:
+    """`fit_posterior`, and what is needed to rebuild its result."""
+    require_convertible(model, "fit_posterior")
+    if any(named_posteriors(model)):
+        raise InputError("the model is Bayesian already; give to_deterministic(model)")
+    given = CategoricalLikelihood() if likelihood is None else likelihood
+    require_likelihood(given)
+    model = copy_of(model)
+    own = copy.deepcopy(given).requires_grad_(False).to(device_of(model))
+    with seeded_generators(0, device_of(model)):
+        with evaluating(model):
+            batches = _batches(model, own, data)
+            val_batches = None if val_data is None else _batches(model, own, val_data)
+            inputs, target = _few_examples(model, batches)
+            if likelihood is None:
+                _require_classes(call_model(model, cloned(inputs)), target)
+            layers = choice.choose_layers(model, inputs, include)
+            is_linearized = not choice.is_affine_in(model, inputs, layers)
+            if is_linearized:
+                choice.require_linearizable(model, inputs, layers)
+            curvature = _empty_curvature(model, own, layers, batches, inputs, target)
+            if _learns_noise(given):
+                _start_from_residuals(model, own, batches)
+            count, residuals = _add_up(curvature, model, own, batches)
+        structure = Structure(tuple(layers), curvature.rank, is_linearized)
+        posteriors = add_posteriors(model, structure)
+        residuals = residuals if _learns_noise(given) else None
+        search = PriorSearch(model, own, posteriors, curvature.decompose(posteriors), residuals)
+        scale, sample = search.by_evidence(), _sample(batches, min(_TRAINING_SAMPLE, count / 8))
+        if not _is_quadratic(own):
+            scale = search.narrowed(scale, sample, count)
+        if val_batches is not None:
+            scale = search.by_validation(scale, _sample(val_batches, _VALIDATION_SAMPLE))
+    search.apply(scale)
+    if residuals is not None:
+        given.get_parameter("log_noise_std").data.copy_(own.log_noise_std + math.log(scale.noise))
+    remember(model, given)
+    warn_if_degenerate(model, given, sample[0], count, stacklevel=5)
+    return model, structure
+
+
+def _batches(model: nn.Module, likelihood: Likelihood, data: Data) -> Batches:
+    data = without_resampling(data)
+    inputs, target = next(iter(Batches(data, 2, device_of(model), dtype=dtype_of(model))))
+    values = sum(tensor.numel() for tensor in tensors_in(inputs)) / max(len(target), 1)
+    size = min(max(int(_INPUT_VALUES_AT_ONCE / max(values, 1)), 2), DEFAULT_BATCH_SIZE)
+    return scoring_batches(model, likelihood, data, size)
+
+
+def _few_examples(model: nn.Module, batches: Batches) -> tuple[Any, Tensor]:
+    """A trial keeps every layer's activations, so it should be small."""
+    inputs, target = next(iter(batches))
+    if not batches.is_whole and can_cut(model, inputs, _TRIAL_ROWS):
+        return take((inputs, target), slice(_TRIAL_ROWS))
+    return inputs, target
+
+
+def _require_classes(output: Tensor, target: Tensor) -> None:
+    if output.shape[-1:] == (1,) or output.ndim == 1:
+        raise InputError(
+            "the model has one output, so it needs a likelihood; pass GaussianLikelihood() for "
+            "regression, or BernoulliLikelihood() for a logit"
+        )
+
+
+def _empty_curvature(
+    model: nn.Module,
+    likelihood: Likelihood,
+    layers: choice.Layers,
+    batches: Batches,
+    inputs: Any,
+    target: Tensor,
+) -> Curvature:
+    with frozen(model):
+        output, _ = tapped_call(model, inputs, list(layers.values()))
+    with torch.enable_grad():
+        likelihood.log_prob(output, target)  # It checks the shapes, and for a final softmax.
+        num_values = whitened(likelihood, output, target).shape[1]
+    can_be_full = choice.has_a_row_per_example(model, inputs, layers)
+    return curvature_for(list(layers.values()), batches.num_examples, num_values, can_be_full)
+
+
+def _add_up(
+    curvature: Curvature, model: nn.Module, likelihood: Likelihood, batches: Batches
+) -> tuple[int, Residuals]:
+    """Add every batch, and return the number of examples and any regression's residuals."""
+    count, squares, values = 0, 0.0, 0
+    with frozen(model), torch.enable_grad():
+        for inputs, target in batches:
+            output, calls = tapped_call(model, inputs, list(curvature.layouts))
+            likelihood.check_target(output, target)
+            curvature.add(whitened(likelihood, output, target), calls)
+            count += len(target)
+            if _is_quadratic(likelihood):
+                errors = _errors(likelihood, output.detach(), target)
+                squares, values = squares + errors.square().sum().item(), values + errors.numel()
+    return count, Residuals(squares, values)
+
+
+def _is_quadratic(likelihood: Likelihood) -> bool:
+    """Whether the Laplace approximation of the linearised model is exact."""
+    is_own = overrides(type(likelihood), GaussianLikelihood, "distribution", "forward", "log_prob")
+    return isinstance(likelihood, GaussianLikelihood) and not is_own
+
+
+def _learns_noise(likelihood: Likelihood) -> bool:
+    return _is_quadratic(likelihood) and likelihood.log_noise_std.requires_grad
+
+
+def _errors(likelihood: Likelihood, output: Tensor, target: Tensor) -> Tensor:
+    """In units of the noise."""
+    normal: Normal = likelihood(output)
+    return (matched_target(target, output.shape) - normal.loc) / normal.scale
+
+
+def _start_from_residuals(model: nn.Module, likelihood: Any, batches: Batches) -> None:
+    """The search scales every output's noise alike, so each must first fit its own errors."""
+    log_std = likelihood.log_noise_std
+    if log_std.ndim != 1 or len(log_std) == 1 or len(log_std) == batches.num_examples:
+        return
+    errors = (_errors(likelihood, call_model(model, cloned(x)), y) for x, y in batches)
+    squares = sum(error.reshape(-1, len(log_std)).square().sum(0) for error in errors)
+    log_std += (squares / squares.max()).nan_to_num(1).clamp_min(1e-30).log() / 2  # type: ignore[attr-defined]
+
+
+def _sample(batches: Batches, count: float) -> Sample:
+    """Batches in a random order where that is possible, until they hold `count` examples."""
+
+    def enough() -> Iterator[tuple[Any, Tensor]]:
+        taken, shuffled = 0, copy.copy(batches)
+        shuffled.shuffle = batches.loader is None
+        for inputs, target in shuffled:
+            yield inputs, target
+            if (taken := taken + len(target)) >= count:
+                return
+
+    return list(enough())

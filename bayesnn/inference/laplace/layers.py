@@ -1,0 +1,159 @@
+"""Which layers get a posterior, found by trying the model on a few examples."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call
+
+from bayesnn import _torch
+from bayesnn.convert.classes import LAYER_CLASSES
+from bayesnn.convert.selection import Selectors, matching, slots
+from bayesnn.errors import InputError
+from bayesnn.inference.laplace.taps import frozen, gradients_at, tapped_call
+from bayesnn.layers.linearized import first_order
+from bayesnn.sampling.calls import arguments_of, call_model, cloned, logits_of
+
+Layers = dict[str, nn.Module]
+
+_SUITABLE = (
+    "a posterior needs a layer of exactly torch's Linear or Conv types, whose output reaches the "
+    "model's, and whose weights are used only by calling it"
+)
+
+
+def choose_layers(model: nn.Module, inputs: Any, include: Selectors) -> Layers:
+    """The suitable layers that `include` matches, or else those that come last."""
+    layers = {name: layer for name, layer in model.named_modules() if _is_plain_layer(layer)}
+    if include is not None:
+        wanted = _included(model, include)
+        layers = {name: layer for name, layer in layers.items() if layer in wanted}
+    with frozen(model):
+        layers = _reaching(model, inputs, layers, directly=include is None)
+        layers = _used_only_by_calls(model, inputs, layers)
+    if not layers:
+        cause = "the model has no such last layer" if include is None else "include matches none"
+        raise InputError(
+            f"{_SUITABLE}, and {cause}; name another with include=, or use bayesianize"
+        )
+    selectors = include if isinstance(include, list | tuple | set) else [include]
+    for name, module in model.named_modules():
+        if name in selectors and _is_leaf(module) and name not in layers:
+            raise InputError(f"{_SUITABLE}, and {name} is not one; leave it out of include")
+    return layers
+
+
+def is_affine_in(model: nn.Module, inputs: Any, layers: Layers) -> bool:
+    """Whether the output is a linear function of these weights, so that it needs no linearising."""
+    weights = _weights_of(layers)
+    steps = {name: 3 * torch.randn_like(w) * (w.abs().max() + 1) for name, w in weights.items()}
+    up, middle, down = (
+        _output_at(model, inputs, {name: w + sign * steps[name] for name, w in weights.items()})
+        for sign in (1, 0, -1)
+    )
+    is_masked = (up == middle) & (down == middle)  # Such as a logit of -inf.
+    bend, size = (
+        part.masked_fill(is_masked, 0).abs().max() for part in (up + down - 2 * middle, up)
+    )
+    return bool(size.isfinite() and bend <= max(1e-4, 8 * torch.finfo(up.dtype).eps) * size)
+
+
+def require_linearizable(model: nn.Module, inputs: Any, layers: Layers) -> None:
+    if "forward" in vars(model):
+        raise InputError(
+            "the model's forward has been replaced, as torch.compile does, so it cannot be "
+            "linearised; give the model from before that"
+        )
+    weights = _weights_of(layers)
+    points = list(weights.values())
+
+    def output_at(*values: Tensor) -> Tensor:
+        return _output_at(model, inputs, dict(zip(weights, values, strict=True)))
+
+    try:
+        first_order(output_at, points, points)
+    except (NotImplementedError, RuntimeError) as error:
+        raise InputError(
+            f"the model cannot be linearised in these layers ({str(error).splitlines()[0]}); "
+            "include only layers that come after that operation"
+        ) from None
+
+
+def has_a_row_per_example(model: nn.Module, inputs: Any, layers: Layers) -> bool:
+    """Whether each of the layers' rows serves just one of the model's, in the same order."""
+    with frozen(model):
+        output, calls = tapped_call(model, inputs, list(layers.values()))
+    direction = torch.zeros_like(output)
+    direction[0].normal_()
+    grads = gradients_at([call.output for call in calls], output, direction)
+    rows = [call.by_group(g) for call, g in zip(calls, grads, strict=True) if g is not None]
+    return all(len(grad) == len(output) and not grad[1:].any() for grad in rows)
+
+
+def _is_plain_layer(layer: nn.Module) -> bool:
+    """A subclass may compute something else, and `weight_norm` replaces the weight."""
+    return type(layer) in LAYER_CLASSES and "weight" in _torch.parameter_table(layer)
+
+
+def _is_leaf(module: nn.Module) -> bool:
+    return next(module.parameters(recurse=False), None) is not None and not any(module.children())
+
+
+def _included(model: nn.Module, include: Selectors) -> set[nn.Module]:
+    """Frozen layers stay deterministic, unless all that match are frozen."""
+    matched = matching(list(slots(model)), include, "include")
+    trainable = [slot for slot in matched if slot.value.requires_grad]
+    return {slot.module for slot in trainable or matched}
+
+
+def _reaching(model: nn.Module, inputs: Any, layers: Layers, directly: bool) -> Layers:
+    """The layers that the output depends on; `directly` means with none of the others between."""
+    output, calls = tapped_call(model, inputs, list(layers.values()), cut=directly)
+    grads = gradients_at([call.output for call in calls], output, torch.ones_like(output))
+    reached = {call.layer for call, grad in zip(calls, grads, strict=True) if grad is not None}
+    return {name: layer for name, layer in layers.items() if layer in reached}
+
+
+def _used_only_by_calls(model: nn.Module, inputs: Any, layers: Layers) -> Layers:
+    """A tap would miss any other use, such as a decoder's of `encoder.weight.T`."""
+    with ExitStack() as stack, torch.enable_grad():
+        decoys = {name: stack.enter_context(_decoys(layer)) for name, layer in layers.items()}
+        output = call_model(model, cloned(inputs))
+    ones = torch.ones_like(output)
+    return {
+        name: layer
+        for name, layer in layers.items()
+        if all(grad is None for grad in gradients_at(decoys[name], output, ones))
+    }
+
+
+@contextmanager
+def _decoys(layer: nn.Module) -> Iterator[list[Tensor]]:
+    """Stand-ins for the layer's parameters, which are in place except while it is called."""
+    table = _torch.parameter_table(layer)
+    real = {name: value for name, value in table.items() if value is not None}
+    decoys = {name: value.detach().requires_grad_() for name, value in real.items()}
+    with (
+        layer.register_forward_pre_hook(lambda *_: table.update(real)),
+        layer.register_forward_hook(lambda *_: table.update(decoys)),
+    ):
+        table.update(decoys)
+        try:
+            yield list(decoys.values())
+        finally:
+            table.update(real)
+
+
+def _weights_of(layers: Layers) -> dict[str, Tensor]:
+    return {
+        name: parameter.detach()
+        for prefix, layer in layers.items()
+        for name, parameter in layer.named_parameters(prefix)
+    }
+
+
+def _output_at(model: nn.Module, inputs: Any, weights: dict[str, Tensor]) -> Tensor:
+    args, kwargs = arguments_of(cloned(inputs))
+    return logits_of(functional_call(model, weights, args, kwargs, tie_weights=False))

@@ -1,0 +1,132 @@
+"""Choosing the prior's std, and a regression's noise, once the curvature is known."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from bayesnn.inference.spread import Spread
+from bayesnn.likelihoods import Likelihood
+from bayesnn.posteriors import GaussianPrior, kl_divergence
+from bayesnn.posteriors.correlated import CorrelatedPosterior
+
+Sample = Sequence[tuple[Any, Tensor]]
+
+_LOG_PRECISIONS = -45.0, 45.0
+_STEP, _MAX_STEPS = 3.0, 16
+_TRAINING_DRAWS, _VALIDATION_DRAWS = 8, 16
+# A narrower posterior must gain this much validation NLL, in nats, for the doubt that it gives up.
+_LEAST_GAIN = 5e-4
+
+
+class Scale(NamedTuple):
+    """With the noise multiplied by `noise`, the prior's std is `noise / sqrt(precision)`."""
+
+    precision: float
+    noise: float = 1.0
+
+
+class Residuals(NamedTuple):
+    """The training errors of a regression whose noise is to be chosen, in units of that noise."""
+
+    sum_of_squares: float
+    count: int
+
+
+class PriorSearch:
+    """Holds a model's posteriors, with the curvature along each of their axes."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        likelihood: Likelihood,
+        posteriors: Sequence[CorrelatedPosterior],
+        curvatures: Sequence[Tensor],
+        residuals: Residuals | None,
+    ) -> None:
+        self.model, self.likelihood, self.residuals = model, likelihood, residuals
+        self.pairs = list(zip(posteriors, curvatures, strict=True))
+        self.norm = sum(q.mean.detach().cpu().double().square().sum().item() for q in posteriors)
+
+    def apply(self, scale: Scale) -> None:
+        prior_std = scale.noise / math.sqrt(scale.precision)
+        for posterior, curvature in self.pairs:
+            posterior.set_stds(scale.noise * (curvature + scale.precision).rsqrt(), prior_std)
+            posterior.prior = GaussianPrior(std=prior_std)
+
+    def by_evidence(self) -> Scale:
+        """The maximum of the Laplace evidence. Its slope in log precision only falls."""
+        curvature = torch.cat([values.flatten() for _, values in self.pairs])
+        low, high = _LOG_PRECISIONS
+        while high - low > 1e-6:
+            middle = (low + high) / 2
+            scale = self._with_best_noise(math.exp(middle))
+            num_determined = (curvature / (curvature + scale.precision)).sum().item()
+            is_rising = num_determined > scale.precision * self.norm / scale.noise**2
+            low, high = (middle, high) if is_rising else (low, middle)
+        return scale
+
+    def narrowed(self, scale: Scale, sample: Sample, num_data: int) -> Scale:
+        """Narrow the prior for as long as the sampled ELBO rises.
+
+        Where a classifier is sure of all its data, the curvature is near zero, and the Laplace
+        evidence favours draws so wide that they misclassify it.
+        """
+
+        def loss(precision: float) -> float:
+            spreads = self._spreads(precision, sample, _TRAINING_DRAWS)
+            excess = torch.cat([spread.excess_nll(self.likelihood) for spread in spreads])
+            return num_data * excess.mean().item() + kl_divergence(self.model).item()
+
+        return Scale(_descend(loss, scale.precision, _STEP, 0.0))
+
+    def by_validation(self, start: Scale, sample: Sample) -> Scale:
+        """From `start`, go the way in which the predictive NLL falls, until it hardly does."""
+        found: dict[float, tuple[float, float]] = {}
+
+        def loss(precision: float) -> float:
+            if precision not in found:
+                found[precision] = self._score(self._spreads(precision, sample, _VALIDATION_DRAWS))
+            return found[precision][0]
+
+        precision = _descend(loss, start.precision, _STEP, _LEAST_GAIN)
+        if precision == start.precision:
+            precision = _descend(loss, precision, 1 / _STEP, _LEAST_GAIN)
+        return Scale(precision, found[precision][1])
+
+    def _with_best_noise(self, precision: float) -> Scale:
+        if self.residuals is None:
+            return Scale(precision)
+        variance = (self.residuals.sum_of_squares + precision * self.norm) / self.residuals.count
+        return Scale(precision, math.sqrt(max(variance, 1e-30)))
+
+    def _spreads(self, precision: float, sample: Sample, num_samples: int) -> list[Spread]:
+        self.apply(Scale(precision))
+        return [Spread.of(self.model, inputs, target, num_samples) for inputs, target in sample]
+
+    def _score(self, spreads: Sequence[Spread]) -> tuple[float, float]:
+        """The NLL of each example, up to a constant, and the factor on the noise that gives it."""
+        if self.residuals is None:
+            log_probs = torch.cat([s.log_probs(self.likelihood).flatten(1) for s in spreads], 1)
+            return -log_probs.logsumexp(0).mean().item(), 1.0
+        # The factor scales the draws' changes too, so its best value has a closed form.
+        errors, variances = [], []
+        for centre, changes, target in spreads:
+            noise = self.likelihood(centre).scale.detach()
+            errors.append((target.reshape(centre.shape) - centre).flatten())
+            variances.append((noise.square() + changes.square().mean(0)).flatten())
+        variance = torch.cat(variances)
+        factor = (torch.cat(errors).square() / variance).mean().clamp_min(1e-30)
+        return (factor * variance).log().mean().item() / 2, factor.sqrt().item()
+
+
+def _descend(loss: Callable[[float], float], start: float, step: float, least_gain: float) -> float:
+    """Multiply by `step` until that gains less than `least_gain`. A NaN loses to anything."""
+    points = (start * step**power for power in range(_MAX_STEPS + 1))
+    for (point, here), (_, ahead) in itertools.pairwise((p, loss(p)) for p in points):
+        if math.isfinite(here) and not ahead < here - least_gain:
+            return point
+    return start * step**_MAX_STEPS

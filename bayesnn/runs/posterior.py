@@ -1,0 +1,49 @@
+"""`bayesnn fit-posterior`."""
+
+import logging
+import shutil
+from pathlib import Path
+
+from torch import nn
+
+from bayesnn.errors import InputError
+from bayesnn.pipeline.config import PosteriorOptions
+from bayesnn.pipeline.fitting import after_training
+from bayesnn.runs import contents, writing
+from bayesnn.runs.run import Run, open_run, read_splits
+from bayesnn.training import environment as env
+from bayesnn.training.trainer import CHECKPOINT_FILE, HISTORY_FILE
+
+log = logging.getLogger(__name__)
+
+
+def fit_posterior_of_run(
+    source: Path, out: Path | None, options: PosteriorOptions, overwrite: bool = False
+) -> Path:
+    """Write the run that `method: laplace` would have given, and return its folder."""
+    out, device = writing.destination(out, overwrite), env.pick_device(options.device)
+    plain = open_run(source, trust_code=options.trust_code)
+    if plain.is_stochastic:
+        raise InputError(
+            f"{source} has method: {plain.config.method}; give a run with method: plain or ensemble"
+        )
+    if out is not None:
+        if out.resolve() == source.resolve():
+            raise InputError(f"--out is {source} itself; name another folder, so that it is kept")
+        writing.require_room(out, "train", overwrite)
+    splits = read_splits(source, plain.config, plain.info)
+    changes = {"method": "laplace", "components": len(plain.members), "include": options.include}
+    config = plain.config.model_copy(update=changes)
+    nn.ModuleList(plain.members).to(env.make_current(device))
+    run = Run.of(after_training(plain, config, splits))
+    with writing.new_run(out, config, splits, "train", overwrite) as (folder, place):
+        # With these, the new run has its training curves, and can be trained for longer.
+        for path in contents.own_files(
+            source, (CHECKPOINT_FILE, HISTORY_FILE, contents.PARTS_FOLDER)
+        ):
+            copy = place / path.relative_to(source)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(path, copy)
+        run.save(place)
+    log.info("Next: bayesnn evaluate %s --compare %s", folder, source)
+    return folder

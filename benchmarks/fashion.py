@@ -1,0 +1,104 @@
+"""Each method on Fashion-MNIST, by configs/fashion_best.yaml, with MNIST as the unfamiliar set.
+
+For each seed it trains an ensemble and a mixture, as runs in --out that it resumes if they exist.
+A single network is the first member, which is what `bayesnn train` gives from that seed.
+"""
+
+import argparse
+import copy
+import dataclasses
+import itertools
+import multiprocessing
+from pathlib import Path
+
+import measure
+import numpy as np
+import torch
+
+from bayesnn import evaluation, open_run
+from bayesnn.cli.process import keep_freed_memory
+from bayesnn.data.mnist import load_images
+from bayesnn.data.transforms import rotate
+from bayesnn.pipeline.config_file import read_config
+from bayesnn.pipeline.fitting import after_training
+from bayesnn.runs.run import read_splits
+from bayesnn.runs.train import train
+
+CONFIG = Path(__file__).parents[1] / "configs" / "fashion_best.yaml"
+SIZE, DEGREES, NUM_SAMPLES = 5, 20, 20
+TRAINED = {"mixture": {"components": SIZE}, "ensemble": {"method": "ensemble", "members": SIZE}}
+# Each row's run, how many of its members it keeps, and its method.
+ROWS = {
+    "Plain": ("ensemble", 1, "plain"),
+    "Plain, then its last layer": ("ensemble", 1, "laplace"),
+    "Bayesian": ("mixture", 1, "bayesian"),
+    "Ensemble of 5": ("ensemble", SIZE, "ensemble"),
+    "Ensemble of 5, then its last layers": ("ensemble", SIZE, "laplace"),
+    "Mixture of 5": ("mixture", SIZE, "bayesian"),
+}
+COLUMNS = {"Accuracy": ".2%", "NLL": ".4f", "AUROC": ".3f", f"NLL at {DEGREES}°": ".3f", "s": ".0f"}
+
+
+def train_and_score(job):
+    kind, seed, arguments = job
+    torch.set_flush_denormal(True)
+    keep_freed_memory()
+    values = read_config(arguments.config) | TRAINED[kind]
+    values |= {"seed": seed, "threads": 1, "progress": False, "device": "cpu"}
+    folder = train(values, arguments.out / f"{kind}-{seed}", resume=True)
+    run = open_run(folder)
+    splits = read_splits(folder, run.config, run.info)
+    own = {row: rest for row, (source, *rest) in ROWS.items() if source == kind}
+    return [(row, score(part_of(run, *rest, splits), splits)) for row, rest in own.items()]
+
+
+def part_of(run, count, method, splits):
+    """Its first `count` networks under `method`, with a temperature of their own."""
+    info = run.info.model_copy(update={"train_seconds": run.info.train_seconds * count / SIZE})
+    part = dataclasses.replace(run, info=info, members=copy.deepcopy(run.members[:count]))
+    config = run.config.model_copy(update={"method": method, "components": count})
+    return after_training(part, config, splits)
+
+
+def score(fitted, splits):
+    torch.manual_seed(0)
+    (x, y), unfamiliar = splits.test, load_images("mnist", "test")[0]
+    test, turned, other = (
+        fitted.predict(z, NUM_SAMPLES) for z in (x, rotate(x, DEGREES), unfamiliar)
+    )
+    return [
+        (test.probs.argmax(1) == y).double().mean().item(),
+        -test.log_prob(y).mean().item(),
+        evaluation.ood_metrics(test.entropy, other.entropy)["auroc"],
+        -turned.log_prob(y).mean().item(),
+        fitted.info.train_seconds,
+    ]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--out", type=Path, default="runs/fashion")
+    parser.add_argument("--config", type=Path, default=CONFIG)
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--processes", type=int, default=2)
+    arguments = parser.parse_args()
+    print(measure.describe(torch.device("cpu")))
+    jobs = [(kind, seed, arguments) for seed in range(arguments.seeds) for kind in TRAINED]
+    scores = {row: [] for row in ROWS}
+    with multiprocessing.get_context("spawn").Pool(arguments.processes) as pool:
+        for row, found in itertools.chain.from_iterable(pool.imap_unordered(train_and_score, jobs)):
+            print(row, *map(format, found, COLUMNS.values()), flush=True)
+            scores[row].append(found)
+    rows = [
+        [row, *map(mean_and_spread, np.transpose(found), COLUMNS.values())]
+        for row, found in scores.items()
+    ]
+    measure.print_table(rows, [f"Mean ± std of {arguments.seeds} seeds", *COLUMNS])
+
+
+def mean_and_spread(values, spec):
+    return f"{values.mean():{spec}} ± {values.std(ddof=len(values) > 1):{spec}}"
+
+
+if __name__ == "__main__":
+    main()
