@@ -12,6 +12,7 @@ from bayesnn.inference.spread import Spread
 from bayesnn.likelihoods import Likelihood
 from bayesnn.likelihoods.targets import can_read
 from bayesnn.posteriors import GaussianPosterior, Posterior, RelativeStd, named_posteriors
+from bayesnn.posteriors.correlated import CorrelatedPosterior
 from bayesnn.posteriors.kl import summed_kl
 from bayesnn.sampling.calls import device_of
 from bayesnn.sampling.evaluating import seeded_generators
@@ -24,15 +25,18 @@ _POINT_SPREAD, _PRIOR_SPREAD = 1e-4, 2.0
 _POINT_SHARE_OF_OPTIMUM = 0.05
 _PRIOR_KL_PER_WEIGHT = 0.5
 
-_POINT = (
-    "the posterior is no wider than a point, so its epistemic uncertainty means nothing; use "
-    "fit_posterior on the plain model, or train for longer from a larger init_std, such as 0.01"
-)
-_PRIOR = (
-    "the posterior has fallen back to its prior, and its predictions hardly depend on the input; "
-    "with little data, train a plain model and use fit_posterior(..., include='*') (on the command "
-    "line, --method laplace --include '*'), or else lower beta or use kl_warmup"
-)
+_POINT = "the posterior is no wider than a point, so its epistemic uncertainty means nothing"
+_PRIOR = "the posterior has fallen back to its prior, so its predictions hardly depend on the input"
+_AFTER_TRAINING = {
+    _POINT: "use fit_posterior on the plain model, or train for longer from a larger init_std, "
+    "such as 0.01",
+    _PRIOR: "with little data, train a plain model and use fit_posterior(..., include='*') (on the "
+    "command line, --method laplace --include '*'), or else lower beta or use kl_warmup",
+}
+_AFTER_LAPLACE = {
+    _POINT: "let fit_posterior choose by the evidence, without val_data, or include more layers",
+    _PRIOR: "train the plain model on this data until it fits, then call fit_posterior",
+}
 
 _looked_at: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
@@ -54,22 +58,28 @@ def warn_if_degenerate(
 def why_degenerate(
     model: nn.Module, likelihood: Likelihood, batch: tuple[Any, Tensor], num_data: int, beta: float
 ) -> str | None:
-    """The fault and its remedy, judged on a batch of training data. A mixture's first component
-    stands for it."""
+    """The fault and its remedy, judged on a training batch, and a mixture's first component."""
     turn = turns_of(model)[0]
     if len(batch[1]) < 2 or len(turn.free_posteriors) < len(turn.posteriors):
         return None
     with turn.taken(), seeded_generators(0, device_of(model)):
-        spread = Spread.of(model, *batch, _DRAWS)
-        signal = spread.centre.float().var(0).nan_to_num(0, 0, 0).mean()
-        noise = spread.changes.float().square().mean()
-        if noise < _POINT_SPREAD * signal:
-            excess = num_data * spread.excess_nll(likelihood).mean()
-            optimum = beta * sum(map(_num_determined, turn.posteriors)) / 2
-            return _POINT if excess < _POINT_SHARE_OF_OPTIMUM * optimum else None
-        if noise > _PRIOR_SPREAD * signal:
-            limit = _PRIOR_KL_PER_WEIGHT * sum(q.num_weights for q in turn.posteriors)
-            return _PRIOR if summed_kl(turn.posteriors) < limit else None
+        fault = _fault(Spread.of(model, *batch, _DRAWS), turn.posteriors, likelihood, num_data, beta)
+    is_laplace = any(isinstance(q, CorrelatedPosterior) for q in turn.posteriors)
+    return fault and f"{fault}; {(_AFTER_LAPLACE if is_laplace else _AFTER_TRAINING)[fault]}"
+
+
+def _fault(
+    spread: Spread, posteriors: list[Posterior], likelihood: Likelihood, num_data: int, beta: float
+) -> str | None:
+    signal = spread.centre.float().var(0).nan_to_num(0, 0, 0).mean()
+    noise = spread.changes.float().square().mean()
+    if noise < _POINT_SPREAD * signal:
+        excess = num_data * spread.excess_nll(likelihood).mean()
+        optimum = beta * sum(map(_num_determined, posteriors)) / 2
+        return _POINT if excess < _POINT_SHARE_OF_OPTIMUM * optimum else None
+    if noise > _PRIOR_SPREAD * signal:
+        limit = _PRIOR_KL_PER_WEIGHT * sum(q.num_weights for q in posteriors)
+        return _PRIOR if summed_kl(posteriors) < limit else None
     return None
 
 

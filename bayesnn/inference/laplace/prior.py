@@ -105,7 +105,7 @@ class PriorSearch:
 
     def _spreads(self, precision: float, sample: Sample, num_samples: int) -> list[Spread]:
         self.apply(Scale(precision))
-        return [Spread.of(self.model, inputs, target, num_samples) for inputs, target in sample]
+        return [Spread.of(self.model, *batch, num_samples, seed) for seed, batch in enumerate(sample)]
 
     def _score(self, spreads: Sequence[Spread]) -> tuple[float, float]:
         """The NLL of each example, up to a constant, and the factor on the noise that gives it."""

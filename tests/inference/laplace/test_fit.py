@@ -2,7 +2,6 @@
 
 import copy
 import pickle
-import warnings
 
 import pytest
 import torch
@@ -15,6 +14,7 @@ from bayesnn.inference.laplace import curvature
 from bayesnn.layers.correlated import CorrelatedLayer
 from tests.helpers import blobs
 
+pytestmark = pytest.mark.filterwarnings("ignore::bayesnn.PosteriorWarning")  # Some are untrained.
 QUIET = {"progress": False, "device": "cpu", "seed": 0}
 
 
@@ -187,10 +187,9 @@ def test_a_weight_that_is_also_read_directly_is_left_out():
 
 
 def test_a_classifier_that_is_sure_of_all_its_data_keeps_its_accuracy():
-    x, y = blobs(90)
-    plain = nn.Linear(4, 3)
+    x, plain = blobs(90)[0], nn.Linear(4, 3)
     plain.load_state_dict({"weight": 30 * torch.eye(3, 4), "bias": torch.zeros(3)})
-    x, y = x[plain(x).topk(2).values.diff()[:, 0] < -15], None
+    x = x[plain(x).topk(2).values.diff()[:, 0] < -15]
     y = plain(x).argmax(1)
     assert bnn.predict(bnn.fit_posterior(plain, (x, y)), x).log_prob(y).mean() > -0.05
 
@@ -226,12 +225,15 @@ def test_validation_data_chooses_the_noise_and_the_prior():
     assert nlls[1] < nlls[0]
 
 
-def test_validation_data_widens_an_overconfident_classifier():
+def test_validation_data_widens_the_prior_only_if_the_classifier_is_overconfident():
     (x, y), (x_val, y_val) = blobs(30), blobs(600)
-    x_val, plain = x_val + 2 * torch.randn_like(x_val), trained(classifier(), (x, y), epochs=200)
-    models = [bnn.fit_posterior(plain, (x, y), val_data=val) for val in (None, (x_val, y_val))]
-    nlls = [-bnn.predict(m, x_val, num_samples=200).log_prob(y_val).mean() for m in models]
-    assert nlls[1] < nlls[0]
+    plain = trained(classifier(), (x, y), epochs=200)
+    wrong = torch.where(torch.rand(600) < 0.4, y_val.roll(1), y_val)
+    sets = (x_val, y_val), None, (x_val, wrong)
+    clean, evidence, noisy = (
+        bnn.fit_posterior(plain, (x, y), val_data=val)[-1].posterior.prior.std for val in sets
+    )
+    assert clean <= evidence < noisy
 
 
 def test_a_write_to_a_weight_reaches_the_mean():
@@ -255,7 +257,7 @@ def test_mistakes_are_named():
     for message, arguments in cases.items():
         with pytest.raises(bnn.InputError, match=message):
             bnn.fit_posterior(*arguments)
-    with warnings.catch_warnings(), pytest.raises(bnn.InputError, match="forward has been"):
+    with pytest.raises(bnn.InputError, match="forward has been"):
         bnn.fit_posterior(torch.compile(classifier(), backend="eager"), (x, y), include="*")
     with pytest.raises(bnn.InputError, match="chooses the prior from the data"):
         bnn.certify(bnn.fit_posterior(nn.Linear(4, 3), (x, y)), (x, y))
