@@ -44,7 +44,7 @@ def test_a_pages_code_commands_and_links(page, cli):
             "continual_learning.py --data mnist-sample --epochs 1",
             r"Bayesian on mnist-sample: mean accuracy [3-9]\d",
         ),
-        ("regression_1d.py --steps 200", r"in a cluster: 0\."),
+        ("regression_1d.py --steps 200", r"every layer: in the gap, \d\d"),
         (
             "active_learning.py --data mnist-sample --rounds 2 --seeds 1",
             r"Random: [4-9]\d.* 60 labels",

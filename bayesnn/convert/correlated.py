@@ -48,7 +48,8 @@ def add_posteriors(model: nn.Module, structure: Structure) -> list[CorrelatedPos
             _attach(layer, posteriors[0], start)
             start += matrix.numel()
     if structure.is_linearized:
-        model.__class__ = linearized_class(type(model))
+        plain_class: Any = type(model)
+        model.__class__ = linearized_class(plain_class)
     elif model not in layers:
         OneDrawPerCall().install(model)
     return posteriors

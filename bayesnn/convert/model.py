@@ -101,7 +101,7 @@ def to_deterministic(model: Model) -> Model:
     OneDrawPerCall.remove_from(model)
     for module in list(model.modules()):
         if isinstance(module, Linearized):
-            module.__class__ = module.plain_class
+            module.__class__ = module.plain_class  # type: ignore[assignment]
         if isinstance(module, BayesianModule):
             become_plain(module)
     for name, _ in named_posteriors(model):

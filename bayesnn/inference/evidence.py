@@ -99,7 +99,8 @@ def mean_evidence(parts: Sequence[Evidence]) -> Evidence:
     columns = {name: [getattr(part, name) for part in parts] for name in asdict(parts[0])}
     totals = {k: math.hypot(*v) if k.endswith("_se") else sum(v) for k, v in columns.items()}
     means: dict[str, Any] = {name: total / len(parts) for name, total in totals.items()}
-    return Evidence(**means | {"num_data": parts[0].num_data, "num_samples": totals["num_samples"]})
+    means.update(num_data=parts[0].num_data, num_samples=totals["num_samples"])
+    return Evidence(**means)
 
 
 def _evidence(

@@ -20,7 +20,9 @@ class Spread(NamedTuple):
     target: Tensor
 
     @classmethod
-    def of(cls, model: nn.Module, inputs: Any, target: Tensor, num_samples: int, seed: int = 0) -> "Spread":
+    def of(
+        cls, model: nn.Module, inputs: Any, target: Tensor, num_samples: int, seed: int = 0
+    ) -> "Spread":
         """The noise comes from `seed`, and no later draw feels it."""
         with evaluating(model), seeded_generators(seed, device_of(model)):
             with posterior_mean(model):

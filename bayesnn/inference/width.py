@@ -63,7 +63,8 @@ def why_degenerate(
     if len(batch[1]) < 2 or len(turn.free_posteriors) < len(turn.posteriors):
         return None
     with turn.taken(), seeded_generators(0, device_of(model)):
-        fault = _fault(Spread.of(model, *batch, _DRAWS), turn.posteriors, likelihood, num_data, beta)
+        spread = Spread.of(model, *batch, _DRAWS)
+        fault = _fault(spread, turn.posteriors, likelihood, num_data, beta)
     is_laplace = any(isinstance(q, CorrelatedPosterior) for q in turn.posteriors)
     return fault and f"{fault}; {(_AFTER_LAPLACE if is_laplace else _AFTER_TRAINING)[fault]}"
 

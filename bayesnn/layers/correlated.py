@@ -100,12 +100,12 @@ class CorrelatedLayer(AffineLayer):
 
 
 @functools.cache
-def correlated_class(layer_class: type[AffineLayer]) -> Any:
+def correlated_class(layer_class: Any) -> Any:
     name = layer_class.__name__.replace("Bayesian", "Correlated")
     members = {"layer_class": layer_class, "__module__": __name__}
     return type(name, (CorrelatedLayer, layer_class), members)
 
 
-def new_correlated(layer_class: type[AffineLayer]) -> nn.Module:
+def new_correlated(layer_class: Any) -> nn.Module:
     """An empty layer. Pickled models call this by name."""
     return object.__new__(correlated_class(layer_class))

@@ -84,9 +84,8 @@ def _differentiable_forwards() -> Iterator[None]:
             sdpa_kernel(SDPBackend.MATH),
             warnings.catch_warnings(),
         ):
-            warnings.filterwarnings(
-                "ignore", "`torch.jit.script` is deprecated"
-            )  # Torch's own use.
+            # Torch scripts some of its own forward derivatives.
+            warnings.filterwarnings("ignore", "`torch.jit.script` is deprecated")
             yield
     finally:
         torch.backends.mha.set_fastpath_enabled(was_fast)

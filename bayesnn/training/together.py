@@ -79,7 +79,7 @@ class Stacked(nn.Module):
         def call(tensors: dict[str, Tensor]) -> Tensor:
             return logits_of(functional_call(self.network, tensors, *arguments_of(inputs)))
 
-        stacks = dict(self.network.named_parameters())
+        stacks: dict[str, Tensor] = dict(self.network.named_parameters())
         return torch.vmap(call, randomness="different")(stacks).flatten(0, 1)
 
     @contextlib.contextmanager

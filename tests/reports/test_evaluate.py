@@ -10,7 +10,7 @@ from sklearn import metrics
 import bayesnn as bnn
 from bayesnn.data.mnist import load_images
 from bayesnn.pipeline.datasets import load_splits
-from bayesnn.reports.assessment import _pooled
+from bayesnn.pipeline.fitted import pooled
 from tests.helpers import write_digits
 
 SMALL = ("--model=mlp", "--hidden=16", "--epochs=2", "--lr=0.01", "--no-progress")
@@ -83,7 +83,7 @@ def test_pooling_parts_equals_predicting_with_all_their_draws():
     parts = [
         (bnn.ClassPrediction.from_logits([part]), len(part)) for part in logits.split([1, 2, 4])
     ]
-    torch.testing.assert_close(_pooled(parts), bnn.ClassPrediction.from_logits([logits]))
+    torch.testing.assert_close(pooled(parts), bnn.ClassPrediction.from_logits([logits]))
 
 
 def test_calibration_minimises_the_validation_nll(cli):

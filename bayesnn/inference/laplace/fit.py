@@ -108,16 +108,16 @@ def fit_with_structure(
             count, residuals = _add_up(curvature, model, own, batches)
         structure = Structure(tuple(layers), curvature.rank, is_linearized)
         posteriors = add_posteriors(model, structure)
-        residuals = residuals if _learns_noise(given) else None
-        search = PriorSearch(model, own, posteriors, curvature.decompose(posteriors), residuals)
+        errors = residuals if _learns_noise(given) else None
+        search = PriorSearch(model, own, posteriors, curvature.decompose(posteriors), errors)
         scale, sample = search.by_evidence(), _sample(batches, min(_TRAINING_SAMPLE, count / 8))
         if not _is_quadratic(own):
             scale = search.narrowed(scale, sample, count)
         if val_batches is not None:
             scale = search.by_validation(scale, _sample(val_batches, _VALIDATION_SAMPLE))
     search.apply(scale)
-    if residuals is not None:
-        given.get_parameter("log_noise_std").data.copy_(own.log_noise_std + math.log(scale.noise))
+    if _learns_noise(given):
+        _log_noise(given).data.copy_(_log_noise(own) + math.log(scale.noise))
     remember(model, given)
     warn_if_degenerate(model, given, sample[0], count, stacklevel=5)
     return model, structure
@@ -188,7 +188,11 @@ def _is_quadratic(likelihood: Likelihood) -> bool:
 
 
 def _learns_noise(likelihood: Likelihood) -> bool:
-    return _is_quadratic(likelihood) and likelihood.log_noise_std.requires_grad
+    return _is_quadratic(likelihood) and _log_noise(likelihood).requires_grad
+
+
+def _log_noise(likelihood: Any) -> Tensor:
+    return likelihood.log_noise_std
 
 
 def _errors(likelihood: Likelihood, output: Tensor, target: Tensor) -> Tensor:
@@ -197,14 +201,14 @@ def _errors(likelihood: Likelihood, output: Tensor, target: Tensor) -> Tensor:
     return (matched_target(target, output.shape) - normal.loc) / normal.scale
 
 
-def _start_from_residuals(model: nn.Module, likelihood: Any, batches: Batches) -> None:
+def _start_from_residuals(model: nn.Module, likelihood: Likelihood, batches: Batches) -> None:
     """The search scales every output's noise alike, so each must first fit its own errors."""
-    log_std = likelihood.log_noise_std
+    log_std = _log_noise(likelihood)
     if log_std.ndim != 1 or len(log_std) == 1 or len(log_std) == batches.num_examples:
         return
     errors = (_errors(likelihood, call_model(model, cloned(x)), y) for x, y in batches)
-    squares = sum(error.reshape(-1, len(log_std)).square().sum(0) for error in errors)
-    log_std += (squares / squares.max()).nan_to_num(1).clamp_min(1e-30).log() / 2  # type: ignore[attr-defined]
+    squares = torch.stack([e.reshape(-1, len(log_std)).square().sum(0) for e in errors]).sum(0)
+    log_std += (squares / squares.max()).nan_to_num(1).clamp_min(1e-30).log() / 2
 
 
 def _sample(batches: Batches, count: float) -> Sample:

@@ -33,7 +33,7 @@ class Residuals(NamedTuple):
     """The training errors of a regression whose noise is to be chosen, in units of that noise."""
 
     sum_of_squares: float
-    count: int
+    num_values: int
 
 
 class PriorSearch:
@@ -100,12 +100,15 @@ class PriorSearch:
     def _with_best_noise(self, precision: float) -> Scale:
         if self.residuals is None:
             return Scale(precision)
-        variance = (self.residuals.sum_of_squares + precision * self.norm) / self.residuals.count
+        sum_of_squares, num_values = self.residuals
+        variance = (sum_of_squares + precision * self.norm) / num_values
         return Scale(precision, math.sqrt(max(variance, 1e-30)))
 
     def _spreads(self, precision: float, sample: Sample, num_samples: int) -> list[Spread]:
         self.apply(Scale(precision))
-        return [Spread.of(self.model, *batch, num_samples, seed) for seed, batch in enumerate(sample)]
+        return [
+            Spread.of(self.model, *batch, num_samples, seed) for seed, batch in enumerate(sample)
+        ]
 
     def _score(self, spreads: Sequence[Spread]) -> tuple[float, float]:
         """The NLL of each example, up to a constant, and the factor on the noise that gives it."""
