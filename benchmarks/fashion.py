@@ -12,7 +12,6 @@ import multiprocessing
 from pathlib import Path
 
 import measure
-import numpy as np
 import torch
 
 from bayesnn import evaluation, open_run
@@ -89,15 +88,7 @@ def main():
         for row, found in itertools.chain.from_iterable(pool.imap_unordered(train_and_score, jobs)):
             print(row, *map(format, found, COLUMNS.values()), flush=True)
             scores[row].append(found)
-    rows = [
-        [row, *map(mean_and_spread, np.transpose(found), COLUMNS.values())]
-        for row, found in scores.items()
-    ]
-    measure.print_table(rows, [f"Mean ± std of {arguments.seeds} seeds", *COLUMNS])
-
-
-def mean_and_spread(values, spec):
-    return f"{values.mean():{spec}} ± {values.std(ddof=len(values) > 1):{spec}}"
+    measure.print_spreads(scores, COLUMNS)
 
 
 if __name__ == "__main__":

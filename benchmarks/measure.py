@@ -59,6 +59,16 @@ def print_table(rows, headers):
     print(f"\n{tabulate(rows, headers, 'github', disable_numparse=True)}", flush=True)
 
 
+def print_spreads(scores, columns):
+    """`scores` has each row's values for each seed, and `columns` each column's format."""
+
+    def cell(values, spec):
+        return f"{values.mean():{spec}} ± {values.std(ddof=len(values) > 1):{spec}}"
+
+    rows = [[name, *map(cell, np.transpose(x), columns.values())] for name, x in scores.items()]
+    print_table(rows, ["Mean ± std over seeds", *columns])
+
+
 def peak_megabytes(job, device):
     """The most tensor memory that one call holds at once, beyond what it started with."""
     if device.type == "cuda":

@@ -1,0 +1,134 @@
+"""`fit_posterior` beside laplace-torch: on the plain networks of fashion.py, and on ResNet-18."""
+
+import argparse
+import multiprocessing
+import resource
+import time
+import warnings
+from pathlib import Path
+
+import measure
+import torch
+import torch.nn.functional as F  # noqa: N812
+from fashion import COLUMNS, DEGREES, NUM_SAMPLES
+from laplace import Laplace
+from scipy.optimize import minimize_scalar
+from torch.utils.data import DataLoader, TensorDataset
+from torchvision.datasets import FakeData
+from torchvision.models import resnet18
+from torchvision.transforms.functional import to_tensor
+
+import bayesnn as bnn
+from bayesnn import evaluation
+from bayesnn.data.mnist import load_images
+from bayesnn.data.transforms import rotate
+from bayesnn.runs.run import read_splits
+
+CPU, BATCH_SIZE = torch.device("cpu"), 512
+RESNET_IMAGES, RESNET_BATCH_SIZE = 1024, 8
+ONE_PLAIN_EPOCH = {"objective": bnn.NLLLoss, "epochs": 1, "device": "cpu", "progress": False}
+
+
+# Each contender takes a trained model and its data, and returns a function to log-probabilities.
+def plain(model, data, batch_size):
+    return torch.no_grad()(lambda x: torch.cat([model(z) for z in x.split(batch_size)]))
+
+
+def ours(include=None):
+    def fit(model, data, batch_size):
+        bayesian = bnn.fit_posterior(model, data, include=include)
+        return lambda x: bnn.predict(bayesian, x, num_samples=NUM_SAMPLES).log_probs
+
+    return fit
+
+
+def laplace_torch(structure="kron", **prediction):
+    def fit(model, data, batch_size):
+        posterior = Laplace(model, "classification", "last_layer", structure)
+        posterior.fit(DataLoader(TensorDataset(*data), batch_size))
+        posterior.optimize_prior_precision()
+        return lambda x: torch.cat([posterior(z, **prediction) for z in x.split(batch_size)]).log()
+
+    return fit
+
+
+CONTENDERS = {
+    "Plain": plain,
+    "fit_posterior": ours(),
+    "fit_posterior, dense layers": ours("network.dense*"),
+    "fit_posterior, all layers": ours("*"),
+    "laplace-torch": laplace_torch(),
+    "laplace-torch, sampled": laplace_torch(link_approx="mc", n_samples=NUM_SAMPLES),
+}
+
+
+def timed(function, *arguments):
+    started = time.perf_counter()
+    return function(*arguments), time.perf_counter() - started
+
+
+def on_fashion(folder):
+    """Each contender's scores, and its seconds to fit and to predict."""
+    run = bnn.open_run(folder)
+    splits = read_splits(folder, run.config, run.info)
+    model = run.members[0].model[:-1].eval()  # Without the ensemble's temperature.
+    (x, y), (x_val, y_val) = splits.test, splits.val
+    shifted = rotate(x, DEGREES), load_images("mnist", "test")[0]
+    epoch = timed(bnn.Trainer(run.members[1].model, **ONE_PLAIN_EPOCH).fit, splits.train)[1]
+    for name, fit in CONTENDERS.items():
+        torch.manual_seed(0)
+        predict, fit_seconds = timed(fit, model, splits.train, BATCH_SIZE)
+        temperature = best_temperature(predict(x_val), y_val)
+        test, seconds = timed(predict, x)
+        test, turned, other = (
+            bnn.ClassPrediction.from_logits([logits[None] / temperature])
+            for logits in (test, *map(predict, shifted))
+        )
+        auroc = evaluation.ood_metrics(test.entropy, other.entropy)["auroc"]
+        accuracy = (test.probs.argmax(1) == y).double().mean()
+        nll, turned_nll = (-each.log_prob(y).mean() for each in (test, turned))
+        yield name, [accuracy, nll, auroc, turned_nll, fit_seconds / epoch, seconds]
+
+
+def best_temperature(logits, labels):
+    return minimize_scalar(
+        lambda value: F.cross_entropy(logits / value, labels).item(), bounds=(0.2, 5)
+    ).x
+
+
+def on_resnet(name):
+    """Seconds to fit, the peak GiB until then, and the cost of predicting. The data is random."""
+    warnings.simplefilter("ignore", bnn.PosteriorWarning)
+    torch.manual_seed(0)
+    model, images = resnet18().eval(), torch.randn(RESNET_BATCH_SIZE, 3, 224, 224)
+    data = FakeData(RESNET_IMAGES, num_classes=1000, transform=to_tensor)
+    predict, seconds = timed(CONTENDERS[name], model, data, RESNET_BATCH_SIZE)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+    baseline = plain(model, data, RESNET_BATCH_SIZE)
+    jobs = {"plain": lambda: baseline(images), "own": lambda: predict(images)}
+    rounds = measure.interleaved(jobs, CPU, rounds=15)
+    return [name, f"{seconds:.0f}", f"{peak:.2f}", measure.ratio(rounds["own"], rounds["plain"])]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--runs", type=Path, default="runs/fashion", help="fashion.py's --out")
+    arguments = parser.parse_args()
+    print(measure.describe(CPU))
+    with multiprocessing.get_context("spawn").Pool(1) as pool:  # Its peak memory is its own.
+        row = pool.apply(on_resnet, ["fit_posterior"])
+    measure.print_table([row], ["ResNet-18's head", "s", "Peak GiB", "Predicting, in plain passes"])
+
+    scores = {name: [] for name in CONTENDERS}
+    for folder in sorted(arguments.runs.glob("ensemble-*")):
+        for name, found in on_fashion(folder):
+            scores[name].append(found)
+    if not scores["Plain"]:
+        parser.error(f"{arguments.runs} holds no runs; run benchmarks/fashion.py first")
+    columns = {**COLUMNS, "Fitting, in epochs": ".2f", "Predicting, s": ".2f"}
+    del columns["s"]
+    measure.print_spreads(scores, columns)
+
+
+if __name__ == "__main__":
+    main()
