@@ -10,7 +10,7 @@ from pathlib import Path
 import measure
 import torch
 import torch.nn.functional as F  # noqa: N812
-from fashion import COLUMNS, DEGREES, NUM_SAMPLES
+from fashion import COLUMNS, DEGREES, NUM_SAMPLES, one_epoch
 from laplace import Laplace
 from scipy.optimize import minimize_scalar
 from torch.utils.data import DataLoader, TensorDataset
@@ -20,13 +20,13 @@ from torchvision.transforms.functional import to_tensor
 
 import bayesnn as bnn
 from bayesnn import evaluation
+from bayesnn.cli.process import keep_freed_memory
 from bayesnn.data.mnist import load_images
 from bayesnn.data.transforms import rotate
 from bayesnn.runs.run import read_splits
 
 CPU, BATCH_SIZE = torch.device("cpu"), 512
 RESNET_IMAGES, RESNET_BATCH_SIZE = 1024, 8
-ONE_PLAIN_EPOCH = {"objective": bnn.NLLLoss, "epochs": 1, "device": "cpu", "progress": False}
 
 
 # Each contender takes a trained model and its data, and returns a function to log-probabilities.
@@ -74,7 +74,7 @@ def on_fashion(folder):
     model = run.members[0].model[:-1].eval()  # Without the ensemble's temperature.
     (x, y), (x_val, y_val) = splits.test, splits.val
     shifted = rotate(x, DEGREES), load_images("mnist", "test")[0]
-    epoch = timed(bnn.Trainer(run.members[1].model, **ONE_PLAIN_EPOCH).fit, splits.train)[1]
+    epoch = min(timed(one_epoch(folder))[1] for _ in range(2))
     for name, fit in CONTENDERS.items():
         torch.manual_seed(0)
         predict, fit_seconds = timed(fit, model, splits.train, BATCH_SIZE)
@@ -115,6 +115,8 @@ def main():
     parser.add_argument("--runs", type=Path, default="runs/fashion", help="fashion.py's --out")
     arguments = parser.parse_args()
     print(measure.describe(CPU))
+    torch.set_flush_denormal(True)
+    keep_freed_memory()
     with multiprocessing.get_context("spawn").Pool(1) as pool:  # Its peak memory is its own.
         row = pool.apply(on_resnet, ["fit_posterior"])
     measure.print_table([row], ["ResNet-18's head", "s", "Peak GiB", "Predicting, in plain passes"])
@@ -126,7 +128,6 @@ def main():
     if not scores["Plain"]:
         parser.error(f"{arguments.runs} holds no runs; run benchmarks/fashion.py first")
     columns = {**COLUMNS, "Fitting, in epochs": ".2f", "Predicting, s": ".2f"}
-    del columns["s"]
     measure.print_spreads(scores, columns)
 
 

@@ -7,6 +7,7 @@ A single network is the first member, which is what `bayesnn train` gives from t
 import argparse
 import copy
 import dataclasses
+import functools
 import itertools
 import multiprocessing
 from pathlib import Path
@@ -19,7 +20,7 @@ from bayesnn.cli.process import keep_freed_memory
 from bayesnn.data.mnist import load_images
 from bayesnn.data.transforms import rotate
 from bayesnn.pipeline.config_file import read_config
-from bayesnn.pipeline.fitting import after_training
+from bayesnn.pipeline.fitting import after_training, train_member
 from bayesnn.runs.run import read_splits
 from bayesnn.runs.train import train
 
@@ -35,7 +36,7 @@ ROWS = {
     "Ensemble of 5, then its last layers": ("ensemble", SIZE, "laplace"),
     "Mixture of 5": ("mixture", SIZE, "bayesian"),
 }
-COLUMNS = {"Accuracy": ".2%", "NLL": ".4f", "AUROC": ".3f", f"NLL at {DEGREES}°": ".3f", "s": ".0f"}
+COLUMNS = {"Accuracy": ".2%", "NLL": ".4f", "AUROC": ".3f", f"NLL at {DEGREES}°": ".3f"}
 
 
 def train_and_score(job):
@@ -53,8 +54,7 @@ def train_and_score(job):
 
 def part_of(run, count, method, splits):
     """Its first `count` networks under `method`, with a temperature of their own."""
-    info = run.info.model_copy(update={"train_seconds": run.info.train_seconds * count / SIZE})
-    part = dataclasses.replace(run, info=info, members=copy.deepcopy(run.members[:count]))
+    part = dataclasses.replace(run, members=copy.deepcopy(run.members[:count]))
     config = run.config.model_copy(update={"method": method, "components": count})
     return after_training(part, config, splits)
 
@@ -70,8 +70,24 @@ def score(fitted, splits):
         -test.log_prob(y).mean().item(),
         evaluation.ood_metrics(test.entropy, other.entropy)["auroc"],
         -turned.log_prob(y).mean().item(),
-        fitted.info.train_seconds,
     ]
+
+
+def training_cost(out):
+    """It is timed apart, as the runs share the machine."""
+    torch.set_flush_denormal(True)
+    keep_freed_memory()
+    jobs = {kind: one_epoch(out / f"{kind}-0") for kind in TRAINED}
+    seconds = measure.interleaved(jobs, torch.device("cpu"), rounds=5)
+    return measure.ratio(seconds["mixture"], seconds["ensemble"])
+
+
+def one_epoch(folder):
+    """A job that trains the run's last network for another epoch, in memory."""
+    run = open_run(folder)
+    config = run.config.model_copy(update={"epochs": 1})
+    arguments = run.members[-1], config, read_splits(folder, config, run.info).train, None, None
+    return functools.partial(train_member, *arguments, objective=run.method.objective)
 
 
 def main():
@@ -89,6 +105,7 @@ def main():
             print(row, *map(format, found, COLUMNS.values()), flush=True)
             scores[row].append(found)
     measure.print_spreads(scores, COLUMNS)
+    print(f"\nA Bayesian epoch, in plain ones: {training_cost(arguments.out)}")
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Telling the user when a fitted posterior says nothing: it is a point, or it is the prior."""
 
+import contextlib
 import warnings
 import weakref
 from typing import Any
@@ -9,16 +10,18 @@ from torch import Tensor, nn
 
 from bayesnn.errors import PosteriorWarning
 from bayesnn.inference.spread import Spread
-from bayesnn.likelihoods import Likelihood
+from bayesnn.likelihoods import CategoricalLikelihood, Likelihood
 from bayesnn.likelihoods.targets import can_read
 from bayesnn.posteriors import GaussianPosterior, Posterior, RelativeStd, named_posteriors
 from bayesnn.posteriors.correlated import CorrelatedPosterior
 from bayesnn.posteriors.kl import summed_kl
-from bayesnn.sampling.calls import device_of
-from bayesnn.sampling.evaluating import seeded_generators
+from bayesnn.sampling.calls import call_model, cloned, device_of
+from bayesnn.sampling.evaluating import evaluating, same_attributes, seeded_generators
 from bayesnn.sampling.turns import turns_of
 
 _DRAWS = 8
+# All the draws' outputs are held at once, so a batch with more than this many is not judged.
+_MAX_OUTPUTS = 2**23
 # The draws' variance over that between examples, below and above which a posterior is suspect.
 _POINT_SPREAD, _PRIOR_SPREAD = 1e-4, 2.0
 # Much data rightly gives a narrow posterior, so it must also be far short of the ELBO's optimum.
@@ -54,7 +57,6 @@ def warn_if_degenerate(
         warnings.warn(message, PosteriorWarning, stacklevel=stacklevel)
 
 
-@torch.no_grad()
 def why_degenerate(
     model: nn.Module, likelihood: Likelihood, batch: tuple[Any, Tensor], num_data: int, beta: float
 ) -> str | None:
@@ -62,9 +64,18 @@ def why_degenerate(
     turn = turns_of(model)[0]
     if len(batch[1]) < 2 or len(turn.free_posteriors) < len(turn.posteriors):
         return None
-    with turn.taken(), seeded_generators(0, device_of(model)):
-        spread = Spread.of(model, *batch, _DRAWS)
-        fault = _fault(spread, turn.posteriors, likelihood, num_data, beta)
+    fault = None
+    with (
+        turn.taken(),
+        evaluating(model),
+        same_attributes(model.modules()),
+        seeded_generators(0, device_of(model)),
+        # In eval mode a model may return something else. That must not cost the user their fit.
+        contextlib.suppress(RuntimeError, TypeError, ValueError),
+    ):
+        if call_model(model, cloned(batch[0])).numel() <= _MAX_OUTPUTS:
+            spread = Spread.of(model, *batch, _DRAWS)
+            fault = _fault(spread, turn.posteriors, likelihood, num_data, beta)
     is_laplace = any(isinstance(q, CorrelatedPosterior) for q in turn.posteriors)
     return fault and f"{fault}; {(_AFTER_LAPLACE if is_laplace else _AFTER_TRAINING)[fault]}"
 
@@ -73,7 +84,10 @@ def _fault(
     spread: Spread, posteriors: list[Posterior], likelihood: Likelihood, num_data: int, beta: float
 ) -> str | None:
     signal = spread.centre.float().var(0).nan_to_num(0, 0, 0).mean()
-    noise = spread.changes.float().square().mean()
+    changes = spread.changes.float()
+    if isinstance(likelihood, CategoricalLikelihood):  # A shift of all the logits changes nothing.
+        changes = changes - changes.mean(likelihood.class_dim % spread.centre.ndim + 1, True)
+    noise = changes.square().mean()
     if noise < _POINT_SPREAD * signal:
         excess = num_data * spread.excess_nll(likelihood).mean()
         optimum = beta * sum(map(_num_determined, posteriors)) / 2

@@ -5,6 +5,7 @@ in every direction that leaves the fit unchanged to first order (Immer et al. 20
 """
 
 import functools
+import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -20,6 +21,9 @@ from bayesnn.posteriors import named_posteriors
 from bayesnn.posteriors.correlated import CorrelatedPosterior
 from bayesnn.sampling.calls import logits_of
 from bayesnn.sampling.holds import Hold, holding
+
+# Torch has one level of forward derivatives, and one choice of attention, for all threads.
+_FORWARD_MODE = threading.RLock()
 
 
 class Linearized(nn.Module):
@@ -61,7 +65,7 @@ def first_order(
     function: Callable[..., Tensor], points: Sequence[Tensor], steps: Sequence[Tensor]
 ) -> Tensor:
     """The function at `points`, plus its derivative along `steps`."""
-    with _differentiable_forwards():
+    with _FORWARD_MODE, _differentiable_forwards():
         if _torch.in_function_transform():
             value, change, *_ = torch.func.jvp(function, tuple(points), tuple(steps))
             return value + change

@@ -65,7 +65,7 @@ class ELBOOptimizer(torch.optim.Optimizer):
                 f"{type(self).__name__} needs the model for its KL, and got a "
                 f"{type(model).__name__}; pass the model first, and any groups as params="
             )
-        refuse_mixture(model, type(self).__name__, "use Trainer, or one for each component")
+        refuse_mixture(model, type(self).__name__, "use one for each of its components")
         self._model = model
         self._posteriors: list[Posterior] = []
         self._kl: float | Tensor = math.nan

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
-from pydantic import BaseModel
+from pydantic import Field
 from torch import Tensor, nn
 
 from bayesnn.convert.correlated import Structure
@@ -20,12 +20,13 @@ from bayesnn.pipeline.methods import Method, method_of
 from bayesnn.pipeline.models import Member
 from bayesnn.sampling.calls import device_of, take, to_device
 from bayesnn.training.checkpoint import Record
+from bayesnn.training.growing import GrowingModel
 
 # How many outputs, of all draws together, are held at once.
 VALUES_AT_ONCE = 2**22
 
 
-class FitInfo(BaseModel):
+class FitInfo(GrowingModel):
     """What fitting found out, beside the weights."""
 
     dataset: str
@@ -40,7 +41,7 @@ class FitInfo(BaseModel):
     noise_floor: float = 0.0
     train_seconds: float = 0.0
     # For each member, the posteriors that were added after training.
-    structures: list[Structure] = []
+    structures: list[Structure] = Field(default_factory=list)
 
 
 @dataclass

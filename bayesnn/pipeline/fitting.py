@@ -27,7 +27,7 @@ from bayesnn.sampling.evaluating import evaluating
 from bayesnn.training import Trainer
 from bayesnn.training import environment as env
 from bayesnn.training.checkpoint import Record
-from bayesnn.training.together import can_stack
+from bayesnn.training.stacking import can_stack
 
 log = logging.getLogger(__name__)
 

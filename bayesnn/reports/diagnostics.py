@@ -29,9 +29,8 @@ def posterior_diagnostics(model: nn.Module) -> dict[str, Any]:
             {"name": name, "weights": posterior.num_weights, "kl": kl}
             | {k: np.percentile(as_array(k, v), PERCENTILES).tolist() for k, v in spreads.items()}
         )
-        if (
-            posterior.mean.ndim > 1 and posterior.is_diagonal_gaussian
-        ):  # A bias may rightly stay at its prior.
+        # A bias may rightly stay at its prior.
+        if posterior.mean.ndim > 1 and posterior.is_diagonal_gaussian:
             if _is_stuck(posterior):
                 stuck.append(name)
             if posterior.has_exact_kl and kl < _COLLAPSED_KL_PER_WEIGHT * posterior.num_weights:

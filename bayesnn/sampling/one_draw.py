@@ -40,12 +40,13 @@ class OneDrawPerCall:
         model.register_forward_hook(self.end, always_call=True)
 
     @classmethod
-    def remove_from(cls, model: nn.Module) -> None:
-        def is_ours(hook: Any) -> bool:
-            return isinstance(getattr(hook, "__self__", None), cls)
+    def owns(cls, hook: Any) -> bool:
+        return isinstance(getattr(hook, "__self__", None), cls)
 
+    @classmethod
+    def remove_from(cls, model: nn.Module) -> None:
         for module in model.modules():
-            _torch.remove_forward_hooks(module, is_ours)
+            _torch.remove_forward_hooks(module, cls.owns)
 
     def begin(self, model: nn.Module, args: Any) -> None:
         # A hold of our own is left over from a call that Ctrl-C cut short.

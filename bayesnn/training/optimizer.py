@@ -32,7 +32,8 @@ def build_optimizer(
     if _can_leave_kl_to_adam(objective, parameters, options):
         return ELBOAdam(model, num_data, beta=beta, lr=options.lr, params=params)
     is_fusable = all(parameter.is_floating_point() for parameter in parameters)
-    return torch.optim.AdamW(params, options.lr, weight_decay=0, fused=is_fusable)
+    adam = torch.optim.AdamW if options.weight_decay else torch.optim.Adam
+    return adam(params, options.lr, weight_decay=0, fused=is_fusable)
 
 
 def _groups(model: nn.Module, parameters: list[nn.Parameter], weight_decay: float) -> list[Any]:

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from typing import Any, Literal, TypeVar
 
 from pydantic import (
-    BaseModel,
     ConfigDict,
     Field,
     ValidationError,
@@ -16,6 +15,7 @@ from pydantic import (
 
 from bayesnn.errors import InputError
 from bayesnn.optimizers.natural import DEFAULT_LR
+from bayesnn.training.growing import GrowingModel
 
 Self = TypeVar("Self", bound="Options")
 _MAX_DRAWS = 10_000
@@ -26,7 +26,7 @@ def option(default: Any, description: str, **limits: Any) -> Any:
     return Field(default, description=description, **limits)
 
 
-class Options(BaseModel):
+class Options(GrowingModel):
     """Typed settings whose errors are one line that names the key."""
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)

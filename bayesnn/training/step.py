@@ -105,11 +105,14 @@ class Step:
             self._statistics.restore()
             return terms.expand(3)
         if self.options.max_grad_norm is not None:
-            nn.utils.clip_grad_norm_(self.parameters, self.options.max_grad_norm)
+            self.clip(self.options.max_grad_norm)
         if isinstance(optimizer, ELBOOptimizer):
             return self._step_with_kl(optimizer, terms)
         optimizer.step()
         return terms.clone()  # A CUDA graph's next replay overwrites its outputs.
+
+    def clip(self, max_norm: float) -> None:
+        nn.utils.clip_grad_norm_(self.parameters, max_norm)
 
     def set_beta(self, beta: float) -> None:
         if isinstance(self.optimizer, ELBOOptimizer):

@@ -121,7 +121,7 @@ class Trainer:
         step = kind(objective.to(self.device), options, self.device)
         with step.running():
             history = self._train(objective, step, batches, val_data, resume)
-        if type(objective) is ELBOLoss and self._first_batch is not None and env.rank() == 0:
+        if type(objective) is ELBOLoss and self._first_batch is not None:
             batch, beta = self._first_batch, float(objective.beta)
             with step.autocast():
                 warn_if_degenerate(self.model, self.likelihood, batch, num_data, beta, stacklevel=3)

@@ -247,7 +247,7 @@ def test_the_trial_leaves_no_state_for_the_first_step():
     model, seen = bnn.bayesianize(Net(remember)), []
     model.hidden = None
     bnn.Trainer(model, epochs=1, **QUIET).fit((torch.randn(9, 4), torch.randint(3, (9,))))
-    assert seen[-1] == (True, None)
+    assert [hidden for is_training, hidden in seen if is_training] == [None]
 
 
 class GrowingCache(nn.Module):

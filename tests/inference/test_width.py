@@ -62,8 +62,36 @@ def test_a_posterior_that_much_data_has_rightly_narrowed_passes():
     assert bnn.predict(model, x[:100], likelihood).epistemic.mean() < 1e-6
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_a_shift_of_all_the_logits_is_no_spread(seed):
+    torch.manual_seed(seed)
+    plain, x = nn.Sequential(nn.Linear(3, 8), nn.Tanh(), nn.Linear(8, 2)), torch.randn(64, 3)
+    y = (x[:, 0] > 0).long()
+    bnn.Trainer(plain, objective=bnn.NLLLoss, epochs=30, lr=0.03, **QUIET).fit((x, y))
+    model = bnn.fit_posterior(plain, (x, y), include="*")
+    assert (bnn.predict(model, x).probs.argmax(1) == y).float().mean() > 0.85
+
+
 def test_an_ordinary_fit_passes_and_the_check_leaves_no_trace():
     model, data = bnn.bayesianize(network(4, 3), init_std=0.01), blobs(300)
     generator = torch.get_rng_state()
     bnn.Trainer(model, epochs=200, lr=0.05, **QUIET).fit(data)
     assert torch.equal(generator, torch.get_rng_state())
+
+
+class Stateful(nn.Module):
+    """In eval mode it answers with labels, which have no spread to judge."""
+
+    def __init__(self):
+        super().__init__()
+        self.dense, self.calls_in_eval = bnn.BayesianLinear(4, 3), 0
+
+    def forward(self, x):
+        self.calls_in_eval += not self.training
+        return self.dense(x) if self.training else self.dense(x).argmax(1).tolist()
+
+
+def test_a_model_that_cannot_be_judged_keeps_its_fit_and_its_state():
+    model, (x, y) = Stateful(), blobs()
+    assert len(bnn.Trainer(model, epochs=2, **QUIET).fit([(x, y)], num_data=len(x))) == 2
+    assert model.calls_in_eval == 0

@@ -63,7 +63,7 @@ def test_mistakes_are_named_before_any_work(train, cli):
 @pytest.mark.parametrize("is_small", [True, False])
 def test_a_mixture_resumes_exactly(train, monkeypatch, is_small):
     if not is_small:
-        monkeypatch.setattr("bayesnn.training.together._MAX_STACKED_WEIGHTS", 0)
+        monkeypatch.setattr("bayesnn.training.stacking._MAX_STACKED_WEIGHTS", 0)
     flags = "--components=3", "--beta=0.5", "--epochs=4", "--check-every=1"
     train(*flags, "--out=whole")
     assert Path("whole/parts").exists() != is_small
@@ -83,7 +83,7 @@ def test_a_mixture_resumes_exactly(train, monkeypatch, is_small):
 
 
 def test_a_mixtures_run_predicts_as_its_model_does(cli):
-    cli("train", *IMAGES.split(), "--components=2", "--init-std=0.1", "--out=run")
+    cli("train", *IMAGES.split(), "--model=mlp", "--components=2", "--init-std=0.1", "--out=run")
     assert "Bayesian mixture of 2" in cli("evaluate", "run", "--num-samples=4")
     run = bnn.open_run("run")
     x = read_splits(Path("run"), run.config, run.info).test[0][:20]
@@ -106,6 +106,6 @@ def test_one_config_serves_a_natural_gradient_and_its_baselines(train):
 def test_a_flat_fit_is_warned_of_once_and_in_the_report(cli):
     x = np.linspace(-3, 3, 20)
     pd.DataFrame({"x": x, "y": np.sin(3 * x)}).to_csv("sine.csv", index=False)
-    flags = "--data=sine.csv --target=y --out=run --beta-grid 1 2 --noise=constant --epochs=500"
-    assert cli("train", *flags.split(), "--no-progress").count("fallen back to its prior") == 1
+    flags = "--data=sine.csv --target=y --out=run --beta-grid 1 2 --noise=constant --epochs=200"
+    assert cli("train", *flags.split(), "--lr=0.01").count("fallen back to its prior") == 1
     assert "fallen back to its prior" in cli("evaluate", "run")

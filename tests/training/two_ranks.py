@@ -82,7 +82,12 @@ def the_optimisers_keep_the_ranks_equal(rank):
 
 def ranks_get_their_own_noise_and_examples(rank):
     layer, seen, everyone = bnn.BayesianLinear(1, 2), [], [None, None]
-    layer.register_forward_hook(lambda m, inputs, _: seen.extend([m.weight.detach(), *inputs]))
+
+    def note_step(module, inputs, _):
+        if module.training:
+            seen.extend([module.weight.detach(), *inputs])
+
+    layer.register_forward_hook(note_step)
     data = torch.arange(6.0)[:, None], torch.zeros(6).long()
     bnn.Trainer(layer, epochs=1, progress=False, device="cpu").fit(data)
     dist.all_gather_object(everyone, seen)

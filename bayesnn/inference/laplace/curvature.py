@@ -78,6 +78,11 @@ class FullCurvature(Curvature):
                 for layer, layout in self.layouts.items()
             }
             for index, grad in grads.items():
+                if len(grad) != len(whitened):
+                    raise InputError(
+                        "a layer gets only some of a batch's examples, which the first batch did "
+                        "not show; shuffle the loader, or give the data as tensors"
+                    )
                 own = torch.einsum("ntgo,ntgi->ngoi", _in_float64(grad), patches[index])
                 blocks[calls[index].layer] += own.flatten(1)
             self.rows.append(torch.cat(list(blocks.values()), 1))
@@ -111,11 +116,17 @@ class KroneckerCurvature(Curvature):
         self.inputs = {layer: _Products(layout.shape[1]) for layer, layout in self.layouts.items()}
 
     def add(self, whitened: Tensor, calls: Sequence[Call]) -> None:
-        for call in calls:
-            self.inputs[call.layer].add(call.patches().flatten(0, 2))
+        # A position that reaches no output, such as padding, must not dilute the inputs' mean.
+        is_used: dict[int, Tensor] = {}
         for grads in self._gradients(whitened, calls):
             for index, grad in grads.items():
-                self.outputs[calls[index].layer].add(grad.flatten(2).flatten(0, 1))
+                rows = grad.flatten(2).flatten(0, 1)
+                self.outputs[calls[index].layer].add(rows)
+                is_used[index] = (rows.abs().amax(1) > 0) | is_used.get(index, False)
+        for index, used in is_used.items():
+            patches = calls[index].patches().flatten(0, 1)
+            patches = patches if used.all() else patches[used]
+            self.inputs[calls[index].layer].add(patches.flatten(0, 1))
 
     def decompose(self, posteriors: Sequence[Any]) -> list[Tensor]:
         found = []

@@ -38,8 +38,9 @@ from bayesnn.sampling.evaluating import evaluating, seeded_generators
 
 # Activations grow with the inputs, so large images go in small batches.
 _INPUT_VALUES_AT_ONCE = 2**21
-_TRIAL_ROWS = 3
-_TRAINING_SAMPLE, _VALIDATION_SAMPLE = 1024, 4096
+_TRIALS_PER_BATCH, _LEAST_TRIAL_ROWS = 8, 3
+# The examples on which priors are tried. Each draw's outputs are held, so those have a limit too.
+_TRAINING_SAMPLE, _VALIDATION_SAMPLE, _SAMPLE_OUTPUTS = 1024, 4096, 2**21
 
 
 def fit_posterior(
@@ -96,8 +97,9 @@ def fit_with_structure(
             batches = _batches(model, own, data)
             val_batches = None if val_data is None else _batches(model, own, val_data)
             inputs, target = _few_examples(model, batches)
+            output = call_model(model, cloned(inputs))
             if likelihood is None:
-                _require_classes(call_model(model, cloned(inputs)), target)
+                _require_classes(output)
             layers = choice.choose_layers(model, inputs, include)
             is_linearized = not choice.is_affine_in(model, inputs, layers)
             if is_linearized:
@@ -110,11 +112,13 @@ def fit_with_structure(
         posteriors = add_posteriors(model, structure)
         errors = residuals if _learns_noise(given) else None
         search = PriorSearch(model, own, posteriors, curvature.decompose(posteriors), errors)
-        scale, sample = search.by_evidence(), _sample(batches, min(_TRAINING_SAMPLE, count / 8))
+        most = _SAMPLE_OUTPUTS * len(target) / output.numel()
+        sample = _sample(batches, min(_TRAINING_SAMPLE, count / 8, most))
+        scale = search.by_evidence()
         if not _is_quadratic(own):
             scale = search.narrowed(scale, sample, count)
         if val_batches is not None:
-            scale = search.by_validation(scale, _sample(val_batches, _VALIDATION_SAMPLE))
+            scale = search.by_validation(scale, _sample(val_batches, min(_VALIDATION_SAMPLE, most)))
     search.apply(scale)
     if _learns_noise(given):
         _log_noise(given).data.copy_(_log_noise(own) + math.log(scale.noise))
@@ -132,14 +136,15 @@ def _batches(model: nn.Module, likelihood: Likelihood, data: Data) -> Batches:
 
 
 def _few_examples(model: nn.Module, batches: Batches) -> tuple[Any, Tensor]:
-    """A trial keeps every layer's activations, so it should be small."""
-    inputs, target = next(iter(batches))
-    if not batches.is_whole and can_cut(model, inputs, _TRIAL_ROWS):
-        return take((inputs, target), slice(_TRIAL_ROWS))
+    """Examples from all over the data. A trial keeps every layer's activations, so they are few."""
+    ((inputs, target),) = _sample(batches, 1)
+    count = max(batches.batch_size // _TRIALS_PER_BATCH, _LEAST_TRIAL_ROWS)
+    if not batches.is_whole and can_cut(model, inputs, count):
+        return take((inputs, target), slice(count))
     return inputs, target
 
 
-def _require_classes(output: Tensor, target: Tensor) -> None:
+def _require_classes(output: Tensor) -> None:
     if output.shape[-1:] == (1,) or output.ndim == 1:
         raise InputError(
             "the model has one output, so it needs a likelihood; pass GaussianLikelihood() for "

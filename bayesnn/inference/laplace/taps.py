@@ -62,7 +62,8 @@ def tapped_call(
     def tap(layer: nn.Module, args: Any, kwargs: Any, output: Tensor) -> Tensor:
         if cut or not output.requires_grad:
             output = output.detach().requires_grad_()
-        calls.append(Call(layer, args, kwargs, output))
+        if output.numel():  # A branch may get none of a batch.
+            calls.append(Call(layer, args, kwargs, output))
         return output.clone()  # An in-place activation may follow.
 
     with ExitStack() as hooks, torch.enable_grad():

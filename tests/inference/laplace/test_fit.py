@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -240,6 +241,36 @@ def test_a_write_to_a_weight_reaches_the_mean():
     model = bnn.fit_posterior(nn.Linear(4, 3), blobs())
     nn.init.zeros_(model.bias)
     assert not bnn.to_deterministic(model).bias.any()
+
+
+class Experts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a, self.b = nn.Linear(4, 3), nn.Linear(4, 3)
+
+    def forward(self, x):
+        output, is_a = x.new_zeros(len(x), 3), x[:, 0] > 0
+        output[is_a], output[~is_a] = self.a(x[is_a]), self.b(x[~is_a])
+        return output
+
+
+def test_the_first_rows_do_not_decide_the_structure():
+    x, y = torch.randn(2000, 4), torch.randint(3, (2000,))
+    x = x[x[:, 0].argsort()]
+    assert layers_of(bnn.fit_posterior(Experts(), (x, y))) == ["a", "b"]
+    x[:100] = 0
+    plain = nn.Sequential(nn.Linear(4, 8, bias=False), nn.Tanh(), nn.Linear(8, 3, bias=False))
+    assert type(bnn.fit_posterior(plain, (x, y), include="*")).__name__ == "LinearizedSequential"
+
+
+def test_linearised_models_predict_in_several_threads():
+    x, y = blobs()
+    model = bnn.fit_posterior(classifier(), (x, y), include="*")
+    predictors = [bnn.Predictor(model, num_samples=4) for _ in range(2)]
+    with ThreadPoolExecutor(2) as pool:
+        found = list(pool.map(lambda own: [own(x) for _ in range(20)], predictors))
+    assert_close([each[-1] for each in found], [own(x) for own in predictors])
+    assert torch.backends.mha.get_fastpath_enabled()
 
 
 def test_mistakes_are_named():

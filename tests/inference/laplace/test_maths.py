@@ -241,12 +241,21 @@ def test_each_likelihoods_curvature_is_the_hessian_of_its_kl(likelihood, outputs
 
 
 def test_many_classes_are_mixed_by_random_signs_without_bias():
-    plain, x, x_new = nn.Linear(2, 100), torch.randn(300, 2), torch.randn(1, 2)
-    model = bnn.fit_posterior(plain, (x, torch.arange(300) % 100))
+    plain, x, x_new = nn.Linear(2, 70), torch.randn(70, 2), torch.randn(1, 2)
+    model = bnn.fit_posterior(plain, (x, torch.arange(70)))
     std = model.posterior.prior.std
     expected = expected_covariance(plain, x, softmax_fisher(plain(x)), std, x_new).diag()
-    # Each entry of the curvature is a mean over 300 examples and 64 directions.
-    assert_close(output_covariance(model, x_new).diag(), expected, rtol=Z / 19200**0.5, atol=0)
+    # Each entry of the curvature is a mean over 70 examples and 64 directions.
+    assert_close(
+        output_covariance(model, x_new).diag(), expected, rtol=Z / (70 * 64) ** 0.5, atol=0
+    )
+
+
+def test_padding_changes_no_kronecker_factor(kronecker):
+    plain, x, y = nn.Linear(3, 2), torch.randn(100, 2, 3), torch.randint(2, (100, 2))
+    padded = nn.functional.pad(x, (0, 0, 0, 18)), nn.functional.pad(y, (0, 18), value=-100)
+    short, long = (bnn.fit_posterior(plain, data) for data in ((x, y), padded))
+    assert_close(output_covariance(long, x[:2]), output_covariance(short, x[:2]))
 
 
 def test_ignored_labels_add_no_curvature():
