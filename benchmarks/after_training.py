@@ -1,7 +1,6 @@
 """`fit_posterior` beside laplace-torch: on the plain networks of fashion.py, and on ResNet-18."""
 
 import argparse
-import multiprocessing
 import resource
 import time
 import warnings
@@ -96,18 +95,18 @@ def best_temperature(logits, labels):
     ).x
 
 
-def on_resnet(name):
+def on_resnet():
     """Seconds to fit, the peak GiB until then, and the cost of predicting. The data is random."""
     warnings.simplefilter("ignore", bnn.PosteriorWarning)
     torch.manual_seed(0)
     model, images = resnet18().eval(), torch.randn(RESNET_BATCH_SIZE, 3, 224, 224)
     data = FakeData(RESNET_IMAGES, num_classes=1000, transform=to_tensor)
-    predict, seconds = timed(CONTENDERS[name], model, data, RESNET_BATCH_SIZE)
+    predict, seconds = timed(ours(), model, data, RESNET_BATCH_SIZE)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
     baseline = plain(model, data, RESNET_BATCH_SIZE)
     jobs = {"plain": lambda: baseline(images), "own": lambda: predict(images)}
     rounds = measure.interleaved(jobs, CPU, rounds=15)
-    return [name, f"{seconds:.0f}", f"{peak:.2f}", measure.ratio(rounds["own"], rounds["plain"])]
+    return [f"{seconds:.0f}", f"{peak:.2f}", measure.ratio(rounds["own"], rounds["plain"])]
 
 
 def main():
@@ -117,9 +116,9 @@ def main():
     print(measure.describe(CPU))
     torch.set_flush_denormal(True)
     keep_freed_memory()
-    with multiprocessing.get_context("spawn").Pool(1) as pool:  # Its peak memory is its own.
-        row = pool.apply(on_resnet, ["fit_posterior"])
-    measure.print_table([row], ["ResNet-18's head", "s", "Peak GiB", "Predicting, in plain passes"])
+    with measure.processes(1) as pool:  # Its peak memory is its own.
+        row = pool.submit(on_resnet).result()
+    measure.print_table([row], ["ResNet-18's head, s", "Peak GiB", "Predicting, in plain passes"])
 
     scores = {name: [] for name in CONTENDERS}
     for folder in sorted(arguments.runs.glob("ensemble-*")):

@@ -9,7 +9,6 @@ import copy
 import dataclasses
 import functools
 import itertools
-import multiprocessing
 from pathlib import Path
 
 import measure
@@ -100,8 +99,8 @@ def main():
     print(measure.describe(torch.device("cpu")))
     jobs = [(kind, seed, arguments) for seed in range(arguments.seeds) for kind in TRAINED]
     scores = {row: [] for row in ROWS}
-    with multiprocessing.get_context("spawn").Pool(arguments.processes) as pool:
-        for row, found in itertools.chain.from_iterable(pool.imap_unordered(train_and_score, jobs)):
+    with measure.processes(arguments.processes) as pool:
+        for row, found in itertools.chain.from_iterable(pool.map(train_and_score, jobs)):
             print(row, *map(format, found, COLUMNS.values()), flush=True)
             scores[row].append(found)
     measure.print_spreads(scores, COLUMNS)

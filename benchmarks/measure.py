@@ -2,9 +2,11 @@
 
 import argparse
 import itertools
+import multiprocessing
 import os
 import platform
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -30,6 +32,10 @@ def describe(device):
     if device.type == "cuda":
         name = torch.cuda.get_device_name(device)
     return f"{name}, torch {torch.__version__}, {native.describe()}"
+
+
+def processes(count):
+    return ProcessPoolExecutor(count, multiprocessing.get_context("spawn"))
 
 
 def interleaved(jobs, device, rounds, calls=1):
