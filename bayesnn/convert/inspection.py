@@ -7,6 +7,7 @@ from torch import nn
 
 from bayesnn.convert.selection import Slot, slots, why_never, why_not_by_default
 from bayesnn.convert.surgery import precise_std
+from bayesnn.layers.correlated import layers_of
 from bayesnn.posteriors import Posterior, kl_divergence
 from bayesnn.posteriors.correlated import CorrelatedPosterior
 from bayesnn.posteriors.mixture import mixture_in
@@ -44,7 +45,10 @@ def summary(model: nn.Module) -> Summary:
     from tabulate import tabulate  # Kept out of `import bayesnn`, which needs torch alone.
 
     first_names: dict[int, str] = {}
-    rows = [_row(slot, first_names.setdefault(id(slot.value), slot.name)) for slot in slots(model)]
+    rows = [
+        _row(model, slot, first_names.setdefault(id(slot.value), slot.name))
+        for slot in slots(model)
+    ]
     bayesian = sum(row.weights for row in rows if row.status.startswith("Bayesian"))
     total = sum(row.weights for row in rows)
     kl = sum(row.kl or 0 for row in rows)
@@ -57,7 +61,7 @@ def summary(model: nn.Module) -> Summary:
     return result
 
 
-def _row(slot: Slot, first_name: str) -> SummaryRow:
+def _row(model: nn.Module, slot: Slot, first_name: str) -> SummaryRow:
     place, value = (slot.name, type(slot.module).__name__), slot.value
     if first_name != slot.name:
         return SummaryRow(*place, 0, f"tied to {first_name}")
@@ -68,6 +72,8 @@ def _row(slot: Slot, first_name: str) -> SummaryRow:
     status = f"Bayesian ({estimator if value.is_diagonal_gaussian else 'weight'})"
     if isinstance(value, CorrelatedPosterior):
         status = f"Bayesian ({type(value).__name__.removesuffix('Posterior')} covariance)"
+        if len(layers := layers_of(value, model)) > 1:
+            status += f", over {', '.join(layers)}"
     if value.mean.is_meta or not value.num_weights:
         return SummaryRow(*place, value.num_weights, status)
     mean_std = value.sum(precise_std(value)).item() / value.num_weights

@@ -31,8 +31,8 @@ _PRIOR_KL_PER_WEIGHT = 0.5
 _POINT = "the posterior is no wider than a point, so its epistemic uncertainty means nothing"
 _PRIOR = "the posterior has fallen back to its prior, so its predictions hardly depend on the input"
 _AFTER_TRAINING = {
-    _POINT: "use fit_posterior on the plain model, or train for longer from a larger init_std, "
-    "such as 0.01",
+    _POINT: "use fit_posterior on the plain model (on the command line, --method laplace), or "
+    "train for longer from a larger init_std, such as 0.01",
     _PRIOR: "with little data, train a plain model and use fit_posterior(..., include='*') (on the "
     "command line, --method laplace --include '*'), or else lower beta or use kl_warmup",
 }

@@ -99,6 +99,12 @@ class CorrelatedLayer(AffineLayer):
         return super()._replicate_for_data_parallel()
 
 
+def layers_of(posterior: nn.Module, model: nn.Module) -> list[str]:
+    """The names of the correlated layers that are parts of `posterior`."""
+    layers = (pair for pair in model.named_modules() if isinstance(pair[1], CorrelatedLayer))
+    return [name for name, layer in layers if layer.posterior is posterior]
+
+
 @functools.cache
 def correlated_class(layer_class: Any) -> Any:
     name = layer_class.__name__.replace("Bayesian", "Correlated")

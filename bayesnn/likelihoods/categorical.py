@@ -60,7 +60,7 @@ class ClassPrediction(NamedTuple):
         log_probs = log_total.log_softmax(-1)
         entropy = _entropy(log_probs)
         # By Jensen's inequality, only rounding can put the average entropy above the total.
-        aleatoric = torch.minimum(entropy_total / count, entropy)
+        aleatoric = torch.minimum(entropy_total / count if count > 1 else entropy, entropy)
         return cls(log_probs.exp(), log_probs, entropy, aleatoric, entropy - aleatoric)
 
     def log_prob(self, target: Tensor, ignore_index: int = IGNORE_INDEX) -> Tensor:

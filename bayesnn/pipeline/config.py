@@ -19,7 +19,7 @@ class RunConfig(TrainerOptions, MethodOptions, DataOptions):
     lr: float = option(3e-3, LR_HELP, gt=0)
     plain_lr: float | None = option(
         None,
-        "Adam's rate for methods that train plain networks, in place of lr and optimizer",
+        "Adam's rate for plain networks, in place of a config's lr and optimizer",
         gt=0,
     )
     seed: int = option(0, "seed of the initial weights, data order and noise", ge=0, lt=2**63)

@@ -1,5 +1,6 @@
 """The values of `method`: what each builds, how it is fitted and how it predicts."""
 
+import logging
 from typing import Any, Literal
 
 import torch
@@ -24,11 +25,14 @@ from bayesnn.posteriors import (
     Prior,
     ScaleMixturePrior,
     named_posteriors,
+    require_posteriors,
 )
 from bayesnn.sampling.turns import samples_each
 from bayesnn.training.options import option
 
-INCLUDE_HELP = "layers that laplace gives a posterior, by name or pattern; by default the last"
+log = logging.getLogger(__name__)
+
+INCLUDE_HELP = "layers that get a posterior, as names or a quoted '*'; by default the last"
 CONVERSION_OPTIONS = "prior prior_std prior_std2 prior_pi init_std estimator conv_estimator"
 _DROPOUTS = (
     nn.Dropout,
@@ -142,17 +146,24 @@ class LaplaceMethod(_WithPosteriors):
 
     def check(self, network: nn.Module, is_random: bool) -> None:
         super().check(network, is_random)
-        if (include := self._include()) is not None:
-            matching(list(slots(network)), include, "include")
+        if names := self._layer_names():
+            matching(list(slots(network.get_submodule("network"))), names, "include")
 
     def finish(
         self, model: nn.Module, likelihood: Likelihood, data: Data
     ) -> tuple[nn.Module, Structure | None]:
-        return fit_with_structure(model, data, likelihood, val_data=None, include=self._include())
+        include = [f"network.{name}" for name in self._layer_names()] or None
+        model, structure = fit_with_structure(
+            model, data, likelihood, val_data=None, include=include
+        )
+        names = ", ".join(name.removeprefix("network.") for name in structure.layers)
+        prior_std = require_posteriors(model)[0].prior.get_buffer("std").item()
+        log.info("Fitted a posterior over %s, with a prior std of %.3g.", names, prior_std)
+        return model, structure
 
-    def _include(self) -> list[str] | None:
+    def _layer_names(self) -> list[str]:
         """The user names the layers of their network, which is one stage of a member's model."""
-        return [f"network.{name.removeprefix('network.')}" for name in self.config.include] or None
+        return [name.removeprefix("network.") for name in self.config.include]
 
 
 class DropoutMethod(Method):
@@ -213,7 +224,7 @@ class MethodOptions(ModelOptions):
         "MC dropout or a deep ensemble",
     )
     components: int = option(1, "Bayesian networks in a mixture", gt=0, le=MAX_MEMBERS)
-    include: Names = option([], INCLUDE_HELP)
+    include: Names = option([], f"with laplace, {INCLUDE_HELP}")
     members: int = option(5, "networks in an ensemble", gt=1, le=MAX_MEMBERS)
     dropout: float = option(0.25, "MC dropout's rate, before each dense layer", gt=0, lt=1)
 

@@ -10,6 +10,7 @@ from torch import nn
 
 from bayesnn.convert.surgery import signal_to_noise
 from bayesnn.evaluation.inputs import as_array
+from bayesnn.layers.correlated import layers_of
 from bayesnn.posteriors import Posterior, named_posteriors
 
 PERCENTILES = (5, 25, 50, 75, 95)
@@ -24,6 +25,7 @@ def posterior_diagnostics(model: nn.Module) -> dict[str, Any]:
     layers, stuck, collapsed = [], [], []
     for full_name, posterior in named_posteriors(model):
         name, kl = full_name.removesuffix("posterior").rstrip("._"), posterior.kl().item()
+        name = " + ".join(layers_of(posterior, model)) or name
         spreads = {"std": posterior.std, "signal_to_noise": signal_to_noise(posterior)}
         layers.append(
             {"name": name, "weights": posterior.num_weights, "kl": kl}

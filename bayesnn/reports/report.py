@@ -80,15 +80,17 @@ _SECTIONS = (
         "history",
         "Training",
         plots.training,
-        "Validation NLL that rises while training NLL falls is overfitting. A KL that is still "
-        "falling means that the stds have not settled.",
+        "Validation NLL that rises while training NLL falls is overfitting. Under the ELBO, a KL "
+        "that is still falling means that the stds have not settled. In regression, these curves "
+        "and the ELBO are of the standardised target.",
     ),
     Section(
         "posterior",
         "The posterior by layer",
         plots.posterior,
-        "Lines span the 5th to 95th percentile of a tensor's weights, and bars the middle half. A "
-        "weight with |mean| / std below 1 is mostly noise.",
+        "Lines span the 5th to 95th percentile of a tensor's weights, and bars the middle half. In "
+        "a mean-field posterior, a weight with |mean| / std below 1 is mostly noise. Correlated "
+        "weights may each be that wide, and still be pinned down together.",
     ),
     Section(
         "pruning",

@@ -142,11 +142,16 @@ def sample_outputs(model: nn.Module, batches: Sequence[Any], num_samples: int) -
     turns, guard = turns_of(model), InputGuard()
     count = samples_each(num_samples, len(turns))
     size = min(draws_at_once(t.network, t.free_posteriors, b) for t in turns for b in batches)
+    shapes = set()
     for start, turn in itertools.product(range(0, count, size), turns):
         posteriors = turn.free_posteriors
         draws = [draw_weights(q, min(size, count - start)) for q in posteriors]
         with turn.taken():
             outputs = [call_with_draws(model, batch, posteriors, draws, guard) for batch in batches]
+        if len(turns) > 1:
+            shapes.add(tuple(outputs[0].shape[1:]))
+        if len(shapes) > 1:
+            raise InputError(f"the components' outputs have shapes {shapes}; give them one shape")
         if len(outputs) > 1:
             require_joinable([output.shape[1:] for output in outputs])
         yield outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1)

@@ -230,3 +230,7 @@ def test_an_overridden_train_method_is_undone_too():
     model = nn.Sequential(Merging(), mlp(2, 2))
     bnn.predict(model, torch.ones(1, 2))
     assert not model[0].merged
+
+
+def test_one_draw_has_no_epistemic_uncertainty_even_by_rounding():
+    assert not bnn.ClassPrediction.from_logits([5 * torch.randn(1, 5000, 10)]).epistemic.any()

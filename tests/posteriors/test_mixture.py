@@ -118,6 +118,7 @@ def test_mistakes_are_named():
         "component 1 is no Bayesian": [lambda: bnn.Mixture([one, nn.Linear(4, 3)])],
         "given twice": [lambda: bnn.Mixture([one] * 2)],
         "is a Mixture": [lambda: bnn.Mixture([constants(1.0)])],
+        "one shape": [lambda: bnn.predict(bnn.Mixture([one, mlp(4, 2)]), blobs()[0])],
         "several": [lambda: bnn.kl_divergence(nn.Sequential(constants(1.0), constants(1.0)))],
         "not a Mixture": [
             lambda: bnn.ELBOAdam(constants(1.0), 10),

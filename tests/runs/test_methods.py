@@ -35,6 +35,8 @@ def test_a_plain_run_becomes_the_run_that_the_method_gives(train, cli, include, 
     assert isinstance(bnn.load("after"), bnn.Mixture) == (members > 1)
     assert "Laplace" in cli("evaluate", "after", "--compare", "run")
     assert np.isfinite(metrics("after")["evidence"]["elbo"])
+    layers = [layer["name"] for layer in metrics("after")["posterior"]["layers"]]
+    assert layers == (["dense1 + dense2"] if include else ["dense2"])
     cli("predict", "after", "t.csv", "--out=out.csv")
     assert len(pd.read_csv("out.csv")) == 60
     for folder in "after", "direct":
@@ -51,7 +53,7 @@ def test_images_get_a_report_with_a_kronecker_posterior(cli):
 
 
 def test_mistakes_are_named_before_any_work(train, cli):
-    train("--method=laplace", "--include=dense9", fails_with="matches no parameter")
+    train("--method=laplace", "--include=dense9", fails_with="named dense1, dense2")
     assert not Path("run").exists()
     assert "Ignoring include: no effect" in train("--include=dense1", "--beta=1")
     cli("fit-posterior", "run", fails_with="give a run with method: plain or ensemble")

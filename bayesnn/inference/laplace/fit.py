@@ -33,6 +33,7 @@ from bayesnn.likelihoods import (
 from bayesnn.likelihoods.memory import remember
 from bayesnn.likelihoods.targets import matched_target
 from bayesnn.posteriors import named_posteriors
+from bayesnn.posteriors.mixture import refuse_mixture
 from bayesnn.sampling.calls import call_model, cloned, device_of, dtype_of, take, tensors_in
 from bayesnn.sampling.evaluating import evaluating, seeded_generators
 
@@ -86,6 +87,9 @@ def fit_with_structure(
 ) -> tuple[Model, Structure]:
     """`fit_posterior`, and what is needed to rebuild its result."""
     require_convertible(model, "fit_posterior")
+    refuse_mixture(model, "fit_posterior", "fit each plain network, and mix the results")
+    if isinstance(data, Tensor) and isinstance(likelihood, Tensor):
+        raise InputError("data takes the inputs and the targets as one pair; pass (x, y)")
     if any(named_posteriors(model)):
         raise InputError("the model is Bayesian already; give to_deterministic(model)")
     given = CategoricalLikelihood() if likelihood is None else likelihood

@@ -33,15 +33,18 @@ def choose_layers(model: nn.Module, inputs: Any, include: Selectors) -> Layers:
     with frozen(model):
         layers = _reaching(model, inputs, layers, directly=include is None)
         layers = _used_only_by_calls(model, inputs, layers)
+    selectors = include if isinstance(include, list | tuple | set) else [include]
+    for name, module in model.named_modules():
+        if name in selectors and _is_leaf(module) and name not in layers:
+            raise InputError(
+                f"{_SUITABLE}, and {name} ({type(module).__name__}) is not one; leave it out of "
+                "include"
+            )
     if not layers:
         cause = "the model has no such last layer" if include is None else "include matches none"
         raise InputError(
             f"{_SUITABLE}, and {cause}; name another with include=, or use bayesianize"
         )
-    selectors = include if isinstance(include, list | tuple | set) else [include]
-    for name, module in model.named_modules():
-        if name in selectors and _is_leaf(module) and name not in layers:
-            raise InputError(f"{_SUITABLE}, and {name} is not one; leave it out of include")
     return layers
 
 

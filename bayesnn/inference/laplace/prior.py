@@ -20,6 +20,8 @@ _STEP, _MAX_STEPS = 3.0, 16
 _TRAINING_DRAWS, _VALIDATION_DRAWS = 8, 16
 # A narrower posterior must gain this much validation NLL, in nats, for the doubt that it gives up.
 _LEAST_GAIN = 5e-4
+# Where every held-out example is easy, less doubt always scores better, down to none at all.
+_MAX_NARROWINGS = 2
 
 
 class Scale(NamedTuple):
@@ -92,7 +94,7 @@ class PriorSearch:
                 found[precision] = self._score(self._spreads(precision, sample, _VALIDATION_DRAWS))
             return found[precision][0]
 
-        precision = _descend(loss, start.precision, _STEP, _LEAST_GAIN)
+        precision = _descend(loss, start.precision, _STEP, _LEAST_GAIN, _MAX_NARROWINGS)
         if precision == start.precision:
             precision = _descend(loss, precision, 1 / _STEP, _LEAST_GAIN)
         return Scale(precision, found[precision][1])
@@ -126,10 +128,16 @@ class PriorSearch:
         return (factor * variance).log().mean().item() / 2, factor.sqrt().item()
 
 
-def _descend(loss: Callable[[float], float], start: float, step: float, least_gain: float) -> float:
+def _descend(
+    loss: Callable[[float], float],
+    start: float,
+    step: float,
+    least_gain: float,
+    max_steps: int = _MAX_STEPS,
+) -> float:
     """Multiply by `step` until that gains less than `least_gain`. A NaN loses to anything."""
-    points = (start * step**power for power in range(_MAX_STEPS + 1))
+    points = (start * step**power for power in range(max_steps + 1))
     for (point, here), (_, ahead) in itertools.pairwise((p, loss(p)) for p in points):
         if math.isfinite(here) and not ahead < here - least_gain:
             return point
-    return start * step**_MAX_STEPS
+    return start * step**max_steps

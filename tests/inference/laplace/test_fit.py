@@ -140,7 +140,7 @@ def test_the_last_layers_are_those_nearest_the_output():
         assert (type(model), layers_of(model)) == (Heads, ["mean", "std"])
         model = bnn.fit_posterior(plain, data, likelihood, include="*")
         assert layers_of(model) == ["mean", "std", "body"]
-    with pytest.raises(bnn.InputError, match="unused is not one"):
+    with pytest.raises(bnn.InputError, match=r"unused \(Linear\) is not one"):
         bnn.fit_posterior(plain, data, likelihood, include=["mean", "unused"])
 
 
@@ -234,7 +234,22 @@ def test_validation_data_widens_the_prior_only_if_the_classifier_is_overconfiden
     clean, evidence, noisy = (
         bnn.fit_posterior(plain, (x, y), val_data=val)[-1].posterior.prior.std for val in sets
     )
-    assert clean <= evidence < noisy
+    assert 0.999 * evidence / 3 < clean <= evidence < noisy
+
+
+def test_easy_validation_data_does_not_collapse_the_posterior():
+    x = torch.randn(250, 4)
+    y, plain = x[:, :3].argmax(1), nn.Sequential(nn.Linear(4, 16), nn.Tanh(), nn.Linear(16, 3))
+    trained(plain, (x, y), epochs=30)
+    by_evidence, by_validation = (
+        bnn.fit_posterior(plain, (x, y), val_data=val)[-1].posterior.prior.std
+        for val in (None, (x, y))
+    )
+    assert_close(by_validation, by_evidence / 3)
+
+
+def test_the_summary_names_every_layer_of_a_full_posterior():
+    assert "over 0, 3" in bnn.summary(bnn.fit_posterior(classifier(), blobs(), include="*"))
 
 
 def test_a_write_to_a_weight_reaches_the_mean():
@@ -284,6 +299,8 @@ def test_mistakes_are_named():
         "not finite": (nn.Linear(4, 3), (x.index_fill(0, torch.tensor(40), torch.nan), y)),
         "label": (nn.Linear(4, 3), (x, y.index_fill(0, torch.tensor(40), 7))),
         "no target": (nn.Linear(4, 3), (x,)),
+        "as one pair": (nn.Linear(4, 3), x, y),
+        "mix the results": (bnn.Mixture([bnn.BayesianLinear(4, 3)]), (x, y)),
     }
     for message, arguments in cases.items():
         with pytest.raises(bnn.InputError, match=message):
