@@ -1,22 +1,51 @@
-"""Reading the text of cells as numbers, with either decimal mark."""
+"""Reading the text of cells as names, and as numbers with either decimal mark."""
 
 import math
 import re
-from collections.abc import Iterable
+import unicodedata
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Literal
 
+import numpy as np
 import pandas as pd
 
 from bayesnn.errors import InputError
 
 Decimal = Literal["auto", "point", "comma"]
+Row = tuple[int, list[str]]  # A line number and its cells.
 
 # "None" and "-" can be real categories, so they mean a gap only among numbers.
 MISSING_TEXT = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "?"})
 _MISSING_NUMBER = MISSING_TEXT | {"none", "-", "--", "–", "—", ".", "#div/0!", "#value!"}
 _TYPOGRAPHY = str.maketrans("−－＋．，０１２３４５６７８９", "--+.,0123456789")
 _ORNAMENTS = re.compile(r"^[$€£¥']\s*|(?<=^[-+])[$€£¥]\s*|\s*[$€£¥%]$")
+
+
+def name_key(name: str) -> str:
+    """Names are the same whatever their case and spacing."""
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+
+
+def names_in(cells: Iterable[str], expected: Sequence[str]) -> int:
+    """How many of the expected names are among the cells."""
+    return len(set(map(name_key, cells)) & set(map(name_key, expected))) if expected else 0
+
+
+def as_cells(frame: pd.DataFrame) -> pd.DataFrame:
+    """Any frame, with each column as floats, as dates, or as stripped text with "" for a gap."""
+
+    def convert(column: pd.Series) -> pd.Series:
+        types = pd.api.types
+        if types.is_datetime64_any_dtype(column):
+            return column
+        if types.is_numeric_dtype(column):
+            return column.astype(float)
+        codes, unique = pd.factorize(column)
+        texts = np.array([*(str(value).strip() for value in unique), ""], dtype=object)
+        return pd.Series(texts[codes], column.index, dtype=object)
+
+    return pd.DataFrame({name: convert(column) for name, column in frame.items()}, frame.index)
 
 
 def _number_pattern(mark: str, groupers: str) -> re.Pattern[str]:
@@ -60,6 +89,16 @@ def is_numeric_column(cells: pd.Series) -> bool:
     return 2 * sum(map(looks_numeric, sample)) > len(sample)
 
 
+def holds_codes(cells: pd.Series) -> bool:
+    """Whether the text among a column's numbers is too common and too varied to be mistakes."""
+    if cells.dtype != object:
+        return False
+    filled = cells[~is_missing(cells)]
+    sample = filled.iloc[:: len(filled) // 500 + 1]
+    texts = {cell for cell in sample if not looks_numeric(cell)}
+    return len(texts) >= max(5, len(sample) / 20)
+
+
 def to_numbers(cells: pd.Series, decimal: Decimal) -> pd.Series:
     """Floats, with NaN for a gap. Any other cell is an error that names its line."""
     if cells.dtype != object:
@@ -96,13 +135,12 @@ def to_numbers(cells: pd.Series, decimal: Decimal) -> pd.Series:
 
 
 def infer_decimal(
-    frames: Iterable[pd.DataFrame], delimiter: str, path: Path, usual: Decimal
+    frames: Iterable[pd.DataFrame], path: Path, may_be_comma: bool, known: Decimal
 ) -> Decimal:
-    """The mark that the cells prove. 1,234 proves nothing, and is never guessed at.
+    """The mark that the cells prove, or else the `known` one. 1,234 is never guessed at.
 
-    `usual` is the mark of the user's earlier file, if there was one.
+    Nor is 1.234, if the mark `may_be_comma`. "auto" means that nothing shows the mark.
     """
-    may_be_comma = delimiter == ";" or (usual == "comma" and delimiter != ",")
     doubt = None
     for frame in frames:
         votes: dict[Decimal, int] = {"point": 0, "comma": 0}
@@ -117,9 +155,9 @@ def infer_decimal(
                     break
         if any(votes.values()):
             return max(votes, key=votes.__getitem__)
-    if doubt:
+    if doubt and known == "auto":
         raise InputError(
             f"{path}, {doubt} could have a decimal mark or a thousands separator; "
             "pass --decimal point or --decimal comma"
         )
-    return "point"
+    return known

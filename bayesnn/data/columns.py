@@ -9,19 +9,42 @@ import pandas as pd
 from bayesnn.data.cells import (
     MISSING_TEXT,
     Decimal,
+    holds_codes,
     is_missing,
     is_numeric_column,
     looks_numeric,
     to_numbers,
 )
-from bayesnn.data.schema import CategoryColumn, NumericColumn, Task, category_keys
+from bayesnn.data.dates import (
+    AmbiguousDatesError,
+    DateOrder,
+    in_days,
+    infer_order,
+    is_date_column,
+    to_dates,
+)
+from bayesnn.data.features import (
+    MAX_CATEGORIES,
+    CategoryColumn,
+    Column,
+    Cycle,
+    DateColumn,
+    NumericColumn,
+    Seen,
+    category_keys,
+)
+from bayesnn.data.schema import Task
 from bayesnn.errors import InputError
 
 log = logging.getLogger(__name__)
 
-MAX_CATEGORIES = 100
 MAX_INFERRED_CLASSES = 10
 _RARE = 0.1
+_YEARS = 1500, 2200
+_CONSTANT = "constant in the training rows"
+# A cycle is learnt from dates that are closer than its period, and span nearly a whole one.
+_CYCLE_DAYS: dict[Cycle, float] = {"day": 1, "week": 7, "year": 365}
+_CYCLE_NAMES = {"day": "time of day", "week": "weekday", "year": "season"}
 _TOTAL = re.compile(r"(grand )?(totals?|sum|average):?", re.IGNORECASE)
 _ID_NAME = re.compile(
     r"(?i:(^|[\W_])(id|uuid|index|idx)$|^id[\W_]|^unnamed|^column 1$)|[a-z]I[dD]$"
@@ -34,12 +57,17 @@ def fit_features(
     decimal: Decimal,
     categorical: list[str],
     numeric: list[str],
-) -> list[NumericColumn | CategoryColumn]:
-    features: list[NumericColumn | CategoryColumn] = []
+    date_order: DateOrder = "auto",
+) -> list[Column]:
+    """A column for each of the frame's that is of use. The others are named in a warning."""
+    features: list[Column] = []
     left_out: dict[str, list[str]] = {}
     for name, cells in frame.items():
-        fitted: NumericColumn | CategoryColumn | str
-        if name in numeric or (name not in categorical and is_numeric_column(cells)):
+        fitted: Column | str
+        is_free = name not in numeric and name not in categorical
+        if is_free and is_date_column(cells):
+            fitted = _fit_dates(cells, train_rows, date_order)
+        elif name in numeric or (is_free and is_numeric_column(cells) and not holds_codes(cells)):
             may_be_id = name not in numeric and frame.shape[1] > 1
             fitted = _fit_numbers(str(name), to_numbers(cells, decimal), train_rows, may_be_id)
         else:
@@ -52,13 +80,21 @@ def fit_features(
         more = f" and {len(names) - 20} more" if len(names) > 20 else ""
         log.warning("Left out %s%s: %s.", ", ".join(names[:20]), more, reason)
     if not features:
-        raise InputError("no usable column is left beside the target; add inputs that vary")
+        doubts = [reason for reason in left_out if "--date-order" in reason]
+        fix = doubts[0] if doubts else "add inputs that vary"
+        raise InputError(f"no usable column is left beside the target; {fix}")
     return features
 
 
 def fit_scale(name: str, values: pd.Series) -> NumericColumn:
     std = float(values.std(ddof=0))
-    return NumericColumn(name=name, mean=values.mean(), std=std or 1, flags_gaps=values.hasnans)
+    scale = {"mean": values.mean(), "std": std or 1, "seen": Seen.of(values)}
+    return NumericColumn(name=name, flags_gaps=values.hasnans, **scale)
+
+
+def are_years(values: pd.Series) -> bool:
+    filled = values.dropna()
+    return bool((filled % 1 == 0).all() and filled.between(*_YEARS).all())
 
 
 def infer_task(targets: pd.DataFrame, decimal: Decimal) -> Task:
@@ -128,22 +164,42 @@ def _fit_numbers(
 ) -> NumericColumn | str:
     training = values.iloc[train_rows]
     if training.nunique(dropna=False) < 2:
-        return "constant in the training rows"
+        return _CONSTANT
     if may_be_id and (values.dropna() % 1 == 0).all() and values.nunique() > 0.9 * len(values):
-        if _ID_NAME.search(name) or (values.diff().iloc[1:] == 1).all():
+        is_counter = (values.diff().iloc[1:] == 1).all() and not are_years(values)
+        if _ID_NAME.search(name) or is_counter:
             return "it identifies the row (--numeric keeps it)"
-        if values.is_monotonic_increasing:
+        if values.is_monotonic_increasing and not are_years(values):
             log.warning("Column %r rises with every row; if it is an ID, use --drop.", name)
     return fit_scale(name, training)
 
 
+def _fit_dates(cells: pd.Series, train_rows: np.ndarray, order: DateOrder) -> DateColumn | str:
+    try:
+        order = infer_order([cells]) if order == "auto" else order
+    except AmbiguousDatesError as error:
+        return str(error)
+    days = in_days(to_dates(cells.iloc[train_rows], order))
+    distinct = np.unique(days.dropna())
+    if len(distinct) < 2:
+        return _CONSTANT
+    step, span = np.quantile(np.diff(distinct), 0.25), distinct[-1] - distinct[0]
+    cycles = [c for c, length in _CYCLE_DAYS.items() if step < 0.9 * length <= span]
+    parts = ", ".join(["trend", *(_CYCLE_NAMES[cycle] for cycle in cycles)])
+    first = "" if order == "auto" else f", with the {order} first"
+    log.info("Column %r holds dates%s; using their %s.", cells.name, first, parts)
+    name = str(cells.name)
+    return DateColumn(name=name, days=fit_scale(name, days), cycles=cycles, order=order)
+
+
 def _fit_categories(cells: pd.Series, decimal: Decimal, is_forced: bool) -> CategoryColumn | str:
-    counts = category_keys(cells, decimal).value_counts()
+    keys = category_keys(cells, decimal)
+    counts = keys.value_counts()
     if len(counts) < 2:
-        return "constant in the training rows"
+        return _CONSTANT
     filled = len(cells) - counts.get("", 0)
     if not is_forced and len(counts) > max(filled / 2, 10):
-        return "text that seldom repeats, such as an ID, a date or a comment"
+        return "text that seldom repeats, such as an ID, a code or a comment"
     kept = sorted(
         counts.sort_index().sort_values(ascending=False, kind="stable").index[:MAX_CATEGORIES]
     )
@@ -154,6 +210,9 @@ def _fit_categories(cells: pd.Series, decimal: Decimal, is_forced: bool) -> Cate
         len(kept),
         f"; that includes {numbers:,} cell(s) that look like numbers" if numbers else "",
     )
+    spellings = cells[keys != ""].groupby(keys[keys != ""].to_numpy()).unique()
+    if merged := [" = ".join(map(repr, own[:3])) for own in spellings if len(own) > 1]:
+        log.warning("In %r, these are read as one category: %s.", cells.name, "; ".join(merged[:5]))
     if lone := [key for key in kept if counts[key] == 1 and key]:
         log.warning(
             "In %r, %s occur(s) once; look for a typo.", cells.name, ", ".join(map(repr, lone[:5]))

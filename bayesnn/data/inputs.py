@@ -1,37 +1,46 @@
 """Reading new inputs for a fitted schema, a chunk at a time."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import pandas as pd
 from torch import Tensor
 
-from bayesnn.data import arrays, images
+from bayesnn.data import arrays, images, tables
 from bayesnn.data.cells import Decimal
+from bayesnn.data.dates import DateOrder, infer_order
+from bayesnn.data.features import DateColumn, NumericColumn
+from bayesnn.data.novelty import Novelty
 from bayesnn.data.scale import white_for
-from bayesnn.data.schema import NumericColumn, Schema
-from bayesnn.data.tables import TableFile, report
+from bayesnn.data.schema import Schema
 from bayesnn.errors import InputError
 
+UNUSUAL = "unusual"
 _ROWS_AT_ONCE = 8192
-# Model inputs, and the image file that each came from.
-Chunk = tuple[Tensor, list[str] | None]
+# Model inputs, and columns of text that say more of each: its file, or what is unusual in it.
+Chunk = tuple[Tensor, dict[str, list[str]]]
 
 
-def read_inputs(source: Path, schema: Schema, decimal: Decimal = "auto") -> Iterator[Chunk]:
+class Reading(NamedTuple):
+    """What the user has said of a table's file, and which of its columns they want back."""
+
+    decimal: Decimal = "auto"
+    date_order: DateOrder = "auto"
+    encoding: str | None = None
+    keep: Sequence[str] = ()
+
+
+def read_inputs(source: Path, schema: Schema, reading: Reading | None = None) -> Iterator[Chunk]:
     """Encode a table, an array, an image or a folder of images as the training data was."""
     if schema.kind == "table":
-        notes: Counter[str] = Counter()
-        for frame, mark in _frames(source, schema, decimal):
-            for start in range(0, len(frame), _ROWS_AT_ONCE):
-                yield schema.encode(frame.iloc[start : start + _ROWS_AT_ONCE], mark, notes), None
-        report(notes)
+        yield from _table_chunks(source, schema, reading or Reading())
     elif arrays.is_array_file(source):
         array = arrays.read_array(source, arrays.INPUT_KEYS)
         white = white_for([array], schema.pixel_scale)
-        yield from ((x, None) for x in images.array_chunks(array, schema.input_shape, white))
-    elif source.suffix.lower() in (".csv", ".tsv") and source.is_file():
+        yield from ((x, {}) for x in images.array_chunks(array, schema.input_shape, white))
+    elif source.suffix.lower() in tables.SUFFIXES and source.is_file():
         raise InputError(f"this run was trained on images, and {source} is a table; give images")
     else:
         paths, size = images.image_paths(source), images.images_at_once(schema.input_shape)
@@ -40,27 +49,56 @@ def read_inputs(source: Path, schema: Schema, decimal: Decimal = "auto") -> Iter
         for start in range(0, len(paths), size):
             chunk = paths[start : start + size]
             names = [path.relative_to(root).as_posix() for path in chunk]
-            yield images.read_images(chunk, schema.input_shape, white), names
+            yield images.read_images(chunk, schema.input_shape, white), {"file": names}
 
 
-def _frames(
-    source: Path, schema: Schema, decimal: Decimal
-) -> Iterator[tuple[pd.DataFrame, Decimal]]:
-    names = [column.name for column in schema.features]
+def _table_chunks(source: Path, schema: Schema, reading: Reading) -> Iterator[Chunk]:
     if source.is_dir():
         raise InputError(f"this run was trained on a table, and {source} is a folder; give a file")
-    if arrays.is_array_file(source):
-        frame = arrays.array_to_frame(arrays.read_array(source, arrays.INPUT_KEYS), "x")
-        if frame.shape[1] != schema.num_columns:
-            raise InputError(
-                f"{source} has {frame.shape[1]} columns, which do not match the training data; "
-                "give the same columns, in the same kind of file"
-            )
-        yield frame, "point"
-        return
-    table = TableFile(source, names, decimal)
-    own = list(map(table.find, names))
-    numeric = [n for n, c in zip(own, schema.features, strict=True) if isinstance(c, NumericColumn)]
-    mark = table.decimal(numeric, schema.decimal)
-    for chunk in table.chunks():
-        yield chunk[own].set_axis(names, axis=1), mark
+    schema, notes = schema.model_copy(deep=True), Counter[str]()
+    frames_of = _of_array if arrays.is_array_file(source) else _of_table
+    decimal, frames = frames_of(source, schema, reading)
+    novelty = Novelty(schema)
+    for whole in frames:
+        for start in range(0, len(whole), _ROWS_AT_ONCE):
+            frame = whole.iloc[start : start + _ROWS_AT_ONCE]
+            values = schema.read(frame, decimal, notes)
+            kept = {name: list(map(str, frame[name])) for name in reading.keep}
+            yield schema.inputs(values), {UNUSUAL: novelty.flag(values)} | kept
+    tables.report(notes)
+    novelty.report()
+
+
+def _of_array(
+    source: Path, schema: Schema, reading: Reading
+) -> tuple[Decimal, Iterator[pd.DataFrame]]:
+    frame = arrays.array_to_frame(arrays.read_array(source, arrays.INPUT_KEYS), "x")
+    if frame.shape[1] != schema.num_columns:
+        raise InputError(
+            f"{source} has {frame.shape[1]} columns, which do not match the training data; "
+            "give the same columns, in the same kind of file"
+        )
+    if unknown := set(reading.keep) - set(frame):
+        raise InputError(f"{source} has no column {min(unknown)!r}; they are named x0, x1, ...")
+    return "point", iter([frame])
+
+
+def _of_table(
+    source: Path, schema: Schema, reading: Reading
+) -> tuple[Decimal, Iterator[pd.DataFrame]]:
+    """Frames under the run's names and those in `keep`. It gives `schema` the file's date order."""
+    names = [column.name for column in schema.features]
+    table = tables.TableFile(
+        source, names, reading.decimal, encoding=reading.encoding, earlier=schema.form
+    )
+    own = {name: table.find(name) for name in (*names, *reading.keep)}
+    for column in schema.features:
+        if isinstance(column, DateColumn) and reading.date_order != "auto":
+            column.order = reading.date_order
+        elif isinstance(column, DateColumn):
+            cells = (chunk[own[column.name]] for chunk in table.chunks(quiet=True))
+            column.order = infer_order(cells, column.order)
+    numeric = [own[column.name] for column in schema.features if isinstance(column, NumericColumn)]
+    chunks = table.chunks(keep_empty=True)
+    frames = (chunk[list(own.values())].set_axis(list(own), axis=1) for chunk in chunks)
+    return table.decimal(numeric, schema.decimal), frames

@@ -1,35 +1,35 @@
-"""Reading delimited text as people save it: any common encoding, delimiter and title rows."""
+"""Reading a table as people save it: its header, its rows, and how it writes its numbers."""
 
-import codecs
-import contextlib
-import csv
 import itertools
 import logging
 import re
-import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import pandas as pd
 
-from bayesnn.data.cells import Decimal, infer_decimal, looks_numeric
+from bayesnn.data.cells import Decimal, Row, infer_decimal, looks_numeric, name_key, names_in
+from bayesnn.data.delimited import DELIMITERS, DelimitedText, first_rows, unpacks_to_over
+from bayesnn.data.typed_files import Parquet, TypedFile, Workbook
 from bayesnn.errors import InputError
+from bayesnn.training.growing import GrowingModel
 
 log = logging.getLogger(__name__)
 
-# On a tie the earlier one wins: a decimal comma makes a comma the likeliest impostor.
-_DELIMITERS = "\t;|,"
-_ROWS_SNIFFED = 200
+_WORKBOOKS, _PARQUET = (".xlsx", ".xlsm"), (".parquet", ".pq")
+SUFFIXES = (".csv", ".tsv", *_WORKBOOKS, *_PARQUET)
 _CELLS_PER_CHUNK = 500_000
-# A last line of our own. A quote that is left open swallows it, and so shows itself.
-_END = "\uffff"
-Row = tuple[int, list[str]]  # A line number and its cells.
+_BYTES_PER_CELL = 4
+_SPANNING = "row(s) run over several lines; if that is wrong, look for a stray quote"
 
 
-def name_key(name: str) -> str:
-    """Names are the same whatever their case and spacing."""
-    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+class TableForm(GrowingModel):
+    """How a file was read, which settles what a later one leaves open."""
+
+    encoding: str | None = None
+    delimiter: str | None = None
+    decimal: Decimal = "auto"
 
 
 def report(notes: Counter[str]) -> None:
@@ -38,21 +38,39 @@ def report(notes: Counter[str]) -> None:
 
 
 class TableFile:
-    """A CSV or TSV file. Its chunks are frames of stripped text, indexed by line number.
+    """A table in a file. Its chunks are frames of stripped text, indexed by line number.
 
-    `expected` names columns that mark the header, wherever it stands.
+    Args:
+        path: delimited text, packed or not, a workbook or a Parquet file.
+        expected: names of columns that mark the header, wherever it stands.
+        decimal: the decimal mark, if the user has named it.
+        encoding: the text's encoding, if the user has named it.
+        earlier: the form of the training file, if this is a later one.
+        max_bytes: the most that it may hold as text.
     """
 
-    def __init__(self, path: Path, expected: Sequence[str] = (), decimal: Decimal = "auto") -> None:
-        self.path = path
-        self.encoding = _detect_encoding(path)
-        self.delimiter = max(_DELIMITERS, key=lambda mark: self._regularity(mark, expected))
-        rows = list(self._first_rows(self.delimiter))
+    def __init__(
+        self,
+        path: Path,
+        expected: Sequence[str] = (),
+        decimal: Decimal = "auto",
+        *,
+        encoding: str | None = None,
+        earlier: TableForm | None = None,
+        max_bytes: int | None = None,
+    ) -> None:
+        self.path, self._decimal, self._earlier = path, decimal, earlier or TableForm()
+        typed = _typed_file(path, "," if decimal == "comma" else ".", expected)
+        if max_bytes is not None:
+            _require_within(path, typed, max_bytes)
+        self._source = typed or DelimitedText(path, expected, encoding, self._earlier.encoding)
+        self.encoding, self.delimiter = self._source.encoding, self._source.delimiter
+        rows = list(first_rows(self._source.rows()))
         if not rows:
             raise InputError(f"{path} is empty")
         self.header_line, header = _find_header(rows, expected)
-        parts = (part for cell in header for part in re.split(f"[{_DELIMITERS}]", cell) if part)
-        if all(map(looks_numeric, parts)) and not _overlap(header, expected):
+        parts = (part for cell in header for part in re.split(f"[{DELIMITERS}]", cell) if part)
+        if all(map(looks_numeric, parts)) and not names_in(header, expected):
             raise InputError(
                 f"{path}, line {self.header_line}: the first row holds numbers, not column names; "
                 "add a header row"
@@ -62,7 +80,13 @@ class TableFile:
         while not header[-1]:  # A delimiter at the end of each line.
             header.pop()
         self.names = [cell or f"column {index + 1}" for index, cell in enumerate(header)]
-        self._decimal = decimal
+
+    @property
+    def form(self) -> TableForm:
+        """What has been given or found so far."""
+        if isinstance(self._source, TypedFile):
+            return TableForm()
+        return TableForm(encoding=self.encoding, delimiter=self.delimiter, decimal=self._decimal)
 
     def find(self, name: str) -> str:
         """The file's own spelling of a column's name."""
@@ -75,27 +99,42 @@ class TableFile:
         return matches[0]
 
     def decimal(self, columns: Sequence[str], usual: Decimal = "auto") -> Decimal:
-        """The decimal mark of those columns, from the first chunk that shows it."""
-        if self._decimal == "auto":
-            frames = (chunk[list(columns)] for chunk in self.chunks(quiet=True))
-            self._decimal = infer_decimal(frames, self.delimiter, self.path, usual)
-        return self._decimal
+        """The decimal mark of those columns, from the first chunk that shows it.
 
-    def chunks(self, *, quiet: bool = False) -> Iterator[pd.DataFrame]:
-        rows = self._data_rows(quiet)
+        `usual` is the mark that the user's earlier file was read with, if there was one.
+        """
+        if self._decimal == "auto":
+            is_typed = isinstance(self._source, TypedFile)
+            is_alike = self.delimiter == self._earlier.delimiter or len(self.names) == 1
+            known = self._earlier.decimal if is_alike and not is_typed else "auto"
+            may_be_comma = self.delimiter == ";" or (usual == "comma" and self.delimiter != ",")
+            frames = (chunk[list(columns)] for chunk in self.chunks(quiet=True))
+            self._decimal = infer_decimal(frames, self.path, may_be_comma, known)
+            if is_typed and self._decimal == "comma":
+                raise InputError(
+                    f"{self.path} holds numbers as text, with a decimal comma; pass --decimal comma"
+                )
+        return "point" if self._decimal == "auto" else self._decimal
+
+    def chunks(self, *, quiet: bool = False, keep_empty: bool = False) -> Iterator[pd.DataFrame]:
+        """With `keep_empty`, a row of empty cells is a row, unless only such rows follow it."""
+        rows = self._data_rows(quiet, keep_empty)
         size = max(1, _CELLS_PER_CHUNK // len(self.names))
         while chunk := list(itertools.islice(rows, size)):
             lines, cells = zip(*chunk, strict=True)
             yield pd.DataFrame(list(cells), index=list(lines), columns=self.names, dtype=object)
 
-    def _data_rows(self, quiet: bool) -> Iterator[Row]:
+    def _data_rows(self, quiet: bool, keep_empty: bool) -> Iterator[Row]:
         width, notes = len(self.names), Counter[str]()
-        for line, cells in self._rows(self.delimiter):
+        waiting: list[int] = []
+        for line, cells in self._source.rows():
             if line <= self.header_line:
                 continue
             # In a table of one column, "" is a row with a gap.
             if not any(cells) and (width > 1 or not cells):
                 notes["blank row(s) skipped"] += 1
+                if keep_empty and len(cells) > 1:
+                    waiting.append(line)
             elif cells[0].startswith("# ") and len(cells) < width:
                 notes["comment line(s) skipped"] += 1
             elif len(cells) < width or any(cells[width:]):
@@ -104,66 +143,31 @@ class TableFile:
                     f"complete or delete the row, and quote any cell that holds {self.delimiter!r}"
                 )
             else:
-                if "\n" in "".join(cells):
-                    notes[
-                        "row(s) run over several lines; if that is wrong, look for a stray quote"
-                    ] += 1
+                if "\n" in "".join(cells) and isinstance(self._source, DelimitedText):
+                    notes[_SPANNING] += 1
+                if waiting:
+                    notes["blank row(s) skipped"] -= len(waiting)
+                    yield from ((empty, [""] * width) for empty in waiting)
+                    waiting.clear()
                 yield line, cells[:width]
         if not quiet:
             report(notes)
 
-    def _rows(self, delimiter: str) -> Iterator[Row]:
-        with self.path.open(encoding=self.encoding, newline="") as file:
-            lines = (line.lstrip("\ufeff").rstrip("\x1a") for line in file)
-            reader = csv.reader(
-                itertools.chain(lines, [_END]), delimiter=delimiter, skipinitialspace=True
-            )
-            start = 1
-            try:
-                for cells in reader:
-                    if cells and _END in cells[-1] and start < reader.line_num:
-                        raise csv.Error("a quote opens here and never closes")
-                    if start < reader.line_num and _swallows_rows(cells, delimiter):
-                        raise csv.Error(
-                            f"a stray quote joins the rows up to line {reader.line_num}"
-                        )
-                    if cells == [_END]:
-                        return
-                    if not (start == 1 and re.fullmatch(r"sep=.?", delimiter.join(cells))):
-                        yield start, [cell.strip() for cell in cells]
-                    start = reader.line_num + 1
-            except (csv.Error, UnicodeError) as error:
-                raise InputError(f"{self.path}, line {start}: {error}; mend that line") from None
 
-    def _first_rows(self, delimiter: str) -> Iterator[Row]:
-        filled = (row for row in self._rows(delimiter) if any(row[1]))
-        return itertools.islice(filled, _ROWS_SNIFFED)
-
-    def _regularity(self, delimiter: str, expected: Sequence[str]) -> tuple[int, int]:
-        """How many expected names the delimiter uncovers, and how many rows it cuts alike."""
-        rows: list[Row] = []
-        with contextlib.suppress(InputError):  # It is raised again if this delimiter wins.
-            for row in self._first_rows(delimiter):
-                rows.append(row)  # The rows before an error count.
-        if not rows:
-            return 0, 0
-        width, count = Counter(len(cells) for _, cells in rows).most_common(1)[0]
-        overlap = max(_overlap(cells, expected) for _, cells in rows)
-        if width > 1 and all(
-            looks_numeric(c) for _, cells in rows if len(cells) == width for c in cells
-        ):
-            count = -1  # It cuts no header, so it is a decimal mark, or the header is missing.
-        return overlap, count if width > 1 else 0
+def _typed_file(path: Path, mark: str, expected: Sequence[str]) -> TypedFile | None:
+    if path.suffix.lower() in _WORKBOOKS:
+        return Workbook(path, mark, expected)
+    return Parquet(path, mark) if path.suffix.lower() in _PARQUET else None
 
 
-def _swallows_rows(cells: list[str], delimiter: str) -> bool:
-    """Whether the lines inside a quoted cell are cut just as whole rows are."""
-    inner = [line for cell in cells for line in cell.splitlines()[1:-1]]
-    return len(cells) > 1 and {line.count(delimiter) for line in inner} == {len(cells) - 1}
-
-
-def _overlap(cells: Iterable[str], expected: Sequence[str]) -> int:
-    return len(set(map(name_key, cells)) & set(map(name_key, expected))) if expected else 0
+def _require_within(path: Path, typed: TypedFile | None, max_bytes: int) -> None:
+    if typed is None and unpacks_to_over(path, max_bytes):
+        limit = f"{max_bytes // 2**20} MiB of text"
+    elif typed is not None and typed.num_cells() > max_bytes // _BYTES_PER_CELL:
+        limit = f"{max_bytes // _BYTES_PER_CELL:,} cells"
+    else:
+        return
+    raise InputError(f"{path} is over the limit of {limit} for training; use a sample of its rows")
 
 
 def _find_header(rows: list[Row], expected: Sequence[str]) -> Row:
@@ -172,30 +176,8 @@ def _find_header(rows: list[Row], expected: Sequence[str]) -> Row:
     used = len({index for _, cells in rows for index, cell in enumerate(cells[:width]) if cell})
 
     def rank(row: Row) -> tuple[bool, int, int]:
-        filled, overlap = sum(map(bool, row[1])), _overlap(row[1], expected)
+        filled, overlap = sum(map(bool, row[1])), names_in(row[1], expected)
         is_full = 2 * filled > used
         return is_full and overlap > 0, overlap, min(filled, used) if overlap else is_full
 
     return max(rows, key=rank)
-
-
-def _detect_encoding(path: Path) -> str:
-    with path.open("rb") as file:
-        head = file.read(4096)
-        if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-            return "utf-32"
-        if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            return "utf-16"
-        even, odd = head[::2].count(0), head[1::2].count(0)
-        if max(even, odd) > len(head) / 4 > 10 * min(even, odd):
-            return "utf-16-be" if even > odd else "utf-16-le"
-        if even or odd or head.startswith((b"PK\x03\x04", b"\x1f\x8b")):
-            raise InputError(f"{path} is not a text table; unpack it, or save it as CSV")
-        file.seek(0)
-        try:
-            for _ in codecs.iterdecode(iter(lambda: file.read(2**20), b""), "utf-8"):
-                pass
-        except UnicodeDecodeError:
-            log.info("%s is not UTF-8; reading it as Windows-1252.", path)
-            return "cp1252"
-    return "utf-8"

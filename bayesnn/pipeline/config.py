@@ -4,11 +4,10 @@ from typing import Annotated, Any
 
 from pydantic import Field, NonNegativeFloat
 
-from bayesnn.data.cells import Decimal
 from bayesnn.errors import MAX_SAMPLES
 from bayesnn.pipeline.limits import MAX_BETAS
 from bayesnn.pipeline.methods import INCLUDE_HELP, MethodOptions, method_of
-from bayesnn.pipeline.options import DECIMAL_HELP, DataOptions, Names, OneOrMany
+from bayesnn.pipeline.options import DataOptions, Names, OneOrMany, ReadingOptions
 from bayesnn.training.options import LR_HELP, Options, TrainerOptions, option
 
 
@@ -71,6 +70,6 @@ class EvaluateOptions(InferenceOptions):
     target_error: float = option(0.001, "error rate that abstention should reach", ge=0, lt=1)
 
 
-class PredictOptions(InferenceOptions):
+class PredictOptions(ReadingOptions, InferenceOptions):
     level: float = option(0.9, "probability between `lower` and `upper`", gt=0, lt=1)
-    decimal: Decimal = option("auto", DECIMAL_HELP)
+    keep: Names = option([], "columns of the table to copy into the result, such as an ID")

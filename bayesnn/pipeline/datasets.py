@@ -11,9 +11,7 @@ import torch
 
 from bayesnn.data import arrays, images, mnist
 from bayesnn.data.cells import is_numeric_column
-from bayesnn.data.columns import (
-    refuse_totals,
-)
+from bayesnn.data.columns import refuse_totals
 from bayesnn.data.scale import PixelScale, fit_pixel_scale
 from bayesnn.data.schema import Schema
 from bayesnn.data.tables import TableFile
@@ -61,11 +59,9 @@ def _named_set(name: str, config: DataOptions) -> Splits:
 
 
 def _table(path: Path, config: DataOptions) -> Splits:
-    if path.stat().st_size > MAX_TABLE_BYTES:
-        raise InputError(
-            f"{path} is over the limit of 100 MiB for training; use a sample of its rows"
-        )
-    table = TableFile(path, config.target, config.decimal)
+    table = TableFile(
+        path, config.target, config.decimal, encoding=config.encoding, max_bytes=MAX_TABLE_BYTES
+    )
     if not config.target:
         raise InputError(f"name the column to predict with --target: {', '.join(table.names[:30])}")
     targets = list(dict.fromkeys(map(table.find, config.target)))
@@ -80,7 +76,11 @@ def _table(path: Path, config: DataOptions) -> Splits:
     numeric = [
         n for n in features + targets if n not in config.categorical and is_numeric_column(frame[n])
     ]
-    return split_table(path.name, frame[features], frame[targets], table.decimal(numeric), config)
+    by = frame[table.find(config.split_by)] if config.split_by else None
+    decimal = table.decimal(numeric)
+    splits = split_table(path.name, frame[features], frame[targets], decimal, config, by)
+    splits.schema.form = table.form
+    return splits
 
 
 def _archive(path: Path, config: DataOptions) -> Splits:
@@ -97,11 +97,12 @@ def _archive(path: Path, config: DataOptions) -> Splits:
     require_size(len(x), x[0].size)
     if x.ndim <= 2:
         features = arrays.array_to_frame(x, "x")
-        if unknown := {*config.drop, *config.categorical, *config.numeric} - set(features):
+        named = *config.drop, *config.categorical, *config.numeric, config.split_by
+        if unknown := set(filter(None, named)) - set(features):
             raise InputError(f"{path} has no column {min(unknown)!r}; they are named x0, x1, ...")
-        splits = split_table(
-            path.name, features.drop(columns=config.drop), targets, "point", config
-        )
+        by = features[config.split_by] if config.split_by else None
+        kept = features.drop(columns=config.drop)
+        splits = split_table(path.name, kept, targets, "point", config, by)
         splits.schema.num_columns = features.shape[1]
         return splits
     scale = fit_pixel_scale([x])

@@ -31,7 +31,7 @@ def warn_ignored_in_inference(options: InferenceOptions, fitted: FittedModel) ->
     if not fitted.is_stochastic:
         warn_ignored(options, "num_samples", f"with method: {fitted.config.method}")
     if fitted.schema.kind == "images":
-        warn_ignored(options, "decimal", "on images")
+        warn_ignored(options, "decimal date_order encoding keep", "on images")
     other_task = "level" if fitted.schema.task == "classification" else "target_error"
     warn_ignored(options, other_task, f"in {fitted.schema.task}")
 
@@ -57,7 +57,7 @@ def _idle_options(config: RunConfig, schema: Schema) -> Iterator[tuple[str, str]
     if schema.task == "classification":
         yield "noise", "in classification"
     if schema.kind == "images":
-        yield "categorical numeric drop decimal", "on images"
+        yield "categorical numeric drop decimal date_order encoding split_by", "on images"
     else:
         yield "image_size", "on a table"
     if config.data in mnist.NAMES:

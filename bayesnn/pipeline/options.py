@@ -1,5 +1,6 @@
 """The options that describe the data and the network."""
 
+import io
 import itertools
 from pathlib import Path
 from typing import Annotated, ClassVar, Literal
@@ -12,6 +13,7 @@ from pydantic import (
 )
 
 from bayesnn.data.cells import Decimal
+from bayesnn.data.dates import DateOrder
 from bayesnn.data.mnist import NAMES
 from bayesnn.layers.estimators import Estimator
 from bayesnn.pipeline.limits import MAX_LAYERS, MAX_WIDTH
@@ -23,16 +25,33 @@ _Size = Annotated[int, Field(gt=0, le=MAX_WIDTH)]
 Sizes = Annotated[list[_Size], Field(max_length=MAX_LAYERS), OneOrMany]
 
 DATA_DIR_HELP = "folder of the MNIST-like sets; by default $BAYESNN_DATA, or ~/.cache/bayesnn"
-DECIMAL_HELP = "a table's decimal mark"
 
 
-class DataOptions(Options):
+class ReadingOptions(Options):
+    """What a table's file may leave open. A run remembers each for later files."""
+
+    decimal: Decimal = option("auto", "a table's decimal mark")
+    date_order: DateOrder = option("auto", "what comes first in dates such as 01/02/2024")
+    encoding: str | None = option(None, "a table's text encoding, such as cp1251 or shift-jis")
+
+    @field_validator("encoding")
+    @classmethod
+    def _require_known_encoding(cls, name: str | None) -> str | None:
+        try:
+            io.TextIOWrapper(io.BytesIO(), name or "utf-8")
+        except LookupError:
+            raise ValueError("should be a text encoding, such as utf-8 or cp1251") from None
+        return name
+
+
+class DataOptions(ReadingOptions):
     trains_on_every_class: ClassVar[bool] = True
 
     data: str | None = option(
         None,
-        "mnist, fashion-mnist, kmnist, mnist-sample, or the path of a CSV, TSV, .npz or folder of "
-        "images by class; by default MNIST, or its packaged sample if MNIST is out of reach",
+        "mnist, fashion-mnist, kmnist, mnist-sample, or the path of a table (CSV, .xlsx or "
+        ".parquet), an .npz or a folder of images by class; by default MNIST, or its packaged "
+        "sample if MNIST is out of reach",
     )
     data_dir: str | None = option(None, DATA_DIR_HELP)
     target: Names = option([], "a table's target column, or several for regression")
@@ -40,7 +59,10 @@ class DataOptions(Options):
     categorical: Names = option([], "columns to read as categories, whatever they hold")
     numeric: Names = option([], "columns to read as numbers, even if they look like IDs")
     drop: Names = option([], "columns to leave out")
-    decimal: Decimal = option("auto", DECIMAL_HELP)
+    split_by: str | None = option(
+        None,
+        "hold out the latest rows by this column of dates or years, or else whole groups of it",
+    )
     image_size: int | None = option(None, "side that your images are resized to", gt=0, le=1024)
     val_fraction: float = option(
         0.05, "share of the training data held out to validate", ge=0, lt=1

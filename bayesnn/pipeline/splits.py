@@ -1,8 +1,8 @@
 """Holding rows out of the user's data, and fitting its schema on the rest."""
 
 import logging
-import math
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from bayesnn.data.cells import Decimal, to_numbers
+from bayesnn.data.cells import Decimal, as_cells, is_numeric_column, to_numbers
 from bayesnn.data.columns import (
     class_labels,
     class_names,
@@ -19,15 +19,19 @@ from bayesnn.data.columns import (
     fit_scale,
     infer_task,
 )
+from bayesnn.data.leaks import warn_of_copied_target, warn_of_repeated_rows
 from bayesnn.data.scale import PixelScale
 from bayesnn.data.schema import Schema, Task
 from bayesnn.data.tables import report
 from bayesnn.errors import InputError
+from bayesnn.pipeline.holdout import Grouping, hold_out
 from bayesnn.pipeline.options import DataOptions
 
 log = logging.getLogger(__name__)
 
 Pair = tuple[Tensor, Tensor]
+# From which rows have a target, and their labels, to those that train, validate and test.
+Split = Callable[[np.ndarray, np.ndarray], list[np.ndarray]]
 MIN_ROWS, MAX_CLASSES, MAX_VALUES = 20, 1000, 2**28
 
 
@@ -52,22 +56,35 @@ class _Targets(NamedTuple):
 
 
 def split_table(
-    name: str, features: pd.DataFrame, targets: pd.DataFrame, decimal: Decimal, config: DataOptions
+    name: str,
+    features: pd.DataFrame,
+    targets: pd.DataFrame,
+    decimal: Decimal,
+    config: DataOptions,
+    by: pd.Series | None = None,
 ) -> Splits:
+    """Split and encode a table. `by` is the column that `split_by` names."""
+    features, targets = as_cells(features), as_cells(targets)
+    grouping = None if by is None else Grouping.by(by, decimal, config)
+    if grouping is not None and not grouping.is_time:
+        features = features.drop(columns=grouping.keys.name, errors="ignore")
     schema = Schema(
         kind="table", task=_task(targets, decimal, config), input_shape=[], decimal=decimal
     )
-    found = _fit_targets(schema, targets, decimal, config)
+    found = _fit_targets(schema, targets, decimal, config, grouping)
     train_rows = np.flatnonzero(found.kept)[found.parts[0]]
     schema.features = fit_features(
-        features, train_rows, decimal, config.categorical, config.numeric
+        features, train_rows, decimal, config.categorical, config.numeric, config.date_order
     )
     rows, notes = features[found.kept], Counter[str]()
-    schema.input_shape = [schema.encode(rows.iloc[:1], decimal).shape[1]]
+    schema.input_shape = [sum(column.width for column in schema.features)]
     require_size(len(rows), schema.input_shape[0])
     x = schema.encode(rows, decimal, notes)
     report(notes)
-    return found.splits(name, schema, x)
+    splits = found.splits(name, schema, x)
+    warn_of_copied_target(schema, *splits.train)
+    warn_of_repeated_rows(splits.train, splits.test)
+    return splits
 
 
 def split_images(
@@ -79,7 +96,7 @@ def split_images(
 ) -> Splits:
     task = _task(targets, "point", config)
     schema = Schema(kind="images", task=task, input_shape=list(pixels.shape[1:]), pixel_scale=scale)
-    found = _fit_targets(schema, targets, "point", config)
+    found = _fit_targets(schema, targets, "point", config, None)
     return found.splits(name, schema, pixels[found.kept])
 
 
@@ -89,18 +106,28 @@ def _task(targets: pd.DataFrame, decimal: Decimal, config: DataOptions) -> Task:
 
 
 def _fit_targets(
-    schema: Schema, targets: pd.DataFrame, decimal: Decimal, config: DataOptions
+    schema: Schema,
+    targets: pd.DataFrame,
+    decimal: Decimal,
+    config: DataOptions,
+    grouping: Grouping | None,
 ) -> _Targets:
+    def split(kept: np.ndarray, labels: np.ndarray) -> list[np.ndarray]:
+        return hold_out(labels, config, grouping and grouping._replace(keys=grouping.keys[kept]))
+
     fit = _fit_numbers if schema.task == "regression" else _fit_classes
-    return fit(schema, targets, decimal, config)
+    return fit(schema, targets, decimal, split)
 
 
-def _fit_numbers(
-    schema: Schema, targets: pd.DataFrame, decimal: Decimal, config: DataOptions
-) -> _Targets:
+def _fit_numbers(schema: Schema, targets: pd.DataFrame, decimal: Decimal, split: Split) -> _Targets:
+    if text := [name for name, cells in targets.items() if not is_numeric_column(cells)]:
+        raise InputError(
+            f"the target {text[0]!r} holds text, so it cannot be regressed; give it alone, with "
+            "--task classification"
+        )
     values = targets.apply(to_numbers, decimal=decimal)
     kept = _with_target(values.notna().all(axis=1))
-    values, parts = values[kept], _hold_out(np.zeros(kept.sum()), config)
+    values, parts = values[kept], split(kept, np.zeros(kept.sum()))
     if constant := [name for name, cells in values.items() if cells.nunique() < 2]:
         raise InputError(f"the target {constant[0]!r} is constant; there is nothing to learn")
     schema.targets = [fit_scale(str(name), cells.iloc[parts[0]]) for name, cells in values.items()]
@@ -108,9 +135,7 @@ def _fit_numbers(
     return _Targets((torch.tensor(values.to_numpy()) - mean).div(std).float(), kept, parts)
 
 
-def _fit_classes(
-    schema: Schema, targets: pd.DataFrame, decimal: Decimal, config: DataOptions
-) -> _Targets:
+def _fit_classes(schema: Schema, targets: pd.DataFrame, decimal: Decimal, split: Split) -> _Targets:
     if targets.shape[1] > 1:
         raise InputError("classification takes one target; give one, or use --task regression")
     names = class_names(targets.iloc[:, 0], decimal)
@@ -123,7 +148,7 @@ def _fit_classes(
             "--target and --task"
         )
     labels, schema.classes = class_labels(names[kept])
-    return _Targets(torch.tensor(labels, dtype=torch.long), kept, _hold_out(labels, config))
+    return _Targets(torch.tensor(labels, dtype=torch.long), kept, split(kept, labels))
 
 
 def _with_target(has_target: pd.Series) -> np.ndarray:
@@ -132,20 +157,6 @@ def _with_target(has_target: pd.Series) -> np.ndarray:
         log.warning("Left out %d row(s) with no target, at line %s.", len(lines), shown)
     _require_rows(int(has_target.sum()))
     return has_target.to_numpy(dtype=bool, copy=True)
-
-
-def _hold_out(labels: np.ndarray, config: DataOptions) -> list[np.ndarray]:
-    """Choose the training, validation and test rows. As a rule, every class trains."""
-    order = np.random.RandomState(config.split_seed).permutation(len(labels))
-    firsts = np.unique(labels[order], return_index=True)[1]
-    firsts = firsts if config.trains_on_every_class else firsts[:0]
-    spare = np.delete(order, firsts)
-    num_test = math.ceil(config.test_fraction * len(order))
-    num_val = math.ceil(config.val_fraction * (len(order) - num_test))
-    if num_test + num_val >= len(spare):
-        raise InputError("no rows are left to train on; lower test_fraction or val_fraction")
-    test, val, train = np.split(spare, [num_test, num_test + num_val])
-    return [np.concatenate([order[firsts], train]), val, test]
 
 
 def _require_rows(count: int) -> None:

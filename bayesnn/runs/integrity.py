@@ -11,7 +11,8 @@ import torch
 from pydantic import BaseModel
 from torch import nn
 
-from bayesnn.data.schema import NumericColumn, Schema
+from bayesnn.data.features import CategoryColumn, DateColumn, NumericColumn
+from bayesnn.data.schema import Schema
 from bayesnn.pipeline.config import RunConfig
 from bayesnn.pipeline.fitted import FitInfo
 from bayesnn.pipeline.methods import MethodOptions
@@ -58,7 +59,8 @@ def is_sound_info(info: FitInfo) -> bool:
 
 def _is_sound_schema(schema: Schema) -> bool:
     numbers = [c for c in (*schema.features, *schema.targets) if isinstance(c, NumericColumn)]
-    categories = [c.categories for c in schema.features if not isinstance(c, NumericColumn)]
+    numbers += [c.days for c in schema.features if isinstance(c, DateColumn)]
+    categories = [c.categories for c in schema.features if isinstance(c, CategoryColumn)]
     names = [column.name for column in schema.features]
     if schema.kind == "table":
         width = sum(column.width for column in schema.features)

@@ -1,7 +1,9 @@
 """`bayesnn predict`: one CSV row for each input, a chunk at a time."""
 
+import csv
+import io
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +12,7 @@ import pandas as pd
 import torch
 
 from bayesnn.data.cells import looks_numeric
-from bayesnn.data.inputs import read_inputs
+from bayesnn.data.inputs import UNUSUAL, Reading, read_inputs
 from bayesnn.errors import InputError
 from bayesnn.pipeline.config import PredictOptions
 from bayesnn.pipeline.ignored import warn_ignored_in_inference
@@ -21,8 +23,11 @@ from bayesnn.training.environment import make_current, pick_device, seeded
 from bayesnn.training.files import replacing, require_own
 
 
-def _header_marker() -> bytes:
-    """The header of any predictions, and of no table to which a user has added a column."""
+def _header_marker(keep: Sequence[str]) -> bytes:
+    """The header of any predictions, and of no table to which a user has added a column.
+
+    Columns that are to be kept again are no such addition.
+    """
 
     def cell(start: str) -> str:
         return rf'({start}[^,"\r\n]*|"{start}([^"]|"")*")'
@@ -30,7 +35,11 @@ def _header_marker() -> bytes:
     classes = rf"prediction(,{cell('prob_')})+,aleatoric,epistemic"
     fields = "prediction", "std", "lower", "upper", "aleatoric", "epistemic"
     one_target, each_target = ",".join(fields), ",".join(cell(f"{field}_") for field in fields)
-    return rf"({classes}|{one_target}|{each_target}(,{each_target})+)(,file)?\n".encode()
+    kept = io.StringIO()
+    csv.writer(kept, lineterminator="").writerow([UNUSUAL, *map(as_text, keep)])
+    results = rf"{classes}|{one_target}|{each_target}(,{each_target})+"
+    header = rf"({results})(,file|,{UNUSUAL}|,{re.escape(kept.getvalue())})?\n"
+    return header.encode(errors="backslashreplace")
 
 
 def predict_file(folder: Path, source: Path, out: Path, options: PredictOptions) -> int:
@@ -39,7 +48,7 @@ def predict_file(folder: Path, source: Path, out: Path, options: PredictOptions)
         raise InputError(f"{source} does not exist")
     device, out = make_current(pick_device(options.device)), without_detours(out)
     run = open_run(folder, trust_code=options.trust_code)
-    _require_free(out, source, Path(run.config.data or ""))
+    _require_free(out, options.keep, source, Path(run.config.data or ""))
     warn_ignored_in_inference(options, run)
     torch.nn.ModuleList(run.members).to(device)
     count = 0
@@ -59,11 +68,11 @@ def predict_file(folder: Path, source: Path, out: Path, options: PredictOptions)
             count += len(table)
         if not count:
             raise InputError(f"{source} holds no rows or images to predict")
-        _require_free(out)  # It may have been taken since.
+        _require_free(out, options.keep)  # It may have been taken since.
     return count
 
 
-def _require_free(out: Path, *inputs: Path) -> None:
+def _require_free(out: Path, keep: Sequence[str], *inputs: Path) -> None:
     """Refuse all but a new file, an empty one, or earlier predictions."""
     is_input = out.exists() and any(path.exists() and out.samefile(path) for path in inputs)
     real = out.parent.resolve() / out.name
@@ -79,18 +88,23 @@ def _require_free(out: Path, *inputs: Path) -> None:
     for cause, applies in causes.items():
         if applies:
             raise InputError(f"--out {out} is {cause}; name a new CSV file")
-    require_own(out, _header_marker())
+    require_own(out, _header_marker(keep))
 
 
 def _tables(
     run: Run, source: Path, options: PredictOptions, device: torch.device
 ) -> Iterator[pd.DataFrame]:
-    for inputs, names in read_inputs(source, run.schema, options.decimal):
+    reading = Reading(**options.model_dump(include=set(Reading._fields)))
+    for inputs, texts in read_inputs(source, run.schema, reading):
         for chunk, rows in run.in_chunks(options.num_samples, inputs, torch.arange(len(inputs))):
             with seeded(options.seed, device):  # The same draws serve every chunk.
                 columns = _columns(run, run.predict(chunk, options.num_samples), options.level)
-            if names is not None:
-                columns["file"] = [as_text(names[row]) for row in rows]
+            if taken := set(options.keep) & {UNUSUAL, *columns}:
+                raise InputError(f"the result has its own {min(taken)!r}; rename yours to keep it")
+            for name, cells in texts.items():
+                # As objects, because pandas' own strings refuse a file name that is not UTF-8.
+                own = [as_text(cells[row]) for row in rows.tolist()]
+                columns[as_text(name)] = pd.Series(own, dtype=object)
             yield pd.DataFrame(columns)
 
 

@@ -28,7 +28,7 @@ VARIANTS = {
     "utf-16 without bom": CLEAN.encode("utf-16-le"),
     "windows": CLEAN.replace("\n", "\r\n").encode("cp1252"),
     "old mac": CLEAN.replace("\n", "\r").encode(),
-    "blank rows": CLEAN.replace("\n", "\n\n,,\n").encode(),
+    "blank rows": (CLEAN.replace("\n", "\n\n") + ",,\n,,\n").encode(),
     "title": ("Sales, by price\nprice\n\n" + CLEAN).encode(),
     "title with the target": ("Target,price,\n" + CLEAN).encode(),
     "padded title": ("Sales,,\n,,\n" + CLEAN).encode(),
@@ -55,6 +55,10 @@ def test_a_table_as_people_save_it_reads_as_the_clean_one(variant):
         (found.train, found.val, found.test), (clean.train, clean.val, clean.test), rtol=0, atol=0
     )
     assert torch.equal(inputs(VARIANTS[variant], clean.schema), inputs(CLEAN, clean.schema))
+
+
+def test_a_row_of_empty_cells_is_no_example():
+    assert_close(load(CLEAN.replace("\n", "\n,,\n")).train, load(CLEAN).train)
 
 
 def test_scaling_is_fitted_on_the_training_rows_alone():

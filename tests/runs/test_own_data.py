@@ -45,7 +45,7 @@ def test_regression_end_to_end_in_the_users_units(cli, monkeypatch):
     new = houses(500, 1)
     new[["price", "place", "area"]].to_csv("new.csv", index=False)
     cli("predict", "run", "new.csv", "--out=out.csv")
-    out = pd.read_csv("out.csv")
+    out = pd.read_csv("out.csv").drop(columns="unusual")
     assert list(out) == ["prediction", "std", "lower", "upper", "aleatoric", "epistemic"]
     # The truth is known, so each interval's coverage is exact. What varies is the noise's scale,
     # which 128 rows estimate with a relative standard error of 1 / √256.
@@ -59,14 +59,14 @@ def test_regression_end_to_end_in_the_users_units(cli, monkeypatch):
     monkeypatch.setattr(tables, "_CELLS_PER_CHUNK", 400)
     monkeypatch.setattr(inputs, "_ROWS_AT_ONCE", 100)
     cli("predict", "run", "new.csv", "--out=chunked.csv")
-    assert np.allclose(pd.read_csv("chunked.csv"), out, rtol=1e-4)
+    assert np.allclose(pd.read_csv("chunked.csv")[list(out)], out, rtol=1e-4)
 
     with open("new.csv", "a") as file:
         file.write("1,town,big\n")
     cli("predict", "run", "new.csv", "--out=out.csv", fails_with="line 502, column 'area'")
     cli("predict", "run", "new.csv", "--out=new.csv", fails_with="the input itself")
     cli("predict", "run", "new.csv", "--out=run/weights.safetensors", fails_with="part of a run")
-    assert pd.read_csv("out.csv").equals(out)
+    assert pd.read_csv("out.csv")[list(out)].equals(out)
 
 
 def test_several_outputs_with_input_dependent_noise(cli):
@@ -91,7 +91,7 @@ def test_classes_keep_the_users_labels_and_stay_text(cli):
     )
     cli("predict", "run", "t.tsv", "--out=out.csv")
     out = pd.read_csv("out.csv")
-    assert list(out) == ["prediction", "prob_<i>farm", "prob_=1+1", "aleatoric", "epistemic"]
+    assert list(out)[:5] == ["prediction", "prob_<i>farm", "prob_=1+1", "aleatoric", "epistemic"]
     assert (out.prediction == table.place.replace("=1+1", "'=1+1")).mean() > 0.97
 
 

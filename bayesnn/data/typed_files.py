@@ -1,0 +1,141 @@
+"""The rows of a workbook or a Parquet file, as the text that a CSV of them would hold."""
+
+import contextlib
+import datetime
+import decimal
+import itertools
+import logging
+import warnings
+import zipfile
+import zlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from bayesnn.data.cells import Row, names_in
+from bayesnn.data.delimited import first_rows
+from bayesnn.errors import InputError
+
+log = logging.getLogger(__name__)
+
+# A workbook is held whole, and one stray cell far away makes every row that wide.
+_MAX_WORKBOOK_BYTES, _MAX_WORKBOOK_CELLS = 2**29, 2**24
+_CELLS_AT_ONCE = 2**19
+_DAMAGE = (OSError, LookupError, ValueError, TypeError, SyntaxError, zipfile.BadZipFile, zlib.error)
+
+
+class TypedFile:
+    """Its numbers are written with `mark`, to agree with any that were typed in as text."""
+
+    delimiter, encoding = ",", "utf-8"
+
+    def __init__(self, path: Path, mark: str) -> None:
+        self.path, self.mark = path, mark
+
+    def rows(self) -> Iterator[Row]:
+        raise NotImplementedError
+
+    def num_cells(self) -> int:
+        raise NotImplementedError
+
+    def _text(self, value: Any) -> str:
+        if value is None or value != value:
+            return ""
+        if isinstance(value, float | decimal.Decimal):
+            return str(value).removesuffix(".0").replace(".", self.mark)
+        if isinstance(value, datetime.datetime):
+            return value.isoformat(" ").removesuffix(" 00:00:00")
+        return str(value).strip()
+
+    @contextlib.contextmanager
+    def _reading(self, kind: str) -> Iterator[None]:
+        try:
+            yield
+        except InputError:
+            raise
+        except _DAMAGE as error:
+            cause = str(error).partition("\n")[0]
+            raise InputError(
+                f"{self.path} cannot be read as {kind} ({cause}); save it again, or as CSV"
+            ) from None
+
+
+class Workbook(TypedFile):
+    """The first visible sheet that has the most of the `expected` names. Formulas give values."""
+
+    def __init__(self, path: Path, mark: str, expected: Sequence[str]) -> None:
+        import openpyxl
+
+        super().__init__(path, mark)
+        with self._reading("a workbook"), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", module="openpyxl")  # Of styles and charts it drops.
+            with zipfile.ZipFile(path) as archive:
+                self._require(sum(m.file_size for m in archive.infolist()) <= _MAX_WORKBOOK_BYTES)
+            book = openpyxl.load_workbook(path, read_only=True, data_only=True)
+            with contextlib.closing(book):
+                sheets = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
+                sheet = max(sheets, key=lambda sheet: self._rank(sheet, expected))
+                self._rows = list(self._rows_of(sheet))
+        while self._rows and not self._rows[-1][1]:
+            self._rows.pop()
+        self._width = max((len(cells) for _, cells in self._rows), default=0)
+        self._require(self.num_cells() <= _MAX_WORKBOOK_CELLS)
+        if len(sheets) > 1:
+            log.info("Reading the sheet %r, of %d in %s.", sheet.title, len(sheets), path)
+
+    def rows(self) -> Iterator[Row]:
+        return ((line, cells + [""] * (self._width - len(cells))) for line, cells in self._rows)
+
+    def num_cells(self) -> int:
+        return len(self._rows) * self._width
+
+    def _rows_of(self, sheet: Any) -> Iterator[Row]:
+        sheet.reset_dimensions()  # Some programs write wrong ones.
+        count = 0
+        for line, values in enumerate(sheet.iter_rows(values_only=True), 1):
+            self._require((count := count + len(values) + 1) <= _MAX_WORKBOOK_CELLS)
+            cells = list(map(self._text, values))
+            while cells and not cells[-1]:
+                cells.pop()
+            yield line, cells
+
+    def _rank(self, sheet: Any, expected: Sequence[str]) -> int:
+        found = (names_in(cells, expected) for _, cells in first_rows(self._rows_of(sheet)))
+        return max(found, default=-1)
+
+    def _require(self, is_within_limits: bool) -> None:
+        if not is_within_limits:
+            raise InputError(
+                f"{self.path} is over a workbook's limit of {_MAX_WORKBOOK_CELLS:,} cells, or "
+                f"{_MAX_WORKBOOK_BYTES // 2**20} MiB unpacked; clear stray cells, or save it as CSV"
+            )
+
+
+class Parquet(TypedFile):
+    """Its rows are numbered as a CSV's lines would be, under the header."""
+
+    def rows(self) -> Iterator[Row]:
+        with self._opened() as file:
+            # That is where pandas keeps an index that has no name.
+            names = [n for n in file.schema_arrow.names if not n.startswith("__index_level_")]
+            yield 1, [name.strip() for name in names]
+            lines = itertools.count(2)
+            for batch in file.iter_batches(_CELLS_AT_ONCE // max(len(names), 1) + 1, columns=names):
+                for cells in zip(*map(self._texts, batch.columns), strict=True):
+                    yield next(lines), list(cells)
+
+    def num_cells(self) -> int:
+        with self._opened() as file:
+            return file.metadata.num_rows * file.metadata.num_columns
+
+    def _texts(self, column: Any) -> list[str]:
+        if column.type == "float32":  # Through text, so that 0.1 gains no digits.
+            column = column.cast("string").cast("float64")
+        return list(map(self._text, column.to_pylist()))
+
+    @contextlib.contextmanager
+    def _opened(self) -> Iterator[Any]:
+        from pyarrow.parquet import ParquetFile
+
+        with self._reading("Parquet"), ParquetFile(self.path) as file:
+            yield file

@@ -1,0 +1,107 @@
+import logging
+from collections import Counter
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.testing import assert_close
+
+from bayesnn import InputError
+from bayesnn.data.dates import is_date_column, to_dates
+from tests.data.test_table_files import inputs, load
+
+SPELLINGS = [
+    "%Y-%m-%d",
+    "%Y/%m/%d",
+    "%Y%m%d",
+    "%Y%m%dT000000",
+    "%d/%m/%Y",
+    "%m/%d/%Y",
+    "%d.%m.%y",
+    "%d-%b-%y",
+    "%d %B %Y",
+    "%b %d, %Y",
+    "%A, %B %d, %Y",
+    "%m/%d/%Y 12:00 AM",
+    "%Y-%m-%dT00:00:00.000+02:00",
+]
+
+
+def text(*cells):
+    return pd.Series(cells, dtype=object)
+
+
+def save(dates, spelling="%Y-%m-%d", name="t.csv", price=None):
+    price = np.arange(len(dates)) * 7 % 13 + 0.5 if price is None else price
+    pd.DataFrame({"date": dates.strftime(spelling), "price": price}).to_csv(name, index=False)
+    return name
+
+
+@given(st.dates(pd.Timestamp("1980").date(), pd.Timestamp("2060").date()))
+def test_a_date_reads_back_in_every_spelling(date):
+    for spelling in SPELLINGS:
+        order = "day" if spelling.startswith("%d") else "month"
+        assert to_dates(text(date.strftime(spelling)), order)[0] == pd.Timestamp(date)
+
+
+@pytest.mark.parametrize(
+    "cell", ["May", "12", "1.2.10", "2019-20", "2023-13-01", "31/02/2024", "10:30", "A/5 12", "1-2"]
+)
+def test_what_is_no_date(cell):
+    assert not is_date_column(text(cell))
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_each_spelling_gives_the_same_inputs(spelling):
+    dates = pd.date_range("2023-01-01", periods=40)
+    clean = load(save(dates, name="clean.csv"))
+    assert_close(load(save(dates, spelling)).train, clean.train)
+    assert_close(inputs("t.csv", clean.schema), inputs("clean.csv", clean.schema))
+
+
+def test_a_linear_model_finds_the_trend_the_weekday_and_the_season():
+    dates = pd.date_range("2021-01-01", periods=900)
+    days = np.arange(900)
+    sales = 0.1 * days + 40 * (dates.day_of_week == 6) + 10 * np.sin(2 * np.pi * days / 365.2425)
+    splits = load(save(dates, price=sales))
+    (x, y), (x_test, y_test) = splits.train, splits.test
+    weights = torch.linalg.lstsq(x.double(), y.double(), driver="gelsd").solution
+    assert_close(x_test.double() @ weights, y_test.double(), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("frequency", "cycles"),
+    [("h", ["day"]), ("7h", ["day", "week"]), ("D", ["week"]), ("W", []), ("MS", ["year"])],
+)
+def test_a_cycle_needs_dates_that_are_fine_and_long_enough(frequency, cycles):
+    dates = pd.date_range("2023-01-01", periods=40, freq=frequency)
+    assert load(save(dates, "%Y-%m-%d %H:%M")).schema.features[0].cycles == cycles
+
+
+def test_the_order_is_proved_named_or_remembered_and_never_guessed():
+    firsts = pd.date_range("2020-01-01", periods=40, freq="MS")
+    clean = load(save(firsts, name="clean.csv"))
+    with pytest.raises(InputError, match=r"line 3, column 'date': '01/02/2020'.*--date-order"):
+        load(save(firsts, "%d/%m/%Y"))
+    with pytest.raises(InputError, match="--date-order"):
+        inputs("t.csv", clean.schema)
+    named, expected = load("t.csv", date_order="day").schema, inputs("clean.csv", clean.schema)
+    assert_close(inputs("t.csv", named), expected)
+    assert_close(inputs("t.csv", clean.schema, date_order="day"), expected)
+    late = pd.date_range("2020-01-01", periods=20)
+    assert_close(inputs(save(late, "%m/%d/%Y"), named), inputs(save(late), named))
+
+
+def test_gaps_and_cells_that_are_no_dates_are_reported(caplog):
+    caplog.set_level(logging.INFO)
+    schema, notes = load(save(pd.date_range("2023-01-01", periods=40))).schema, Counter()
+    assert "'date' holds dates; using their trend, weekday" in caplog.text
+    x = schema.encode(pd.DataFrame({"date": [None, "45000", "2023-01-02"]}), notes=notes)
+    assert not x[:2].any()
+    assert_close(
+        x[2:], schema.encode(pd.DataFrame({"date": [pd.Timestamp("2023-01-02", tz="EST")]}))
+    )
+    assert notes["of the cells in 'date', such as '45000' at line 1, are no dates"] == 1

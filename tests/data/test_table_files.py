@@ -1,0 +1,130 @@
+"""Workbooks, Parquet, packed text and other encodings give what the clean CSV gives."""
+
+import datetime
+import gzip
+import logging
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import openpyxl
+import pandas as pd
+import pytest
+import torch
+from torch.testing import assert_close
+
+from bayesnn import InputError
+from bayesnn.data import typed_files
+from bayesnn.data.inputs import Reading, read_inputs
+from bayesnn.pipeline import datasets
+from bayesnn.pipeline.options import DataOptions
+
+STEPS = np.arange(30)
+TABLE = pd.DataFrame(
+    {
+        "area": np.where(STEPS % 7 == 3, np.nan, STEPS * 37 % 11 + 1.125),
+        "kind": np.where(STEPS % 3, "Кафе", "Бар"),
+        "is_new": STEPS % 4 == 0,
+        "sold": pd.date_range("2024-01-01", periods=30, freq="2D"),
+        "price": (STEPS * 17 % 30) / 10,
+    }
+)
+
+
+def load(path, **options):
+    return datasets.load_splits(DataOptions.parse({"data": path, "target": "price"} | options))
+
+
+def inputs(path, schema, **reading):
+    return torch.cat([x for x, _ in read_inputs(Path(path), schema, Reading(**reading))])
+
+
+def assert_as_clean(path, **options):
+    TABLE.to_csv("clean.csv", index=False)
+    clean, found = load("clean.csv"), load(path, **options)
+    assert len(clean.schema.features) == 4
+    assert_close((found.train, found.val, found.test), (clean.train, clean.val, clean.test))
+    assert_close(inputs(path, clean.schema, **options), inputs("clean.csv", clean.schema))
+
+
+@pytest.mark.parametrize("name", ["t.csv.gz", "t.tsv.bz2", "t.csv.xz", "T.CSV.ZIP"])
+def test_packed_text(name):
+    TABLE.to_csv(name.lower(), index=False, sep="\t" if "tsv" in name else ",")
+    assert_as_clean(str(Path(name.lower()).rename(name)))
+
+
+def test_parquet_of_any_types_and_with_an_index():
+    typed = TABLE.astype({"price": "float32", "kind": "category", "area": "Float64"})
+    typed.set_axis(STEPS**2).to_parquet("t.parquet")
+    assert_as_clean("t.parquet")
+
+
+def test_a_workbook_with_a_cover_sheet_a_title_and_empty_rows(caplog):
+    caplog.set_level(logging.INFO)
+    with pd.ExcelWriter("t.xlsx") as writer:
+        pd.DataFrame({"Read me": ["Sales"]}).to_excel(writer, sheet_name="Cover")
+        TABLE.to_excel(writer, sheet_name="Data", index=False, startrow=3, startcol=1)
+        sheet = writer.sheets["Data"]
+        sheet["A1"], sheet["K90"].number_format = "Sales by price", "0.00"
+    assert_as_clean("t.xlsx")
+    assert "Reading the sheet 'Data'" in caplog.text
+
+
+def test_numbers_typed_as_text_beside_real_ones():
+    mixed = TABLE.astype({"area": object})
+    mixed.loc[0, "area"] = "1,125"
+    mixed.loc[1, "area"] = "5,1250"
+    mixed.to_excel("t.xlsx", index=False)
+    with pytest.raises(InputError, match="line 3, column 'area'"):
+        load("t.xlsx")
+    assert_as_clean("t.xlsx", decimal="comma")
+
+
+@pytest.mark.parametrize("encoding", ["cp1251", "shift-jis"])
+def test_a_named_encoding_is_remembered(encoding, caplog):
+    caplog.set_level(logging.INFO)
+    TABLE.to_csv("t.csv", index=False, encoding=encoding)
+    assert_as_clean("t.csv", encoding=encoding)
+    schema = load("t.csv", encoding=encoding).schema
+    assert schema.features[1].categories == ["бар", "кафе"]
+    assert_close(inputs("t.csv", schema), inputs("clean.csv", schema))
+    assert f"reading it as {encoding}. If that is wrong, pass --encoding" in caplog.text
+
+
+def test_mistakes_are_named():
+    TABLE.to_csv("t.csv", index=False, encoding="cp1251")
+    TABLE.to_excel("whole.xlsx", index=False)
+    packed = gzip.compress(TABLE.to_csv().encode())
+    with zipfile.ZipFile("two.zip", "w") as archive:
+        archive.writestr("a.csv", "x")
+        archive.writestr("b.csv", "x")
+    files = {
+        "cut.csv.gz": (packed[:-30], "cannot be unpacked"),
+        "text.csv.gz": (b"x,price\n", "cannot be unpacked"),
+        "packed.csv": (packed, "give it the ending"),
+        "cut.xlsx": (Path("whole.xlsx").read_bytes()[:-99], "cannot be read as a workbook"),
+        "zip.xlsx": (Path("two.zip").read_bytes(), "cannot be read as a workbook"),
+        "text.parquet": (b"x,price\n", "cannot be read as Parquet"),
+        "two.zip": (Path("two.zip").read_bytes(), "holds 2 files"),
+    }
+    for name, (content, message) in files.items():
+        Path(name).write_bytes(content)
+        with pytest.raises(InputError, match=message):
+            load(name)
+    for encoding, message in ("utf-8", "is not utf-8 text"), ("rot13", "a text encoding"):
+        with pytest.raises(InputError, match=message):
+            load("t.csv", encoding=encoding)
+
+
+def test_limits_count_what_a_file_unpacks_to(monkeypatch):
+    monkeypatch.setattr(datasets, "MAX_TABLE_BYTES", 500)
+    TABLE.to_csv("t.csv.gz", index=False)
+    TABLE.to_parquet("t.parquet")
+    assert Path("t.csv.gz").stat().st_size < 500
+    book = openpyxl.Workbook()
+    book.active["A1"], book.active["XFD5000"] = "price", datetime.date(2024, 1, 1)
+    book.save("stray.xlsx")
+    assert typed_files._MAX_WORKBOOK_CELLS < 5000 * 2**14
+    for name in "t.csv.gz", "t.parquet", "stray.xlsx":
+        with pytest.raises(InputError, match=r"over (the|a workbook's) limit"):
+            load(name)
