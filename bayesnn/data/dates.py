@@ -29,7 +29,9 @@ _FORMS = (
     r"(?!\d\.\d\d?\.\d\d$|\d\d\.\d\.\d\d$)(?P<a>\d\d?)[-/.](?P<b>\d\d?)[-/.](?P<year>(\d\d)?\d\d)",
 )
 _DATE = re.compile(rf"(?P<date>{'|'.join(_FORMS)}){_TIME}{_ZONE}", re.IGNORECASE)
-_EPOCH = pd.Timestamp(0)
+# A spreadsheet's count of days, from 1954 to 2091, which shows where a cell has lost its format.
+_SERIAL = re.compile(r"[2-6]\d{4}([.,]\d+)?")
+_EPOCH, _SERIAL_EPOCH = pd.Timestamp(0), pd.Timestamp("1899-12-30")
 
 
 class AmbiguousDatesError(InputError):
@@ -43,6 +45,8 @@ def is_date_column(cells: pd.Series) -> bool:
     filled = cells[~is_missing(cells)]
     sample = filled.iloc[:: len(filled) // 200 + 1]
     is_date = to_dates(sample, "day").notna() | to_dates(sample, "month").notna()
+    if not re.search(r"(?<![a-z])[dD]ate|Date|DATE", str(cells.name)):
+        is_date &= ~sample.map(lambda cell: bool(_SERIAL.fullmatch(cell))).astype(bool)
     return 2 * is_date.sum() > len(sample)
 
 
@@ -80,6 +84,9 @@ def infer_order(chunks: Iterable[pd.Series], usual: DateOrder = "auto") -> DateO
 
 
 def _unambiguous(cell: str, order: DateOrder) -> str | None:
+    if _SERIAL.fullmatch(cell):
+        days = pd.Timedelta(days=float(cell.replace(",", ".")))
+        return (_SERIAL_EPOCH + days).round("s").isoformat()
     match = _DATE.fullmatch(cell)
     if match is None:
         return None

@@ -62,6 +62,13 @@ def test_each_spelling_gives_the_same_inputs(spelling):
     assert_close(inputs("t.csv", clean.schema), inputs("clean.csv", clean.schema))
 
 
+def test_a_spreadsheets_day_numbers_are_dates_under_a_name_that_says_so():
+    cells = text("45292", "45292.25")
+    assert to_dates(cells, "auto").tolist() == [pd.Timestamp(2024, 1, 1, hour) for hour in (0, 6)]
+    names = {"sale_date": True, "saleDate": True, "income": False, "candidate": False}
+    assert {name: is_date_column(cells.rename(name)) for name in names} == names
+
+
 def test_a_linear_model_finds_the_trend_the_weekday_and_the_season():
     dates = pd.date_range("2021-01-01", periods=900)
     days = np.arange(900)
@@ -99,9 +106,9 @@ def test_gaps_and_cells_that_are_no_dates_are_reported(caplog):
     caplog.set_level(logging.INFO)
     schema, notes = load(save(pd.date_range("2023-01-01", periods=40))).schema, Counter()
     assert "'date' holds dates; using their trend, weekday" in caplog.text
-    x = schema.encode(pd.DataFrame({"date": [None, "45000", "2023-01-02"]}), notes=notes)
+    x = schema.encode(pd.DataFrame({"date": [None, "soon", "2023-01-02"]}), notes=notes)
     assert not x[:2].any()
     assert_close(
         x[2:], schema.encode(pd.DataFrame({"date": [pd.Timestamp("2023-01-02", tz="EST")]}))
     )
-    assert notes["of the cells in 'date', such as '45000' at line 1, are no dates"] == 1
+    assert notes["of the cells in 'date', such as 'soon' at line 1, are no dates"] == 1
