@@ -24,6 +24,7 @@ from bayesnn.likelihoods import ClassPrediction, RegressionPrediction
 from bayesnn.pipeline.config import EvaluateOptions
 from bayesnn.pipeline.fitted import pooled
 from bayesnn.pipeline.splits import Splits
+from bayesnn.reports.columns import MAX_COLUMNS, column_importance
 from bayesnn.reports.diagnostics import posterior_diagnostics
 from bayesnn.reports.plots import Metrics
 from bayesnn.runs.run import Run
@@ -61,6 +62,9 @@ class Assessment:
         if classifies and schema.kind == "images":
             yield "shift", self.shift
             yield "galleries", self.galleries
+        if schema.kind == "table":
+            yield "rivals", self.rivals
+            yield "columns", self.columns
         if is_bayesian:
             yield "posterior", self.posterior
             yield "evidence", self.evidence
@@ -79,6 +83,7 @@ class Assessment:
         return summarize(self.prediction, self.y) | {
             "intervals": evaluation.bootstrap_intervals(probs, self.y),
             "reliability": evaluation.reliability(probs, self.y),
+            "by_class": _by_class(self.prediction, self.y, self.run.schema.classes),
             "by_num_samples": by_count if self._has_one_posterior() else [],
         }
 
@@ -189,6 +194,19 @@ class Assessment:
 
         return {"galleries": {key: entries(score) for key, score in scores.items()}}
 
+    def rivals(self) -> Metrics:
+        from bayesnn.reports import rivals  # It loads much of scikit-learn.
+
+        if reason := rivals.why_no_rivals(self.splits):
+            return {"warnings": [f"A linear model and boosted trees are not shown: {reason}."]}
+        found = rivals.rival_predictions(self.splits)
+        return {"rivals": {name: self._scores_of(own) for name, own in found.items()}}
+
+    def columns(self) -> Metrics:
+        if len(self.run.schema.features) > MAX_COLUMNS:
+            return {}
+        return {"columns": column_importance(self.run, self.x, self.y)}
+
     def posterior(self) -> Metrics:
         found = posterior_diagnostics(self.run.members[0].model.get_submodule("network"))
         notes = []
@@ -221,6 +239,16 @@ class Assessment:
             )
         return {"pruning": rows}
 
+    def _scores_of(self, prediction: ClassPrediction | RegressionPrediction) -> Metrics:
+        """The headline figures of another model, whose regression is in standardised units."""
+        if isinstance(prediction, ClassPrediction):
+            intervals = evaluation.bootstrap_intervals(precise_probs(prediction), self.y)
+            return summarize(prediction, self.y) | {"intervals": intervals}
+        stds = prediction.noise_stds * self.run.schema.target_scale()[1]
+        own = RegressionPrediction(self.run.in_user_units(prediction.means), stds)
+        scores = RegressionScores.of(own, self.y)
+        return scores.averages() | {"intervals": scores.intervals()}
+
     def _predict(self, inputs: Tensor) -> Any:
         return self.run.predict(inputs, self.options.num_samples)
 
@@ -233,6 +261,22 @@ class Assessment:
         if not self._has_one_posterior():
             return [most]
         return [*(2**power for power in range((most - 1).bit_length())), most]
+
+
+def _by_class(prediction: ClassPrediction, labels: Tensor, classes: list[str]) -> list[Metrics]:
+    """A share of no examples is NaN, which is saved as null."""
+    guesses, size = prediction.probs.argmax(1), len(classes)
+    counts, hits = labels.bincount(minlength=size), labels[guesses == labels].bincount(None, size)
+    columns = {
+        "count": counts,
+        "recall": hits / counts,
+        "precision": hits / guesses.bincount(minlength=size),
+        "nll": labels.bincount(-prediction.log_prob(labels), size) / counts,
+    }
+    return [
+        {"class": name} | {key: values[index].item() for key, values in columns.items()}
+        for index, name in enumerate(classes)
+    ]
 
 
 def _outcomes(prediction: ClassPrediction, labels: Tensor) -> tuple[Tensor, Tensor]:

@@ -37,7 +37,7 @@ from bayesnn.training.trainer import HISTORY_FILE
 log = logging.getLogger(__name__)
 
 _NUM_NOISE_INPUTS, _MAX_NOISE_VALUES = 2000, 2**26
-_METRICS_FORMAT = 2  # Raise it when a figure's method changes, so that saved ones are not reused.
+_METRICS_FORMAT = 3  # Raise it when a figure's method changes, so that saved ones are not reused.
 
 
 def evaluate(folder: Path, options: EvaluateOptions, compare: Sequence[Path] = ()) -> str:

@@ -39,6 +39,12 @@ _ROWS = (
 )
 
 
+def with_rivals(runs: Runs) -> Runs:
+    """The table's columns: the runs, and then the first one's rivals."""
+    rivals = next(iter(runs.values())).get("rivals", {})
+    return runs | {f"({name})": scores for name, scores in rivals.items()}
+
+
 def headline_rows(runs: Runs) -> list[tuple[str, list[tuple[str, str]]]]:
     """Each row's title, and for each run a value and its interval or standard error."""
     return [
@@ -49,8 +55,9 @@ def headline_rows(runs: Runs) -> list[tuple[str, list[tuple[str, str]]]]:
 
 
 def headline_table(runs: Runs) -> str:
-    rows = [[title, *(" ".join(cell) for cell in cells)] for title, cells in headline_rows(runs)]
-    table = tabulate(rows, ["", *runs], disable_numparse=True)
+    columns = with_rivals(runs)
+    rows = [[title, *map(" ".join, cells)] for title, cells in headline_rows(columns)]
+    table = tabulate(rows, ["", *columns], disable_numparse=True)
     return "\n\n".join([table, *guarantees(runs)])
 
 

@@ -16,6 +16,7 @@ Runs = dict[str, Metrics]
 _COLORS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
 _TITLES = {"accuracy": "Accuracy", "nll": "NLL", "ece": "ECE", "rmse": "RMSE"}
 _TITLES |= {"entropy": "Entropy (nats)", "epistemic": "Epistemic uncertainty (nats)"}
+_COLUMNS_SHOWN = 20
 _SHIFT_METRICS = ("accuracy", "nll", "ece", "entropy", "epistemic")
 
 
@@ -125,6 +126,16 @@ def posterior(runs: Runs) -> Figure:
         axes.plot(median, rows, "|", color="black", markersize=11)
         axes.set(xlabel=title, xscale="log", ylim=(len(layers) - 0.5, -0.5))
         axes.set_yticks(rows, [layer["name"] if key == "std" else "" for layer in layers])
+    return figure
+
+
+def columns(runs: Runs) -> Figure:
+    shown = next(_each(runs, "columns"))[1][:_COLUMNS_SHOWN]
+    figure, (axes,) = _panels(1, height=1 + 0.25 * len(shown))
+    rises, errors = np.array([(c["nll_rise"], c["se"]) for c in shown], dtype=float).T
+    axes.barh(np.arange(len(shown)), rises, xerr=2 * errors, color=_COLORS[0])
+    axes.set(xlabel="Rise in NLL (nats)", ylim=(len(shown) - 0.5, -0.5))
+    axes.set_yticks(np.arange(len(shown)), [literal(c["column"][:30]) for c in shown])
     return figure
 
 

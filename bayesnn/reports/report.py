@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from bayesnn.reports import plots
-from bayesnn.reports.headline import guarantees, headline_rows
+from bayesnn.reports.headline import guarantees, headline_rows, with_rivals
 from bayesnn.reports.plots import Runs
 from bayesnn.training.files import replacing, write_text
 
@@ -46,6 +46,14 @@ _SECTIONS = (
         "Predicted against actual",
         plots.predicted_against_actual,
         "Each bar is a test row's 90% interval; about nine in ten should cross the dotted line.",
+    ),
+    Section(
+        "columns",
+        "Which columns matter",
+        plots.columns,
+        "The rise in test NLL when a column's cells are shuffled, with two standard errors. It "
+        "shows what this model relies on, not what causes the target; columns that say the same "
+        "thing share the credit.",
     ),
     Section(
         "ood",
@@ -154,7 +162,8 @@ def write_report(path: Path, figures_folder: Path, runs: Runs, test_inputs: Tens
             label=label,
             metrics=metrics,
             runs=runs,
-            rows=headline_rows(runs),
+            columns=with_rivals(runs),
+            rows=headline_rows(with_rivals(runs)),
             guarantees=guarantees(runs),
             figures=figures,
         ),
@@ -165,7 +174,7 @@ def _figures(runs: Runs, test_inputs: Tensor) -> Iterator[tuple[str, str, Figure
     label, metrics = next(iter(runs.items()))
     of_first = f" ({label})" if len(runs) > 1 else ""
     for section in _SECTIONS:
-        is_single = section.key == "posterior"
+        is_single = section.key in ("posterior", "columns")
         if any(each.get(section.key) for each in ([metrics] if is_single else runs.values())):
             figure = section.plot(runs)
             figure.text(

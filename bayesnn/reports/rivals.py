@@ -1,0 +1,110 @@
+"""What a user with a table would try instead: a linear model, and boosted trees.
+
+Each gets the run's own rows and encoding, and is tuned and calibrated on its validation rows.
+"""
+
+import math
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F  # noqa: N812
+from scipy.optimize import minimize_scalar
+from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.linear_model import LogisticRegression, Ridge
+from torch import Tensor
+
+from bayesnn.likelihoods import ClassPrediction, RegressionPrediction
+from bayesnn.pipeline.splits import Splits
+
+Prediction = ClassPrediction | RegressionPrediction
+# Trees grow one ensemble for each output, so their work is rows × inputs × outputs.
+_MAX_WORK, _MAX_OUTPUTS = 2**26, 50
+_PENALTIES = (1e-2, 1e-1, 1, 1e1, 1e2, 1e3)
+_LEAVES, _TREES_PER_LOOK, _MAX_TREES, _LOOKS_WITHOUT_GAIN = (4, 31), 20, 1000, 2
+
+
+def why_no_rivals(splits: Splits) -> str | None:
+    schema = splits.schema
+    num_outputs = len(schema.targets) or (len(schema.classes) if len(schema.classes) > 2 else 1)
+    if not len(splits.val[1]):
+        return "the run has no validation rows to tune them on"
+    if schema.classes and len(splits.train[1].unique()) < 2:
+        return "the training rows have only one class"
+    if num_outputs > _MAX_OUTPUTS or splits.train[0].numel() * num_outputs > _MAX_WORK:
+        return "they would take too long on a table of this size"
+    return None
+
+
+def rival_predictions(splits: Splits) -> dict[str, Prediction]:
+    """Each rival's prediction for the test rows. Regression stays in standardised units."""
+    fit = _classify if splits.schema.classes else _regress
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", ConvergenceWarning)  # Validation judges each fit.
+        return {"linear model": fit(_linear, splits), "boosted trees": fit(_trees, splits)}
+
+
+class _Search:
+    """Fits candidates to one target, and keeps the outputs of the best on the validation rows."""
+
+    def __init__(self, splits: Splits, column: int | None) -> None:
+        self.splits, self.num_classes = splits, len(splits.schema.classes)
+        targets = splits.train[1], splits.val[1]
+        self.y, self.y_val = (y if column is None else y[:, column] for y in targets)
+        self.best_loss, self.val, self.test = math.inf, torch.empty(0), torch.empty(0)
+
+    def try_out(self, model: Any) -> float:
+        """Fit the model, and return its validation loss."""
+        model.fit(self.splits.train[0].double().numpy(), self.y.numpy())
+        val = self._outputs(model, self.splits.val[0])
+        loss = (F.cross_entropy if self.num_classes else F.mse_loss)(val, self.y_val).item()
+        if loss < self.best_loss:
+            self.best_loss, self.val = loss, val
+            self.test = self._outputs(model, self.splits.test[0])
+        return loss
+
+    def _outputs(self, model: Any, x: Tensor) -> Tensor:
+        if not self.num_classes:
+            return torch.from_numpy(model.predict(x.double().numpy())).float()
+        probs = np.zeros((len(x), self.num_classes))
+        probs[:, model.classes_] = model.predict_proba(x.double().numpy())
+        return torch.from_numpy(probs).clamp_min(1e-12).log().float()
+
+
+def _linear(search: _Search) -> None:
+    for penalty in _PENALTIES:
+        is_logistic = bool(search.num_classes)
+        search.try_out(LogisticRegression(C=1 / penalty) if is_logistic else Ridge(penalty))
+
+
+def _trees(search: _Search) -> None:
+    kind = HistGradientBoostingClassifier if search.num_classes else HistGradientBoostingRegressor
+    least_rows = min(20, math.ceil(len(search.y) / 20))
+    options = {"warm_start": True, "early_stopping": False, "random_state": 0}
+    for leaves in _LEAVES:
+        model, losses = kind(max_leaf_nodes=leaves, min_samples_leaf=least_rows, **options), []
+        for count in range(_TREES_PER_LOOK, _MAX_TREES + 1, _TREES_PER_LOOK):
+            losses.append(search.try_out(model.set_params(max_iter=count)))
+            if np.argmin(losses) < len(losses) - _LOOKS_WITHOUT_GAIN:
+                break
+
+
+def _classify(explore: Callable[[_Search], None], splits: Splits) -> Prediction:
+    explore(search := _Search(splits, None))
+    temperature = minimize_scalar(
+        lambda value: F.cross_entropy(search.val / value, search.y_val).item(), bounds=(0.2, 5)
+    ).x
+    return ClassPrediction.from_logits([search.test[None] / temperature])
+
+
+def _regress(explore: Callable[[_Search], None], splits: Splits) -> Prediction:
+    """The noise is Gaussian and constant, at the validation RMSE."""
+    searches = [_Search(splits, column) for column in range(len(splits.schema.targets))]
+    for search in searches:
+        explore(search)
+    means = torch.stack([search.test for search in searches], 1)[None]
+    stds = torch.tensor([search.best_loss for search in searches]).sqrt().clamp_min(1e-6)
+    return RegressionPrediction(means, stds.expand_as(means))
