@@ -20,6 +20,7 @@ MISSING_TEXT = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "?"})
 _MISSING_NUMBER = MISSING_TEXT | {"none", "-", "--", "–", "—", ".", "#div/0!", "#value!"}
 _TYPOGRAPHY = str.maketrans("−－＋．，０１２３４５６７８９", "--+.,0123456789")
 _ORNAMENTS = re.compile(r"^[$€£¥']\s*|(?<=^[-+])[$€£¥]\s*|\s*[$€£¥%]$")
+_QUANTITY = re.compile(r"\W*[\d.,]+\D*")  # Such as <3, or 12 kg.
 
 
 def name_key(name: str) -> str:
@@ -38,7 +39,7 @@ def as_cells(frame: pd.DataFrame) -> pd.DataFrame:
     def convert(column: pd.Series) -> pd.Series:
         types = pd.api.types
         if types.is_datetime64_any_dtype(column):
-            return column
+            return pd.Series(pd.DatetimeIndex(column), column.index)
         if types.is_numeric_dtype(column):
             return column.astype(float)
         codes, unique = pd.factorize(column)
@@ -95,8 +96,9 @@ def holds_codes(cells: pd.Series) -> bool:
         return False
     filled = cells[~is_missing(cells)]
     sample = filled.iloc[:: len(filled) // 500 + 1]
-    texts = {cell for cell in sample if not looks_numeric(cell)}
-    return len(texts) >= max(5, len(sample) / 20)
+    codes = {cell for cell in sample if not looks_numeric(cell) and not _QUANTITY.fullmatch(cell)}
+    has_fractions = any(looks_numeric(cell) and not cell.isdigit() for cell in sample)
+    return len(codes) >= max(5, len(sample) / 20) and not has_fractions
 
 
 def to_numbers(cells: pd.Series, decimal: Decimal) -> pd.Series:

@@ -16,11 +16,13 @@ from bayesnn.data.cells import (
     to_numbers,
 )
 from bayesnn.data.dates import (
+    YEARS,
     AmbiguousDatesError,
     DateOrder,
     in_days,
     infer_order,
     is_date_column,
+    require_clear_years,
     to_dates,
 )
 from bayesnn.data.features import (
@@ -40,7 +42,6 @@ log = logging.getLogger(__name__)
 
 MAX_INFERRED_CLASSES = 10
 _RARE = 0.1
-_YEARS = 1500, 2200
 _CONSTANT = "constant in the training rows"
 # A cycle is learnt from dates that are closer than its period, and span nearly a whole one.
 _CYCLE_DAYS: dict[Cycle, float] = {"day": 1, "week": 7, "year": 365}
@@ -80,9 +81,10 @@ def fit_features(
         more = f" and {len(names) - 20} more" if len(names) > 20 else ""
         log.warning("Left out %s%s: %s.", ", ".join(names[:20]), more, reason)
     if not features:
-        doubts = [reason for reason in left_out if "--date-order" in reason]
-        fix = doubts[0] if doubts else "add inputs that vary"
-        raise InputError(f"no usable column is left beside the target; {fix}")
+        reasons = "".join(f"{', '.join(own[:3])}: {why}; " for why, own in left_out.items())
+        raise InputError(
+            f"no usable column is left beside the target; {reasons}add inputs that vary"
+        )
     return features
 
 
@@ -94,7 +96,7 @@ def fit_scale(name: str, values: pd.Series) -> NumericColumn:
 
 def are_years(values: pd.Series) -> bool:
     filled = values.dropna()
-    return bool((filled % 1 == 0).all() and filled.between(*_YEARS).all())
+    return bool((filled % 1 == 0).all() and filled.between(*YEARS).all())
 
 
 def infer_task(targets: pd.DataFrame, decimal: Decimal) -> Task:
@@ -176,10 +178,12 @@ def _fit_numbers(
 
 def _fit_dates(cells: pd.Series, train_rows: np.ndarray, order: DateOrder) -> DateColumn | str:
     try:
+        require_clear_years(cells, is_order_given=order != "auto")
         order = infer_order([cells]) if order == "auto" else order
+        dates = to_dates(cells, order)
     except AmbiguousDatesError as error:
         return str(error)
-    days = in_days(to_dates(cells.iloc[train_rows], order))
+    days = in_days(dates.iloc[train_rows])
     distinct = np.unique(days.dropna())
     if len(distinct) < 2:
         return _CONSTANT
@@ -187,7 +191,8 @@ def _fit_dates(cells: pd.Series, train_rows: np.ndarray, order: DateOrder) -> Da
     cycles = [c for c, length in _CYCLE_DAYS.items() if step < 0.9 * length <= span]
     parts = ", ".join(["trend", *(_CYCLE_NAMES[cycle] for cycle in cycles)])
     first = "" if order == "auto" else f", with the {order} first"
-    log.info("Column %r holds dates%s; using their %s.", cells.name, first, parts)
+    period = f"from {dates.min():%Y-%m-%d} to {dates.max():%Y-%m-%d}"
+    log.info("Column %r holds dates %s%s; using their %s.", cells.name, period, first, parts)
     name = str(cells.name)
     return DateColumn(name=name, days=fit_scale(name, days), cycles=cycles, order=order)
 
@@ -196,7 +201,7 @@ def _fit_categories(cells: pd.Series, decimal: Decimal, is_forced: bool) -> Cate
     keys = category_keys(cells, decimal)
     counts = keys.value_counts()
     if len(counts) < 2:
-        return _CONSTANT
+        return "empty in the training rows" if "" in counts else _CONSTANT
     filled = len(cells) - counts.get("", 0)
     if not is_forced and len(counts) > max(filled / 2, 10):
         return "text that seldom repeats, such as an ID, a code or a comment"

@@ -148,7 +148,7 @@ def _unicode_encoding(path: Path) -> str | None:
             return "utf-16-be" if even > odd else "utf-16-le"
         if even or odd or head.startswith((b"PK\x03\x04", b"\x1f\x8b")):
             raise InputError(
-                f"{path} is not a text table; save it as CSV, or give it the ending of what it is: "
+                f"{path} is not a text table; unpack it, or give it the ending of what it is: "
                 f".xlsx, .parquet, {', '.join(_UNPACKERS)}"
             )
         file.seek(0)

@@ -16,7 +16,7 @@ from bayesnn.data.cells import (
     parse_number,
     to_numbers,
 )
-from bayesnn.data.dates import DateOrder, in_days, infer_order, to_dates
+from bayesnn.data.dates import DateOrder, in_days, to_dates
 from bayesnn.errors import InputError
 from bayesnn.training.growing import GrowingModel
 
@@ -26,6 +26,7 @@ _MAX_STDS = 1e12
 _FAR_SHARE = 0.25
 # A run that did not record the range takes it to be this many stds on each side.
 _ASSUMED_STDS = 4
+_TRUTHS = {"0": "false", "1": "true"}
 _DAYS_IN = {"day": 1.0, "year": 365.2425}
 Cycle = Literal["day", "week", "year"]
 
@@ -130,6 +131,7 @@ class CategoryColumn(GrowingModel):
         exact = {key: index for index, key in enumerate(self.categories)}
         bare = [_without_zeros(key) for key in self.categories]
         loose = {key: index for index, key in enumerate(bare) if bare.count(key) == 1}
+        loose |= {digit: exact[word] for digit, word in _TRUTHS.items() if word in exact}
         return {key: exact.get(key, loose.get(_without_zeros(key), -1)) for key in keys}
 
 
@@ -150,15 +152,16 @@ class DateColumn(GrowingModel):
 
     def read(self, cells: pd.Series, decimal: Decimal, notes: Counter[str]) -> pd.Series:
         """Days since 1970, with NaN for a gap."""
-        days = in_days(
-            to_dates(cells, infer_order([cells]) if self.order == "auto" else self.order)
-        )
+        days = in_days(to_dates(cells, self.order))
         unread = cells[days.isna()]
         wrong = unread[~is_missing(unread)] if cells.dtype == object else unread.dropna()
-        notes[f"empty cell(s) in {self.name!r}, filled with the training mean"] += len(unread)
+        gaps = len(unread) - len(wrong)
+        notes[f"empty cell(s) in {self.name!r}, filled with the training mean"] += gaps
         if len(wrong):
             first = f"{wrong.iloc[0]!r} at line {wrong.index[0]}"
-            notes[f"of the cells in {self.name!r}, such as {first}, are no dates"] += len(wrong)
+            notes[f"cell(s) in {self.name!r} with no date, such as {first}, read as gaps"] += len(
+                wrong
+            )
         return days
 
     def encode(self, cells: pd.Series, decimal: Decimal, notes: Counter[str]) -> np.ndarray:

@@ -137,6 +137,9 @@ class TableFile:
                     waiting.append(line)
             elif cells[0].startswith("# ") and len(cells) < width:
                 notes["comment line(s) skipped"] += 1
+            elif isinstance(self._source, TypedFile) and any(cells[width:]):
+                stray = next(filter(None, cells[width:]))
+                raise InputError(f"{self.path}, row {line}: {stray!r} is under no header; clear it")
             elif len(cells) < width or any(cells[width:]):
                 raise InputError(
                     f"{self.path}, line {line}: {len(cells)} cells where the header has {width}; "

@@ -20,8 +20,9 @@ log = logging.getLogger(__name__)
 
 # A workbook is held whole, and one stray cell far away makes every row that wide.
 _MAX_WORKBOOK_BYTES, _MAX_WORKBOOK_CELLS = 2**29, 2**24
-_CELLS_AT_ONCE = 2**19
-_DAMAGE = (OSError, LookupError, ValueError, TypeError, SyntaxError, zipfile.BadZipFile, zlib.error)
+_CELLS_AT_ONCE, _FEW_ROWS = 2**19, 20
+_BAD_CONTENT = LookupError, OverflowError, SyntaxError, TypeError, ValueError
+_DAMAGE = *_BAD_CONTENT, OSError, zipfile.BadZipFile, zlib.error
 
 
 class TypedFile:
@@ -99,9 +100,11 @@ class Workbook(TypedFile):
                 cells.pop()
             yield line, cells
 
-    def _rank(self, sheet: Any, expected: Sequence[str]) -> int:
-        found = (names_in(cells, expected) for _, cells in first_rows(self._rows_of(sheet)))
-        return max(found, default=-1)
+    def _rank(self, sheet: Any, expected: Sequence[str]) -> tuple[int, bool]:
+        """A sheet that only describes the columns has them too, and few rows under them."""
+        found = [names_in(cells, expected) for _, cells in first_rows(self._rows_of(sheet))]
+        most = max(found, default=-1)
+        return most, bool(found) and len(found) - found.index(most) > _FEW_ROWS
 
     def _require(self, is_within_limits: bool) -> None:
         if not is_within_limits:
@@ -116,8 +119,7 @@ class Parquet(TypedFile):
 
     def rows(self) -> Iterator[Row]:
         with self._opened() as file:
-            # That is where pandas keeps an index that has no name.
-            names = [n for n in file.schema_arrow.names if not n.startswith("__index_level_")]
+            names = [field.name for field in file.schema_arrow if not _numbers_rows(field)]
             yield 1, [name.strip() for name in names]
             lines = itertools.count(2)
             for batch in file.iter_batches(_CELLS_AT_ONCE // max(len(names), 1) + 1, columns=names):
@@ -137,5 +139,10 @@ class Parquet(TypedFile):
     def _opened(self) -> Iterator[Any]:
         from pyarrow.parquet import ParquetFile
 
-        with self._reading("Parquet"), ParquetFile(self.path) as file:
-            yield file
+        with self.path.open("rb") as stored, self._reading("Parquet"):
+            yield ParquetFile(stored)
+
+
+def _numbers_rows(field: Any) -> bool:
+    """Whether it is an index of pandas' that has no name, and holds no dates."""
+    return field.name.startswith("__index_level_") and "timestamp" not in str(field.type)

@@ -35,6 +35,8 @@ def load_splits(config: DataOptions) -> Splits:
         raise InputError(
             f"data: {name!r} is neither a file, a folder nor one of {', '.join(mnist.NAMES)}"
         )
+    if path.is_dir() and path.suffix.lower() == ".parquet":
+        raise InputError(f"{path} is a folder of Parquet files; save the table as one file")
     if path.is_dir():
         return _image_folder(path, config)
     return _archive(path, config) if arrays.is_array_file(path) else _table(path, config)

@@ -9,12 +9,19 @@ import pandas as pd
 
 from bayesnn.data.cells import Decimal, is_numeric_column, to_numbers
 from bayesnn.data.columns import are_years
-from bayesnn.data.dates import in_days, infer_order, is_date_column, to_dates
+from bayesnn.data.dates import in_days, is_date_column, require_clear_years, to_dates
 from bayesnn.data.features import category_keys
 from bayesnn.errors import InputError
 from bayesnn.pipeline.options import DataOptions
 
 log = logging.getLogger(__name__)
+
+_MOST_GROUPS_PER_ROW = 0.9
+_BY_TIME = "Holding out the latest rows by %r."
+_BY_GROUP = (
+    "Holding out whole groups of %r, which is then no input. To split by time instead, write it "
+    "as in 2024-03-31, or name it in --numeric."
+)
 
 
 class Grouping(NamedTuple):
@@ -27,15 +34,14 @@ class Grouping(NamedTuple):
     def by(cls, cells: pd.Series, decimal: Decimal, config: DataOptions) -> "Grouping":
         is_free = cells.name not in config.categorical
         if is_free and is_date_column(cells):
-            order = infer_order([cells]) if config.date_order == "auto" else config.date_order
-            found = cls(in_days(to_dates(cells, order)), True)
+            require_clear_years(cells, is_order_given=config.date_order != "auto")
+            found = cls(in_days(to_dates(cells, config.date_order)), True)
         elif cells.name in config.numeric or (is_free and _holds_years(cells, decimal)):
             found = cls(to_numbers(cells, decimal), True)
         else:
             keys = category_keys(cells, decimal)
             found = cls(keys.mask(keys == ""), False)
-        how = "the latest rows by" if found.is_time else "whole groups, and so not learning from,"
-        log.info("Holding out %s %r.", how, cells.name)
+        log.info(_BY_TIME if found.is_time else _BY_GROUP, cells.name)
         return found
 
 
@@ -63,7 +69,6 @@ def hold_out(labels: np.ndarray, config: DataOptions, by: Grouping | None) -> li
 def _by_group(
     by: Grouping, generator: np.random.RandomState, num_val: int, num_test: int
 ) -> list[np.ndarray]:
-    """Each held-out part takes groups in turn, as many as bring it nearest to its size."""
     if by.keys.hasnans:
         raise InputError(
             f"line {by.keys.isna().idxmax()} has no usable {by.keys.name!r} to split by; fill it "
@@ -76,12 +81,27 @@ def _by_group(
             f"{by.keys.name!r} has {len(keys)} different value(s), too few to train, validate and "
             "test on; split by another column"
         )
-    sizes, parts = np.bincount(groups), []
-    for wanted, num_later in (num_test, 1 + bool(num_val)), (num_val, 1):
-        totals = sizes[waiting[:-num_later]].cumsum()
-        taken, waiting = np.split(waiting, [np.abs(totals - wanted).argmin() + 1 if wanted else 0])
-        parts.append(taken)
-    return [np.flatnonzero(np.isin(groups, part)) for part in (waiting, *parts[::-1])]
+    sizes = np.bincount(groups)
+    if not by.is_time and len(keys) > _MOST_GROUPS_PER_ROW * len(groups):
+        log.warning("Nearly every row has its own %r, so the split is random.", by.keys.name)
+    test = _take(waiting, sizes, num_test, by.is_time, num_spared=1 + bool(num_val))
+    waiting = waiting[~np.isin(waiting, test)]
+    val = _take(waiting, sizes, num_val, by.is_time, num_spared=1)
+    train = waiting[~np.isin(waiting, val)]
+    return [np.flatnonzero(np.isin(groups, part)) for part in (train, val, test)]
+
+
+def _take(
+    waiting: np.ndarray, sizes: np.ndarray, wanted: int, in_order: bool, num_spared: int
+) -> np.ndarray:
+    """The first groups, as many as come nearest to `wanted` rows, but never none."""
+    if not wanted:
+        return waiting[:0]
+    if not in_order:  # A group that is far too large goes last, the largest very last.
+        excess = np.maximum(sizes[waiting] - 2 * wanted, 0)
+        waiting = waiting[excess.argsort(kind="stable")]
+    totals = sizes[waiting[:-num_spared]].cumsum()
+    return waiting[: np.abs(totals - wanted).argmin() + 1]
 
 
 def _holds_years(cells: pd.Series, decimal: Decimal) -> bool:

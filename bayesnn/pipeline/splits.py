@@ -11,7 +11,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from bayesnn.data.cells import Decimal, as_cells, is_numeric_column, to_numbers
+from bayesnn.data.cells import Decimal, as_cells, is_missing, is_numeric_column, to_numbers
 from bayesnn.data.columns import (
     class_labels,
     class_names,
@@ -120,7 +120,7 @@ def _fit_targets(
 
 
 def _fit_numbers(schema: Schema, targets: pd.DataFrame, decimal: Decimal, split: Split) -> _Targets:
-    if text := [name for name, cells in targets.items() if not is_numeric_column(cells)]:
+    if text := [name for name, cells in targets.items() if _holds_text(cells)]:
         raise InputError(
             f"the target {text[0]!r} holds text, so it cannot be regressed; give it alone, with "
             "--task classification"
@@ -149,6 +149,10 @@ def _fit_classes(schema: Schema, targets: pd.DataFrame, decimal: Decimal, split:
         )
     labels, schema.classes = class_labels(names[kept])
     return _Targets(torch.tensor(labels, dtype=torch.long), kept, split(kept, labels))
+
+
+def _holds_text(cells: pd.Series) -> bool:
+    return not is_numeric_column(cells) and not is_missing(cells).all()
 
 
 def _with_target(has_target: pd.Series) -> np.ndarray:

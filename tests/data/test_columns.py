@@ -50,8 +50,9 @@ def test_mixed_codes_are_left_out_but_one_typo_is_an_error(caplog):
     tickets = [f"A/5 {i}" if i % 4 == 0 else str(1000 + 7 * i) for i in range(60)]
     assert names(load(table(ticket=tickets))) == ["area"]
     assert "Left out 'ticket'" in caplog.text
-    with pytest.raises(InputError, match="'1O7' is not a number"):
-        load(table(ticket=["1O7", *range(100, 159)]))
+    for strays in ["1O7"], [f"{i} kg" for i in range(9)], [f"<{i}" for i in range(9)]:
+        with pytest.raises(InputError, match=f"'{strays[0]}' is not a number"):
+            load(table(weight=[*strays, *range(100, 160)][:60]))
 
 
 def test_text_cannot_be_regressed():

@@ -27,6 +27,7 @@ SPELLINGS = [
     "%A, %B %d, %Y",
     "%m/%d/%Y 12:00 AM",
     "%Y-%m-%dT00:00:00.000+02:00",
+    "%Y-%m-%d 00:00 CET",
 ]
 
 
@@ -40,7 +41,7 @@ def save(dates, spelling="%Y-%m-%d", name="t.csv", price=None):
     return name
 
 
-@given(st.dates(pd.Timestamp("1980").date(), pd.Timestamp("2060").date()))
+@given(st.dates(pd.Timestamp("1969").date(), pd.Timestamp("2068").date()))
 def test_a_date_reads_back_in_every_spelling(date):
     for spelling in SPELLINGS:
         order = "day" if spelling.startswith("%d") else "month"
@@ -102,13 +103,38 @@ def test_the_order_is_proved_named_or_remembered_and_never_guessed():
     assert_close(inputs(save(late, "%m/%d/%Y"), named), inputs(save(late), named))
 
 
+@pytest.mark.parametrize(
+    ("start", "frequency", "spelling"), [("1945", "400D", "%d/%m/%y"), ("2024", "D", "%y-%m-%d")]
+)
+def test_unclear_two_digit_years_are_refused(start, frequency, spelling):
+    with pytest.raises(InputError, match="write it with four digits"):
+        load(save(pd.date_range(start, periods=50, freq=frequency), spelling))
+
+
+def test_dates_in_both_orders_are_refused():
+    with pytest.raises(InputError, match=r"line 1.*'01/31/2024' has the month first"):
+        to_dates(text("31/01/2024", "01/31/2024"), "auto")
+    with pytest.raises(InputError, match="has the day first"):
+        load(save(pd.date_range("2024", periods=40), "%d/%m/%Y"), date_order="month")
+
+
+def test_codes_that_only_sometimes_look_like_dates_are_none():
+    assert not is_date_column(text(*(f"20{year:02}-{year + 1:02}" for year in range(4, 16))))
+    assert not is_date_column(text(*map(str, range(20240101, 20240150))))
+
+
+def test_a_placeholder_is_a_gap():
+    dates = to_dates(text("9999-12-31", "0001-01-01", "2024-03-31"), "auto")
+    assert dates.isna().tolist() == [True, True, False]
+
+
 def test_gaps_and_cells_that_are_no_dates_are_reported(caplog):
     caplog.set_level(logging.INFO)
     schema, notes = load(save(pd.date_range("2023-01-01", periods=40))).schema, Counter()
-    assert "'date' holds dates; using their trend, weekday" in caplog.text
+    assert "to 2023-02-09; using their trend, weekday" in caplog.text
     x = schema.encode(pd.DataFrame({"date": [None, "soon", "2023-01-02"]}), notes=notes)
     assert not x[:2].any()
     assert_close(
         x[2:], schema.encode(pd.DataFrame({"date": [pd.Timestamp("2023-01-02", tz="EST")]}))
     )
-    assert notes["of the cells in 'date', such as 'soon' at line 1, are no dates"] == 1
+    assert notes["cell(s) in 'date' with no date, such as 'soon' at line 1, read as gaps"] == 1

@@ -59,10 +59,19 @@ def test_parquet_of_any_types_and_with_an_index():
     assert_as_clean("t.parquet")
 
 
+def test_a_frame_of_any_dtypes_encodes_as_its_file():
+    TABLE.to_csv("t.csv", index=False)
+    schema = load("t.csv").schema
+    as_integers = TABLE.assign(sold=TABLE.sold.dt.strftime("%Y%m%d").astype(int))
+    arrow = TABLE.astype({"sold": "date32[pyarrow]", "is_new": "boolean", "kind": "category"})
+    for frame in TABLE, pd.read_csv("t.csv"), as_integers, arrow:
+        assert_close(schema.encode(frame), inputs("t.csv", schema))
+
+
 def test_a_workbook_with_a_cover_sheet_a_title_and_empty_rows(caplog):
     caplog.set_level(logging.INFO)
     with pd.ExcelWriter("t.xlsx") as writer:
-        pd.DataFrame({"Read me": ["Sales"]}).to_excel(writer, sheet_name="Cover")
+        pd.DataFrame({"Columns": list(TABLE)}).to_excel(writer, sheet_name="Cover")
         TABLE.to_excel(writer, sheet_name="Data", index=False, startrow=3, startcol=1)
         sheet = writer.sheets["Data"]
         sheet["A1"], sheet["K90"].number_format = "Sales by price", "0.00"

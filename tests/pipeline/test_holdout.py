@@ -56,3 +56,10 @@ def test_groups_are_held_out_whole_and_are_no_input():
         table.assign(shop=cells).to_csv("t.csv", index=False)
         with pytest.raises(InputError, match=message):
             load("t.csv", split_by="shop")
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_group_that_is_most_of_the_table_trains(seed):
+    keys = pd.Series([0] * 180 + list(range(1, 11)) * 2)
+    config = DataOptions(val_fraction=0.15, split_seed=seed)
+    assert len(hold_out(np.zeros(200), config, Grouping(keys, False))[0]) >= 180
