@@ -127,11 +127,14 @@ class TableFile:
     def _data_rows(self, quiet: bool, keep_empty: bool) -> Iterator[Row]:
         width, notes = len(self.names), Counter[str]()
         waiting: list[int] = []
+        keeps_all = keep_empty and isinstance(
+            self._source, Parquet
+        )  # No spreadsheet has padded it.
         for line, cells in self._source.rows():
             if line <= self.header_line:
                 continue
             # In a table of one column, "" is a row with a gap.
-            if not any(cells) and (width > 1 or not cells):
+            if not any(cells) and (width > 1 or not cells) and not keeps_all:
                 notes["blank row(s) skipped"] += 1
                 if keep_empty and len(cells) > 1:
                     waiting.append(line)

@@ -37,9 +37,15 @@ def load_splits(config: DataOptions) -> Splits:
         )
     if path.is_dir() and path.suffix.lower() == ".parquet":
         raise InputError(f"{path} is a folder of Parquet files; save the table as one file")
-    if path.is_dir():
-        return _image_folder(path, config)
-    return _archive(path, config) if arrays.is_array_file(path) else _table(path, config)
+    read = _image_folder if path.is_dir() else _archive if arrays.is_array_file(path) else _table
+    splits = read(path, config)
+    splits.name = _as_text(splits.name)
+    return splits
+
+
+def _as_text(name: str) -> str:
+    """A file's name may hold bytes that are not UTF-8."""
+    return name.encode(errors="backslashreplace").decode()
 
 
 def _named_set(name: str, config: DataOptions) -> Splits:
@@ -143,6 +149,6 @@ def _image_folder(root: Path, config: DataOptions) -> Splits:
     idle = "target task" if config.task == "regression" else "target"
     warn_ignored(config, idle, "on a folder, whose images are classified by their subfolders")
     config = config.model_copy(update={"task": "classification"})
-    targets = pd.DataFrame({"class": folders}, dtype=object)
+    targets = pd.DataFrame({"class": list(map(_as_text, folders))}, dtype=object)
     pixels = images.read_images(paths, shape, scale.white)
     return split_images(root.resolve().name, pixels, targets, config, scale)

@@ -107,3 +107,7 @@ def test_a_name_that_is_not_utf_8_is_escaped(cli):
     Path("old/0/00.tif").rename("old/0/caf\udce9.tif")
     cli("predict", "run", "old", "--out=out.csv")
     assert r"0/caf\udce9.tif" in Path("out.csv").read_text()
+    Path("old/0").rename("old/\udce9")
+    Path("old").rename("d\udce9")
+    cli("train", "--data=d\udce9", "--epochs=1", "--beta=1", "--no-progress", "--out=other")
+    assert open_run("other").schema.classes == ["1", r"\udce9"]

@@ -63,3 +63,9 @@ def test_the_run_remembers_the_decimal_mark_and_its_dates(train, predict):
         for area, date in (('"1,500"', "02/01/2024"), (1500, "2024-01-02"))
     )
     assert written.equals(plain)
+
+
+def test_every_row_of_a_parquet_file_counts(train, cli):
+    train()
+    pd.DataFrame({"area": [5, None], "place": ["town", None]}).to_parquet("new.parquet")
+    assert "Wrote 2 predictions" in cli("predict", "run", "new.parquet", "--out=out.csv")
