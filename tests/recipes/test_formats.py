@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import pandas as pd
 import pytest
 
 import bayesnn as bnn
@@ -38,3 +39,12 @@ def test_a_run_with_checksums_resumes_to_where_its_own_release_took_it(cli):
     assert list(map(float, last[:5])) == pytest.approx(expected, rel=1e-5)
     means = [q.mean.flatten()[0].item() for _, q in bnn.named_posteriors(bnn.load(folder))]
     assert means == pytest.approx([0.069243677, 0.0369603, 0.196299866, -0.475221038], abs=1e-6)
+
+
+def test_a_run_with_dates_reads_a_new_file_as_its_own_release_did(cli):
+    content = "date;size;code\n02/03/2024;1,500;б\n02/03/2031;2;01\n"
+    Path("new.csv").write_text(content, encoding="cp1251")
+    cli("predict", shutil.copytree(SAVED / "dated", Path("run")), "new.csv", "--out=out.csv")
+    found = pd.read_csv("out.csv").fillna("")
+    assert found.prediction.tolist() == pytest.approx([1.174322, 1.738235], rel=1e-4)
+    assert found.unusual.tolist() == ["", "date"]
