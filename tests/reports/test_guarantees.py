@@ -48,7 +48,7 @@ def test_a_tiny_regression_claims_no_interval_and_has_a_short_curve(cli):
     pd.DataFrame({"x": x, "y": x + noise}).to_csv("rows.csv", index=False)
     cli("train", "--data=rows.csv", "--target=y", "--test-fraction=0.1", *SMALL)
     output, found = cli("evaluate", "run", "--num-samples=300"), read_metrics()
-    assert output.count("[too few examples]") == 3
+    assert output.count("[too few examples]") == 3 * 3  # Three scores, of it and its two rivals.
     assert "[{:.1%}, {:.1%}]".format(*found["intervals"]["coverage.90"]) in output
     assert [row["num_samples"] for row in found["by_num_samples"]] == [1, 2, 4, 8, 16, 32, 64, 300]
     assert found["by_num_samples"][-1]["crps"] == found["by_target"]["y"]["crps"] == found["crps"]
