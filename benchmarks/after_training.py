@@ -8,10 +8,8 @@ from pathlib import Path
 
 import measure
 import torch
-import torch.nn.functional as F  # noqa: N812
 from fashion import COLUMNS, DEGREES, NUM_SAMPLES, one_epoch
 from laplace import Laplace
-from scipy.optimize import minimize_scalar
 from torch.utils.data import DataLoader, TensorDataset
 from torchvision.datasets import FakeData
 from torchvision.models import resnet18
@@ -22,6 +20,7 @@ from bayesnn import evaluation
 from bayesnn.cli.process import keep_freed_memory
 from bayesnn.data.mnist import load_images
 from bayesnn.data.transforms import rotate
+from bayesnn.reports.rivals import best_temperature
 from bayesnn.runs.run import read_splits
 
 CPU, BATCH_SIZE = torch.device("cpu"), 512
@@ -87,12 +86,6 @@ def on_fashion(folder):
         accuracy = (test.probs.argmax(1) == y).double().mean()
         nll, turned_nll = (-each.log_prob(y).mean() for each in (test, turned))
         yield name, [accuracy, nll, auroc, turned_nll, fit_seconds / epoch, seconds]
-
-
-def best_temperature(logits, labels):
-    return minimize_scalar(
-        lambda value: F.cross_entropy(logits / value, labels).item(), bounds=(0.2, 5)
-    ).x
 
 
 def on_resnet():

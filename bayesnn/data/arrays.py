@@ -2,7 +2,7 @@
 
 import zipfile
 import zlib
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
@@ -80,3 +80,8 @@ def array_to_frame(array: np.ndarray, prefix: str) -> pd.DataFrame:
         columns = np.char.decode(columns, "utf-8", "backslashreplace")
     values = np.char.strip(columns.astype(str)) if is_text else columns
     return pd.DataFrame(values, range(1, len(array) + 1), names, dtype=object if is_text else float)
+
+
+def require_columns(path: Path, frame: pd.DataFrame, names: Iterable[str]) -> None:
+    if unknown := set(names) - set(frame):
+        raise InputError(f"{path} has no column {min(unknown)!r}; they are named x0, x1, ...")

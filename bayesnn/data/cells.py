@@ -81,12 +81,17 @@ def is_missing(cells: pd.Series) -> pd.Series:
     return cells.isin(gaps)
 
 
+def filled_sample(cells: pd.Series, most: int = 500) -> pd.Series:
+    """Cells from all along the column that are no gaps."""
+    filled = cells[~is_missing(cells)]
+    return filled.iloc[:: len(filled) // most + 1]
+
+
 def is_numeric_column(cells: pd.Series) -> bool:
     """Whether most cells are numbers. Then the others are mistakes, not categories."""
     if cells.dtype != object:
         return True
-    filled = cells[~is_missing(cells)]
-    sample = filled.iloc[:: len(filled) // 500 + 1]
+    sample = filled_sample(cells)
     return 2 * sum(map(looks_numeric, sample)) > len(sample)
 
 
@@ -94,8 +99,7 @@ def holds_codes(cells: pd.Series) -> bool:
     """Whether the text among a column's numbers is too common and too varied to be mistakes."""
     if cells.dtype != object:
         return False
-    filled = cells[~is_missing(cells)]
-    sample = filled.iloc[:: len(filled) // 500 + 1]
+    sample = filled_sample(cells)
     codes = {cell for cell in sample if not looks_numeric(cell) and not _QUANTITY.fullmatch(cell)}
     has_fractions = any(looks_numeric(cell) and not cell.isdigit() for cell in sample)
     return len(codes) >= max(5, len(sample) / 20) and not has_fractions

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import pandas as pd
 
-from bayesnn.data.cells import is_missing
+from bayesnn.data.cells import filled_sample
 from bayesnn.errors import InputError
 
 # Which comes first in a date such as 01/02/2024.
@@ -46,8 +46,7 @@ def is_date_column(cells: pd.Series) -> bool:
     """Whether most filled cells have the form of a date, and nearly all of those exist."""
     if cells.dtype != object:
         return pd.api.types.is_datetime64_any_dtype(cells)
-    filled = cells[~is_missing(cells)]
-    sample = filled.iloc[:: len(filled) // 200 + 1]
+    sample = filled_sample(cells, 200)
     is_named = re.search(r"(?<![a-z])date|Date|DATE", str(cells.name))
     alike = [c for c in sample if _DATE.fullmatch(c) or (is_named and _SERIAL.fullmatch(c))]
     exists = _parsed(alike, "day").notna() | _parsed(alike, "month").notna()

@@ -1,6 +1,7 @@
 """The kinds of column that a table has: how each is read, encoded, and known to be unusual."""
 
 import re
+from abc import abstractmethod
 from collections import Counter
 from typing import Literal
 
@@ -58,10 +59,24 @@ def log_sizes(values: pd.Series) -> np.ndarray:
     return np.log(sizes[sizes > 0])
 
 
-class NumericColumn(GrowingModel):
-    """Standardised. A gap becomes the mean, and sets a flag if the training rows had gaps."""
+class _Column(GrowingModel):
+    """`read` gives one number for each cell, and `inputs` gives the model's columns from those."""
 
     name: str
+
+    @abstractmethod
+    def read(self, cells: pd.Series, decimal: Decimal, notes: Counter[str]) -> pd.Series: ...
+
+    @abstractmethod
+    def inputs(self, values: pd.Series, /) -> np.ndarray: ...
+
+    def encode(self, cells: pd.Series, decimal: Decimal, notes: Counter[str]) -> np.ndarray:
+        return self.inputs(self.read(cells, decimal, notes))
+
+
+class NumericColumn(_Column):
+    """Standardised. A gap becomes the mean, and sets a flag if the training rows had gaps."""
+
     mean: float
     std: float
     flags_gaps: bool = False
@@ -83,9 +98,6 @@ class NumericColumn(GrowingModel):
         notes[f"empty cell(s) in {self.name!r}, filled with the training mean"] += gaps
         return values
 
-    def encode(self, cells: pd.Series, decimal: Decimal, notes: Counter[str]) -> np.ndarray:
-        return self.inputs(self.read(cells, decimal, notes))
-
     def inputs(self, values: pd.Series) -> np.ndarray:
         filled = ((values - self.mean) / self.std).fillna(0).to_numpy()
         return np.stack([filled, values.isna()], axis=1) if self.flags_gaps else filled[:, None]
@@ -96,10 +108,9 @@ class NumericColumn(GrowingModel):
         return seen.is_far(values) | (values.isna() & (not self.flags_gaps))
 
 
-class CategoryColumn(GrowingModel):
+class CategoryColumn(_Column):
     """One-hot. A category that the training rows lacked sets none of the columns."""
 
-    name: str
     categories: list[str]
 
     @property
@@ -115,9 +126,6 @@ class CategoryColumn(GrowingModel):
         notes[f"empty cell(s) in {self.name!r}, read as a category of their own"] += int(gaps.sum())
         notes[f"cell(s) in {self.name!r} with a category unseen or rare in training"] += unseen
         return codes
-
-    def encode(self, cells: pd.Series, decimal: Decimal, notes: Counter[str]) -> np.ndarray:
-        return self.inputs(self.read(cells, decimal, notes))
 
     def inputs(self, codes: pd.Series) -> np.ndarray:
         return codes.to_numpy()[:, None] == np.arange(len(self.categories))
@@ -135,13 +143,12 @@ class CategoryColumn(GrowingModel):
         return {key: exact.get(key, loose.get(_without_zeros(key), -1)) for key in keys}
 
 
-class DateColumn(GrowingModel):
+class DateColumn(_Column):
     """A trend, and the place in each cycle that the training dates were fine and long enough for.
 
     The weekday is one-hot. The time of day and the season are each two harmonics.
     """
 
-    name: str
     days: NumericColumn
     cycles: list[Cycle]
     order: DateOrder = "auto"
@@ -159,13 +166,9 @@ class DateColumn(GrowingModel):
         notes[f"empty cell(s) in {self.name!r}, filled with the training mean"] += gaps
         if len(wrong):
             first = f"{wrong.iloc[0]!r} at line {wrong.index[0]}"
-            notes[f"cell(s) in {self.name!r} with no date, such as {first}, read as gaps"] += len(
-                wrong
-            )
+            note = f"cell(s) in {self.name!r} with no date, such as {first}, read as gaps"
+            notes[note] += len(wrong)
         return days
-
-    def encode(self, cells: pd.Series, decimal: Decimal, notes: Counter[str]) -> np.ndarray:
-        return self.inputs(self.read(cells, decimal, notes))
 
     def inputs(self, days: pd.Series) -> np.ndarray:
         parts, column = [self.days.inputs(days)], days.to_numpy()[:, None]

@@ -78,8 +78,7 @@ def _of_array(
             f"{source} has {frame.shape[1]} columns, which do not match the training data; "
             "give the same columns, in the same kind of file"
         )
-    if unknown := set(reading.keep) - set(frame):
-        raise InputError(f"{source} has no column {min(unknown)!r}; they are named x0, x1, ...")
+    arrays.require_columns(source, frame, reading.keep)
     return "point", iter([frame])
 
 

@@ -127,9 +127,8 @@ class TableFile:
     def _data_rows(self, quiet: bool, keep_empty: bool) -> Iterator[Row]:
         width, notes = len(self.names), Counter[str]()
         waiting: list[int] = []
-        keeps_all = keep_empty and isinstance(
-            self._source, Parquet
-        )  # No spreadsheet has padded it.
+        # No spreadsheet has padded a Parquet file.
+        keeps_all = keep_empty and isinstance(self._source, Parquet)
         for line, cells in self._source.rows():
             if line <= self.header_line:
                 continue

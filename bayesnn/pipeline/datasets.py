@@ -106,8 +106,7 @@ def _archive(path: Path, config: DataOptions) -> Splits:
     if x.ndim <= 2:
         features = arrays.array_to_frame(x, "x")
         named = *config.drop, *config.categorical, *config.numeric, config.split_by
-        if unknown := set(filter(None, named)) - set(features):
-            raise InputError(f"{path} has no column {min(unknown)!r}; they are named x0, x1, ...")
+        arrays.require_columns(path, features, filter(None, named))
         by = features[config.split_by] if config.split_by else None
         kept = features.drop(columns=config.drop)
         splits = split_table(path.name, kept, targets, "point", config, by)

@@ -47,6 +47,12 @@ def rival_predictions(splits: Splits) -> dict[str, Prediction]:
         return {"linear model": fit(_linear, splits), "boosted trees": fit(_trees, splits)}
 
 
+def best_temperature(logits: Tensor, labels: Tensor) -> float:
+    return minimize_scalar(
+        lambda value: F.cross_entropy(logits / value, labels).item(), bounds=(0.2, 5)
+    ).x
+
+
 class _Search:
     """Fits candidates to one target, and keeps the outputs of the best on the validation rows."""
 
@@ -94,9 +100,7 @@ def _trees(search: _Search) -> None:
 
 def _classify(explore: Callable[[_Search], None], splits: Splits) -> Prediction:
     explore(search := _Search(splits, None))
-    temperature = minimize_scalar(
-        lambda value: F.cross_entropy(search.val / value, search.y_val).item(), bounds=(0.2, 5)
-    ).x
+    temperature = best_temperature(search.val, search.y_val)
     return ClassPrediction.from_logits([search.test[None] / temperature])
 
 
