@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 _WORKBOOKS, _PARQUET = (".xlsx", ".xlsm"), (".parquet", ".pq")
 SUFFIXES = (".csv", ".tsv", *_WORKBOOKS, *_PARQUET)
 _CELLS_PER_CHUNK = 500_000
-_BYTES_PER_CELL = 4
+_BYTES_PER_CELL = 16
 _SPANNING = "row(s) run over several lines; if that is wrong, look for a stray quote"
 
 

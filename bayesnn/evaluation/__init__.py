@@ -6,11 +6,13 @@ from bayesnn.evaluation.classification import (
     classification_metrics,
     reliability,
 )
+from bayesnn.evaluation.conformal import Conformal
 from bayesnn.evaluation.ood import ood_metrics
 from bayesnn.evaluation.regression import regression_metrics
 from bayesnn.evaluation.shift import shift_curve
 
 __all__ = [
+    "Conformal",
     "abstention_threshold",
     "bootstrap_intervals",
     "classification_metrics",

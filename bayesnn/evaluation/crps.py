@@ -1,4 +1,4 @@
-"""The continuous ranked probability score of a Gaussian mixture, without comparing every pair."""
+"""The continuous ranked probability score of a mixture, without comparing every pair of draws."""
 
 import math
 
@@ -9,6 +9,7 @@ from torch import Tensor
 _REACH = 6
 # The trapezoid rule's error falls as exp(-(π std / step)²): about 1e-7 at this step, in stds.
 _STEP = 0.75
+_MOST_PARTNERS = 128
 
 
 def mixture_crps(means: Tensor, stds: Tensor, targets: Tensor) -> Tensor:
@@ -27,6 +28,26 @@ def mixture_crps(means: Tensor, stds: Tensor, targets: Tensor) -> Tensor:
     if not on_grid.all():
         spread[~on_grid] = _spread_by_pairs(means[:, ~on_grid], stds[:, ~on_grid])
     return distance - spread
+
+
+def lognormal_mixture_crps(centres: Tensor, spreads: Tensor, targets: Tensor) -> Tensor:
+    """The same for log-normals, from the means and stds of their logarithms.
+
+    E|X - X'| is averaged over each draw's pairs with up to `_MOST_PARTNERS` evenly spaced others.
+    """
+    count, logs = len(centres), centres + spreads.square() / 2
+
+    def distance(other_logs: Tensor, spread: Tensor) -> Tensor:
+        """E|X - Y| for independent log-normals, from their log means and their ratio's spread."""
+        middle, root = (logs - other_logs) / spread, math.sqrt(2)
+        own, other = ((middle + sign * spread / 2).div(root).erf() for sign in (1, -1))
+        return (logs.exp() * own - other_logs.exp() * other).mean(0)
+
+    to_target = distance(targets.clamp_min(0).log(), spreads) - targets.clamp_max(0)
+    shifts = torch.linspace(1, count - 1, min(count - 1, _MOST_PARTNERS)).round().int().tolist()
+    between = sum(distance(logs.roll(s, 0), spreads.hypot(spreads.roll(s, 0))) for s in shifts)
+    between = between * (count - 1) / max(len(shifts), 1) + distance(logs, math.sqrt(2) * spreads)
+    return to_target - between / count / 2
 
 
 def _spread_on_grid(means: Tensor, stds: Tensor, low: Tensor, high: Tensor, steps: int) -> Tensor:

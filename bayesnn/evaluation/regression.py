@@ -7,11 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bayesnn.evaluation.crps import mixture_crps
+from bayesnn.evaluation.crps import lognormal_mixture_crps, mixture_crps
 from bayesnn.evaluation.inputs import as_array, read_targets
 from bayesnn.evaluation.intervals import rate_interval, unbounded_mean_interval
 from bayesnn.kernels.reference import at_least_float32
 from bayesnn.likelihoods import RegressionPrediction
+from bayesnn.likelihoods.lognormal import PositivePrediction
 
 LEVELS = (50, 90, 95)
 _VALUES_AT_ONCE = 2**18
@@ -44,7 +45,7 @@ def calibration_curve(prediction: RegressionPrediction, targets: Any) -> dict[st
 def crps(prediction: RegressionPrediction, targets: Any) -> Tensor:
     """The continuous ranked probability score of each target, in the shape of `prediction.mean`."""
     targets = read_targets(prediction, targets)
-    (scores,) = _in_chunks(lambda part, y: [mixture_crps(*part, y)], prediction, targets)
+    (scores,) = _in_chunks(lambda part, y: [_crps(part, y)], prediction, targets)
     return scores.reshape(targets.shape)
 
 
@@ -101,11 +102,17 @@ def _score_values(prediction: RegressionPrediction, targets: Tensor) -> list[Ten
     return [
         (prediction.mean - targets).square(),
         -prediction.log_prob(targets),
-        mixture_crps(*prediction, targets),
+        _crps(prediction, targets),
         (2 * prediction.cdf(targets) - 1).abs(),
         torch.stack([(low <= targets) & (targets <= high) for low, high in bounds], -1),
         torch.stack([high - low for low, high in bounds], -1),
     ]
+
+
+def _crps(prediction: RegressionPrediction, targets: Tensor) -> Tensor:
+    if isinstance(prediction, PositivePrediction):
+        return lognormal_mixture_crps(*prediction.of_logs, targets)
+    return mixture_crps(*prediction, targets)
 
 
 def _in_chunks(
@@ -121,7 +128,7 @@ def _in_chunks(
     at_once, results = max(1, _VALUES_AT_ONCE // means[:, 0].numel()), list[Tensor]()
     for start in range(0, len(targets), at_once):
         rows = slice(start, start + at_once)
-        part = RegressionPrediction(*(each[:, rows].flatten(1).to(dtype) for each in (means, stds)))
+        part = type(prediction)(*(each[:, rows].flatten(1).to(dtype) for each in (means, stds)))
         found = score(part, targets[rows].flatten())
         found = [field.unflatten(0, (len(targets[rows]), -1)) for field in found]
         # Small pieces kept for a final `cat` would pin the freed memory between them.

@@ -95,14 +95,23 @@ def _fit_temperature(fitted: FittedModel, x: Tensor, y: Tensor) -> None:
         fitted, x, y
     )
     if errs:  # With no mistake to learn from, the fit would sharpen without end.
-        temperature = _best_scale(curve, _TEMPERATURE_LIMIT)
-        for member in fitted.members:
-            member.model.get_buffer("temperature.temperature").mul_(temperature)
+        set_temperature(fitted, curve)
+
+
+def set_temperature(fitted: FittedModel, curve: Curve) -> float:
+    """Scale every member's temperature by what is best on the curve, and return that."""
+    temperature = _best_scale(curve, _TEMPERATURE_LIMIT)
+    for member in fitted.members:
+        member.model.get_buffer("temperature.temperature").mul_(temperature)
+    return temperature
 
 
 def _held_temperature_curve(fitted: FittedModel, x: Tensor, y: Tensor) -> tuple[Curve, bool]:
-    """The curve, and whether the model makes any mistake."""
-    logits = torch.cat(list(_logits(fitted, x)))
+    return temperature_curve(torch.cat(list(class_logits(fitted, x))), y)
+
+
+def temperature_curve(logits: Tensor, y: Tensor) -> tuple[Curve, bool]:
+    """The curve of every draw's logits, and whether they make any mistake."""
 
     def nll(scale: float) -> float:
         return -ClassPrediction.from_logits([logits / scale]).log_prob(y).double().mean().item()
@@ -118,7 +127,7 @@ def _streamed_temperature_curve(fitted: FittedModel, x: Tensor, y: Tensor) -> tu
     ):
         # Over the draws: each class's probability, and the label's at each temperature.
         probs, log_sums = torch.zeros(()), torch.full((len(scales), len(labels)), -math.inf)
-        for logits in (draw.float() for chunk in _logits(fitted, inputs) for draw in chunk):
+        for logits in (draw.float() for chunk in class_logits(fitted, inputs) for draw in chunk):
             losses = [F.cross_entropy(logits / scale, labels, reduction="none") for scale in scales]
             probs, log_sums = probs + logits.softmax(1), log_sums.logaddexp(-torch.stack(losses))
         nlls -= log_sums.double().sum(1).numpy() / len(y)
@@ -127,7 +136,7 @@ def _streamed_temperature_curve(fitted: FittedModel, x: Tensor, y: Tensor) -> tu
     return _spline(scales, nlls + math.log(draws)), errs
 
 
-def _logits(fitted: FittedModel, x: Tensor) -> Iterator[Tensor]:
+def class_logits(fitted: FittedModel, x: Tensor) -> Iterator[Tensor]:
     """Every member's logits on the CPU, a few draws at a time."""
     for member in fitted.members:
         batches = x.to(device_of(member)).split(DEFAULT_BATCH_SIZE)

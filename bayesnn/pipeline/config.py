@@ -71,5 +71,8 @@ class EvaluateOptions(InferenceOptions):
 
 
 class PredictOptions(ReadingOptions, InferenceOptions):
-    level: float = option(0.9, "probability between `lower` and `upper`", gt=0, lt=1)
+    level: float = option(0.9, "probability between `lower` and `upper`, or of a set", gt=0, lt=1)
+    conformal: bool = option(
+        False, "size the intervals by the run's test rows, or for classes add a `prediction_set`"
+    )
     keep: Names = option([], "columns of the table to copy into the result, such as an ID")

@@ -23,7 +23,7 @@ from bayesnn.pipeline.splits import Splits, require_size, split_images, split_ta
 log = logging.getLogger(__name__)
 
 _SPLIT_NAME = re.compile(r"train(ing)?|test(ing)?|val(id|idation)?|dev", re.IGNORECASE)
-MAX_TABLE_BYTES = 100 * 2**20
+MAX_TABLE_BYTES = 512 * 2**20
 
 
 def load_splits(config: DataOptions) -> Splits:
@@ -79,7 +79,9 @@ def _table(path: Path, config: DataOptions) -> Splits:
         key: list(map(table.find, getattr(config, key))) for key in ("categorical", "numeric")
     }
     config = config.model_copy(update=forced)
-    frame = pd.concat([pd.DataFrame(columns=table.names, dtype=object), *table.chunks()])
+    frame = pd.concat(
+        [pd.DataFrame(columns=table.names, dtype=object), *map(_compact, table.chunks())]
+    )
     refuse_totals(frame)
     numeric = [
         n for n in features + targets if n not in config.categorical and is_numeric_column(frame[n])
@@ -89,6 +91,12 @@ def _table(path: Path, config: DataOptions) -> Splits:
     splits = split_table(path.name, frame[features], frame[targets], decimal, config, by)
     splits.schema.form = table.form
     return splits
+
+
+def _compact(cells: pd.DataFrame) -> pd.DataFrame:
+    """The same cells, with one string object for all that are equal."""
+    codes, texts = pd.factorize(cells.to_numpy().ravel())
+    return pd.DataFrame(texts[codes].reshape(cells.shape), cells.index, cells.columns, object)
 
 
 def _archive(path: Path, config: DataOptions) -> Splits:

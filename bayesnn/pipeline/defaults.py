@@ -13,6 +13,7 @@ from bayesnn.pipeline.limits import require_an_end
 from bayesnn.pipeline.methods import method_of
 from bayesnn.pipeline.networks import anchored
 from bayesnn.pipeline.splits import Splits
+from bayesnn.pipeline.table.defaults import takes_recipe, with_recipe_defaults
 
 OWN_DATA_VAL_FRACTION = 0.15
 _TABLE_DEFAULTS = {
@@ -50,6 +51,8 @@ def with_data_defaults(config: RunConfig, splits: Splits) -> RunConfig:
     if config.data in mnist.NAMES:
         return config
     is_table = splits.schema.kind == "table"
+    if is_table and takes_recipe(config):
+        return with_recipe_defaults(config, splits)
     chooses_beta = method_of(config).is_variational and "beta" not in config.model_fields_set
     if len(splits.val[1]):
         config = config.with_defaults(calibrate=True)

@@ -15,15 +15,19 @@ from bayesnn.data.schema import Schema
 from bayesnn.inference.predict import predict_any
 from bayesnn.inference.width import why_degenerate
 from bayesnn.likelihoods import ClassPrediction, RegressionPrediction
+from bayesnn.likelihoods.lognormal import PositivePrediction
 from bayesnn.pipeline.config import RunConfig
 from bayesnn.pipeline.methods import Method, method_of
 from bayesnn.pipeline.models import Member
+from bayesnn.pipeline.table.network import TableDesign
+from bayesnn.pipeline.table.noise import NoiseShape
 from bayesnn.sampling.calls import device_of, take, to_device
 from bayesnn.training.checkpoint import Record
 from bayesnn.training.growing import GrowingModel
 
 # How many outputs, of all draws together, are held at once.
 VALUES_AT_ONCE = 2**22
+_LEAST_SHARE_OF_MEAN = 1e-7
 
 
 class FitInfo(GrowingModel):
@@ -42,6 +46,9 @@ class FitInfo(GrowingModel):
     train_seconds: float = 0.0
     # For each member, the posteriors that were added after training.
     structures: list[Structure] = Field(default_factory=list)
+    # With `model: table`, the network that was chosen, and a regression's calibration.
+    design: TableDesign | None = None
+    noise_shape: NoiseShape | None = None
 
 
 @dataclass
@@ -94,13 +101,29 @@ class FittedModel:
         Returns:
             A prediction with a row for each example, on the CPU and in the target's own units.
         """
-        parts = (_predict_on_cpu(m, inputs, self.passes(num_samples)) for m in self.members)
-        if self.schema.task == "regression":
-            means, noise_stds = (torch.cat(field) for field in zip(*parts, strict=True))
-            stds = calibrated_stds(noise_stds, self.info.noise_scale, self.info.noise_floor)
-            _, target_std = self.schema.target_scale()
-            return RegressionPrediction(self.in_user_units(means), stds * target_std)
-        return pooled((part, 1) for part in parts)
+        if self.schema.task == "classification":
+            return pooled((part, 1) for part in self._of_each_member(inputs, num_samples))
+        prediction, shape = self.unshaped(inputs, num_samples), self.info.noise_shape
+        return prediction if shape is None else shape.apply(prediction, len(self.members))
+
+    def unshaped(self, inputs: Tensor, num_samples: int) -> RegressionPrediction:
+        """A regression's prediction, before `info.noise_shape` is applied to it."""
+        parts = self._of_each_member(inputs, num_samples)
+        means, noise_stds = (torch.cat(field) for field in zip(*parts, strict=True))
+        stds = calibrated_stds(noise_stds, self.info.noise_scale, self.info.noise_floor)
+        target_mean, target_std = self.schema.target_scale()
+        means = self.in_user_units(means)
+        if self.prediction_type is PositivePrediction:  # Rounding may have left one at zero.
+            means = means.maximum(_LEAST_SHARE_OF_MEAN * target_mean)
+        return self.prediction_type(means, stds * target_std)
+
+    @property
+    def prediction_type(self) -> Any:
+        """The class of what `predict` returns."""
+        if self.schema.task == "classification":
+            return ClassPrediction
+        is_log = self.info.design is not None and self.info.design.is_log
+        return PositivePrediction if is_log else RegressionPrediction
 
     def passes(self, num_samples: int) -> int:
         """How often each network runs, for a prediction from `num_samples`."""
@@ -132,6 +155,9 @@ class FittedModel:
             return targets
         mean, std = self.schema.target_scale()
         return targets * std + mean
+
+    def _of_each_member(self, inputs: Tensor, num_samples: int) -> Iterator[Any]:
+        return (_predict_on_cpu(m, inputs, self.passes(num_samples)) for m in self.members)
 
 
 def pooled(parts: Iterable[tuple[ClassPrediction, int]]) -> ClassPrediction:

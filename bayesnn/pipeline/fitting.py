@@ -21,6 +21,8 @@ from bayesnn.pipeline.ignored import warn_ignored
 from bayesnn.pipeline.methods import CONVERSION_OPTIONS, method_of
 from bayesnn.pipeline.models import Member, Standardize, build_member, own_network
 from bayesnn.pipeline.splits import Pair, Splits
+from bayesnn.pipeline.table.defaults import require_recipe_fits
+from bayesnn.pipeline.table.folds import pools_validation
 from bayesnn.posteriors import Mixture, named_posteriors
 from bayesnn.sampling.calls import call_model, device_of
 from bayesnn.sampling.evaluating import evaluating
@@ -37,10 +39,13 @@ Checkpoints = Callable[[str], Path | None]
 
 def check_recipe(config: RunConfig, splits: Splits) -> None:
     """Raise the errors that can be foreseen, before any work is done or lost."""
+    if config.model == "table":
+        require_recipe_fits(config, splits)
+    lacks_validation = not len(splits.val[1]) and not pools_validation(config)
     for name in "calibrate", "beta_grid", "patience":
-        if getattr(config, name) and not len(splits.val[1]):
+        if getattr(config, name) and lacks_validation:
             raise InputError(f"{name} needs validation data; raise val_fraction")
-    if config.noise == "auto" and not len(splits.val[1]):
+    if config.noise == "auto" and lacks_validation:
         raise InputError("noise: auto needs validation data; raise val_fraction")
     if (config.augment or config.overlay) and splits.schema.kind != "images":
         raise InputError("augment and overlay are for images; leave them out for a table")
@@ -83,10 +88,25 @@ def check_recipe(config: RunConfig, splits: Splits) -> None:
 def fit_model(
     config: RunConfig, splits: Splits, checkpoints: Checkpoints = lambda part: None
 ) -> FittedModel:
-    """Train each candidate beta and noise, and return the best by validation NLL.
+    """Train each candidate, and return the best on held-out rows.
 
     Without `checkpoints` it works in memory alone. With them, it goes on from any that exist.
     """
+    with warnings.catch_warnings():  # Only the one that is kept should be warned of.
+        warnings.simplefilter("ignore", PosteriorWarning)
+        if config.model == "table":
+            from bayesnn.pipeline.table.recipe import fit_table  # Its metrics are slow to import.
+
+            best = fit_table(config, splits, checkpoints)
+        else:
+            best = _best_of_grid(config, splits, checkpoints)
+    if fault := best.why_degenerate(splits.train):
+        warnings.warn(fault, PosteriorWarning, stacklevel=2)
+    return best
+
+
+def _best_of_grid(config: RunConfig, splits: Splits, checkpoints: Checkpoints) -> FittedModel:
+    """Over each beta and noise, by validation NLL."""
     tries_both = config.noise == "auto" and splits.schema.task == "regression"
     noises = ["constant", "input"] if tries_both else [config.noise.replace("auto", "constant")]
     choices = list(itertools.product(config.beta_grid or [config.beta], noises))
@@ -97,9 +117,7 @@ def fit_model(
         if len(choices) > 1:
             name = f"beta-{beta}-{noise}-noise" if tries_both else f"beta-{beta}"
         own_config = config.model_copy(update={"beta": beta, "noise": noise})
-        with warnings.catch_warnings():  # Only the one that is kept should be warned of.
-            warnings.simplefilter("ignore", PosteriorWarning)
-            fitted = _fit_candidate(own_config, splits, checkpoints, name)
+        fitted = _fit_candidate(own_config, splits, checkpoints, name)
         with env.seeded(config.seed, env.pick_device(config.device)):
             if config.calibrate:
                 calibrate(fitted, splits.val)
@@ -108,8 +126,6 @@ def fit_model(
         candidates = [min(candidates, key=lambda candidate: candidate[0])]  # Frees the other.
     _, best = candidates[0]
     best.info.train_seconds = seconds
-    if fault := best.why_degenerate(splits.train):
-        warnings.warn(fault, PosteriorWarning, stacklevel=2)
     return best
 
 

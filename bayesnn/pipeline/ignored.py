@@ -33,7 +33,8 @@ def warn_ignored_in_inference(options: InferenceOptions, fitted: FittedModel) ->
     if fitted.schema.kind == "images":
         warn_ignored(options, "decimal date_order encoding keep", "on images")
     other_task = "level" if fitted.schema.task == "classification" else "target_error"
-    warn_ignored(options, other_task, f"in {fitted.schema.task}")
+    if other_task != "level" or not getattr(options, "conformal", False):
+        warn_ignored(options, other_task, f"in {fitted.schema.task}")
 
 
 def _idle_options(config: RunConfig, schema: Schema) -> Iterator[tuple[str, str]]:
@@ -51,8 +52,8 @@ def _idle_options(config: RunConfig, schema: Schema) -> Iterator[tuple[str, str]
 
     if config.has_own_model:
         yield "hidden channels kernel_sizes pool_sizes norm", "on your own model"
-    elif config.model == "mlp":
-        yield "channels kernel_sizes pool_sizes norm conv_estimator", "with model: mlp"
+    elif config.model != "cnn":
+        yield "channels kernel_sizes pool_sizes norm conv_estimator", f"with model: {config.model}"
 
     if schema.task == "classification":
         yield "noise", "in classification"

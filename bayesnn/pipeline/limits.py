@@ -6,6 +6,7 @@ from bayesnn.training.options import TrainerOptions
 MAX_PARAMETERS, MAX_FEATURE_MAP = 2**28, 2**24
 MAX_WIDTH, MAX_LAYERS, MAX_MEMBERS, MAX_BETAS = 2**20, 1000, 1000, 100
 MAX_EPOCHS, MAX_PASSES, MAX_COUNT = 10**6, 10**5, 2**63
+MIN_ROWS = 20
 
 
 def require_within(what: str, count: int, limit: int, fix: str) -> None:

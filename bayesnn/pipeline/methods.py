@@ -33,7 +33,7 @@ from bayesnn.training.options import option
 log = logging.getLogger(__name__)
 
 INCLUDE_HELP = "layers that get a posterior, as names or a quoted '*'; by default the last"
-CONVERSION_OPTIONS = "prior prior_std prior_std2 prior_pi init_std estimator conv_estimator"
+CONVERSION_OPTIONS = "exclude prior prior_std prior_std2 prior_pi init_std estimator conv_estimator"
 _DROPOUTS = (
     nn.Dropout,
     nn.Dropout1d,
@@ -260,7 +260,8 @@ class Ensemble(nn.ModuleList):
 def make_bayesian(network: nn.Module, config: ModelOptions) -> nn.Module:
     """Convert `network` in place, with the config's prior and estimators."""
     options: dict[str, Any] = {"prior": _prior(config), "init_std": config.init_std}
-    network = bayesianize(network, estimator=config.conv_estimator, inplace=True, **options)
+    options |= {"estimator": config.conv_estimator, "exclude": config.exclude or None}
+    network = bayesianize(network, inplace=True, **options)
     for layer in network.modules():
         if isinstance(layer, nn.Linear) and hasattr(layer, "estimator"):
             layer.estimator = config.estimator  # type: ignore[assignment]

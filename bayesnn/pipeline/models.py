@@ -13,9 +13,11 @@ from bayesnn.likelihoods import (
     HeteroscedasticGaussianLikelihood,
     Likelihood,
 )
+from bayesnn.likelihoods.lognormal import OnLogScale
 from bayesnn.pipeline.methods import MethodOptions, method_of
 from bayesnn.pipeline.networks import call_factory, reference_network
 from bayesnn.pipeline.options import ModelOptions
+from bayesnn.pipeline.table.network import TableDesign
 from bayesnn.sampling.calls import logits_of
 
 
@@ -62,14 +64,21 @@ class Member(nn.Module):
         self.model, self.likelihood = model, likelihood
 
 
-def build_member(config: MethodOptions, schema: Schema, network: nn.Module | None = None) -> Member:
+def build_member(
+    config: MethodOptions,
+    schema: Schema,
+    network: nn.Module | None = None,
+    design: TableDesign | None = None,
+) -> Member:
     """Build an untrained member. A given `network` stands in for the config's own factory."""
     likelihood, num_outputs = _likelihood(config, schema)
+    if design is not None and design.is_log:
+        likelihood = OnLogScale(likelihood, len(schema.targets))
     stages: OrderedDict[str, nn.Module] = OrderedDict()
     if network is None and config.has_own_model:
         network = own_network(config, schema)
     elif network is None:
-        network = reference_network(config, schema.input_shape, num_outputs)
+        network = reference_network(config, schema.input_shape, num_outputs, design)
         if schema.kind == "images":
             stages["standardize"] = Standardize()
     stages |= {"network": method_of(config).convert(network), "temperature": Temperature()}

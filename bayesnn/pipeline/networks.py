@@ -1,4 +1,4 @@
-"""The plain networks that a config can name: the reference CNN and MLP, and users' own."""
+"""The plain networks that a config can name: the reference ones, and users' own."""
 
 import importlib
 import inspect
@@ -15,15 +15,24 @@ from bayesnn.errors import InputError
 from bayesnn.pipeline.limits import MAX_FEATURE_MAP, MAX_PARAMETERS, require_within
 from bayesnn.pipeline.methods import MethodOptions, method_of
 from bayesnn.pipeline.options import ModelOptions
+from bayesnn.pipeline.table.network import TableDesign, TableNetwork
 
 
-def reference_network(config: MethodOptions, shape: list[int], num_outputs: int) -> nn.Sequential:
-    """Build the CNN or the MLP, for examples of `shape`."""
+def reference_network(
+    config: MethodOptions, shape: list[int], num_outputs: int, design: TableDesign | None = None
+) -> nn.Module:
+    """Build the CNN, the MLP or the table's network, for examples of `shape`."""
+
+    def build() -> nn.Module:
+        if config.model == "table":
+            return TableNetwork(design or TableDesign(), shape[0], config.hidden, num_outputs)
+        return _network(config, shape, num_outputs)
+
     with torch.device("meta"):  # It takes no memory, and draws no numbers.
-        count = sum(p.numel() for p in _network(config, shape, num_outputs).parameters())
+        count = sum(p.numel() for p in build().parameters())
     fix = "lower hidden, channels, members, components or image_size"
     require_within("the number of parameters", count * config.num_members, MAX_PARAMETERS, fix)
-    return _network(config, shape, num_outputs)
+    return build()
 
 
 def _network(config: MethodOptions, shape: list[int], num_outputs: int) -> nn.Sequential:

@@ -16,7 +16,7 @@ from bayesnn.data.cells import Decimal
 from bayesnn.data.dates import DateOrder
 from bayesnn.data.mnist import NAMES
 from bayesnn.layers.estimators import Estimator
-from bayesnn.pipeline.limits import MAX_LAYERS, MAX_WIDTH
+from bayesnn.pipeline.limits import MAX_LAYERS, MAX_WIDTH, MIN_ROWS
 from bayesnn.training.options import Options, option
 
 OneOrMany = BeforeValidator(lambda value: value if isinstance(value, list) else [value])
@@ -46,6 +46,7 @@ class ReadingOptions(Options):
 
 class DataOptions(ReadingOptions):
     trains_on_every_class: ClassVar[bool] = True
+    fewest_rows: ClassVar[int] = MIN_ROWS
 
     data: str | None = option(
         None,
@@ -78,7 +79,7 @@ class DataOptions(ReadingOptions):
 
 class ModelOptions(Options):
     model: str = option(
-        "cnn", "cnn, mlp, or your own factory as module:function or file.py:function"
+        "cnn", "cnn, mlp, table, or your own factory as module:function or file.py:function"
     )
     channels: Sizes = option([16, 32, 32], "width of each of the CNN's convolutions")
     kernel_sizes: Sizes = option([5, 3, 3], "side of each convolution's kernel, or one for all")
@@ -87,6 +88,7 @@ class ModelOptions(Options):
     )
     norm: Literal["none", "batch", "group"] = option("none", "normalisation after each convolution")
     hidden: Sizes = option([128], "width of each hidden dense layer")
+    exclude: Names = option([], "layers that stay plain, as names or a quoted pattern: 'conv*'")
     prior: Literal["gaussian", "mixture", "learned", "centered"] = option(
         "gaussian", "the prior; centered is a Gaussian around the initial weights"
     )
@@ -106,8 +108,10 @@ class ModelOptions(Options):
 
     @model_validator(mode="after")
     def _check_architecture(self) -> "ModelOptions":
-        if self.model not in ("cnn", "mlp") and not self.has_own_model:
-            raise ValueError(f"model: should be cnn, mlp or module:function, got {self.model!r}")
+        if self.model not in ("cnn", "mlp", "table") and not self.has_own_model:
+            raise ValueError(
+                f"model: should be cnn, mlp, table or module:function, got {self.model!r}"
+            )
         for name in "kernel_sizes", "pool_sizes":
             if name in self.model_fields_set and len(getattr(self, name)) not in (
                 1,

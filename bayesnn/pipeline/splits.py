@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 Pair = tuple[Tensor, Tensor]
 # From which rows have a target, and their labels, to those that train, validate and test.
 Split = Callable[[np.ndarray, np.ndarray], list[np.ndarray]]
-MIN_ROWS, MAX_CLASSES, MAX_VALUES = 20, 1000, 2**28
+MAX_CLASSES, MAX_VALUES = 1000, 2**28
 
 
 @dataclass
@@ -101,7 +101,7 @@ def split_images(
 
 
 def _task(targets: pd.DataFrame, decimal: Decimal, config: DataOptions) -> Task:
-    _require_rows(len(targets))
+    _require_rows(len(targets), config.fewest_rows)
     return infer_task(targets, decimal) if config.task == "auto" else config.task
 
 
@@ -116,17 +116,19 @@ def _fit_targets(
         return hold_out(labels, config, grouping and grouping._replace(keys=grouping.keys[kept]))
 
     fit = _fit_numbers if schema.task == "regression" else _fit_classes
-    return fit(schema, targets, decimal, split)
+    return fit(schema, targets, decimal, split, config.fewest_rows)
 
 
-def _fit_numbers(schema: Schema, targets: pd.DataFrame, decimal: Decimal, split: Split) -> _Targets:
+def _fit_numbers(
+    schema: Schema, targets: pd.DataFrame, decimal: Decimal, split: Split, fewest: int
+) -> _Targets:
     if text := [name for name, cells in targets.items() if _holds_text(cells)]:
         raise InputError(
             f"the target {text[0]!r} holds text, so it cannot be regressed; give it alone, with "
             "--task classification"
         )
     values = targets.apply(to_numbers, decimal=decimal)
-    kept = _with_target(values.notna().all(axis=1))
+    kept = _with_target(values.notna().all(axis=1), fewest)
     values, parts = values[kept], split(kept, np.zeros(kept.sum()))
     if constant := [name for name, cells in values.items() if cells.nunique() < 2]:
         raise InputError(f"the target {constant[0]!r} is constant; there is nothing to learn")
@@ -135,11 +137,13 @@ def _fit_numbers(schema: Schema, targets: pd.DataFrame, decimal: Decimal, split:
     return _Targets((torch.tensor(values.to_numpy()) - mean).div(std).float(), kept, parts)
 
 
-def _fit_classes(schema: Schema, targets: pd.DataFrame, decimal: Decimal, split: Split) -> _Targets:
+def _fit_classes(
+    schema: Schema, targets: pd.DataFrame, decimal: Decimal, split: Split, fewest: int
+) -> _Targets:
     if targets.shape[1] > 1:
         raise InputError("classification takes one target; give one, or use --task regression")
     names = class_names(targets.iloc[:, 0], decimal)
-    kept = _with_target(names != "")
+    kept = _with_target(names != "", fewest)
     count = names[kept].nunique()
     if not 2 <= count <= min(MAX_CLASSES, kept.sum() // 2):
         raise InputError(
@@ -155,17 +159,17 @@ def _holds_text(cells: pd.Series) -> bool:
     return not is_numeric_column(cells) and not is_missing(cells).all()
 
 
-def _with_target(has_target: pd.Series) -> np.ndarray:
+def _with_target(has_target: pd.Series, fewest: int) -> np.ndarray:
     if lines := has_target.index[~has_target].tolist():
         shown = ", ".join(map(str, lines[:5])) + (", ..." if len(lines) > 5 else "")
         log.warning("Left out %d row(s) with no target, at line %s.", len(lines), shown)
-    _require_rows(int(has_target.sum()))
+    _require_rows(int(has_target.sum()), fewest)
     return has_target.to_numpy(dtype=bool, copy=True)
 
 
-def _require_rows(count: int) -> None:
-    if count < MIN_ROWS:
-        raise InputError(f"the data has {count} usable rows; training needs at least {MIN_ROWS}")
+def _require_rows(count: int, fewest: int) -> None:
+    if count < fewest:
+        raise InputError(f"the data has {count} usable rows; training needs at least {fewest}")
 
 
 def require_size(count: int, values_each: int) -> None:

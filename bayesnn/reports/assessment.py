@@ -24,6 +24,7 @@ from bayesnn.likelihoods import ClassPrediction, RegressionPrediction
 from bayesnn.pipeline.config import EvaluateOptions
 from bayesnn.pipeline.fitted import pooled
 from bayesnn.pipeline.splits import Splits
+from bayesnn.pipeline.table.folds import Rows, pools_validation, predict_out_of_fold
 from bayesnn.reports.columns import MAX_COLUMNS, column_importance
 from bayesnn.reports.diagnostics import posterior_diagnostics
 from bayesnn.reports.plots import Metrics
@@ -95,7 +96,7 @@ class Assessment:
         def first_draws(count: int) -> Metrics:
             if count == len(prediction.means):
                 return scores.averages()
-            part = RegressionPrediction(*(field[:count] for field in prediction))
+            part = type(prediction)(*(field[:count] for field in prediction))
             return evaluation.regression_metrics(part, self.y)
 
         *fewer, most = self._sample_counts()
@@ -103,7 +104,7 @@ class Assessment:
         by_count = [
             {"num_samples": n} | first_draws(n) for n in counts if self._has_one_posterior()
         ]
-        plotted = RegressionPrediction(*(field[:, :_PLOTTED_POINTS] for field in prediction))
+        plotted = type(prediction)(*(field[:, :_PLOTTED_POINTS] for field in prediction))
         lower, upper = plotted.interval(0.9)
         shown = {"actual": self.y, "mean": plotted.mean, "lower": lower, "upper": upper}
         return scores.averages() | {
@@ -141,17 +142,18 @@ class Assessment:
         points = np.unique(np.linspace(0, len(curve.risk) - 1, _PLOTTED_POINTS).round().astype(int))
         shown = {"coverage": curve.coverage[points].tolist(), "risk": curve.risk[points].tolist()}
         result: Metrics = {"area": curve.area, "curve": shown}
-        x_val, y_val = self.splits.val
+        _, y_val = self.splits.val
         if not len(y_val):
             return {"abstention": result}
         target, size = self.options.target_error, len(y_val)
         val_confidence, val_correct = (
-            part.double().numpy() for part in _outcomes(self._predict(x_val), y_val)
+            part.double().numpy() for part in _outcomes(self._predict_validation(), y_val)
         )
         threshold = guaranteed_threshold(val_confidence, val_correct, target, DELTA)
         result |= {"target_error": target, "delta": DELTA, "num_val": size, "threshold": threshold}
         config = self.run.config
         is_tuned = bool(config.calibrate or config.beta_grid or config.patience)
+        is_tuned |= config.model == "table"
         result |= {"val_tuned_model": is_tuned, "coverage": 0.0, "error": None}
         if threshold == math.inf:
             note = why_no_threshold(size, target, DELTA)
@@ -199,7 +201,7 @@ class Assessment:
 
         if reason := rivals.why_no_rivals(self.splits):
             return {"warnings": [f"A linear model and boosted trees are not shown: {reason}."]}
-        found = rivals.rival_predictions(self.splits)
+        found = rivals.rival_predictions(self.splits, pools_validation(self.run.config))
         return {"rivals": {name: self._scores_of(own) for name, own in found.items()}}
 
     def columns(self) -> Metrics:
@@ -251,6 +253,14 @@ class Assessment:
 
     def _predict(self, inputs: Tensor) -> Any:
         return self.run.predict(inputs, self.options.num_samples)
+
+    def _predict_validation(self) -> Any:
+        """If the validation rows trained too, the components that held each out predict it."""
+        x, _ = self.splits.val
+        if not pools_validation(self.run.config):
+            return self._predict(x)
+        rows = Rows.that_train(self.run.config, self.splits).last(len(x))
+        return predict_out_of_fold(self.run, rows, self.options.num_samples)
 
     def _has_one_posterior(self) -> bool:
         """Whether any number of draws, from one network, makes a fair prediction."""

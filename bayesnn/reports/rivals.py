@@ -12,6 +12,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F  # noqa: N812
 from scipy.optimize import minimize_scalar
+from sklearn.base import clone
 from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression, Ridge
@@ -39,12 +40,24 @@ def why_no_rivals(splits: Splits) -> str | None:
     return None
 
 
-def rival_predictions(splits: Splits) -> dict[str, Prediction]:
-    """Each rival's prediction for the test rows. Regression stays in standardised units."""
-    fit = _classify if splits.schema.classes else _regress
+def rival_predictions(splits: Splits, refits: bool = False) -> dict[str, Prediction]:
+    """Each rival's prediction for the test rows. Regression stays in standardised units.
+
+    With `refits`, the best setting is fitted again with the validation rows, as the run's was.
+    """
+
+    def fit(explore: Callable[[_Search], None]) -> Prediction:
+        columns = [None] if splits.schema.classes else range(len(splits.schema.targets))
+        searches = [_Search(splits, column) for column in columns]
+        for search in searches:
+            explore(search)
+            if refits:
+                search.refit()
+        return _classify(searches[0]) if splits.schema.classes else _regress(searches)
+
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ConvergenceWarning)  # Validation judges each fit.
-        return {"linear model": fit(_linear, splits), "boosted trees": fit(_trees, splits)}
+        return {"linear model": fit(_linear), "boosted trees": fit(_trees)}
 
 
 def best_temperature(logits: Tensor, labels: Tensor) -> float:
@@ -68,9 +81,18 @@ class _Search:
         val = self._outputs(model, self.splits.val[0])
         loss = (F.cross_entropy if self.num_classes else F.mse_loss)(val, self.y_val).item()
         if loss < self.best_loss:
-            self.best_loss, self.val = loss, val
+            self.best_loss, self.val, self._best = loss, val, clone(model)
             self.test = self._outputs(model, self.splits.test[0])
         return loss
+
+    def refit(self) -> None:
+        x, y = (
+            torch.cat([self.splits.train[0], self.splits.val[0]]),
+            torch.cat([self.y, self.y_val]),
+        )
+        self.test = self._outputs(
+            self._best.fit(x.double().numpy(), y.numpy()), self.splits.test[0]
+        )
 
     def _outputs(self, model: Any, x: Tensor) -> Tensor:
         if not self.num_classes:
@@ -98,17 +120,13 @@ def _trees(search: _Search) -> None:
                 break
 
 
-def _classify(explore: Callable[[_Search], None], splits: Splits) -> Prediction:
-    explore(search := _Search(splits, None))
+def _classify(search: _Search) -> Prediction:
     temperature = best_temperature(search.val, search.y_val)
     return ClassPrediction.from_logits([search.test[None] / temperature])
 
 
-def _regress(explore: Callable[[_Search], None], splits: Splits) -> Prediction:
+def _regress(searches: list[_Search]) -> Prediction:
     """The noise is Gaussian and constant, at the validation RMSE."""
-    searches = [_Search(splits, column) for column in range(len(splits.schema.targets))]
-    for search in searches:
-        explore(search)
     means = torch.stack([search.test for search in searches], 1)[None]
     stds = torch.tensor([search.best_loss for search in searches]).sqrt().clamp_min(1e-6)
     return RegressionPrediction(means, stds.expand_as(means))

@@ -35,7 +35,7 @@ _MARKERS = {
     REPORT_FILE: rb".*: uncertainty report</title>",
     CERTIFICATE_FILE: rb'.*"risk_bound": .*"certify_seconds": ',
 }
-_PART_NAME = re.compile(r"(beta-[\d.e+-]+(-\w+-noise)?-?)?(member-\d+)?")
+_PART_NAME = re.compile(r"(beta-[\d.e+-]+(-\w+-noise|-linear|-smooth|-binned)?-?)?(member-\d+)?")
 
 
 def is_run(folder: Path) -> bool:

@@ -14,13 +14,16 @@ import torch
 from bayesnn.data.cells import looks_numeric
 from bayesnn.data.inputs import UNUSUAL, Reading, read_inputs
 from bayesnn.errors import InputError
+from bayesnn.evaluation.conformal import Conformal
 from bayesnn.pipeline.config import PredictOptions
 from bayesnn.pipeline.ignored import warn_ignored_in_inference
 from bayesnn.runs.contents import RUN_FILES, is_run
 from bayesnn.runs.folders import LOCK_FILE, without_detours
-from bayesnn.runs.run import Run, open_run
+from bayesnn.runs.run import Run, open_run, read_splits
 from bayesnn.training.environment import make_current, pick_device, seeded
 from bayesnn.training.files import replacing, require_own
+
+_SET = "prediction_set"
 
 
 def _header_marker(keep: Sequence[str]) -> bytes:
@@ -38,7 +41,7 @@ def _header_marker(keep: Sequence[str]) -> bytes:
     kept = io.StringIO()
     csv.writer(kept, lineterminator="").writerow([UNUSUAL, *map(as_text, keep)])
     results = rf"{classes}|{one_target}|{each_target}(,{each_target})+"
-    header = rf"({results})(,file|,{UNUSUAL}|,{re.escape(kept.getvalue())})?\n"
+    header = rf"({results})(,file|,{UNUSUAL}|,{re.escape(kept.getvalue())})?(,{_SET})?\n"
     return header.encode(errors="backslashreplace")
 
 
@@ -51,14 +54,17 @@ def predict_file(folder: Path, source: Path, out: Path, options: PredictOptions)
     _require_free(out, options.keep, source, Path(run.config.data or ""))
     warn_ignored_in_inference(options, run)
     torch.nn.ModuleList(run.members).to(device)
-    count = 0
+    count, conformal = 0, _conformal(folder, run, options, device) if options.conformal else None
     with (
         replacing(out) as scratch,
         # An image's name may hold bytes that are not UTF-8.
         scratch.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
     ):
-        for table in _tables(run, source, options, device):
-            is_finite = np.isfinite(table.select_dtypes("number")).all(axis=1)
+        for table in _tables(run, source, options, device, conformal):
+            numbers = table.select_dtypes("number")
+            # A conformal interval may rightly be infinite.
+            bounds = numbers.filter(regex="^(lower|upper)").columns if conformal else []
+            is_finite = np.isfinite(numbers.drop(columns=bounds)).all(axis=1)
             if not is_finite.all():
                 raise InputError(
                     f"the prediction for input {count + is_finite.argmin() + 1:,} of {source} is "
@@ -92,23 +98,52 @@ def _require_free(out: Path, keep: Sequence[str], *inputs: Path) -> None:
 
 
 def _tables(
-    run: Run, source: Path, options: PredictOptions, device: torch.device
+    run: Run,
+    source: Path,
+    options: PredictOptions,
+    device: torch.device,
+    conformal: Conformal | None,
 ) -> Iterator[pd.DataFrame]:
     reading = Reading(**options.model_dump(include=set(Reading._fields)))
     for inputs, texts in read_inputs(source, run.schema, reading):
         for chunk, rows in run.in_chunks(options.num_samples, inputs, torch.arange(len(inputs))):
             with seeded(options.seed, device):  # The same draws serve every chunk.
-                columns = _columns(run, run.predict(chunk, options.num_samples), options.level)
-            if taken := set(options.keep) & {UNUSUAL, *columns}:
+                prediction: Any = run.predict(chunk, options.num_samples)
+            columns = _columns(run, prediction, options.level, conformal)
+            sets = (
+                _sets(run, conformal.sets(prediction, options.level))
+                if conformal and run.schema.classes
+                else {}
+            )
+            if taken := set(options.keep) & {UNUSUAL, *columns, *sets}:
                 raise InputError(f"the result has its own {min(taken)!r}; rename yours to keep it")
             for name, cells in texts.items():
                 # As objects, because pandas' own strings refuse a file name that is not UTF-8.
                 own = [as_text(cells[row]) for row in rows.tolist()]
                 columns[as_text(name)] = pd.Series(own, dtype=object)
-            yield pd.DataFrame(columns)
+            yield pd.DataFrame(columns | sets)
 
 
-def _columns(run: Run, prediction: Any, level: float) -> dict[str, Any]:
+def _conformal(folder: Path, run: Run, options: PredictOptions, device: torch.device) -> Conformal:
+    """From the test rows, which played no part in fitting."""
+    x, y = read_splits(folder, run.config, run.info).test
+    found = None
+    for inputs, targets in run.in_chunks(options.num_samples, x, run.in_user_units(y)):
+        with seeded(options.seed, device):
+            prediction = run.predict(inputs, options.num_samples)
+        found = found.add(prediction, targets) if found else Conformal(prediction, targets)
+    assert found is not None
+    return found
+
+
+def _sets(run: Run, chosen: torch.Tensor) -> dict[str, list[str]]:
+    classes = np.array(run.schema.classes, dtype=object)
+    return {_SET: [as_text("; ".join(classes[row])) for row in chosen.numpy()]}
+
+
+def _columns(
+    run: Run, prediction: Any, level: float, conformal: Conformal | None
+) -> dict[str, Any]:
     schema = run.schema
     if schema.task == "classification":
         labels = list(map(as_text, schema.classes))
@@ -121,7 +156,9 @@ def _columns(run: Run, prediction: Any, level: float) -> dict[str, Any]:
             "aleatoric": prediction.aleatoric.numpy(),
             "epistemic": prediction.epistemic.numpy(),
         }
-    lower, upper = prediction.interval(level)
+    lower, upper = (
+        conformal.interval(prediction, level) if conformal else prediction.interval(level)
+    )
     fields = {"prediction": prediction.mean, "std": prediction.std, "lower": lower, "upper": upper}
     fields |= {"aleatoric": prediction.aleatoric, "epistemic": prediction.epistemic}
     return {

@@ -114,7 +114,7 @@ def open_run(
     chosen = config.model_copy(update={"noise": info.noise})
     with seeded(0):  # Building a model draws numbers, which the caller's generator should not feel.
         members = [
-            build_member(chosen, info.data_schema, copy.deepcopy(model))
+            build_member(chosen, info.data_schema, copy.deepcopy(model), info.design)
             for _ in range(config.num_members)
         ]
     try:

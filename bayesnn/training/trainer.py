@@ -21,6 +21,7 @@ from bayesnn.likelihoods import CategoricalLikelihood, Likelihood
 from bayesnn.sampling.calls import dtype_of
 from bayesnn.training import environment as env
 from bayesnn.training.checkpoint import Record, TrainingState, require_own_history, write_history
+from bayesnn.training.folds import Folded, FoldedStep
 from bayesnn.training.guards import (
     guard_targets,
     keep_examples_intact,
@@ -117,8 +118,7 @@ class Trainer:
         if num_data is None:
             raise InputError("the data has no length; pass fit(..., num_data=...)")
         objective = self._objective(self.model, self.likelihood, num_data, beta=options.beta)
-        kind = MixtureStep if can_train_together(objective) else Step
-        step = kind(objective.to(self.device), options, self.device)
+        step = _step_for(objective)(objective.to(self.device), options, self.device)
         with step.running():
             history = self._train(objective, step, batches, val_data, resume)
         if type(objective) is ELBOLoss and self._first_batch is not None:
@@ -289,3 +289,9 @@ class Trainer:
             and waited >= (self.options.patience or 0)
             and self._is_checked(history[-1])
         )
+
+
+def _step_for(objective: Objective) -> type[Step]:
+    if isinstance(objective.model, Folded):
+        return FoldedStep
+    return MixtureStep if can_train_together(objective) else Step

@@ -1,0 +1,72 @@
+"""Positive targets, whose noise is Gaussian on a log scale."""
+
+import math
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+from torch.distributions import AffineTransform, LogNormal, TransformedDistribution
+
+from bayesnn.likelihoods.base import Likelihood
+from bayesnn.likelihoods.gaussian import RegressionPrediction
+
+# Far from the data a network's outputs grow without limit, and their exponentials must stay finite.
+_MOST_STDS, _MOST_LOG_NOISE = 12, 2.0
+
+
+class PositivePrediction(RegressionPrediction):
+    """An equal mixture of log-normals. `means` and `noise_stds` are each one's mean and std."""
+
+    __slots__ = ()
+
+    @property
+    def of_logs(self) -> RegressionPrediction:
+        """The prediction of the target's logarithm."""
+        variances = (self.noise_stds / self.means).square().log1p()
+        return RegressionPrediction(self.means.log() - variances / 2, variances.sqrt())
+
+    def quantile(self, level: float) -> Tensor:
+        return self.of_logs.quantile(level).exp()
+
+    def _cdf(self, point: Tensor) -> Tensor:
+        return self.of_logs._cdf(point.clamp_min(0).log())
+
+    def _log_density(self, point: Tensor) -> Tensor:
+        logs = point.where(point > 0, 1).log()
+        return (self.of_logs._log_density(logs) - logs).where(point > 0, -math.inf)
+
+
+class OnLogScale(Likelihood[RegressionPrediction]):
+    """A Gaussian likelihood, applied to the standardised logarithm of `target + offset`.
+
+    Its prediction holds each draw's mean and std on the target's own scale.
+    """
+
+    offset: Tensor
+    log_mean: Tensor
+    log_std: Tensor
+
+    def __init__(self, gaussian: Likelihood[RegressionPrediction], num_targets: int) -> None:
+        super().__init__()
+        self.gaussian = gaussian
+        for name in "offset", "log_mean", "log_std":
+            self.register_buffer(name, torch.ones(num_targets))
+
+    def fit(self, targets: Tensor, offset: Tensor) -> None:
+        self.offset.copy_(offset)
+        log_std, log_mean = torch.std_mean((targets + self.offset).log(), 0)
+        self.log_mean.copy_(log_mean)
+        self.log_std.copy_(log_std.where(log_std > 0, 1))
+
+    def distribution(self, output: Tensor) -> TransformedDistribution:
+        normal = self.gaussian(output)
+        centre, spread = self.log_mean + self.log_std * normal.loc, self.log_std * normal.scale
+        shifted = LogNormal(centre, spread, validate_args=False)
+        return TransformedDistribution(shifted, AffineTransform(-self.offset, 1), False)
+
+    def combine(self, outputs: Iterable[Tensor]) -> RegressionPrediction:
+        centres, spreads = (field.double() for field in self.gaussian.combine(outputs))
+        variances = (self.log_std * spreads).clamp_max(_MOST_LOG_NOISE).square()
+        logs = self.log_mean + self.log_std * centres.clamp(-_MOST_STDS, _MOST_STDS)
+        means = (logs + variances / 2).exp()
+        return RegressionPrediction(means - self.offset, means * variances.expm1().sqrt())

@@ -1,0 +1,1 @@
+"""The recipe for tables: a mixture that trains on folds, and calibrates on the rows held out."""

@@ -1,0 +1,68 @@
+"""The networks that a table's recipe tries, as its rows decide them."""
+
+import logging
+
+import torch
+from scipy.stats import skew
+from torch import Tensor
+
+from bayesnn.data.features import CategoryColumn
+from bayesnn.data.schema import Schema
+from bayesnn.pipeline.config import RunConfig
+from bayesnn.pipeline.splits import Splits
+from bayesnn.pipeline.table.network import TableDesign, bin_edges
+
+log = logging.getLogger(__name__)
+
+_BINS_PER_ROOT_OF_ROWS, _FEWEST_BINS, _MOST_BINS, _MOST_BINS_IN_ALL = 0.6, 4, 128, 512
+_LEAST_SKEW = 1.0
+# Standardised in float32, a target below this share of the mean has too few digits for a logarithm.
+_LEAST_SHARE_OF_MEAN = 1e-5
+
+
+def candidates(config: RunConfig, splits: Splits, rows: Tensor) -> list[tuple[float, TableDesign]]:
+    """Each beta and design, the simplest first. `rows` are a sample of those that train.
+
+    The simpler designs take the larger betas, and a linear one is tried if there are over two.
+    """
+    if is_log := _is_positive_and_skewed(splits):
+        log.info("The target is positive and skewed, so the networks learn its logarithm.")
+    betas, found = sorted(set(config.beta_grid or [config.beta]), reverse=True), []
+    if len(betas) > 2:
+        found.append((betas.pop(0), TableDesign(kind="linear", is_log=is_log)))
+    smooth = TableDesign(kind="smooth", is_log=is_log)
+    binned = TableDesign(kind="binned", is_log=is_log, edges=_edges(splits.schema, rows))
+    found += [(beta, smooth) for beta in betas[:-1] or betas]
+    return found + [(beta, binned) for beta in betas[1:] or betas]
+
+
+def _edges(schema: Schema, rows: Tensor) -> list[list[float]]:
+    """The finest bins that the rows support, and that are few enough in all."""
+    numbers, start = set(), 0
+    for column in schema.features:
+        if not isinstance(column, CategoryColumn):
+            numbers.add(start)
+        start += column.width
+    count = min(max(round(_BINS_PER_ROOT_OF_ROWS * len(rows) ** 0.5), _FEWEST_BINS), _MOST_BINS)
+    while count >= _FEWEST_BINS:
+        edges = [
+            bin_edges(own, count) if i in numbers else [] for i, own in enumerate(rows.T.numpy())
+        ]
+        total = TableDesign(kind="binned", edges=edges).num_bins
+        if total <= _MOST_BINS_IN_ALL:
+            return edges
+        count = count * _MOST_BINS_IN_ALL // total
+    return []
+
+
+def _is_positive_and_skewed(splits: Splits) -> bool:
+    """Held-out targets must be positive too, or they would have no density."""
+    if splits.schema.task != "regression":
+        return False
+    mean, std = splits.schema.target_scale()
+    every = torch.cat([y for _, y in (splits.train, splits.val, splits.test)]) * std + mean
+    if not (every > _LEAST_SHARE_OF_MEAN * mean.abs()).all():
+        return False
+    values = every[: len(splits.train[1])]
+    before, after = skew(values.numpy()), skew(values.log().numpy())
+    return bool(((before > _LEAST_SKEW) & (abs(after) < before)).any())

@@ -1,0 +1,133 @@
+"""Training and calibrating the candidates for a table."""
+
+import logging
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bayesnn.evaluation.regression import crps
+from bayesnn.likelihoods import ClassPrediction
+from bayesnn.likelihoods.lognormal import OnLogScale
+from bayesnn.pipeline.calibration import class_logits, set_temperature, temperature_curve
+from bayesnn.pipeline.config import RunConfig
+from bayesnn.pipeline.fitted import VALUES_AT_ONCE, FitInfo, FittedModel
+from bayesnn.pipeline.models import Member, build_member
+from bayesnn.pipeline.splits import Splits
+from bayesnn.pipeline.table.designs import candidates
+from bayesnn.pipeline.table.folds import Rows, num_folds, out_of_fold, pools_validation
+from bayesnn.pipeline.table.network import Bins, TableDesign
+from bayesnn.pipeline.table.noise import fit_noise
+from bayesnn.training import Trainer
+from bayesnn.training import environment as env
+from bayesnn.training.folds import Folded
+
+log = logging.getLogger(__name__)
+
+# The most rows that set the bins, that calibrate, and that give the history its validation NLL.
+_DESIGN_ROWS, _HELD_OUT_ROWS, _HISTORY_ROWS = 50_000, 10_000, 1000
+_NUM_SAMPLES = 40
+# A linear model's few weights have further to go.
+_LINEAR_LR_FACTOR = 3
+
+
+def fit_table(
+    config: RunConfig, splits: Splits, checkpoints: Callable[[str], Path | None]
+) -> FittedModel:
+    """Train each candidate, from the simplest up, and keep the last that is clearly better."""
+    rows = Rows.that_train(config, splits)
+    best, least, seconds = None, torch.empty(0), 0.0
+    for beta, design in candidates(config, splits, rows.last(_DESIGN_ROWS).x):
+        name = f"beta-{beta}-{design.kind}"
+        log.info("Training %s.", name)
+        own = config.model_copy(update={"beta": beta})
+        fitted = _train(own, splits, rows, design, checkpoints(name))
+        with env.seeded(config.seed, env.pick_device(config.device)):
+            losses = _calibrate(fitted, splits, rows)
+        measure = "NLL" if splits.schema.classes else "CRPS"
+        log.info("Held-out %s of %s: %.4f.", measure, name, losses.mean())
+        seconds += fitted.info.train_seconds
+        if best is None or _is_clear_gain(least - losses):
+            best, least, kept = fitted, losses, name
+    assert best is not None
+    log.info("Keeping %s.", kept)
+    best.info.train_seconds = seconds
+    return best
+
+
+def _is_clear_gain(gains: Tensor) -> bool:
+    """Whether the mean is over its standard error. On few rows, a bare win is mostly luck."""
+    return bool(gains.mean() > gains.std(correction=0) / len(gains) ** 0.5)
+
+
+def _train(
+    config: RunConfig, splits: Splits, rows: Rows, design: TableDesign, out: Path | None
+) -> FittedModel:
+    members = _new_members(config, splits, rows.last(_DESIGN_ROWS), design)
+    networks, likelihood = [member.model for member in members], members[0].likelihood
+    folded, watched = Folded(networks, num_folds(config)), rows.last(_HISTORY_ROWS)
+    if not pools_validation(config):
+        watched = Rows(*splits.val, torch.arange(len(splits.val[1])) % num_folds(config))
+    options = config.trainer_options()
+    if design.kind == "linear":
+        options["lr"] *= _LINEAR_LR_FACTOR
+    history = Trainer(folded, likelihood, out=out, **options).fit(
+        ((rows.x, rows.folds), rows.y),
+        ((watched.x, watched.folds), watched.y) if len(watched.y) else None,
+        resume=out is not None,
+    )
+    for member in members:
+        member.to(folded.learners.device).eval()
+    folded.copy_into(networks)
+    info = FitInfo(
+        dataset=splits.name,
+        data_schema=splits.schema,
+        beta=config.beta,
+        noise="input" if config.noise == "input" else "constant",
+        design=design,
+        train_seconds=sum(record["seconds"] for record in history),
+    )
+    return FittedModel(config, info, members, history)
+
+
+def _new_members(
+    config: RunConfig, splits: Splits, rows: Rows, design: TableDesign
+) -> list[Member]:
+    with env.seeded(config.seed):
+        members = [
+            build_member(config, splits.schema, design=design) for _ in range(config.components)
+        ]
+    likelihood = members[0].likelihood
+    if isinstance(likelihood, OnLogScale):
+        likelihood.fit(rows.y, torch.div(*splits.schema.target_scale()))
+    for member in members:
+        member.likelihood = likelihood
+    Bins.fit_all([m for member in members for m in member.modules() if isinstance(m, Bins)], rows.x)
+    return members
+
+
+def _calibrate(fitted: FittedModel, splits: Splits, rows: Rows) -> Tensor:
+    """Calibrate if the config says so, and return each held-out row's NLL, or its scaled CRPS."""
+    schema, config = splits.schema, fitted.config
+    is_fold = pools_validation(config) or not len(splits.val[1])
+    count = config.components // num_folds(config) if is_fold else config.components
+    outputs = max(_NUM_SAMPLES, count) * len(schema.classes or schema.targets)
+    rows = rows if is_fold else Rows(*splits.val, splits.val[1])
+    rows = rows.last(min(_HELD_OUT_ROWS, max(VALUES_AT_ONCE // outputs, _HISTORY_ROWS)))
+
+    def held_out(compute: Callable[[FittedModel, Tensor], Any]) -> Any:
+        return out_of_fold(fitted, rows, compute) if is_fold else compute(fitted, rows.x)
+
+    if schema.classes:
+        (logits,) = held_out(lambda own, x: [torch.cat(list(class_logits(own, x)))])
+        curve, errs = temperature_curve(logits, rows.y)
+        temperature = set_temperature(fitted, curve) if config.calibrate and errs else 1
+        return -ClassPrediction.from_logits([logits / temperature]).log_prob(rows.y)
+    fields = held_out(lambda own, x: own.unshaped(x, _NUM_SAMPLES))
+    prediction, y = fitted.prediction_type(*fields), fitted.in_user_units(rows.y)
+    if config.calibrate:
+        fitted.info.noise_shape = fit_noise(prediction, y, count, is_fold)
+        prediction = fitted.info.noise_shape.apply(prediction, count)
+    return (crps(prediction, y) / schema.target_scale()[1]).mean(1)

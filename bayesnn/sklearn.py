@@ -1,0 +1,278 @@
+"""The recipe for tables, as scikit-learn estimators."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+import pandas as pd
+import torch
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+from sklearn.utils import Tags, check_array, check_consistent_length, check_random_state
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data
+from torch import Tensor, nn
+
+from bayesnn.data.novelty import Novelty
+from bayesnn.errors import InputError, require_samples
+from bayesnn.evaluation import Conformal
+from bayesnn.likelihoods import ClassPrediction, RegressionPrediction
+from bayesnn.pipeline.config import RunConfig
+from bayesnn.pipeline.defaults import with_data_defaults
+from bayesnn.pipeline.fitting import check_recipe, fit_model
+from bayesnn.pipeline.limits import require_an_end
+from bayesnn.pipeline.splits import split_table
+from bayesnn.pipeline.table.folds import Rows, predict_out_of_fold
+from bayesnn.training.environment import seeded
+
+__all__ = ["BayesianClassifier", "BayesianRegressor"]
+
+_ROWS_AT_ONCE, _CONFORMAL_ROWS = 8192, 5000
+
+
+class _Config(RunConfig):
+    fewest_rows: ClassVar[int] = 4
+
+
+class _TableEstimator(BaseEstimator):
+    """
+    `X` is an array, or a data frame that may hold text, categories and dates. Cells may be missing.
+
+    Args:
+        hidden: the width of each hidden layer.
+        components: how many networks the mixture has.
+        beta: the weight of the KL. Like the next two, it follows the table's size by default.
+        epochs: passes over the rows.
+        batch_size: rows per step.
+        lr: Adam's peak learning rate.
+        categorical: names or positions of columns whose numbers are categories.
+        num_samples: draws of the weights in a prediction.
+        device: where it trains: cpu, auto, cuda, cuda:N or mps. It predicts on the CPU.
+        progress: whether to show a progress bar.
+        random_state: the seed of the folds, the training and the draws.
+
+    Attributes:
+        model_: the fitted mixture, with its `config`, `info`, `schema` and `history`.
+    """
+
+    def __init__(
+        self,
+        *,
+        hidden: Sequence[int] = (64, 64),
+        components: int = 10,
+        beta: float | None = None,
+        epochs: int | None = None,
+        batch_size: int | None = None,
+        lr: float = 0.01,
+        categorical: Sequence[str | int] | None = None,
+        num_samples: int = 40,
+        device: str = "cpu",
+        progress: bool = True,
+        random_state: Any = 0,
+    ) -> None:
+        self.hidden, self.components, self.beta = hidden, components, beta
+        self.epochs, self.batch_size, self.lr = epochs, batch_size, lr
+        self.categorical, self.num_samples = categorical, num_samples
+        self.device, self.progress, self.random_state = device, progress, random_state
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = True
+        return tags
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "model_")
+
+    def predict_distribution(self, X: Any) -> Any:
+        """The library's `RegressionPrediction` or `ClassPrediction`, in the target's own units."""
+        parts = list(self._predictions(X))
+        dim = 1 if isinstance(parts[0], RegressionPrediction) else 0
+        return type(parts[0])(*(torch.cat(field, dim) for field in zip(*parts, strict=True)))
+
+    def unusual_columns(self, X: Any) -> np.ndarray:
+        """For each row, the columns in which it is unlike the training rows, or "" for none."""
+        check_is_fitted(self)
+        novelty = Novelty(self.model_.schema)
+        return np.array([own for part in self._read(X) for own in novelty.flag(part)], dtype=object)
+
+    def conformalize(self, X: Any, y: Any) -> Any:
+        """Base conformal intervals or sets on these rows, which `fit` must not have seen.
+
+        That gives them their guarantee. Until then they rest on the out-of-fold predictions.
+        """
+        self._conformal = Conformal(self.predict_distribution(X), self._held_out_targets(y))
+        return self
+
+    def _fit(self, X: Any, targets: np.ndarray, task: str) -> None:
+        if hasattr(self, "model_"):  # A fit that fails must not leave it with new names or classes.
+            del self.model_
+        frame = self._as_frame(X, reset=True)
+        check_consistent_length(frame, targets)
+        config = self._config(frame, task, is_named=hasattr(self, "feature_names_in_"))
+        if len(frame) < config.fewest_rows:
+            raise InputError(f"fit needs {config.fewest_rows} rows, got n_samples={len(frame)}")
+        named = pd.DataFrame(targets).add_prefix("y")
+        splits = split_table("table", frame, named, "point", config)
+        config = with_data_defaults(config, splits)
+        check_recipe(config, splits)
+        fitted = fit_model(config, splits)
+        rows = Rows.that_train(config, splits).last(_CONFORMAL_ROWS)
+        with seeded(config.seed):
+            nn.ModuleList(fitted.members).cpu()
+            held_out = predict_out_of_fold(fitted, rows, self.num_samples)
+        self._conformal = Conformal(held_out, fitted.in_user_units(rows.y))
+        # In float32, a row's last digits would depend on the rows beside it.
+        nn.ModuleList(fitted.members).double()
+        self.model_ = fitted
+
+    def _config(self, frame: pd.DataFrame, task: str, is_named: bool) -> RunConfig:
+        require_samples(self.num_samples)
+        seed = int(check_random_state(self.random_state).randint(2**31))
+        names = "components", "beta", "epochs", "batch_size", "lr", "progress"
+        values = {name: getattr(self, name) for name in names if getattr(self, name) is not None}
+        values |= {"hidden": np.atleast_1d(self.hidden).tolist(), "device": str(self.device)}
+        values |= {"model": "table", "task": task, "seed": seed, "split_seed": seed}
+        categorical = _categorical_names(frame, self.categorical)
+        # Without names, nothing tells an ID or a date from any other number.
+        numbers = [] if is_named else frame.select_dtypes("number").columns
+        numeric = [name for name in numbers if name not in categorical]
+        config = _Config.parse(values | {"categorical": categorical, "numeric": numeric})
+        require_an_end(config)
+        return config.model_copy(update={"val_fraction": 0, "test_fraction": 0})
+
+    def _as_frame(self, X: Any, reset: bool) -> pd.DataFrame:
+        frame = X if isinstance(X, pd.DataFrame) else _frame_of_array(X, self)
+        validate_data(
+            self, X if hasattr(X, "columns") else frame, reset=reset, skip_check_array=True
+        )
+        names = getattr(self, "feature_names_in_", [f"x{i}" for i in range(frame.shape[1])])
+        frame = frame.set_axis(list(names), axis=1).reset_index(drop=True)
+        if frame.empty:
+            raise InputError(f"X has shape {frame.shape}; give at least one row and one column")
+        for name, cells in frame.select_dtypes("floating").items():
+            if np.isinf(cells).any():
+                raise InputError(f"column {name!r} holds infinity; replace it with NaN or a number")
+        return frame
+
+    def _read(self, X: Any) -> Iterator[pd.DataFrame]:
+        frame = self._as_frame(X, reset=False)
+        for start in range(0, len(frame), _ROWS_AT_ONCE):
+            rows = frame.iloc[start : start + _ROWS_AT_ONCE]
+            yield self.model_.schema.read(rows, "point", Counter())
+
+    def _predictions(self, X: Any) -> Iterator[Any]:
+        """A chunk of rows at a time, each under the same draws."""
+        check_is_fitted(self)
+        fitted, novelty = self.model_, Novelty(self.model_.schema)
+        for values in self._read(X):
+            novelty.flag(values)
+            for (inputs,) in fitted.in_chunks(self.num_samples, fitted.schema.inputs(values)):
+                with seeded(fitted.config.seed):
+                    prediction = fitted.predict(inputs.double(), self.num_samples)
+                yield self._shaped(prediction)
+        novelty.report()
+
+    def _shaped(self, prediction: Any) -> Any:
+        return prediction
+
+    def _held_out_targets(self, y: Any) -> Any:
+        return y
+
+
+class BayesianRegressor(RegressorMixin, _TableEstimator):
+    __doc__ = f"""A mixture of Bayesian networks for one real target or several, with intervals.
+    {_TableEstimator.__doc__}"""
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.multi_output = True
+        return tags
+
+    def fit(self, X: Any, y: Any) -> "BayesianRegressor":
+        """Train on every row. `y` has shape (rows,) or (rows, targets)."""
+        _require_target(y)
+        targets = check_array(y, ensure_2d=False, dtype=np.float64, input_name="y", estimator=self)
+        self._is_flat = targets.ndim == 1
+        self._fit(X, targets, "regression")
+        return self
+
+    def predict(self, X: Any, return_std: bool = False) -> Any:
+        """The predictive means and, if asked, the stds, from the noise and the weights together."""
+        pairs = [(part.mean, part.std) for part in self._predictions(X)]
+        means, stds = (torch.cat(field).numpy() for field in zip(*pairs, strict=True))
+        return (means, stds) if return_std else means
+
+    def predict_interval(self, X: Any, level: float = 0.9, conformal: bool = False) -> np.ndarray:
+        """Central intervals, of shape (rows, 2), or (rows, targets, 2) for a 2-D `y`."""
+
+        def bounds(part: RegressionPrediction) -> tuple[Tensor, Tensor]:
+            return self._conformal.interval(part, level) if conformal else part.interval(level)
+
+        return torch.cat([torch.stack(bounds(part), -1) for part in self._predictions(X)]).numpy()
+
+    def _shaped(self, prediction: RegressionPrediction) -> RegressionPrediction:
+        return type(prediction)(*(f[..., 0] for f in prediction)) if self._is_flat else prediction
+
+
+class BayesianClassifier(ClassifierMixin, _TableEstimator):
+    __doc__ = f"""A mixture of Bayesian networks for classes, with calibrated probabilities.
+    {_TableEstimator.__doc__}"""
+
+    def fit(self, X: Any, y: Any) -> "BayesianClassifier":
+        """Train on every row. `y` holds a label for each."""
+        _require_target(y)
+        y = column_or_1d(y, warn=True)
+        if pd.isna(y).any():
+            raise InputError("y holds a missing label (NaN); leave those rows out")
+        check_classification_targets(y)
+        self.classes_, labels = np.unique(y, return_inverse=True)
+        if len(self.classes_) == 1:
+            raise InputError("y holds one class, so there is nothing to learn")
+        self._fit(X, labels, "classification")
+        return self
+
+    def predict(self, X: Any) -> np.ndarray:
+        """The most probable class of each row."""
+        best = self.predict_proba(X).argmax(1)
+        return self.classes_[best]
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """Probabilities of shape (rows, classes), in the order of `classes_`."""
+        return self.predict_distribution(X).probs.numpy()
+
+    def predict_set(self, X: Any, level: float = 0.9) -> np.ndarray:
+        """Conformal prediction sets, as booleans of shape (rows, classes)."""
+        prediction: ClassPrediction = self.predict_distribution(X)
+        return self._conformal.sets(prediction, level).numpy()
+
+    def _held_out_targets(self, y: Any) -> np.ndarray:
+        y = column_or_1d(y, warn=True)
+        labels = pd.Index(self.classes_).get_indexer(y)
+        if (labels < 0).any():
+            raise InputError(f"y holds {y[labels < 0][0]!r}, a class that fit never saw; fit on it")
+        return labels
+
+
+def _require_target(y: Any) -> None:
+    if y is None:
+        raise InputError("fit requires y to be passed, but the target y is None")
+
+
+def _frame_of_array(X: Any, estimator: BaseEstimator) -> pd.DataFrame:
+    array = check_array(X, dtype=None, ensure_all_finite=False, estimator=estimator)
+    frame = pd.DataFrame(array).infer_objects()
+    for name, cells in frame.items():
+        if cells.dtype == object and not cells.map(lambda cell: isinstance(cell, str)).any():
+            frame[name] = cells.astype(float)
+    return frame
+
+
+def _categorical_names(frame: pd.DataFrame, given: Sequence[str | int] | None) -> list[str]:
+    """Those that the user gave, and those of pandas' own categorical type."""
+    names = list(frame.select_dtypes("category").columns)
+    by_key = {key: name for i, name in enumerate(frame.columns) for key in (i, name)}
+    for key in [given] if isinstance(given, str) else [] if given is None else given:
+        if key not in by_key:
+            raise InputError(f"categorical: X has no column {key!r}; give its name or its position")
+        names.append(by_key[key])
+    return names

@@ -1,0 +1,139 @@
+"""The estimators at their defaults, beside a linear model and boosted trees.
+
+python benchmarks/tables.py mixed FOLDER   # Five tables with categories, dates and gaps.
+python benchmarks/tables.py small          # A few hundred rows, nearly linear.
+python benchmarks/tables.py cost           # Time and memory, up to a million rows.
+"""
+
+import argparse
+import resource
+import time
+import warnings
+from pathlib import Path
+
+import measure
+import numpy as np
+import pandas as pd
+import table_rivals
+import torch
+from sklearn import datasets
+from sklearn.metrics import log_loss, root_mean_squared_error
+from sklearn.model_selection import KFold
+
+from bayesnn.sklearn import BayesianClassifier, BayesianRegressor
+
+# Each table, and whether its target is a class.
+MIXED = {"california": False, "diamonds": False, "king_county": False, "adult": True, "telco": True}
+RIVALS = {
+    "Linear": table_rivals.linear,
+    "HistGradientBoosting": table_rivals.boosting,
+    "The same, tuned": table_rivals.tuned_boosting,
+    "CatBoost": table_rivals.catboost,
+}
+
+
+def ours(x, y, classifies):
+    return (BayesianClassifier if classifies else BayesianRegressor)(progress=False).fit(x, y)
+
+
+def losses(x, y, classifies, train, test, rivals):
+    """Our loss and each rival's, and how often our 90% intervals or sets cover."""
+
+    def loss(model, rows):
+        if classifies:
+            return log_loss(y.iloc[test], model.predict_proba(rows), labels=model.classes_)
+        return root_mean_squared_error(y.iloc[test], model.predict(rows))
+
+    model, truth = ours(x.iloc[train], y.iloc[train], classifies), y.iloc[test].to_numpy()
+    if classifies:
+        covered = model.predict_set(x.iloc[test])[truth[:, None] == model.classes_]
+    else:
+        lower, upper = model.predict_interval(x.iloc[test]).T
+        covered = (lower <= truth) & (truth <= upper)
+    typed = table_rivals.typed(x)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", FutureWarning)
+        fitted = [RIVALS[name](typed.iloc[train], y.iloc[train], classifies) for name in rivals]
+    others = [loss(rival, typed.iloc[test]) for rival in fitted]
+    return [loss(model, x.iloc[test]), *others, covered.mean()]
+
+
+def show(name, classifies, values, rivals):
+    row = [f"{name}, {'NLL' if classifies else 'RMSE'}", *(f"{value:.6g}" for value in values)]
+    measure.print_table([row], ["", "bayesnn", *rivals, "90% coverage"])
+
+
+def mixed(arguments):
+    for name, classifies in MIXED.items():
+        table = pd.read_csv(arguments.folder / f"{name}.csv.gz")
+        order = np.random.RandomState(0).permutation(len(table))
+        split = np.split(order, [round(0.8 * len(table))])
+        found = losses(table.iloc[:, :-1], table.iloc[:, -1], classifies, *split, RIVALS)
+        show(name, classifies, found, RIVALS)
+
+
+def small(_):
+    """Means over three folds."""
+    options, rivals = {"return_X_y": True, "as_frame": True}, ["Linear", "HistGradientBoosting"]
+    tables = {
+        "diabetes": (*datasets.load_diabetes(**options), False),
+        "breast cancer": (*datasets.load_breast_cancer(**options), True),
+        "linear, noisy": (*datasets.make_regression(300, 10, noise=100, random_state=1), False),
+        "linear, precise": (*datasets.make_regression(300, 25, noise=10, random_state=1), False),
+        "logistic": (*logistic_table(400, 10), True),
+    }
+    for name, (x, y, classifies) in tables.items():
+        x, y, folds = pd.DataFrame(x), pd.Series(y), KFold(3, shuffle=True, random_state=0)
+        found = [losses(x, y, classifies, *split, rivals) for split in folds.split(x)]
+        show(name, classifies, np.mean(found, 0), rivals)
+
+
+def logistic_table(rows, columns):
+    generator = np.random.default_rng(1)
+    x = generator.normal(size=(rows, columns))
+    return x, x @ generator.normal(size=columns) / 2 + generator.logistic(size=rows) > 0
+
+
+def cost_of(rows):
+    """Twelve numbers and three categories, in a process of its own."""
+    x, y = datasets.make_friedman1(rows, 12, noise=1, random_state=0)
+    frame = pd.DataFrame(x).add_prefix("number ")
+    for index in range(3):
+        frame[f"kind {index}"] = np.random.default_rng(index).choice(list("abcdefgh"), rows)
+    seconds, ratio = seconds_to_fit(ours, frame, y), ""
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+    if rows <= 100_000:  # Beyond that, CatBoost takes many minutes.
+        ratio = (
+            f"{seconds / seconds_to_fit(table_rivals.catboost, table_rivals.typed(frame), y):.1f}"
+        )
+    return [f"{rows:,}", f"{seconds:.0f}", ratio, f"{peak:.2f}"]
+
+
+def seconds_to_fit(fit, x, y):
+    started = time.perf_counter()
+    fit(x, y, classifies=False)
+    return time.perf_counter() - started
+
+
+def cost(_):
+    rows = []
+    for count in 1000, 50_000, 1_000_000:
+        with measure.processes(1) as pool:
+            rows.append(pool.submit(cost_of, count).result())
+    measure.print_table(rows, ["Rows", "Seconds to fit", "Times CatBoost's", "Peak GiB"])
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parts = {part.__name__: part for part in (mixed, small, cost)}
+    parser.add_argument("part", choices=parts)
+    parser.add_argument("folder", type=Path, nargs="?", help="holds california.csv.gz and the rest")
+    arguments = parser.parse_args()
+    if arguments.part == "mixed" and arguments.folder is None:
+        parser.error("mixed needs the tables' folder")
+    print(measure.describe(torch.device("cpu")))
+    parts[arguments.part](arguments)
+
+
+if __name__ == "__main__":
+    main()
