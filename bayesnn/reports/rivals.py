@@ -86,13 +86,9 @@ class _Search:
         return loss
 
     def refit(self) -> None:
-        x, y = (
-            torch.cat([self.splits.train[0], self.splits.val[0]]),
-            torch.cat([self.y, self.y_val]),
-        )
-        self.test = self._outputs(
-            self._best.fit(x.double().numpy(), y.numpy()), self.splits.test[0]
-        )
+        x = torch.cat([self.splits.train[0], self.splits.val[0]])
+        self._best.fit(x.double().numpy(), torch.cat([self.y, self.y_val]).numpy())
+        self.test = self._outputs(self._best, self.splits.test[0])
 
     def _outputs(self, model: Any, x: Tensor) -> Tensor:
         if not self.num_classes:

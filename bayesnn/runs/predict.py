@@ -5,7 +5,7 @@ import io
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -14,7 +14,6 @@ import torch
 from bayesnn.data.cells import looks_numeric
 from bayesnn.data.inputs import UNUSUAL, Reading, read_inputs
 from bayesnn.errors import InputError
-from bayesnn.evaluation.conformal import Conformal
 from bayesnn.pipeline.config import PredictOptions
 from bayesnn.pipeline.ignored import warn_ignored_in_inference
 from bayesnn.runs.contents import RUN_FILES, is_run
@@ -22,6 +21,9 @@ from bayesnn.runs.folders import LOCK_FILE, without_detours
 from bayesnn.runs.run import Run, open_run, read_splits
 from bayesnn.training.environment import make_current, pick_device, seeded
 from bayesnn.training.files import replacing, require_own
+
+if TYPE_CHECKING:
+    from bayesnn.evaluation import Conformal
 
 _SET = "prediction_set"
 
@@ -102,7 +104,7 @@ def _tables(
     source: Path,
     options: PredictOptions,
     device: torch.device,
-    conformal: Conformal | None,
+    conformal: "Conformal | None",
 ) -> Iterator[pd.DataFrame]:
     reading = Reading(**options.model_dump(include=set(Reading._fields)))
     for inputs, texts in read_inputs(source, run.schema, reading):
@@ -110,11 +112,9 @@ def _tables(
             with seeded(options.seed, device):  # The same draws serve every chunk.
                 prediction: Any = run.predict(chunk, options.num_samples)
             columns = _columns(run, prediction, options.level, conformal)
-            sets = (
-                _sets(run, conformal.sets(prediction, options.level))
-                if conformal and run.schema.classes
-                else {}
-            )
+            sets = {}
+            if conformal and run.schema.classes:
+                sets = _sets(run, conformal.sets(prediction, options.level))
             if taken := set(options.keep) & {UNUSUAL, *columns, *sets}:
                 raise InputError(f"the result has its own {min(taken)!r}; rename yours to keep it")
             for name, cells in texts.items():
@@ -124,8 +124,12 @@ def _tables(
             yield pd.DataFrame(columns | sets)
 
 
-def _conformal(folder: Path, run: Run, options: PredictOptions, device: torch.device) -> Conformal:
+def _conformal(
+    folder: Path, run: Run, options: PredictOptions, device: torch.device
+) -> "Conformal":
     """From the test rows, which played no part in fitting."""
+    from bayesnn.evaluation import Conformal  # Its package is slow to import.
+
     x, y = read_splits(folder, run.config, run.info).test
     found = None
     for inputs, targets in run.in_chunks(options.num_samples, x, run.in_user_units(y)):
@@ -142,7 +146,7 @@ def _sets(run: Run, chosen: torch.Tensor) -> dict[str, list[str]]:
 
 
 def _columns(
-    run: Run, prediction: Any, level: float, conformal: Conformal | None
+    run: Run, prediction: Any, level: float, conformal: "Conformal | None"
 ) -> dict[str, Any]:
     schema = run.schema
     if schema.task == "classification":

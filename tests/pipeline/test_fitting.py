@@ -13,7 +13,7 @@ from bayesnn.pipeline.fitting import fit_model
 from bayesnn.pipeline.methods import METHODS
 from bayesnn.pipeline.splits import split_table
 
-SMALL = {"epochs": 30, "lr": 0.05, "members": 2, "progress": False, "device": "cpu"}
+SMALL = {"model": "mlp", "epochs": 30, "lr": 0.05, "members": 2, "progress": False, "device": "cpu"}
 
 
 def table():

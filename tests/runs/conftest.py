@@ -18,7 +18,7 @@ def train(cli):
     flags = "--data=t.csv --target=price --out=run --epochs=2 --no-progress --device=cpu"
 
     def command(*more, **expected):
-        return cli("train", *flags.split(), "--noise=constant", *more, **expected)
+        return cli("train", *flags.split(), "--model=mlp", "--noise=constant", *more, **expected)
 
     return command
 

@@ -111,3 +111,12 @@ def test_a_flat_fit_is_warned_of_once_and_in_the_report(cli):
     flags = "--data=sine.csv --target=y --out=run --beta-grid 1 2 --noise=constant --epochs=200"
     assert cli("train", *flags.split(), "--lr=0.01").count("fallen back to its prior") == 1
     assert "fallen back to its prior" in cli("evaluate", "run")
+
+
+def test_excluded_layers_stay_plain_in_a_run(train, cli):
+    train("--exclude=dense9", "--beta=1", fails_with="dense9")
+    train("--exclude=dense1", "--beta=1")
+    owners = {name.split(".")[1] for name, _ in bnn.named_posteriors(bnn.load("run"))}
+    assert owners == {"dense2"}
+    cli("evaluate", "run", "--num-samples=2")
+    cli("certify", *IMAGES.split(), "--exclude=conv*", "--out=certified", fails_with="conv1")

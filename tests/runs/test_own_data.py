@@ -26,6 +26,7 @@ def test_regression_end_to_end_in_the_users_units(cli, monkeypatch):
         "train",
         "--data=t.csv",
         "--target=<b>$_$",
+        "--model=mlp",
         "--epochs=40",
         "--lr=0.03",
         "--out=run",

@@ -36,7 +36,8 @@ def fit_noise(raw: RegressionPrediction, y: Tensor, components: int, is_fold: bo
     """Maximise the likelihood of `y`. With `is_fold`, only some of the components predicted it."""
     errors = (raw.mean - y).abs() / _floor_unit(raw)
     typical = errors.mean(0).clamp_min(_LEAST_ERROR * y.abs().amax(0) / _floor_unit(raw).mean(0))
-    free = raw.means.new_tensor([[0], [-1], [0]]).repeat(1, y.shape[1]).requires_grad_()
+    start = raw.means.new_tensor([[0], [-1], [0]]).repeat(1, y.shape[1])
+    free = start.clone().requires_grad_()
 
     def bounded() -> tuple[Tensor, Tensor, Tensor]:
         scale = (_MOST_LOG_SCALE * (free[0] / _MOST_LOG_SCALE).tanh()).exp()
@@ -51,6 +52,8 @@ def fit_noise(raw: RegressionPrediction, y: Tensor, components: int, is_fold: bo
 
     optimizer = torch.optim.LBFGS([free], max_iter=_STEPS, line_search_fn="strong_wolfe")
     optimizer.step(nll)
+    if not free.isfinite().all():  # The line search can overflow on a few, nearly exact rows.
+        free = start
     scale, floor, tail = bounded()
     if is_fold and components > 1:
         spreads = raw.means.unflatten(0, (components, -1)).mean(1).std(0) / _floor_unit(raw)

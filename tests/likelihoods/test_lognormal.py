@@ -1,0 +1,56 @@
+import numpy as np
+import pytest
+import torch
+from scipy import integrate, stats
+
+import bayesnn as bnn
+from bayesnn.evaluation.regression import crps
+from bayesnn.likelihoods.lognormal import OnLogScale, PositivePrediction
+
+
+def mixture(count):
+    """SciPy's log-normals, and their prediction."""
+    generator = np.random.default_rng(0)
+    parts = stats.lognorm(generator.uniform(0.2, 1, count), scale=generator.uniform(1, 9, count))
+    return parts, PositivePrediction(torch.tensor(parts.mean()), torch.tensor(parts.std()))
+
+
+@pytest.mark.parametrize("point", [-1.0, 0.0, 0.3, 4.0, 60.0])
+def test_density_and_cdf_match_scipy(point):
+    (parts, prediction), target = mixture(5), torch.tensor(point).double()
+    assert prediction.log_prob(target).exp().item() == pytest.approx(parts.pdf(point).mean())
+    assert prediction.cdf(target).item() == pytest.approx(parts.cdf(point).mean())
+
+
+def test_moments_and_bounds_match_scipy():
+    parts, prediction = mixture(5)
+    variance = parts.moment(2).mean() - parts.mean().mean() ** 2
+    assert prediction.std.item() == pytest.approx(variance**0.5)
+    shares = [parts.cdf(bound.item()).mean() for bound in prediction.interval(0.999)]
+    assert shares == pytest.approx([0.0005, 0.9995], rel=1e-5)
+
+
+@pytest.mark.parametrize(("count", "tolerance"), [(1, 1e-6), (40, 1e-6), (300, 2e-3)])
+@pytest.mark.parametrize("target", [-2.0, 3.0])
+def test_crps_matches_quadrature(count, tolerance, target):
+    parts, prediction = mixture(count)
+    below = integrate.quad(lambda x: parts.cdf(x).mean() ** 2, 0, max(target, 0))[0]
+    above = integrate.quad(lambda x: parts.sf(x).mean() ** 2, target, 0)[0] if target < 0 else 0
+    above += integrate.quad(lambda x: parts.sf(x).mean() ** 2, max(target, 0), np.inf)[0]
+    found = crps(prediction, torch.tensor(target).double())
+    assert found.item() == pytest.approx(below + above, rel=tolerance)
+
+
+def test_the_likelihood_is_a_density_of_the_target_itself():
+    targets, outputs = torch.rand(50, 1) * 9 - 1, torch.randn(50, 1)
+    likelihood = OnLogScale(bnn.GaussianLikelihood(0.4, learn_noise=False), 1)
+    likelihood.fit(targets, offset=torch.tensor([2.0]))
+    logs = (targets + 2).log()
+    centres = logs.mean() + logs.std() * outputs
+    expected = stats.lognorm(0.4 * logs.std().item(), loc=-2, scale=centres.exp().numpy())
+    found = likelihood.distribution(outputs).log_prob(targets)
+    assert np.allclose(found, expected.logpdf(targets), atol=1e-4)
+    prediction = likelihood.combine([outputs[None]])
+    assert np.allclose(prediction.mean, expected.mean(), atol=1e-4)
+    assert np.allclose(prediction.std, expected.std(), rtol=1e-4)
+    assert likelihood.combine([1e30 * outputs[None]]).std.isfinite().all()

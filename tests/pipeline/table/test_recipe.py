@@ -1,0 +1,133 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from torch.testing import assert_close
+
+import bayesnn as bnn
+from bayesnn.pipeline.config import RunConfig
+from bayesnn.pipeline.defaults import resolve
+from bayesnn.pipeline.table.designs import candidates
+from bayesnn.pipeline.table.folds import Rows, out_of_fold
+from bayesnn.runs.run import read_splits
+
+SMALL = "--data=t.csv --out=run --no-progress --device=cpu --model=table --components=5 --hidden=8"
+
+
+@pytest.fixture(autouse=True)
+def table():
+    generator = np.random.default_rng(0)
+    area, place = generator.uniform(0, 4, 400), generator.choice(["town", "farm"], 400)
+    frame = pd.DataFrame({"area": area, "place": place, "street": np.arange(400) % 40})
+    frame["price"] = np.exp(area + (place == "town") + generator.normal(0, 0.2, 400))
+    frame.to_csv("t.csv", index=False)
+    return frame
+
+
+def resolved(**values):
+    return resolve(RunConfig.parse({"data": "t.csv", "target": "price"} | values))
+
+
+@pytest.mark.parametrize(
+    ("values", "model"),
+    [
+        ({}, "table"),
+        ({"epochs": 3, "lr": 0.1}, "table"),
+        ({"hidden": 9}, "mlp"),
+        ({"beta": 1}, "mlp"),
+        ({"method": "plain"}, "mlp"),
+        ({"hidden": 9, "model": "table"}, "table"),
+    ],
+)
+def test_a_table_takes_the_recipe_unless_a_network_is_described(values, model):
+    assert resolved(**values)[0].model == model
+
+
+@pytest.mark.parametrize(("target", "is_log"), [("price", True), ("area", False)])
+def test_the_candidates_go_from_simple_to_flexible(target, is_log):
+    config, splits = resolved(target=target, task="regression")
+    found = [(b, d.kind, d.is_log) for b, d in candidates(config, splits, splits.train[0])]
+    assert found == [(0.25, "linear", is_log), (0.1, "smooth", is_log), (0.01, "binned", is_log)]
+
+
+def test_a_skewed_target_from_training_to_conformal_bounds(cli, table):
+    flags = "--target=price", "--drop=street", "--epochs=25", "--lr=0.05", "--beta=0.1"
+    assert "learn its logarithm" in cli("train", *SMALL.split(), *flags)
+    cli("evaluate", "run", "--num-samples=10")
+    metrics = json.loads(Path("run/metrics.json").read_text())
+    assert metrics["nll"] < metrics["rivals"]["boosted trees"]["nll"]
+    assert metrics["warnings"] == []
+
+    cli("predict", "run", "t.csv", "--out=out.csv", "--level=0.999")
+    out, median = pd.read_csv("out.csv"), np.exp(table.area + (table.place == "town"))
+    assert (out.lower > 0).all()
+    assert np.log(out.prediction / median).abs().mean() < 0.1
+    # The test rows set the width, so exactly the conformal share of them is inside.
+    cli("predict", "run", "t.csv", "--out=out.csv", "--level=0.8", "--conformal")
+    out, run = pd.read_csv("out.csv"), bnn.open_run("run")
+    test = run.in_user_units(read_splits(Path("run"), run.config, run.info).test[1])[:, 0]
+    rows = np.abs(table.price.to_numpy() - test.numpy()[:, None]).argmin(1)
+    inside = (out.lower * 0.9999 <= table.price) & (table.price <= out.upper * 1.0001)
+    assert inside[rows].sum() == np.ceil(0.8 * 61)
+
+
+def test_classes_get_sets_and_out_of_fold_predictions_keep_their_order(cli):
+    cli("train", *SMALL.split(), "--target=place", "--epochs=2", "--beta=0.1")
+    cli("evaluate", "run", "--num-samples=5")
+    assert json.loads(Path("run/metrics.json").read_text())["abstention"]["val_tuned_model"]
+    for _ in range(2):  # It knows its own result, and replaces it.
+        cli("predict", "run", "t.csv", "--out=out.csv", "--conformal", "--level=0.95")
+    sets = pd.read_csv("out.csv").prediction_set
+    assert "farm; town" in set(sets) <= {"farm", "town", "farm; town"}
+
+    run = bnn.open_run("run")
+    rows = Rows.that_train(run.config, read_splits(Path("run"), run.config, run.info))
+
+    def echo(own, x):
+        return x, torch.full((len(x),), run.members.index(own.members[0]))
+
+    assert_close(out_of_fold(run, rows, echo, dim=0), [rows.x, rows.folds])
+
+
+def test_split_by_calibrates_on_other_groups_which_never_train():
+    config, splits = resolved(split_by="street")
+    assert_close(Rows.that_train(config, splits).x, splits.train[0])
+    config, splits = resolved()
+    assert len(Rows.that_train(config, splits).x) == 340
+
+
+@pytest.mark.parametrize(
+    "more", [[], ["--split-by=street", "--estimator=local", "--prior=mixture"]]
+)
+def test_an_interrupted_run_resumes_to_the_same_bits(cli, monkeypatch, more):
+    flags = *SMALL.split(), "--target=price", "--epochs=3", "--beta=0.1", *more
+    cli("train", *flags, "--out=whole")
+    save, calls = bnn.training.checkpoint.TrainingState.save, iter(range(100))
+
+    def save_then_stop(*arguments, **options):
+        save(*arguments, **options)
+        if next(calls) == 4:
+            raise RuntimeError("stopped")
+
+    monkeypatch.setattr(bnn.training.checkpoint.TrainingState, "save", save_then_stop)
+    with pytest.raises(RuntimeError, match="stopped"):
+        cli("train", *flags)
+    cli("train", "--out=run", "--resume")
+    whole, resumed = bnn.open_run("whole"), bnn.open_run("run")
+    assert_close(resumed.model.state_dict(), whole.model.state_dict(), rtol=0, atol=0)
+    assert resumed.info.noise_shape == whole.info.noise_shape
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [
+        ("--components=1", "at least 2 components"),
+        ("--method=plain", "needs method: bayesian"),
+        ("--estimator=flipout", "takes no estimator"),
+    ],
+)
+def test_what_the_recipe_cannot_do_is_refused(cli, flag, message):
+    cli("train", *SMALL.split(), "--target=price", flag, fails_with=message)

@@ -1,0 +1,104 @@
+import pickle
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import stats
+from sklearn.exceptions import NotFittedError
+from sklearn.model_selection import GridSearchCV
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from sklearn.utils.estimator_checks import check_estimator
+
+import bayesnn as bnn
+from bayesnn.sklearn import BayesianClassifier, BayesianRegressor
+from tests.helpers import Z
+
+TINY = {"hidden": (4,), "components": 2, "beta": 0.1, "epochs": 4, "lr": 0.1, "progress": False}
+SMALL = TINY | {"hidden": (8,), "components": 5, "epochs": 20, "lr": 0.05}
+
+
+def shops(count, seed):
+    """A frame with a gap, text, a category and a date, and the true mean of its target."""
+    generator = np.random.default_rng(seed)
+    size, days = generator.normal(size=count), generator.integers(700, size=count)
+    kind, code = generator.choice(["a", "b"], count), generator.integers(3, size=count)
+    frame = pd.DataFrame({"size": size, "kind": kind, "code": pd.Categorical(code)})
+    frame["opened"] = pd.Timestamp("2020-01-01") + pd.to_timedelta(days, "D")
+    frame.loc[::10, "size"] = np.nan
+    truth = 3 * frame["size"].fillna(1) + 4 * (kind == "a") + 5 * (code == 1) + days / 100
+    return frame.set_axis(generator.permutation(count)), truth.to_numpy()
+
+
+@pytest.fixture(scope="module")
+def regressor():
+    x, truth = shops(600, 0)
+    return BayesianRegressor(**SMALL).fit(x, np.random.default_rng(0).normal(truth))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", [BayesianRegressor, BayesianClassifier])
+def test_scikit_learns_checks(kind):
+    results = check_estimator(kind(**TINY, num_samples=2), on_fail=None)
+    assert [(r["check_name"], r["exception"]) for r in results if r["status"] == "failed"] == []
+    assert sum(result["status"] == "passed" for result in results) > 40
+
+
+@pytest.mark.parametrize("conformal", [False, True])
+def test_a_frame_of_every_kind_gets_honest_intervals(regressor, conformal):
+    x, truth = shops(300, 1)
+    assert (regressor.predict(x) - truth).std() < 0.5
+    lower, upper = regressor.predict_interval(x, 0.9, conformal=conformal).T
+    covered = (stats.norm.cdf(upper - truth) - stats.norm.cdf(lower - truth)).mean()
+    assert covered == pytest.approx(0.9, abs=Z * (0.9 * 0.1 / 600) ** 0.5)
+
+
+def test_each_way_to_predict_agrees_and_survives_a_pickle(regressor):
+    x, _ = shops(20, 1)
+    distribution = pickle.loads(pickle.dumps(regressor)).predict_distribution(x)
+    assert isinstance(distribution, bnn.RegressionPrediction)
+    assert np.allclose(regressor.predict(x, return_std=True), [distribution.mean, distribution.std])
+    assert np.allclose(regressor.predict_interval(x, 0.5).T, np.array(distribution.interval(0.5)))
+    assert np.allclose(regressor.predict(x[5:6]), distribution.mean[5])
+
+
+def test_held_out_rows_set_the_conformal_width(regressor):
+    (x, truth), own = shops(99, 2), pickle.loads(pickle.dumps(regressor))
+    y = np.random.default_rng(0).normal(truth, 2)
+    lower, upper = own.conformalize(x, y).predict_interval(x, 0.8, conformal=True).T
+    assert ((lower - 1e-6 <= y) & (y <= upper + 1e-6)).sum() == 80
+
+
+def test_a_far_row_is_named_with_its_column(regressor):
+    x, _ = shops(3, 1)
+    x["size"] = [0, 9999, 0]
+    assert regressor.unusual_columns(x).tolist() == ["", "size", ""]
+
+
+def test_classes_keep_their_labels_and_sets_cover():
+    x, truth = shops(1600, 0)
+    y = np.array(["low", "mid", "high"])[
+        np.digitize(np.random.default_rng(0).normal(truth), [5, 9])
+    ]
+    model = BayesianClassifier(**SMALL).fit(x[:600], y[:600])
+    assert model.classes_.tolist() == ["high", "low", "mid"]
+    assert model.score(x[600:], y[600:]) > 0.8
+    covered = model.predict_set(x[600:], 0.95)[y[600:, None] == model.classes_].mean()
+    assert covered == pytest.approx(0.95, abs=Z * (0.95 * 0.05 * (1 / 600 + 1 / 1000)) ** 0.5)
+
+
+def test_a_grid_search_over_a_pipeline_finds_the_better_setting():
+    x = np.random.default_rng(0).normal(size=(100, 2))
+    pipeline = make_pipeline(StandardScaler(), BayesianRegressor(**TINY))
+    search = GridSearchCV(pipeline, {"bayesianregressor__lr": [1e-6, 0.1]}, cv=2)
+    assert search.fit(x, x.sum(1)).best_params_ == {"bayesianregressor__lr": 0.1}
+
+
+def test_mistakes_are_named_and_a_failed_fit_leaves_no_model(regressor):
+    (x, y), own = shops(30, 0), pickle.loads(pickle.dumps(regressor))
+    with pytest.raises(ValueError, match="feature names should match"):
+        own.predict(x.drop(columns="kind"))
+    with pytest.raises(bnn.InputError, match="no column 'colour'"):
+        own.set_params(categorical=["colour"]).fit(x, y)
+    with pytest.raises(NotFittedError):
+        own.predict(x)
