@@ -33,7 +33,7 @@ def shops(count, seed):
 @pytest.fixture(scope="module")
 def regressor():
     x, truth = shops(600, 0)
-    return BayesianRegressor(**SMALL).fit(x, np.random.default_rng(0).normal(truth))
+    return BayesianRegressor(**SMALL).fit(x, np.random.default_rng(9).normal(truth))
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -78,7 +78,7 @@ def test_a_far_row_is_named_with_its_column(regressor):
 def test_classes_keep_their_labels_and_sets_cover():
     x, truth = shops(1600, 0)
     y = np.array(["low", "mid", "high"])[
-        np.digitize(np.random.default_rng(0).normal(truth), [5, 9])
+        np.digitize(np.random.default_rng(9).normal(truth), [5, 9])
     ]
     model = BayesianClassifier(**SMALL).fit(x[:600], y[:600])
     assert model.classes_.tolist() == ["high", "low", "mid"]

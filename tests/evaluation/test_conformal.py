@@ -47,17 +47,17 @@ def test_the_sets_are_mapies(level):
 
 def test_a_wrong_model_covers_at_the_exact_rate_for_each_target():
     """From 19 scores, the 16th covers a new one with probability 16 / 20."""
-    stds = 0.5 + torch.rand(20, 2000).double()
-    y = 1 + torch.empty(20, 2000).double().exponential_() * torch.linspace(0.1, 1, 2000)
-    held, new = (gaussian(0 * own, 2 * own) for own in (stds[1:], stds[:1]))
-    lower, upper = Conformal(held, y[1:]).interval(new, 0.8)
-    assert_mean(((lower <= y[:1]) & (y[:1] <= upper))[0], 0.8)
+    stds = 0.5 + torch.rand(119, 60).double()
+    y = 1 + torch.empty(119, 60).double().exponential_() * torch.linspace(0.1, 1, 60)
+    held, new = (gaussian(0 * own, 2 * own) for own in (stds[:19], stds[19:]))
+    lower, upper = Conformal(held, y[:19]).interval(new, 0.8)
+    assert_mean(((lower <= y[19:]) & (y[19:] <= upper)).double().mean(0), 0.8)
 
 
 def test_examples_can_be_added_in_parts():
     y, new = torch.randn(40), gaussian(torch.zeros(1))
     parts = Conformal(gaussian(torch.zeros(15)), y[:15]).add(gaussian(torch.zeros(25)), y[15:])
-    assert parts.interval(new)[1].item() == pytest.approx(y.abs().kthvalue(37).values, rel=1e-4)
+    assert parts.interval(new)[1].item() == pytest.approx(y.abs().kthvalue(37)[0].item(), rel=1e-4)
 
 
 def test_misuse_is_named():

@@ -31,7 +31,8 @@ def test_a_network_learns_nothing_from_the_fold_that_it_holds_out():
     networks, x, y, folds = networks_and_rows()
     before = trained(networks, x, y, folds)
     after = trained(networks, x, y.where(folds[:, None] != 1, 9), folds)
-    is_same = [torch.equal(a[0].weight, b[0].weight) for a, b in zip(before, after, strict=True)]
+    means = ([own[0].weight_posterior.mean for own in each] for each in (before, after))
+    is_same = list(map(torch.equal, *means))
     assert is_same == [k % FOLDS == 1 for k in range(COUNT)]
 
 
