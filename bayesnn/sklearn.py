@@ -120,7 +120,7 @@ class _TableEstimator(BaseEstimator):
         with seeded(config.seed):
             nn.ModuleList(fitted.members).cpu()
             held_out = predict_out_of_fold(fitted, rows, self.num_samples)
-        self._conformal = Conformal(held_out, fitted.in_user_units(rows.y))
+        self._conformal = Conformal(self._shaped(held_out), fitted.in_user_units(rows.y))
         # In float32, a row's last digits would depend on the rows beside it.
         nn.ModuleList(fitted.members).double()
         self.model_ = fitted
@@ -271,7 +271,10 @@ def _categorical_names(frame: pd.DataFrame, given: Sequence[str | int] | None) -
     """Those that the user gave, and those of pandas' own categorical type."""
     names = list(frame.select_dtypes("category").columns)
     by_key = {key: name for i, name in enumerate(frame.columns) for key in (i, name)}
-    for key in [given] if isinstance(given, str) else [] if given is None else given:
+    keys = np.atleast_1d(np.array([] if given is None else given, dtype=object)).tolist()
+    if any(isinstance(key, bool | np.bool_) for key in keys):
+        raise InputError("categorical takes names or positions, not a mask; use np.flatnonzero")
+    for key in keys:
         if key not in by_key:
             raise InputError(f"categorical: X has no column {key!r}; give its name or its position")
         names.append(by_key[key])

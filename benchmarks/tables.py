@@ -6,6 +6,7 @@ python benchmarks/tables.py cost           # Time and memory, up to a million ro
 """
 
 import argparse
+import itertools
 import resource
 import time
 import warnings
@@ -73,7 +74,7 @@ def mixed(arguments):
 
 
 def small(_):
-    """Means over three folds."""
+    """Means over three folds of each of three shuffles."""
     options, rivals = {"return_X_y": True, "as_frame": True}, ["Linear", "HistGradientBoosting"]
     tables = {
         "diabetes": (*datasets.load_diabetes(**options), False),
@@ -83,8 +84,9 @@ def small(_):
         "logistic": (*logistic_table(400, 10), True),
     }
     for name, (x, y, classifies) in tables.items():
-        x, y, folds = pd.DataFrame(x), pd.Series(y), KFold(3, shuffle=True, random_state=0)
-        found = [losses(x, y, classifies, *split, rivals) for split in folds.split(x)]
+        x, y = pd.DataFrame(x), pd.Series(y)
+        folds = (KFold(3, shuffle=True, random_state=seed).split(x) for seed in range(3))
+        found = [losses(x, y, classifies, *split, rivals) for split in itertools.chain(*folds)]
         show(name, classifies, np.mean(found, 0), rivals)
 
 

@@ -3,6 +3,7 @@ import pickle
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from scipy import stats
 from sklearn.exceptions import NotFittedError
 from sklearn.model_selection import GridSearchCV
@@ -87,6 +88,33 @@ def test_classes_keep_their_labels_and_sets_cover():
     assert covered == pytest.approx(0.95, abs=Z * (0.95 * 0.05 * (1 / 600 + 1 / 1000)) ** 0.5)
 
 
+@pytest.mark.parametrize("transform", [np.positive, np.exp], ids=["even", "skewed"])
+def test_an_offset_moves_the_intervals_and_does_not_widen_them(transform):
+    x, noise = np.random.default_rng(0).normal(size=(2, 100, 1))
+    y = transform(x + 0.2 * noise)[:, 0]
+    below, above = (
+        BayesianRegressor(**TINY).fit(x, y + offset).predict_interval(x) - offset
+        for offset in (-100, 1e9)
+    )
+    assert np.allclose(below, above, atol=0.02)
+
+
+def test_a_target_over_many_orders_of_magnitude_gets_positive_bounds():
+    x = np.random.default_rng(0).normal(size=(200, 1))
+    bounds = BayesianRegressor(**TINY).fit(x, np.exp(5 * x[:, 0])).predict_interval(x)
+    assert ((bounds > 0) & (bounds < np.inf)).all()
+
+
+def test_copies_of_rows_are_warned_of_whatever_torchs_default_type(caplog):
+    x = np.random.default_rng(0).normal(size=(20, 2)).repeat(5, 0)
+    torch.set_default_dtype(torch.float64)
+    try:
+        BayesianRegressor(**TINY).fit(x, x.sum(1)).predict(x)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert "of the training rows repeat another" in caplog.text
+
+
 def test_a_grid_search_over_a_pipeline_finds_the_better_setting():
     x = np.random.default_rng(0).normal(size=(100, 2))
     pipeline = make_pipeline(StandardScaler(), BayesianRegressor(**TINY))
@@ -100,5 +128,7 @@ def test_mistakes_are_named_and_a_failed_fit_leaves_no_model(regressor):
         own.predict(x.drop(columns="kind"))
     with pytest.raises(bnn.InputError, match="no column 'colour'"):
         own.set_params(categorical=["colour"]).fit(x, y)
+    with pytest.raises(bnn.InputError, match="not a mask"):
+        own.set_params(categorical=x.dtypes == "category").fit(x, y)
     with pytest.raises(NotFittedError):
         own.predict(x)

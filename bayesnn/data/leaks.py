@@ -43,6 +43,16 @@ def warn_of_repeated_rows(train: tuple[Tensor, Tensor], test: tuple[Tensor, Tens
         )
 
 
+def warn_of_repeats_across_folds(x: Tensor, y: Tensor, folds: Tensor) -> None:
+    hashes, is_first = _hashes(x, y), (folds == 0).numpy()
+    if (share := hashes[is_first].isin(hashes[~is_first]).mean()) > _LEAST_REPEATED_SHARE:
+        log.warning(
+            "About %.0f%% of the training rows repeat another. If they are copies, as after "
+            "oversampling, the uncertainty will be too small; delete the copies.",
+            100 * share,
+        )
+
+
 def _copies_classes(block: np.ndarray, labels: np.ndarray) -> bool:
     from sklearn.tree import DecisionTreeClassifier
 

@@ -1,6 +1,7 @@
 """Split conformal prediction: intervals and sets that cover whether or not the model is right."""
 
 import math
+import warnings
 from typing import Any
 
 import numpy as np
@@ -8,8 +9,11 @@ import torch
 from torch import Tensor
 
 from bayesnn.errors import InputError, require_fraction
-from bayesnn.evaluation.inputs import read_targets
+from bayesnn.evaluation.inputs import as_array, read_targets
 from bayesnn.likelihoods import ClassPrediction, RegressionPrediction
+from bayesnn.likelihoods.lognormal import PositivePrediction
+
+_HALVINGS = 48
 
 
 class Conformal:
@@ -30,6 +34,7 @@ class Conformal:
     def __init__(self, prediction: RegressionPrediction | ClassPrediction, targets: Any) -> None:
         self._is_regression = isinstance(prediction, RegressionPrediction)
         self._scores = [_scores(prediction, targets)]
+        self._shape = _shape_of_one(prediction)
 
     def add(self, prediction: RegressionPrediction | ClassPrediction, targets: Any) -> "Conformal":
         """Take in more held-out examples."""
@@ -42,21 +47,19 @@ class Conformal:
     ) -> tuple[Tensor, Tensor]:
         """The model's own central interval, at the level that held `level` of the held-out targets.
 
-        Each of several targets has its own. If no level held enough, the bounds are infinite.
+        Each of several targets has its own. If no interval held enough, the bounds are infinite.
         """
         self._require_alike(prediction, wants_regression=True)
-        levels, shape = self._threshold(level), prediction.means.shape
-        if levels.numel() != shape[2:].numel():
-            raise InputError(
-                f"the held-out examples had {levels.numel()} target(s) each, and these have "
-                f"{shape[2:].numel()}; predict both with one model"
+        log_tail, normal = -self._threshold(level).to(prediction.means.device), _normal(prediction)
+        if log_tail.isinf().any():
+            warnings.warn(
+                "the model rules out too many held-out targets, so the interval is unbounded",
+                stacklevel=2,
             )
-        columns = (f.double().expand(shape).reshape(*shape[:2], -1).unbind(2) for f in prediction)
-        bounds = [
-            _central(type(prediction)(*fields), own)
-            for own, *fields in zip(levels.flatten().tolist(), *columns, strict=True)
-        ]
-        lower, upper = torch.stack(bounds, -1).reshape(2, *shape[1:]).to(prediction.means.dtype)
+        lower = _lower_bound(*normal, log_tail)
+        bounds = torch.stack([lower, -_lower_bound(-normal.means, normal.noise_stds, log_tail)])
+        bounds = bounds.exp() if isinstance(prediction, PositivePrediction) else bounds
+        lower, upper = bounds.to(prediction.means.dtype)
         return lower, upper
 
     def sets(self, prediction: ClassPrediction, level: float = 0.9) -> Tensor:
@@ -84,16 +87,26 @@ class Conformal:
         if not isinstance(prediction, kind) or wants_regression is (not self._is_regression):
             method = "interval" if self._is_regression else "sets"
             raise InputError(f"this was fitted to a {kind.__name__}; give one to its {method}()")
+        if _shape_of_one(prediction) != self._shape:
+            raise InputError(
+                f"each held-out example's prediction had shape {self._shape}, and these have "
+                f"{_shape_of_one(prediction)}; predict both with one model"
+            )
+
+
+def _shape_of_one(prediction: RegressionPrediction | ClassPrediction) -> tuple[int, ...]:
+    return tuple(prediction[0].shape[1 if isinstance(prediction, ClassPrediction) else 2 :])
 
 
 @torch.no_grad()
 def _scores(prediction: RegressionPrediction | ClassPrediction, targets: Any) -> Tensor:
-    """How odd each target is: its NLL, or the level of the narrowest interval that holds it."""
+    """How odd each target is: minus the log of its probability, or of the tail beyond it."""
     if not isinstance(prediction, ClassPrediction):
-        targets = read_targets(prediction, targets)
-        precise = type(prediction)(*(field.double() for field in prediction))
-        return (2 * precise.cdf(targets) - 1).abs().cpu()
-    labels = targets if isinstance(targets, Tensor) else torch.tensor(np.asarray(targets))
+        points = read_targets(prediction, targets).double()
+        points = points.clamp_min(0).log() if isinstance(prediction, PositivePrediction) else points
+        means, stds = _normal(prediction)
+        return -_log_cdf(means, stds, points).minimum(_log_cdf(-means, stds, -points)).cpu()
+    labels = torch.tensor(as_array("targets", targets))
     if prediction.log_probs.ndim != 2 or labels.numel() != len(prediction.log_probs):
         raise InputError("conformal sets need one row of classes and one label for each example")
     if (labels < 0).any():
@@ -101,7 +114,22 @@ def _scores(prediction: RegressionPrediction | ClassPrediction, targets: Any) ->
     return -prediction.log_prob(labels).double().cpu()
 
 
-def _central(prediction: RegressionPrediction, level: float) -> Tensor:
-    if (1 + level) / 2 >= 1:
-        return prediction.mean.new_tensor([[-math.inf], [math.inf]]).expand(2, len(prediction.mean))
-    return torch.stack(prediction.interval(max(level, 1e-12)))
+def _normal(prediction: RegressionPrediction) -> RegressionPrediction:
+    """The mixture of Gaussians behind a prediction, in float64."""
+    precise = type(prediction)(*(field.detach().double() for field in prediction))
+    return precise.of_logs if isinstance(precise, PositivePrediction) else precise
+
+
+def _log_cdf(means: Tensor, stds: Tensor, points: Tensor) -> Tensor:
+    """As a logarithm, since an overconfident model's tails are too small for a float."""
+    return torch.special.log_ndtr((points - means) / stds).logsumexp(0) - math.log(len(means))
+
+
+def _lower_bound(means: Tensor, stds: Tensor, log_tail: Tensor) -> Tensor:
+    """Where `_log_cdf` is `log_tail`. A normal's tail beyond z is below exp(-z² / 2)."""
+    low, high = (means - (-2 * log_tail).sqrt() * stds).amin(0), means.amax(0)
+    for _ in range(_HALVINGS):
+        middle = (low + high) / 2
+        is_below = _log_cdf(means, stds, middle) < log_tail
+        low, high = middle.where(is_below, low), high.where(is_below, middle)
+    return low

@@ -5,13 +5,15 @@ from collections.abc import Iterable
 
 import torch
 from torch import Tensor
-from torch.distributions import AffineTransform, LogNormal, TransformedDistribution
+from torch.distributions import AffineTransform, Distribution, LogNormal, TransformedDistribution
 
 from bayesnn.likelihoods.base import Likelihood
 from bayesnn.likelihoods.gaussian import RegressionPrediction
 
 # Far from the data a network's outputs grow without limit, and their exponentials must stay finite.
 _MOST_STDS, _MOST_LOG_NOISE = 12, 2.0
+# Once it is standardised in float32, a target below this share of the mean is as good as zero.
+LEAST_SHARE_OF_MEAN = 1e-6
 
 
 class PositivePrediction(RegressionPrediction):
@@ -54,7 +56,7 @@ class OnLogScale(Likelihood[RegressionPrediction]):
 
     def fit(self, targets: Tensor, offset: Tensor) -> None:
         self.offset.copy_(offset)
-        log_std, log_mean = torch.std_mean((targets + self.offset).log(), 0)
+        log_std, log_mean = torch.std_mean((self._raised(targets) + self.offset).log(), 0)
         self.log_mean.copy_(log_mean)
         self.log_std.copy_(log_std.where(log_std > 0, 1))
 
@@ -65,8 +67,16 @@ class OnLogScale(Likelihood[RegressionPrediction]):
         return TransformedDistribution(shifted, AffineTransform(-self.offset, 1), False)
 
     def combine(self, outputs: Iterable[Tensor]) -> RegressionPrediction:
-        centres, spreads = (field.double() for field in self.gaussian.combine(outputs))
-        variances = (self.log_std * spreads).clamp_max(_MOST_LOG_NOISE).square()
-        logs = self.log_mean + self.log_std * centres.clamp(-_MOST_STDS, _MOST_STDS)
+        fields = *self.gaussian.combine(outputs), self.offset, self.log_mean, self.log_std
+        # Subtracting the offset needs float64, which not every device has.
+        centres, spreads, offset, log_mean, log_std = (field.cpu().double() for field in fields)
+        variances = (log_std * spreads).clamp_max(_MOST_LOG_NOISE).square()
+        logs = log_mean + log_std * centres.clamp(-_MOST_STDS, _MOST_STDS)
         means = (logs + variances / 2).exp()
-        return RegressionPrediction(means - self.offset, means * variances.expm1().sqrt())
+        return RegressionPrediction(means - offset, means * variances.expm1().sqrt())
+
+    def _score(self, distribution: Distribution, target: Tensor) -> Tensor:
+        return distribution.log_prob(self._raised(target))
+
+    def _raised(self, targets: Tensor) -> Tensor:
+        return targets.maximum((LEAST_SHARE_OF_MEAN - 1) * self.offset)

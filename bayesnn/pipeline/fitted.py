@@ -15,7 +15,7 @@ from bayesnn.data.schema import Schema
 from bayesnn.inference.predict import predict_any
 from bayesnn.inference.width import why_degenerate
 from bayesnn.likelihoods import ClassPrediction, RegressionPrediction
-from bayesnn.likelihoods.lognormal import PositivePrediction
+from bayesnn.likelihoods.lognormal import LEAST_SHARE_OF_MEAN, PositivePrediction
 from bayesnn.pipeline.config import RunConfig
 from bayesnn.pipeline.methods import Method, method_of
 from bayesnn.pipeline.models import Member
@@ -27,7 +27,6 @@ from bayesnn.training.growing import GrowingModel
 
 # How many outputs, of all draws together, are held at once.
 VALUES_AT_ONCE = 2**22
-_LEAST_SHARE_OF_MEAN = 1e-7
 
 
 class FitInfo(GrowingModel):
@@ -111,11 +110,8 @@ class FittedModel:
         parts = self._of_each_member(inputs, num_samples)
         means, noise_stds = (torch.cat(field) for field in zip(*parts, strict=True))
         stds = calibrated_stds(noise_stds, self.info.noise_scale, self.info.noise_floor)
-        target_mean, target_std = self.schema.target_scale()
-        means = self.in_user_units(means)
-        if self.prediction_type is PositivePrediction:  # Rounding may have left one at zero.
-            means = means.maximum(_LEAST_SHARE_OF_MEAN * target_mean)
-        return self.prediction_type(means, stds * target_std)
+        _, target_std = self.schema.target_scale()
+        return self.prediction_type(self.in_user_units(means), stds * target_std)
 
     @property
     def prediction_type(self) -> Any:
@@ -154,7 +150,10 @@ class FittedModel:
         if self.schema.task == "classification":
             return targets
         mean, std = self.schema.target_scale()
-        return targets * std + mean
+        values, least = targets * std + mean, LEAST_SHARE_OF_MEAN * mean
+        if self.prediction_type is PositivePrediction:  # Rounding may leave a tiny one below zero.
+            return values.where(values.abs() > least, least)
+        return values
 
     def _of_each_member(self, inputs: Tensor, num_samples: int) -> Iterator[Any]:
         return (_predict_on_cpu(m, inputs, self.passes(num_samples)) for m in self.members)

@@ -22,7 +22,6 @@ from bayesnn.pipeline.methods import CONVERSION_OPTIONS, method_of
 from bayesnn.pipeline.models import Member, Standardize, build_member, own_network
 from bayesnn.pipeline.splits import Pair, Splits
 from bayesnn.pipeline.table.defaults import require_recipe_fits
-from bayesnn.pipeline.table.folds import pools_validation
 from bayesnn.posteriors import Mixture, named_posteriors
 from bayesnn.sampling.calls import call_model, device_of
 from bayesnn.sampling.evaluating import evaluating
@@ -41,7 +40,7 @@ def check_recipe(config: RunConfig, splits: Splits) -> None:
     """Raise the errors that can be foreseen, before any work is done or lost."""
     if config.model == "table":
         require_recipe_fits(config, splits)
-    lacks_validation = not len(splits.val[1]) and not pools_validation(config)
+    lacks_validation = not len(splits.val[1]) and config.model != "table"  # Its folds serve.
     for name in "calibrate", "beta_grid", "patience":
         if getattr(config, name) and lacks_validation:
             raise InputError(f"{name} needs validation data; raise val_fraction")

@@ -82,7 +82,8 @@ def build_member(
         if schema.kind == "images":
             stages["standardize"] = Standardize()
     stages |= {"network": method_of(config).convert(network), "temperature": Temperature()}
-    return Member(nn.Sequential(stages), likelihood)
+    member = Member(nn.Sequential(stages), likelihood)
+    return member.float() if config.model == "table" else member  # Whatever the default type.
 
 
 def own_network(config: ModelOptions, schema: Schema) -> nn.Module:

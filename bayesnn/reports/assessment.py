@@ -21,6 +21,7 @@ from bayesnn.evaluation.shift import precise_probs, summarize
 from bayesnn.inference.evidence import estimate_evidence, mean_evidence
 from bayesnn.inference.predict import predict
 from bayesnn.likelihoods import ClassPrediction, RegressionPrediction
+from bayesnn.likelihoods.lognormal import PositivePrediction
 from bayesnn.pipeline.config import EvaluateOptions
 from bayesnn.pipeline.fitted import pooled
 from bayesnn.pipeline.splits import Splits
@@ -107,7 +108,11 @@ class Assessment:
         plotted = type(prediction)(*(field[:, :_PLOTTED_POINTS] for field in prediction))
         lower, upper = plotted.interval(0.9)
         shown = {"actual": self.y, "mean": plotted.mean, "lower": lower, "upper": upper}
+        notes = []
+        if isinstance(prediction, PositivePrediction) and (self.y < 0).any():
+            notes = ["A test target is negative, which the model rules out; its NLL is infinite."]
         return scores.averages() | {
+            "warnings": notes,
             "by_target": {name: scores.of_target(i).averages() for i, name in enumerate(names)},
             "intervals": scores.intervals(),
             "calibration": scores.calibration_curve(),

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import logging
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -24,6 +25,8 @@ from bayesnn.training.files import replacing, require_own
 
 if TYPE_CHECKING:
     from bayesnn.evaluation import Conformal
+
+log = logging.getLogger(__name__)
 
 _SET = "prediction_set"
 
@@ -130,6 +133,8 @@ def _conformal(
     """From the test rows, which played no part in fitting."""
     from bayesnn.evaluation import Conformal  # Its package is slow to import.
 
+    if run.config.split_by:
+        log.warning("Rows split by time or group are not exchangeable, so coverage may fall short.")
     x, y = read_splits(folder, run.config, run.info).test
     found = None
     for inputs, targets in run.in_chunks(options.num_samples, x, run.in_user_units(y)):

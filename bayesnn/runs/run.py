@@ -3,6 +3,7 @@
 import copy
 import json
 import os
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from torch import nn
 from bayesnn.convert.correlated import add_posteriors
 from bayesnn.data import mnist
 from bayesnn.errors import InputError
+from bayesnn.likelihoods.lognormal import PositivePrediction
 from bayesnn.pipeline.config import RunConfig
 from bayesnn.pipeline.config_file import read_config
 from bayesnn.pipeline.datasets import load_splits
@@ -85,7 +87,14 @@ def load(
     Returns:
         The model, on the CPU and in eval mode.
     """
-    return open_run(run_dir, model=model, trust_code=trust_code).model
+    run = open_run(run_dir, model=model, trust_code=trust_code)
+    if run.prediction_type is PositivePrediction:
+        warnings.warn(
+            "this run's networks give the target's standardised logarithm; for the target itself, "
+            "use open_run(...).predict, or train with --model mlp",
+            stacklevel=2,
+        )
+    return run.model
 
 
 def open_run(

@@ -8,6 +8,7 @@ from sklearn.linear_model import LinearRegression, LogisticRegression
 
 import bayesnn as bnn
 from bayesnn.evaluation import Conformal
+from bayesnn.likelihoods.lognormal import PositivePrediction
 from tests.helpers import assert_mean
 
 TRAIN, HELD, NEW = slice(100), slice(100, 299), slice(299, None)
@@ -60,6 +61,24 @@ def test_examples_can_be_added_in_parts():
     assert parts.interval(new)[1].item() == pytest.approx(y.abs().kthvalue(37)[0].item(), rel=1e-4)
 
 
+def test_an_overconfident_model_gets_the_width_of_its_errors():
+    y, prediction = torch.randn(99).double(), gaussian(torch.zeros(99).double(), 1e-3)
+    upper = Conformal(prediction, y).interval(prediction)[1]
+    assert upper[0].item() == pytest.approx(y.abs().kthvalue(90)[0].item())
+
+
+def test_positive_targets_are_bounded_by_ratios_unless_too_many_are_zero():
+    y = torch.randn(99).double().exp()
+    prediction = PositivePrediction(*gaussian(torch.ones(99).double()))
+    median = 0.5**0.5
+    ratio = (y / median).log().abs().kthvalue(90)[0].exp().item()
+    bounds = [own[0].item() for own in Conformal(prediction, y).interval(prediction)]
+    assert bounds == pytest.approx([median / ratio, median * ratio])
+    with pytest.warns(UserWarning, match="unbounded"):
+        bounds = Conformal(prediction, y * (y > 1)).interval(prediction)
+    assert [own[0].item() for own in bounds] == [0, np.inf]
+
+
 def test_misuse_is_named():
     prediction = gaussian(torch.zeros(10))
     conformal = Conformal(prediction, torch.randn(10))
@@ -67,5 +86,5 @@ def test_misuse_is_named():
         conformal.interval(prediction, 0.95)
     with pytest.raises(bnn.InputError, match=r"its interval\(\)"):
         conformal.sets(prediction)
-    with pytest.raises(bnn.InputError, match="these have 2"):
+    with pytest.raises(bnn.InputError, match=r"these have \(2,\)"):
         conformal.interval(gaussian(torch.zeros(10, 2)), 0.5)

@@ -45,10 +45,8 @@ def with_recipe_defaults(config: RunConfig, splits: Splits) -> RunConfig:
     rows = len(splits.train[1]) + (0 if config.split_by else len(splits.val[1]))
     batch_size, steps, betas = _BY_ROWS[max(least for least in _BY_ROWS if least <= rows)]
     config = config.with_defaults(**_DEFAULTS, batch_size=batch_size)
-    if config.noise == "auto" or "noise" not in config.model_fields_set:
-        config = config.model_copy(
-            update={"noise": "input" if splits.schema.targets else "constant"}
-        )
+    if splits.schema.targets:
+        config = config.with_defaults(noise="input")
     if "beta" not in config.model_fields_set:
         config = config.with_defaults(beta_grid=list(betas))
     epochs = math.ceil(steps / math.ceil(rows / config.batch_size))

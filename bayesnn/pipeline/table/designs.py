@@ -8,6 +8,7 @@ from torch import Tensor
 
 from bayesnn.data.features import CategoryColumn
 from bayesnn.data.schema import Schema
+from bayesnn.likelihoods.lognormal import LEAST_SHARE_OF_MEAN
 from bayesnn.pipeline.config import RunConfig
 from bayesnn.pipeline.splits import Splits
 from bayesnn.pipeline.table.network import TableDesign, bin_edges
@@ -15,9 +16,9 @@ from bayesnn.pipeline.table.network import TableDesign, bin_edges
 log = logging.getLogger(__name__)
 
 _BINS_PER_ROOT_OF_ROWS, _FEWEST_BINS, _MOST_BINS, _MOST_BINS_IN_ALL = 0.6, 4, 128, 512
-_LEAST_SKEW = 1.0
-# Standardised in float32, a target below this share of the mean has too few digits for a logarithm.
-_LEAST_SHARE_OF_MEAN = 1e-5
+_LEAST_SKEW, _MOST_SKEW_LEFT = 1.0, 0.8
+# With a std below this share of the mean, a logarithm in float32 loses the target's digits.
+_LEAST_SPREAD = 1e-3
 
 
 def candidates(config: RunConfig, splits: Splits, rows: Tensor) -> list[tuple[float, TableDesign]]:
@@ -56,13 +57,14 @@ def _edges(schema: Schema, rows: Tensor) -> list[list[float]]:
 
 
 def _is_positive_and_skewed(splits: Splits) -> bool:
-    """Held-out targets must be positive too, or they would have no density."""
-    if splits.schema.task != "regression":
+    """Judged without the test rows. The schema's ranges are exact, where float32 is not."""
+    targets = splits.schema.targets
+    if not targets or not all(own.seen and own.seen.low > 0 for own in targets):
         return False
     mean, std = splits.schema.target_scale()
-    every = torch.cat([y for _, y in (splits.train, splits.val, splits.test)]) * std + mean
-    if not (every > _LEAST_SHARE_OF_MEAN * mean.abs()).all():
+    shares = 1 + torch.cat([splits.train[1], splits.val[1]]) * std / mean
+    if (shares < -LEAST_SHARE_OF_MEAN).any() or (std < _LEAST_SPREAD * mean).any():
         return False
-    values = every[: len(splits.train[1])]
-    before, after = skew(values.numpy()), skew(values.log().numpy())
-    return bool(((before > _LEAST_SKEW) & (abs(after) < before)).any())
+    shares = shares[: len(splits.train[1])].clamp_min(LEAST_SHARE_OF_MEAN)
+    before, after = skew(shares.numpy()), skew(shares.log().numpy())
+    return bool(((before > _LEAST_SKEW) & (abs(after) < _MOST_SKEW_LEFT * before)).any())

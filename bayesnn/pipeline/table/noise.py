@@ -35,8 +35,7 @@ class NoiseShape(GrowingModel):
 def fit_noise(raw: RegressionPrediction, y: Tensor, components: int, is_fold: bool) -> NoiseShape:
     """Maximise the likelihood of `y`. With `is_fold`, only some of the components predicted it."""
     errors = (raw.mean - y).abs() / _floor_unit(raw)
-    size = y.abs().maximum(raw.std).amax(0) / _floor_unit(raw).mean(0)
-    typical = errors.mean(0).clamp_min(_LEAST_ERROR * size)
+    typical = errors.mean(0).clamp_min(_LEAST_ERROR * (raw.std / _floor_unit(raw)).mean(0))
     start = raw.means.new_tensor([[0], [-1], [0]]).repeat(1, y.shape[1])
     free = start.clone().requires_grad_()
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from bayesnn.data.leaks import warn_of_repeats_across_folds
 from bayesnn.evaluation.regression import crps
 from bayesnn.likelihoods import ClassPrediction
 from bayesnn.likelihoods.lognormal import OnLogScale
@@ -38,11 +39,14 @@ def fit_table(
 ) -> FittedModel:
     """Train each candidate, from the simplest up, and keep the last that is clearly better."""
     rows = Rows.that_train(config, splits)
+    if not _holds_validation_apart(config, splits):
+        warn_of_repeats_across_folds(rows.x, rows.y, rows.folds)
+    noise = "input" if splits.schema.targets and config.noise != "constant" else "constant"
     best, least, seconds = None, torch.empty(0), 0.0
     for beta, design in candidates(config, splits, rows.last(_DESIGN_ROWS).x):
         name = f"beta-{beta}-{design.kind}"
         log.info("Training %s.", name)
-        own = config.model_copy(update={"beta": beta})
+        own = config.model_copy(update={"beta": beta, "noise": noise})
         fitted = _train(own, splits, rows, design, checkpoints(name))
         with env.seeded(config.seed, env.pick_device(config.device)):
             losses = _calibrate(fitted, splits, rows)
@@ -62,20 +66,24 @@ def _is_clear_gain(gains: Tensor) -> bool:
     return bool(gains.mean() > gains.std(correction=0) / len(gains) ** 0.5)
 
 
+def _holds_validation_apart(config: RunConfig, splits: Splits) -> bool:
+    return len(splits.val[1]) > 0 and not pools_validation(config)
+
+
 def _train(
     config: RunConfig, splits: Splits, rows: Rows, design: TableDesign, out: Path | None
 ) -> FittedModel:
     members = _new_members(config, splits, rows.last(_DESIGN_ROWS), design)
     networks, likelihood = [member.model for member in members], members[0].likelihood
     folded, watched = Folded(networks, num_folds(config)), rows.last(_HISTORY_ROWS)
-    if not pools_validation(config):
+    if _holds_validation_apart(config, splits):
         watched = Rows(*splits.val, torch.arange(len(splits.val[1])) % num_folds(config))
     options = config.trainer_options()
     if design.kind == "linear":
         options["lr"] *= _LINEAR_LR_FACTOR
     history = Trainer(folded, likelihood, out=out, **options).fit(
         ((rows.x, rows.folds), rows.y),
-        ((watched.x, watched.folds), watched.y) if len(watched.y) else None,
+        ((watched.x, watched.folds), watched.y),
         resume=out is not None,
     )
     for member in members:
@@ -111,7 +119,7 @@ def _new_members(
 def _calibrate(fitted: FittedModel, splits: Splits, rows: Rows) -> Tensor:
     """Calibrate if the config says so, and return each held-out row's NLL, or its scaled CRPS."""
     schema, config = splits.schema, fitted.config
-    is_fold = pools_validation(config) or not len(splits.val[1])
+    is_fold = not _holds_validation_apart(config, splits)
     count = config.components // num_folds(config) if is_fold else config.components
     outputs = max(_NUM_SAMPLES, count) * len(schema.classes or schema.targets)
     rows = rows if is_fold else Rows(*splits.val, splits.val[1])

@@ -53,6 +53,24 @@ def test_the_candidates_go_from_simple_to_flexible(target, is_log):
     assert found == [(0.25, "linear", is_log), (0.1, "smooth", is_log), (0.01, "binned", is_log)]
 
 
+def test_a_test_target_does_not_decide_the_model_and_a_negative_one_is_reported(cli, table):
+    table.loc[np.random.RandomState(0).permutation(400)[1:3], "price"] = [-1, 0]
+    table.to_csv("t.csv", index=False)
+    flags = "--target=price", "--epochs=1", "--beta=0.1"
+    assert "learn its logarithm" in cli("train", *SMALL.split(), *flags)
+    assert "A test target is negative" in cli("evaluate", "run", "--num-samples=5")
+    with pytest.warns(UserWarning, match="standardised logarithm"):
+        bnn.load("run")
+
+
+def test_it_needs_no_validation_rows_and_resumes_with_the_flags_that_began_it(cli):
+    flags = "--target=price --split-by=street --val-fraction=0 --noise=auto --epochs=1 --resume"
+    for _ in range(2):
+        cli("train", *SMALL.split(), *flags.split())
+    assert bnn.open_run("run").info.noise == "input"
+    assert "not exchangeable" in cli("predict", "run", "t.csv", "--out=out.csv", "--conformal")
+
+
 def test_a_skewed_target_from_training_to_conformal_bounds(cli, table):
     flags = "--target=price", "--drop=street", "--epochs=25", "--lr=0.05", "--beta=0.1"
     assert "learn its logarithm" in cli("train", *SMALL.split(), *flags)
