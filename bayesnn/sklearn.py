@@ -13,12 +13,14 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data
 from torch import Tensor, nn
 
+from bayesnn.data.frames import FrameForm
 from bayesnn.data.novelty import Novelty
 from bayesnn.errors import InputError, require_samples
 from bayesnn.evaluation import Conformal
 from bayesnn.likelihoods import ClassPrediction, RegressionPrediction
 from bayesnn.pipeline.config import RunConfig
 from bayesnn.pipeline.defaults import with_data_defaults
+from bayesnn.pipeline.fitted import FittedModel
 from bayesnn.pipeline.fitting import check_recipe, fit_model
 from bayesnn.pipeline.limits import require_an_end
 from bayesnn.pipeline.splits import split_table
@@ -46,6 +48,7 @@ class _TableEstimator(BaseEstimator):
         batch_size: rows per step.
         lr: Adam's peak learning rate.
         categorical: names or positions of columns whose numbers are categories.
+        numeric: the same for numbers to keep, though they look like an ID or count the rows.
         num_samples: draws of the weights in a prediction.
         device: where it trains: cpu, auto, cuda, cuda:N or mps. It predicts on the CPU.
         progress: whether to show a progress bar.
@@ -54,6 +57,8 @@ class _TableEstimator(BaseEstimator):
     Attributes:
         model_: the fitted mixture, with its `config`, `info`, `schema` and `history`.
     """
+
+    model_: FittedModel
 
     def __init__(
         self,
@@ -65,6 +70,7 @@ class _TableEstimator(BaseEstimator):
         batch_size: int | None = None,
         lr: float = 0.01,
         categorical: Sequence[str | int] | None = None,
+        numeric: Sequence[str | int] | None = None,
         num_samples: int = 40,
         device: str = "cpu",
         progress: bool = True,
@@ -72,7 +78,7 @@ class _TableEstimator(BaseEstimator):
     ) -> None:
         self.hidden, self.components, self.beta = hidden, components, beta
         self.epochs, self.batch_size, self.lr = epochs, batch_size, lr
-        self.categorical, self.num_samples = categorical, num_samples
+        self.categorical, self.numeric, self.num_samples = categorical, numeric, num_samples
         self.device, self.progress, self.random_state = device, progress, random_state
 
     def __sklearn_tags__(self) -> Tags:
@@ -99,8 +105,10 @@ class _TableEstimator(BaseEstimator):
         """Base conformal intervals or sets on these rows, which `fit` must not have seen.
 
         That gives them their guarantee. Until then they rest on the out-of-fold predictions.
+        From now on, `predict_interval` is conformal by default.
         """
         self._conformal = Conformal(self.predict_distribution(X), self._held_out_targets(y))
+        self._is_conformalized = True
         return self
 
     def _fit(self, X: Any, targets: np.ndarray, task: str) -> None:
@@ -111,8 +119,8 @@ class _TableEstimator(BaseEstimator):
         config = self._config(frame, task, is_named=hasattr(self, "feature_names_in_"))
         if len(frame) < config.fewest_rows:
             raise InputError(f"fit needs {config.fewest_rows} rows, got n_samples={len(frame)}")
-        named = pd.DataFrame(targets).add_prefix("y")
-        splits = split_table("table", frame, named, "point", config)
+        self._form, named = FrameForm(frame), pd.DataFrame(targets).add_prefix("y")
+        splits = split_table("table", self._form.apply(frame), named, "point", config)
         config = with_data_defaults(config, splits)
         check_recipe(config, splits)
         fitted = fit_model(config, splits)
@@ -123,7 +131,7 @@ class _TableEstimator(BaseEstimator):
         self._conformal = Conformal(self._shaped(held_out), fitted.in_user_units(rows.y))
         # In float32, a row's last digits would depend on the rows beside it.
         nn.ModuleList(fitted.members).double()
-        self.model_ = fitted
+        self.model_, self._is_conformalized = fitted, False
 
     def _config(self, frame: pd.DataFrame, task: str, is_named: bool) -> RunConfig:
         require_samples(self.num_samples)
@@ -132,10 +140,12 @@ class _TableEstimator(BaseEstimator):
         values = {name: getattr(self, name) for name in names if getattr(self, name) is not None}
         values |= {"hidden": np.atleast_1d(self.hidden).tolist(), "device": str(self.device)}
         values |= {"model": "table", "task": task, "seed": seed, "split_seed": seed}
-        categorical = _categorical_names(frame, self.categorical)
+        categorical = _names("categorical", self.categorical, frame)
+        categorical += list(frame.select_dtypes("category"))
         # Without names, nothing tells an ID or a date from any other number.
         numbers = [] if is_named else frame.select_dtypes("number").columns
-        numeric = [name for name in numbers if name not in categorical]
+        numeric = _names("numeric", self.numeric, frame)
+        numeric += [name for name in numbers if name not in categorical]
         config = _Config.parse(values | {"categorical": categorical, "numeric": numeric})
         require_an_end(config)
         return config.model_copy(update={"val_fraction": 0, "test_fraction": 0})
@@ -149,13 +159,10 @@ class _TableEstimator(BaseEstimator):
         frame = frame.set_axis(list(names), axis=1).reset_index(drop=True)
         if frame.empty:
             raise InputError(f"X has shape {frame.shape}; give at least one row and one column")
-        for name, cells in frame.select_dtypes("floating").items():
-            if np.isinf(cells).any():
-                raise InputError(f"column {name!r} holds infinity; replace it with NaN or a number")
         return frame
 
     def _read(self, X: Any) -> Iterator[pd.DataFrame]:
-        frame = self._as_frame(X, reset=False)
+        frame = self._form.apply(self._as_frame(X, reset=False))
         for start in range(0, len(frame), _ROWS_AT_ONCE):
             rows = frame.iloc[start : start + _ROWS_AT_ONCE]
             yield self.model_.schema.read(rows, "point", Counter())
@@ -191,6 +198,8 @@ class BayesianRegressor(RegressorMixin, _TableEstimator):
     def fit(self, X: Any, y: Any) -> "BayesianRegressor":
         """Train on every row. `y` has shape (rows,) or (rows, targets)."""
         _require_target(y)
+        if np.asarray(y).dtype.kind in "mM":
+            raise InputError("y holds dates or durations; convert them to numbers, such as days")
         targets = check_array(y, ensure_2d=False, dtype=np.float64, input_name="y", estimator=self)
         self._is_flat = targets.ndim == 1
         self._fit(X, targets, "regression")
@@ -202,11 +211,15 @@ class BayesianRegressor(RegressorMixin, _TableEstimator):
         means, stds = (torch.cat(field).numpy() for field in zip(*pairs, strict=True))
         return (means, stds) if return_std else means
 
-    def predict_interval(self, X: Any, level: float = 0.9, conformal: bool = False) -> np.ndarray:
+    def predict_interval(
+        self, X: Any, level: float = 0.9, conformal: bool | None = None
+    ) -> np.ndarray:
         """Central intervals, of shape (rows, 2), or (rows, targets, 2) for a 2-D `y`."""
 
         def bounds(part: RegressionPrediction) -> tuple[Tensor, Tensor]:
-            return self._conformal.interval(part, level) if conformal else part.interval(level)
+            if self._is_conformalized if conformal is None else conformal:
+                return self._conformal.interval(part, level)
+            return part.interval(level)
 
         return torch.cat([torch.stack(bounds(part), -1) for part in self._predictions(X)]).numpy()
 
@@ -267,15 +280,12 @@ def _frame_of_array(X: Any, estimator: BaseEstimator) -> pd.DataFrame:
     return frame
 
 
-def _categorical_names(frame: pd.DataFrame, given: Sequence[str | int] | None) -> list[str]:
-    """Those that the user gave, and those of pandas' own categorical type."""
-    names = list(frame.select_dtypes("category").columns)
+def _names(argument: str, given: Sequence[str | int] | None, frame: pd.DataFrame) -> list[str]:
     by_key = {key: name for i, name in enumerate(frame.columns) for key in (i, name)}
     keys = np.atleast_1d(np.array([] if given is None else given, dtype=object)).tolist()
     if any(isinstance(key, bool | np.bool_) for key in keys):
-        raise InputError("categorical takes names or positions, not a mask; use np.flatnonzero")
+        raise InputError(f"{argument} takes names or positions, not a mask; use np.flatnonzero")
     for key in keys:
         if key not in by_key:
-            raise InputError(f"categorical: X has no column {key!r}; give its name or its position")
-        names.append(by_key[key])
-    return names
+            raise InputError(f"{argument}: X has no column {key!r}; give its name or its position")
+    return [by_key[key] for key in keys]

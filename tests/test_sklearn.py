@@ -66,7 +66,7 @@ def test_each_way_to_predict_agrees_and_survives_a_pickle(regressor):
 def test_held_out_rows_set_the_conformal_width(regressor):
     (x, truth), own = shops(99, 2), pickle.loads(pickle.dumps(regressor))
     y = np.random.default_rng(0).normal(truth, 2)
-    lower, upper = own.conformalize(x, y).predict_interval(x, 0.8, conformal=True).T
+    lower, upper = own.conformalize(x, y).predict_interval(x, 0.8).T
     assert ((lower - 1e-6 <= y) & (y <= upper + 1e-6)).sum() == 80
 
 
@@ -113,6 +113,12 @@ def test_copies_of_rows_are_warned_of_whatever_torchs_default_type(caplog):
     finally:
         torch.set_default_dtype(torch.float32)
     assert "of the training rows repeat another" in caplog.text
+
+
+def test_a_row_counter_is_kept_if_it_is_named():
+    x = pd.DataFrame({"day": np.arange(100), "noise": np.random.default_rng(0).normal(size=100)})
+    model = BayesianRegressor(**TINY | {"epochs": 10}, numeric="day").fit(x, x.day / 7)
+    assert model.score(x, x.day / 7) > 0.8
 
 
 def test_a_grid_search_over_a_pipeline_finds_the_better_setting():

@@ -34,7 +34,8 @@ class Novelty:
             for row in np.flatnonzero(column.is_unusual(values[column.name])):
                 names[row].append(column.name)
                 self._flags[column.name] += 1
-            if isinstance(column, NumericColumn):
+            # One value throughout, as in a partial dependence, is no sample of the column.
+            if isinstance(column, NumericColumn) and values[column.name].nunique() > 1:
                 logs = log_sizes(values[column.name])
                 sums = self._log_sums.setdefault(column.name, np.zeros(2))
                 sums += len(logs), logs.sum()

@@ -90,7 +90,9 @@ _SECTIONS = (
         plots.training,
         "Validation NLL that rises while training NLL falls is overfitting. Under the ELBO, a KL "
         "that is still falling means that the stds have not settled. In regression, these curves "
-        "and the ELBO are of the standardised target.",
+        "and the ELBO are of the standardised target. They come before any calibration. With the "
+        "recipe for tables they are of single networks, which may grow far too sure of themselves "
+        "before it corrects that; judge the run by its test scores.",
     ),
     Section(
         "posterior",

@@ -65,4 +65,4 @@ def require_recipe_fits(config: RunConfig, splits: Splits) -> None:
     }
     for fault, applies in faults.items():
         if applies:
-            raise InputError(f"model: table {fault}; change that, or use model: mlp")
+            raise InputError(f"the recipe for tables {fault}; change that, or pass --model mlp")

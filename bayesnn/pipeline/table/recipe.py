@@ -45,12 +45,12 @@ def fit_table(
     best, least, seconds = None, torch.empty(0), 0.0
     for beta, design in candidates(config, splits, rows.last(_DESIGN_ROWS).x):
         name = f"beta-{beta}-{design.kind}"
-        log.info("Training %s.", name)
+        log.info("Training %s. Its val_nll is of single networks, before calibration.", name)
         own = config.model_copy(update={"beta": beta, "noise": noise})
         fitted = _train(own, splits, rows, design, checkpoints(name))
         with env.seeded(config.seed, env.pick_device(config.device)):
             losses = _calibrate(fitted, splits, rows)
-        measure = "NLL" if splits.schema.classes else "CRPS"
+        measure = "NLL" if splits.schema.classes else "CRPS, in stds of the target,"
         log.info("Held-out %s of %s: %.4f.", measure, name, losses.mean())
         seconds += fitted.info.train_seconds
         if best is None or _is_clear_gain(least - losses):
