@@ -31,11 +31,11 @@ class PositivePrediction(RegressionPrediction):
         return self.of_logs.quantile(level).exp()
 
     def _cdf(self, point: Tensor) -> Tensor:
-        return self.of_logs._cdf(point.clamp_min(0).log())
+        return self.of_logs.cdf(point.clamp_min(0).log())
 
     def _log_density(self, point: Tensor) -> Tensor:
         logs = point.where(point > 0, 1).log()
-        return (self.of_logs._log_density(logs) - logs).where(point > 0, -math.inf)
+        return (self.of_logs.log_prob(logs) - logs).where(point > 0, -math.inf)
 
 
 class OnLogScale(Likelihood[RegressionPrediction]):

@@ -68,14 +68,14 @@ class Bins(nn.Module):
     @staticmethod
     def fit_all(alike: Sequence["Bins"], rows: Tensor) -> None:
         """Centre the ramps of each of several copies."""
-        means = alike[0]._ramps(rows).mean(0) if alike else 0
+        means = alike[0].ramps(rows).mean(0) if alike else 0
         for bins in alike:
             bins.means[:] = means
 
     def forward(self, rows: Tensor) -> Tensor:
-        return _BIN_HEIGHT * (self._ramps(rows) - self.means)
+        return _BIN_HEIGHT * (self.ramps(rows) - self.means)
 
-    def _ramps(self, rows: Tensor) -> Tensor:
+    def ramps(self, rows: Tensor) -> Tensor:
         return ((rows.index_select(-1, self.inputs) - self.starts) / self.widths).clamp(0, 1)
 
 
