@@ -25,10 +25,17 @@ from bayesnn.likelihoods import (
     BinaryPrediction,
     CategoricalLikelihood,
     ClassPrediction,
+    CountPrediction,
+    DistributionPrediction,
     GaussianLikelihood,
     HeteroscedasticGaussianLikelihood,
     Likelihood,
+    NegativeBinomialLikelihood,
+    PoissonLikelihood,
     RegressionPrediction,
+    StudentTLikelihood,
+    StudentTPrediction,
+    Weighted,
 )
 from bayesnn.optimizers import ELBOAdam, NaturalGradient
 from bayesnn.pac_bayes import Certificate, PACBayesLoss, certify
@@ -49,6 +56,7 @@ from bayesnn.posteriors import (
 from bayesnn.sampling.modes import fixed_sample, posterior_mean
 
 if TYPE_CHECKING:
+    from bayesnn.runs.export import export_onnx
     from bayesnn.runs.run import load, open_run
     from bayesnn.training import Trainer
 
@@ -67,6 +75,8 @@ __all__ = [
     "CenteredPrior",
     "Certificate",
     "ClassPrediction",
+    "CountPrediction",
+    "DistributionPrediction",
     "ELBOAdam",
     "ELBOLoss",
     "Evidence",
@@ -81,9 +91,11 @@ __all__ = [
     "Mixture",
     "NLLLoss",
     "NaturalGradient",
+    "NegativeBinomialLikelihood",
     "NonFiniteLossError",
     "Objective",
     "PACBayesLoss",
+    "PoissonLikelihood",
     "Posterior",
     "PosteriorWarning",
     "Predictor",
@@ -91,10 +103,14 @@ __all__ = [
     "RegressionPrediction",
     "RelativeStd",
     "ScaleMixturePrior",
+    "StudentTLikelihood",
+    "StudentTPrediction",
     "Trainer",
+    "Weighted",
     "bayesianize",
     "certify",
     "estimate_evidence",
+    "export_onnx",
     "fit_posterior",
     "fixed_sample",
     "kl_divergence",
@@ -111,7 +127,12 @@ __all__ = [
 ]
 
 # These need more than torch, so they are imported when first used.
-_LAZY = {"Trainer": "training", "load": "runs.run", "open_run": "runs.run"}
+_LAZY = {
+    "Trainer": "training",
+    "load": "runs.run",
+    "open_run": "runs.run",
+    "export_onnx": "runs.export",
+}
 
 _aliases.install()
 

@@ -18,7 +18,6 @@ MOVED = {
     "evaluation.plots": ["reports.plots"],
     "evaluation.report": ["reports.report"],
     "evidence": ["inference.evidence"],
-    "files": ["training.files"],
     "holds": ["sampling.holds", "posteriors.slot"],
     "kl": ["posteriors.kl"],
     "modes": ["sampling.modes", "sampling.holds", "sampling.one_draw"],
@@ -44,6 +43,7 @@ MOVED = {
     "recipes.splits": ["pipeline.splits"],
     "recipes.train": ["runs.train"],
     "sharding": ["kernels.sharding"],
+    "training.files": ["files"],
 }
 
 

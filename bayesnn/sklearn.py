@@ -17,6 +17,7 @@ from bayesnn.data.frames import FrameForm
 from bayesnn.data.novelty import Novelty
 from bayesnn.errors import InputError, require_samples
 from bayesnn.evaluation import Conformal
+from bayesnn.inference.predict import joined
 from bayesnn.likelihoods import ClassPrediction, RegressionPrediction
 from bayesnn.pipeline.config import RunConfig
 from bayesnn.pipeline.defaults import with_data_defaults
@@ -91,14 +92,12 @@ class _TableEstimator(BaseEstimator):
 
     def predict_distribution(self, X: Any) -> Any:
         """The library's `RegressionPrediction` or `ClassPrediction`, in the target's own units."""
-        parts = list(self._predictions(X))
-        dim = 1 if isinstance(parts[0], RegressionPrediction) else 0
-        return type(parts[0])(*(torch.cat(field, dim) for field in zip(*parts, strict=True)))
+        return joined(list(self._predictions(X)))
 
     def unusual_columns(self, X: Any) -> np.ndarray:
         """For each row, the columns in which it is unlike the training rows, or "" for none."""
         check_is_fitted(self)
-        novelty = Novelty(self.model_.schema)
+        novelty = Novelty(self.model_.schema, skips_constants=True)
         return np.array([own for part in self._read(X) for own in novelty.flag(part)], dtype=object)
 
     def conformalize(self, X: Any, y: Any) -> Any:
@@ -170,7 +169,7 @@ class _TableEstimator(BaseEstimator):
     def _predictions(self, X: Any) -> Iterator[Any]:
         """A chunk of rows at a time, each under the same draws."""
         check_is_fitted(self)
-        fitted, novelty = self.model_, Novelty(self.model_.schema)
+        fitted, novelty = self.model_, Novelty(self.model_.schema, skips_constants=True)
         for values in self._read(X):
             novelty.flag(values)
             for (inputs,) in fitted.in_chunks(self.num_samples, fitted.schema.inputs(values)):

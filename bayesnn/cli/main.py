@@ -15,12 +15,20 @@ from bayesnn.cli.process import Terminated, command_process, is_first_rank
 from bayesnn.errors import InputError, NonFiniteLossError
 from bayesnn.kernels import native
 from bayesnn.pipeline.certify import CertifyConfig
-from bayesnn.pipeline.config import EvaluateOptions, PosteriorOptions, PredictOptions, RunConfig
+from bayesnn.pipeline.config import (
+    EvaluateOptions,
+    ExportOptions,
+    PosteriorOptions,
+    PredictOptions,
+    RunConfig,
+)
 from bayesnn.pipeline.config_file import read_config
 from bayesnn.runs import contents, folders
 from bayesnn.runs.certify import train_and_certify
+from bayesnn.runs.export import export_onnx
 from bayesnn.runs.posterior import fit_posterior_of_run
 from bayesnn.runs.predict import predict_file
+from bayesnn.runs.run import open_run
 from bayesnn.runs.train import train
 from bayesnn.sampling.memory import is_out_of_memory
 from bayesnn.training.options import Options
@@ -71,6 +79,13 @@ def _predict(arguments: argparse.Namespace) -> None:
     options = PredictOptions.parse(given_values(arguments, PredictOptions))
     count = predict_file(arguments.run, arguments.input, arguments.out, options)
     print(f"Wrote {count:,} predictions to {arguments.out}")
+
+
+def _export(arguments: argparse.Namespace) -> None:
+    options = ExportOptions.parse(given_values(arguments, ExportOptions))
+    run = open_run(arguments.run, trust_code=options.trust_code)
+    export_onnx(run, arguments.out, **options.model_dump(exclude={"trust_code"}))
+    print(f"Wrote {arguments.out}, which gives the same results in ONNX Runtime as in torch.")
 
 
 def _fit_posterior(arguments: argparse.Namespace) -> None:
@@ -146,6 +161,18 @@ def _parser() -> argparse.ArgumentParser:
         "RUN [--out NEW_RUN]",
         "Make a Bayesian run from a plain one, with no training.",
     )
+    exporting = add(
+        "export",
+        _export,
+        ExportOptions,
+        "RUN --out FILE.onnx",
+        "Write a run as ONNX, with its calibration and uncertainties.",
+    )
+    exporting.add_argument(
+        "--out", type=Path, required=True, metavar="FILE.onnx", help="the file to write"
+    )
+    for sub in prediction, exporting:
+        sub.add_argument("run", type=Path, metavar="RUN", help="a folder from `bayesnn train`")
     fitting.add_argument("run", type=Path, metavar="RUN", help="a plain network or an ensemble")
     for sub in training, certifying:
         sub.add_argument(
@@ -169,7 +196,6 @@ def _parser() -> argparse.ArgumentParser:
     evaluation.add_argument(
         "--compare", type=Path, nargs="+", default=[], metavar="RUN", help="runs to show beside it"
     )
-    prediction.add_argument("run", type=Path, metavar="RUN", help="a folder from `bayesnn train`")
     prediction.add_argument(
         "input",
         type=Path,

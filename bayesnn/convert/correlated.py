@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from bayesnn import _torch
+from bayesnn.convert import hub_methods
 from bayesnn.convert.classes import LAYER_CLASSES
 from bayesnn.layers.correlated import Layout, correlated_class
 from bayesnn.layers.linearized import linearized_class
@@ -52,6 +53,7 @@ def add_posteriors(model: nn.Module, structure: Structure) -> list[CorrelatedPos
         model.__class__ = linearized_class(plain_class)
     elif model not in layers:
         OneDrawPerCall().install(model)
+    hub_methods.adapt(model)
     return posteriors
 
 

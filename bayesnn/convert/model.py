@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 from torch import nn
 
 from bayesnn import _torch
+from bayesnn.convert import hub_methods
 from bayesnn.convert.classes import become_bayesian, become_plain
 from bayesnn.convert.selection import EMBEDDINGS, Selectors, Slot, select
 from bayesnn.errors import InputError
@@ -84,6 +85,7 @@ def bayesianize(
     OneDrawPerCall.remove_from(model)
     if not isinstance(model, AffineLayer):
         OneDrawPerCall().install(model)
+    hub_methods.adapt(model)
     return model
 
 
@@ -97,8 +99,15 @@ def to_deterministic(model: Model) -> Model:
         A copy whose weights are the posterior means. It loads without bayesnn.
     """
     refuse_mixture(model, "to_deterministic", "convert each of its components")
-    model = copy_of(model)
+    return make_plain(copy_of(model))
+
+
+def make_plain(model: Model) -> Model:
+    """`to_deterministic`, in place."""
     OneDrawPerCall.remove_from(model)
+    hub_methods.restore(model)
+    if isinstance(vars(model).get("likelihood"), nn.Module):  # `load` put it there.
+        del vars(model)["likelihood"]
     for module in list(model.modules()):
         if isinstance(module, Linearized):
             module.__class__ = module.plain_class  # type: ignore[assignment]
@@ -112,10 +121,11 @@ def to_deterministic(model: Model) -> Model:
     return model
 
 
-def copy_of(model: Model) -> Model:
+def copy_of(model: Model, *, shares_tensors: bool = False) -> Model:
     """A deep copy whose hooks still report to the objects that registered them."""
     own = {id(module) for module in model.modules()}
-    shared: dict[int, Any] = {}
+    kept = [*model.parameters(), *model.buffers()] if shares_tensors else []
+    shared: dict[int, Any] = {id(tensor): tensor for tensor in kept}
     for module in model.modules():
         # Such as a kept activation, or the old weight_norm's weight. Deepcopy refuses them.
         for cached in tensors_in(vars(module)):

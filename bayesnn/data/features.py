@@ -3,7 +3,7 @@
 import re
 from abc import abstractmethod
 from collections import Counter
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
@@ -70,6 +70,10 @@ class _Column(GrowingModel):
     @abstractmethod
     def inputs(self, values: pd.Series, /) -> np.ndarray: ...
 
+    @abstractmethod
+    def described(self) -> list[dict[str, Any]]:
+        """What each of the model's columns is, for a server that encodes rows itself."""
+
     def encode(self, cells: pd.Series, decimal: Decimal, notes: Counter[str]) -> np.ndarray:
         return self.inputs(self.read(cells, decimal, notes))
 
@@ -102,6 +106,10 @@ class NumericColumn(_Column):
         filled = ((values - self.mean) / self.std).fillna(0).to_numpy()
         return np.stack([filled, values.isna()], axis=1) if self.flags_gaps else filled[:, None]
 
+    def described(self) -> list[dict[str, Any]]:
+        number = {"column": self.name, "kind": "number", "mean": self.mean, "std": self.std}
+        return [number, {"column": self.name, "kind": "gap"}] if self.flags_gaps else [number]
+
     def is_unusual(self, values: pd.Series) -> pd.Series:
         reach = _ASSUMED_STDS * self.std
         seen = self.seen or Seen(low=self.mean - reach, high=self.mean + reach)
@@ -129,6 +137,9 @@ class CategoryColumn(_Column):
 
     def inputs(self, codes: pd.Series) -> np.ndarray:
         return codes.to_numpy()[:, None] == np.arange(len(self.categories))
+
+    def described(self) -> list[dict[str, Any]]:
+        return [{"column": self.name, "kind": "category", "value": key} for key in self.categories]
 
     def is_unusual(self, codes: pd.Series) -> pd.Series:
         """Where rare categories were left out, training has met rows without one."""
@@ -179,6 +190,16 @@ class DateColumn(_Column):
                 angles = 2 * np.pi * np.arange(1, 3) * column / _DAYS_IN[cycle]
                 parts += [np.nan_to_num(np.sin(angles)), np.nan_to_num(np.cos(angles))]
         return np.concatenate(parts, axis=1)
+
+    def described(self) -> list[dict[str, Any]]:
+        found = self.days.described()
+        for cycle in self.cycles:
+            if cycle == "week":
+                found += [{"kind": "weekday", "value": day} for day in range(7)]
+            else:
+                periods = _DAYS_IN[cycle], _DAYS_IN[cycle] / 2
+                found += [{"kind": kind, "period": p} for kind in ("sin", "cos") for p in periods]
+        return [{"column": self.name, "is_date": True} | own for own in found]
 
     def is_unusual(self, days: pd.Series) -> pd.Series:
         return self.days.is_unusual(days)

@@ -21,8 +21,8 @@ _LEAST_ROWS = 5
 class Novelty:
     """Looks at a file's frames in turn, and then reports on the whole."""
 
-    def __init__(self, schema: Schema) -> None:
-        self.features = schema.features
+    def __init__(self, schema: Schema, *, skips_constants: bool = False) -> None:
+        self.features, self._skips_constants = schema.features, skips_constants
         self._num_rows = self._num_flagged = 0
         self._flags: Counter[str] = Counter()
         self._log_sums: dict[str, np.ndarray] = {}
@@ -34,8 +34,9 @@ class Novelty:
             for row in np.flatnonzero(column.is_unusual(values[column.name])):
                 names[row].append(column.name)
                 self._flags[column.name] += 1
-            # One value throughout, as in a partial dependence, is no sample of the column.
-            if isinstance(column, NumericColumn) and values[column.name].nunique() > 1:
+            # One value throughout may be a partial dependence, and no sample of the column.
+            is_skipped = self._skips_constants and values[column.name].nunique() < 2
+            if isinstance(column, NumericColumn) and not is_skipped:
                 logs = log_sizes(values[column.name])
                 sums = self._log_sums.setdefault(column.name, np.zeros(2))
                 sums += len(logs), logs.sum()

@@ -10,10 +10,17 @@ from torch import Tensor
 
 from bayesnn.errors import InputError, require_fraction
 from bayesnn.evaluation.inputs import as_array, read_targets
-from bayesnn.likelihoods import ClassPrediction, RegressionPrediction
+from bayesnn.likelihoods import (
+    ClassPrediction,
+    CountPrediction,
+    NumericPrediction,
+    RegressionPrediction,
+)
 from bayesnn.likelihoods.lognormal import PositivePrediction
+from bayesnn.likelihoods.numeric import bisect, in_float64
 
-_HALVINGS = 48
+# One minus a cdf has no digits left below this.
+_LEAST_TAIL = 1e-10
 
 
 class Conformal:
@@ -23,41 +30,44 @@ class Conformal:
     probability `level`, on average over both. That promises nothing for any one kind of input.
 
     Args:
-        prediction: a `RegressionPrediction`, or a `ClassPrediction` with a row for each example,
-            for examples that played no part in fitting.
+        prediction: one of numbers, or a `ClassPrediction` with a row for each example, for
+            examples that played no part in fitting.
         targets: their true values or labels.
 
     Example:
         lower, upper = Conformal(predict(model, x_held, likelihood), y_held).interval(new, 0.9)
     """
 
-    def __init__(self, prediction: RegressionPrediction | ClassPrediction, targets: Any) -> None:
-        self._is_regression = isinstance(prediction, RegressionPrediction)
+    def __init__(self, prediction: NumericPrediction | ClassPrediction, targets: Any) -> None:
+        self._is_regression = isinstance(prediction, NumericPrediction)
         self._scores = [_scores(prediction, targets)]
         self._shape = _shape_of_one(prediction)
 
-    def add(self, prediction: RegressionPrediction | ClassPrediction, targets: Any) -> "Conformal":
+    def add(self, prediction: NumericPrediction | ClassPrediction, targets: Any) -> "Conformal":
         """Take in more held-out examples."""
         self._require_alike(prediction)
         self._scores.append(_scores(prediction, targets))
         return self
 
-    def interval(
-        self, prediction: RegressionPrediction, level: float = 0.9
-    ) -> tuple[Tensor, Tensor]:
+    def interval(self, prediction: NumericPrediction, level: float = 0.9) -> tuple[Tensor, Tensor]:
         """The model's own central interval, at the level that held `level` of the held-out targets.
 
         Each of several targets has its own. If no interval held enough, the bounds are infinite.
         """
         self._require_alike(prediction, wants_regression=True)
-        log_tail, normal = -self._threshold(level).to(prediction.means.device), _normal(prediction)
+        log_tail = -self._threshold(level).to(prediction.means.device)
         if log_tail.isinf().any():
             warnings.warn(
                 "the model rules out too many held-out targets, so the interval is unbounded",
                 stacklevel=2,
             )
-        lower = _lower_bound(*normal, log_tail)
-        bounds = torch.stack([lower, -_lower_bound(-normal.means, normal.noise_stds, log_tail)])
+        if isinstance(prediction, RegressionPrediction):
+            means, stds = _normal(prediction)
+            bounds = torch.stack(
+                [sign * _lower_bound(sign * means, stds, log_tail) for sign in (1, -1)]
+            )
+        else:
+            bounds = _own_bounds(prediction, log_tail)
         bounds = bounds.exp() if isinstance(prediction, PositivePrediction) else bounds
         lower, upper = bounds.to(prediction.means.dtype)
         return lower, upper
@@ -84,7 +94,8 @@ class Conformal:
 
     def _require_alike(self, prediction: Any, wants_regression: bool | None = None) -> None:
         kind = RegressionPrediction if self._is_regression else ClassPrediction
-        if not isinstance(prediction, kind) or wants_regression is (not self._is_regression):
+        base = NumericPrediction if self._is_regression else ClassPrediction
+        if not isinstance(prediction, base) or wants_regression is (not self._is_regression):
             method = "interval" if self._is_regression else "sets"
             raise InputError(f"this was fitted to a {kind.__name__}; give one to its {method}()")
         if _shape_of_one(prediction) != self._shape:
@@ -94,15 +105,17 @@ class Conformal:
             )
 
 
-def _shape_of_one(prediction: RegressionPrediction | ClassPrediction) -> tuple[int, ...]:
+def _shape_of_one(prediction: Any) -> tuple[int, ...]:
     return tuple(prediction[0].shape[1 if isinstance(prediction, ClassPrediction) else 2 :])
 
 
 @torch.no_grad()
-def _scores(prediction: RegressionPrediction | ClassPrediction, targets: Any) -> Tensor:
+def _scores(prediction: NumericPrediction | ClassPrediction, targets: Any) -> Tensor:
     """How odd each target is: minus the log of its probability, or of the tail beyond it."""
     if not isinstance(prediction, ClassPrediction):
         points = read_targets(prediction, targets).double()
+        if not isinstance(prediction, RegressionPrediction):
+            return -_own_tail(prediction, points).log().cpu()
         points = points.clamp_min(0).log() if isinstance(prediction, PositivePrediction) else points
         means, stds = _normal(prediction)
         return -_log_cdf(means, stds, points).minimum(_log_cdf(-means, stds, -points)).cpu()
@@ -128,8 +141,25 @@ def _log_cdf(means: Tensor, stds: Tensor, points: Tensor) -> Tensor:
 def _lower_bound(means: Tensor, stds: Tensor, log_tail: Tensor) -> Tensor:
     """Where `_log_cdf` is `log_tail`. A normal's tail beyond z is below exp(-z² / 2)."""
     low, high = (means - (-2 * log_tail).sqrt() * stds).amin(0), means.amax(0)
-    for _ in range(_HALVINGS):
-        middle = (low + high) / 2
-        is_below = _log_cdf(means, stds, middle) < log_tail
-        low, high = middle.where(is_below, low), high.where(is_below, middle)
-    return low
+    found = bisect(lambda point: _log_cdf(means, stds, point) < log_tail, low, high)
+    return found.where(log_tail.isfinite(), -math.inf)
+
+
+def _own_tail(prediction: Any, points: Tensor) -> Tensor:
+    """The lesser tail of a Student's t or of a count, which includes the count itself."""
+    precise = in_float64(prediction)
+    step = 1 if isinstance(prediction, CountPrediction) else 0
+    tail = precise.cdf(points).minimum(1 - precise.cdf(points - step))
+    return tail.where(tail > _LEAST_TAIL, 0)
+
+
+def _own_bounds(prediction: Any, log_tail: Tensor) -> Tensor:
+    """Each target's own quantiles, a little further out, so that a count at the tail is inside."""
+    fields, bounds = [f.reshape(*f.shape[:2], -1) for f in in_float64(prediction)], []
+    for index, tail in enumerate((log_tail.flatten().exp() * (1 - 1e-5)).tolist()):
+        own, tail = type(prediction)(*(field[..., index] for field in fields)), min(tail, 0.5)
+        unbounded = torch.stack([own.mean - math.inf, own.mean + math.inf])
+        bounds.append(
+            torch.stack([own.quantile(tail), own.quantile(1 - tail)]) if tail else unbounded
+        )
+    return torch.stack(bounds, -1).reshape(2, *prediction.means.shape[1:])

@@ -1,15 +1,21 @@
 """The continuous ranked probability score of a mixture, without comparing every pair of draws."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributions import Gamma, StudentT
+
+from bayesnn.likelihoods import CountPrediction
+from bayesnn.sampling.evaluating import seeded_generators
 
 # A Gaussian's mass beyond this many stds is below float32's resolution.
 _REACH = 6
 # The trapezoid rule's error falls as exp(-(π std / step)²): about 1e-7 at this step, in stds.
 _STEP = 0.75
 _MOST_PARTNERS = 128
+_LEAST_SAMPLES, _VALUES_AT_ONCE = 1024, 2**20
 
 
 def mixture_crps(means: Tensor, stds: Tensor, targets: Tensor) -> Tensor:
@@ -48,6 +54,29 @@ def lognormal_mixture_crps(centres: Tensor, spreads: Tensor, targets: Tensor) ->
     between = sum(distance(logs.roll(s, 0), spreads.hypot(spreads.roll(s, 0))) for s in shifts)
     between = between * (count - 1) / max(len(shifts), 1) + distance(logs, math.sqrt(2) * spreads)
     return to_target - between / count / 2
+
+
+@torch.no_grad()
+def sampled_crps(prediction: Any, targets: Tensor) -> Tensor:
+    """The same for Student's t or counts, which have no closed form, from seeded samples."""
+    repeats, scores = math.ceil(_LEAST_SAMPLES / len(prediction.means)), []
+    count = repeats * len(prediction.means)
+    ranks = (2 * torch.arange(count, device="cpu") - count + 1) / (count * (count - 1))
+    size = max(1, _VALUES_AT_ONCE // count)
+    with seeded_generators(0, None):
+        for start in range(0, len(targets), size):
+            fields = (f[:, start : start + size].T.cpu().repeat(1, repeats) for f in prediction)
+            errors = _sample(type(prediction)(*fields)) - targets[start : start + size, None].cpu()
+            scores.append(errors.abs().mean(1) - (ranks * errors.sort(1).values).sum(1))
+    return torch.cat(scores).to(prediction.means)
+
+
+def _sample(prediction: Any) -> Tensor:
+    """One from each part of the mixture."""
+    if not isinstance(prediction, CountPrediction):
+        return StudentT(prediction.dfs, prediction.means, prediction.scales).sample()
+    sizes = 1 / prediction.dispersions.clamp_min(1e-9)
+    return torch.poisson(prediction.means * Gamma(sizes, sizes).sample())
 
 
 def _spread_on_grid(means: Tensor, stds: Tensor, low: Tensor, high: Tensor, steps: int) -> Tensor:

@@ -1,13 +1,13 @@
 """Reading what the scores are given. Targets follow the rule in `likelihoods.targets`."""
 
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from bayesnn.errors import InputError
-from bayesnn.likelihoods import RegressionPrediction
+from bayesnn.likelihoods import CountPrediction, NumericPrediction
 from bayesnn.likelihoods.targets import (
     matched_target,
     require_binary_targets,
@@ -31,7 +31,7 @@ def as_array(name: str, values: Any) -> np.ndarray:
 def as_scores(name: str, values: Any) -> np.ndarray:
     scores = as_array(name, values)
     if scores.ndim != 1 or not len(scores):
-        raise InputError(f"{name} must be one number per example, got shape {scores.shape}")
+        raise _not_a_list(name, scores)
     if not np.isfinite(scores).all():
         raise InputError(f"{name} holds NaN or infinity; check the model's inputs and weights")
     return scores
@@ -74,21 +74,23 @@ def read_outcomes(
     """Check confidences and whether each was right, and drop those with an ignored outcome."""
     confidence = as_array("confidence", confidence)
     if confidence.ndim != 1 or not len(confidence):
-        raise InputError(f"confidence must be one number per example, got shape {confidence.shape}")
+        raise _not_a_list("confidence", confidence)
     correct = _matched("correct", _as_tensor("correct", correct), confidence.shape)
     require_binary_targets(correct, ignore_index)
     scored = _scored(correct, ignore_index)
     return as_scores("confidence", confidence[scored]), correct.numpy()[scored]
 
 
-def read_targets(prediction: RegressionPrediction, targets: Any) -> Tensor:
+def read_targets(prediction: Any, targets: Any) -> Tensor:
     """Check a regression's prediction, and give its targets in its shape and on its device."""
-    if not isinstance(prediction, RegressionPrediction):
+    if not isinstance(prediction, NumericPrediction):
         raise InputError(
             f"prediction must be a RegressionPrediction, got {type(prediction).__name__}; for one "
             "mean and std, pass RegressionPrediction(mean[None], std[None])"
         )
-    means, stds = prediction
+    means, stds = prediction.means, cast(Any, prediction)[1]
+    if isinstance(prediction, CountPrediction):  # A Poisson's dispersion is 0.
+        stds = stds + 1
     sizes = zip(reversed(stds.shape), reversed(means.shape), strict=False)
     if not means.numel() or stds.ndim > means.ndim or any(a not in (1, b) for a, b in sizes):
         raise InputError(
@@ -108,6 +110,15 @@ def read_targets(prediction: RegressionPrediction, targets: Any) -> Tensor:
     return _matched("targets", targets, means.shape[1:]).to(means.device)
 
 
+def _not_a_list(name: str, values: np.ndarray) -> InputError:
+    fix = (
+        "; for a map, take its scored pixels, as in values[labels != 255]"
+        if values.ndim > 1
+        else ""
+    )
+    return InputError(f"{name} must be one number per example, got shape {values.shape}{fix}")
+
+
 def _as_tensor(name: str, values: Any) -> Tensor:
     return torch.from_numpy(as_array(name, values).copy())
 
@@ -118,7 +129,7 @@ def _matched(name: str, targets: Tensor, shape: tuple[int, ...]) -> Tensor:
     except InputError:
         raise InputError(
             f"the predictions call for {name} of shape {tuple(shape)}, got {tuple(targets.shape)}; "
-            "give one for each prediction"
+            "give one for each prediction, with any classes last"
         ) from None
 
 

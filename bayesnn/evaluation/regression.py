@@ -7,18 +7,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bayesnn.evaluation.crps import lognormal_mixture_crps, mixture_crps
+from bayesnn.evaluation.crps import lognormal_mixture_crps, mixture_crps, sampled_crps
 from bayesnn.evaluation.inputs import as_array, read_targets
 from bayesnn.evaluation.intervals import rate_interval, unbounded_mean_interval
 from bayesnn.kernels.reference import at_least_float32
-from bayesnn.likelihoods import RegressionPrediction
+from bayesnn.likelihoods import CountPrediction, NumericPrediction, RegressionPrediction
 from bayesnn.likelihoods.lognormal import PositivePrediction
 
 LEVELS = (50, 90, 95)
 _VALUES_AT_ONCE = 2**18
 
 
-def regression_metrics(prediction: RegressionPrediction, targets: Any) -> dict[str, Any]:
+def regression_metrics(prediction: NumericPrediction, targets: Any) -> dict[str, Any]:
     """Score a regression's predictive distribution.
 
     Args:
@@ -32,17 +32,17 @@ def regression_metrics(prediction: RegressionPrediction, targets: Any) -> dict[s
     return RegressionScores.of(prediction, targets).averages()
 
 
-def regression_intervals(prediction: RegressionPrediction, targets: Any) -> dict[str, list[float]]:
+def regression_intervals(prediction: NumericPrediction, targets: Any) -> dict[str, list[float]]:
     """95% intervals for the RMSE, the NLL, the CRPS and each coverage."""
     return RegressionScores.of(prediction, targets).intervals()
 
 
-def calibration_curve(prediction: RegressionPrediction, targets: Any) -> dict[str, list[float]]:
+def calibration_curve(prediction: NumericPrediction, targets: Any) -> dict[str, list[float]]:
     """For each `level`, the share of targets `observed` inside that central interval."""
     return RegressionScores.of(prediction, targets).calibration_curve()
 
 
-def crps(prediction: RegressionPrediction, targets: Any) -> Tensor:
+def crps(prediction: NumericPrediction, targets: Any) -> Tensor:
     """The continuous ranked probability score of each target, in the shape of `prediction.mean`."""
     targets = read_targets(prediction, targets)
     (scores,) = _in_chunks(lambda part, y: [_crps(part, y)], prediction, targets)
@@ -65,7 +65,7 @@ class RegressionScores(NamedTuple):
 
     @classmethod
     @torch.no_grad()
-    def of(cls, prediction: RegressionPrediction, targets: Any) -> "RegressionScores":
+    def of(cls, prediction: NumericPrediction, targets: Any) -> "RegressionScores":
         fields = _in_chunks(_score_values, prediction, read_targets(prediction, targets))
         return cls(*(as_array("scores", field) for field in fields))
 
@@ -97,38 +97,48 @@ class RegressionScores(NamedTuple):
         return {"level": levels, "observed": observed}
 
 
-def _score_values(prediction: RegressionPrediction, targets: Tensor) -> list[Tensor]:
+def _score_values(prediction: NumericPrediction, targets: Tensor) -> list[Tensor]:
     bounds = [prediction.interval(level / 100) for level in LEVELS]
     return [
         (prediction.mean - targets).square(),
         -prediction.log_prob(targets),
         _crps(prediction, targets),
-        (2 * prediction.cdf(targets) - 1).abs(),
+        (2 * _rank(prediction, targets) - 1).abs(),
         torch.stack([(low <= targets) & (targets <= high) for low, high in bounds], -1),
         torch.stack([high - low for low, high in bounds], -1),
     ]
 
 
-def _crps(prediction: RegressionPrediction, targets: Tensor) -> Tensor:
+def _rank(prediction: NumericPrediction, targets: Tensor) -> Tensor:
+    """Uniform if the prediction is right. A count takes a random place within its own step."""
+    if not isinstance(prediction, CountPrediction):
+        return prediction.cdf(targets)
+    places = torch.rand(targets.shape, generator=torch.Generator().manual_seed(0))
+    return prediction.cdf(targets) - places.to(targets.device) * prediction.log_prob(targets).exp()
+
+
+def _crps(prediction: NumericPrediction, targets: Tensor) -> Tensor:
     if isinstance(prediction, PositivePrediction):
         return lognormal_mixture_crps(*prediction.of_logs, targets)
-    return mixture_crps(*prediction, targets)
+    if isinstance(prediction, RegressionPrediction):
+        return mixture_crps(*prediction, targets)
+    return sampled_crps(prediction, targets)
 
 
 def _in_chunks(
-    score: Callable[[RegressionPrediction, Tensor], list[Tensor]],
-    prediction: RegressionPrediction,
+    score: Callable[[NumericPrediction, Tensor], list[Tensor]],
+    prediction: Any,
     targets: Tensor,
 ) -> list[Tensor]:
     """Score a few examples at a time, flattened, and join them as (examples, values, ...)."""
-    means, stds = prediction.means, prediction.noise_stds.expand_as(prediction.means)
+    fields = [field.expand_as(prediction.means) for field in prediction]
     if targets.ndim == 0:
-        means, stds, targets = means[:, None], stds[:, None], targets[None]
-    dtype = at_least_float32(torch.promote_types(means.dtype, stds.dtype))
-    at_once, results = max(1, _VALUES_AT_ONCE // means[:, 0].numel()), list[Tensor]()
+        fields, targets = [field[:, None] for field in fields], targets[None]
+    dtype = at_least_float32(torch.promote_types(fields[0].dtype, fields[1].dtype))
+    at_once, results = max(1, _VALUES_AT_ONCE // fields[0][:, 0].numel()), list[Tensor]()
     for start in range(0, len(targets), at_once):
         rows = slice(start, start + at_once)
-        part = type(prediction)(*(each[:, rows].flatten(1).to(dtype) for each in (means, stds)))
+        part = type(prediction)(*(each[:, rows].flatten(1).to(dtype) for each in fields))
         found = score(part, targets[rows].flatten())
         found = [field.unflatten(0, (len(targets[rows]), -1)) for field in found]
         # Small pieces kept for a final `cat` would pin the freed memory between them.

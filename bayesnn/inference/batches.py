@@ -13,8 +13,11 @@ from bayesnn._torch import tree_map_only
 from bayesnn.errors import InputError
 from bayesnn.inference import loaders
 from bayesnn.inference.cutting import num_rows
+from bayesnn.likelihoods.targets import as_target
+from bayesnn.likelihoods.weights import Weighted, values_of
 from bayesnn.sampling.calls import (
     cloned,
+    common_length,
     from_arrays,
     has_tensors,
     is_argument_list,
@@ -34,7 +37,8 @@ def split_batch(batch: Any) -> tuple[Any, Tensor | None]:
     """Split a batch into inputs and target: a sequence's last item, or one of `TARGET_KEYS`."""
     if isinstance(batch, Mapping):
         key = next((key for key in TARGET_KEYS if key in batch), None)
-        return {name: value for name, value in batch.items() if name != key}, batch.get(key)
+        inputs = {name: value for name, value in batch.items() if name != key}
+        return inputs, None if key is None else batch[key]
     if not is_argument_list(batch):
         keys = TARGET_KEYS if is_batch_object(batch) else ()
         targets = (getattr(batch, key, None) for key in keys)
@@ -52,7 +56,7 @@ def plain_inputs(inputs: Any) -> Any:
 def is_in_memory(data: Data) -> bool:
     """Whether `data` is whole tensors. A list of examples is a data set."""
     if isinstance(data, list):
-        return not data or hasattr(type(data[-1]), "__array__")
+        return not data or hasattr(type(values_of(data[-1])), "__array__")
     is_graph = is_batch_object(data) and not loaders.is_loader(data) and hasattr(data, "keys")
     return is_graph or isinstance(data, tuple | Mapping)
 
@@ -82,6 +86,7 @@ class Batches:
         shuffle: bool = False,
         rank: int = 0,
         world_size: int = 1,
+        takes_weights: bool = False,
     ) -> None:
         self.batch_size, self.device, self.shuffle = batch_size, device, shuffle
         self.rank, self.world_size = rank, world_size
@@ -90,8 +95,8 @@ class Batches:
         self.tensors: Any = None
         # Whether `tensors` make one batch, in their own order.
         self.is_whole = False
-        self._dtype = dtype
-        self._check: Callable[[Tensor], None] | None = None
+        self._dtype, self._takes_weights = dtype, takes_weights
+        self._check: Callable[[Any], None] | None = None
         if isinstance(data, IterableDataset):
             self.loader = DataLoader(data, batch_size)
         elif loaders.is_loader(data):
@@ -108,7 +113,7 @@ class Batches:
                 "data must be an (x, y) pair of tensors, a Dataset or a DataLoader, "
                 f"got {type(data).__name__}"
             )
-        source = self.tensors[1] if self.tensors else getattr(data, "dataset", data)
+        source = values_of(self.tensors[1]) if self.tensors else getattr(data, "dataset", data)
         if isinstance(source, Sized) and not len(source):
             raise InputError("the data holds no examples")
 
@@ -116,7 +121,7 @@ class Batches:
     def num_examples(self) -> int | None:
         """The size of the whole data set, over all ranks. A stream may not know it."""
         if self.tensors is not None:
-            return len(self.tensors[1])
+            return len(values_of(self.tensors[1]))
         loader = self.loader
         source = self.dataset if loader is None else getattr(loader, "dataset", loader)
         if not isinstance(source, Sized):
@@ -147,11 +152,11 @@ class Batches:
     def epoch(self, index: int, seed: int) -> Iterator[tuple[Any, Tensor]]:
         """One pass, in an order that `seed` decides. Every rank must give the same seed."""
         for batch in self._raw_batches(index, seed):
-            if self._check is not None and batch[1].is_cpu:
+            if self._check is not None and values_of(batch[1]).is_cpu:
                 self._check(batch[1])
             yield to_device(batch, self.device)
 
-    def guard_targets(self, check: Callable[[Tensor], None]) -> None:
+    def guard_targets(self, check: Callable[[Any], None]) -> None:
         """Run `check` on every target, at a moment when no step has to wait for it."""
         if self.tensors is None:
             self._check = check
@@ -181,7 +186,7 @@ class Batches:
         if self.tensors is None:
             rows = [chunk.tolist() for chunk in order.split(self._sizes())]
             return map(self._labelled, DataLoader(self.dataset, batch_sampler=rows))
-        order = order.to(self.tensors[1].device)
+        order = order.to(values_of(self.tensors[1]).device)
         return (take(self.tensors, rows) for rows in order.split(self._sizes()))
 
     def _sizes(self) -> list[int]:
@@ -192,13 +197,13 @@ class Batches:
         return batch_sizes(math.ceil(size / self.world_size), self.batch_size)
 
     def _rows_in(self, loader: Any) -> int:
-        return sum(len(self._labelled(batch)[1]) for batch in loader)
+        return sum(len(values_of(self._labelled(batch)[1])) for batch in loader)
 
     def _resident(self, pair: tuple[Any, Tensor]) -> tuple[Any, Tensor]:
-        inputs, target = pair
+        inputs, target = pair[0], values_of(pair[1])
         if (
             not has_tensors(inputs)
-            or not target.ndim
+            or common_length(pair[1]) is None
             or num_rows(inputs) not in (None, len(target))
         ):
             shapes = [tuple(tensor.shape) for tensor in tensors_in(pair)]
@@ -215,7 +220,13 @@ class Batches:
 
     def _labelled(self, batch: Any) -> tuple[Any, Tensor]:
         inputs, target = (from_arrays(part, self._dtype) for part in split_batch(batch))
-        if not isinstance(target, Tensor):
+        if isinstance(target, Weighted):
+            if not self._takes_weights:
+                raise InputError("only training takes Weighted targets; give plain ones here")
+            target = Weighted(
+                *(as_target(part, torch.empty(0, dtype=self._dtype)) for part in target)
+            )
+        elif not isinstance(target, Tensor):
             raise InputError(
                 "the data has no target tensor; give (x, y) tensors or arrays, or a dict or a "
                 f"graph with the target under one of {', '.join(TARGET_KEYS)}"

@@ -14,7 +14,7 @@ from bayesnn.inference.batches import Batches, Data
 from bayesnn.inference.loaders import without_resampling
 from bayesnn.inference.predict import DEFAULT_BATCH_SIZE
 from bayesnn.inference.scoring import scoring_batches
-from bayesnn.likelihoods import Likelihood, require_likelihood
+from bayesnn.likelihoods import Likelihood, LikelihoodLike, as_likelihood
 from bayesnn.likelihoods.heads import require_logits_of
 from bayesnn.likelihoods.targets import require_present
 from bayesnn.posteriors import Posterior, require_posteriors
@@ -58,7 +58,7 @@ class Evidence:
 
 def estimate_evidence(
     model: nn.Module,
-    likelihood: Likelihood,
+    likelihood: LikelihoodLike,
     data: Data,
     *,
     num_samples: int = 32,
@@ -76,7 +76,7 @@ def estimate_evidence(
     Returns:
         The bounds, as totals over the data. For a `Mixture`, each is the mean of its components'.
     """
-    require_likelihood(likelihood)
+    likelihood = as_likelihood(likelihood)
     require_samples(num_samples)
     if batch_size is not None:
         require_count("batch_size", batch_size)

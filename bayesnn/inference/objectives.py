@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from bayesnn.errors import require_non_negative, require_positive
-from bayesnn.likelihoods import Likelihood, require_likelihood
+from bayesnn.likelihoods import LikelihoodLike, as_likelihood
 from bayesnn.likelihoods.memory import remember
+from bayesnn.likelihoods.weights import Target
 from bayesnn.posteriors import kl_divergence, require_posteriors
 
 
@@ -38,10 +39,10 @@ class Objective(nn.Module):
     """
 
     def __init__(
-        self, model: nn.Module, likelihood: Likelihood, num_data: int, *, beta: float = 1.0
+        self, model: nn.Module, likelihood: LikelihoodLike, num_data: int, *, beta: float = 1.0
     ) -> None:
         super().__init__()
-        require_likelihood(likelihood)
+        likelihood = as_likelihood(likelihood)
         require_positive("num_data", num_data)
         require_non_negative("beta", beta)
         remember(model, likelihood)
@@ -50,15 +51,15 @@ class Objective(nn.Module):
         # A schedule may set a tensor here, which a compiled step reads without recompiling.
         self.beta: float | Tensor = beta
 
-    def terms(self, output: Any, target: Tensor) -> LossTerms:
+    def terms(self, output: Any, target: Target) -> LossTerms:
         """The loss and its parts, for an output and a target of shape (examples, ...)."""
         raise NotImplementedError
 
-    def nll(self, output: Any, target: Tensor) -> Tensor:
+    def nll(self, output: Any, target: Target) -> Tensor:
         """The negative log likelihood, averaged over the batch."""
         return -self.likelihood.log_prob(output, target).mean()
 
-    def forward(self, output: Any, target: Tensor) -> Tensor:
+    def forward(self, output: Any, target: Target) -> Tensor:
         return self.terms(output, target).loss
 
 
@@ -81,12 +82,12 @@ class ELBOLoss(Objective):
     """
 
     def __init__(
-        self, model: nn.Module, likelihood: Likelihood, num_data: int, *, beta: float = 1.0
+        self, model: nn.Module, likelihood: LikelihoodLike, num_data: int, *, beta: float = 1.0
     ) -> None:
         require_posteriors(model)
         super().__init__(model, likelihood, num_data, beta=beta)
 
-    def terms(self, output: Any, target: Tensor) -> LossTerms:
+    def terms(self, output: Any, target: Target) -> LossTerms:
         nll, kl = self.nll(output, target), kl_divergence(self.model)
         return LossTerms(nll + self.beta * kl.to(nll.device) / self.num_data, nll, kl)
 
@@ -101,6 +102,6 @@ class NLLLoss(Objective):
         beta: unused.
     """
 
-    def terms(self, output: Any, target: Tensor) -> LossTerms:
+    def terms(self, output: Any, target: Target) -> LossTerms:
         nll = self.nll(output, target)
         return LossTerms(nll, nll, nll.new_zeros(()))

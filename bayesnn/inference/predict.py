@@ -4,11 +4,12 @@ import inspect
 import itertools
 import math
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, overload
 
 import torch
 from torch import Tensor, nn
+from torch.distributions import Distribution
 from torch.utils.data import DataLoader, Dataset
 
 from bayesnn.errors import InputError, require_count, require_samples
@@ -16,7 +17,14 @@ from bayesnn.inference import loaders
 from bayesnn.inference.batches import batch_sizes, plain_inputs, split_batch
 from bayesnn.inference.cutting import can_cut
 from bayesnn.inference.width import warn_if_never_fitted
-from bayesnn.likelihoods import ClassPrediction, Likelihood, Prediction, RegressionPrediction
+from bayesnn.likelihoods import (
+    ClassPrediction,
+    DistributionPrediction,
+    Likelihood,
+    LikelihoodLike,
+    NumericPrediction,
+    Prediction,
+)
 from bayesnn.likelihoods.base import PredictionT
 from bayesnn.likelihoods.heads import require_logits_of
 from bayesnn.likelihoods.memory import given_or_default
@@ -70,10 +78,22 @@ def predict(
 ) -> PredictionT: ...
 
 
+@overload
 def predict(
     model: nn.Module,
     inputs: Any,
-    likelihood: Likelihood[PredictionT] | None = None,
+    likelihood: Callable[[Tensor], Distribution],
+    *,
+    num_samples: int = ...,
+    batch_size: int | None = ...,
+    has_targets: bool | None = ...,
+) -> Any: ...
+
+
+def predict(
+    model: nn.Module,
+    inputs: Any,
+    likelihood: Likelihood[PredictionT] | LikelihoodLike | None = None,
     *,
     num_samples: int = 32,
     batch_size: int | None = DEFAULT_BATCH_SIZE,
@@ -87,7 +107,8 @@ def predict(
         model: a Bayesian model.
         inputs: a tensor, an array, a graph, a tuple of arguments, a dict of keywords, a `Dataset`
             or a loader of batches.
-        likelihood: categorical by default, unless the model was trained with another.
+        likelihood: a `Likelihood`, or a function from an output to a distribution. By default it
+            is the one that `load` restored, or else categorical.
         num_samples: draws of the weights. For a `Mixture` it is rounded up to a multiple of the
             components.
         batch_size: how many rows run at once. With `None`, or where a cut would change the
@@ -96,8 +117,8 @@ def predict(
             only if the model could take that item as an optional argument.
 
     Returns:
-        The likelihood's `ClassPrediction`, `BinaryPrediction` or `RegressionPrediction`, with a row
-        for each example, on the model's device.
+        The likelihood's prediction, such as a `ClassPrediction` or a `RegressionPrediction`, with a
+        row for each example, on the model's device.
     """
     require_posteriors(model)
     warn_if_never_fitted(model, stacklevel=3)
@@ -114,7 +135,7 @@ def predict(
 def predict_any(
     model: nn.Module,
     inputs: Any,
-    likelihood: Likelihood | None = None,
+    likelihood: LikelihoodLike | None = None,
     *,
     num_samples: int,
     batch_size: int | None = DEFAULT_BATCH_SIZE,
@@ -139,7 +160,7 @@ def predict_any(
                 outputs = itertools.chain([first], outputs)
                 del first
             parts.append(likelihood.combine(outputs))
-    return _joined(parts)
+    return joined(parts)
 
 
 def _batches(
@@ -183,17 +204,20 @@ def _require_examples_first(loader: Any, batches: list[Any], output: Tensor) -> 
         )
 
 
-def _joined(parts: list[Any]) -> Any:
+def joined(parts: list[Any]) -> Any:
+    """The predictions for several sets of examples, as one."""
     if not parts:
         raise InputError("there are no inputs to predict")
     if len(parts) == 1:
         return parts[0]
+    if isinstance(parts[0], DistributionPrediction):
+        return DistributionPrediction(torch.cat([p.outputs for p in parts], 1), parts[0].likelihood)
     if not isinstance(parts[0], tuple) or not all(isinstance(f, Tensor) for f in parts[0]):
         raise InputError(
             f"inputs this large are predicted in parts, and a {type(parts[0]).__name__} cannot be "
             "joined; let combine() return a named tuple of tensors, or give fewer inputs"
         )
-    example_dim = 1 if isinstance(parts[0], RegressionPrediction) else 0
+    example_dim = 1 if isinstance(parts[0], NumericPrediction) else 0
     fields = list(zip(*parts, strict=True))
     for field in fields:
         require_joinable([tensor.shape[example_dim:] for tensor in field])

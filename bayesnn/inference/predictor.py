@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from bayesnn.convert.model import copy_of
 from bayesnn.errors import require_samples
 from bayesnn.inference.width import warn_if_never_fitted
-from bayesnn.likelihoods import Likelihood, Prediction
+from bayesnn.likelihoods import Likelihood, LikelihoodLike, Prediction
 from bayesnn.likelihoods.heads import require_logits_of
 from bayesnn.likelihoods.memory import given_or_default
 from bayesnn.posteriors import require_posteriors
@@ -37,7 +37,7 @@ class Predictor(nn.Module):
     _turns: Sequence[Turn] = ()  # Only a mixture has any.
 
     def __init__(
-        self, model: nn.Module, likelihood: Likelihood | None = None, *, num_samples: int = 32
+        self, model: nn.Module, likelihood: LikelihoodLike | None = None, *, num_samples: int = 32
     ) -> None:
         super().__init__()
         require_samples(num_samples)

@@ -7,15 +7,27 @@ from bayesnn.errors import InputError
 from bayesnn.inference.batches import Batches, Data
 from bayesnn.inference.cutting import can_cut
 from bayesnn.likelihoods import Likelihood
+from bayesnn.likelihoods.weights import values_of
 from bayesnn.sampling.calls import device_of, dtype_of
 from bayesnn.sampling.evaluating import same_random_state
 
 
 def scoring_batches(
-    model: nn.Module, likelihood: Likelihood, data: Data, batch_size: int | None
+    model: nn.Module,
+    likelihood: Likelihood,
+    data: Data,
+    batch_size: int | None,
+    *,
+    takes_weights: bool = False,
 ) -> Batches:
     """Every example once. Tensors stay whole where a cut would change their scores."""
-    batches = Batches(data, batch_size or 2**62, device_of(model), dtype=dtype_of(model))
+    batches = Batches(
+        data,
+        batch_size or 2**62,
+        device_of(model),
+        dtype=dtype_of(model),
+        takes_weights=takes_weights,
+    )
     if batches.tensors is not None:
         batches.is_whole = not can_cut(model, batches.tensors[0], batches.batch_size)
     keep_values_with_examples(model, likelihood, batches)
@@ -40,14 +52,14 @@ def value_per_example(model: nn.Module, likelihood: Likelihood, batches: Batches
     tensors = vars(likelihood) | dict(likelihood.named_buffers())
     tensors |= dict(likelihood.named_parameters(recurse=False))
     for name, tensor in tensors.items():
-        if not isinstance(tensor, Tensor) or not tensor.ndim or len(tensor) < 2:
+        if not isinstance(tensor, Tensor) or not tensor.ndim or name == "class_weights":
             continue
         with same_random_state(model), torch.no_grad():
-            if len(tensor) == batches.num_examples and tensor.numel() > _target_size(batches):
+            if 1 < len(tensor) == batches.num_examples and tensor.numel() > _target_size(batches):
                 return name.removeprefix("log_")
     return None
 
 
 def _target_size(batches: Batches) -> int:
     _, target = batches.tensors or next(iter(batches))
-    return target[0].numel()
+    return values_of(target)[0].numel()

@@ -12,6 +12,7 @@ from bayesnn.errors import PosteriorWarning
 from bayesnn.inference.spread import Spread
 from bayesnn.likelihoods import CategoricalLikelihood, Likelihood
 from bayesnn.likelihoods.targets import can_read
+from bayesnn.likelihoods.weights import values_of
 from bayesnn.posteriors import GaussianPosterior, Posterior, RelativeStd, named_posteriors
 from bayesnn.posteriors.correlated import CorrelatedPosterior
 from bayesnn.posteriors.kl import summed_kl
@@ -47,7 +48,7 @@ _looked_at: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 def warn_if_degenerate(
     model: nn.Module,
     likelihood: Likelihood,
-    batch: tuple[Any, Tensor],
+    batch: tuple[Any, Any],
     num_data: int,
     beta: float = 1.0,
     *,
@@ -58,11 +59,11 @@ def warn_if_degenerate(
 
 
 def why_degenerate(
-    model: nn.Module, likelihood: Likelihood, batch: tuple[Any, Tensor], num_data: int, beta: float
+    model: nn.Module, likelihood: Likelihood, batch: tuple[Any, Any], num_data: int, beta: float
 ) -> str | None:
     """The fault and its remedy, judged on a training batch, and a mixture's first component."""
     turn = turns_of(model)[0]
-    if len(batch[1]) < 2 or len(turn.free_posteriors) < len(turn.posteriors):
+    if len(values_of(batch[1])) < 2 or len(turn.free_posteriors) < len(turn.posteriors):
         return None
     fault = None
     with (

@@ -1,25 +1,52 @@
 """Each likelihood, and the prediction that it gives."""
 
-from bayesnn.likelihoods.base import Likelihood, require_likelihood
+from bayesnn.likelihoods.base import Likelihood
 from bayesnn.likelihoods.bernoulli import BernoulliLikelihood, BinaryPrediction
 from bayesnn.likelihoods.categorical import CategoricalLikelihood, ClassPrediction
+from bayesnn.likelihoods.counts import (
+    CountPrediction,
+    NegativeBinomialLikelihood,
+    PoissonLikelihood,
+)
+from bayesnn.likelihoods.function import DistributionPrediction, LikelihoodLike, as_likelihood
 from bayesnn.likelihoods.gaussian import (
     GaussianLikelihood,
     HeteroscedasticGaussianLikelihood,
     RegressionPrediction,
 )
+from bayesnn.likelihoods.numeric import NumericPrediction
+from bayesnn.likelihoods.student import StudentTLikelihood, StudentTPrediction
+from bayesnn.likelihoods.weights import Weighted
 
-Prediction = ClassPrediction | BinaryPrediction | RegressionPrediction
+Prediction = ClassPrediction | BinaryPrediction | NumericPrediction | DistributionPrediction
+BUILT_IN: tuple[type[Likelihood], ...] = (
+    BernoulliLikelihood,
+    CategoricalLikelihood,
+    GaussianLikelihood,
+    HeteroscedasticGaussianLikelihood,
+    NegativeBinomialLikelihood,
+    PoissonLikelihood,
+    StudentTLikelihood,
+)
 
 __all__ = [
     "BernoulliLikelihood",
     "BinaryPrediction",
     "CategoricalLikelihood",
     "ClassPrediction",
+    "CountPrediction",
+    "DistributionPrediction",
     "GaussianLikelihood",
     "HeteroscedasticGaussianLikelihood",
     "Likelihood",
+    "LikelihoodLike",
+    "NegativeBinomialLikelihood",
+    "NumericPrediction",
+    "PoissonLikelihood",
     "Prediction",
     "RegressionPrediction",
-    "require_likelihood",
+    "StudentTLikelihood",
+    "StudentTPrediction",
+    "Weighted",
+    "as_likelihood",
 ]

@@ -1,17 +1,21 @@
 """The base of the likelihoods: what a network's output says about the target."""
 
-from collections.abc import Iterable, Iterator
+import importlib
+import math
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, ClassVar, Generic, TypeVar
 
+import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
-from bayesnn.errors import InputError
+from bayesnn.errors import InputError, require_positive
 from bayesnn.kernels.dispatch import takes_fast_path
 from bayesnn.kernels.reference import at_least_float32
 from bayesnn.likelihoods.heads import require_logits
 from bayesnn.likelihoods.targets import matched_target
-from bayesnn.sampling.calls import logits_of
+from bayesnn.likelihoods.weights import Target, Weighted, aligned_weight, require_weights, values_of
+from bayesnn.sampling.calls import from_arrays, logits_of
 
 PredictionT = TypeVar("PredictionT", covariant=True)
 
@@ -19,7 +23,7 @@ PredictionT = TypeVar("PredictionT", covariant=True)
 class Likelihood(nn.Module, Generic[PredictionT]):
     """p(y | output). Calling it on a network's output gives a `torch.distributions` object.
 
-    A subclass defines `distribution`, and `combine` if it is to serve `predict`. The type
+    A subclass defines `distribution`, and `combine` if it wants a prediction of its own. The type
     parameter is what `combine` returns.
     """
 
@@ -40,21 +44,30 @@ class Likelihood(nn.Module, Generic[PredictionT]):
 
     def combine(self, outputs: Iterable[Tensor]) -> PredictionT:
         """The prediction from several draws' outputs, in chunks of shape (draws, examples, ...)."""
-        raise NotImplementedError(f"{type(self).__name__} must define combine() to predict")
+        # Imported late, as it knows every subclass's prediction.
+        return importlib.import_module("bayesnn.likelihoods.function").prediction_of(self, outputs)
 
     def check_target(self, output: Tensor, target: Tensor) -> None:
         """Raise if `target` holds impossible values. It reads them, so a device would wait."""
+
+    def check_weighted(self, output: Tensor, target: Weighted) -> None:
+        """`check_target` for what is not masked. `output` may be of another batch."""
+        require_weights("weights", target.weight)
+        rows = output[:1].expand(len(target.target), *output.shape[1:])
+        for part, *own in zip(*(each.split(len(output)) for each in (rows, *target)), strict=True):
+            self.check_target(part, self._prepared(self(part), part, Weighted(*own))[0])
 
     def forward(self, output: Any) -> Distribution:
         output = logits_of(output)
         return self.distribution(output.to(at_least_float32(output.dtype)))
 
-    def log_prob(self, output: Any, target: Tensor) -> Tensor:
+    def log_prob(self, output: Any, target: Target) -> Tensor:
         """log p(target | output), summed over each example's own dimensions.
 
         Args:
             output: the network's output, of shape (examples, ...).
             target: what it predicts. Only dimensions of size 1 may differ; nothing is broadcast.
+                A `Weighted` one multiplies each term by its weight.
 
         Returns:
             A tensor of shape (examples,).
@@ -63,21 +76,72 @@ class Likelihood(nn.Module, Generic[PredictionT]):
         if self.takes_logits:
             require_logits(output)
         distribution = self(output)
-        target = self._matched(distribution, output, target)
+        target, weight = self._prepared(distribution, output, target)
         if target.is_cpu and takes_fast_path(target):
             self.check_target(output, target)
+            if weight is not None:
+                require_weights("weights", weight)
         log_prob = self._score(distribution, target)
+        if weight is not None:
+            log_prob = self._weighted(log_prob, weight)
         return log_prob.flatten(1).sum(1) if log_prob.ndim > 1 else log_prob
 
-    def mean_nll(self, output: Any, target: Tensor) -> Tensor:
+    def mean_nll(self, output: Any, target: Target) -> Tensor:
         """`-log_prob` averaged over the examples, which a subclass may reach in a faster way."""
         return -self.log_prob(output, target).mean()
+
+    def _prepared(
+        self, distribution: Distribution, output: Tensor, target: Target
+    ) -> tuple[Tensor, Tensor | None]:
+        """The values to score, and any weight of each score."""
+        values = self._matched(distribution, output, values_of(target))
+        if not isinstance(target, Weighted):
+            return values, None
+        weight = aligned_weight(target.weight, distribution.batch_shape)
+        return self._without_masked(distribution, values, weight), weight
 
     def _matched(self, distribution: Distribution, output: Tensor, target: Tensor) -> Tensor:
         return matched_target(target, distribution.batch_shape + distribution.event_shape)
 
     def _score(self, distribution: Distribution, target: Tensor) -> Tensor:
         return distribution.log_prob(target)
+
+    def _without_masked(self, distribution: Distribution, target: Tensor, weight: Tensor) -> Tensor:
+        """A possible value wherever the weight is 0, as a NaN would reach the gradient."""
+        is_kept = aligned_weight(weight, target.shape) != 0
+        return target.where(is_kept, self._stand_in(distribution).to(target))
+
+    def _stand_in(self, distribution: Distribution) -> Tensor:
+        return torch.zeros(())
+
+    def _weighted(self, log_prob: Tensor, weight: Tensor) -> Tensor:
+        return log_prob.masked_fill(weight == 0, 0) * weight.to(log_prob.dtype)
+
+    def _add_positive(self, key: str, name: str, value: Any, is_learnt: bool) -> None:
+        """Keep the logarithm of the argument `name` under `key`, as a parameter or a buffer."""
+        if getattr(value, "ndim", 0):
+            value = from_arrays(value, torch.get_default_dtype())
+        require_positive(name, value)
+        log = value.detach().log() if isinstance(value, Tensor) else torch.tensor(math.log(value))
+        if is_learnt:
+            self.register_parameter(key, nn.Parameter(log))
+        else:
+            self.register_buffer(key, log)
+
+    def _per_output(self, name: str, values: Tensor, output: Tensor) -> Tensor:
+        if values.numel() > 1 and output.shape[-values.ndim :] != values.shape:
+            raise InputError(
+                f"{name} has shape {tuple(values.shape)}, but the output {tuple(output.shape)}; "
+                "give one value, or one for each output"
+            )
+        return values.to(output.device)
+
+    def _stacked(
+        self, outputs: Iterable[Tensor], kind: type[Distribution], fields_of: Callable[[Any], Any]
+    ) -> Any:
+        """The prediction whose fields hold each draw's parameters."""
+        draws = list(map(fields_of, self._each_draw(outputs, kind)))
+        return type(draws[0])(*map(torch.stack, zip(*draws, strict=True)))
 
     def _each_draw(self, outputs: Iterable[Tensor], kind: type[Distribution]) -> Iterator[Any]:
         """For `combine` under a subclass's own `distribution`, which sees one draw at a time."""
@@ -90,10 +154,3 @@ class Likelihood(nn.Module, Generic[PredictionT]):
                         f"prediction that it inherits is for a {kind.__name__}; define combine()"
                     )
                 yield distribution
-
-
-def require_likelihood(likelihood: Likelihood) -> None:
-    if not isinstance(likelihood, Likelihood):
-        raise InputError(
-            f"likelihood must be an object such as CategoricalLikelihood(), got {likelihood!r}"
-        )

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F  # noqa: N812
 from torch import Tensor
 from torch.distributions import Bernoulli
 
@@ -21,6 +22,7 @@ from bayesnn.likelihoods.targets import (
     matched_target,
     require_binary_targets,
 )
+from bayesnn.likelihoods.weights import as_class_weights, class_weights_of, has_class_weights
 
 
 class BinaryPrediction(NamedTuple):
@@ -64,14 +66,21 @@ class BernoulliLikelihood(Likelihood[BinaryPrediction]):
 
     Args:
         ignore_index: a target that adds nothing to the likelihood, such as a void pixel's.
+        class_weights: how many observations a 0 counts as, and how many a 1.
     """
 
     takes_logits = True
     ignore_index = IGNORE_INDEX  # For pickles that have none of their own.
 
-    def __init__(self, *, ignore_index: int = IGNORE_INDEX) -> None:
+    def __init__(
+        self,
+        *,
+        ignore_index: int = IGNORE_INDEX,
+        class_weights: Sequence[float] | Tensor | None = None,
+    ) -> None:
         super().__init__()
         self.ignore_index = ignore_index
+        self.register_buffer("class_weights", as_class_weights(class_weights))
 
     def distribution(self, output: Tensor) -> Bernoulli:
         return Bernoulli(logits=output, validate_args=False)
@@ -85,7 +94,12 @@ class BernoulliLikelihood(Likelihood[BinaryPrediction]):
         return BinaryPrediction.from_logits(outputs)
 
     def _score(self, distribution: Any, target: Tensor) -> Tensor:
-        return _score(distribution, target, self.ignore_index)
+        if not has_class_weights(self):
+            return _score(distribution, target, self.ignore_index)
+        of_no, of_yes = class_weights_of(self, 2, target.device)
+        logits, ones = distribution.logits, target.to(distribution.logits.dtype)
+        scores = of_yes * ones * F.logsigmoid(logits) + of_no * (1 - ones) * F.logsigmoid(-logits)
+        return scores.masked_fill(is_ignored(target, self.ignore_index), 0)
 
 
 def _score(distribution: Any, target: Tensor, ignore_index: int) -> Tensor:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -23,6 +23,13 @@ from bayesnn.likelihoods.targets import (
     require_class_targets,
     require_labels,
     require_soft_labels,
+)
+from bayesnn.likelihoods.weights import (
+    Target,
+    Weighted,
+    as_class_weights,
+    class_weights_of,
+    has_class_weights,
 )
 from bayesnn.sampling.calls import logits_of
 
@@ -88,15 +95,23 @@ class CategoricalLikelihood(Likelihood[ClassPrediction]):
         ignore_index: a label that adds nothing to the likelihood, such as padding's.
         next_token: score each position against the next one's label, as a causal language model
             does when its labels are its inputs.
+        class_weights: for each class, how many observations a label of it counts as.
     """
 
     takes_logits = True
+    class_weights: Tensor | None
 
     def __init__(
-        self, class_dim: int = -1, *, ignore_index: int = IGNORE_INDEX, next_token: bool = False
+        self,
+        class_dim: int = -1,
+        *,
+        ignore_index: int = IGNORE_INDEX,
+        next_token: bool = False,
+        class_weights: Sequence[float] | Tensor | None = None,
     ) -> None:
         super().__init__()
         self.class_dim, self.ignore_index, self.next_token = class_dim, ignore_index, next_token
+        self.register_buffer("class_weights", as_class_weights(class_weights))
 
     def distribution(self, output: Tensor) -> Categorical:
         return Categorical(logits=self._classes_last(output), validate_args=False)
@@ -119,9 +134,9 @@ class CategoricalLikelihood(Likelihood[ClassPrediction]):
         else:
             require_labels(target, output.shape[self.class_dim], self.ignore_index)
 
-    def mean_nll(self, output: Any, target: Tensor) -> Tensor:
+    def mean_nll(self, output: Any, target: Target) -> Tensor:
         logits = logits_of(output)
-        if not self._suits_cross_entropy(logits, target):
+        if isinstance(target, Weighted) or not self._suits_cross_entropy(logits, target):
             return super().mean_nll(logits, target)
         require_logits(logits)
         try:
@@ -140,6 +155,7 @@ class CategoricalLikelihood(Likelihood[ClassPrediction]):
     def _suits_cross_entropy(self, logits: Tensor, target: Tensor) -> bool:
         """Whether this is a plain batch of labels, and no subclass may score it otherwise."""
         is_plain = type(self) is CategoricalLikelihood and not self.next_token
+        is_plain = is_plain and not has_class_weights(self)
         is_table = logits.ndim == 2 and self.class_dim in (1, -1) and logits.shape[1] > 1
         is_labels = target.dtype == torch.int64 and target.shape == logits.shape[:1]
         return is_plain and is_table and is_labels and logits.dtype.itemsize >= 4
@@ -150,12 +166,30 @@ class CategoricalLikelihood(Likelihood[ClassPrediction]):
         return super()._matched(distribution, output, target)
 
     def _score(self, distribution: Any, target: Tensor) -> Tensor:
+        weights = (
+            class_weights_of(self, distribution.param_shape[-1], target.device)
+            if has_class_weights(self)
+            else None
+        )
         if target.ndim > len(distribution.batch_shape):
             soft = target.movedim(self.class_dim, -1)
+            soft = soft if weights is None else soft * weights
             return class_log_prob(distribution.logits, soft, self.ignore_index)
         labels = self.aligned(target.long())
         ignored = labels == self.ignore_index
-        return distribution.log_prob(labels.masked_fill(ignored, 0)).masked_fill(ignored, 0)
+        labels = labels.masked_fill(ignored, 0)
+        scores = distribution.log_prob(labels).masked_fill(ignored, 0)
+        return scores if weights is None else super()._weighted(scores, weights[labels])
+
+    def _without_masked(self, distribution: Any, target: Tensor, weight: Tensor) -> Tensor:
+        if target.ndim == len(distribution.batch_shape):
+            return super()._without_masked(distribution, target, weight)
+        soft = target.movedim(self.class_dim, -1)
+        return soft.where(weight[..., None] != 0, 1 / soft.shape[-1]).movedim(-1, self.class_dim)
+
+    def _weighted(self, log_prob: Tensor, weight: Tensor) -> Tensor:
+        # A weight belongs to its label, and moves with it.
+        return super()._weighted(log_prob, weight.roll(-1, -1) if self.next_token else weight)
 
     def _classes_last(self, output: Tensor, draw_dims: int = 0) -> Tensor:
         class_dim = self.class_dim + draw_dims if self.class_dim >= 0 else self.class_dim

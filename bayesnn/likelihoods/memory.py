@@ -1,19 +1,18 @@
 """A model remembers its kind of likelihood, so that `predict` does not assume a wrong one."""
 
 import warnings
+from typing import Any
 
 from torch import nn
 
 from bayesnn.errors import InputError
-from bayesnn.likelihoods.base import Likelihood, require_likelihood
-from bayesnn.likelihoods.bernoulli import BernoulliLikelihood
-from bayesnn.likelihoods.categorical import CategoricalLikelihood
-from bayesnn.likelihoods.gaussian import GaussianLikelihood, HeteroscedasticGaussianLikelihood
+from bayesnn.likelihoods import BUILT_IN, CategoricalLikelihood, Likelihood
+from bayesnn.likelihoods.function import FunctionLikelihood, LikelihoodLike, as_likelihood
 from bayesnn.likelihoods.targets import can_read
 from bayesnn.posteriors import named_posteriors
 
-_NOT_CLASSES = (BernoulliLikelihood, GaussianLikelihood, HeteroscedasticGaussianLikelihood)
-_BUILT_IN = {kind.__name__ for kind in (CategoricalLikelihood, *_NOT_CLASSES)}
+_NOT_CLASSES = tuple(k for k in (*BUILT_IN, FunctionLikelihood) if k is not CategoricalLikelihood)
+_BUILT_IN = {kind.__name__ for kind in BUILT_IN}
 _FIX = "pass the one that it was trained with, such as trainer.likelihood"
 
 
@@ -27,16 +26,36 @@ def remember(model: nn.Module, likelihood: Likelihood) -> None:
     for _, posterior in named_posteriors(model):
         posterior.trained_with = note
     likelihood.has_met_a_model = True
+    if _attached_to(model) is not None:
+        attach(model, likelihood)
 
 
-def given_or_default(model: nn.Module, likelihood: Likelihood | None) -> Likelihood:
-    """`likelihood`, or else a categorical one, unless the model was trained with another."""
+def attach(model: nn.Module, likelihood: Likelihood) -> None:
+    """Make it `model.likelihood`, but no child, which a `Sequential` would call."""
+    likelihood.has_met_a_model = True
+    if _attached_to(model) is not None or not hasattr(model, "likelihood"):
+        vars(model)["likelihood"] = likelihood
+
+
+def own_or_categorical(model: nn.Module) -> Likelihood:
+    return _attached_to(model) or CategoricalLikelihood()
+
+
+def _attached_to(model: nn.Module) -> Likelihood | None:
+    found = vars(model).get("likelihood")
+    return found if isinstance(found, Likelihood) else None
+
+
+def given_or_default(model: nn.Module, likelihood: LikelihoodLike | None) -> Likelihood:
+    """`likelihood`, the model's own, or a categorical one unless it was trained with another."""
     notes = [q.trained_with for _, q in named_posteriors(model) if q.trained_with]
     if likelihood is not None:
-        require_likelihood(likelihood)
+        likelihood = as_likelihood(likelihood)
         if notes and not likelihood.has_met_a_model:
-            _warn_if_unsuited(likelihood, notes[-1]["name"])
+            _warn_if_unsuited(likelihood, notes[-1])
         return likelihood
+    if (attached := _attached_to(model)) is not None:
+        return attached
     if not notes:
         return CategoricalLikelihood()
     note = notes[-1]  # A backbone may also serve another head.
@@ -51,10 +70,13 @@ def given_or_default(model: nn.Module, likelihood: Likelihood | None) -> Likelih
     return CategoricalLikelihood(note["class_dim"])
 
 
-def _warn_if_unsuited(likelihood: Likelihood, trained_name: str) -> None:
+def _warn_if_unsuited(likelihood: Likelihood, note: dict[str, Any]) -> None:
+    trained_name, class_dim = note["name"], note["class_dim"]
     name, log_std = type(likelihood).__name__, getattr(likelihood, "log_noise_std", None)
     if name != trained_name and {name, trained_name} <= _BUILT_IN:
         message = f"the model was trained with a {trained_name}, not a {name}"
+    elif name == trained_name and getattr(likelihood, "class_dim", -1) != class_dim:
+        message = f"the model was trained with class_dim={class_dim}"
     elif isinstance(log_std, nn.Parameter) and can_read(log_std) and not log_std.any():
         message = f"this {name} is new, so its noise_std is still the default of 1"
     else:

@@ -8,7 +8,7 @@ from bayesnn.errors import InputError, require_decay_rate, require_non_negative
 from bayesnn.kernels.reference import AdamRates
 from bayesnn.kernels.updates import fused_adam
 from bayesnn.kernels.updates.jobs import AdamState, Fusable
-from bayesnn.likelihoods import Likelihood
+from bayesnn.likelihoods import LikelihoodLike
 from bayesnn.optimizers.base import ADAM_MOMENTS, ELBOOptimizer, Params
 from bayesnn.optimizers.kl_gradient import Group, kl_weight
 
@@ -48,7 +48,7 @@ class ELBOAdam(ELBOOptimizer):
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 0.0,
-        likelihood: Likelihood | None = None,
+        likelihood: LikelihoodLike | None = None,
         params: Params = None,
     ) -> None:
         defaults = {"num_data": num_data, "beta": beta, "lr": lr, "betas": betas, "eps": eps}

@@ -15,7 +15,7 @@ from bayesnn.kernels.dispatch import takes_fast_path
 from bayesnn.kernels.reference import AdamRates
 from bayesnn.kernels.updates.foreach import adam_step
 from bayesnn.kernels.updates.jobs import Fusable
-from bayesnn.likelihoods import Likelihood, require_likelihood
+from bayesnn.likelihoods import LikelihoodLike, as_likelihood
 from bayesnn.likelihoods.memory import remember
 from bayesnn.optimizers.kl_gradient import (
     Group,
@@ -58,7 +58,7 @@ class ELBOOptimizer(torch.optim.Optimizer):
     _own_option: ClassVar[str]
 
     def __init__(
-        self, model: nn.Module, likelihood: Likelihood | None, params: Params, defaults: Group
+        self, model: nn.Module, likelihood: LikelihoodLike | None, params: Params, defaults: Group
     ) -> None:
         if not isinstance(model, nn.Module):
             raise InputError(
@@ -77,7 +77,7 @@ class ELBOOptimizer(torch.optim.Optimizer):
                 "none of params is the model's; take them from the model that bayesianize returned"
             )
         if likelihood is not None:
-            require_likelihood(likelihood)
+            likelihood = as_likelihood(likelihood)
             remember(model, likelihood)
             if own := [(name, p) for name, p in likelihood.named_parameters() if p not in known]:
                 is_named = "param_names" in self.param_groups[0]

@@ -12,7 +12,7 @@ from bayesnn.kernels.reference import AdamRates, NaturalRates
 from bayesnn.kernels.updates import fused_natural
 from bayesnn.kernels.updates.foreach import natural_mean_step, natural_std_step
 from bayesnn.kernels.updates.jobs import Fusable, NaturalState
-from bayesnn.likelihoods import Likelihood
+from bayesnn.likelihoods import LikelihoodLike
 from bayesnn.optimizers.base import ELBOOptimizer, Params, whole_gradients
 from bayesnn.optimizers.kl_gradient import Group, kl_weight
 from bayesnn.posteriors import GaussianPosterior
@@ -68,7 +68,7 @@ class NaturalGradient(ELBOOptimizer):
         clip: float = 0.2,
         adam_lr: float = 0.003,
         weight_decay: float = 0.0,
-        likelihood: Likelihood | None = None,
+        likelihood: LikelihoodLike | None = None,
         params: Params = None,
     ) -> None:
         defaults = {"num_data": num_data, "beta": beta, "lr": lr, "rho": rho, "clip": clip}

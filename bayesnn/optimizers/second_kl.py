@@ -19,6 +19,7 @@ class SecondKLWatch:
             shared = posterior.slot.kl_witness and posterior.slot.kl_witness()
             witness = own if shared is None else shared  # Another optimiser may be watching too.
             posterior.slot.kl_witness = weakref.ref(witness)
+            posterior.slot.has_met_a_kl = True
             self._witnesses.add(witness)
         self.forget()
 

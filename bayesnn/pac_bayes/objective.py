@@ -10,6 +10,7 @@ from bayesnn.inference.objectives import LossTerms, Objective
 from bayesnn.likelihoods import BernoulliLikelihood, CategoricalLikelihood, Likelihood
 from bayesnn.likelihoods.heads import require_logits
 from bayesnn.likelihoods.targets import is_ignored
+from bayesnn.likelihoods.weights import Target, Weighted, has_class_weights
 from bayesnn.pac_bayes.bounds import DELTA, confidence_cost
 from bayesnn.pac_bayes.gibbs import is_wrong
 from bayesnn.posteriors import kl_divergence, require_posteriors
@@ -60,7 +61,9 @@ class PACBayesLoss(Objective):
         device = require_posteriors(model)[0].mean.device
         self.register_buffer("running_error", torch.tensor(0.5, device=device))
 
-    def terms(self, output: Any, target: Tensor) -> LossTerms:
+    def terms(self, output: Any, target: Target) -> LossTerms:
+        if isinstance(target, Weighted) or has_class_weights(self.likelihood):
+            raise InputError("the bound counts each example once; leave the weights out")
         logits, kl = logits_of(output), kl_divergence(self.model)
         if self.likelihood.takes_logits:
             require_logits(logits)

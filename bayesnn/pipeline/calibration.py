@@ -6,8 +6,8 @@ tries. Many are scored as they come, on a grid of scales, and it searches a spli
 
 import functools
 import math
-from collections.abc import Callable, Iterator
-from typing import cast
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,8 +18,8 @@ from torch import Tensor
 
 from bayesnn.errors import InputError
 from bayesnn.inference.predict import DEFAULT_BATCH_SIZE
-from bayesnn.likelihoods import ClassPrediction, RegressionPrediction
-from bayesnn.pipeline.fitted import VALUES_AT_ONCE, FittedModel, calibrated_stds
+from bayesnn.likelihoods import ClassPrediction
+from bayesnn.pipeline.fitted import VALUES_AT_ONCE, FittedModel, rescaled
 from bayesnn.pipeline.splits import Pair
 from bayesnn.sampling.calls import device_of
 from bayesnn.sampling.draws import sample_outputs
@@ -43,49 +43,57 @@ def calibrate(fitted: FittedModel, val: Pair) -> None:
 
 
 def _fit_noise(fitted: FittedModel, x: Tensor, y: Tensor) -> None:
-    shares = _FLOORS if fitted.info.noise == "input" else (0,)
-    is_small = len(y) * fitted.values_per_row(NUM_SAMPLES) <= VALUES_AT_ONCE
-    curves = (_held_noise_curves if is_small else _streamed_noise_curves)(fitted, x, y, shares)
+    y = fitted.in_user_units(y)
+    if len(y) * fitted.values_per_row(NUM_SAMPLES) <= VALUES_AT_ONCE:
+        set_noise(fitted, held_noise_curves(fitted, fitted.predict(x, NUM_SAMPLES), y))
+    else:
+        set_noise(fitted, _streamed_noise_curves(fitted, x, y))
+
+
+def set_noise(fitted: FittedModel, curves: dict[float, Curve]) -> None:
+    """Keep the floor whose curve goes lowest, with the scale at which it does."""
 
     def fit(floor: float) -> tuple[float, float, float]:
         scale = _best_scale(curves[floor], _NOISE_LIMIT)
         return -curves[floor](scale), scale, floor
 
-    _, fitted.info.noise_scale, fitted.info.noise_floor = max(map(fit, curves))
+    if fitted.config.likelihood != "poisson":  # Its mean sets its variance.
+        _, fitted.info.noise_scale, fitted.info.noise_floor = max(map(fit, curves))
 
 
-def _held_noise_curves(
-    fitted: FittedModel, x: Tensor, y: Tensor, shares: tuple[float, ...]
-) -> dict[float, Curve]:
-    """A curve for each floor."""
-    prediction = _standardised(fitted, x)
-    rmse = (prediction.mean - y).square().mean().sqrt().item()
-    return {s * rmse: functools.partial(_noise_nll, prediction, y, s * rmse) for s in shares}
+def held_noise_curves(fitted: FittedModel, prediction: Any, y: Tensor) -> dict[float, Curve]:
+    """A curve for each floor, from a prediction and its targets in the user's units."""
+    floors = _floors(fitted, [(prediction, y)])
+    return {f: functools.partial(_noise_nll, fitted, prediction, y, f) for f in floors}
 
 
-def _streamed_noise_curves(
-    fitted: FittedModel, x: Tensor, y: Tensor, shares: tuple[float, ...]
-) -> dict[float, Curve]:
-    chunks, scales = list(fitted.in_chunks(NUM_SAMPLES, x, y)), _grid(_NOISE_LIMIT)
-    errors = (_standardised(fitted, inputs).mean - targets for inputs, targets in chunks)
-    rmse = math.sqrt(sum(e.square().sum().item() for e in errors) / y.numel()) if any(shares) else 0
-    nlls = {share * rmse: np.zeros(len(scales)) for share in shares}
-    for inputs, targets in chunks:
-        prediction, weight = _standardised(fitted, inputs), len(targets) / len(y)
+def _streamed_noise_curves(fitted: FittedModel, x: Tensor, y: Tensor) -> dict[float, Curve]:
+    def predictions() -> Iterator[tuple[Any, Tensor]]:
+        for inputs, targets in fitted.in_chunks(NUM_SAMPLES, x, y):
+            yield fitted.predict(inputs, NUM_SAMPLES), targets
+
+    scales = _grid(_NOISE_LIMIT)
+    nlls = {floor: np.zeros(len(scales)) for floor in _floors(fitted, predictions())}
+    for prediction, targets in predictions():
         for floor, total in nlls.items():
-            total += [weight * _noise_nll(prediction, targets, floor, scale) for scale in scales]
+            own = [_noise_nll(fitted, prediction, targets, floor, scale) for scale in scales]
+            total += len(targets) / len(y) * np.array(own)
     return {floor: _spline(scales, total) for floor, total in nlls.items()}
 
 
-def _standardised(fitted: FittedModel, x: Tensor) -> RegressionPrediction:
-    mean, std = fitted.schema.target_scale()
-    means, stds = cast(RegressionPrediction, fitted.predict(x, NUM_SAMPLES))
-    return RegressionPrediction((means - mean) / std, stds / std)
+def _floors(fitted: FittedModel, predictions: Iterable[tuple[Any, Tensor]]) -> list[float]:
+    """In standardised units."""
+    if fitted.info.noise != "input":
+        return [0.0]
+    errors = torch.cat([prediction.mean - y for prediction, y in predictions])
+    rmse = (errors / fitted.schema.target_scale()[1]).square().mean().sqrt().item()
+    return [share * rmse for share in _FLOORS]
 
 
-def _noise_nll(prediction: RegressionPrediction, y: Tensor, floor: float, scale: float) -> float:
-    stds = calibrated_stds(prediction.noise_stds, scale, floor)
-    return -RegressionPrediction(prediction.means, stds).log_prob(y).double().mean().item()
+def _noise_nll(
+    fitted: FittedModel, prediction: Any, y: Tensor, floor: float, scale: float
+) -> float:
+    return -rescaled(prediction, scale, floor, fitted.schema).log_prob(y).mean().item()
 
 
 def _fit_temperature(fitted: FittedModel, x: Tensor, y: Tensor) -> None:

@@ -10,6 +10,8 @@ from bayesnn.pipeline.methods import INCLUDE_HELP, MethodOptions, method_of
 from bayesnn.pipeline.options import DataOptions, Names, OneOrMany, ReadingOptions
 from bayesnn.training.options import LR_HELP, Options, TrainerOptions, option
 
+_TRUST_HELP = "let a run import and call the model factory that it names"
+
 
 class RunConfig(TrainerOptions, MethodOptions, DataOptions):
     """All that `bayesnn train` takes. The defaults are the MNIST recipe."""
@@ -47,7 +49,7 @@ class RunConfig(TrainerOptions, MethodOptions, DataOptions):
 
 class OpeningOptions(Options):
     device: str = option("auto", "auto, cpu, cuda, cuda:N or mps")
-    trust_code: bool = option(False, "let a run import and call the model factory that it names")
+    trust_code: bool = option(False, _TRUST_HELP)
 
 
 class PosteriorOptions(OpeningOptions):
@@ -57,6 +59,13 @@ class PosteriorOptions(OpeningOptions):
 class InferenceOptions(OpeningOptions):
     num_samples: int = option(32, "draws of the weights", gt=0, le=MAX_SAMPLES)
     seed: int = option(0, "seed of the draws", ge=0, lt=2**63)
+
+
+class ExportOptions(Options):
+    num_samples: int = option(32, "draws of the weights that the file holds", gt=0, le=1024)
+    level: float = option(0.9, "probability between `lower` and `upper`", gt=0, lt=1)
+    seed: int = option(0, "seed of the draws", ge=0, lt=2**63)
+    trust_code: bool = option(False, _TRUST_HELP)
 
 
 class EvaluateOptions(InferenceOptions):

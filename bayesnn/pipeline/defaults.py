@@ -33,6 +33,8 @@ def resolve(config: RunConfig) -> tuple[RunConfig, Splits]:
     is_own_data = config.data is not None and config.data not in mnist.NAMES
     if is_own_data:
         config = config.with_defaults(val_fraction=OWN_DATA_VAL_FRACTION)
+    if is_own_data and config.likelihood != "gaussian" and config.task == "auto":
+        config = config.model_copy(update={"task": "regression"})
     splits = load_splits(config)
     settled = {
         "data": config.data if is_own_data else splits.name,
@@ -56,7 +58,7 @@ def with_data_defaults(config: RunConfig, splits: Splits) -> RunConfig:
     chooses_beta = method_of(config).is_variational and "beta" not in config.model_fields_set
     if len(splits.val[1]):
         config = config.with_defaults(calibrate=True)
-        if splits.schema.task == "regression" and not config.has_own_model:
+        if splits.schema.task == "regression" and not (config.has_own_model or config.has_counts):
             config = config.with_defaults(noise="auto")
         if chooses_beta:
             config = config.with_defaults(beta_grid=_TABLE_BETAS if is_table else _IMAGE_BETAS)

@@ -14,7 +14,13 @@ from bayesnn.convert.correlated import Structure
 from bayesnn.data.schema import Schema
 from bayesnn.inference.predict import predict_any
 from bayesnn.inference.width import why_degenerate
-from bayesnn.likelihoods import ClassPrediction, RegressionPrediction
+from bayesnn.likelihoods import (
+    ClassPrediction,
+    CountPrediction,
+    NumericPrediction,
+    RegressionPrediction,
+    StudentTPrediction,
+)
 from bayesnn.likelihoods.lognormal import LEAST_SHARE_OF_MEAN, PositivePrediction
 from bayesnn.pipeline.config import RunConfig
 from bayesnn.pipeline.methods import Method, method_of
@@ -87,9 +93,7 @@ class FittedModel:
         """Whether two passes through a network differ."""
         return self.method.is_stochastic
 
-    def predict(
-        self, inputs: Tensor, num_samples: int = 32
-    ) -> ClassPrediction | RegressionPrediction:
+    def predict(self, inputs: Tensor, num_samples: int = 32) -> ClassPrediction | NumericPrediction:
         """Predict with every member, and calibrate the result.
 
         Args:
@@ -100,24 +104,26 @@ class FittedModel:
         Returns:
             A prediction with a row for each example, on the CPU and in the target's own units.
         """
+        return self.combined(self._of_each_member(inputs, num_samples))
+
+    def combined(self, parts: Iterable[Any]) -> ClassPrediction | NumericPrediction:
+        """`predict`'s result, from each member's own prediction."""
         if self.schema.task == "classification":
-            return pooled((part, 1) for part in self._of_each_member(inputs, num_samples))
-        prediction, shape = self.unshaped(inputs, num_samples), self.info.noise_shape
+            return pooled((part, 1) for part in parts)
+        prediction, shape = self._joined(parts), self.info.noise_shape
         return prediction if shape is None else shape.apply(prediction, len(self.members))
 
-    def unshaped(self, inputs: Tensor, num_samples: int) -> RegressionPrediction:
+    def unshaped(self, inputs: Tensor, num_samples: int) -> Any:
         """A regression's prediction, before `info.noise_shape` is applied to it."""
-        parts = self._of_each_member(inputs, num_samples)
-        means, noise_stds = (torch.cat(field) for field in zip(*parts, strict=True))
-        stds = calibrated_stds(noise_stds, self.info.noise_scale, self.info.noise_floor)
-        _, target_std = self.schema.target_scale()
-        return self.prediction_type(self.in_user_units(means), stds * target_std)
+        return self._joined(self._of_each_member(inputs, num_samples))
 
     @property
     def prediction_type(self) -> Any:
         """The class of what `predict` returns."""
         if self.schema.task == "classification":
             return ClassPrediction
+        if self.config.likelihood != "gaussian":
+            return CountPrediction if self.config.has_counts else StudentTPrediction
         is_log = self.info.design is not None and self.info.design.is_log
         return PositivePrediction if is_log else RegressionPrediction
 
@@ -153,7 +159,14 @@ class FittedModel:
         values, least = targets * std + mean, LEAST_SHARE_OF_MEAN * mean
         if self.prediction_type is PositivePrediction:  # Rounding may leave a tiny one below zero.
             return values.where(values.abs() > least, least)
-        return values
+        return values.round() if self.config.has_counts else values
+
+    def _joined(self, parts: Iterable[Any]) -> Any:
+        means, noise, *rest = (torch.cat(field).double() for field in zip(*parts, strict=True))
+        if not self.config.has_counts:  # Those are in the user's units already.
+            means, noise = self.in_user_units(means), noise * self.schema.target_scale()[1]
+        prediction = self.prediction_type(means, noise, *rest)
+        return rescaled(prediction, self.info.noise_scale, self.info.noise_floor, self.schema)
 
     def _of_each_member(self, inputs: Tensor, num_samples: int) -> Iterator[Any]:
         return (_predict_on_cpu(m, inputs, self.passes(num_samples)) for m in self.members)
@@ -174,9 +187,12 @@ def pooled(parts: Iterable[tuple[ClassPrediction, int]]) -> ClassPrediction:
 
 
 def _predict_on_cpu(member: Member, inputs: Tensor, num_samples: int) -> Any:
-    found = predict_any(member.model, inputs, member.likelihood, num_samples=num_samples)
+    found: Any = predict_any(member.model, inputs, member.likelihood, num_samples=num_samples)
     return type(found)(*(field.cpu() for field in found))
 
 
-def calibrated_stds(stds: Tensor, scale: float, floor: float) -> Tensor:
-    return ((scale * stds).square() + floor**2).sqrt()
+def rescaled(prediction: Any, scale: float, floor: float, schema: Schema) -> Any:
+    """With its noise, be that stds, scales or dispersions, at hypot(scale × noise, floor)."""
+    means, noise, *rest = prediction
+    noise = ((scale * noise).square() + (floor * schema.target_scale()[1]).square()).sqrt()
+    return type(prediction)(means, noise, *rest)

@@ -18,6 +18,7 @@ from bayesnn.pipeline.calibration import NUM_SAMPLES, calibrate
 from bayesnn.pipeline.config import RunConfig
 from bayesnn.pipeline.fitted import FitInfo, FittedModel
 from bayesnn.pipeline.ignored import warn_ignored
+from bayesnn.pipeline.likelihoods import require_suitable_targets
 from bayesnn.pipeline.methods import CONVERSION_OPTIONS, method_of
 from bayesnn.pipeline.models import Member, Standardize, build_member, own_network
 from bayesnn.pipeline.splits import Pair, Splits
@@ -38,6 +39,7 @@ Checkpoints = Callable[[str], Path | None]
 
 def check_recipe(config: RunConfig, splits: Splits) -> None:
     """Raise the errors that can be foreseen, before any work is done or lost."""
+    require_suitable_targets(config, splits)
     if config.model == "table":
         require_recipe_fits(config, splits)
     lacks_validation = not len(splits.val[1]) and config.model != "table"  # Its folds serve.
@@ -106,7 +108,7 @@ def fit_model(
 
 def _best_of_grid(config: RunConfig, splits: Splits, checkpoints: Checkpoints) -> FittedModel:
     """Over each beta and noise, by validation NLL."""
-    tries_both = config.noise == "auto" and splits.schema.task == "regression"
+    tries_both = config.noise == "auto" and bool(splits.schema.targets) and not config.has_counts
     noises = ["constant", "input"] if tries_both else [config.noise.replace("auto", "constant")]
     choices = list(itertools.product(config.beta_grid or [config.beta], noises))
     candidates: list[tuple[float, FittedModel]] = []

@@ -8,12 +8,10 @@ from torch import Tensor, nn
 
 from bayesnn.data.schema import Schema
 from bayesnn.likelihoods import (
-    CategoricalLikelihood,
-    GaussianLikelihood,
-    HeteroscedasticGaussianLikelihood,
     Likelihood,
 )
 from bayesnn.likelihoods.lognormal import OnLogScale
+from bayesnn.pipeline.likelihoods import likelihood_for
 from bayesnn.pipeline.methods import MethodOptions, method_of
 from bayesnn.pipeline.networks import call_factory, reference_network
 from bayesnn.pipeline.options import ModelOptions
@@ -71,7 +69,7 @@ def build_member(
     design: TableDesign | None = None,
 ) -> Member:
     """Build an untrained member. A given `network` stands in for the config's own factory."""
-    likelihood, num_outputs = _likelihood(config, schema)
+    likelihood, num_outputs = likelihood_for(config, schema)
     if design is not None and design.is_log:
         likelihood = OnLogScale(likelihood, len(schema.targets))
     stages: OrderedDict[str, nn.Module] = OrderedDict()
@@ -88,14 +86,4 @@ def build_member(
 
 def own_network(config: ModelOptions, schema: Schema) -> nn.Module:
     """What the user's factory builds, before any conversion."""
-    return call_factory(config.model, schema.input_shape, _likelihood(config, schema)[1])
-
-
-def _likelihood(config: ModelOptions, schema: Schema) -> tuple[Likelihood, int]:
-    """The likelihood, and how many outputs it needs."""
-    count = len(schema.targets)
-    if schema.task == "classification":
-        return CategoricalLikelihood(), len(schema.classes)
-    if config.noise == "input":
-        return HeteroscedasticGaussianLikelihood(min_std=1e-3), 2 * count
-    return GaussianLikelihood(torch.full((count,), 0.3)), count
+    return call_factory(config.model, schema.input_shape, likelihood_for(config, schema)[1])

@@ -98,9 +98,23 @@ class ModelOptions(Options):
     init_std: float = option(0.01, "the posterior's initial std", gt=0)
     estimator: Estimator = option("local", "gradient estimator of the dense layers")
     conv_estimator: Estimator = option("weight", "gradient estimator of the convolutions")
+    likelihood: Literal["gaussian", "student-t", "poisson", "negative-binomial"] = option(
+        "gaussian", "of a numeric target: student-t suits outliers, and the last two counts"
+    )
     noise: Literal["constant", "input", "auto"] = option(
         "constant", "what regression noise depends on; auto keeps the better by validation NLL"
     )
+
+    @field_validator("likelihood", mode="before")
+    @classmethod
+    def _in_any_spelling(cls, name: object) -> object:
+        spellings = {"studentt": "student-t", "negativebinomial": "negative-binomial"}
+        letters = "".join(filter(str.isalpha, name.lower())) if isinstance(name, str) else None
+        return spellings.get(letters, letters) if letters else name
+
+    @property
+    def has_counts(self) -> bool:
+        return self.likelihood in ("poisson", "negative-binomial")
 
     @property
     def has_own_model(self) -> bool:

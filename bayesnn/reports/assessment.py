@@ -206,7 +206,8 @@ class Assessment:
 
         if reason := rivals.why_no_rivals(self.splits):
             return {"warnings": [f"A linear model and boosted trees are not shown: {reason}."]}
-        found = rivals.rival_predictions(self.splits, pools_validation(self.run.config))
+        config = self.run.config
+        found = rivals.rival_predictions(self.splits, pools_validation(config), config.has_counts)
         return {"rivals": {name: self._scores_of(own) for name, own in found.items()}}
 
     def columns(self) -> Metrics:
@@ -246,14 +247,15 @@ class Assessment:
             )
         return {"pruning": rows}
 
-    def _scores_of(self, prediction: ClassPrediction | RegressionPrediction) -> Metrics:
+    def _scores_of(self, prediction: Any) -> Metrics:
         """The headline figures of another model, whose regression is in standardised units."""
         if isinstance(prediction, ClassPrediction):
             intervals = evaluation.bootstrap_intervals(precise_probs(prediction), self.y)
             return summarize(prediction, self.y) | {"intervals": intervals}
-        stds = prediction.noise_stds * self.run.schema.target_scale()[1]
-        own = RegressionPrediction(self.run.in_user_units(prediction.means), stds)
-        scores = RegressionScores.of(own, self.y)
+        if isinstance(prediction, RegressionPrediction):
+            stds = prediction.noise_stds * self.run.schema.target_scale()[1]
+            prediction = RegressionPrediction(self.run.in_user_units(prediction.means), stds)
+        scores = RegressionScores.of(prediction, self.y)
         return scores.averages() | {"intervals": scores.intervals()}
 
     def _predict(self, inputs: Tensor) -> Any:

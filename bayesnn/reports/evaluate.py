@@ -18,6 +18,7 @@ import bayesnn
 from bayesnn.data import images, mnist
 from bayesnn.data.inputs import read_inputs
 from bayesnn.errors import InputError
+from bayesnn.files import checksum, damaged, json_text, write_json
 from bayesnn.pipeline.config import EvaluateOptions
 from bayesnn.pipeline.ignored import warn_ignored_in_inference
 from bayesnn.pipeline.limits import require_within
@@ -31,7 +32,6 @@ from bayesnn.runs.contents import FIGURES_FOLDER, METRICS_FILE, REPORT_FILE
 from bayesnn.runs.integrity import fingerprint
 from bayesnn.runs.run import Run, open_run, read_header, read_splits
 from bayesnn.training.environment import make_current, pick_device, seeded
-from bayesnn.training.files import checksum, damaged, json_text, write_json
 from bayesnn.training.trainer import HISTORY_FILE
 
 log = logging.getLogger(__name__)

@@ -13,10 +13,10 @@ import matplotlib
 from matplotlib.figure import Figure
 from torch import Tensor
 
+from bayesnn.files import replacing, write_text
 from bayesnn.reports import plots
 from bayesnn.reports.headline import guarantees, headline_rows, with_rivals
 from bayesnn.reports.plots import Runs
-from bayesnn.training.files import replacing, write_text
 
 
 class Section(NamedTuple):

@@ -3,6 +3,7 @@
 Each gets the run's own rows and encoding, and is tuned and calibrated on its validation rows.
 """
 
+import functools
 import math
 import warnings
 from collections.abc import Callable
@@ -15,13 +16,13 @@ from scipy.optimize import minimize_scalar
 from sklearn.base import clone
 from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.linear_model import LogisticRegression, PoissonRegressor, Ridge
 from torch import Tensor
 
-from bayesnn.likelihoods import ClassPrediction, RegressionPrediction
+from bayesnn.likelihoods import ClassPrediction, CountPrediction, RegressionPrediction
 from bayesnn.pipeline.splits import Splits
 
-Prediction = ClassPrediction | RegressionPrediction
+Prediction = ClassPrediction | RegressionPrediction | CountPrediction
 # Trees grow one ensemble for each output, so their work is rows × inputs × outputs.
 _MAX_WORK, _MAX_OUTPUTS = 2**26, 50
 _PENALTIES = (1e-2, 1e-1, 1, 1e1, 1e2, 1e3)
@@ -35,25 +36,32 @@ def why_no_rivals(splits: Splits) -> str | None:
         return "the run has no validation rows to tune them on"
     if schema.classes and len(splits.train[1].unique()) < 2:
         return "the training rows have only one class"
+    if schema.targets and not splits.train[1].std(0).all():
+        return "a target is constant in the training rows"
     if num_outputs > _MAX_OUTPUTS or splits.train[0].numel() * num_outputs > _MAX_WORK:
         return "they would take too long on a table of this size"
     return None
 
 
-def rival_predictions(splits: Splits, refits: bool = False) -> dict[str, Prediction]:
+def rival_predictions(
+    splits: Splits, refits: bool = False, counts: bool = False
+) -> dict[str, Prediction]:
     """Each rival's prediction for the test rows. Regression stays in standardised units.
 
     With `refits`, the best setting is fitted again with the validation rows, as the run's was.
+    With `counts`, each has a Poisson loss, and predicts the counts themselves.
     """
 
     def fit(explore: Callable[[_Search], None]) -> Prediction:
         columns = [None] if splits.schema.classes else range(len(splits.schema.targets))
-        searches = [_Search(splits, column) for column in columns]
+        searches = [_Search(splits, column, counts) for column in columns]
         for search in searches:
             explore(search)
             if refits:
                 search.refit()
-        return _classify(searches[0]) if splits.schema.classes else _regress(searches)
+        if splits.schema.classes:
+            return _classify(searches[0])
+        return _count(searches) if counts else _regress(searches)
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ConvergenceWarning)  # Validation judges each fit.
@@ -69,9 +77,14 @@ def best_temperature(logits: Tensor, labels: Tensor) -> float:
 class _Search:
     """Fits candidates to one target, and keeps the outputs of the best on the validation rows."""
 
-    def __init__(self, splits: Splits, column: int | None) -> None:
+    def __init__(self, splits: Splits, column: int | None, counts: bool = False) -> None:
         self.splits, self.num_classes = splits, len(splits.schema.classes)
-        targets = splits.train[1], splits.val[1]
+        self.counts, targets = counts, [splits.train[1], splits.val[1]]
+        self._loss: Callable[..., Tensor] = F.cross_entropy if self.num_classes else F.mse_loss
+        if counts:
+            mean, std = splits.schema.target_scale()
+            targets = [(y * std + mean).round().float() for y in targets]
+            self._loss = functools.partial(F.poisson_nll_loss, log_input=False)
         self.y, self.y_val = (y if column is None else y[:, column] for y in targets)
         self.best_loss, self.val, self.test = math.inf, torch.empty(0), torch.empty(0)
 
@@ -79,7 +92,7 @@ class _Search:
         """Fit the model, and return its validation loss."""
         model.fit(self.splits.train[0].double().numpy(), self.y.numpy())
         val = self._outputs(model, self.splits.val[0])
-        loss = (F.cross_entropy if self.num_classes else F.mse_loss)(val, self.y_val).item()
+        loss = self._loss(val, self.y_val).item()
         if loss < self.best_loss:
             self.best_loss, self.val, self._best = loss, val, clone(model)
             self.test = self._outputs(model, self.splits.test[0])
@@ -100,14 +113,19 @@ class _Search:
 
 def _linear(search: _Search) -> None:
     for penalty in _PENALTIES:
-        is_logistic = bool(search.num_classes)
-        search.try_out(LogisticRegression(C=1 / penalty) if is_logistic else Ridge(penalty))
+        if search.num_classes:
+            search.try_out(LogisticRegression(C=1 / penalty))
+        elif search.counts:  # Its loss is a mean, where the others' is a sum.
+            search.try_out(PoissonRegressor(alpha=penalty / len(search.y)))
+        else:
+            search.try_out(Ridge(penalty))
 
 
 def _trees(search: _Search) -> None:
     kind = HistGradientBoostingClassifier if search.num_classes else HistGradientBoostingRegressor
     least_rows = min(20, math.ceil(len(search.y) / 20))
-    options = {"warm_start": True, "early_stopping": False, "random_state": 0}
+    options: dict[str, Any] = {"warm_start": True, "early_stopping": False, "random_state": 0}
+    options |= {"loss": "poisson"} if search.counts else {}
     for leaves in _LEAVES:
         model, losses = kind(max_leaf_nodes=leaves, min_samples_leaf=least_rows, **options), []
         for count in range(_TREES_PER_LOOK, _MAX_TREES + 1, _TREES_PER_LOOK):
@@ -119,6 +137,20 @@ def _trees(search: _Search) -> None:
 def _classify(search: _Search) -> Prediction:
     temperature = best_temperature(search.val, search.y_val)
     return ClassPrediction.from_logits([search.test[None] / temperature])
+
+
+def _count(searches: list[_Search]) -> Prediction:
+    """The noise is negative binomial, with the dispersion that is best on the validation rows."""
+
+    def dispersion(search: _Search) -> float:
+        def nll(log: float) -> float:
+            own = CountPrediction(search.val[None], torch.tensor(math.exp(log)))
+            return -own.log_prob(search.y_val).mean().item()
+
+        return math.exp(minimize_scalar(nll, bounds=(-12, 5)).x)
+
+    means = torch.stack([search.test for search in searches], 1)[None]
+    return CountPrediction(means, torch.tensor(list(map(dispersion, searches))).expand_as(means))
 
 
 def _regress(searches: list[_Search]) -> Prediction:

@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
+from bayesnn.files import write_json
 from bayesnn.pac_bayes import Certificate
 from bayesnn.pipeline.certify import CertifyConfig, certify_fitted, fit_certifiable, prepare
 from bayesnn.runs import writing
 from bayesnn.runs.contents import CERTIFICATE_FILE
 from bayesnn.runs.run import Run
 from bayesnn.training import environment as env
-from bayesnn.training.files import write_json
 
 log = logging.getLogger(__name__)
 

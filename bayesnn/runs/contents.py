@@ -8,8 +8,8 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
+from bayesnn.files import TENSORS_MARKER, is_own, not_ours, require_own, scratch_files
 from bayesnn.training.checkpoint import HISTORY_MARKER
-from bayesnn.training.files import TENSORS_MARKER, is_own, not_ours, require_own, scratch_files
 from bayesnn.training.trainer import CHECKPOINT_FILE, HISTORY_FILE
 
 CONFIG_FILE, INFO_FILE = "config.yaml", "run.json"

@@ -10,6 +10,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from bayesnn.errors import InputError
+from bayesnn.files import require_own
 from bayesnn.runs.contents import (
     CONFIG_FILE,
     HEADER,
@@ -19,7 +20,6 @@ from bayesnn.runs.contents import (
     is_run,
     require_replaceable,
 )
-from bayesnn.training.files import require_own
 
 RUNS = Path("runs")
 STAGING_FOLDER, LOCK_FILE = ".bayesnn-replacement", ".lock"

@@ -13,12 +13,12 @@ from torch import nn
 
 from bayesnn.data.features import CategoryColumn, DateColumn, NumericColumn
 from bayesnn.data.schema import Schema
+from bayesnn.files import checksum
 from bayesnn.pipeline.config import RunConfig
 from bayesnn.pipeline.fitted import FitInfo
 from bayesnn.pipeline.methods import MethodOptions
 from bayesnn.pipeline.models import Standardize, Temperature
 from bayesnn.pipeline.splits import Pair
-from bayesnn.training.files import checksum
 
 # Keys that are in every run, and whose defaults would give another model or other data.
 _CONFIG_KEYS = {"method", "model", "dropout", "pool_sizes", "prior", "data", "split_seed"}

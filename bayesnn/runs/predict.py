@@ -15,13 +15,13 @@ import torch
 from bayesnn.data.cells import looks_numeric
 from bayesnn.data.inputs import UNUSUAL, Reading, read_inputs
 from bayesnn.errors import InputError
+from bayesnn.files import replacing, require_own
 from bayesnn.pipeline.config import PredictOptions
 from bayesnn.pipeline.ignored import warn_ignored_in_inference
 from bayesnn.runs.contents import RUN_FILES, is_run
 from bayesnn.runs.folders import LOCK_FILE, without_detours
 from bayesnn.runs.run import Run, open_run, read_splits
 from bayesnn.training.environment import make_current, pick_device, seeded
-from bayesnn.training.files import replacing, require_own
 
 if TYPE_CHECKING:
     from bayesnn.evaluation import Conformal
@@ -70,6 +70,7 @@ def predict_file(folder: Path, source: Path, out: Path, options: PredictOptions)
             # A conformal interval may rightly be infinite.
             bounds = numbers.filter(regex="^(lower|upper)").columns if conformal else []
             is_finite = np.isfinite(numbers.drop(columns=bounds)).all(axis=1)
+            is_finite &= numbers.notna().all(axis=1)
             if not is_finite.all():
                 raise InputError(
                     f"the prediction for input {count + is_finite.argmin() + 1:,} of {source} is "

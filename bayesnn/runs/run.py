@@ -14,6 +14,18 @@ from torch import nn
 from bayesnn.convert.correlated import add_posteriors
 from bayesnn.data import mnist
 from bayesnn.errors import InputError
+from bayesnn.files import (
+    FORMAT_VERSION,
+    damaged,
+    json_text,
+    read_tensors,
+    replacing,
+    require_known_format,
+    write_json,
+    write_tensors,
+    write_text,
+)
+from bayesnn.likelihoods import LikelihoodLike
 from bayesnn.likelihoods.lognormal import PositivePrediction
 from bayesnn.pipeline.config import RunConfig
 from bayesnn.pipeline.config_file import read_config
@@ -30,18 +42,8 @@ from bayesnn.runs.contents import (
     is_run,
     require_replaceable,
 )
+from bayesnn.runs.trained import holds_trained_model, load_trained
 from bayesnn.training.environment import seeded
-from bayesnn.training.files import (
-    FORMAT_VERSION,
-    damaged,
-    json_text,
-    read_tensors,
-    replacing,
-    require_known_format,
-    write_json,
-    write_tensors,
-    write_text,
-)
 
 _RESTORE = "restore it, or train again"
 _PARTS = ("train", "val", "test")
@@ -75,18 +77,32 @@ class Run(FittedModel):
 
 
 def load(
-    run_dir: str | os.PathLike[str], *, model: nn.Module | None = None, trust_code: bool = False
+    run_dir: str | os.PathLike[str],
+    *,
+    model: nn.Module | None = None,
+    trust_code: bool = False,
+    likelihood: LikelihoodLike | None = None,
 ) -> nn.Module:
-    """Load the trained model of a run.
+    """Load a trained model.
 
     Args:
-        run_dir: a folder from `bayesnn train` or `bayesnn certify`.
-        model: for a run whose config names the user's own factory, what that factory builds.
+        run_dir: a folder from `bayesnn train`, `bayesnn certify`, `Trainer` or `save_pretrained`.
+        model: the plain model, which is copied. A command's run needs it only if its config names
+            the user's own factory.
         trust_code: instead, allow that factory to be imported and called.
+        likelihood: the user's own, whose saved parameters are loaded into a copy. A built-in one
+            is restored without it.
 
     Returns:
-        The model, on the CPU and in eval mode.
+        The model in eval mode, on the CPU or where `model` is. From `Trainer` or `ELBOTrainer`, its
+        `likelihood` is the trained one, which `predict` uses.
     """
+    folder = Path(run_dir)
+    staging.recover(folder)
+    if not (folder / INFO_FILE).exists() and holds_trained_model(folder):
+        return load_trained(folder, model, likelihood)
+    if likelihood is not None:
+        raise InputError(f"{folder} is no folder of Trainer's; leave likelihood out")
     run = open_run(run_dir, model=model, trust_code=trust_code)
     if run.prediction_type is PositivePrediction:
         warnings.warn(

@@ -6,10 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from bayesnn._torch import tree_map_only
 from bayesnn.convert.model import copy_of
 from bayesnn.inference.objectives import ELBOLoss, Objective
 from bayesnn.layers import BayesianLinear
+from bayesnn.likelihoods.weights import Target
 from bayesnn.sampling.one_draw import OneDrawPerCall
+from bayesnn.training.optimizer import OptimizerFactory
 from bayesnn.training.options import TrainerOptions
 from bayesnn.training.step import Step
 
@@ -51,18 +54,27 @@ class Folded(nn.Module):
 class FoldedStep(Step):
     """A step on the sum of the networks' negative ELBOs, each over its own rows."""
 
-    def __init__(self, objective: Objective, options: TrainerOptions, device: torch.device) -> None:
+    def __init__(
+        self,
+        objective: Objective,
+        options: TrainerOptions,
+        device: torch.device,
+        factory: OptimizerFactory | None = None,
+    ) -> None:
         folded = objective.model
         assert isinstance(folded, Folded)
         self.count, self.repeats = folded.count, folded.learners.shape[1]
         num_data = self.repeats * objective.num_data
         joined = ELBOLoss(folded, objective.likelihood, num_data, beta=options.beta)
-        super().__init__(joined, options, device)
+        super().__init__(joined, options, device, factory)
         self.posteriors = []  # Each is used once in a pass, so no draw needs holding.
 
-    def __call__(self, inputs: Any, target: Tensor) -> Tensor:
-        terms = super().__call__(inputs, target.repeat_interleave(self.repeats, 0))
+    def __call__(self, inputs: Any, target: Target, *more: tuple[Any, Target]) -> Tensor:
+        terms = super().__call__(inputs, target, *more)
         return torch.cat([terms[:2], terms[2:] / self.count])
+
+    def arranged(self, inputs: Any, target: Target) -> tuple[Any, Target]:
+        return inputs, tree_map_only(Tensor, lambda t: t.repeat_interleave(self.repeats, 0), target)
 
 
 class _StackedLinear(BayesianLinear):

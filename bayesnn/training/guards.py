@@ -14,7 +14,8 @@ from bayesnn.inference.objectives import Objective
 from bayesnn.inference.scoring import keep_values_with_examples
 from bayesnn.likelihoods import CategoricalLikelihood, Likelihood
 from bayesnn.likelihoods.heads import require_logits_of
-from bayesnn.sampling.calls import call_model, cloned
+from bayesnn.likelihoods.weights import Target, Weighted, values_of
+from bayesnn.sampling.calls import call_model, cloned, to_device
 from bayesnn.sampling.evaluating import evaluating
 from bayesnn.training.environment import seeded
 from bayesnn.training.step import Step
@@ -49,7 +50,7 @@ def keep_examples_intact(
         with seeded(0, step.device), step.autocast():
             inputs = batches.tensors[0]
             batches.is_whole = not can_shuffle(objective.model, inputs, batches.batch_size)
-    if batches.is_whole and len(batches.tensors[1]) > batches.batch_size:
+    if batches.is_whole and len(values_of(batches.tensors[1])) > batches.batch_size:
         warnings.warn(
             "the rows of this data cannot be shuffled and cut, so each epoch is one step on all "
             "of them; to take smaller steps, give a DataLoader that makes whole batches",
@@ -67,7 +68,7 @@ def guard_targets(
     """
     may_mask = _has_own_loss(objective)
     present = [batches for batches in data if batches is not None]
-    is_complete = all(b.tensors is None or b.tensors[1].isfinite().all() for b in present)
+    is_complete = all(b.tensors is None or _is_plain_and_finite(b.tensors[1]) for b in present)
     if step.device.type == "cpu" and not step.options.compile and (is_complete or may_mask):
         return
     with seeded(0, step.device), evaluating(objective.model), step.autocast():
@@ -79,8 +80,10 @@ def guard_targets(
         if objective.likelihood.takes_logits:
             require_logits_of(objective.model, inputs, output)
 
-    def check(target: Tensor) -> None:
-        if not may_mask or target.isfinite().all():
+    def check(target: Target) -> None:
+        if isinstance(target, Weighted):
+            objective.likelihood.check_weighted(output, to_device(target, output.device))
+        elif not may_mask or target.isfinite().all():
             objective.likelihood.check_target(output, target)
 
     for batches in present:
@@ -103,6 +106,10 @@ def refuse_copying(objective: Objective, inputs: Any, target: Tensor) -> None:
             "the labels are the input tokens, so the model would learn to copy them; use "
             "CategoricalLikelihood(next_token=True)"
         )
+
+
+def _is_plain_and_finite(target: Target) -> bool:
+    return isinstance(target, Tensor) and bool(target.isfinite().all())
 
 
 def _has_own_loss(objective: Objective) -> bool:

@@ -67,7 +67,8 @@ class Options(GrowingModel):
 
 class TrainerOptions(Options):
     epochs: int = option(10, "passes over the training data", gt=0)
-    batch_size: int = option(128, "examples per step, in each process", gt=0, lt=2**63)
+    batch_size: int = option(128, "examples per batch, in each process", gt=0, lt=2**63)
+    accumulate: int = option(1, "batches whose gradients make one step", gt=0, lt=2**63)
     optimizer: Literal["adam", "natural"] = option("adam", "Adam, or the natural gradient")
     lr: float = option(1e-3, LR_HELP, gt=0)
     schedule: Literal["cosine", "constant"] = option("cosine", "how the learning rate decays")

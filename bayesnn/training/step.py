@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from bayesnn.errors import overrides
 from bayesnn.inference.objectives import Objective
+from bayesnn.likelihoods.weights import Target, values_of
 from bayesnn.optimizers.base import ELBOOptimizer
 from bayesnn.posteriors import require_posteriors
 from bayesnn.sampling.calls import call_model, cloned
@@ -18,7 +19,7 @@ from bayesnn.sampling.holds import holding, is_free
 from bayesnn.sampling.one_draw import per_step_posteriors
 from bayesnn.sampling.pass_noise import StaticNoise, holds_for_pass
 from bayesnn.training.environment import world_size
-from bayesnn.training.optimizer import build_optimizer
+from bayesnn.training.optimizer import OptimizerFactory, build_optimizer, own_optimizer
 from bayesnn.training.options import TrainerOptions
 from bayesnn.training.snapshots import Snapshot
 
@@ -49,7 +50,7 @@ class _Loss(nn.Module):
         self.reached = [p for posterior in held for p in posterior.parameters() if p.requires_grad]
         self.has_own_forward = overrides(type(objective), Objective, "forward")
 
-    def forward(self, inputs: Any, target: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, inputs: Any, target: Target) -> tuple[Tensor, Tensor]:
         objective = self.objective
         output = call_model(objective.model, inputs)
         if self.is_nll_alone:
@@ -63,10 +64,19 @@ class _Loss(nn.Module):
 
 
 class Step:
-    def __init__(self, objective: Objective, options: TrainerOptions, device: torch.device) -> None:
+    def __init__(
+        self,
+        objective: Objective,
+        options: TrainerOptions,
+        device: torch.device,
+        factory: OptimizerFactory | None = None,
+    ) -> None:
         self.objective, self.options, self.device = objective, options, device
         self.parameters = [p for p in objective.parameters() if p.requires_grad]
-        self.optimizer = build_optimizer(objective, self.parameters, options)
+        if factory is None:
+            self.optimizer = build_optimizer(objective, self.parameters, options)
+        else:
+            self.optimizer = own_optimizer(objective, self.parameters, factory)
         self.posteriors = per_step_posteriors(objective.model)
         self._holds = StaticNoise().holds if options.compile else holds_for_pass
         self._beta = torch.zeros((), device=device)
@@ -81,26 +91,24 @@ class Step:
                 self.loss, find_unused_parameters=options.find_unused_parameters
             )
         if options.compile:
-            # A CUDA graph reuses its gradient buffers, so it cannot add up several draws.
-            uses_graphs = device.type == "cuda" and options.train_samples == 1
+            # A CUDA graph reuses its gradient buffers, so it cannot add up several passes.
+            uses_graphs = device.type == "cuda" and options.train_samples == options.accumulate == 1
             self.loss = torch.compile(self.loss, mode="reduce-overhead" if uses_graphs else None)
 
-    def __call__(self, inputs: Any, target: Tensor) -> Tensor:
+    def __call__(self, inputs: Any, target: Target, *more: tuple[Any, Target]) -> Tensor:
         """Update the parameters, and return (loss, nll, kl) as one tensor.
 
-        Where it can see that the loss is not finite, it changes nothing.
+        `more` batches add their gradients first, as if all were one. Where it can see that the
+        loss is not finite, it changes nothing.
         """
         optimizer = self.optimizer
         optimizer.zero_grad()
         self._statistics.save()
         try:
-            # The model may write into its inputs, which the next draw needs too.
-            copies = (cloned(inputs) for _ in range(self.options.train_samples - 1))
-            rows = [self._backward(own, target) for own in itertools.chain(copies, [inputs])]
+            terms = self._accumulate([(inputs, target), *more])
         except Exception:
             self._statistics.restore()
             raise
-        terms = rows[0] if len(rows) == 1 else torch.stack(rows).mean(0)
         if self.has_failed(terms):
             self._statistics.restore()
             return terms.expand(3)
@@ -110,6 +118,10 @@ class Step:
             return self._step_with_kl(optimizer, terms)
         optimizer.step()
         return terms.clone()  # A CUDA graph's next replay overwrites its outputs.
+
+    def arranged(self, inputs: Any, target: Target) -> tuple[Any, Target]:
+        """A batch as the objective takes it."""
+        return inputs, target
 
     def clip(self, max_norm: float) -> None:
         nn.utils.clip_grad_norm_(self.parameters, max_norm)
@@ -144,13 +156,25 @@ class Step:
         kl = optimizer.kl.to(nll)
         return torch.stack([nll.add(kl, alpha=float(beta) / num_data), nll, kl])
 
-    def _backward(self, inputs: Any, target: Tensor) -> Tensor:
+    def _accumulate(self, batches: list[tuple[Any, Target]]) -> Tensor:
+        """Backward for each draw on each batch, and the terms' mean over all of the examples."""
+        sizes, draws = [len(values_of(target)) for _, target in batches], self.options.train_samples
+        rows = []
+        for batch, size in zip(batches, sizes, strict=True):
+            share = (size / sum(sizes) if len(sizes) > 1 else 1) / draws
+            inputs, target = self.arranged(*batch)
+            # The model may write into its inputs, which the next draw needs too.
+            for own in itertools.chain((cloned(inputs) for _ in range(draws - 1)), [inputs]):
+                terms = self._backward(own, target, share)
+                rows.append(terms if share == 1 else terms * share)
+        return rows[0] if len(rows) == 1 else torch.stack(rows).sum(0)
+
+    def _backward(self, inputs: Any, target: Target, share: float) -> Tensor:
         # The hold spans backward too, where activation checkpointing repeats the forward pass.
         with holding(self._holds([q for q in self.posteriors if is_free(q)])):
             with self.autocast():
                 loss, terms = self.loss(inputs, target)
-            draws = self.options.train_samples
             # A batch may reach only frozen weights, and the optimiser's KL still trains the rest.
             if loss.requires_grad or not isinstance(self.optimizer, ELBOOptimizer):
-                (loss if draws == 1 else loss / draws).backward()
+                (loss if share == 1 else loss * share).backward()
         return terms

@@ -6,9 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from bayesnn._torch import tree_map_only
 from bayesnn.inference.objectives import ELBOLoss, Objective
+from bayesnn.likelihoods.weights import Target
 from bayesnn.posteriors import Mixture, require_posteriors
 from bayesnn.sampling.calls import call_model, cloned
+from bayesnn.training.optimizer import OptimizerFactory
 from bayesnn.training.options import TrainerOptions
 from bayesnn.training.stacking import Stacked, can_stack
 from bayesnn.training.step import Step
@@ -28,25 +31,35 @@ class MixtureStep(Step):
     Its loss is the mean of the components' losses, so each gets that share of its own gradient.
     """
 
-    def __init__(self, objective: Objective, options: TrainerOptions, device: torch.device) -> None:
+    def __init__(
+        self,
+        objective: Objective,
+        options: TrainerOptions,
+        device: torch.device,
+        factory: OptimizerFactory | None = None,
+    ) -> None:
         self.whole, mixture = objective, objective.model
         assert isinstance(mixture, Mixture)
         self.count = len(mixture)
-        is_stacked = options.max_grad_norm is None and can_stack(mixture)
+        # A clip, or the user's optimiser, might treat a stack of tensors as one.
+        is_stacked = options.max_grad_norm is None and factory is None and can_stack(mixture)
         self.joined = Stacked(mixture) if is_stacked else InTurn(mixture)
         num_data = self.count * objective.num_data
         joined = ELBOLoss(self.joined, objective.likelihood, num_data, beta=options.beta)
-        super().__init__(joined, options, device)
+        super().__init__(joined, options, device, factory)
         if isinstance(self.joined, Stacked):
             self.posteriors = []  # Each component's call holds its own draw.
 
-    def __call__(self, inputs: Any, target: Tensor) -> Tensor:
+    def __call__(self, inputs: Any, target: Target, *more: tuple[Any, Target]) -> Tensor:
         if self.whole.beta is not self.objective.beta:  # A callback has set it.
             self.set_beta(float(self.whole.beta))
         if isinstance(self.joined, Stacked):
             self.joined.follow_freezing()
-        terms = super().__call__((inputs,), torch.cat([target] * self.count))
+        terms = super().__call__(inputs, target, *more)
         return torch.cat([terms[:2], terms[2:] / self.count])
+
+    def arranged(self, inputs: Any, target: Target) -> tuple[Any, Target]:
+        return (inputs,), tree_map_only(Tensor, lambda own: torch.cat([own] * self.count), target)
 
     def clip(self, max_norm: float) -> None:
         for component in self.whole.model.children():

@@ -1,23 +1,27 @@
 """The training loop."""
 
+import itertools
 import math
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
+from bayesnn.convert import saved
 from bayesnn.errors import InputError, NonFiniteLossError
 from bayesnn.inference.batches import Batches, Data
 from bayesnn.inference.objectives import ELBOLoss, Objective
 from bayesnn.inference.predict import DEFAULT_BATCH_SIZE
 from bayesnn.inference.width import warn_if_degenerate
 from bayesnn.kernels.sharding import is_sharded
-from bayesnn.likelihoods import CategoricalLikelihood, Likelihood
+from bayesnn.likelihoods import LikelihoodLike, as_likelihood
+from bayesnn.likelihoods.memory import own_or_categorical
+from bayesnn.likelihoods.weights import Target, values_of
 from bayesnn.sampling.calls import dtype_of
 from bayesnn.training import environment as env
 from bayesnn.training.checkpoint import Record, TrainingState, require_own_history, write_history
@@ -28,7 +32,9 @@ from bayesnn.training.guards import (
     refuse_copying,
     start_training,
 )
+from bayesnn.training.optimizer import OptimizerFactory
 from bayesnn.training.options import TrainerOptions
+from bayesnn.training.schedule import CosineSchedule, OwnSchedule, Schedule, SchedulerFactory
 from bayesnn.training.snapshots import are_finite, undone_if_ruined
 from bayesnn.training.step import Step
 from bayesnn.training.together import MixtureStep, can_train_together
@@ -43,12 +49,18 @@ class Trainer:
 
     Args:
         model: any module. It is trained in place. All of a `Mixture`'s components take each step.
-        likelihood: categorical by default.
+        likelihood: a `Likelihood`, or a function from an output to a distribution. By default it
+            is the one that `load` restored, or else categorical.
         objective: called as `objective(model, likelihood, num_data, beta=beta)`.
         augment: applied to each batch's inputs, on the device.
         callback: called with each epoch's record, in every process.
         out: a folder for the checkpoint and history.csv, written after each epoch.
-        **options: the fields of `TrainerOptions`, such as `epochs`, `optimizer`, `lr` and `beta`.
+        optimizer: "adam", "natural", or a function from a list of parameters to an optimiser.
+        scheduler: a function from the optimiser to a scheduler, in place of `schedule`.
+        scheduler_every: when that steps. `ReduceLROnPlateau` steps after each validation.
+        save_frozen: whether checkpoints hold frozen parameters. By default they do, except for
+            those of a transformers, peft or timm model.
+        **options: the fields of `TrainerOptions`, such as `epochs`, `lr`, `accumulate` and `beta`.
 
     Example:
         history = Trainer(model, epochs=20, lr=2e-3).fit((x, y), (x_val, y_val))
@@ -57,25 +69,40 @@ class Trainer:
     def __init__(
         self,
         model: nn.Module,
-        likelihood: Likelihood | None = None,
+        likelihood: LikelihoodLike | None = None,
         *,
         objective: Callable[..., Objective] = ELBOLoss,
         augment: Callable[[Any], Any] | None = None,
         callback: Callable[[Record], object] | None = None,
         out: str | os.PathLike[str] | None = None,
+        optimizer: str | OptimizerFactory = "adam",
+        scheduler: SchedulerFactory | None = None,
+        scheduler_every: Literal["step", "epoch"] = "step",
+        save_frozen: bool | None = None,
         **options: Any,
     ) -> None:
+        _check_factories(optimizer, scheduler, scheduler_every, options)
+        self._factory = None if isinstance(optimizer, str) else optimizer
+        options = (
+            {"schedule": "constant"} | options
+            if self._factory
+            else options | {"optimizer": optimizer}
+        )
+        self._scheduler, self._scheduler_every = scheduler, scheduler_every
+        self._save_frozen = save_frozen
         if isinstance(options.get("device"), torch.device):
             options["device"] = str(options["device"])
         if any(is_sharded(parameter) for parameter in model.parameters()):
             raise InputError("Trainer runs DDP, not FSDP; train a sharded model in a plain loop")
         self.model = model
-        self.likelihood = CategoricalLikelihood() if likelihood is None else likelihood
+        self.likelihood = (
+            own_or_categorical(model) if likelihood is None else as_likelihood(likelihood)
+        )
         self.options = TrainerOptions.parse(options)
         self.device = env.pick_device(self.options.device)
         self._objective, self._augment, self._callback = objective, augment, callback
         self._out = None if out is None else Path(out)
-        self._first_batch: tuple[Any, Tensor] | None = None
+        self._first_batch: tuple[Any, Target] | None = None
 
     def fit(
         self,
@@ -89,7 +116,7 @@ class Trainer:
 
         Args:
             data: an (x, y) pair of tensors or arrays with a row per example, a `Dataset` or a
-                loader of batches.
+                loader of batches. `y` may be `Weighted`.
             val_data: held-out examples in the same form, which add `val_nll` to the records.
             resume: go on from the checkpoint in `out`, if there is one.
             num_data: the size of the training set. By default it is counted, which takes a pass
@@ -111,6 +138,7 @@ class Trainer:
             shuffle=True,
             rank=env.rank(),
             world_size=env.world_size(),
+            takes_weights=True,
         )
         if num_data is None:
             with env.seeded(0):  # Counting may read the data.
@@ -118,7 +146,7 @@ class Trainer:
         if num_data is None:
             raise InputError("the data has no length; pass fit(..., num_data=...)")
         objective = self._objective(self.model, self.likelihood, num_data, beta=options.beta)
-        step = _step_for(objective)(objective.to(self.device), options, self.device)
+        step = _step_for(objective)(objective.to(self.device), options, self.device, self._factory)
         with step.running():
             history = self._train(objective, step, batches, val_data, resume)
         if type(objective) is ELBOLoss and self._first_batch is not None:
@@ -131,7 +159,8 @@ class Trainer:
     def _train(
         self, objective: Objective, step: Step, batches: Batches, val_data: Data, resume: bool
     ) -> list[Record]:
-        options, state = self.options, self._starting_state(objective, step, resume)
+        options, schedule = self.options, self._schedule_for(step, val_data is not None)
+        state = self._starting_state(objective, step, schedule, resume)
         keep_examples_intact(step, objective, self._augment, batches)
         val_batches = None
         if val_data is not None:
@@ -139,7 +168,7 @@ class Trainer:
             val_batches = validation_batches(objective, batches, val_data, size)
         guard_targets(step, objective, self._augment, batches, val_batches)
 
-        steps = batches.count(objective.num_data)
+        steps = self._steps_in(batches, objective)
         with tqdm(
             total=options.epochs * steps,
             initial=len(state.history) * steps,
@@ -157,6 +186,7 @@ class Trainer:
                             self.model, self.likelihood, val_batches, options.val_samples
                         )
                 record = env.from_first_rank(record | {"seconds": time.perf_counter() - started})
+                schedule.after_epoch(record.get("val_nll"))
                 self._finish_epoch(state, record)
                 shown = ("epoch", "nll", "kl", "elbo", "val_nll", "val_accuracy")
                 bar.set_postfix({key: record[key] for key in shown if key in record}, refresh=False)
@@ -164,17 +194,29 @@ class Trainer:
             objective.load_state_dict(state.best)
         return state.history
 
-    def _starting_state(self, objective: Objective, step: Step, resume: bool) -> TrainingState:
+    def _steps_in(self, batches: Batches, objective: Objective) -> int:
+        return math.ceil(batches.count(objective.num_data) / self.options.accumulate)
+
+    def _schedule_for(self, step: Step, has_validation: bool) -> Schedule:
+        if self._scheduler is not None:
+            every = self._scheduler_every
+            return OwnSchedule(step.optimizer, self._scheduler, every, has_validation)
+        return (CosineSchedule if self.options.schedule == "cosine" else Schedule)(step.optimizer)
+
+    def _starting_state(
+        self, objective: Objective, step: Step, schedule: Schedule, resume: bool
+    ) -> TrainingState:
         seed = self.options.seed
         seed = env.from_first_rank(int(torch.randint(2**62, ())) if seed is None else seed)
-        state = TrainingState(
-            objective, step.optimizer, step.objective, self.options.optimizer, seed
-        )
+        name = type(step.optimizer).__name__ if self._factory else self.options.optimizer
+        is_users = self._factory is not None or self._scheduler is not None
+        state = TrainingState(objective, schedule, step.objective, name, seed, is_users)
         if self._out is None:
             if resume:
                 raise InputError("resume=True needs the checkpoint's folder; pass Trainer(out=...)")
             return state
         require_own_history(self._out / HISTORY_FILE)
+        state.left_out = saved.checksums_of(objective, self._not_to_save())
         if (self._out / CHECKPOINT_FILE).exists():
             if not resume:
                 raise InputError(
@@ -184,26 +226,39 @@ class Trainer:
             self._write_history(state.history)
         return state
 
+    def _not_to_save(self) -> set[Tensor]:
+        if self._save_frozen is None:
+            return saved.frozen_backbone(self.model)
+        plain = () if self._save_frozen else saved.plain_parameters(self.model)
+        return {parameter for parameter in plain if not parameter.requires_grad}
+
     def _train_epoch(
         self, objective: Objective, step: Step, batches: Batches, state: TrainingState, bar: Any
     ) -> Record:
-        epoch, steps = len(state.history), batches.count(objective.num_data)
+        epoch, steps = len(state.history), self._steps_in(batches, objective)
         rows, sizes = [], []
         start_training(objective)
         with env.seeded(env.derive_seed(state.seed, epoch, env.rank()), self.device):
             order_seed = env.derive_seed(state.seed, epoch)
-            for index, (inputs, target) in enumerate(batches.epoch(epoch, order_seed)):
+            groups = _in_groups(batches.epoch(epoch, order_seed), self.options.accumulate)
+            for index, group in enumerate(groups):
                 if epoch == index == 0:
-                    refuse_copying(objective, inputs, target)
-                self._schedule(step, epoch + min(index / steps, 1))
-                inputs = self._augment(inputs) if self._augment else inputs
+                    refuse_copying(objective, group[0][0], values_of(group[0][1]))
+                epochs_done = epoch + min(index / steps, 1)
+                state.schedule.before_step(epochs_done / self.options.epochs)
+                if self.options.kl_warmup:
+                    step.set_beta(self._beta_at(epochs_done))
+                if self._augment:
+                    group = [(self._augment(inputs), target) for inputs, target in group]
                 if index == 0:
-                    self._first_batch = inputs, target
-                rows.append(step(inputs, target))
-                sizes.append(len(target))
+                    self._first_batch = group[0]
+                lr = step.optimizer.param_groups[0]["lr"]
+                rows.append(step(*group[0], *group[1:]))
+                sizes.append(sum(len(values_of(target)) for _, target in group))
                 bar.update()
                 if step.has_failed(rows[-1]):
                     break
+                state.schedule.after_step()
         if not rows:
             raise InputError("the data gave no batch; check its batch_size and drop_last")
         terms = torch.stack(rows)
@@ -220,17 +275,8 @@ class Trainer:
             "kl": kl,
             "elbo": -(objective.num_data * nll + kl),
             "beta": self._beta_at(epoch + 1),
-            "lr": step.optimizer.param_groups[0]["lr"],
+            "lr": math.nan if lr is None else float(lr),
         }
-
-    def _schedule(self, step: Step, epochs_done: float) -> None:
-        options = self.options
-        if options.schedule == "cosine":
-            decay = (1 + math.cos(math.pi * epochs_done / options.epochs)) / 2
-            for group in step.optimizer.param_groups:
-                group["lr"] = options.lr * decay
-        if options.kl_warmup:
-            step.set_beta(self._beta_at(epochs_done))
 
     def _beta_at(self, epochs_done: float) -> float:
         warmup = self.options.kl_warmup
@@ -289,6 +335,29 @@ class Trainer:
             and waited >= (self.options.patience or 0)
             and self._is_checked(history[-1])
         )
+
+
+def _check_factories(optimizer: Any, scheduler: Any, every: str, options: dict[str, Any]) -> None:
+    if not isinstance(optimizer, str) and not callable(optimizer):
+        raise InputError(
+            "optimizer takes 'adam', 'natural' or a function, such as "
+            "lambda params: torch.optim.SGD(params, lr=0.1)"
+        )
+    if scheduler is not None and not callable(scheduler):
+        raise InputError(
+            "scheduler takes a function, such as lambda optimizer: StepLR(optimizer, 9)"
+        )
+    if every not in ("step", "epoch"):
+        raise InputError(f"scheduler_every should be 'step' or 'epoch', got {every!r}")
+    if callable(optimizer) and (given := options.keys() & {"lr", "weight_decay"}):
+        raise InputError(f"{min(given)} has no effect on your own optimiser; set it there")
+    if scheduler is not None and options.get("schedule") == "cosine":
+        raise InputError("scheduler replaces schedule; leave one of them out")
+
+
+def _in_groups(batches: Iterator[Any], size: int) -> Iterator[list[Any]]:
+    while group := list(itertools.islice(batches, size)):
+        yield group
 
 
 def _step_for(objective: Objective) -> type[Step]:

@@ -11,6 +11,13 @@ from bayesnn.inference.objectives import Objective
 from bayesnn.inference.scoring import scoring_batches, value_per_example
 from bayesnn.likelihoods import BernoulliLikelihood, CategoricalLikelihood, Likelihood
 from bayesnn.likelihoods.targets import is_ignored, matched_target
+from bayesnn.likelihoods.weights import (
+    Target,
+    Weighted,
+    aligned_weight,
+    has_class_weights,
+    values_of,
+)
 from bayesnn.sampling.draws import sample_outputs
 from bayesnn.sampling.evaluating import evaluating
 from bayesnn.training.checkpoint import Record
@@ -25,7 +32,7 @@ def validation_batches(objective: Objective, train: Batches, data: Data, size: i
             f"the likelihood's {name} belongs to the training examples, so it cannot score others; "
             "leave val_data out"
         )
-    return scoring_batches(objective.model, objective.likelihood, data, size)
+    return scoring_batches(objective.model, objective.likelihood, data, size, takes_weights=True)
 
 
 def validate(
@@ -37,7 +44,9 @@ def validate(
             outputs = torch.cat(list(sample_outputs(model, [inputs], num_samples)))
             log_probs = torch.stack([likelihood.log_prob(output, target) for output in outputs])
             nll = (math.log(len(outputs)) - log_probs.logsumexp(0)).flatten()
-            if isinstance(likelihood, CategoricalLikelihood):
+            if isinstance(target, Weighted) or has_class_weights(likelihood):
+                hits += _weighted_hits(likelihood, outputs, target)
+            elif isinstance(likelihood, CategoricalLikelihood):
                 nll, correct = _class_scores(likelihood, outputs, target, nll)
                 hits.append(correct)
             elif isinstance(likelihood, BernoulliLikelihood):
@@ -60,6 +69,17 @@ def _class_scores(
     labels = likelihood.aligned(matched_target(target, guess.shape).long())
     ignored = labels == likelihood.ignore_index
     return _without_ignored(nll, ignored), (guess == labels)[~ignored].float()
+
+
+def _weighted_hits(likelihood: Likelihood, outputs: Tensor, target: Target) -> list[Tensor]:
+    """How right each guess of a class is, where the label is hard and is not masked."""
+    labels = values_of(target)
+    if not isinstance(likelihood, CategoricalLikelihood) or likelihood.is_soft(outputs[0], labels):
+        return []
+    if isinstance(target, Weighted):
+        is_masked = aligned_weight(target.weight, labels.shape) == 0
+        labels = labels.long().masked_fill(is_masked, likelihood.ignore_index)
+    return [_class_scores(likelihood, outputs, labels, labels.new_zeros(len(labels)))[1]]
 
 
 def _binary_nll(

@@ -155,3 +155,10 @@ def test_a_subclass_may_take_probabilities():
     bnn.Trainer(model, OfProbabilities(), **QUIET).fit((x, y))
     with bnn.posterior_mean(model):
         assert_close(bnn.predict(model, x, OfProbabilities()).probs, model(x))
+
+
+def test_another_class_dim_than_in_training_is_warned_of():
+    model = bnn.BayesianConv1d(2, 3, 1)
+    bnn.ELBOLoss(model, bnn.CategoricalLikelihood(class_dim=1), 1)
+    with pytest.warns(UserWarning, match="trained with class_dim=1"):
+        bnn.predict(model, torch.randn(4, 2, 5), bnn.CategoricalLikelihood())

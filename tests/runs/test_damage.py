@@ -11,7 +11,7 @@ import torch
 import yaml
 
 import bayesnn as bnn
-from bayesnn.training.files import read_tensors, write_tensors
+from bayesnn.files import read_tensors, write_tensors
 from tests.helpers import write_digits
 
 PREDICT = "predict run t.csv --out=out.csv"

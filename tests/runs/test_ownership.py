@@ -13,8 +13,8 @@ from PIL import Image
 
 import bayesnn as bnn
 from bayesnn.data import mnist
+from bayesnn.files import replacing
 from bayesnn.runs import contents, folders
-from bayesnn.training.files import replacing
 from tests.helpers import blobs, mlp
 
 

@@ -28,10 +28,12 @@ from bayesnn.likelihoods import (
     CategoricalLikelihood,
     GaussianLikelihood,
     Likelihood,
-    require_likelihood,
+    LikelihoodLike,
+    as_likelihood,
 )
 from bayesnn.likelihoods.memory import remember
 from bayesnn.likelihoods.targets import matched_target
+from bayesnn.likelihoods.weights import has_class_weights
 from bayesnn.posteriors import named_posteriors
 from bayesnn.posteriors.mixture import refuse_mixture
 from bayesnn.sampling.calls import call_model, cloned, device_of, dtype_of, take, tensors_in
@@ -47,7 +49,7 @@ _TRAINING_SAMPLE, _VALIDATION_SAMPLE, _SAMPLE_OUTPUTS = 1024, 4096, 2**21
 def fit_posterior(
     model: Model,
     data: Data,
-    likelihood: Likelihood | None = None,
+    likelihood: LikelihoodLike | None = None,
     *,
     val_data: Data | None = None,
     include: Selectors = None,
@@ -80,7 +82,7 @@ def fit_posterior(
 def fit_with_structure(
     model: Model,
     data: Data,
-    likelihood: Likelihood | None,
+    likelihood: LikelihoodLike | None,
     *,
     val_data: Data | None,
     include: Selectors,
@@ -92,8 +94,9 @@ def fit_with_structure(
         raise InputError("data takes the inputs and the targets as one pair; pass (x, y)")
     if any(named_posteriors(model)):
         raise InputError("the model is Bayesian already; give to_deterministic(model)")
-    given = CategoricalLikelihood() if likelihood is None else likelihood
-    require_likelihood(given)
+    given = CategoricalLikelihood() if likelihood is None else as_likelihood(likelihood)
+    if has_class_weights(given):
+        raise InputError("fit_posterior takes no class_weights; leave them out of its likelihood")
     model = copy_of(model)
     own = copy.deepcopy(given).requires_grad_(False).to(device_of(model))
     with seeded_generators(0, device_of(model)):

@@ -7,6 +7,7 @@ from bayesnn.errors import InputError
 from bayesnn.pipeline.config import RunConfig
 from bayesnn.pipeline.methods import CONVERSION_OPTIONS
 from bayesnn.pipeline.splits import Splits
+from bayesnn.pipeline.table.folds import pools_validation
 
 log = logging.getLogger(__name__)
 
@@ -42,10 +43,11 @@ def takes_recipe(config: RunConfig) -> bool:
 
 
 def with_recipe_defaults(config: RunConfig, splits: Splits) -> RunConfig:
-    rows = len(splits.train[1]) + (0 if config.split_by else len(splits.val[1]))
+    config = config.with_defaults(**_DEFAULTS)
+    rows = len(splits.train[1]) + (len(splits.val[1]) if pools_validation(config) else 0)
     batch_size, steps, betas = _BY_ROWS[max(least for least in _BY_ROWS if least <= rows)]
-    config = config.with_defaults(**_DEFAULTS, batch_size=batch_size)
-    if splits.schema.targets:
+    config = config.with_defaults(batch_size=batch_size)
+    if splits.schema.targets and not config.has_counts:
         config = config.with_defaults(noise="input")
     if "beta" not in config.model_fields_set:
         config = config.with_defaults(beta_grid=list(betas))

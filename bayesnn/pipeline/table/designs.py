@@ -26,7 +26,7 @@ def candidates(config: RunConfig, splits: Splits, rows: Tensor) -> list[tuple[fl
 
     The simpler designs take the larger betas, and a linear one is tried if there are over two.
     """
-    if is_log := _is_positive_and_skewed(splits):
+    if is_log := config.likelihood == "gaussian" and _is_positive_and_skewed(splits):
         log.info("The target is positive and skewed, so the networks learn its logarithm.")
     betas, found = sorted(set(config.beta_grid or [config.beta]), reverse=True), []
     if len(betas) > 2:

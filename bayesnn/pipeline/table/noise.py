@@ -1,5 +1,7 @@
 """The size and the tails of a regression's noise, fitted to errors on held-out rows."""
 
+from statistics import NormalDist
+
 import torch
 from torch import Tensor
 
@@ -68,9 +70,9 @@ def _shaped(
 ) -> RegressionPrediction:
     draws = len(raw.means)
     # Dealt out in turn, so that each component has narrow draws and wide ones.
-    ranks = torch.arange(draws).view(-1, components).T.reshape(-1, 1, 1)
-    z = torch.special.ndtri((ranks.to(raw.means) + 0.5) / draws)
-    stds = torch.hypot(scale * raw.aleatoric.sqrt(), floor * _floor_unit(raw))
+    ranks = [rank for first in range(components) for rank in range(first, draws, components)]
+    z = raw.means.new_tensor([[[NormalDist().inv_cdf((rank + 0.5) / draws)]] for rank in ranks])
+    stds = (scale.square() * raw.aleatoric + (floor * _floor_unit(raw)).square()).sqrt()
     return type(raw)(raw.means, stds * (tail * z).exp())
 
 

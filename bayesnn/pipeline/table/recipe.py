@@ -10,11 +10,17 @@ from torch import Tensor
 
 from bayesnn.data.leaks import warn_of_repeats_across_folds
 from bayesnn.evaluation.regression import crps
-from bayesnn.likelihoods import ClassPrediction
+from bayesnn.likelihoods import ClassPrediction, RegressionPrediction
 from bayesnn.likelihoods.lognormal import OnLogScale
-from bayesnn.pipeline.calibration import class_logits, set_temperature, temperature_curve
+from bayesnn.pipeline.calibration import (
+    class_logits,
+    held_noise_curves,
+    set_noise,
+    set_temperature,
+    temperature_curve,
+)
 from bayesnn.pipeline.config import RunConfig
-from bayesnn.pipeline.fitted import VALUES_AT_ONCE, FitInfo, FittedModel
+from bayesnn.pipeline.fitted import VALUES_AT_ONCE, FitInfo, FittedModel, rescaled
 from bayesnn.pipeline.models import Member, build_member
 from bayesnn.pipeline.splits import Splits
 from bayesnn.pipeline.table.designs import candidates
@@ -41,7 +47,8 @@ def fit_table(
     rows = Rows.that_train(config, splits)
     if not _holds_validation_apart(config, splits):
         warn_of_repeats_across_folds(rows.x, rows.y, rows.folds)
-    noise = "input" if splits.schema.targets and config.noise != "constant" else "constant"
+    has_noise = splits.schema.targets and not config.has_counts
+    noise = "input" if has_noise and config.noise != "constant" else "constant"
     best, least, seconds = None, torch.empty(0), 0.0
     for beta, design in candidates(config, splits, rows.last(_DESIGN_ROWS).x):
         name = f"beta-{beta}-{design.kind}"
@@ -50,7 +57,7 @@ def fit_table(
         fitted = _train(own, splits, rows, design, checkpoints(name))
         with env.seeded(config.seed, env.pick_device(config.device)):
             losses = _calibrate(fitted, splits, rows)
-        measure = "NLL" if splits.schema.classes else "CRPS, in stds of the target,"
+        measure = "CRPS, in stds of the target," if _is_gaussian(fitted) else "NLL"
         log.info("Held-out %s of %s: %.4f.", measure, name, losses.mean())
         seconds += fitted.info.train_seconds
         if best is None or _is_clear_gain(least - losses):
@@ -59,6 +66,10 @@ def fit_table(
     log.info("Keeping %s.", kept)
     best.info.train_seconds = seconds
     return best
+
+
+def _is_gaussian(fitted: FittedModel) -> bool:
+    return issubclass(fitted.prediction_type, RegressionPrediction)
 
 
 def _is_clear_gain(gains: Tensor) -> bool:
@@ -135,6 +146,11 @@ def _calibrate(fitted: FittedModel, splits: Splits, rows: Rows) -> Tensor:
         return -ClassPrediction.from_logits([logits / temperature]).log_prob(rows.y)
     fields = held_out(lambda own, x: own.unshaped(x, _NUM_SAMPLES))
     prediction, y = fitted.prediction_type(*fields), fitted.in_user_units(rows.y)
+    if not _is_gaussian(fitted):  # Its tails are its own.
+        if config.calibrate:
+            set_noise(fitted, held_noise_curves(fitted, prediction, y))
+        prediction = rescaled(prediction, fitted.info.noise_scale, fitted.info.noise_floor, schema)
+        return -prediction.log_prob(y).mean(1)
     if config.calibrate:
         fitted.info.noise_shape = fit_noise(prediction, y, count, is_fold)
         prediction = fitted.info.noise_shape.apply(prediction, count)

@@ -90,7 +90,9 @@ def checksum(content: Any, *tensors: Tensor) -> str:
     for tensor in tensors:
         digest.update(f"{tensor.dtype}{list(tensor.shape)}".encode())
         if tensor.numel():
-            digest.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+            # One value counts as contiguous whatever its stride, which `view` would refuse.
+            values = tensor.cpu().contiguous().as_strided([tensor.numel()], [1])
+            digest.update(values.view(torch.uint8).numpy().data)
     return digest.hexdigest()
 
 

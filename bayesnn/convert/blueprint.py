@@ -1,0 +1,99 @@
+"""Which of a model's weights are Bayesian, as plain values, and converting a plain model alike."""
+
+import dataclasses
+from typing import Any
+
+from torch import nn
+
+from bayesnn.convert.correlated import Structure, add_posteriors
+from bayesnn.convert.model import bayesianize, copy_of
+from bayesnn.convert.selection import Slot, slots
+from bayesnn.errors import InputError
+from bayesnn.layers.correlated import CorrelatedLayer
+from bayesnn.layers.linearized import Linearized
+from bayesnn.posteriors import (
+    GaussianPosterior,
+    GaussianPrior,
+    LearnedPrior,
+    Mixture,
+    Posterior,
+    ScaleMixturePrior,
+)
+from bayesnn.posteriors.correlated import CorrelatedPosterior, FullPosterior
+
+Blueprint = dict[str, Any]
+# The state dict has their constants.
+_PRIORS = (GaussianPrior(), LearnedPrior(), ScaleMixturePrior(0.5, 1, 1))
+_FIX = "give the Bayesian model, built as it was before training"
+
+
+def blueprint_of(model: nn.Module) -> Blueprint:
+    """All that a state dict does not say about the model's posteriors."""
+    if isinstance(model, Mixture):
+        return {"components": [blueprint_of(component) for component in model]}
+    first_names: dict[Any, str] = {}
+    posteriors = {
+        slot.name: _described(slot) | {"tied_to": first_names.setdefault(slot.value, slot.name)}
+        for slot in slots(model)
+        if isinstance(slot.value, Posterior) and not isinstance(slot.value, CorrelatedPosterior)
+    }
+    return {"posteriors": posteriors, "correlated": _structure_of(model)}
+
+
+def built_from(plain: nn.Module, blueprint: Blueprint) -> nn.Module:
+    """A copy of `plain` with these posteriors, ready for a state dict."""
+    if "components" in blueprint:
+        return Mixture(built_from(plain, own) for own in blueprint["components"])
+    model, wanted = copy_of(plain), blueprint["posteriors"]
+    if structure := blueprint["correlated"]:
+        add_posteriors(model, Structure(**structure))
+    if wanted:
+        _convert(model, wanted)
+    for name, found in blueprint_of(model)["posteriors"].items():
+        if found != wanted.get(name):
+            raise InputError(f"{name} had another posterior, or was tied otherwise; {_FIX}")
+    return model
+
+
+def _described(slot: Slot) -> dict[str, Any]:
+    posterior: Any = slot.value
+    return {
+        "family": _name_of(posterior),
+        "prior": _name_of(posterior.prior),
+        "fixed_row": posterior.fixed_row,
+        "estimator": getattr(slot.module, "estimator", "weight"),
+    }
+
+
+def _name_of(value: object) -> str:
+    """A user's class keeps its module, so that it cannot pass for one of ours."""
+    module, name = type(value).__module__, type(value).__name__
+    return name if module.startswith("bayesnn.") else f"{module}.{name}"
+
+
+def _structure_of(model: nn.Module) -> dict[str, Any] | None:
+    layers = {name: m for name, m in model.named_modules() if isinstance(m, CorrelatedLayer)}
+    if not layers:
+        return None
+    names = sorted(layers, key=lambda name: layers[name].start)
+    posterior = layers[names[0]].posterior
+    rank = len(posterior.log_std) if isinstance(posterior, FullPosterior) else None
+    return dataclasses.asdict(Structure(tuple(names), rank, isinstance(model, Linearized)))
+
+
+def _convert(model: nn.Module, wanted: dict[str, Any]) -> None:
+    priors = {type(prior).__name__: prior for prior in _PRIORS}
+    places = {slot.name: slot for slot in slots(model)}
+    for name, own in wanted.items():
+        if name not in places:
+            raise InputError(f"the model has no {name}; give the one that was trained")
+        if own["family"] != GaussianPosterior.__name__ or own["prior"] not in priors:
+            raise InputError(f"{name} had a {own['family']} with a {own['prior']}; {_FIX}")
+        places[name].value.requires_grad_()
+    bayesianize(model, include=list(wanted), inplace=True)
+    for slot in slots(model):
+        if own := wanted.get(slot.name):
+            posterior: Any = slot.value
+            posterior.prior, posterior.fixed_row = priors[own["prior"]], own["fixed_row"]
+            if hasattr(slot.module, "estimator"):
+                slot.module.estimator = own["estimator"]

@@ -1,0 +1,161 @@
+"""A prediction with fixed draws as one ONNX file, checked against torch before it is kept."""
+
+import contextlib
+import importlib
+import io
+import json
+import logging
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from bayesnn.errors import InputError
+from bayesnn.files import replacing, require_own
+from bayesnn.likelihoods import BinaryPrediction, ClassPrediction, RegressionPrediction
+from bayesnn.likelihoods.lognormal import PositivePrediction
+
+# How such a file begins: its IR version, then its producer.
+_MARKER = rb"\x08.\x12\x07bayesnn"
+_MOST_BYTES = 2**31 - 2**24  # One protobuf message.
+_TOLERANCE = 1e-3
+
+
+class Served(nn.Module):
+    """Takes tensors in order, and gives a prediction's results by name.
+
+    Args:
+        parts: every module that `predict` uses.
+        predict: gives the prediction for those tensors.
+        level: that of a regression's interval.
+    """
+
+    def __init__(self, parts: list[nn.Module], predict: Callable[..., Any], level: float) -> None:
+        super().__init__()
+        self.parts, self.predict, self.level = nn.ModuleList(parts), predict, level
+
+    def forward(self, *inputs: Tensor) -> dict[str, Tensor]:
+        prediction = self.predict(*inputs)
+        is_classes = isinstance(prediction, ClassPrediction | BinaryPrediction)
+        names = ["probs", "entropy"] if is_classes else ["mean", "std"]
+        found = {name: getattr(prediction, name) for name in (*names, "aleatoric", "epistemic")}
+        if isinstance(prediction, RegressionPrediction):
+            found["lower"], found["upper"] = _interval(prediction, self.level)
+        return found
+
+
+def write_onnx(
+    served: Served, example: Mapping[str, Tensor], path: Path, notes: dict[str, Any]
+) -> None:
+    """`example` names the inputs. `notes` go into the file's metadata, as JSON."""
+    runtime = _runtime()
+    require_own(path, _MARKER)
+    require_size(sum(tensor.nbytes for tensor in served.state_dict().values()))
+    # Torch would take a dimension of 1 for a constant.
+    traced, other = (_with_rows(example, count) for count in (2, 5))
+    with torch.no_grad():
+        expected = served.eval()(*other.values())
+        program = _exported(served, traced, list(expected))
+    program.model.producer_name = "bayesnn"
+    notes = notes | ({"level": served.level} if "lower" in expected else {})
+    program.model.metadata_props["bayesnn"] = json.dumps(notes, ensure_ascii=False)
+    for node in program.model.graph.all_nodes():
+        node.metadata_props.clear()  # Stack traces, with the paths of the exporter's machine.
+    with replacing(path) as scratch:
+        program.save(scratch, external_data=False)
+        _require_same(runtime, scratch, other, expected)
+
+
+def require_size(num_bytes: int) -> None:
+    if num_bytes > _MOST_BYTES:
+        raise InputError(
+            f"the draws take {num_bytes / 2**30:.1f} GiB, and an ONNX file holds 2; lower "
+            "num_samples, or make fewer layers Bayesian"
+        )
+
+
+def _runtime() -> Any:
+    try:
+        importlib.import_module("onnxscript")
+        return importlib.import_module("onnxruntime")
+    except ImportError as error:
+        raise InputError(
+            f"exporting needs {error.name}; run: pip install onnx onnxscript onnxruntime"
+        ) from None
+
+
+def _interval(prediction: RegressionPrediction, level: float) -> tuple[Tensor, Tensor]:
+    """Sought in float32 around the mean, as ONNX Runtime has no error function in float64."""
+    if isinstance(prediction, PositivePrediction):
+        lower, upper = _interval(prediction.of_logs, level)
+        return lower.exp(), upper.exp()
+    mean, (means, stds) = prediction.mean, prediction
+    # The upper bound is the mirror image's lower one, so one search finds both.
+    both = torch.stack([means - mean, mean - means], 1).float(), stds[:, None].float()
+    below, above = RegressionPrediction(*both).quantile((1 - level) / 2)
+    return mean + below, mean - above
+
+
+def _with_rows(example: Mapping[str, Tensor], count: int) -> dict[str, Tensor]:
+    return {name: own.cpu()[torch.arange(count) % len(own)] for name, own in example.items()}
+
+
+def _exported(served: Served, example: dict[str, Tensor], outputs: list[str]) -> Any:
+    def dimensions(tensor: Tensor) -> dict[int, Any]:
+        is_tokens = tensor.ndim == 2 and not tensor.is_floating_point()
+        return {0: torch.export.Dim.DYNAMIC} | ({1: torch.export.Dim.AUTO} if is_tokens else {})
+
+    inputs = tuple(example.values())
+    try:
+        with _quietly():
+            shapes = (tuple(map(dimensions, inputs)),)
+            program = torch.export.export(served, inputs, dynamic_shapes=shapes, strict=False)
+            names: dict[str, Any] = {"input_names": list(example), "output_names": outputs}
+            return torch.onnx.export(program, dynamo=True, verbose=False, **names)
+    except Exception as error:  # The exporters raise errors of many kinds.
+        raise InputError(
+            f"torch cannot export this model with any batch size ({_first_line(error)}); check "
+            "that the plain model exports, and give fit_posterior only the last layer"
+        ) from error
+
+
+def _require_same(
+    runtime: Any, path: Path, inputs: dict[str, Tensor], expected: dict[str, Tensor]
+) -> None:
+    try:
+        session = runtime.InferenceSession(path, providers=["CPUExecutionProvider"])
+        found = session.run(list(expected), {name: own.numpy() for name, own in inputs.items()})
+    except Exception as error:  # Its errors have no base class of their own.
+        raise InputError(
+            f"ONNX Runtime cannot run this model ({_first_line(error)}); convert it to float32, "
+            "and check that the plain model runs there"
+        ) from error
+    for (name, wanted), own in zip(expected.items(), found, strict=True):
+        scale = wanted.nan_to_num(0, 0, 0).abs().max().clamp_min(1).item()
+        if not torch.allclose(torch.from_numpy(own).to(wanted), wanted, 0, _TOLERANCE * scale):
+            raise InputError(
+                f"ONNX Runtime gives another {name} than torch, so nothing was written; check "
+                "that the model draws no random numbers in eval mode, and the example for NaN"
+            )
+
+
+def _first_line(error: Exception) -> str:
+    while isinstance(error.__cause__, Exception):
+        error = error.__cause__
+    return f"{type(error).__name__}: {str(error).strip()}".splitlines()[0][:160]
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """The exporters print whole graphs, and warn of their own internals."""
+    before = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings(), contextlib.redirect_stderr(io.StringIO()):
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(before)

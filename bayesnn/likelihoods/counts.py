@@ -1,0 +1,161 @@
+"""Counts: the Poisson and negative binomial likelihoods, and their prediction."""
+
+import math
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.distributions import Distribution, NegativeBinomial, Poisson
+
+from bayesnn import _torch
+from bayesnn.errors import InputError, require_fraction
+from bayesnn.likelihoods.base import Likelihood
+from bayesnn.likelihoods.numeric import NumericPrediction, in_float64
+from bayesnn.likelihoods.special import incomplete_beta
+from bayesnn.likelihoods.targets import require_real_targets
+
+# Beyond this a log mean grows only as its own logarithm, so that a wild input leaves it finite.
+_MOST_LOG_MEAN = 25.0
+# Below this a negative binomial is a Poisson, to more digits than its own formulas keep.
+_LEAST_DISPERSION = 1e-9
+
+
+class _Fields(NamedTuple):
+    means: Tensor
+    dispersions: Tensor
+
+
+class CountPrediction(_Fields, NumericPrediction):
+    """An equal mixture of negative binomials or Poissons, one for each draw.
+
+    It has `RegressionPrediction`'s properties and methods. Quantiles and bounds are whole numbers,
+    so an interval, with both of its ends, holds at least its level.
+
+    Attributes:
+        means: each draw's mean, of shape (draws, examples, ...).
+        dispersions: of the same shape. The variance is mean + dispersion × mean²; 0 is Poisson.
+    """
+
+    __slots__ = ()
+
+    @classmethod
+    def of(cls, distribution: Any) -> "CountPrediction":
+        means = distribution.mean
+        if isinstance(distribution, Poisson):
+            return cls(means, torch.zeros_like(means))
+        return cls(means, 1 / distribution.total_count)
+
+    @property
+    def aleatoric(self) -> Tensor:
+        """The variance of a count around its mean."""
+        return (self.means + self.dispersions * self.means.square()).mean(0)
+
+    @torch.no_grad()
+    def quantile(self, level: float) -> Tensor:
+        """The least count that is not exceeded with at least this probability."""
+        require_fraction("level", level)
+        precise = in_float64(self)
+        # By Cantelli's inequality it lies above `low`, and at most at `high`.
+        odds = math.sqrt(level / (1 - level))
+        low = (precise.mean - precise.std / odds).floor().clamp_min(0) - 1
+        high = (precise.mean + precise.std * odds).ceil()
+        while ((low < (middle := ((low + high) / 2).floor())) & (middle < high)).any():
+            is_below = precise.cdf(middle.nan_to_num()) < level
+            low, high = middle.where(is_below, low), high.where(is_below, middle)
+        return high.to(self.means)
+
+    def _each_cdf(self, point: Tensor, *fields: Tensor) -> Tensor:
+        counts, (means, dispersions) = _precise(point).floor(), map(_precise, fields)
+        above = counts.clamp(0, 1e300) + 1
+        cdf = torch.special.gammaincc(above, means.detach())
+        if (is_wider := dispersions > _LEAST_DISPERSION).any():
+            own = dispersions.where(is_wider, 1)
+            cdf = incomplete_beta(1 / own, above, 1 / (own * means)).where(is_wider, cdf)
+        cdf = cdf.where(counts >= 0, 0).where(counts < math.inf, 1)
+        return cdf.to(fields[0].dtype).to(point.device)
+
+    def _each_log_density(self, point: Tensor, *fields: Tensor) -> Tensor:
+        counts, (means, dispersions) = _precise(point), map(_precise, fields)
+        is_count = (counts >= 0) & (counts == counts.floor())
+        log_prob = _log_pmf(counts.where(is_count, 0), means, dispersions)
+        return log_prob.where(is_count, -math.inf).to(fields[0].dtype).to(point.device)
+
+
+_torch.register_for_export(CountPrediction)
+
+
+class _CountLikelihood(Likelihood[CountPrediction]):
+    def check_target(self, output: Tensor, target: Tensor) -> None:
+        require_counts(target)
+
+    def _score(self, distribution: Distribution, target: Tensor) -> Tensor:
+        # In float32, the terms for a count in the thousands cancel to noise.
+        if target.is_mps or type(distribution) not in (Poisson, NegativeBinomial):
+            return distribution.log_prob(target.to(distribution.mean.dtype))
+        means, dispersions = CountPrediction.of(distribution)
+        return _log_pmf(target.double(), means.double(), dispersions.double()).to(means.dtype)
+
+
+class PoissonLikelihood(_CountLikelihood):
+    """The likelihood of counts whose variance is their mean. The output is the mean's logarithm."""
+
+    def distribution(self, output: Tensor) -> Poisson:
+        return Poisson(_tamed(output).exp(), validate_args=False)
+
+    def combine(self, outputs: Iterable[Tensor]) -> CountPrediction:
+        return self._stacked(outputs, Poisson, CountPrediction.of)
+
+
+class NegativeBinomialLikelihood(_CountLikelihood):
+    """The likelihood of counts that vary more than a Poisson's. The output is the mean's logarithm.
+
+    Args:
+        dispersion: the variance is mean + dispersion × mean². A number, or a tensor of shape
+            (outputs,).
+        learn_dispersion: whether it is trained, from that start, or stays fixed.
+    """
+
+    log_dispersion: Tensor
+
+    def __init__(self, dispersion: float | Tensor = 0.5, learn_dispersion: bool = True) -> None:
+        super().__init__()
+        self._add_positive("log_dispersion", "dispersion", dispersion, learn_dispersion)
+
+    @property
+    def dispersion(self) -> Tensor:
+        """The current dispersion."""
+        return self.log_dispersion.exp()
+
+    def distribution(self, output: Tensor) -> NegativeBinomial:
+        log = self._per_output("dispersion", self.log_dispersion, output)
+        return NegativeBinomial((-log).exp(), logits=_tamed(output) + log, validate_args=False)
+
+    def combine(self, outputs: Iterable[Tensor]) -> CountPrediction:
+        return self._stacked(outputs, NegativeBinomial, CountPrediction.of)
+
+
+def require_counts(target: Tensor) -> None:
+    require_real_targets(target)
+    if len(wrong := target[(target < 0) | (target != target.long())]):
+        raise InputError(
+            f"{wrong[0].item():g} is no count; give whole numbers from 0 up, unscaled, or use "
+            "another likelihood"
+        )
+
+
+def _tamed(log_means: Tensor) -> Tensor:
+    near = log_means.clamp(-_MOST_LOG_MEAN, _MOST_LOG_MEAN)
+    return near + log_means.sign() * (log_means - near).abs().log1p() / _MOST_LOG_MEAN
+
+
+def _precise(values: Tensor) -> Tensor:
+    return (values.cpu() if values.is_mps else values).double()
+
+
+def _log_pmf(counts: Tensor, means: Tensor, dispersions: Tensor) -> Tensor:
+    is_wider = dispersions > _LEAST_DISPERSION
+    size = 1 / dispersions.where(is_wider, 1)
+    wider = (counts + size).lgamma() - size.lgamma() - counts * size.log()
+    wider = wider - (counts + size) * (means / size).log1p()
+    return counts.xlogy(means) - (counts + 1).lgamma() + wider.where(is_wider, -means)

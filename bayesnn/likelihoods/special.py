@@ -1,0 +1,45 @@
+"""The regularised incomplete beta function, which torch lacks."""
+
+import itertools
+
+import torch
+from torch import Tensor
+
+_TOLERANCE, _TINY, _MOST_TERMS = 1e-13, 1e-300, 10_000
+
+
+@torch.no_grad()
+def incomplete_beta(a: Tensor, b: Tensor, odds: Tensor) -> Tensor:
+    """I_x(a, b) in float64, at x = odds / (1 + odds), which keeps the digits of x and of 1 - x."""
+    a, b, odds = torch.broadcast_tensors(a.double(), b.double(), odds.double())
+    # The fraction converges fast below the beta's mode, and the rest follows by symmetry.
+    is_upper = odds > (a + 1) / (b + 1)
+    a, b, odds = a.where(~is_upper, b), b.where(~is_upper, a), odds.where(~is_upper, 1 / odds)
+    log_beta = a.lgamma() + b.lgamma() - (a + b).lgamma()
+    front = (-a * odds.reciprocal().log1p() - b * odds.log1p() - log_beta).exp() / a
+    tail = front / _continued_fraction(
+        a.flatten(), b.flatten(), (odds / (1 + odds)).flatten()
+    ).view(a.shape)
+    return tail.where(~is_upper, 1 - tail)
+
+
+def _continued_fraction(a: Tensor, b: Tensor, x: Tensor) -> Tensor:
+    """1 + d₁ / (1 + d₂ / (1 + …)) of DLMF 8.17.22, by Lentz's method. Settled values drop out."""
+    result, places = torch.empty_like(x), torch.arange(len(x), device=x.device)
+    value, above, below = torch.ones_like(x), torch.ones_like(x), torch.zeros_like(x)
+    for m in itertools.count():
+        odd = -(a + m) * (a + b + m) / (a + 2 * m)
+        even = (m + 1) * (b - m - 1) / (a + 2 * m + 2)
+        share, before = x / (a + 2 * m + 1), value
+        for term in odd * share, even * share:
+            above, below = 1 + term / above + _TINY, 1 / (1 + term * below + _TINY)
+            value = value * above * below
+        goes_on = (value - before).abs() > _TOLERANCE * value.abs()
+        count = int(goes_on.sum()) if m < _MOST_TERMS else 0
+        if 2 * count <= len(x):
+            result[places] = value
+            if not count:
+                break
+            live = a, b, x, places, value, above, below
+            a, b, x, places, value, above, below = (each[goes_on] for each in live)
+    return result

@@ -1,0 +1,144 @@
+"""Real targets with heavy-tailed noise: the likelihood, and its prediction."""
+
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.distributions import StudentT
+
+from bayesnn import _torch
+from bayesnn.errors import require_fraction
+from bayesnn.likelihoods.base import Likelihood
+from bayesnn.likelihoods.numeric import NumericPrediction, bisect, in_float64
+from bayesnn.likelihoods.special import incomplete_beta
+from bayesnn.likelihoods.targets import require_real_targets
+
+_MOST_STEPS, _TOLERANCE = 200, 1e-9
+
+
+class _Fields(NamedTuple):
+    means: Tensor
+    scales: Tensor
+    dfs: Tensor
+
+
+class StudentTPrediction(_Fields, NumericPrediction):
+    """An equal mixture of Student's t distributions, one for each draw.
+
+    It has `RegressionPrediction`'s properties and methods. With at most 2 degrees of freedom `std`
+    is infinite, and with at most 1 `mean` is only the centre.
+
+    Attributes:
+        means: each draw's centre, of shape (draws, examples, ...).
+        scales: each draw's scale, of the same shape.
+        dfs: each draw's degrees of freedom, of the same shape.
+    """
+
+    __slots__ = ()
+
+    @classmethod
+    def of(cls, distribution: StudentT) -> "StudentTPrediction":
+        return cls(distribution.loc, distribution.scale, distribution.df)
+
+    @property
+    def aleatoric(self) -> Tensor:
+        """The variance of the noise."""
+        return (self.scales.square() * self.dfs / (self.dfs - 2).clamp_min(0)).mean(0)
+
+    @torch.no_grad()
+    def quantile(self, level: float) -> Tensor:
+        """The mixture's own quantile."""
+        require_fraction("level", level)
+        if level > 0.5:  # Floats resolve a lower tail far better than an upper one.
+            return -self._replace(means=-self.means).quantile(1 - level)
+        return StudentTPrediction._solve(in_float64(self), level).to(self.means)
+
+    def _solve(self, level: float) -> Tensor:
+        """Newton's method, as each cdf is dear. A step out of the bracket halves it instead."""
+        dfs, places = self.dfs.expand_as(self.means).unique(return_inverse=True)
+        own = self.means + self.scales * _standard_quantile(dfs, level)[places]
+        (low, high), point = own.aminmax(dim=0), own.mean(0)
+        for _ in range(_MOST_STEPS):
+            gap = self._cdf(point) - level
+            low, high = point.where(gap < 0, low), high.where(gap < 0, point)
+            is_open = (gap.abs() > _TOLERANCE * level) & (high > torch.nextafter(low, high))
+            if not is_open.any():
+                break
+            step = point - gap / self._log_density(point).exp()
+            step = step.where((low < step) & (step < high), (low + high) / 2)
+            point = step.where(is_open, point)
+        return point
+
+    def _each_cdf(self, point: Tensor, *fields: Tensor) -> Tensor:
+        means, scales, dfs = fields
+        return _standard_cdf((point - means) / scales, dfs)
+
+    def _each_log_density(self, point: Tensor, *fields: Tensor) -> Tensor:
+        means, scales, dfs = fields
+        return StudentT(dfs, means, scales, validate_args=False).log_prob(point)
+
+
+_torch.register_for_export(StudentTPrediction)
+
+
+class StudentTLikelihood(Likelihood[StudentTPrediction]):
+    """The likelihood of real targets with outliers: Student's t noise around the outputs.
+
+    Args:
+        df: the degrees of freedom. The fewer, the heavier the tails.
+        scale: the noise's scale: a number, or a tensor of shape (outputs,).
+        learn_scale: whether the scale is trained, from that start, or stays fixed.
+        learn_df: likewise. A learnt one stays above 2, so that the noise has a std.
+    """
+
+    log_scale: Tensor
+    log_spare_df: Tensor
+
+    def __init__(
+        self,
+        df: float = 4.0,
+        scale: float | Tensor = 1.0,
+        *,
+        learn_scale: bool = True,
+        learn_df: bool = False,
+    ) -> None:
+        super().__init__()
+        self.least_df = 2 if learn_df else 0
+        self._add_positive("log_scale", "scale", scale, learn_scale)
+        name, spare = ("df - 2", df - 2) if learn_df else ("df", df)
+        self._add_positive("log_spare_df", name, spare, learn_df)
+
+    @property
+    def scale(self) -> Tensor:
+        """The noise's current scale."""
+        return self.log_scale.exp()
+
+    @property
+    def df(self) -> Tensor:
+        """The current degrees of freedom."""
+        return self.least_df + self.log_spare_df.exp()
+
+    def distribution(self, output: Tensor) -> StudentT:
+        scale = self._per_output("scale", self.scale, output)
+        return StudentT(self.df.to(output.device), output, scale, validate_args=False)
+
+    def check_target(self, output: Tensor, target: Tensor) -> None:
+        require_real_targets(target)
+
+    def combine(self, outputs: Iterable[Tensor]) -> StudentTPrediction:
+        return self._stacked(outputs, StudentT, StudentTPrediction.of)
+
+
+def _standard_cdf(points: Tensor, dfs: Tensor) -> Tensor:
+    place = "cpu" if points.is_mps else points.device
+    z, dfs = points.to(place).double(), dfs.to(place).double()
+    tail = incomplete_beta(dfs / 2, z.new_tensor(0.5), dfs / z.square()) / 2
+    return tail.where(z < 0, 1 - tail).to(points.dtype).to(points.device)
+
+
+def _standard_quantile(dfs: Tensor, level: float) -> Tensor:
+    """Of a level up to a half, by bisection over the logarithm of its size."""
+    reach = torch.full_like(dfs, math.log(1e150))
+    return -bisect(lambda log: _standard_cdf(-log.exp(), dfs) > level, -reach, reach).exp()

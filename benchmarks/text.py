@@ -1,0 +1,198 @@
+"""Plain and Bayesian LoRA on TREC's questions, with film reviews as the unfamiliar set.
+
+Each seed trains plain adapters, and then gives them one more epoch: plain, or by the tempered ELBO.
+Every setting was chosen on the held-out questions and the first half of the reviews. The scores
+are on the test questions and the other half.
+"""
+
+import argparse
+import copy
+import time
+from pathlib import Path
+
+import measure
+import pandas as pd
+import torch
+import transformers
+from peft import LoraConfig, get_peft_model
+from torch.utils.data import DataLoader
+
+import bayesnn as bnn
+from bayesnn import evaluation
+from bayesnn.cli.process import keep_freed_memory
+from bayesnn.reports.rivals import best_temperature
+
+MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+HELD_OUT, BATCH_SIZE, NUM_CLASSES, NUM_SAMPLES = 1000, 32, 6, 10
+EPOCHS, FIRST_LR, LAST_LR = 2, 2e-3, 1e-3
+DROPOUT, WEIGHT_DECAY = 0.3, 2.0  # The plain last epoch's.
+PRIOR_STD, INIT_STD, BETA = 0.05, 0.03, 0.02  # The Bayesian one's.
+COLUMNS = {
+    "Accuracy": ".2%",
+    "NLL": ".4f",
+    "ECE": ".3f",
+    "AUROC, energy": ".3f",
+    "AUROC, entropy": ".3f",
+    "Training cost": ".2f",
+    "Predicting cost": ".1f",
+}
+
+
+def read(path, tokenizer):
+    """Shuffled (tokens, label) rows. Repeats go, so that none is both trained on and held out."""
+    table = pd.read_csv(path).drop_duplicates("text").sample(frac=1, random_state=0)
+    return list(zip(tokenizer(list(table.text)).input_ids, table.label, strict=True))
+
+
+def by_length(rows):
+    """Batches of rows of like length, which need little padding."""
+    rows = sorted(rows, key=lambda row: len(row[0]))
+    for start in range(0, len(rows), BATCH_SIZE):
+        tokens, labels = zip(*rows[start : start + BATCH_SIZE], strict=True)
+        ids = torch.nn.utils.rnn.pad_sequence(list(map(torch.tensor, tokens)), batch_first=True)
+        yield {"input_ids": ids, "attention_mask": (ids != 0).long()}, torch.tensor(labels)
+
+
+def shuffled(rows):
+    """An epoch's batches. Length hints at the class, so only 20 batches are sorted together."""
+    groups = torch.randperm(len(rows)).split(20 * BATCH_SIZE)
+    batches = [batch for group in groups for batch in by_length(rows[i] for i in group)]
+    return [batches[i] for i in torch.randperm(len(batches))]
+
+
+def with_adapters(name):
+    load = transformers.AutoModelForSequenceClassification.from_pretrained
+    model = load(name, num_labels=NUM_CLASSES)
+    # The head reads only the first token, so the last feed-forward block can skip the others.
+    attention = model.bert.encoder.layer[-1].attention
+    attention.register_forward_hook(lambda _, inputs, output: (output[0][:, :1], *output[1:]))
+    options = {"r": 8, "lora_alpha": 16, "lora_dropout": 0.1}
+    targets = ["query", "value", "dense"]
+    return get_peft_model(model, LoraConfig(task_type="SEQ_CLS", target_modules=targets, **options))
+
+
+def train(model, rows, seed, epochs, lr, weight_decay=0.01, beta=None):
+    torch.manual_seed(seed)
+    batches = [batch for _ in range(epochs) for batch in shuffled(rows)]
+    likelihood = bnn.CategoricalLikelihood()
+    elbo = beta and bnn.ELBOLoss(model, likelihood, len(rows), beta=beta)
+    criterion = elbo or likelihood.mean_nll
+    weights = [p for p in model.parameters() if p.requires_grad]
+    optimizer = torch.optim.AdamW(weights, lr, weight_decay=weight_decay)
+    steps = len(batches)
+    schedule = transformers.get_linear_schedule_with_warmup(optimizer, steps // 10, steps)
+    model.train()
+    for inputs, labels in batches:
+        optimizer.zero_grad()
+        criterion(model(**inputs).logits, labels).backward()
+        torch.nn.utils.clip_grad_norm_(weights, 1.0)
+        optimizer.step()
+        schedule.step()
+    return model.eval()
+
+
+def finish_plain(start, rows, seed):
+    model = copy.deepcopy(start)
+    for name, module in model.named_modules():
+        if name.endswith("lora_dropout.default"):
+            module.p = DROPOUT
+    return train(model, rows, seed, 1, LAST_LR, weight_decay=WEIGHT_DECAY)
+
+
+def finish_bayesian(start, rows, seed):
+    prior, adapters = bnn.GaussianPrior(std=PRIOR_STD), ["*lora_A*", "*lora_B*"]
+    model = bnn.bayesianize(start, prior=prior, init_std=INIT_STD, include=adapters)
+    return train(model, rows, seed, 1, LAST_LR, weight_decay=0.0, beta=BETA)
+
+
+class WithEnergy(bnn.CategoricalLikelihood):
+    """Predicts the log-probabilities, and the draws' mean energy: minus the logits' logsumexp."""
+
+    def combine(self, outputs):
+        logits = torch.cat(list(outputs))
+        return super().combine([logits]).log_probs, -logits.logsumexp(-1).mean(0)
+
+
+@torch.no_grad()
+def predict(model, rows):
+    batches = [inputs for inputs, _ in by_length(rows)]
+    if not any(bnn.named_posteriors(model)):
+        return WithEnergy().combine([torch.cat([model(**x).logits for x in batches])[None]])
+    torch.manual_seed(0)  # Every set gets the same draws, or their offsets would enter the AUROC.
+    loader = DataLoader(batches, batch_size=None)
+    return bnn.predict(model, loader, WithEnergy(), num_samples=NUM_SAMPLES)
+
+
+def labels_of(rows):
+    return torch.cat([labels for _, labels in by_length(rows)])
+
+
+def score(model, val, test, unfamiliar):
+    """The scores after temperature scaling, and the seconds taken to predict the test set."""
+    temperature = best_temperature(predict(model, val)[0], labels_of(val))
+    (log_probs, energy), seconds = timed(predict, model, test)
+    other_log_probs, other_energy = predict(model, unfamiliar)
+    own, other = (
+        bnn.ClassPrediction.from_logits([x[None] / temperature])
+        for x in (log_probs, other_log_probs)
+    )
+    metrics = evaluation.classification_metrics(own.probs, labels_of(test))
+    pairs = (energy, other_energy), (own.entropy, other.entropy)
+    aurocs = [evaluation.ood_metrics(*pair)["auroc"] for pair in pairs]
+    return [metrics["accuracy"], metrics["nll"], metrics["ece"], *aurocs], seconds
+
+
+def timed(function, *arguments):
+    started = time.process_time()
+    return function(*arguments), time.process_time() - started
+
+
+def methods(name, rows, seed):
+    """Each method's model, and all the seconds that went into it."""
+    torch.manual_seed(seed)
+    start, shared = timed(train, with_adapters(name), rows, seed, EPOCHS, FIRST_LR)
+    seed += 1000  # The last epoch has a new order, which is the same for both.
+    plain, seconds = timed(finish_plain, start, rows, seed)
+    yield "Plain LoRA", plain, shared + seconds
+    loader = DataLoader(shuffled(rows), batch_size=None)
+    laplace, fitting = timed(bnn.fit_posterior, plain, loader)
+    yield "Plain LoRA, then its last layer", laplace, shared + seconds + fitting
+    bayesian, seconds = timed(finish_bayesian, start, rows, seed)
+    yield "Bayesian LoRA, tempered", bayesian, shared + seconds
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument(
+        "--data-dir",
+        type=Path,
+        required=True,
+        help="holds text/trec_train.csv, text/trec_test.csv and text/film_reviews.csv",
+    )
+    parser.add_argument("--model", default=MODEL, help="a BERT's name or folder")
+    parser.add_argument("--seeds", type=int, default=3)
+    arguments = parser.parse_args()
+    print(measure.describe(torch.device("cpu")))
+    torch.set_flush_denormal(True)
+    keep_freed_memory()
+    transformers.logging.set_verbosity_error()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model)
+    questions, test, reviews = (
+        read(arguments.data_dir / "text" / f"{name}.csv", tokenizer)
+        for name in ("trec_train", "trec_test", "film_reviews")
+    )
+    val, rows, unfamiliar = questions[:HELD_OUT], questions[HELD_OUT:], reviews[len(reviews) // 2 :]
+    scores = {}
+    for seed in range(arguments.seeds):
+        seconds = {}
+        for row, model, training in methods(arguments.model, rows, seed):
+            found, predicting = score(model, val, test, unfamiliar)
+            seconds[row] = torch.tensor([training, predicting])
+            found += (seconds[row] / seconds["Plain LoRA"]).tolist()
+            print(seed, row, *map(format, found, COLUMNS.values()), flush=True)
+            scores.setdefault(row, []).append(found)
+    measure.print_spreads(scores, COLUMNS)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,162 @@
+"""Converted transformers and peft models: saving, merging, and their everyday methods."""
+
+import copy
+import os
+import pickle
+from pathlib import Path
+
+import peft
+import pytest
+import torch
+import transformers
+from torch.testing import assert_close
+
+import bayesnn as bnn
+
+
+def at_means(model, tokens):
+    with bnn.posterior_mean(model), torch.no_grad():
+        output = model.eval()(**tokens)
+    return getattr(output, "logits", output)
+
+
+def assert_same_posterior(found, expected):
+    assert_close(found.state_dict(), expected.state_dict(), rtol=0, atol=0)
+    assert_close(bnn.kl_divergence(found), bnn.kl_divergence(expected))
+
+
+@pytest.mark.parametrize("how", ["every layer", "the head", "tied", "last layer", "linearised"])
+def test_save_pretrained_gives_the_means_and_load_the_posterior(how, bert, tokens):
+    kind = (
+        transformers.BertForMaskedLM
+        if how == "tied"
+        else transformers.BertForSequenceClassification
+    )
+    if how in ("last layer", "linearised"):
+        include = None if how == "last layer" else ["*.query", "classifier"]
+        model = bnn.fit_posterior(bert(), (tokens, torch.arange(10) % 3), include=include)
+    else:
+        include = "classifier" if how == "the head" else None
+        model = bnn.bayesianize(
+            bert(kind), init_std=0.1, prior=bnn.CenteredPrior(), include=include
+        )
+    model.save_pretrained("saved", max_shard_size="20KB" if how == "the head" else "1GB")
+    plain, info = kind.from_pretrained("saved", output_loading_info=True)
+    assert not any(info.values())
+    assert plain.config.architectures == [kind.__name__]
+    assert_close(plain(**tokens).logits, at_means(model, tokens))
+    for given in plain, bert(kind):
+        assert_same_posterior(loaded := bnn.load("saved", model=given), model)
+    if how == "tied":
+        assert plain.get_input_embeddings().weight is plain.get_output_embeddings().weight
+        ends = loaded.get_input_embeddings(), loaded.get_output_embeddings()
+        assert ends[0].weight_posterior is ends[1].weight_posterior
+
+
+def test_a_posterior_that_other_weights_have_replaced_is_refused(bert):
+    bnn.bayesianize(bert()).save_pretrained("saved")
+    bert().save_pretrained("saved")
+    with pytest.raises(bnn.InputError, match="has changed since"):
+        bnn.load("saved", model=bert())
+
+
+def test_adapters_are_saved_and_checkpointed_without_their_backbone(bert, with_lora, tokens):
+    base = bert(vocab_size=10_000)
+    model = bnn.bayesianize(with_lora(copy.deepcopy(base)), init_std=0.1)
+    bnn.Trainer(model, epochs=1, out="run").fit((tokens, torch.arange(10) % 3))
+    model.save_pretrained("saved")
+    sizes = [path.stat().st_size for path in Path().rglob("*.safetensors")]
+    assert sum(sizes) < base.get_input_embeddings().weight.nbytes / 10
+    plain = peft.PeftModel.from_pretrained(copy.deepcopy(base), "saved")
+    assert_close(plain(**tokens).logits, at_means(model, tokens))
+    fresh = with_lora(copy.deepcopy(base))
+    for folder, given in ("saved", base), ("saved", plain), ("saved", fresh), ("run", fresh):
+        assert_same_posterior(bnn.load(folder, model=given), model)
+    with pytest.raises(bnn.InputError, match="leaves out the frozen"):
+        bnn.load("saved", model=bert(vocab_size=10_000))
+
+
+@pytest.mark.parametrize("options", [{}, {"use_dora": True}], ids=["LoRA", "DoRA"])
+@pytest.mark.parametrize("safe_merge", [False, True])
+@pytest.mark.parametrize("is_base_bayesian", [False, True])
+def test_merging_takes_the_means(is_base_bayesian, safe_merge, options, bert, with_lora, tokens):
+    if is_base_bayesian:
+        model = with_lora(bnn.bayesianize(bert(), init_std=0.1), **options)
+    else:
+        model = bnn.bayesianize(with_lora(bert(), **options), init_std=0.1)
+    expected = at_means(model, tokens)
+    model.merge_adapter(safe_merge=safe_merge)
+    model.unmerge_adapter()
+    assert_close(at_means(model, tokens), expected, rtol=0, atol=1e-4)
+    merged = model.merge_and_unload(safe_merge=safe_merge)
+    assert_close(at_means(merged, tokens), expected, rtol=0, atol=1e-4)
+    merged.save_pretrained("saved")
+    assert_close(
+        at_means(type(merged).from_pretrained("saved"), tokens), expected, rtol=0, atol=1e-4
+    )
+
+
+def test_a_copy_saves_itself_and_a_plain_one_needs_no_bayesnn(bert, with_lora):
+    model = bnn.bayesianize(bert())
+    for twin in copy.deepcopy(model), pickle.loads(pickle.dumps(model)):
+        torch.nn.init.zeros_(twin.classifier.weight)
+        twin.save_pretrained("saved")
+        assert not type(twin).from_pretrained("saved").classifier.weight.any()
+    merged = bnn.bayesianize(with_lora(bert()), include="*lora_*").merge_and_unload()
+    for plain in bnn.to_deterministic(model), merged:
+        assert b"bayesnn" not in pickle.dumps(plain)
+
+
+def test_generate_keeps_one_draw_for_the_whole_text(gpt):
+    model, prompt = bnn.bayesianize(gpt, init_std=0.3, include="*"), torch.tensor([[1, 2]])
+    options = {"max_new_tokens": 5, "output_logits": True, "return_dict_in_generate": True}
+    torch.manual_seed(1)
+    found = model.generate(prompt, **options)
+    torch.manual_seed(1)
+    with bnn.fixed_sample(model):
+        expected = model(found.sequences).logits[:, 1:-1]
+    assert_close(torch.stack(found.logits, 1), expected, rtol=0, atol=1e-4)
+
+
+def test_everyday_methods_work_or_give_the_way_round(gpt, bert, with_lora, tokens):
+    model = bnn.bayesianize(gpt)
+    model.tie_weights()
+    assert model.lm_head.weight_posterior is model.transformer.wte.weight_posterior
+    with pytest.raises(bnn.InputError, match="resize before bayesianize"):
+        model.resize_token_embeddings(40)
+    assert (
+        bnn.bayesianize(bert(), include="classifier").resize_token_embeddings(40).num_embeddings
+        == 40
+    )
+
+    model = bnn.bayesianize(with_lora(bert()), init_std=0.1)
+    with model.disable_adapter():
+        assert torch.equal(model(**tokens).logits, model(**tokens).logits)
+    assert bnn.predict(model, tokens).epistemic.min() > 0
+    assert_close(bnn.Predictor(model, num_samples=2)(tokens).probs.sum(1), torch.ones(10))
+
+    model = bnn.bayesianize(with_lora(bert(), task_type=None), init_std=0.1)
+    expected = at_means(model, tokens)
+    model.add_weighted_adapter(["default"], [1.0], "copy", combination_type="cat")
+    model.set_adapter("copy")
+    assert_close(model(**tokens).logits, expected)
+
+
+def test_a_real_pretrained_model():
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    if os.environ["BAYESNN_OFFLINE"] == "1" and not os.environ.get("BAYESNN_TEST_HUB"):
+        pytest.skip(f"downloads {name}; set BAYESNN_TEST_HUB=1 where there is a network")
+    plain = transformers.AutoModelForSequenceClassification.from_pretrained(name)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    tokens = tokenizer(["Who wrote it?", "How far away is it?"], padding=True, return_tensors="pt")
+    adapted = peft.get_peft_model(copy.deepcopy(plain), peft.LoraConfig(task_type="SEQ_CLS"))
+    model = bnn.bayesianize(adapted, init_std=0.01)
+    bnn.Trainer(model, epochs=3, lr=0.01).fit((tokens, torch.arange(2)))
+    model.save_pretrained("adapter")
+    assert_same_posterior(bnn.load("adapter", model=plain), model)
+    assert bnn.predict(model, tokens).probs.argmax(1).tolist() == [0, 1]
+    expected = at_means(model, tokens)
+    model.merge_and_unload().save_pretrained("merged")
+    assert_close(
+        at_means(type(plain).from_pretrained("merged"), tokens), expected, rtol=0, atol=1e-4
+    )

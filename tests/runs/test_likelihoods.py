@@ -1,0 +1,66 @@
+"""`train --likelihood`."""
+
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import stats
+
+import bayesnn as bnn
+
+TRAIN = "train", "--data=table.csv", "--target=y", "--out=run", "--epochs=30", "--hidden=4"
+
+
+def write_table(name, count=600):
+    x = np.random.default_rng(0).normal(size=count)
+    truth = {
+        "poisson": stats.poisson(np.exp(x / 3 - 1)),  # So few values would be taken for classes.
+        "Negative_Binomial": stats.nbinom(3, 3 / (3 + np.exp(6 + x))),
+        "student-t": stats.t(3, 1000 + 50 * x, 10),
+    }[name]
+    y = truth.rvs(random_state=1)
+    pd.DataFrame({"x": x, "y": y}).to_csv("table.csv", index=False)
+    return x, y, truth
+
+
+@pytest.mark.parametrize(
+    ("name", "model"),
+    [
+        ("poisson", "table"),
+        ("Negative_Binomial", "table"),
+        ("Negative_Binomial", "mlp"),
+        ("student-t", "table"),
+    ],
+)
+def test_a_run_comes_near_the_true_distribution(name, model, cli):
+    x, y, truth = write_table(name)
+    size = ["--components=2"] if model == "table" else ["--batch-size=64"]
+    cli(*TRAIN, f"--likelihood={name}", f"--model={model}", "--beta=1", "--lr=0.05", *size)
+    run = bnn.open_run("run")
+    found = run.predict(run.schema.encode(pd.DataFrame({"x": x}))).log_prob(y)[:, 0].numpy()
+    best = truth.logpdf(y) if name == "student-t" else truth.logpmf(y)
+    assert (best - found).mean() < 0.08
+
+    cli("predict", "run", "table.csv", "--out=new.csv", "--num-samples=4", "--conformal")
+    table = pd.read_csv("new.csv")
+    # The bounds rest on 90 test rows.
+    assert ((table["lower"] <= y) & (y <= table["upper"])).mean() > 0.9 - 3 * (0.09 / 90) ** 0.5
+    assert (table[["lower", "upper"]] % 1 == 0).all(axis=None) == (name != "student-t")
+
+
+def test_the_report_on_counts_scores_its_rivals_on_counts_too(cli, tmp_path):
+    write_table("Negative_Binomial")
+    cli(*TRAIN, "--likelihood=negative-binomial", "--beta=1", "--lr=0.05", "--batch-size=64")
+    cli("evaluate", "run", "--num-samples=4")
+    metrics = json.loads((tmp_path / "run/metrics.json").read_text())
+    assert metrics["rivals"]["linear model"]["nll"] == pytest.approx(metrics["nll"], abs=0.15)
+
+
+def test_a_target_that_does_not_suit_is_named(cli):
+    write_table("student-t")
+    cli(*TRAIN, "--likelihood=poisson", fails_with="needs whole numbers from 0")
+    write_table("poisson")
+    cli(*TRAIN, "--likelihood=poisson", "--task=classification", fails_with="for a numeric target")
+    cli(*TRAIN, "--likelihood=poisson", "--noise=input", fails_with="leave noise out")
+    cli(*TRAIN, "--likelihood=gamma", fails_with="'negative-binomial'")
