@@ -1,8 +1,8 @@
 """Plain and Bayesian LoRA on TREC's questions, with film reviews as the unfamiliar set.
 
 Each seed trains plain adapters, and then gives them one more epoch: plain, or by the tempered ELBO.
-Every setting was chosen on the held-out questions and the first half of the reviews. The scores
-are on the test questions and the other half.
+It scores the held-out questions with the first half of the reviews, on which to choose settings,
+and then the test questions with the other half.
 """
 
 import argparse
@@ -127,9 +127,8 @@ def labels_of(rows):
     return torch.cat([labels for _, labels in by_length(rows)])
 
 
-def score(model, val, test, unfamiliar):
+def score(model, temperature, test, unfamiliar):
     """The scores after temperature scaling, and the seconds taken to predict the test set."""
-    temperature = best_temperature(predict(model, val)[0], labels_of(val))
     (log_probs, energy), seconds = timed(predict, model, test)
     other_log_probs, other_energy = predict(model, unfamiliar)
     own, other = (
@@ -181,17 +180,22 @@ def main():
         read(arguments.data_dir / "text" / f"{name}.csv", tokenizer)
         for name in ("trec_train", "trec_test", "film_reviews")
     )
-    val, rows, unfamiliar = questions[:HELD_OUT], questions[HELD_OUT:], reviews[len(reviews) // 2 :]
-    scores = {}
+    val, rows, half = questions[:HELD_OUT], questions[HELD_OUT:], len(reviews) // 2
+    sets = {"Validation": (val, reviews[:half]), "Test": (test, reviews[half:])}
+    scores = {name: {} for name in sets}
     for seed in range(arguments.seeds):
         seconds = {}
         for row, model, training in methods(arguments.model, rows, seed):
-            found, predicting = score(model, val, test, unfamiliar)
-            seconds[row] = torch.tensor([training, predicting])
-            found += (seconds[row] / seconds["Plain LoRA"]).tolist()
-            print(seed, row, *map(format, found, COLUMNS.values()), flush=True)
-            scores.setdefault(row, []).append(found)
-    measure.print_spreads(scores, COLUMNS)
+            temperature = best_temperature(predict(model, val)[0], labels_of(val))
+            for name, (familiar, unfamiliar) in sets.items():
+                found, predicting = score(model, temperature, familiar, unfamiliar)
+                seconds[name, row] = torch.tensor([training, predicting])
+                found += (seconds[name, row] / seconds[name, "Plain LoRA"]).tolist()
+                print(seed, name, row, *map(format, found, COLUMNS.values()), flush=True)
+                scores[name].setdefault(row, []).append(found)
+    for name in sets:
+        print(name)
+        measure.print_spreads(scores[name], COLUMNS)
 
 
 if __name__ == "__main__":

@@ -22,7 +22,7 @@ LIKELIHOODS = {
 
 
 def load():
-    """Training, validation and test rows. A person has several years, so equal inputs stay together."""
+    """Training, validation and test rows. Equal inputs, as in one person's years, stay together."""
     data = sm.datasets.randhie.load_pandas()
     x, y = (torch.tensor(frame.to_numpy(np.float32)) for frame in (data.exog, data.endog))
     kinds, groups = x.unique(dim=0, return_inverse=True)
@@ -40,7 +40,7 @@ def network(likelihood, train, test, epochs):
 
 
 def with_dispersion(candidates, val, test):
-    """The best of some predictors of the mean, as a negative binomial fitted to the validation rows."""
+    """The best predictor of the mean, as a negative binomial fitted to the validation rows."""
 
     def prediction(predict, x, dispersion):
         means = torch.tensor(predict(x.numpy())).view(1, -1, 1)

@@ -59,6 +59,8 @@ def write_onnx(
     with torch.no_grad():
         expected = served.eval()(*other.values())
         program = _exported(served, traced, list(expected))
+    # An output's name, such as "mean", may be one that the exporter gave to a step on the way.
+    importlib.import_module("onnx_ir.passes.common").NameFixPass()(program.model)
     program.model.producer_name = "bayesnn"
     notes = notes | ({"level": served.level} if "lower" in expected else {})
     program.model.metadata_props["bayesnn"] = json.dumps(notes, ensure_ascii=False)
@@ -114,7 +116,8 @@ def _exported(served: Served, example: dict[str, Tensor], outputs: list[str]) ->
             shapes = (tuple(map(dimensions, inputs)),)
             program = torch.export.export(served, inputs, dynamic_shapes=shapes, strict=False)
             names: dict[str, Any] = {"input_names": list(example), "output_names": outputs}
-            return torch.onnx.export(program, dynamo=True, verbose=False, **names)
+            # The runtime optimises it. The exporter's own pass breaks two clips of one input.
+            return torch.onnx.export(program, dynamo=True, verbose=False, optimize=False, **names)
     except Exception as error:  # The exporters raise errors of many kinds.
         raise InputError(
             f"torch cannot export this model with any batch size ({_first_line(error)}); check "

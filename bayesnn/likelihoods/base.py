@@ -2,7 +2,7 @@
 
 import importlib
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
@@ -135,13 +135,6 @@ class Likelihood(nn.Module, Generic[PredictionT]):
                 "give one value, or one for each output"
             )
         return values.to(output.device)
-
-    def _stacked(
-        self, outputs: Iterable[Tensor], kind: type[Distribution], fields_of: Callable[[Any], Any]
-    ) -> Any:
-        """The prediction whose fields hold each draw's parameters."""
-        draws = list(map(fields_of, self._each_draw(outputs, kind)))
-        return type(draws[0])(*map(torch.stack, zip(*draws, strict=True)))
 
     def _each_draw(self, outputs: Iterable[Tensor], kind: type[Distribution]) -> Iterator[Any]:
         """For `combine` under a subclass's own `distribution`, which sees one draw at a time."""

@@ -11,7 +11,7 @@ from torch.distributions import Distribution, NegativeBinomial, Poisson
 from bayesnn import _torch
 from bayesnn.errors import InputError, require_fraction
 from bayesnn.likelihoods.base import Likelihood
-from bayesnn.likelihoods.numeric import NumericPrediction, in_float64
+from bayesnn.likelihoods.numeric import NumericPrediction, in_float64, stacked
 from bayesnn.likelihoods.special import incomplete_beta
 from bayesnn.likelihoods.targets import require_real_targets
 
@@ -104,7 +104,7 @@ class PoissonLikelihood(_CountLikelihood):
         return Poisson(_tamed(output).exp(), validate_args=False)
 
     def combine(self, outputs: Iterable[Tensor]) -> CountPrediction:
-        return self._stacked(outputs, Poisson, CountPrediction.of)
+        return stacked(map(CountPrediction.of, self._each_draw(outputs, Poisson)))
 
 
 class NegativeBinomialLikelihood(_CountLikelihood):
@@ -132,7 +132,7 @@ class NegativeBinomialLikelihood(_CountLikelihood):
         return NegativeBinomial((-log).exp(), logits=_tamed(output) + log, validate_args=False)
 
     def combine(self, outputs: Iterable[Tensor]) -> CountPrediction:
-        return self._stacked(outputs, NegativeBinomial, CountPrediction.of)
+        return stacked(map(CountPrediction.of, self._each_draw(outputs, NegativeBinomial)))
 
 
 def require_counts(target: Tensor) -> None:

@@ -17,7 +17,7 @@ from bayesnn.likelihoods.bernoulli import BinaryPrediction
 from bayesnn.likelihoods.categorical import ClassPrediction
 from bayesnn.likelihoods.counts import CountPrediction
 from bayesnn.likelihoods.gaussian import RegressionPrediction
-from bayesnn.likelihoods.numeric import bisect
+from bayesnn.likelihoods.numeric import bisect, stacked
 from bayesnn.likelihoods.student import StudentTPrediction
 from bayesnn.likelihoods.targets import as_target, matched_target, require_real_targets
 from bayesnn.sampling.evaluating import seeded_generators
@@ -87,7 +87,7 @@ def prediction_of(likelihood: Likelihood, outputs: Iterable[Tensor]) -> Any:
     first = next(chunks)
     kind, chunks = type(likelihood(first[0])), itertools.chain([first], chunks)
     if kind in _FIELDS:
-        return Likelihood._stacked(likelihood, chunks, kind, _FIELDS[kind])
+        return stacked(_FIELDS[kind](likelihood(own)) for chunk in chunks for own in chunk)
     if kind in _FROM_LOGITS:
         return _FROM_LOGITS[kind](likelihood(own).logits[None] for c in chunks for own in c)
     return DistributionPrediction(torch.cat(list(chunks)), likelihood)
@@ -99,7 +99,7 @@ class DistributionPrediction:
 
     It has `RegressionPrediction`'s properties and methods, as far as the distribution has its own.
 
-    Attributes:
+    Args:
         outputs: the model's, of shape (draws, examples, ...).
         likelihood: what turns one draw's output into its distribution.
     """

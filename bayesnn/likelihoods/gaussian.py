@@ -15,7 +15,7 @@ from bayesnn import _torch
 from bayesnn.errors import InputError, overrides, require_fraction, require_positive
 from bayesnn.kernels.reference import gaussian_log_density
 from bayesnn.likelihoods.base import Likelihood
-from bayesnn.likelihoods.numeric import NumericPrediction, bisect
+from bayesnn.likelihoods.numeric import NumericPrediction, bisect, stacked
 from bayesnn.likelihoods.targets import (
     require_real_targets,
 )
@@ -82,7 +82,7 @@ class _NormalLikelihood(Likelihood[RegressionPrediction]):
     def combine(self, outputs: Iterable[Tensor]) -> RegressionPrediction:
         own = GaussianLikelihood, HeteroscedasticGaussianLikelihood
         if all(overrides(type(self), kind, "distribution", "forward") for kind in own):
-            return self._stacked(outputs, Normal, RegressionPrediction.of)
+            return stacked(map(RegressionPrediction.of, self._each_draw(outputs, Normal)))
         pairs = [(normal.loc, normal.scale) for normal in map(self, outputs)]
         return RegressionPrediction(*(torch.cat(field) for field in zip(*pairs, strict=True)))
 

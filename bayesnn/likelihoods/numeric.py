@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -96,6 +96,12 @@ class NumericPrediction:
         if not torch.compiler.is_compiling():
             size = max(1, _VALUES_AT_ONCE // max(self.means[0].numel(), 1))
         return zip(*(field.expand_as(self.means).split(size) for field in fields), strict=True)
+
+
+def stacked(draws: Iterable[Any]) -> Any:
+    """One prediction, from the fields of each draw."""
+    draws = list(draws)
+    return type(draws[0])(*map(torch.stack, zip(*draws, strict=True)))
 
 
 def bisect(is_below: Callable[[Tensor], Tensor], low: Tensor, high: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from torch.distributions import StudentT
 from bayesnn import _torch
 from bayesnn.errors import require_fraction
 from bayesnn.likelihoods.base import Likelihood
-from bayesnn.likelihoods.numeric import NumericPrediction, bisect, in_float64
+from bayesnn.likelihoods.numeric import NumericPrediction, bisect, in_float64, stacked
 from bayesnn.likelihoods.special import incomplete_beta
 from bayesnn.likelihoods.targets import require_real_targets
 
@@ -53,7 +53,9 @@ class StudentTPrediction(_Fields, NumericPrediction):
         require_fraction("level", level)
         if level > 0.5:  # Floats resolve a lower tail far better than an upper one.
             return -self._replace(means=-self.means).quantile(1 - level)
-        return StudentTPrediction._solve(in_float64(self), level).to(self.means)
+        if self.means.dtype != torch.float64:
+            return in_float64(self).quantile(level).to(self.means)
+        return self._solve(level)
 
     def _solve(self, level: float) -> Tensor:
         """Newton's method, as each cdf is dear. A step out of the bracket halves it instead."""
@@ -128,7 +130,7 @@ class StudentTLikelihood(Likelihood[StudentTPrediction]):
         require_real_targets(target)
 
     def combine(self, outputs: Iterable[Tensor]) -> StudentTPrediction:
-        return self._stacked(outputs, StudentT, StudentTPrediction.of)
+        return stacked(map(StudentTPrediction.of, self._each_draw(outputs, StudentT)))
 
 
 def _standard_cdf(points: Tensor, dfs: Tensor) -> Tensor:
