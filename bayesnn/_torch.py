@@ -4,7 +4,8 @@ A subclass's overrides of its torch base's methods stay in the subclass.
 tests/test_torch_internals.py checks both kinds against the installed torch.
 """
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -75,6 +76,17 @@ def without_subclass_dispatch() -> Any:
 def skip_validation(distribution: Distribution) -> None:
     """Validation reads values back from the device, and only a constructor can turn it off."""
     distribution._validate_args = False
+
+
+@contextlib.contextmanager
+def without_validation() -> Iterator[None]:
+    """For distributions that others construct. No public call reads the default back."""
+    before = Distribution._validate_args
+    Distribution.set_default_validate_args(False)
+    try:
+        yield
+    finally:
+        Distribution.set_default_validate_args(before)
 
 
 # Modules. The public iterators drop repeated and empty entries, and no call lists the hooks.

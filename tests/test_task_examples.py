@@ -1,4 +1,4 @@
-"""The examples of segmentation, forecasting and a bandit, shrunk to run in seconds."""
+"""The examples of segmentation, forecasting, a bandit and counts, shrunk to run in seconds."""
 
 import runpy
 import weakref
@@ -134,6 +134,17 @@ def test_the_temperatures_load_in_order_of_time():
     series = forecast.load_anomalies()
     assert len(series) == 12 * 61
     assert 1950 + series.argmax() // 12 in (1983, 1997)  # The two great El Niños.
+
+
+def test_overdispersed_counts_score_better_under_the_negative_binomial():
+    pytest.importorskip("statsmodels")
+    counts = SimpleNamespace(**runpy.run_path(str(ROOT / "examples/counts.py")))
+    train, val, test = ((x[::10], y[::10]) for x, y in counts.load())
+    found = [counts.network(own(), train, test, epochs=8) for own in counts.LIKELIHOODS.values()]
+    found += dict(counts.baselines(train, val, test)).values()
+    poisson, *others = (-prediction.log_prob(test[1]).mean() for prediction in found)
+    assert len(others) == 4
+    assert max(others) < poisson - 0.3
 
 
 def test_thompson_sampling_learns_which_arm_pays():

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from bayesnn import _torch
 from bayesnn.errors import InputError
 from bayesnn.files import replacing, require_own
 from bayesnn.likelihoods import BinaryPrediction, ClassPrediction, RegressionPrediction
@@ -112,7 +113,7 @@ def _exported(served: Served, example: dict[str, Tensor], outputs: list[str]) ->
 
     inputs = tuple(example.values())
     try:
-        with _quietly():
+        with _quietly(), _torch.without_validation():  # Validation branches on the values.
             shapes = (tuple(map(dimensions, inputs)),)
             program = torch.export.export(served, inputs, dynamic_shapes=shapes, strict=False)
             names: dict[str, Any] = {"input_names": list(example), "output_names": outputs}

@@ -3,7 +3,12 @@
 import copy
 import os
 import pickle
+import re
+import runpy
+import shutil
+import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import peft
 import pytest
@@ -12,6 +17,7 @@ import transformers
 from torch.testing import assert_close
 
 import bayesnn as bnn
+from tests.helpers import ROOT
 
 
 def at_means(model, tokens):
@@ -140,6 +146,32 @@ def test_everyday_methods_work_or_give_the_way_round(gpt, bert, with_lora, token
     model.add_weighted_adapter(["default"], [1.0], "copy", combination_type="cat")
     model.set_adapter("copy")
     assert_close(model(**tokens).logits, expected)
+
+
+def test_push_to_hub_uploads_the_posterior_too(bert, monkeypatch):
+    def commit(operations, **_):
+        for file in operations:
+            Path("clone", file.path_in_repo).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(file.path_or_fileobj, Path("clone", file.path_in_repo))
+
+    api = Mock(create_commit=commit)
+    monkeypatch.setattr(transformers.utils.hub, "hf_api", lambda: api)
+    monkeypatch.setattr(transformers.utils.hub, "create_and_tag_model_card", Mock())
+    model = bnn.bayesianize(bert())
+    model.push_to_hub("me/mine")
+    assert_same_posterior(bnn.load("clone", model=bert()), model)
+
+
+def test_the_example_prints_both_models_scores(bert, monkeypatch, capsys):
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "who", "where", "is", "it"]
+    transformers.BertTokenizer({word: i for i, word in enumerate(words)}).save_pretrained("tiny")
+    bert(transformers.BertModel).save_pretrained("tiny")
+    lines = [f"{word} is {'it ' * count},{word}" for word in words[5:7] for count in range(20)]
+    Path("questions.csv").write_text("\n".join(["text,label", *lines]))
+    monkeypatch.setattr(sys, "argv", ["text_lora.py", "questions.csv", "--model=tiny"])
+    runpy.run_path(str(ROOT / "examples/text_lora.py"), run_name="__main__")
+    found = re.findall(r"(Plain|Bayesian) LoRA.* NLL \d\.\d+", capsys.readouterr().out)
+    assert found == ["Plain", "Bayesian"]
 
 
 def test_a_real_pretrained_model():

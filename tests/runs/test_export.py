@@ -10,6 +10,7 @@ import pandas as pd
 import pytest
 import torch
 from torch import nn
+from torch.distributions import Distribution, Laplace
 from torch.testing import assert_close
 
 import bayesnn as bnn
@@ -45,6 +46,20 @@ def test_a_predictor_keeps_its_draws_for_any_batch_and_length():
         expected = predictor(inputs)._asdict()
         del expected["log_probs"]
         assert_close(served("model.onnx", **inputs), expected)
+
+
+@pytest.mark.parametrize(
+    "likelihood", [bnn.StudentTLikelihood(), lambda output: Laplace(output, 2.0)], ids=["t", "own"]
+)
+def test_distributions_that_validate_their_arguments(likelihood, monkeypatch):
+    monkeypatch.setattr(Distribution, "_validate_args", True)
+    predictor = bnn.Predictor(bnn.BayesianLinear(4, 1, init_std=0.5), likelihood, num_samples=2)
+    x = torch.randn(7, 4)
+    bnn.export_onnx(predictor, "model.onnx", x)
+    names = "mean", "std", "aleatoric", "epistemic"
+    assert_close(served("model.onnx", inputs=x), {k: getattr(predictor(x), k) for k in names})
+    with pytest.raises(ValueError, match="scale"):
+        Laplace(0.0, -1.0)
 
 
 def test_a_table_is_served_by_the_documented_code_without_bayesnn(cli, tmp_path):
