@@ -17,11 +17,12 @@ from bayesnn.convert.pretrained import (
 from bayesnn.errors import InputError
 from bayesnn.inference.batches import split_batch
 from bayesnn.inference.objectives import ELBOLoss
-from bayesnn.likelihoods import BernoulliLikelihood, CategoricalLikelihood, Likelihood
 from bayesnn.likelihoods.function import LikelihoodLike
-from bayesnn.likelihoods.memory import attach
+from bayesnn.likelihoods.memory import attach, own_or_assumed
 from bayesnn.likelihoods.weights import values_of
 from bayesnn.optimizers.base import ELBOOptimizer
+from bayesnn.sampling.calls import is_encoder_decoder
+from bayesnn.training.guards import labels_are_tokens, refuse_copying
 
 __all__ = ["ELBOTrainer"]
 
@@ -33,8 +34,8 @@ class ELBOTrainer(transformers.Trainer):
 
     Args:
         *args: as for `transformers.Trainer`. The model is one that `bayesianize` returned.
-        likelihood: by default categorical, over each next token for a causal language model, and
-            Bernoulli where the config's `problem_type` is multi-label.
+        likelihood: by default the one that `load` restored. Otherwise it is categorical, over each
+            next token for a causal language model, or Bernoulli for a multi-label `problem_type`.
         beta: the weight of the KL. Anything but 1 gives a tempered posterior.
         num_data: the number of training examples, by default the data set's length.
         **kwargs: as for `transformers.Trainer`.
@@ -55,7 +56,10 @@ class ELBOTrainer(transformers.Trainer):
         if num_data is None and not isinstance(self.train_dataset, Sized):
             raise InputError("there is no train_dataset with a length; pass num_data=")
         num_data = len(self.train_dataset) if num_data is None else num_data  # type: ignore[arg-type]
-        likelihood = _default_likelihood(self.model) if likelihood is None else likelihood
+        self._is_likelihood_assumed = likelihood is None and not hasattr(self.model, "likelihood")
+        self._has_checked_labels = False
+        if likelihood is None:
+            likelihood = own_or_assumed(self.model, next_token=_is_causal(self.model))
         self.objective = ELBOLoss(self.model, likelihood, num_data, beta=beta)
         self.likelihood = self.objective.likelihood.to(self.args.device)
         self._refuse_other_objectives()
@@ -78,8 +82,12 @@ class ELBOTrainer(transformers.Trainer):
     ) -> Any:
         """In training, this batch's share of the step's negative ELBO per example."""
         arguments, target = _split(inputs)
-        if getattr(getattr(self.model, "config", None), "is_encoder_decoder", False):
+        if _is_packed(arguments):
+            raise InputError("ELBOTrainer counts a row as one example; pad batches, not pack them")
+        if is_encoder_decoder(self.model):
             arguments["labels"] = values_of(target)  # The decoder's inputs are made from them.
+        elif not self._has_checked_labels:
+            self._check_labels(arguments, values_of(target))
         output = model(**arguments)
         if model.training:
             count = len(values_of(target))
@@ -117,6 +125,16 @@ class ELBOTrainer(transformers.Trainer):
         load_plain_weights(self.model, folder, notes)
         saved.load_into(holder, saved.completed(holder, state, notes["left_out"], folder), folder)
 
+    def _check_labels(self, arguments: dict[str, Any], labels: Tensor) -> None:
+        refuse_copying(self.objective, arguments, labels)
+        shifts_unasked = self._is_likelihood_assumed and _is_causal(self.model)
+        if shifts_unasked and labels_are_tokens(arguments, labels) is False:
+            raise InputError(
+                "the labels are not the input tokens, so they may be shifted already; pass "
+                "likelihood=CategoricalLikelihood(), with next_token=True if they are not"
+            )
+        self._has_checked_labels = True
+
     def _refuse_other_objectives(self) -> None:
         is_sharded = self.is_fsdp_enabled or self.is_deepspeed_enabled
         learns_noise = any(True for _ in self.likelihood.parameters())
@@ -148,10 +166,14 @@ def _split(batch: Any) -> tuple[dict[str, Any], Tensor]:
     return arguments, target
 
 
-def _default_likelihood(model: Any) -> Likelihood:
-    config = getattr(model, "config", None)
-    if getattr(config, "problem_type", None) == "multi_label_classification":
-        return BernoulliLikelihood()
+def _is_causal(model: Any) -> bool:
     generates = hasattr(model, "can_generate") and model.can_generate()
-    is_causal = generates and not getattr(config, "is_encoder_decoder", False)
-    return CategoricalLikelihood(next_token=is_causal)
+    return generates and not is_encoder_decoder(model)
+
+
+def _is_packed(arguments: dict[str, Any]) -> bool:
+    """Whether a row holds several examples, as its positions then start again."""
+    positions = arguments.get("position_ids")
+    if positions is None or arguments.get("attention_mask") is not None:
+        return False
+    return bool((positions[..., 1:] == 0).any())

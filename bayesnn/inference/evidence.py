@@ -17,6 +17,7 @@ from bayesnn.inference.scoring import scoring_batches
 from bayesnn.likelihoods import Likelihood, LikelihoodLike, as_likelihood
 from bayesnn.likelihoods.heads import require_logits_of
 from bayesnn.likelihoods.targets import require_present
+from bayesnn.likelihoods.weights import has_class_weights
 from bayesnn.posteriors import Posterior, require_posteriors
 from bayesnn.sampling.draws import InputGuard
 from bayesnn.sampling.evaluating import evaluating
@@ -83,6 +84,8 @@ def estimate_evidence(
     if num_samples < 2:
         raise InputError("num_samples must be at least 2, to give a standard error")
     require_posteriors(model)
+    if has_class_weights(likelihood):
+        raise InputError("the evidence counts each example once; leave class_weights out")
     batches = scoring_batches(model, likelihood, without_resampling(data), batch_size)
     turns, found = turns_of(model), []
     count = max(samples_each(num_samples, len(turns)), 2)

@@ -33,6 +33,7 @@ from bayesnn.sampling.calls import (
     as_inputs,
     common_length,
     device_of,
+    is_encoder_decoder,
     num_bytes,
     take,
     tensors_in,
@@ -233,7 +234,8 @@ def _inputs_of(model: nn.Module, batch: Any, has_targets: bool | None) -> Any:
         return plain_inputs(batch)
     if isinstance(batch, Mapping):
         (key,) = set(batch) - set(inputs)
-        return plain_inputs(batch) if key in parameters and key != "labels" else inputs
+        is_input = is_encoder_decoder(model) if key == "labels" else key in parameters
+        return plain_inputs(batch) if is_input else inputs
     positional = [p for p in parameters.values() if p.kind is p.POSITIONAL_OR_KEYWORD]
     if len(positional) < len(batch) or not isinstance(batch[0], torch.Tensor):
         return inputs

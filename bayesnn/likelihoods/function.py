@@ -57,7 +57,13 @@ class FunctionLikelihood(Likelihood[Any]):
         require_real_targets(target)
 
     def _stand_in(self, distribution: Distribution) -> Tensor:
-        return distribution.sample()  # Zero may lie outside the support.
+        return distribution.sample().nan_to_num()  # Zero may lie outside the support.
+
+    def _score(self, distribution: Distribution, target: Tensor) -> Tensor:
+        # torch's Bernoulli takes no integers, and all its other distributions take floats.
+        if type(distribution).__module__.startswith("torch.") and not target.is_floating_point():
+            target = target.float()
+        return distribution.log_prob(target)
 
 
 def as_likelihood(likelihood: LikelihoodLike) -> Likelihood:

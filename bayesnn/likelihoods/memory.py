@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from bayesnn.errors import InputError
-from bayesnn.likelihoods import BUILT_IN, CategoricalLikelihood, Likelihood
+from bayesnn.likelihoods import BUILT_IN, BernoulliLikelihood, CategoricalLikelihood, Likelihood
 from bayesnn.likelihoods.function import FunctionLikelihood, LikelihoodLike, as_likelihood
 from bayesnn.likelihoods.targets import can_read
 from bayesnn.posteriors import named_posteriors
@@ -37,8 +37,18 @@ def attach(model: nn.Module, likelihood: Likelihood) -> None:
         vars(model)["likelihood"] = likelihood
 
 
-def own_or_categorical(model: nn.Module) -> Likelihood:
-    return _attached_to(model) or CategoricalLikelihood()
+def own_or_assumed(model: nn.Module, next_token: bool = False) -> Likelihood:
+    """The model's own, or else categorical, unless a transformers config names another task."""
+    if (attached := _attached_to(model)) is not None:
+        return attached
+    task = getattr(getattr(model, "config", None), "problem_type", None)
+    if task == "regression":
+        raise InputError(
+            "the model's problem_type is regression; pass a likelihood such as GaussianLikelihood()"
+        )
+    if task == "multi_label_classification":
+        return BernoulliLikelihood()
+    return CategoricalLikelihood(next_token=next_token)
 
 
 def _attached_to(model: nn.Module) -> Likelihood | None:
@@ -54,10 +64,8 @@ def given_or_default(model: nn.Module, likelihood: LikelihoodLike | None) -> Lik
         if notes and not likelihood.has_met_a_model:
             _warn_if_unsuited(likelihood, notes[-1])
         return likelihood
-    if (attached := _attached_to(model)) is not None:
-        return attached
-    if not notes:
-        return CategoricalLikelihood()
+    if not notes or _attached_to(model) is not None:
+        return own_or_assumed(model)
     note = notes[-1]  # A backbone may also serve another head.
     message = (
         f"the model was trained with a {note['name']}, and without one its outputs are read as "

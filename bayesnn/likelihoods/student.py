@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -79,7 +79,7 @@ class StudentTPrediction(_Fields, NumericPrediction):
 
     def _each_log_density(self, point: Tensor, *fields: Tensor) -> Tensor:
         means, scales, dfs = fields
-        return StudentT(dfs, means, scales, validate_args=False).log_prob(point)
+        return _log_density(point, means, scales, dfs)
 
 
 _torch.register_for_export(StudentTPrediction)
@@ -96,6 +96,7 @@ class StudentTLikelihood(Likelihood[StudentTPrediction]):
     """
 
     log_scale: Tensor
+    least_df: Tensor
     log_spare_df: Tensor
 
     def __init__(
@@ -107,7 +108,7 @@ class StudentTLikelihood(Likelihood[StudentTPrediction]):
         learn_df: bool = False,
     ) -> None:
         super().__init__()
-        self.least_df = 2 if learn_df else 0
+        self.register_buffer("least_df", torch.tensor(2.0 if learn_df else 0.0))
         self._add_positive("log_scale", "scale", scale, learn_scale)
         name, spare = ("df - 2", df - 2) if learn_df else ("df", df)
         self._add_positive("log_spare_df", name, spare, learn_df)
@@ -131,6 +132,19 @@ class StudentTLikelihood(Likelihood[StudentTPrediction]):
 
     def combine(self, outputs: Iterable[Tensor]) -> StudentTPrediction:
         return stacked(map(StudentTPrediction.of, self._each_draw(outputs, StudentT)))
+
+    def _score(self, distribution: Any, target: Tensor) -> Tensor:
+        if type(distribution) is not StudentT:
+            return super()._score(distribution, target)
+        return _log_density(target, distribution.loc, distribution.scale, distribution.df)
+
+
+def _log_density(point: Tensor, means: Tensor, scales: Tensor, dfs: Tensor) -> Tensor:
+    # At a large df the two log-gammas nearly cancel, which float32 cannot resolve.
+    half = (dfs.cpu() if dfs.is_mps else dfs).double() / 2
+    constant = (half + 0.5).lgamma() - half.lgamma() - (2 * math.pi * half).log() / 2
+    tail = (dfs + 1) / 2 * (((point - means) / scales).square() / dfs).log1p()
+    return constant.to(dfs.dtype).to(dfs.device) - scales.log() - tail
 
 
 def _standard_cdf(points: Tensor, dfs: Tensor) -> Tensor:

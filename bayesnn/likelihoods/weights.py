@@ -1,5 +1,6 @@
 """Targets that count more or less than once, or not at all."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -53,9 +54,12 @@ def require_weights(name: str, weight: Tensor) -> None:
 def as_class_weights(weights: Any) -> Tensor | None:
     if weights is None:
         return None
+    fault = f"class_weights must be a list with one number for each class, got {weights!r}"
+    if isinstance(weights, str | Mapping):
+        raise InputError(fault)
     found = torch.as_tensor(weights, dtype=torch.get_default_dtype()).detach().clone()
     if found.ndim != 1:
-        raise InputError(f"class_weights must be one number for each class, got {weights!r}")
+        raise InputError(fault)
     require_weights("class_weights", found)
     return found
 

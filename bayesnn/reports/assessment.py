@@ -20,7 +20,7 @@ from bayesnn.evaluation.regression import RegressionScores
 from bayesnn.evaluation.shift import precise_probs, summarize
 from bayesnn.inference.evidence import estimate_evidence, mean_evidence
 from bayesnn.inference.predict import predict
-from bayesnn.likelihoods import ClassPrediction, RegressionPrediction
+from bayesnn.likelihoods import ClassPrediction
 from bayesnn.likelihoods.lognormal import PositivePrediction
 from bayesnn.pipeline.config import EvaluateOptions
 from bayesnn.pipeline.fitted import pooled
@@ -207,7 +207,7 @@ class Assessment:
         if reason := rivals.why_no_rivals(self.splits):
             return {"warnings": [f"A linear model and boosted trees are not shown: {reason}."]}
         config = self.run.config
-        found = rivals.rival_predictions(self.splits, pools_validation(config), config.has_counts)
+        found = rivals.rival_predictions(self.splits, pools_validation(config), config.likelihood)
         return {"rivals": {name: self._scores_of(own) for name, own in found.items()}}
 
     def columns(self) -> Metrics:
@@ -252,9 +252,10 @@ class Assessment:
         if isinstance(prediction, ClassPrediction):
             intervals = evaluation.bootstrap_intervals(precise_probs(prediction), self.y)
             return summarize(prediction, self.y) | {"intervals": intervals}
-        if isinstance(prediction, RegressionPrediction):
-            stds = prediction.noise_stds * self.run.schema.target_scale()[1]
-            prediction = RegressionPrediction(self.run.in_user_units(prediction.means), stds)
+        if not self.run.config.has_counts:
+            means, widths, *rest = prediction
+            widths = widths * self.run.schema.target_scale()[1]
+            prediction = type(prediction)(self.run.in_user_units(means), widths, *rest)
         scores = RegressionScores.of(prediction, self.y)
         return scores.averages() | {"intervals": scores.intervals()}
 

@@ -39,7 +39,8 @@ _SECTIONS = (
         "Calibration",
         plots.interval_calibration,
         "On the dotted line, intervals hold the share of targets that they claim; below it, they "
-        "are too narrow.",
+        "are too narrow. A count's interval has whole-number ends, so it covers more than its "
+        "level in the table above; this curve takes that excess out.",
     ),
     Section(
         "examples",
@@ -90,9 +91,9 @@ _SECTIONS = (
         plots.training,
         "Validation NLL that rises while training NLL falls is overfitting. Under the ELBO, a KL "
         "that is still falling means that the stds have not settled. In regression, these curves "
-        "and the ELBO are of the standardised target. They come before any calibration. With the "
-        "recipe for tables they are of single networks, which may grow far too sure of themselves "
-        "before it corrects that; judge the run by its test scores.",
+        "and the ELBO are of the standardised target, unless it is a count. They come before any "
+        "calibration. With the recipe for tables they are of single networks, which may grow far "
+        "too sure of themselves before it corrects that; judge the run by its test scores.",
     ),
     Section(
         "posterior",

@@ -13,20 +13,27 @@ import numpy as np
 import torch
 import torch.nn.functional as F  # noqa: N812
 from scipy.optimize import minimize_scalar
+from scipy.stats import t as student_t
 from sklearn.base import clone
 from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.linear_model import LogisticRegression, PoissonRegressor, Ridge
+from sklearn.linear_model import HuberRegressor, LogisticRegression, PoissonRegressor, Ridge
 from torch import Tensor
 
-from bayesnn.likelihoods import ClassPrediction, CountPrediction, RegressionPrediction
+from bayesnn.likelihoods import (
+    ClassPrediction,
+    CountPrediction,
+    RegressionPrediction,
+    StudentTPrediction,
+)
 from bayesnn.pipeline.splits import Splits
 
-Prediction = ClassPrediction | RegressionPrediction | CountPrediction
+Prediction = ClassPrediction | RegressionPrediction | CountPrediction | StudentTPrediction
 # Trees grow one ensemble for each output, so their work is rows × inputs × outputs.
 _MAX_WORK, _MAX_OUTPUTS = 2**26, 50
 _PENALTIES = (1e-2, 1e-1, 1, 1e1, 1e2, 1e3)
 _LEAVES, _TREES_PER_LOOK, _MAX_TREES, _LOOKS_WITHOUT_GAIN = (4, 31), 20, 1000, 2
+_LEAST_DF, _MOST_DF = 2.01, 1e3  # Above 2, as the run's is, so that there is a std.
 
 
 def why_no_rivals(splits: Splits) -> str | None:
@@ -44,24 +51,26 @@ def why_no_rivals(splits: Splits) -> str | None:
 
 
 def rival_predictions(
-    splits: Splits, refits: bool = False, counts: bool = False
+    splits: Splits, refits: bool = False, likelihood: str = "gaussian"
 ) -> dict[str, Prediction]:
     """Each rival's prediction for the test rows. Regression stays in standardised units.
 
     With `refits`, the best setting is fitted again with the validation rows, as the run's was.
-    With `counts`, each has a Poisson loss, and predicts the counts themselves.
+    Their loss and noise follow the run's `likelihood`. Counts are predicted as they are.
     """
 
     def fit(explore: Callable[[_Search], None]) -> Prediction:
         columns = [None] if splits.schema.classes else range(len(splits.schema.targets))
-        searches = [_Search(splits, column, counts) for column in columns]
+        searches = [_Search(splits, column, likelihood) for column in columns]
         for search in searches:
             explore(search)
             if refits:
                 search.refit()
         if splits.schema.classes:
             return _classify(searches[0])
-        return _count(searches) if counts else _regress(searches)
+        return {"gaussian": _regress, "student-t": _regress_robustly}.get(likelihood, _count)(
+            searches
+        )
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ConvergenceWarning)  # Validation judges each fit.
@@ -77,11 +86,15 @@ def best_temperature(logits: Tensor, labels: Tensor) -> float:
 class _Search:
     """Fits candidates to one target, and keeps the outputs of the best on the validation rows."""
 
-    def __init__(self, splits: Splits, column: int | None, counts: bool = False) -> None:
+    def __init__(self, splits: Splits, column: int | None, likelihood: str) -> None:
         self.splits, self.num_classes = splits, len(splits.schema.classes)
-        self.counts, targets = counts, [splits.train[1], splits.val[1]]
+        self.is_robust = likelihood == "student-t"
+        self.counts = likelihood != "gaussian" and not self.is_robust
+        targets = [splits.train[1], splits.val[1]]
         self._loss: Callable[..., Tensor] = F.cross_entropy if self.num_classes else F.mse_loss
-        if counts:
+        if self.is_robust:
+            self._loss = F.l1_loss
+        if self.counts:
             mean, std = splits.schema.target_scale()
             targets = [(y * std + mean).round().float() for y in targets]
             self._loss = functools.partial(F.poisson_nll_loss, log_input=False)
@@ -118,7 +131,7 @@ def _linear(search: _Search) -> None:
         elif search.counts:  # Its loss is a mean, where the others' is a sum.
             search.try_out(PoissonRegressor(alpha=penalty / len(search.y)))
         else:
-            search.try_out(Ridge(penalty))
+            search.try_out((HuberRegressor if search.is_robust else Ridge)(alpha=penalty))
 
 
 def _trees(search: _Search) -> None:
@@ -126,6 +139,7 @@ def _trees(search: _Search) -> None:
     least_rows = min(20, math.ceil(len(search.y) / 20))
     options: dict[str, Any] = {"warm_start": True, "early_stopping": False, "random_state": 0}
     options |= {"loss": "poisson"} if search.counts else {}
+    options |= {"loss": "absolute_error"} if search.is_robust else {}
     for leaves in _LEAVES:
         model, losses = kind(max_leaf_nodes=leaves, min_samples_leaf=least_rows, **options), []
         for count in range(_TREES_PER_LOOK, _MAX_TREES + 1, _TREES_PER_LOOK):
@@ -151,6 +165,15 @@ def _count(searches: list[_Search]) -> Prediction:
 
     means = torch.stack([search.test for search in searches], 1)[None]
     return CountPrediction(means, torch.tensor(list(map(dispersion, searches))).expand_as(means))
+
+
+def _regress_robustly(searches: list[_Search]) -> Prediction:
+    """The noise is the Student's t that is likeliest on the validation rows."""
+    fits = [student_t.fit((search.y_val - search.val).numpy(), floc=0) for search in searches]
+    dfs, _, scales = torch.tensor(fits, dtype=torch.float32).T
+    means = torch.stack([search.test for search in searches], 1)[None]
+    noise = scales.clamp_min(1e-6), dfs.clamp(_LEAST_DF, _MOST_DF)
+    return StudentTPrediction(means, *(own.expand_as(means) for own in noise))
 
 
 def _regress(searches: list[_Search]) -> Prediction:

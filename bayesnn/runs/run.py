@@ -110,6 +110,12 @@ def load(
             "use open_run(...).predict, or train with --model mlp",
             stacklevel=2,
         )
+    if run.config.has_counts:
+        warnings.warn(
+            "this run's networks give the logarithm of a count's mean over the training rows' "
+            "mean; for the counts themselves, use open_run(...).predict",
+            stacklevel=2,
+        )
     return run.model
 
 
@@ -168,6 +174,11 @@ def require_trust(config: RunConfig, trust_code: bool) -> None:
 def read_header(folder: Path) -> tuple[RunConfig, RunInfo]:
     """Read a run's config.yaml and run.json."""
     path = folder / INFO_FILE
+    if not path.is_file() and holds_trained_model(folder) and not (folder / CONFIG_FILE).exists():
+        raise InputError(
+            f"{folder} is not a run: it is from Trainer or save_pretrained; in Python, open it "
+            "with load(folder, model=plain), and use the model that this gives"
+        )
     if not path.is_file():
         raise InputError(
             f"{folder} is not a run: it has no {INFO_FILE}; name a folder from `bayesnn train`"

@@ -1,6 +1,7 @@
 """Calling a model on inputs of any form, and handling the tensors inside them."""
 
 import copy
+import inspect
 import itertools
 import math
 from collections.abc import Mapping
@@ -49,6 +50,26 @@ def call_model(model: nn.Module, inputs: Any) -> Tensor:
     except (RuntimeError, ValueError) as error:
         _explain_precision(model, inputs, error)
         raise
+    except TypeError:
+        _explain_arguments(model, args)
+        raise
+
+
+def is_encoder_decoder(model: nn.Module) -> bool:
+    """Whether it is a transformers model that makes its decoder's inputs from `labels`."""
+    return getattr(getattr(model, "config", None), "is_encoder_decoder", False)
+
+
+def _explain_arguments(model: nn.Module, args: tuple[Any, ...]) -> None:
+    if len(args) > 1 and all(isinstance(own, Mapping) for own in args):
+        raise InputError("a list is read as the model's arguments; give examples in a DataLoader")
+    try:
+        inspect.signature(model.forward).bind_partial(*args)
+    except TypeError:
+        raise InputError(
+            f"the model does not take {len(args)} inputs; in data, all but the last item are "
+            "inputs, and weights go with the target, as (x, Weighted(y, weights))"
+        ) from None
 
 
 def _explain_precision(model: nn.Module, inputs: Any, error: Exception) -> None:

@@ -6,6 +6,7 @@ No random state is saved, because each epoch seeds itself from the seed and its 
 import csv
 import io
 import pickle
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -29,7 +30,7 @@ from bayesnn.files import (
 )
 from bayesnn.inference.objectives import Objective
 from bayesnn.optimizers.base import laid_out_for
-from bayesnn.training.schedule import Schedule
+from bayesnn.training.schedule import CosineSchedule, Schedule
 
 Record = dict[str, float]
 HISTORY_MARKER = rb"(\xef\xbb\xbf)?epoch,loss,nll,kl,elbo,"
@@ -55,6 +56,9 @@ class TrainingState:
     # The objective's state at the best validation NLL, kept for early stopping.
     best: dict[str, Tensor] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        self._first_lrs = [str(group.get("lr")) for group in self.optimizer.param_groups]
+
     @property
     def optimizer(self) -> torch.optim.Optimizer:
         return self.schedule.optimizer
@@ -68,7 +72,7 @@ class TrainingState:
             tensors |= {prefix + name: t for name, t in state.items() if name not in self.left_out}
         require_own(path, TENSORS_MARKER)
         notes = {"seed": self.seed, "history": self.history, "optimizer": self.optimizer_name}
-        notes |= {"scheduler": self.schedule.state_dict().get("kind")}
+        notes |= {"scheduler": self.schedule.state_dict().get("kind"), "lrs": self._first_lrs}
         notes |= saved.notes_on(objective.model, objective.likelihood, self.left_out)
         write_tensors(path, tensors, notes)
 
@@ -83,6 +87,9 @@ class TrainingState:
         for part, (was, now) in kinds.items():
             if was != now:
                 raise InputError(f"{path} was saved with {part} {was!r}; resume with the same one")
+        # Our own decay starts from the new rate; any other is in the state that is restored.
+        if self.is_users and not isinstance(self.schedule, CosineSchedule):
+            self._warn_of_new_rate(path, notes.get("lrs", self._first_lrs))
         left_out = notes.get("left_out", {})
         backbone = saved.completed(self.objective, {}, left_out, path)
         saved.load_into(self.objective, backbone | under(saved.PREFIX, tensors), path)
@@ -95,6 +102,15 @@ class TrainingState:
         )
         if self.best:
             self.best |= {name: t.to("cpu", copy=True) for name, t in backbone.items()}
+
+    def _warn_of_new_rate(self, path: Path, saved_lrs: list[str]) -> None:
+        if saved_lrs != self._first_lrs:
+            warnings.warn(
+                f"{path} began with lr {', '.join(saved_lrs)}, and goes on from there; for another "
+                "rate, load() the model and train it into a new folder",
+                stacklevel=6,
+            )
+        self._first_lrs = saved_lrs
 
     def _optimizer_tensors(self) -> dict[str, Tensor]:
         if self.is_users:

@@ -13,7 +13,9 @@ from bayesnn.inference.cutting import can_shuffle
 from bayesnn.inference.objectives import Objective
 from bayesnn.inference.scoring import keep_values_with_examples
 from bayesnn.likelihoods import CategoricalLikelihood, Likelihood
+from bayesnn.likelihoods.function import FunctionLikelihood
 from bayesnn.likelihoods.heads import require_logits_of
+from bayesnn.likelihoods.targets import IGNORE_INDEX
 from bayesnn.likelihoods.weights import Target, Weighted, values_of
 from bayesnn.sampling.calls import call_model, cloned, to_device
 from bayesnn.sampling.evaluating import evaluating
@@ -93,19 +95,23 @@ def guard_targets(
 def refuse_copying(objective: Objective, inputs: Any, target: Tensor) -> None:
     """Refuse labels that equal the input tokens: a language model gets none to shift here."""
     likelihood = objective.likelihood
-    tokens = inputs.get("input_ids") if isinstance(inputs, dict) else None
-    if not isinstance(likelihood, CategoricalLikelihood) or likelihood.next_token or tokens is None:
+    is_known = isinstance(likelihood, CategoricalLikelihood | FunctionLikelihood)
+    if not is_known or getattr(likelihood, "next_token", False):
         return
-    is_scored = target != likelihood.ignore_index
-    if (
-        tokens.shape == target.shape
-        and is_scored.any()
-        and torch.equal(tokens[is_scored], target[is_scored])
-    ):
+    if labels_are_tokens(inputs, target, getattr(likelihood, "ignore_index", IGNORE_INDEX)):
         raise InputError(
             "the labels are the input tokens, so the model would learn to copy them; use "
             "CategoricalLikelihood(next_token=True)"
         )
+
+
+def labels_are_tokens(inputs: Any, target: Tensor, ignore_index: int = IGNORE_INDEX) -> bool | None:
+    """Whether the labels that count are the `input_ids`. None if there are none to compare."""
+    tokens = inputs.get("input_ids") if isinstance(inputs, dict) else None
+    is_scored = target != ignore_index
+    if tokens is None or tokens.shape != target.shape or not is_scored.any():
+        return None
+    return torch.equal(tokens[is_scored], target[is_scored])
 
 
 def _is_plain_and_finite(target: Target) -> bool:

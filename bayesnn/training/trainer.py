@@ -20,7 +20,7 @@ from bayesnn.inference.predict import DEFAULT_BATCH_SIZE
 from bayesnn.inference.width import warn_if_degenerate
 from bayesnn.kernels.sharding import is_sharded
 from bayesnn.likelihoods import LikelihoodLike, as_likelihood
-from bayesnn.likelihoods.memory import own_or_categorical
+from bayesnn.likelihoods.memory import own_or_assumed
 from bayesnn.likelihoods.weights import Target, values_of
 from bayesnn.sampling.calls import dtype_of
 from bayesnn.training import environment as env
@@ -95,9 +95,7 @@ class Trainer:
         if any(is_sharded(parameter) for parameter in model.parameters()):
             raise InputError("Trainer runs DDP, not FSDP; train a sharded model in a plain loop")
         self.model = model
-        self.likelihood = (
-            own_or_categorical(model) if likelihood is None else as_likelihood(likelihood)
-        )
+        self.likelihood = own_or_assumed(model) if likelihood is None else as_likelihood(likelihood)
         self.options = TrainerOptions.parse(options)
         self.device = env.pick_device(self.options.device)
         self._objective, self._augment, self._callback = objective, augment, callback
@@ -293,7 +291,8 @@ class Trainer:
         kept = f"; the checkpoint from epoch {saved} is kept" if self._out and saved else ""
         raise NonFiniteLossError(
             f"the {what} is not finite at step {epoch * steps + index + 1} (epoch {epoch + 1})"
-            f"{kept}; check the data for NaN, or lower lr"
+            f"{kept}; check the data for NaN, or for targets that the likelihood rules out, or "
+            "lower lr"
         )
 
     def _is_checked(self, record: Record) -> bool:

@@ -1,6 +1,7 @@
 """Scores of the predictive distribution on held-out data."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -42,44 +43,62 @@ def validate(
     with evaluating(model):
         for inputs, target in batches:
             outputs = torch.cat(list(sample_outputs(model, [inputs], num_samples)))
-            log_probs = torch.stack([likelihood.log_prob(output, target) for output in outputs])
-            nll = (math.log(len(outputs)) - log_probs.logsumexp(0)).flatten()
-            if isinstance(target, Weighted) or has_class_weights(likelihood):
-                hits += _weighted_hits(likelihood, outputs, target)
-            elif isinstance(likelihood, CategoricalLikelihood):
-                nll, correct = _class_scores(likelihood, outputs, target, nll)
-                hits.append(correct)
-            elif isinstance(likelihood, BernoulliLikelihood):
-                nll = _binary_nll(likelihood, outputs, target, nll)
-            nlls.append(nll)
+            is_weighted = isinstance(target, Weighted) or has_class_weights(likelihood)
+            nlls.append((_weighted_nll if is_weighted else _nll)(likelihood, outputs, target))
+            if isinstance(likelihood, CategoricalLikelihood):
+                hits.append(_hits(likelihood, outputs, target))
     scores = {"val_nll": torch.cat(nlls).mean().item()}
     return scores | ({"val_accuracy": torch.cat(hits).mean().item()} if hits else {})
 
 
-def _class_scores(
-    likelihood: CategoricalLikelihood, outputs: Tensor, target: Tensor, nll: Tensor
-) -> tuple[Tensor, Tensor]:
-    """The NLL of each example that has a label, and how right each guess is."""
-    prediction = likelihood.combine([outputs])
-    guess = prediction.probs.argmax(-1)
+def _nll(likelihood: Likelihood, outputs: Tensor, target: Tensor) -> Tensor:
+    """Of each example that has a target."""
+    nll = _averaged_nll(likelihood, outputs, target)
+    if isinstance(likelihood, BernoulliLikelihood):
+        return _binary_nll(likelihood, outputs, target, nll)
+    if not isinstance(likelihood, CategoricalLikelihood):
+        return nll
     if likelihood.is_soft(outputs[0], target):
         soft = target.movedim(likelihood.class_dim, -1)
-        nll = -prediction.log_prob(soft).reshape(len(nll), -1).sum(1)
-        return nll, soft.gather(-1, guess.unsqueeze(-1)).flatten().float()
-    labels = likelihood.aligned(matched_target(target, guess.shape).long())
-    ignored = labels == likelihood.ignore_index
-    return _without_ignored(nll, ignored), (guess == labels)[~ignored].float()
+        return -likelihood.combine([outputs]).log_prob(soft).reshape(len(nll), -1).sum(1)
+    labels = likelihood.aligned(matched_target(target, likelihood(outputs[0]).batch_shape))
+    return _without_ignored(nll, labels == likelihood.ignore_index)
 
 
-def _weighted_hits(likelihood: Likelihood, outputs: Tensor, target: Target) -> list[Tensor]:
-    """How right each guess of a class is, where the label is hard and is not masked."""
-    labels = values_of(target)
-    if not isinstance(likelihood, CategoricalLikelihood) or likelihood.is_soft(outputs[0], labels):
-        return []
+def _averaged_nll(likelihood: Likelihood, outputs: Tensor, target: Target) -> Tensor:
+    log_probs = torch.stack([likelihood.log_prob(output, target) for output in outputs])
+    return (math.log(len(outputs)) - log_probs.logsumexp(0)).flatten()
+
+
+def _weighted_nll(likelihood: Likelihood, outputs: Tensor, target: Any) -> Tensor:
+    """Of each example that is not masked. Weights apply after the draws are averaged."""
+    if isinstance(likelihood, CategoricalLikelihood):
+        logits = likelihood.combine([outputs]).log_probs.movedim(-1, likelihood.class_dim)
+    elif isinstance(likelihood, BernoulliLikelihood):
+        logits = likelihood.combine([outputs]).logits
+    else:
+        weight = aligned_weight(target.weight, likelihood(outputs[0]).batch_shape).float()
+        largest = weight.reshape(len(weight), -1).amax(1)
+        shares = (weight / aligned_weight(largest, weight.shape)).nan_to_num()
+        nll = _averaged_nll(likelihood, outputs, Weighted(target.target, shares))
+        return (largest * nll)[largest > 0]
+    # Even odds cost something for any label that counts.
+    counts = likelihood.log_prob(torch.zeros_like(logits), target) != 0
+    return -likelihood.log_prob(logits, target)[counts]
+
+
+def _hits(likelihood: CategoricalLikelihood, outputs: Tensor, target: Target) -> Tensor:
+    """How right each guess is, where there is a label."""
+    guess, labels = likelihood.combine([outputs]).probs.argmax(-1), values_of(target)
+    is_kept = torch.ones_like(guess, dtype=torch.bool)
     if isinstance(target, Weighted):
-        is_masked = aligned_weight(target.weight, labels.shape) == 0
-        labels = labels.long().masked_fill(is_masked, likelihood.ignore_index)
-    return [_class_scores(likelihood, outputs, labels, labels.new_zeros(len(labels)))[1]]
+        is_kept = aligned_weight(target.weight, guess.shape) != 0
+    if likelihood.is_soft(outputs[0], labels):
+        soft = labels.movedim(likelihood.class_dim, -1)
+        return soft.gather(-1, guess.unsqueeze(-1)).squeeze(-1)[is_kept].float()
+    labels = matched_target(labels, guess.shape).long().where(is_kept, likelihood.ignore_index)
+    labels = likelihood.aligned(labels)
+    return (guess == labels)[labels != likelihood.ignore_index].float()
 
 
 def _binary_nll(

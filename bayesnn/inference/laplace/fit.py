@@ -25,13 +25,12 @@ from bayesnn.inference.predict import DEFAULT_BATCH_SIZE
 from bayesnn.inference.scoring import scoring_batches
 from bayesnn.inference.width import warn_if_degenerate
 from bayesnn.likelihoods import (
-    CategoricalLikelihood,
     GaussianLikelihood,
     Likelihood,
     LikelihoodLike,
     as_likelihood,
 )
-from bayesnn.likelihoods.memory import remember
+from bayesnn.likelihoods.memory import own_or_assumed, remember
 from bayesnn.likelihoods.targets import matched_target
 from bayesnn.likelihoods.weights import has_class_weights
 from bayesnn.posteriors import named_posteriors
@@ -94,7 +93,7 @@ def fit_with_structure(
         raise InputError("data takes the inputs and the targets as one pair; pass (x, y)")
     if any(named_posteriors(model)):
         raise InputError("the model is Bayesian already; give to_deterministic(model)")
-    given = CategoricalLikelihood() if likelihood is None else as_likelihood(likelihood)
+    given = own_or_assumed(model) if likelihood is None else as_likelihood(likelihood)
     if has_class_weights(given):
         raise InputError("fit_posterior takes no class_weights; leave them out of its likelihood")
     model = copy_of(model)
