@@ -97,3 +97,61 @@ def test_another_objective_is_refused(bert):
         ELBOTrainer(model, arguments(label_smoothing_factor=0.1), num_data=10)
     with pytest.raises(bnn.InputError, match="pass num_data"):
         ELBOTrainer(model, arguments())
+
+
+def test_labels_that_would_be_misread_are_refused(gpt, tokens):
+    def train(labels, **options):
+        data = rows(tokens, labels)
+        ELBOTrainer(bnn.bayesianize(gpt), arguments(), train_dataset=data, **options).train()
+
+    unshifted = bnn.CategoricalLikelihood(), lambda x: torch.distributions.Categorical(logits=x)
+    for likelihood in unshifted:
+        with pytest.raises(bnn.InputError, match="learn to copy"):
+            train(tokens.input_ids, likelihood=likelihood)
+    with pytest.raises(bnn.InputError, match="shifted already"):
+        train(tokens.input_ids.roll(-1, 1))
+    train(tokens.input_ids.roll(-1, 1), likelihood=bnn.CategoricalLikelihood())
+
+
+def test_packed_batches_are_refused(gpt, tokens):
+    data = [{"input_ids": ids.tolist()} for ids in tokens.input_ids]
+    collate = transformers.DataCollatorWithFlattening()
+    with pytest.raises(bnn.InputError, match="not pack"):
+        ELBOTrainer(bnn.bayesianize(gpt), arguments(), collate, data).train()
+
+
+def test_a_regression_head_is_not_read_as_classes(bert, tokens):
+    plain, data = bert(problem_type="regression"), (tokens, torch.rand(10, 3))
+    model = bnn.bayesianize(plain)
+    for call in (
+        lambda: bnn.predict(model, tokens),
+        lambda: bnn.Trainer(model),
+        lambda: bnn.fit_posterior(plain, data),
+        lambda: ELBOTrainer(model, arguments(), num_data=10),
+    ):
+        with pytest.raises(bnn.InputError, match="problem_type is regression"):
+            call()
+
+
+def test_several_labels_are_read_as_such(bert, tokens):
+    plain = bert(problem_type="multi_label_classification")
+    found = bnn.predict(bnn.bayesianize(plain, init_std=1e-9), tokens)
+    assert_close(found.probs, plain(**tokens).logits.sigmoid())
+
+
+def test_a_loaded_model_goes_on_with_its_likelihood(bert, tokens):
+    plain, data = bert(), rows(tokens, torch.randn(10, 3))
+    options = {"train_dataset": data, "likelihood": bnn.GaussianLikelihood(0.3)}
+    ELBOTrainer(bnn.bayesianize(plain), arguments(), **options).save_model("saved")
+    again = ELBOTrainer(bnn.load("saved", model=plain), arguments(), train_dataset=data)
+    assert again.likelihood.noise_std.item() == pytest.approx(0.3)
+
+
+def test_an_encoder_decoder_predicts_from_batches_with_labels(tokens):
+    sizes = {"vocab_size": 30, "d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2}
+    config = transformers.T5Config(**sizes, decoder_start_token_id=0)
+    plain, labels = transformers.T5ForConditionalGeneration(config).eval(), tokens.input_ids[:, :4]
+    loader = torch.utils.data.DataLoader(rows(tokens, labels), 4)
+    found = bnn.predict(bnn.bayesianize(plain, init_std=1e-9), loader, num_samples=2)
+    expected = plain(tokens.input_ids, labels=labels.contiguous()).logits
+    assert_close(found.probs, expected.softmax(-1))

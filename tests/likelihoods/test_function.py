@@ -89,3 +89,16 @@ def test_mistakes_are_named():
         bnn.predict(model, x, lambda output: output)
     with pytest.raises(bnn.InputError, match="calls for targets of shape"):
         bnn.ELBOLoss(model, gamma, 2)(model(x), torch.ones(2, 2))
+
+
+def test_whole_numbers_score_as_floats_do():
+    likelihood = as_likelihood(lambda output: distributions.Bernoulli(logits=output))
+    output, y = torch.randn(6, 2), torch.randint(2, (6, 2))
+    assert_close(likelihood.log_prob(output, y), likelihood.log_prob(output, y.float()))
+
+
+def test_a_mask_holds_where_a_sample_would_overflow():
+    likelihood = as_likelihood(lambda output: distributions.LogNormal(output, 1.0))
+    output, y = torch.tensor([[0.0], [200.0]], requires_grad=True), torch.tensor([[2.0], [-1.0]])
+    likelihood.log_prob(output, bnn.Weighted(y, y > 0)).sum().backward()
+    assert_close(output.grad, torch.tensor([[math.log(2)], [0.0]]))

@@ -141,3 +141,16 @@ def test_a_dispersion_is_learnt_and_remembered():
     assert mean.item() == pytest.approx(math.e, rel=0.1)
     with pytest.raises(bnn.InputError, match="trained with a NegativeBinomialLikelihood"):
         bnn.predict(model, x)
+
+
+def test_a_t_keeps_its_digits_as_it_nears_a_gaussian():
+    likelihood, y = bnn.StudentTLikelihood(1e7), torch.randn(5, 1)
+    expected = torch.tensor(stats.t(1e7).logpdf(y), dtype=torch.float32)
+    assert_close(likelihood.log_prob(torch.zeros(5, 1), y), expected[:, 0])
+    assert_close(likelihood.combine([torch.zeros(1, 5, 1)]).log_prob(y), expected)
+
+
+def test_a_ts_state_holds_its_degrees_of_freedom():
+    fixed = bnn.StudentTLikelihood(9.0)
+    fixed.load_state_dict(bnn.StudentTLikelihood(3.0, learn_df=True).state_dict())
+    assert fixed.df.item() == pytest.approx(3)

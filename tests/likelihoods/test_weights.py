@@ -86,7 +86,7 @@ def test_the_trainer_takes_them_in_any_form_of_data(count):
     found = last_record((x.numpy(), bnn.Weighted(y.numpy(), mask.numpy())))
     assert found["nll"] == pytest.approx(expected["nll"], 1e-5)
     assert found["val_accuracy"] == expected["val_accuracy"]
-    assert found["val_nll"] == pytest.approx(0.75 * expected["val_nll"], 1e-5)
+    assert found["val_nll"] == pytest.approx(expected["val_nll"], 1e-5)
     for data in rows, DataLoader(rows, 64):
         assert last_record(data)["nll"] == pytest.approx(expected["nll"], 0.03)
 
@@ -104,6 +104,10 @@ def test_mistakes_are_named():
         "has 2 values; give 3": lambda: heavy.log_prob(model(x), y),
         "only training takes": lambda: bnn.certify(model, (x, bnn.Weighted(y, ones))),
         "no class_weights": lambda: bnn.fit_posterior(bnn.to_deterministic(model), (x, y), heavy),
+        "leave class_weights out": lambda: bnn.estimate_evidence(model, heavy, (x, y)),
+        "a list with one number": lambda: bnn.CategoricalLikelihood(class_weights={0: 1, 1: 2}),
+        "weights go with the target": lambda: bnn.Trainer(model).fit((x, y, ones)),
+        "in a DataLoader": lambda: bnn.predict(model, [{"input": row} for row in x]),
         "each example once": lambda: bnn.PACBayesLoss(model, heavy, 64)(model(x), y),
     }
     for message, fault in faults.items():

@@ -49,12 +49,17 @@ def test_a_run_comes_near_the_true_distribution(name, model, cli):
     assert (table[["lower", "upper"]] % 1 == 0).all(axis=None) == (name != "student-t")
 
 
-def test_the_report_on_counts_scores_its_rivals_on_counts_too(cli, tmp_path):
-    write_table("Negative_Binomial")
-    cli(*TRAIN, "--likelihood=negative-binomial", "--beta=1", "--lr=0.05", "--batch-size=64")
+@pytest.mark.parametrize("name", ["Negative_Binomial", "student-t"])
+def test_the_reports_rivals_get_the_same_kind_of_likelihood(name, cli, tmp_path):
+    write_table(name)
+    size = "--batch-size=64", "--components=1"
+    cli(*TRAIN, f"--likelihood={name}", "--beta=1", "--lr=0.05", *size)
     cli("evaluate", "run", "--num-samples=4")
     metrics = json.loads((tmp_path / "run/metrics.json").read_text())
     assert metrics["rivals"]["linear model"]["nll"] == pytest.approx(metrics["nll"], abs=0.15)
+    if name != "student-t":
+        with pytest.warns(UserWarning, match="logarithm of a count's mean"):
+            bnn.load("run")
 
 
 def test_a_target_that_does_not_suit_is_named(cli):

@@ -128,3 +128,20 @@ def test_frozen_weights_are_left_out_on_request_until_they_change():
     assert_close(start.state_dict(), model.state_dict())
     with pytest.raises(bnn.InputError, match="leaves out the frozen"):
         bnn.load("small", model=build())
+
+
+def test_resuming_with_another_rate_says_that_it_is_not_used():
+    def fit(lr, epochs):
+        options = {"optimizer": lambda own: SGD(own, lr), "scheduler": SCHEDULERS["milestones"]}
+        trainer = bnn.Trainer(mlp(4, 3), out="run", epochs=epochs, **options)
+        return trainer.fit(blobs(), resume=epochs > 1)
+
+    fit(0.05, 1)
+    with pytest.warns(UserWarning, match="began with lr 0.05"):
+        fit(0.5, 2)
+
+
+def test_a_trainers_folder_is_told_from_a_run():
+    bnn.Trainer(mlp(4, 3), out="run", epochs=1).fit(blobs())
+    with pytest.raises(bnn.InputError, match=r"load\(folder, model=plain\)"):
+        bnn.open_run("run")

@@ -5,6 +5,7 @@ from sklearn import metrics
 from torch import nn
 
 import bayesnn as bnn
+from bayesnn.training.validation import validate
 from tests.helpers import Z, set_posterior
 
 ONE_EPOCH = {"progress": False, "device": "cpu", "seed": 0, "epochs": 1}
@@ -31,3 +32,22 @@ def test_the_accuracy_leaves_padding_out():
     (record,) = bnn.Trainer(model, objective=bnn.NLLLoss, **ONE_EPOCH).fit((x, y), (x, y))
     expected = metrics.accuracy_score(y[y >= 0], model(x).argmax(-1)[y >= 0])
     assert record["val_accuracy"] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("kind", ["classes", "class weights", "binary", "numbers"])
+def test_weights_apply_after_the_draws_are_averaged(kind):
+    model = bnn.BayesianLinear(2, 1 if kind == "binary" else 2, init_std=1.0)
+    x = torch.randn(30, 2)
+    likelihood, y = {
+        "binary": (bnn.BernoulliLikelihood(), torch.randint(2, (30, 1)).float()),
+        "numbers": (bnn.GaussianLikelihood(), torch.randn(30, 2)),
+    }.get(kind, (bnn.CategoricalLikelihood(), torch.randint(2, (30,))))
+
+    def nll(likelihood, target):
+        torch.manual_seed(0)
+        return validate(model, likelihood, [(x, target)], 20)["val_nll"]
+
+    tripled = likelihood, bnn.Weighted(y, torch.full((30,), 3.0))
+    if kind == "class weights":
+        tripled = bnn.CategoricalLikelihood(class_weights=[3, 3]), y
+    assert nll(*tripled) == pytest.approx(3 * nll(likelihood, y), 1e-5)

@@ -66,7 +66,7 @@ target:
 - y
 task: regression
 test_fraction: 0.15
-threads: 1
+threads: 2
 train_samples: 1
 val_fraction: 0.15
 val_samples: 4
