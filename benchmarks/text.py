@@ -1,12 +1,11 @@
 """Plain and Bayesian LoRA on TREC's questions, with film reviews as the unfamiliar set.
 
-Each seed trains plain adapters, and then gives them one more epoch: plain, or by the tempered ELBO.
-It scores the held-out questions with the first half of the reviews, on which to choose settings,
-and then the test questions with the other half.
+Each seed trains plain adapters, and Bayesian ones by the tempered ELBO. It scores the held-out
+questions with the first half of the reviews, on which the settings were chosen, and then the test
+questions with the other half.
 """
 
 import argparse
-import copy
 import time
 from pathlib import Path
 
@@ -24,9 +23,9 @@ from bayesnn.reports.rivals import best_temperature
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 HELD_OUT, BATCH_SIZE, NUM_CLASSES, NUM_SAMPLES = 1000, 32, 6, 10
-EPOCHS, FIRST_LR, LAST_LR = 2, 2e-3, 1e-3
-DROPOUT, WEIGHT_DECAY = 0.3, 2.0  # The plain last epoch's.
-PRIOR_STD, INIT_STD, BETA = 0.05, 0.03, 0.02  # The Bayesian one's.
+EPOCHS, LR = 3, 2e-3
+PLAIN_DROPOUT, WEIGHT_DECAY = 0.3, 1.5
+BAYESIAN_DROPOUT, PRIOR_STD, INIT_STD, BETA = 0.1, 0.05, 0.02, 0.02
 COLUMNS = {
     "Accuracy": ".2%",
     "NLL": ".4f",
@@ -60,25 +59,26 @@ def shuffled(rows):
     return [batches[i] for i in torch.randperm(len(batches))]
 
 
-def with_adapters(name):
+def with_adapters(name, seed, dropout):
+    torch.manual_seed(seed)
     load = transformers.AutoModelForSequenceClassification.from_pretrained
     model = load(name, num_labels=NUM_CLASSES)
     # The head reads only the first token, so the last feed-forward block can skip the others.
     attention = model.bert.encoder.layer[-1].attention
     attention.register_forward_hook(lambda _, inputs, output: (output[0][:, :1], *output[1:]))
-    options = {"r": 8, "lora_alpha": 16, "lora_dropout": 0.1}
+    options = {"r": 8, "lora_alpha": 16, "lora_dropout": dropout}
     targets = ["query", "value", "dense"]
     return get_peft_model(model, LoraConfig(task_type="SEQ_CLS", target_modules=targets, **options))
 
 
-def train(model, rows, seed, epochs, lr, weight_decay=0.01, beta=None):
-    torch.manual_seed(seed)
-    batches = [batch for _ in range(epochs) for batch in shuffled(rows)]
+def train(model, rows, seed, weight_decay=0.0, beta=None):
+    torch.manual_seed(1000 + seed)
+    batches = [batch for _ in range(EPOCHS) for batch in shuffled(rows)]
     likelihood = bnn.CategoricalLikelihood()
     elbo = beta and bnn.ELBOLoss(model, likelihood, len(rows), beta=beta)
     criterion = elbo or likelihood.mean_nll
     weights = [p for p in model.parameters() if p.requires_grad]
-    optimizer = torch.optim.AdamW(weights, lr, weight_decay=weight_decay)
+    optimizer = torch.optim.AdamW(weights, LR, weight_decay=weight_decay)
     steps = len(batches)
     schedule = transformers.get_linear_schedule_with_warmup(optimizer, steps // 10, steps)
     model.train()
@@ -89,20 +89,6 @@ def train(model, rows, seed, epochs, lr, weight_decay=0.01, beta=None):
         optimizer.step()
         schedule.step()
     return model.eval()
-
-
-def finish_plain(start, rows, seed):
-    model = copy.deepcopy(start)
-    for name, module in model.named_modules():
-        if name.endswith("lora_dropout.default"):
-            module.p = DROPOUT
-    return train(model, rows, seed, 1, LAST_LR, weight_decay=WEIGHT_DECAY)
-
-
-def finish_bayesian(start, rows, seed):
-    prior, adapters = bnn.GaussianPrior(std=PRIOR_STD), ["*lora_A*", "*lora_B*"]
-    model = bnn.bayesianize(start, prior=prior, init_std=INIT_STD, include=adapters)
-    return train(model, rows, seed, 1, LAST_LR, weight_decay=0.0, beta=BETA)
 
 
 class WithEnergy(bnn.CategoricalLikelihood):
@@ -128,8 +114,9 @@ def labels_of(rows):
 
 
 def score(model, temperature, test, unfamiliar):
-    """The scores after temperature scaling, and the seconds taken to predict the test set."""
+    """The scores, the seconds taken to predict `test`, and the temperature, fitted if None."""
     (log_probs, energy), seconds = timed(predict, model, test)
+    temperature = temperature or best_temperature(log_probs, labels_of(test))
     other_log_probs, other_energy = predict(model, unfamiliar)
     own, other = (
         bnn.ClassPrediction.from_logits([x[None] / temperature])
@@ -138,26 +125,26 @@ def score(model, temperature, test, unfamiliar):
     metrics = evaluation.classification_metrics(own.probs, labels_of(test))
     pairs = (energy, other_energy), (own.entropy, other.entropy)
     aurocs = [evaluation.ood_metrics(*pair)["auroc"] for pair in pairs]
-    return [metrics["accuracy"], metrics["nll"], metrics["ece"], *aurocs], seconds
+    return [metrics["accuracy"], metrics["nll"], metrics["ece"], *aurocs], seconds, temperature
 
 
-def timed(function, *arguments):
+def timed(function, *arguments, **options):
     started = time.process_time()
-    return function(*arguments), time.process_time() - started
+    return function(*arguments, **options), time.process_time() - started
 
 
 def methods(name, rows, seed):
     """Each method's model, and all the seconds that went into it."""
-    torch.manual_seed(seed)
-    start, shared = timed(train, with_adapters(name), rows, seed, EPOCHS, FIRST_LR)
-    seed += 1000  # The last epoch has a new order, which is the same for both.
-    plain, seconds = timed(finish_plain, start, rows, seed)
-    yield "Plain LoRA", plain, shared + seconds
+    start = with_adapters(name, seed, PLAIN_DROPOUT)
+    plain, seconds = timed(train, start, rows, seed, weight_decay=WEIGHT_DECAY)
+    yield "Plain LoRA", plain, seconds
     loader = DataLoader(shuffled(rows), batch_size=None)
     laplace, fitting = timed(bnn.fit_posterior, plain, loader)
-    yield "Plain LoRA, then its last layer", laplace, shared + seconds + fitting
-    bayesian, seconds = timed(finish_bayesian, start, rows, seed)
-    yield "Bayesian LoRA, tempered", bayesian, shared + seconds
+    yield "Plain LoRA, then its last layer", laplace, seconds + fitting
+    prior, adapters = bnn.GaussianPrior(std=PRIOR_STD), ["*lora_A*", "*lora_B*"]
+    start = with_adapters(name, seed, BAYESIAN_DROPOUT)
+    bayesian = bnn.bayesianize(start, prior=prior, init_std=INIT_STD, include=adapters)
+    yield "Bayesian LoRA, tempered", *timed(train, bayesian, rows, seed, beta=BETA)
 
 
 def main():
@@ -186,9 +173,9 @@ def main():
     for seed in range(arguments.seeds):
         seconds = {}
         for row, model, training in methods(arguments.model, rows, seed):
-            temperature = best_temperature(predict(model, val)[0], labels_of(val))
+            temperature = None  # The validation set comes first, and sets it.
             for name, (familiar, unfamiliar) in sets.items():
-                found, predicting = score(model, temperature, familiar, unfamiliar)
+                found, predicting, temperature = score(model, temperature, familiar, unfamiliar)
                 seconds[name, row] = torch.tensor([training, predicting])
                 found += (seconds[name, row] / seconds[name, "Plain LoRA"]).tolist()
                 print(seed, name, row, *map(format, found, COLUMNS.values()), flush=True)

@@ -1,7 +1,6 @@
 """Bayesian LoRA beside plain LoRA, on a CSV file with `text` and `label` columns."""
 
 import argparse
-import copy
 import tempfile
 
 import pandas as pd
@@ -17,7 +16,7 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("csv")
 parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2", help="a BERT")
 parser.add_argument("--rows", type=int, default=2000, help="at most; a fifth are held out")
-parser.add_argument("--epochs", type=int, default=3, help="before the last one")
+parser.add_argument("--epochs", type=int, default=4)
 parser.add_argument("--samples", type=int, default=12)
 args = parser.parse_args()
 
@@ -32,25 +31,27 @@ held_out.sort(key=lambda row: len(row["input_ids"]))  # Like lengths need little
 collate = transformers.DataCollatorWithPadding(tokenizer)
 
 
-def train(model, kind=transformers.Trainer, epochs=1, lr=1e-3, **options):
-    settings = {"num_train_epochs": epochs, "learning_rate": lr, "warmup_steps": 0.1}
+def with_adapters(dropout):
+    load = transformers.AutoModelForSequenceClassification.from_pretrained
+    options = {"target_modules": ["query", "value", "dense"], "lora_dropout": dropout}
+    lora = LoraConfig(task_type="SEQ_CLS", lora_alpha=16, **options)
+    return get_peft_model(load(args.model, num_labels=len(classes)), lora)
+
+
+def train(model, kind=transformers.Trainer, weight_decay=0.0, **options):
+    settings = {"num_train_epochs": args.epochs, "learning_rate": 2e-3, "warmup_steps": 0.1}
     settings |= {"per_device_train_batch_size": 32, "train_sampling_strategy": "group_by_length"}
+    settings |= {"weight_decay": weight_decay, "save_strategy": "no"}
     with tempfile.TemporaryDirectory() as folder:
-        arguments = transformers.TrainingArguments(folder, save_strategy="no", **settings)
+        arguments = transformers.TrainingArguments(folder, **settings)
         kind(model, arguments, collate, rows, **options).train()
     return model.cpu().eval()
 
 
-load = transformers.AutoModelForSequenceClassification.from_pretrained
-targets = ["query", "value", "dense"]
-lora = LoraConfig(task_type="SEQ_CLS", target_modules=targets, lora_alpha=16, lora_dropout=0.1)
-start = get_peft_model(load(args.model, num_labels=len(classes)), lora)
-start = train(start, epochs=args.epochs, lr=2e-3)
-
-# Both get one more epoch. The prior is centred on zero, which is the pretrained model.
-plain = train(copy.deepcopy(start))
+plain = train(with_adapters(dropout=0.3), weight_decay=1.5)
+# The prior is centred on zero, which is the pretrained model.
 prior, adapters = bnn.GaussianPrior(std=0.05), ["*lora_A*", "*lora_B*"]
-bayesian = bnn.bayesianize(start, prior=prior, init_std=0.03, include=adapters)
+bayesian = bnn.bayesianize(with_adapters(0.1), prior=prior, init_std=0.02, include=adapters)
 bayesian = train(bayesian, ELBOTrainer, beta=0.02)
 
 loader = torch.utils.data.DataLoader(held_out, 32, collate_fn=collate)
