@@ -14,7 +14,7 @@ from bayesnn.cli.flags import add_flags, given_values
 from bayesnn.cli.process import Terminated, command_process, is_first_rank
 from bayesnn.errors import InputError, NonFiniteLossError
 from bayesnn.kernels import native
-from bayesnn.pipeline.certify import CertifyConfig
+from bayesnn.pipeline.certify_config import CertifyConfig
 from bayesnn.pipeline.config import (
     EvaluateOptions,
     ExportOptions,
@@ -24,7 +24,7 @@ from bayesnn.pipeline.config import (
 )
 from bayesnn.pipeline.config_file import read_config
 from bayesnn.runs import contents, folders
-from bayesnn.runs.certify import train_and_certify
+from bayesnn.runs.certify import beside_held_out, train_and_certify
 from bayesnn.runs.export import export_onnx
 from bayesnn.runs.posterior import fit_posterior_of_run
 from bayesnn.runs.predict import predict_file
@@ -95,9 +95,11 @@ def _fit_posterior(arguments: argparse.Namespace) -> None:
 
 def _certify(arguments: argparse.Namespace) -> None:
     values = _config_values(arguments, CertifyConfig)
-    certificate, folder = train_and_certify(values, arguments.out, overwrite=arguments.overwrite)
+    flags = {key: getattr(arguments, key) for key in ("overwrite", "resume", "trust_code")}
+    certificate, folder = train_and_certify(values, arguments.out, **flags)
     if is_first_rank():
-        print(f"{certificate}\n\nCertificate: {folder / contents.CERTIFICATE_FILE}")
+        path = folder / contents.CERTIFICATE_FILE
+        print(certificate, beside_held_out(folder), f"Certificate: {path}", sep="\n\n")
 
 
 def _config_values(arguments: argparse.Namespace, options: type[Options]) -> dict[str, Any]:
@@ -184,12 +186,13 @@ def _parser() -> argparse.ArgumentParser:
     for sub in training, certifying, fitting:
         sub.add_argument("--out", type=Path, metavar="RUN", help="by default a new folder in runs/")
         sub.add_argument("--overwrite", action="store_true", help="replace the run in --out")
-    training.add_argument(
-        "--resume", action="store_true", help="continue the run in --out, or else the latest"
-    )
-    training.add_argument(
-        "--trust-code", action="store_true", help="let a resumed run call its model factory"
-    )
+    for sub in training, certifying:
+        sub.add_argument(
+            "--resume", action="store_true", help="continue the run in --out, or else the latest"
+        )
+        sub.add_argument(
+            "--trust-code", action="store_true", help="let a resumed run call its model factory"
+        )
     evaluation.add_argument(
         "run", type=Path, nargs="?", metavar="RUN", help="by default the latest"
     )

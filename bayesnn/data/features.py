@@ -1,5 +1,6 @@
 """The kinds of column that a table has: how each is read, encoded, and known to be unusual."""
 
+import math
 import re
 from abc import abstractmethod
 from collections import Counter
@@ -74,6 +75,10 @@ class _Column(GrowingModel):
     def described(self) -> list[dict[str, Any]]:
         """What each of the model's columns is, for a server that encodes rows itself."""
 
+    @abstractmethod
+    def shown(self, inputs: list[float]) -> str:
+        """The cell behind one row of `inputs`, as far as those tell."""
+
     def encode(self, cells: pd.Series, decimal: Decimal, notes: Counter[str]) -> np.ndarray:
         return self.inputs(self.read(cells, decimal, notes))
 
@@ -110,6 +115,15 @@ class NumericColumn(_Column):
         number = {"column": self.name, "kind": "number", "mean": self.mean, "std": self.std}
         return [number, {"column": self.name, "kind": "gap"}] if self.flags_gaps else [number]
 
+    def value(self, inputs: list[float]) -> float | None:
+        if self.flags_gaps and inputs[1]:
+            return None
+        # The inputs are float32, so further digits are noise.
+        return round(inputs[0] * self.std + self.mean, 5 - math.floor(math.log10(self.std))) + 0.0
+
+    def shown(self, inputs: list[float]) -> str:
+        return "" if (value := self.value(inputs)) is None else f"{value:.12g}"
+
     def is_unusual(self, values: pd.Series) -> pd.Series:
         reach = _ASSUMED_STDS * self.std
         seen = self.seen or Seen(low=self.mean - reach, high=self.mean + reach)
@@ -140,6 +154,9 @@ class CategoryColumn(_Column):
 
     def described(self) -> list[dict[str, Any]]:
         return [{"column": self.name, "kind": "category", "value": key} for key in self.categories]
+
+    def shown(self, inputs: list[float]) -> str:
+        return self.categories[inputs.index(1)] if 1 in inputs else "(other)"
 
     def is_unusual(self, codes: pd.Series) -> pd.Series:
         """Where rare categories were left out, training has met rows without one."""
@@ -200,6 +217,13 @@ class DateColumn(_Column):
                 periods = _DAYS_IN[cycle], _DAYS_IN[cycle] / 2
                 found += [{"kind": kind, "period": p} for kind in ("sin", "cos") for p in periods]
         return [{"column": self.name, "is_date": True} | own for own in found]
+
+    def shown(self, inputs: list[float]) -> str:
+        if (days := self.days.value(inputs)) is None:
+            return ""
+        if "day" in self.cycles:
+            return str(np.datetime64(round(days * 24 * 60), "m")).replace("T", " ")
+        return str(np.datetime64(round(days), "D"))
 
     def is_unusual(self, days: pd.Series) -> pd.Series:
         return self.days.is_unusual(days)

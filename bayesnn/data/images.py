@@ -3,15 +3,17 @@
 import logging
 import math
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 import torch
 import torch.nn.functional as F  # noqa: N812
 from PIL import Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
+from tqdm.auto import tqdm
 
 from bayesnn.data.scale import fit_pixel_scale, white_of_type
 from bayesnn.errors import InputError
@@ -23,6 +25,8 @@ MAX_PIXELS = 80_000_000
 DEFAULT_SIZE, MAX_NATIVE_SIZE = 32, 64
 _IMAGES_AT_ONCE, _VALUES_AT_ONCE = 512, 2**24
 _LUMA = (0.299, 0.587, 0.114)
+
+T = TypeVar("T")
 
 
 def image_paths(source: Path) -> list[Path]:
@@ -41,12 +45,37 @@ def image_paths(source: Path) -> list[Path]:
     return images
 
 
+def each_readable(
+    paths: Sequence[Path], read: Callable[[Path], T], progress: bool = False
+) -> Iterator[tuple[Path, T]]:
+    """Each file with what `read` makes of it. One that fails is skipped, unless all do."""
+    skipped = 0
+    for path in tqdm(paths, "Reading", unit="image", leave=False, delay=1, disable=not progress):
+        try:
+            content = read(path)
+        except InputError as error:
+            if (skipped := skipped + 1) == len(paths):
+                raise
+            log.warning("Skipped a file: %s.", error)
+            continue
+        yield path, content
+
+
+def readable(paths: Sequence[Path], progress: bool = False) -> list[Path]:
+    def check(path: Path) -> None:
+        with opened(path) as image:
+            image.load()
+            deep_pixels(image, path)
+
+    return [path for path, _ in each_readable(paths, check, progress)]
+
+
 def common_shape(paths: Sequence[Path], size: int | None) -> list[int]:
-    """Grey if every image is. Small images of one size keep it, unless `size` is given."""
+    """Grey if every readable image is. Small ones of one size keep it, unless `size` is given."""
     sizes: set[tuple[int, ...]] = set()
     is_grey = True
     for path in paths:
-        with _opened(path) as image:
+        with suppress(InputError), opened(path) as image:
             # Turning an image decodes it, and a large one is made square anyway.
             is_small = max(image.size) <= MAX_NATIVE_SIZE
             sizes.add((ImageOps.exif_transpose(image) if is_small else image).size[::-1])
@@ -55,20 +84,24 @@ def common_shape(paths: Sequence[Path], size: int | None) -> list[int]:
 
 
 def fitted_size(sizes: set[tuple[int, ...]], wanted: int | None) -> tuple[int, ...]:
-    first = next(iter(sizes))
+    first = next(iter(sizes), ())
     if wanted is None and len(sizes) == 1 and max(first) <= MAX_NATIVE_SIZE:
         return first
     return (wanted or DEFAULT_SIZE,) * 2
 
 
 def stored_values(paths: Sequence[Path]) -> Iterator[np.ndarray]:
-    """Each file's pixels, to judge their scale. Of an 8-bit file, only the type is given."""
+    """Each readable file's pixels, to judge their scale. An 8-bit one gives only its type."""
     for path in paths:
-        with _opened(path) as image:
-            pixels = np.asarray(image) if _is_deep(image) else np.empty(0, np.uint8)
-        if not np.isfinite(pixels).all():
-            raise InputError(f"{path} has pixels that are NaN or infinite; replace or remove it")
-        yield pixels
+        with suppress(InputError), opened(path) as image:
+            yield deep_pixels(image, path)
+
+
+def deep_pixels(image: Image.Image, path: Path) -> np.ndarray:
+    pixels = np.asarray(image) if is_deep(image) else np.empty(0, np.uint8)
+    if not np.isfinite(pixels).all():
+        raise InputError(f"{path} has pixels that are NaN or infinite; replace or remove it")
+    return pixels
 
 
 def read_images(paths: Sequence[Path], shape: Sequence[int], white: int | None = None) -> Tensor:
@@ -79,10 +112,10 @@ def read_images(paths: Sequence[Path], shape: Sequence[int], white: int | None =
     white = white or fit_pixel_scale(stored_values(paths)).white
     images = torch.empty(len(paths), *shape)
     for index, path in enumerate(paths):
-        with _opened(path) as image:
+        with opened(path) as image:
             upright = ImageOps.exif_transpose(image)
-            if _is_deep(upright):
-                pixels = np.asarray(upright)
+            if is_deep(upright):
+                pixels = deep_pixels(upright, path)
             else:
                 size = shape[2], shape[1]
                 pixels = np.asarray(upright.convert("RGBA").resize(size, Image.Resampling.BILINEAR))
@@ -137,13 +170,13 @@ def conform(images: Tensor, shape: Sequence[int]) -> Tensor:
     return images.expand(-1, channels, -1, -1).contiguous()
 
 
-def _is_deep(image: Image.Image) -> bool:
+def is_deep(image: Image.Image) -> bool:
     """Whether its pixels have more than 8 bits."""
     return image.mode.startswith(("I", "F"))
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Image.Image]:
+def opened(path: Path) -> Iterator[Image.Image]:
     too_large = InputError(f"{path} has over {MAX_PIXELS:,} pixels; scale it down")
     try:
         with warnings.catch_warnings():

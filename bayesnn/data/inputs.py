@@ -1,14 +1,17 @@
 """Reading new inputs for a fitted schema, a chunk at a time."""
 
+import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import pandas as pd
+import torch
 from torch import Tensor
 
-from bayesnn.data import arrays, images, tables
+from bayesnn.data import arrays, images, photos, tables
+from bayesnn.data.backbones import Extractor
 from bayesnn.data.cells import Decimal
 from bayesnn.data.dates import DateOrder, infer_order
 from bayesnn.data.features import DateColumn, NumericColumn
@@ -32,24 +35,40 @@ class Reading(NamedTuple):
     keep: Sequence[str] = ()
 
 
-def read_inputs(source: Path, schema: Schema, reading: Reading | None = None) -> Iterator[Chunk]:
-    """Encode a table, an array, an image or a folder of images as the training data was."""
+def read_inputs(
+    source: Path, schema: Schema, reading: Reading | None = None, extractor: Extractor | None = None
+) -> Iterator[Chunk]:
+    """Encode a table, an array, an image or a folder of images as the training data was.
+
+    `extractor` is the schema's backbone, if it has one.
+    """
     if schema.kind == "table":
         yield from _table_chunks(source, schema, reading or Reading())
     elif arrays.is_array_file(source):
         array = arrays.read_array(source, arrays.INPUT_KEYS)
         white = white_for([array], schema.pixel_scale)
-        yield from ((x, {}) for x in images.array_chunks(array, schema.input_shape, white))
+        if extractor:
+            yield photos.features_of_array(extractor, array, white, progress=True), {}
+        else:
+            yield from ((x, {}) for x in images.array_chunks(array, schema.input_shape, white))
     elif source.suffix.lower() in tables.SUFFIXES and source.is_file():
         raise InputError(f"this run was trained on images, and {source} is a table; give images")
     else:
-        paths, size = images.image_paths(source), images.images_at_once(schema.input_shape)
-        white = white_for(images.stored_values(paths), schema.pixel_scale)
         root = source if source.is_dir() else source.parent
-        for start in range(0, len(paths), size):
-            chunk = paths[start : start + size]
-            names = [path.relative_to(root).as_posix() for path in chunk]
-            yield images.read_images(chunk, schema.input_shape, white), {"file": names}
+        for inputs, paths in _file_chunks(images.image_paths(source), schema, extractor):
+            yield inputs, {"file": [path.relative_to(root).as_posix() for path in paths]}
+
+
+def _file_chunks(
+    paths: list[Path], schema: Schema, extractor: Extractor | None
+) -> Iterator[tuple[Tensor, list[Path]]]:
+    white, shape = white_for(images.stored_values(paths), schema.pixel_scale), schema.input_shape
+    if extractor and paths:
+        yield photos.features_of_files(extractor, paths, white, progress=True)
+        return
+    each = images.each_readable(paths, lambda path: images.read_images([path], shape, white), True)
+    while chunk := dict(itertools.islice(each, images.images_at_once(shape))):
+        yield torch.cat(list(chunk.values())), list(chunk)
 
 
 def _table_chunks(source: Path, schema: Schema, reading: Reading) -> Iterator[Chunk]:

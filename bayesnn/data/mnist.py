@@ -73,6 +73,14 @@ def _cache_dir() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "bayesnn"
 
 
+def is_offline() -> bool:
+    return os.environ.get("BAYESNN_OFFLINE", "") not in ("", "0")
+
+
+def why_no_download() -> str:
+    return "BAYESNN_OFFLINE forbids downloads" if is_offline() else "the download failed"
+
+
 def _locate(name: str, part: Part, data_dir: str | None) -> list[Path]:
     root = Path(data_dir or os.environ.get("BAYESNN_DATA") or _cache_dir()).expanduser()
     folders = [base / FULL_SETS[name] / "raw" for base in (root, _cache_dir())]
@@ -83,15 +91,13 @@ def _locate(name: str, part: Part, data_dir: str | None) -> list[Path]:
 
     missing = [stem for stem in _STEMS[part] if find(stem) is None]
     if missing:
-        is_offline = os.environ.get("BAYESNN_OFFLINE", "") not in ("", "0")
-        if not is_offline and _download(name, missing, folders):
+        if not is_offline() and _download(name, missing, folders):
             return _locate(name, part, data_dir)
-        reason = "BAYESNN_OFFLINE forbids downloads" if is_offline else "the download failed"
         wanted = ", ".join(
             f"{stem}.gz" for stems in _STEMS.values() for stem in stems if not find(stem)
         )
         raise UnavailableError(
-            f"{name} is not on disk and {reason}; put {wanted} in {folders[0]}, or name "
+            f"{name} is not on disk and {why_no_download()}; put {wanted} in {folders[0]}, or name "
             "another folder with --data-dir"
         )
     return [path for stem in _STEMS[part] if (path := find(stem))]

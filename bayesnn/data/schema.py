@@ -1,6 +1,8 @@
 """How a run turns the user's data into tensors, and its outputs back into the user's terms."""
 
 from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Literal
 
 import numpy as np
@@ -9,10 +11,13 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from bayesnn.data.backbones import Backbone, Extractor
 from bayesnn.data.cells import Decimal, as_cells
 from bayesnn.data.features import CategoryColumn, Column, NumericColumn
+from bayesnn.data.photos import read_photo
 from bayesnn.data.scale import PixelScale
 from bayesnn.data.tables import TableForm
+from bayesnn.errors import InputError
 from bayesnn.training.growing import GrowingModel
 
 # Pickles and programs of the first release find the columns here.
@@ -24,7 +29,7 @@ Task = Literal["classification", "regression"]
 class Schema(GrowingModel):
     """Fitted on the training rows, and saved with the run."""
 
-    kind: Literal["images", "table"]
+    kind: Literal["images", "table", "features"]
     task: Task
     input_shape: list[int]
     classes: list[str] = Field(default_factory=list)
@@ -35,6 +40,7 @@ class Schema(GrowingModel):
     num_columns: int = 0
     pixel_scale: PixelScale | None = None
     form: TableForm | None = None
+    backbone: Backbone | None = None  # What made the inputs, if they are the features of photos.
 
     def encode(
         self, frame: pd.DataFrame, decimal: Decimal = "point", notes: Counter[str] | None = None
@@ -52,6 +58,14 @@ class Schema(GrowingModel):
         """The second half of `encode`."""
         parts = [column.inputs(values[column.name]) for column in self.features]
         return torch.from_numpy(np.concatenate(parts, axis=1, dtype=np.float32))
+
+    def encode_photos(self, paths: Sequence[str | Path]) -> Tensor:
+        """The model's inputs for a run with a backbone, which each call loads anew."""
+        if self.backbone is None or self.pixel_scale is None:
+            raise InputError("this run has no backbone; give predict the pixels or the rows")
+        extractor, white = Extractor(self.backbone), self.pixel_scale.white
+        photos = (read_photo(Path(path), white, 2 * extractor.side) for path in paths)
+        return extractor.features(photos, len(paths))
 
     def target_scale(self) -> tuple[Tensor, Tensor]:
         """Each target's mean and std, in float64 so that a large offset keeps its digits."""

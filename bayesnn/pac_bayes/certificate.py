@@ -73,13 +73,16 @@ class Certificate:
     assumptions: tuple[str, ...]
 
     def __str__(self) -> str:
-        rounded_up = math.ceil(self.risk_bound * 10_000) / 100
         return (
             f"With probability {self.confidence * 100:.10g}%, this stochastic classifier's true "
-            f"error is at most {rounded_up:.2f}%.\n"
+            f"error is at most {percent_above(self.risk_bound)}.\n"
             f"Empirical risk {self.empirical_risk:.5f} over {self.num_draws:,} draws on "
             f"{self.num_data:,} examples; KL {self.kl:,.1f} nats.\nThis assumes:\n"
         ) + "\n".join(f"- {assumption}" for assumption in self.assumptions)
+
+
+def percent_above(bound: float) -> str:
+    return f"{math.ceil(bound * 10_000) / 100:.2f}%"
 
 
 def certify(
@@ -126,7 +129,7 @@ def certify(
     kl = max(kl, 0.0)
 
     finder = RepeatFinder(model, prior_data)
-    errors, num_passes, num_ignored = _count_errors(model, data, num_passes, ignore_index, finder)
+    errors, num_passes, num_ignored = count_errors(model, data, num_passes, ignore_index, finder)
     is_repeat, is_chance = finder.repeats()
     if allow_repeats:
         is_repeat, is_chance = torch.zeros_like(is_repeat), is_repeat | is_chance
@@ -164,16 +167,16 @@ def certify(
 
 def gibbs_errors(model: nn.Module, data: Data, num_passes: int | None) -> tuple[int, int, int]:
     """Count the errors, examples and passes, with new weights for each example in each pass."""
-    errors, num_passes, _ = _count_errors(model, data, num_passes, IGNORE_INDEX, None)
+    errors, num_passes, _ = count_errors(model, data, num_passes)
     return int(errors.sum()), len(errors), num_passes
 
 
-def _count_errors(
+def count_errors(
     model: nn.Module,
     data: Data,
     num_passes: int | None,
-    ignore_index: int,
-    finder: RepeatFinder | None,
+    ignore_index: int = IGNORE_INDEX,
+    finder: RepeatFinder | None = None,
 ) -> tuple[Tensor, int, int]:
     """Each labelled example's errors, the number of passes, and the number of ignored examples."""
     if num_passes is None:

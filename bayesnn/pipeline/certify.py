@@ -1,112 +1,78 @@
 """The recipe of a certificate: train a prior if asked, minimise the bound, and certify."""
 
+import dataclasses
 import functools
 import logging
 import time
 import warnings
 from pathlib import Path
-from typing import Any, ClassVar, Literal, cast
+from typing import Any, cast
 
 from bayesnn.errors import InputError
 from bayesnn.inference.objectives import ELBOLoss, NLLLoss
 from bayesnn.pac_bayes import Certificate, PACBayesLoss, certify
-from bayesnn.pac_bayes.bounds import DELTA, DELTA_MC, MIN_EXAMPLES, require_confidence
-from bayesnn.pac_bayes.certificate import FIXED_IN_ADVANCE, gibbs_errors
+from bayesnn.pac_bayes.bounds import MIN_EXAMPLES, require_confidence
+from bayesnn.pac_bayes.certificate import FIXED_IN_ADVANCE
 from bayesnn.pac_bayes.examples import examples
 from bayesnn.pac_bayes.repeats import RepeatFinder
-from bayesnn.pac_bayes.soundness import require_certifiable_model
-from bayesnn.pipeline.config import RunConfig
-from bayesnn.pipeline.defaults import resolve
+from bayesnn.pac_bayes.soundness import fixed_tensor_assumption, require_certifiable_model
+from bayesnn.pipeline.certify_config import CertifyConfig
+from bayesnn.pipeline.datasets import load_splits
+from bayesnn.pipeline.defaults import with_places
 from bayesnn.pipeline.fitted import FitInfo, FittedModel
-from bayesnn.pipeline.fitting import check_recipe, total_seconds, train_member
-from bayesnn.pipeline.limits import MAX_COUNT, MAX_EPOCHS, MAX_PASSES
+from bayesnn.pipeline.fitting import Checkpoints, check_recipe, total_seconds, train_member
+from bayesnn.pipeline.ignored import warn_ignored_in_training
+from bayesnn.pipeline.limits import require_an_end
 from bayesnn.pipeline.methods import method_of
-from bayesnn.pipeline.models import Member, build_member
-from bayesnn.pipeline.options import Sizes
+from bayesnn.pipeline.models import Member, PrincipalAxes, build_member
 from bayesnn.pipeline.splits import Pair, Splits
 from bayesnn.posteriors import CenteredPrior, require_posteriors
 from bayesnn.training import environment as env
-from bayesnn.training.options import LR_HELP, option
 
 log = logging.getLogger(__name__)
-
-
-class CertifyConfig(RunConfig):
-    """All that `bayesnn certify` takes. The defaults are for MNIST, with a data-free prior."""
-
-    # A split that looks at the labels would leave the certification data not i.i.d.
-    trains_on_every_class: ClassVar[bool] = False
-
-    val_fraction: float = option(0.0, "share of the training data held out to validate", ge=0, lt=1)
-    channels: Sizes = option([16, 32], "width of each of the CNN's convolutions")
-    kernel_sizes: Sizes = option([5], "side of each convolution's kernel, or one for all")
-    pool_sizes: Sizes = option([2], "max-pooling after each convolution, or one for all; 1 is none")
-    epochs: int = option(6, "passes over the certification data", gt=0)
-    hidden: Sizes = option([], "width of each hidden dense layer")
-    prior: Literal["gaussian", "mixture", "learned", "centered"] = option(
-        "centered", "centered is a Gaussian around the initial or the learnt weights"
-    )
-    prior_std: float = option(0.05, "the prior's std", gt=0)
-    init_std: float = option(0.05, "the posterior's initial std; by default the prior's", gt=0)
-    lr: float = option(5e-3, LR_HELP, gt=0)
-    augment: float = option(0.0, "strength of random affine changes, for the prior only", ge=0)
-    objective: Literal["bound", "elbo"] = option("bound", "what the posterior minimises")
-    sharpness: float = option(2.0, "steepness of the smooth stand-in for the 0-1 loss", gt=0)
-    prior_fraction: float = option(
-        0.0,
-        "share of the training data that trains the prior, and that the bound leaves out",
-        ge=0,
-        lt=1,
-    )
-    prior_epochs: int = option(20, "passes over the prior's data", gt=0, le=MAX_EPOCHS)
-    prior_lr: float = option(3e-3, "peak learning rate of the prior's training", gt=0)
-    num_priors: int = option(
-        1,
-        "how many priors you have tried on this data, this one included; another seed, prior_std, "
-        "prior training, architecture or split is another, and the bound must pay for it",
-        gt=0,
-        le=MAX_COUNT,
-    )
-    allow_repeats: bool = option(False, "vouch that equal images are independent, not copies")
-    delta: float = option(DELTA, "chance that the bound fails through the data", gt=0, lt=1)
-    delta_mc: float = option(DELTA_MC, "chance that it fails through the draws", gt=0, lt=1)
-    num_passes: int | None = option(
-        None, "draws per example; by default 150,000 draws in all", gt=0, le=MAX_PASSES
-    )
-
-    def run_config(self) -> RunConfig:
-        """The options that it shares with `bayesnn train`."""
-        return RunConfig.parse(self.model_dump(include=set(RunConfig.model_fields)))
 
 
 def prepare(given: CertifyConfig) -> tuple[CertifyConfig, Splits]:
     """Load the data, and refuse a recipe that could give no true certificate."""
     require_confidence(given.delta, given.delta_mc, given.num_priors)
-    # Every field is now fixed, so that no default is chosen by looking at the data.
-    fixed = given.parse(given.with_defaults(init_std=given.prior_std).model_dump())
-    config, splits = cast(tuple[CertifyConfig, Splits], resolve(fixed))
-    _require_sound_recipe(config, splits.schema.kind, splits.schema.task)
+    require_an_end(given)
+    if given.split_by:
+        raise InputError(
+            "the bound needs independent rows, and split_by says that these are not; leave it out, "
+            "with one row of each group"
+        )
+    splits = load_splits(given)
+    config = cast(CertifyConfig, with_places(given.settled(splits), splits))
+    warn_ignored_in_training(given, config, splits.schema)
+    _require_sound_recipe(config, splits.schema.task)
     check_recipe(config, splits)
     require_certifiable_model(_new_member(config, splits).model)
     return config, splits
 
 
 def fit_certifiable(
-    config: CertifyConfig, splits: Splits, checkpoint: Path | None = None
+    config: CertifyConfig, splits: Splits, checkpoints: Checkpoints = lambda part: None
 ) -> FittedModel:
     """Train the prior on the first training rows, and the posterior on the rest."""
     log.info("%s, now %d.", FIXED_IN_ADVANCE, config.num_priors)
     member, (x, y) = _new_member(config, splits), splits.train
     num_prior = round(config.prior_fraction * len(y))
+    # Only a zero-mean prior is the same on any axes, and so may let the bound's rows set them.
+    num_for_axes = len(y) if config.prior == "gaussian" else num_prior
+    if num_for_axes and (rotation := _rotation_of(member)):
+        rotation.fit(x[:num_for_axes])
     held_out = _new_examples(member, config, splits.train, num_prior)
-    seconds = _learn_prior(member, config, (x[:num_prior], y[:num_prior])) if num_prior else 0
+    prior_data = x[:num_prior], y[:num_prior]
+    seconds = _learn_prior(member, config, prior_data, checkpoints("prior")) if num_prior else 0
     log.info("Training the posterior on %s examples of %s.", f"{len(held_out[1]):,}", splits.name)
     bound = functools.partial(
         PACBayesLoss, delta=config.delta / config.num_priors, sharpness=config.sharpness
     )
     objective = bound if config.objective == "bound" else ELBOLoss
     plain = config.model_copy(update={"augment": 0, "overlay": 0})
-    history = train_member(member, plain, held_out, splits.val, checkpoint, objective=objective)
+    history = train_member(
+        member, plain, held_out, splits.val, checkpoints(""), objective=objective
+    )
     info = FitInfo(
         dataset=splits.name,
         data_schema=splits.schema,
@@ -114,6 +80,7 @@ def fit_certifiable(
         beta=config.beta,
         num_prior_data=num_prior,
         train_seconds=seconds + total_seconds(history),
+        certify_options=config.own_options(),
     )
     return FittedModel(config.run_config(), info, [member], history)
 
@@ -121,7 +88,9 @@ def fit_certifiable(
 def certify_fitted(
     config: CertifyConfig, splits: Splits, fitted: FittedModel
 ) -> tuple[Certificate, dict[str, Any]]:
-    """Certify on the rows that the prior never saw. Also return the test error and the times."""
+    """Certify on the rows that the prior never saw. Also return the test rows' figures."""
+    from bayesnn.pipeline.plain_bound import held_out_bounds  # Its metrics are slow to import.
+
     log.info("Certifying.")
     num_prior = fitted.info.num_prior_data
     held_out = [tensor[num_prior:] for tensor in splits.train]
@@ -135,15 +104,45 @@ def certify_fitted(
             warnings.filterwarnings("ignore", ".*allow_repeats")
             certificate = certify(fitted.model, held_out, **options)
         certify_seconds = time.perf_counter() - started
-        errors, num_test, _ = gibbs_errors(fitted.model, splits.test, num_passes=1)
-    return certificate, {
+        tested = held_out_bounds(
+            fitted.model,
+            splits.test,
+            splits.train[0],
+            1 - certificate.confidence,
+            config.allow_repeats,
+        )
+    assumptions = _assumptions(certificate, fitted)
+    return dataclasses.replace(certificate, assumptions=assumptions), {
         "dataset": splits.name,
-        "test_error": errors / num_test,
+        **tested._asdict(),
         "num_prior_data": fitted.info.num_prior_data,
         "train_seconds": fitted.info.train_seconds,
         "certify_seconds": certify_seconds,
         "config": config.model_dump(),
     }
+
+
+def _assumptions(certificate: Certificate, fitted: FittedModel) -> tuple[str, ...]:
+    """Those of `certify`, with what this recipe knows of its inputs."""
+    found, backbone = list(certificate.assumptions), fitted.schema.backbone
+    if _rotation_of(fitted.members[0]) and fitted.config.prior == "gaussian":
+        (claim,) = fixed_tensor_assumption(fitted.model)
+        found[found.index(claim)] = (
+            "The features are turned onto the training rows' principal axes. The prior is the same "
+            "on any axes, so these are a part of the posterior, whose KL the bound pays."
+        )
+    if fitted.schema.kind == "table":
+        found.append("The columns' encoding was fitted on the prior's rows alone.")
+    if backbone and backbone.is_pretrained:
+        found.append(
+            f"The backbone, {backbone}, is a part of the prior. It may have been trained on these "
+            "images if they were ever public, and then neither this bound nor a held-out one holds."
+        )
+    return tuple(found)
+
+
+def _rotation_of(member: Member) -> PrincipalAxes | None:
+    return next((stage for stage in member.model if isinstance(stage, PrincipalAxes)), None)
 
 
 def _new_member(config: CertifyConfig, splits: Splits) -> Member:
@@ -176,12 +175,14 @@ def _new_examples(member: Member, config: CertifyConfig, train: Pair, num_prior:
     return x, y
 
 
-def _require_sound_recipe(config: CertifyConfig, kind: str, task: str) -> None:
-    if kind != "images" or task != "classification":
+def _require_sound_recipe(config: CertifyConfig, task: str) -> None:
+    if task != "classification":
         raise InputError(
-            "this command certifies image classifiers; a table's scaling is fitted on its rows, "
-            "so encode it yourself and call bayesnn.certify"
+            "the bound is on a classifier's error; for a numeric target, train and use "
+            "`predict --conformal`"
         )
+    if config.model == "table":
+        raise InputError("the recipe for tables chooses among networks; certify with model: mlp")
     is_one_network = method_of(config).is_variational and config.num_members == 1
     if not is_one_network or config.calibrate or config.beta_grid:
         raise InputError(
@@ -196,7 +197,7 @@ def _require_sound_recipe(config: CertifyConfig, kind: str, task: str) -> None:
         raise InputError("augment applies to the prior's training only; set prior_fraction too")
 
 
-def _learn_prior(member: Member, config: CertifyConfig, data: Pair) -> float:
+def _learn_prior(member: Member, config: CertifyConfig, data: Pair, out: Path | None) -> float:
     """Train the means under the weight noise that they will have to bear, then centre on them."""
     log.info("Training the prior on %s examples.", f"{len(data[1]):,}")
     posteriors = require_posteriors(member.model)
@@ -208,7 +209,7 @@ def _learn_prior(member: Member, config: CertifyConfig, data: Pair) -> float:
         "patience": None,
     }
     options |= {"objective": NLLLoss, "optimizer": "adam"}
-    history = train_member(member, config, data, None, None, **options)
+    history = train_member(member, config, data, None, out, **options)
     for posterior in posteriors:
         posterior.log_std.requires_grad_(True)
         posterior.prior = CenteredPrior(config.prior_std)

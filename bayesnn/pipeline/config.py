@@ -59,6 +59,7 @@ class PosteriorOptions(OpeningOptions):
 class InferenceOptions(OpeningOptions):
     num_samples: int = option(32, "draws of the weights", gt=0, le=MAX_SAMPLES)
     seed: int = option(0, "seed of the draws", ge=0, lt=2**63)
+    backbone: str | None = option(None, "the run's backbone, if it has moved", min_length=1)
 
 
 class ExportOptions(Options):

@@ -24,7 +24,8 @@ _TABLE_DEFAULTS = {
     "batch_size": 256,
 }
 _TABLE_BETAS, _IMAGE_BETAS = [0.1, 1.0], [0.01, 0.1]
-_TABLE_STEPS, _IMAGE_STEPS = 2000, 1000
+_HEAD_DEFAULTS = {"model": "linear", "lr": 0.02, "batch_size": 256}
+_TABLE_STEPS, _IMAGE_STEPS, _HEAD_STEPS = 2000, 1000, 1000
 
 
 def resolve(config: RunConfig) -> tuple[RunConfig, Splits]:
@@ -36,20 +37,27 @@ def resolve(config: RunConfig) -> tuple[RunConfig, Splits]:
     if is_own_data and config.likelihood != "gaussian" and config.task == "auto":
         config = config.model_copy(update={"task": "regression"})
     splits = load_splits(config)
+    resolved = with_data_defaults(with_places(config, splits), splits)
+    warn_ignored_in_training(config, resolved, splits.schema)
+    return resolved, splits
+
+
+def with_places(config: RunConfig, splits: Splits) -> RunConfig:
+    """With its files named in full, and this machine's number of threads."""
     settled = {
-        "data": config.data if is_own_data else splits.name,
+        "data": splits.name if config.data in (None, *mnist.NAMES) else config.data,
         "data_dir": config.data_dir and str(Path(config.data_dir).expanduser().resolve()),
         "threads": config.threads or torch.get_num_threads(),
     }
     if config.has_own_model:
         settled["model"] = anchored(config.model)
-    resolved = with_data_defaults(config.model_copy(update=settled), splits)
-    warn_ignored_in_training(config, resolved, splits.schema)
-    return resolved, splits
+    return config.model_copy(update=settled)
 
 
 def with_data_defaults(config: RunConfig, splits: Splits) -> RunConfig:
     """Fill in what the user left open with values that suit their own data."""
+    if splits.schema.backbone:
+        return _with_head_defaults(config, splits)
     if config.data in mnist.NAMES:
         return config
     is_table = splits.schema.kind == "table"
@@ -67,7 +75,15 @@ def with_data_defaults(config: RunConfig, splits: Splits) -> RunConfig:
     else:
         is_tiny = min(splits.schema.input_shape[1:]) < 16
         config = config.with_defaults(model="mlp" if is_tiny else "cnn", batch_size=64)
+    return _with_steps(config, splits, _TABLE_STEPS if is_table else _IMAGE_STEPS)
+
+
+def _with_head_defaults(config: RunConfig, splits: Splits) -> RunConfig:
+    config = config.with_defaults(**_HEAD_DEFAULTS, calibrate=bool(len(splits.val[1])))
+    return _with_steps(config, splits, _HEAD_STEPS)
+
+
+def _with_steps(config: RunConfig, splits: Splits, steps: int) -> RunConfig:
     steps_per_epoch = math.ceil(len(splits.train[1]) / config.batch_size)
-    steps = _TABLE_STEPS if is_table else _IMAGE_STEPS
     config = config.with_defaults(epochs=max(10, math.ceil(steps / steps_per_epoch)))
     return config.with_defaults(check_every=math.ceil(config.epochs / 20))

@@ -11,7 +11,9 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from bayesnn.convert.correlated import Structure
+from bayesnn.data.backbones import Extractor
 from bayesnn.data.schema import Schema
+from bayesnn.errors import InputError
 from bayesnn.inference.predict import predict_any
 from bayesnn.inference.width import why_degenerate
 from bayesnn.likelihoods import (
@@ -54,6 +56,8 @@ class FitInfo(GrowingModel):
     # With `model: table`, the network that was chosen, and a regression's calibration.
     design: TableDesign | None = None
     noise_shape: NoiseShape | None = None
+    # The options that `certify` has and `train` lacks, with which it resumes.
+    certify_options: dict[str, Any] = Field(default_factory=dict)
 
 
 @dataclass
@@ -98,13 +102,23 @@ class FittedModel:
 
         Args:
             inputs: images of shape (examples, channels, height, width) with pixels from 0 to 1,
-                or rows that `schema.encode` has encoded.
+                rows from `schema.encode`, or a backbone's features from `schema.encode_photos`.
             num_samples: draws, which a mixture's components share. An ensemble takes none.
 
         Returns:
             A prediction with a row for each example, on the CPU and in the target's own units.
         """
+        if self.schema.backbone and inputs.ndim > 2:
+            raise InputError("this run takes features; get them with schema.encode_photos(paths)")
         return self.combined(self._of_each_member(inputs, num_samples))
+
+    def extractor(self, moved_to: str | None = None) -> Extractor | None:
+        """The run's backbone if it has one, on its networks' device."""
+        if (backbone := self.schema.backbone) is None:
+            return None
+        if moved_to is not None:
+            backbone = backbone.model_copy(update={"name": moved_to})
+        return Extractor(backbone, device_of(self.members[0]))
 
     def combined(self, parts: Iterable[Any]) -> ClassPrediction | NumericPrediction:
         """`predict`'s result, from each member's own prediction."""

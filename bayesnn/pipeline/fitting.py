@@ -20,7 +20,7 @@ from bayesnn.pipeline.fitted import FitInfo, FittedModel
 from bayesnn.pipeline.ignored import warn_ignored
 from bayesnn.pipeline.likelihoods import require_suitable_targets
 from bayesnn.pipeline.methods import CONVERSION_OPTIONS, method_of
-from bayesnn.pipeline.models import Member, Standardize, build_member, own_network
+from bayesnn.pipeline.models import Member, PrincipalAxes, Standardize, build_member, own_network
 from bayesnn.pipeline.splits import Pair, Splits
 from bayesnn.pipeline.table.defaults import require_recipe_fits
 from bayesnn.posteriors import Mixture, named_posteriors
@@ -49,7 +49,9 @@ def check_recipe(config: RunConfig, splits: Splits) -> None:
     if config.noise == "auto" and lacks_validation:
         raise InputError("noise: auto needs validation data; raise val_fraction")
     if (config.augment or config.overlay) and splits.schema.kind != "images":
-        raise InputError("augment and overlay are for images; leave them out for a table")
+        raise InputError(
+            "augment and overlay are for pixels; leave them out for a table or a backbone"
+        )
     if config.beta_grid and not method_of(config).is_variational:
         raise InputError(f"beta_grid has no effect with method: {config.method}; leave it out")
     is_natural = config.trainer_options()["optimizer"] == "natural"
@@ -185,11 +187,11 @@ def _finish_members(fitted: FittedModel, train: Pair) -> None:
 
 
 def new_member(config: RunConfig, splits: Splits, seed: int) -> Member:
-    """Build an untrained member from `seed`, with its pixel scale fitted to the training rows."""
+    """Build an untrained member from `seed`, with its input stages fitted to the training rows."""
     with env.seeded(seed):
         member = build_member(config, splits.schema)
     for stage in member.model:
-        if isinstance(stage, Standardize):
+        if isinstance(stage, Standardize | PrincipalAxes):
             stage.fit(splits.train[0])
     return member
 

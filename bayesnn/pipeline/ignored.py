@@ -30,8 +30,10 @@ def warn_ignored_in_training(given: RunConfig, config: RunConfig, schema: Schema
 def warn_ignored_in_inference(options: InferenceOptions, fitted: FittedModel) -> None:
     if not fitted.is_stochastic:
         warn_ignored(options, "num_samples", f"with method: {fitted.config.method}")
-    if fitted.schema.kind == "images":
+    if fitted.schema.kind != "table":
         warn_ignored(options, "decimal date_order encoding keep", "on images")
+    if fitted.schema.backbone is None:
+        warn_ignored(options, "backbone", "on a run that has none")
     other_task = "level" if fitted.schema.task == "classification" else "target_error"
     if other_task != "level" or not getattr(options, "conformal", False):
         warn_ignored(options, other_task, f"in {fitted.schema.task}")
@@ -54,13 +56,17 @@ def _idle_options(config: RunConfig, schema: Schema) -> Iterator[tuple[str, str]
         yield "hidden channels kernel_sizes pool_sizes norm", "on your own model"
     elif config.model != "cnn":
         yield "channels kernel_sizes pool_sizes norm conv_estimator", f"with model: {config.model}"
+    if config.model == "linear":
+        yield "hidden", "with model: linear"
 
     if schema.task == "classification":
         yield "noise", "in classification"
-    if schema.kind == "images":
+    if schema.kind != "table":
         yield "categorical numeric drop decimal date_order encoding split_by", "on images"
     else:
-        yield "image_size", "on a table"
+        yield "image_size backbone", "on a table"
+    if schema.backbone:
+        yield "image_size", "with a backbone, which has its own"
     if config.data in mnist.NAMES:
         yield "image_size test_fraction", f"on {config.data}"
 

@@ -4,6 +4,7 @@ from collections import OrderedDict
 from typing import Any
 
 import torch
+import torch.nn.functional as F  # noqa: N812
 from torch import Tensor, nn
 
 from bayesnn.data.schema import Schema
@@ -17,6 +18,8 @@ from bayesnn.pipeline.networks import call_factory, reference_network
 from bayesnn.pipeline.options import ModelOptions
 from bayesnn.pipeline.table.network import TableDesign
 from bayesnn.sampling.calls import logits_of
+
+_FEATURES_LENGTH, _MOST_AXES = 16, 4096
 
 
 class Standardize(nn.Module):
@@ -39,6 +42,34 @@ class Standardize(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         scaled = (images - self.mean) / self.std
         return scaled.movedim(-3, -1).clone(memory_format=torch.contiguous_format).movedim(-1, -3)
+
+
+class FixedLength(nn.Module):
+    """Gives every example's features one length, so that one prior suits any backbone."""
+
+    def forward(self, features: Tensor) -> Tensor:
+        return _FEATURES_LENGTH * F.normalize(features, dim=-1)
+
+
+class PrincipalAxes(nn.Module):
+    """Turns features onto their principal axes, and keeps them all.
+
+    Mean-field weights on those axes are correlated weights on the features. A zero-mean prior with
+    one std is the same on any axes, so the KL is too.
+    """
+
+    axes: Tensor
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.register_buffer("axes", torch.eye(width))
+
+    def fit(self, features: Tensor) -> None:
+        directions = F.normalize(features[:10_000].double())
+        self.axes.copy_(torch.linalg.eigh(directions.T @ directions).eigenvectors)
+
+    def forward(self, features: Tensor) -> Tensor:
+        return features @ self.axes
 
 
 class Temperature(nn.Module):
@@ -79,6 +110,10 @@ def build_member(
         network = reference_network(config, schema.input_shape, num_outputs, design)
         if schema.kind == "images":
             stages["standardize"] = Standardize()
+        if schema.kind == "features":
+            stages["length"] = FixedLength()
+            if config.model == "linear" and schema.input_shape[0] <= _MOST_AXES:
+                stages["rotation"] = PrincipalAxes(schema.input_shape[0])
     stages |= {"network": method_of(config).convert(network), "temperature": Temperature()}
     member = Member(nn.Sequential(stages), likelihood)
     return member.float() if config.model == "table" else member  # Whatever the default type.

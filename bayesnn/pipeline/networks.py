@@ -21,7 +21,7 @@ from bayesnn.pipeline.table.network import TableDesign, TableNetwork
 def reference_network(
     config: MethodOptions, shape: list[int], num_outputs: int, design: TableDesign | None = None
 ) -> nn.Module:
-    """Build the CNN, the MLP or the table's network, for examples of `shape`."""
+    """Build the CNN, the MLP, the linear model or the table's network, for examples of `shape`."""
 
     def build() -> nn.Module:
         if config.model == "table":
@@ -40,7 +40,7 @@ def _network(config: MethodOptions, shape: list[int], num_outputs: int) -> nn.Se
     if config.model == "cnn":
         layers, shape = _convolutions(config, shape)
     layers.append(("flatten", nn.Flatten()))
-    widths = [math.prod(shape), *config.hidden, num_outputs]
+    widths = [math.prod(shape), *([] if config.model == "linear" else config.hidden), num_outputs]
     for index in range(1, len(widths)):
         if index > 1 or config.model == "cnn":
             extra = method_of(config).on_hidden_features()
@@ -55,7 +55,7 @@ def _convolutions(
 ) -> tuple[list[tuple[str, nn.Module]], list[int]]:
     """The layers, and the shape of their output."""
     if len(shape) != 3:
-        raise InputError("model: cnn needs images; use mlp for a table")
+        raise InputError("model: cnn needs images; use mlp for a table or a backbone")
     layers: list[tuple[str, nn.Module]] = []
     for index, width in enumerate(config.channels):
         kernel = config.kernel_sizes[index % len(config.kernel_sizes)]

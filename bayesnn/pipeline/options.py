@@ -64,12 +64,23 @@ class DataOptions(ReadingOptions):
         None,
         "hold out the latest rows by this column of dates or years, or else whole groups of it",
     )
+    backbone: str | None = option(
+        None,
+        "a frozen network that turns images into features: a hub's name such as "
+        "timm/resnet18.a1_in1k, a folder, or wavelets",
+        min_length=1,
+    )
     image_size: int | None = option(None, "side that your images are resized to", gt=0, le=1024)
     val_fraction: float = option(
         0.05, "share of the training data held out to validate", ge=0, lt=1
     )
     test_fraction: float = option(0.15, "share of your own data held out to test", gt=0, lt=1)
     split_seed: int = option(0, "seed of those splits", ge=0, lt=2**32)
+
+    @property
+    def share_that_encodes(self) -> float:
+        """The share of a table's training rows, from the first, that its encoding is fitted on."""
+        return 1.0
 
     @field_validator("data")
     @classmethod
@@ -79,7 +90,7 @@ class DataOptions(ReadingOptions):
 
 class ModelOptions(Options):
     model: str = option(
-        "cnn", "cnn, mlp, table, or your own factory as module:function or file.py:function"
+        "cnn", "cnn, mlp, linear, table, or your own factory as module:function or file.py:function"
     )
     channels: Sizes = option([16, 32, 32], "width of each of the CNN's convolutions")
     kernel_sizes: Sizes = option([5, 3, 3], "side of each convolution's kernel, or one for all")
@@ -122,9 +133,9 @@ class ModelOptions(Options):
 
     @model_validator(mode="after")
     def _check_architecture(self) -> "ModelOptions":
-        if self.model not in ("cnn", "mlp", "table") and not self.has_own_model:
+        if self.model not in ("cnn", "mlp", "linear", "table") and not self.has_own_model:
             raise ValueError(
-                f"model: should be cnn, mlp, table or module:function, got {self.model!r}"
+                f"model: should be cnn, mlp, linear, table or module:function, got {self.model!r}"
             )
         for name in "kernel_sizes", "pool_sizes":
             if name in self.model_fields_set and len(getattr(self, name)) not in (

@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,6 +11,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from bayesnn.data.backbones import Backbone
 from bayesnn.data.cells import Decimal, as_cells, is_missing, is_numeric_column, to_numbers
 from bayesnn.data.columns import (
     class_labels,
@@ -42,6 +43,9 @@ class Splits:
     train: Pair
     val: Pair
     test: Pair
+    # For the report: each test row's file or line, and pictures of the first rows of features.
+    test_names: Sequence[str] = ()
+    test_pictures: Tensor | None = None
 
 
 class _Targets(NamedTuple):
@@ -51,8 +55,12 @@ class _Targets(NamedTuple):
     kept: np.ndarray
     parts: list[np.ndarray]
 
-    def splits(self, name: str, schema: Schema, x: Tensor) -> Splits:
-        return Splits(name, schema, *((x[rows], self.y[rows]) for rows in self.parts))
+    def splits(self, name: str, schema: Schema, x: Tensor, index: pd.Index) -> Splits:
+        """`x` has the kept rows, and `index` names all."""
+        train, val, test = ((x[rows], self.y[rows]) for rows in self.parts)
+        return Splits(
+            name, schema, train, val, test, list(map(str, index[self.kept][self.parts[2]]))
+        )
 
 
 def split_table(
@@ -73,15 +81,19 @@ def split_table(
     )
     found = _fit_targets(schema, targets, decimal, config, grouping)
     train_rows = np.flatnonzero(found.kept)[found.parts[0]]
+    seen = features
+    if config.share_that_encodes < 1:
+        seen = features.iloc[train_rows[: round(config.share_that_encodes * len(train_rows))]]
+        train_rows = np.arange(len(seen))
     schema.features = fit_features(
-        features, train_rows, decimal, config.categorical, config.numeric, config.date_order
+        seen, train_rows, decimal, config.categorical, config.numeric, config.date_order
     )
     rows, notes = features[found.kept], Counter[str]()
     schema.input_shape = [sum(column.width for column in schema.features)]
     require_size(len(rows), schema.input_shape[0])
     x = schema.encode(rows, decimal, notes)
     report(notes)
-    splits = found.splits(name, schema, x)
+    splits = found.splits(name, schema, x, features.index)
     warn_of_copied_target(schema, *splits.train)
     warn_of_repeated_rows(splits.train, splits.test)
     return splits
@@ -89,15 +101,30 @@ def split_table(
 
 def split_images(
     name: str,
-    pixels: Tensor,
+    inputs: Tensor,
     targets: pd.DataFrame,
     config: DataOptions,
     scale: PixelScale | None = None,
+    backbone: Backbone | None = None,
 ) -> Splits:
-    task = _task(targets, "point", config)
-    schema = Schema(kind="images", task=task, input_shape=list(pixels.shape[1:]), pixel_scale=scale)
+    """`inputs` are pixels, or the features that `backbone` gave."""
+    schema = image_schema(inputs, _task(targets, "point", config), scale, backbone)
     found = _fit_targets(schema, targets, "point", config, None)
-    return found.splits(name, schema, pixels[found.kept])
+    return found.splits(
+        name, schema, inputs if found.kept.all() else inputs[found.kept], targets.index
+    )
+
+
+def image_schema(
+    inputs: Tensor, task: Task, scale: PixelScale | None, backbone: Backbone | None
+) -> Schema:
+    return Schema(
+        kind="features" if backbone else "images",
+        task=task,
+        input_shape=list(inputs.shape[1:]),
+        pixel_scale=scale,
+        backbone=backbone,
+    )
 
 
 def _task(targets: pd.DataFrame, decimal: Decimal, config: DataOptions) -> Task:
@@ -176,5 +203,5 @@ def require_size(count: int, values_each: int) -> None:
     if count * values_each > MAX_VALUES:
         raise InputError(
             f"{count:,} examples of {values_each:,} values are over the limit of {MAX_VALUES:,} "
-            "values; use fewer examples or columns, or a smaller --image-size"
+            "values; use fewer examples or columns, a smaller --image-size, or a --backbone"
         )

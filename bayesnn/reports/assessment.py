@@ -12,9 +12,10 @@ from torch import Tensor
 
 from bayesnn import evaluation
 from bayesnn.convert import prune
+from bayesnn.data.neighbours import Neighbours
 from bayesnn.data.transforms import add_noise, rotate
 from bayesnn.evaluation.abstention import DELTA, guaranteed_threshold, why_no_threshold
-from bayesnn.evaluation.intervals import rate_interval
+from bayesnn.evaluation.intervals import rate_interval, unbounded_mean_interval
 from bayesnn.evaluation.ood import auroc_interval
 from bayesnn.evaluation.regression import RegressionScores
 from bayesnn.evaluation.shift import precise_probs, summarize
@@ -26,6 +27,7 @@ from bayesnn.pipeline.config import EvaluateOptions
 from bayesnn.pipeline.fitted import pooled
 from bayesnn.pipeline.splits import Splits
 from bayesnn.pipeline.table.folds import Rows, pools_validation, predict_out_of_fold
+from bayesnn.reports import checking
 from bayesnn.reports.columns import MAX_COLUMNS, column_importance
 from bayesnn.reports.diagnostics import posterior_diagnostics
 from bayesnn.reports.plots import Metrics
@@ -40,7 +42,7 @@ SHIFT_EXAMPLES, SHIFT_SAMPLES = 1000, 8
 EVIDENCE_PASSES = 200_000
 # Each point of a regression's curve over the draws is scored afresh, so only the last is large.
 _MOST_DRAWS_ON_CURVE = 64
-_GALLERY_SIZE, _PLOTTED_POINTS = 10, 200
+_PLOTTED_POINTS = 200
 
 
 class Assessment:
@@ -58,14 +60,14 @@ class Assessment:
         schema = self.run.schema
         classifies, is_bayesian = bool(schema.classes), self.run.method.is_bayesian
         yield "test set", self.classification if classifies else self.regression
+        yield "unfamiliar inputs", self.unfamiliar if classifies else self.unfamiliar_stds
+        yield "what to check", self.checking
+        yield "rivals", self.rivals
         if classifies:
-            yield "unfamiliar inputs", self.unfamiliar
             yield "abstention", self.abstention
         if classifies and schema.kind == "images":
             yield "shift", self.shift
-            yield "galleries", self.galleries
         if schema.kind == "table":
-            yield "rivals", self.rivals
             yield "columns", self.columns
         if is_bayesian:
             yield "posterior", self.posterior
@@ -90,7 +92,7 @@ class Assessment:
         }
 
     def regression(self) -> Metrics:
-        prediction = self._predict(self.x)
+        prediction = self.prediction = self._predict(self.x)
         scores = RegressionScores.of(prediction, self.y)
         names = [target.name for target in self.run.schema.targets]
 
@@ -124,22 +126,41 @@ class Assessment:
         }
 
     def unfamiliar(self) -> Metrics:
-        name, inputs = self.ood
-        prediction = self._predict(inputs)
-        result: Metrics = {"dataset": name, "num_examples": len(inputs)}
-        histograms, intervals = {}, {}
+        prediction = self._predict(self.ood[1])
+        scores, histograms = {}, {}
         edges = np.linspace(0, math.log(len(self.run.schema.classes)) + 1e-5, 31)
         for score in "entropy", "epistemic":
             familiar, unfamiliar = getattr(self.prediction, score), getattr(prediction, score)
-            found = evaluation.ood_metrics(familiar, unfamiliar)
-            result |= {f"{key}_{score}": value for key, value in found.items()}
-            intervals[f"auroc_{score}"] = auroc_interval(familiar.numpy(), unfamiliar.numpy())
+            scores[score] = familiar, unfamiliar
             histograms[score] = {
                 "edges": edges.tolist(),
                 "test": np.histogram(familiar.numpy(), edges)[0].tolist(),
                 "ood": np.histogram(unfamiliar.numpy(), edges)[0].tolist(),
             }
-        return {"ood": result | {"histograms": histograms}, "intervals": intervals}
+        more: Metrics = {"histograms": histograms}
+        if self.run.schema.backbone:
+            near = Neighbours(self.splits.train[0])
+            scores["distance"] = near.distances(self.x), near.distances(self.ood[1])
+            shares = ((own > near.threshold).double().mean().item() for own in scores["distance"])
+            more |= dict(zip(("false_alarms", "flagged"), shares, strict=True))
+        return self._separation(scores, more)
+
+    def unfamiliar_stds(self) -> Metrics:
+        chunks = self.run.in_chunks(self.options.num_samples, self.ood[1])
+        stds = self.prediction.std, torch.cat([self._predict(x).std for (x,) in chunks])
+        scale = self.run.schema.target_scale()[1]
+        familiar, unfamiliar = (
+            (own / scale).mean(1).nan_to_num(math.inf).nan_to_num() for own in stds
+        )
+        return self._separation({"std": (familiar, unfamiliar)}, {})
+
+    def _separation(self, scores: dict[str, tuple[Tensor, Tensor]], more: Metrics) -> Metrics:
+        """How well each score tells the unfamiliar inputs from the test inputs."""
+        result, intervals = {"dataset": self.ood[0], "num_examples": len(self.ood[1])}, {}
+        for score, pair in scores.items():
+            result |= {f"{k}_{score}": v for k, v in evaluation.ood_metrics(*pair).items()}
+            intervals[f"auroc_{score}"] = auroc_interval(*pair)
+        return {"ood": result | more, "intervals": intervals}
 
     def abstention(self) -> Metrics:
         confidence, correct = (part.double().numpy() for part in _outcomes(self.prediction, self.y))
@@ -181,34 +202,29 @@ class Assessment:
             for name, shift in shifts.items()
         }
 
-    def galleries(self) -> Metrics:
-        confidence, correct = _outcomes(self.prediction, self.y)
-        classes, guesses = self.run.schema.classes, self.prediction.probs.argmax(1)
-        scores = {key: getattr(self.prediction, key) for key in ("aleatoric", "epistemic")}
-        scores["mistakes"] = confidence.masked_fill(correct, 0)
-
-        def entries(score: Tensor) -> list[Metrics]:
-            return [
-                {
-                    "index": i,
-                    "label": classes[self.y[i]],
-                    "prediction": classes[guesses[i]],
-                    "confidence": confidence[i].item(),
-                }
-                for i in score.argsort(descending=True)[:_GALLERY_SIZE].tolist()
-                if score[i] > 1e-6
-            ]
-
-        return {"galleries": {key: entries(score) for key, score in scores.items()}}
+    def checking(self) -> Metrics:
+        if self.run.schema.classes:
+            outcomes = _outcomes(self.prediction, self.y)
+            check = checking.check_of_classes(*(part.double().numpy() for part in outcomes))
+            examples = checking.examples_of_classes(self.splits, self.prediction, *outcomes)
+        else:
+            means, stds, y = (
+                own[:, 0] for own in (self.prediction.mean, self.prediction.std, self.y)
+            )
+            check = checking.check_of_numbers(stds, y - means)
+            examples = checking.examples_of_numbers(self.splits, means, stds, y)
+        return {"check": check, "galleries": examples}
 
     def rivals(self) -> Metrics:
         from bayesnn.reports import rivals  # It loads much of scikit-learn.
 
-        if reason := rivals.why_no_rivals(self.splits):
-            return {"warnings": [f"A linear model and boosted trees are not shown: {reason}."]}
         config = self.run.config
+        result = {"constant": self._scores_of(rivals.constant(self.splits, config.has_counts))}
+        if reason := rivals.why_no_rivals(self.splits):
+            note = f"A linear model and boosted trees are not shown: {reason}."
+            return result | {"warnings": [note] if self.run.schema.kind == "table" else []}
         found = rivals.rival_predictions(self.splits, pools_validation(config), config.likelihood)
-        return {"rivals": {name: self._scores_of(own) for name, own in found.items()}}
+        return result | {"rivals": {name: self._scores_of(own) for name, own in found.items()}}
 
     def columns(self) -> Metrics:
         if len(self.run.schema.features) > MAX_COLUMNS:
@@ -251,13 +267,21 @@ class Assessment:
         """The headline figures of another model, whose regression is in standardised units."""
         if isinstance(prediction, ClassPrediction):
             intervals = evaluation.bootstrap_intervals(precise_probs(prediction), self.y)
-            return summarize(prediction, self.y) | {"intervals": intervals}
+            scores = summarize(prediction, self.y) | {"intervals": intervals}
+            return scores | self._lead_over(prediction)
         if not self.run.config.has_counts:
             means, widths, *rest = prediction
             widths = widths * self.run.schema.target_scale()[1]
             prediction = type(prediction)(self.run.in_user_units(means), widths, *rest)
-        scores = RegressionScores.of(prediction, self.y)
-        return scores.averages() | {"intervals": scores.intervals()}
+        each = RegressionScores.of(prediction, self.y)
+        return each.averages() | {"intervals": each.intervals()} | self._lead_over(prediction)
+
+    def _lead_over(self, rival: Any) -> Metrics:
+        """The interval of how much lower the run's NLL is, from each example's own difference."""
+        leads = self.prediction.log_prob(self.y) - rival.log_prob(self.y)
+        leads = leads.double().reshape(len(leads), -1).mean(1).numpy()
+        is_known = np.isfinite(leads).all()
+        return {"nll_lead": unbounded_mean_interval(leads) if is_known else [-math.inf, math.inf]}
 
     def _predict(self, inputs: Tensor) -> Any:
         return self.run.predict(inputs, self.options.num_samples)

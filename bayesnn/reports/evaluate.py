@@ -17,16 +17,18 @@ from tqdm.auto import tqdm
 import bayesnn
 from bayesnn.data import images, mnist
 from bayesnn.data.inputs import read_inputs
+from bayesnn.data.photos import features_of_array
 from bayesnn.errors import InputError
 from bayesnn.files import checksum, damaged, json_text, write_json
 from bayesnn.pipeline.config import EvaluateOptions
 from bayesnn.pipeline.ignored import warn_ignored_in_inference
 from bayesnn.pipeline.limits import require_within
-from bayesnn.pipeline.splits import MAX_VALUES
+from bayesnn.pipeline.splits import MAX_VALUES, Splits
 from bayesnn.reports.assessment import Assessment
-from bayesnn.reports.headline import headline_table
+from bayesnn.reports.headline import headline_table, verdict_text
 from bayesnn.reports.plots import Metrics
 from bayesnn.reports.report import write_report
+from bayesnn.reports.verdict import verdict
 from bayesnn.runs import contents, staging
 from bayesnn.runs.contents import FIGURES_FOLDER, METRICS_FILE, REPORT_FILE
 from bayesnn.runs.integrity import fingerprint
@@ -37,7 +39,8 @@ from bayesnn.training.trainer import HISTORY_FILE
 log = logging.getLogger(__name__)
 
 _NUM_NOISE_INPUTS, _MAX_NOISE_VALUES = 2000, 2**26
-_METRICS_FORMAT = 3  # Raise it when a figure's method changes, so that saved ones are not reused.
+_NOISE_PHOTOS = 200, 32, 32, 3
+_METRICS_FORMAT = 4  # Raise it when a figure's method changes, so that saved ones are not reused.
 
 
 def evaluate(folder: Path, options: EvaluateOptions, compare: Sequence[Path] = ()) -> str:
@@ -51,29 +54,33 @@ def evaluate(folder: Path, options: EvaluateOptions, compare: Sequence[Path] = (
                 locks.enter_context(staging.exclusive(path))
             contents.require_replaceable(path, [METRICS_FILE])
         contents.require_replaceable(folder, [REPORT_FILE])
-        results, test_inputs = _measure(paths, options)
-        _publish_report(folder, results, test_inputs)
+        results, pictures = _measure(paths, options)
+        _publish_report(folder, results, pictures)
     notes = [
         f"\nWarning ({k}): {note}" for k, found in results.items() for note in found["warnings"]
     ]
-    return "\n".join([headline_table(results), *notes])
+    label, first = next(iter(results.items()))
+    return "\n".join(
+        [headline_table(results), *notes, f"\nVerdict ({label}):", verdict_text(first)]
+    )
 
 
 def _measure(
     paths: list[tuple[Path, Path]], options: EvaluateOptions
-) -> tuple[dict[str, Metrics], Tensor]:
-    """Each run's metrics by its label, and the test inputs. Each path is in full and as given."""
+) -> tuple[dict[str, Metrics], Tensor | None]:
+    """Each run's metrics by its label, and test pictures. Each path is in full and as given."""
     device, folder = make_current(pick_device(options.device)), paths[0][1]
     runs = [open_run(path, trust_code=options.trust_code) for _, path in paths]
     warn_ignored_in_inference(options, max(runs, key=lambda run: run.is_stochastic))
     names = [full.name for full, _ in paths]
     labels = names if len(set(names)) == len(names) else [str(path) for _, path in paths]
-    results, test_set, ood = {}, None, None
+    results: dict[str, Metrics] = {}
+    first, oods = None, {}
     for label, (_, path), run in zip(labels, paths, runs, strict=True):
         data_dir = options.data_dir or _if_present(run.config.data_dir)
         splits = read_splits(path, run.config.model_copy(update={"data_dir": data_dir}), run.info)
-        test_set = test_set or splits.test
-        if checksum(None, *splits.test) != checksum(None, *test_set):
+        first = first or splits
+        if not _share_test_set(splits, first):
             raise InputError(
                 f"{path} and {folder} have different test sets; compare runs with the same data, "
                 "split_seed and fractions"
@@ -81,12 +88,22 @@ def _measure(
         values = len(splits.test[1]) * run.values_per_row(options.num_samples)
         if run.schema.task == "regression":
             require_within("draws × test targets", values, MAX_VALUES, "lower --num-samples")
-        with seeded(options.seed):
-            ood = ood or _unfamiliar_inputs(run, options.ood, data_dir)
         nn.ModuleList(run.members).to(device)
+        if (form := (str(run.schema.backbone), *run.schema.input_shape)) not in oods:
+            with seeded(options.seed):
+                oods[form] = _unfamiliar_inputs(run, options, data_dir)
+        ood = oods[form]
         results[label] = _metrics(path, label, Assessment(run, splits, ood, options), device)
-    assert test_set is not None
-    return results, test_set[0]
+    assert first is not None
+    return results, first.test[0] if first.schema.kind == "images" else first.test_pictures
+
+
+def _share_test_set(one: Splits, other: Splits) -> bool:
+    """Backbones give different features for the same images, so their names must agree instead."""
+    if one.schema.backbone is None and other.schema.backbone is None:
+        return checksum(None, *one.test) == checksum(None, *other.test)
+    has_same_names = one.name == other.name and list(one.test_names) == list(other.test_names)
+    return has_same_names and torch.equal(one.test[1], other.test[1])
 
 
 def _metrics(folder: Path, label: str, assessment: Assessment, device: torch.device) -> Metrics:
@@ -110,6 +127,12 @@ def _metrics(folder: Path, label: str, assessment: Assessment, device: torch.dev
         "num_test": len(assessment.y),
         "num_samples": options.num_samples,
         "train_seconds": run.info.train_seconds,
+        "recipe": {
+            "inputs": run.schema.kind,
+            "is_plain": not run.is_stochastic,
+            "is_calibrated": run.config.calibrate,
+            "has_counts": run.config.has_counts,
+        },
         "warnings": [],
         "intervals": {},
     }
@@ -124,18 +147,19 @@ def _metrics(folder: Path, label: str, assessment: Assessment, device: torch.dev
             metrics["intervals"] |= found.pop("intervals", {})
             metrics |= found
     metrics = json.loads(json_text(metrics | {"history": history, "settings": settings}))
+    metrics["verdict"] = verdict(metrics)
     if os.access(folder, os.W_OK):
         contents.require_replaceable(folder, [METRICS_FILE])
         write_json(path, metrics | {"checksum": checksum(metrics)})
     return metrics
 
 
-def _publish_report(folder: Path, results: dict[str, Metrics], test_inputs: Tensor) -> None:
+def _publish_report(folder: Path, results: dict[str, Metrics], pictures: Tensor | None) -> None:
     """Replace the report and its figures. The page holds each figure, so a file may be skipped."""
     figures = folder / FIGURES_FOLDER
     with tempfile.TemporaryDirectory(prefix=".report.", suffix=".partial", dir=folder) as name:
         scratch = Path(name)
-        write_report(scratch / REPORT_FILE, scratch / FIGURES_FOLDER, results, test_inputs)
+        write_report(scratch / REPORT_FILE, scratch / FIGURES_FOLDER, results, pictures)
         contents.require_replaceable(folder, [REPORT_FILE])
         contents.clear(folder, [FIGURES_FOLDER])
         (scratch / REPORT_FILE).replace(folder / REPORT_FILE)
@@ -149,28 +173,30 @@ def _publish_report(folder: Path, results: dict[str, Metrics], test_inputs: Tens
                 log.warning("Not writing %s: that place is not bayesnn's.", target)
 
 
-def _unfamiliar_inputs(run: Run, name: str | None, data_dir: str | None) -> tuple[str, Tensor]:
-    schema = run.schema
-    if not schema.classes:
-        if name is not None:
-            raise InputError("--ood is for classification; leave it out for this run")
-        return "", torch.empty(0)
+def _unfamiliar_inputs(
+    run: Run, options: EvaluateOptions, data_dir: str | None
+) -> tuple[str, Tensor]:
+    schema, name, extractor = run.schema, options.ood, run.extractor(options.backbone)
     if name is None and run.config.data in mnist.NAMES:
         other = "fashion-mnist" if run.config.data in ("mnist", mnist.SAMPLE) else "mnist"
         is_sample = run.config.data == mnist.SAMPLE
         name = f"{other}-sample" if is_sample else mnist.full_or_sample(other, ("test",), data_dir)
+    if name in (None, "noise") and extractor:
+        return "noise", features_of_array(extractor, torch.rand(_NOISE_PHOTOS).numpy(), 1)
     if name in (None, "noise"):
         count = min(_NUM_NOISE_INPUTS, _MAX_NOISE_VALUES // math.prod(schema.input_shape))
         shape = max(count, 1), *schema.input_shape
         # Table columns are standardised, so this noise is three times as wide as the data.
         return "noise", torch.rand(shape) if schema.kind == "images" else 3 * torch.randn(shape)
     assert name is not None
-    if name in (*mnist.NAMES, mnist.FASHION_SAMPLE) and schema.kind == "images":
+    if name in (*mnist.NAMES, mnist.FASHION_SAMPLE) and schema.kind != "table":
         pixels = mnist.load_images(name, "test", data_dir)[0]
+        if extractor:
+            return name, features_of_array(extractor, pixels.numpy(), 1, progress=True)
         most = MAX_VALUES // math.prod(schema.input_shape)
         return name, images.conform(pixels[:most], schema.input_shape)
     chunks, values = [], 0
-    for x, _ in read_inputs(Path(name), schema) if os.path.exists(name) else []:
+    for x, _ in read_inputs(Path(name), schema, None, extractor) if os.path.exists(name) else []:
         chunks.append(x)
         values += x.numel()
         require_within(f"the values in --ood {name}", values, MAX_VALUES, "use a part of it")

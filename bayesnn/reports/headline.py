@@ -1,6 +1,7 @@
 """The table of headline figures, for the terminal and the report."""
 
 import functools
+import textwrap
 from typing import Any
 
 from tabulate import tabulate
@@ -22,7 +23,7 @@ _ROWS = (
     ("Out-of-distribution (OOD) set", "ood.dataset", ""),
     *(
         (f"OOD {title}, by {score}", f"ood.{key}_{score}", ".4f")
-        for score in ("entropy", "epistemic")
+        for score in ("entropy", "epistemic", "distance", "std")
         for title, key in (("AUROC", "auroc"), ("AUPR", "aupr"), ("FPR at 95% TPR", "fpr95"))
     ),
     ("Area under risk–coverage", "abstention.area", ".2e"),
@@ -59,6 +60,16 @@ def headline_table(runs: Runs) -> str:
     rows = [[title, *map(" ".join, cells)] for title, cells in headline_rows(columns)]
     table = tabulate(rows, ["", *columns], disable_numparse=True)
     return "\n\n".join([table, *guarantees(runs)])
+
+
+def verdict_text(metrics: Metrics) -> str:
+    lines = (f"{own['question']} {own['answer']} {own['reason']}" for own in metrics["verdict"])
+    return "\n".join(
+        textwrap.fill(
+            line, 100, initial_indent="- ", subsequent_indent="  ", break_on_hyphens=False
+        )
+        for line in lines
+    )
 
 
 def guarantees(runs: Runs) -> list[str]:

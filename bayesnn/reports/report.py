@@ -13,10 +13,11 @@ import matplotlib
 from matplotlib.figure import Figure
 from torch import Tensor
 
+from bayesnn.data.photos import array_photos
 from bayesnn.files import replacing, write_text
 from bayesnn.reports import plots
 from bayesnn.reports.headline import guarantees, headline_rows, with_rivals
-from bayesnn.reports.plots import Runs
+from bayesnn.reports.plots import Metrics, Runs
 
 
 class Section(NamedTuple):
@@ -118,6 +119,11 @@ _SECTIONS = (
     ),
 )
 _GALLERIES = {
+    "mistakes": (
+        "Most confident mistakes",
+        "Look here for wrong labels, and for the model's blind spots.",
+    ),
+    "least_sure": ("Least sure inputs", "These are the first to hand to a person."),
     "aleatoric": (
         "Most aleatoric inputs",
         "Each draw is unsure of these: they are ambiguous, and more data would not help.",
@@ -126,37 +132,34 @@ _GALLERIES = {
         "Most epistemic inputs",
         "The draws disagree on these: more data like them would help.",
     ),
-    "mistakes": (
-        "Most confident mistakes",
-        "Look here for wrong labels, and for the model's blind spots.",
-    ),
 }
-_GALLERY_KEY = " Above each is its label → the prediction, and the prediction's probability."
+_PICTURE_SIZE = 96, 96
 
 
-def write_report(path: Path, figures_folder: Path, runs: Runs, test_inputs: Tensor) -> None:
-    """Write the page, and each figure as a PNG. The galleries are those of the first run."""
+def write_report(path: Path, figures_folder: Path, runs: Runs, pictures: Tensor | None) -> None:
+    """Write the page, and each figure as a PNG.
+
+    The verdict and the galleries are the first run's. `pictures` are of its first test inputs.
+    """
     label, metrics = next(iter(runs.items()))
-    figures = []
+    figures, galleries = [], []
     with matplotlib.rc_context({"axes.formatter.min_exponent": 3}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
-        for name, title, figure, how_to_read in _figures(runs, test_inputs):
-            buffer = io.BytesIO()
-            figure.savefig(
-                buffer, format="png", dpi=130, metadata={"Software": f"bayesnn figure {name}."}
-            )
-            with replacing(figures_folder / f"{name}.png") as scratch:
-                scratch.write_bytes(buffer.getvalue())
-            png, width = base64.b64encode(buffer.getvalue()).decode(), figure.get_figwidth() * 92
+        for name, title, figure, caption in _figures(runs):
+            png, width = _saved(figure, figures_folder, name), round(figure.get_figwidth() * 92)
             figures.append(
-                {
-                    "name": name,
-                    "title": title,
-                    "png": png,
-                    "width": round(width),
-                    "caption": how_to_read,
-                }
+                {"name": name, "title": title, "png": png, "width": width, "caption": caption}
             )
+        for name, (title, caption) in _GALLERIES.items():
+            if entries := metrics["galleries"].get(name):
+                shown = [entry | {"png": _picture(pictures, entry["index"])} for entry in entries]
+                galleries.append(
+                    {"name": name, "title": title, "caption": caption, "entries": shown}
+                )
+                if pictures is not None and metrics["task"] == "classification":
+                    _save_gallery(
+                        [own for own in shown if own["png"]], pictures, figures_folder, name
+                    )
     source = (files("bayesnn.reports") / "report.html").read_text(encoding="utf-8")
     page = jinja2.Environment(autoescape=True).from_string(source)
     write_text(
@@ -169,14 +172,17 @@ def write_report(path: Path, figures_folder: Path, runs: Runs, test_inputs: Tens
             rows=headline_rows(with_rivals(runs)),
             guarantees=guarantees(runs),
             figures=figures,
+            galleries=galleries,
         ),
     )
 
 
-def _figures(runs: Runs, test_inputs: Tensor) -> Iterator[tuple[str, str, Figure, str]]:
+def _figures(runs: Runs) -> Iterator[tuple[str, str, Figure, str]]:
     label, metrics = next(iter(runs.items()))
     of_first = f" ({label})" if len(runs) > 1 else ""
     for section in _SECTIONS:
+        if section.key == "ood" and metrics["task"] == "regression":
+            continue  # The headline figures say all that is measured of it.
         is_single = section.key in ("posterior", "columns")
         if any(each.get(section.key) for each in ([metrics] if is_single else runs.values())):
             figure = section.plot(runs)
@@ -185,11 +191,35 @@ def _figures(runs: Runs, test_inputs: Tensor) -> Iterator[tuple[str, str, Figure
             )
             title = section.title + of_first if is_single else section.title
             yield section.key, title, figure, section.how_to_read
-    for key, entries in metrics.get("galleries", {}).items():
-        if entries:
-            title, how_to_read = _GALLERIES[key]
-            captions = [
-                f"{e['label'][:8]} → {e['prediction'][:8]}\n{e['confidence']:.0%}" for e in entries
-            ]
-            figure = plots.gallery(test_inputs[[entry["index"] for entry in entries]], captions)
-            yield key, title + of_first, figure, how_to_read + _GALLERY_KEY
+
+
+def _saved(figure: Figure, folder: Path, name: str) -> str:
+    """Write the figure's file, and return its content in base 64."""
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format="png", dpi=130, metadata={"Software": f"bayesnn figure {name}."})
+    with replacing(folder / f"{name}.png") as scratch:
+        scratch.write_bytes(buffer.getvalue())
+    return base64.b64encode(buffer.getvalue()).decode()
+
+
+def _save_gallery(entries: list[Metrics], pictures: Tensor, folder: Path, name: str) -> None:
+    if name != "least_sure" and entries:
+        captions = [
+            f"{e['label'][:8]} → {e['prediction'][:8]}\n{e['confidence']:.0%}" for e in entries
+        ]
+        shown = _pixels(pictures[[entry["index"] for entry in entries]])
+        _saved(plots.gallery(shown, captions), folder, name)
+
+
+def _picture(pictures: Tensor | None, index: int) -> str | None:
+    if pictures is None or index >= len(pictures):
+        return None
+    pixels, buffer = _pixels(pictures[index : index + 1]), io.BytesIO()
+    photo = next(array_photos(pixels[:, : 3 if pixels.shape[1] == 3 else 1].numpy(), 1))
+    photo.thumbnail(_PICTURE_SIZE)
+    photo.save(buffer, "png")
+    return base64.b64encode(buffer.getvalue()).decode()
+
+
+def _pixels(pictures: Tensor) -> Tensor:
+    return pictures if pictures.is_floating_point() else pictures / 255

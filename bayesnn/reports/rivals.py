@@ -31,6 +31,7 @@ from bayesnn.pipeline.splits import Splits
 Prediction = ClassPrediction | RegressionPrediction | CountPrediction | StudentTPrediction
 # Trees grow one ensemble for each output, so their work is rows × inputs × outputs.
 _MAX_WORK, _MAX_OUTPUTS = 2**26, 50
+_MAX_LINEAR_WORK, _POOLED_SIDE = 2**28, 14
 _PENALTIES = (1e-2, 1e-1, 1, 1e1, 1e2, 1e3)
 _LEAVES, _TREES_PER_LOOK, _MAX_TREES, _LOOKS_WITHOUT_GAIN = (4, 31), 20, 1000, 2
 _LEAST_DF, _MOST_DF = 2.01, 1e3  # Above 2, as the run's is, so that there is a std.
@@ -45,7 +46,9 @@ def why_no_rivals(splits: Splits) -> str | None:
         return "the training rows have only one class"
     if schema.targets and not splits.train[1].std(0).all():
         return "a target is constant in the training rows"
-    if num_outputs > _MAX_OUTPUTS or splits.train[0].numel() * num_outputs > _MAX_WORK:
+    work = len(splits.train[1]) * _flat(splits.train[0][:1]).numel() * num_outputs
+    is_slow_for_trees = num_outputs > _MAX_OUTPUTS or work > _MAX_WORK
+    if work > _MAX_LINEAR_WORK or (is_slow_for_trees and schema.kind == "table"):
         return "they would take too long on a table of this size"
     return None
 
@@ -58,6 +61,9 @@ def rival_predictions(
     With `refits`, the best setting is fitted again with the validation rows, as the run's was.
     Their loss and noise follow the run's `likelihood`. Counts are predicted as they are.
     """
+
+    if splits.schema.kind != "table":
+        splits = _as_table(splits)
 
     def fit(explore: Callable[[_Search], None]) -> Prediction:
         columns = [None] if splits.schema.classes else range(len(splits.schema.targets))
@@ -74,7 +80,40 @@ def rival_predictions(
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ConvergenceWarning)  # Validation judges each fit.
-        return {"linear model": fit(_linear), "boosted trees": fit(_trees)}
+        found = {"linear model": fit(_linear)}
+        return found | ({"boosted trees": fit(_trees)} if splits.schema.kind == "table" else {})
+
+
+def constant(splits: Splits, has_counts: bool) -> Prediction:
+    """What the training targets say without the inputs, in the units of `rival_predictions`."""
+    y, count = splits.train[1], len(splits.test[1])
+    if splits.schema.classes:
+        logits = (y.bincount(minlength=len(splits.schema.classes)) + 1.0).log()
+        return ClassPrediction.from_logits([logits.expand(1, count, -1)])
+    if not has_counts:
+        return RegressionPrediction(
+            torch.zeros(1, count, y.shape[1]), torch.ones(1, count, y.shape[1])
+        )
+    mean, std = splits.schema.target_scale()
+    mean = mean.clamp_min(1e-6)
+    dispersion = ((std.square() - mean) / mean.square()).clamp_min(1e-6)
+    return CountPrediction(mean.expand(1, count, -1), dispersion.expand(1, count, -1))
+
+
+def _flat(x: Tensor) -> Tensor:
+    if x.ndim == 4:
+        height, width = (min(side, _POOLED_SIDE) for side in x.shape[2:])
+        x = F.adaptive_avg_pool2d(x, (height, width))
+    return x.flatten(1)
+
+
+def _as_table(splits: Splits) -> Splits:
+    """Features or pooled pixels, centred, and with a mean square of 1."""
+    pairs = [(_flat(x), y) for x, y in (splits.train, splits.val, splits.test)]
+    mean = pairs[0][0].mean(0)
+    scale = pairs[0][0].var(0, correction=0).mean().sqrt().item() or 1
+    train, val, test = (((x - mean) / scale, y) for x, y in pairs)
+    return Splits(splits.name, splits.schema, train, val, test)
 
 
 def best_temperature(logits: Tensor, labels: Tensor) -> float:

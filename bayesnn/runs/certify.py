@@ -1,6 +1,8 @@
 """`bayesnn certify`."""
 
 import dataclasses
+import functools
+import json
 import logging
 from pathlib import Path
 from typing import Any
@@ -9,30 +11,46 @@ import torch
 
 from bayesnn.files import write_json
 from bayesnn.pac_bayes import Certificate
+from bayesnn.pac_bayes.certificate import percent_above
 from bayesnn.pipeline.certify import CertifyConfig, certify_fitted, fit_certifiable, prepare
-from bayesnn.runs import writing
+from bayesnn.runs import contents, resuming, writing
 from bayesnn.runs.contents import CERTIFICATE_FILE
-from bayesnn.runs.run import Run
+from bayesnn.runs.run import Run, read_header
 from bayesnn.training import environment as env
 
 log = logging.getLogger(__name__)
 
 
 def train_and_certify(
-    values: dict[str, Any], out: Path | None = None, *, overwrite: bool = False
+    values: dict[str, Any],
+    out: Path | None = None,
+    *,
+    overwrite: bool = False,
+    resume: bool = False,
+    trust_code: bool = False,
 ) -> tuple[Certificate, Path]:
     """Train and certify by the config `values`, and return the certificate and the run's folder."""
-    given = CertifyConfig.parse(values)
-    device, out = env.pick_device(given.device), writing.destination(out, overwrite)
-    if out is not None:
-        writing.require_room(out, "certify", overwrite)
-    config, splits = prepare(given)
+    config = CertifyConfig.parse(values)
+    out, place = resuming.locate(out, "certify", resume, overwrite)
+    if out is not None and place is not None:
+        header = read_header(place)
+        config, splits = resuming.reopen(place, header, "certify", config, trust_code)
+        contents.require_replaceable(place, [CERTIFICATE_FILE])
+        job = writing.continued_run(writing.Site(out, place), header, config.run_config())
+    else:
+        env.pick_device(config.device)
+        config, splits = prepare(config)
+        shared, own = config.run_config(), config.own_options()
+        job = writing.new_run(
+            out, shared, splits, "certify", overwrite, resume, certify_options=own
+        )
     torch.set_num_threads(config.threads or torch.get_num_threads())
 
-    env.start_on(device)
-    job = writing.new_run(out, config.run_config(), splits, "certify", overwrite)
+    env.start_on(env.pick_device(config.device))
     with writing.on_first_rank(job) as (folder, place):
-        run = Run.of(fit_certifiable(config, splits, place))
+        log.info("If it stops: bayesnn certify --resume --out %s", folder)
+        checkpoints = functools.partial(contents.folder_of_part, place)
+        run = Run.of(fit_certifiable(config, splits, checkpoints))
         if env.rank() == 0:
             run.save(place)
         certificate, context = certify_fitted(config, splits, run)
@@ -40,3 +58,17 @@ def train_and_certify(
             write_json(place / CERTIFICATE_FILE, dataclasses.asdict(certificate) | context)
     log.info("Its error on the %s test set: %.2f%%.", splits.name, 100 * context["test_error"])
     return certificate, folder
+
+
+def beside_held_out(folder: Path) -> str:
+    """How the run's certificate compares with the plain bound from its test rows."""
+    found = json.loads((folder / CERTIFICATE_FILE).read_bytes())
+    drawn, means = found["held_out_bound"], found["held_out_bound_of_means"]
+    better = "The certificate is the tighter."
+    if min(drawn, means) <= found["risk_bound"]:
+        better = "Held-out rows serve you better, if you chose nothing by them."
+    return (
+        f"With the same probability, the {found['num_held_out']:,} held-out rows bound that error "
+        f"by {percent_above(drawn)}, and the error at the posterior's means by "
+        f"{percent_above(means)}. {better}"
+    )

@@ -35,7 +35,9 @@ _MARKERS = {
     REPORT_FILE: rb".*: uncertainty report</title>",
     CERTIFICATE_FILE: rb'.*"risk_bound": .*"certify_seconds": ',
 }
-_PART_NAME = re.compile(r"(beta-[\d.e+-]+(-\w+-noise|-linear|-smooth|-binned)?-?)?(member-\d+)?")
+_PART_NAME = re.compile(
+    r"(beta-[\d.e+-]+(-\w+-noise|-linear|-smooth|-binned)?-?)?(member-\d+)?|prior"
+)
 
 
 def is_run(folder: Path) -> bool:
@@ -48,6 +50,11 @@ def is_run(folder: Path) -> bool:
     except (ValueError, RecursionError):
         return bool(path.stat().st_size) and is_own(path, _MARKERS[INFO_FILE])
     return isinstance(content, dict) and {"format_version", "data_schema"} <= set(content)
+
+
+def folder_of_part(folder: Path, part: str) -> Path:
+    """Where a part of the training keeps its checkpoint. The part with no name is the run's own."""
+    return folder / PARTS_FOLDER / part if part else folder
 
 
 def own_files(folder: Path, names: Iterable[str] = RUN_FILES) -> list[Path]:

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import logging
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -22,6 +23,8 @@ from bayesnn.runs.run import open_run
 from bayesnn.sampling.calls import arguments_of, as_inputs, common_length
 from bayesnn.sampling.turns import samples_each, turns_of
 from bayesnn.training.environment import seeded
+
+log = logging.getLogger(__name__)
 
 
 def export_onnx(
@@ -122,6 +125,9 @@ def _of_run(run: FittedModel, num_samples: int, level: float) -> _Export:
     notes |= {"classes": schema.classes, "targets": [target.name for target in schema.targets]}
     if schema.kind == "table":
         notes["inputs"] = [own for column in schema.features for own in column.described()]
+    if schema.backbone:
+        notes["backbone"] = schema.backbone.model_dump()
+        log.warning("The file holds the head alone; give it the features of %s.", schema.backbone)
     example = torch.rand(5, *schema.input_shape)
     return Served(parts, predict, level), {"inputs": example}, notes
 

@@ -58,18 +58,15 @@ def without_detours(path: Path) -> Path:
     return Path(os.path.normpath(path.parent.resolve() / path.name))
 
 
-def require_vacant(
-    folder: Path, overwrite: bool, can_resume: bool = True, results: Iterable[str] = ()
-) -> None:
+def require_vacant(folder: Path, overwrite: bool, results: Iterable[str] = ()) -> None:
     """Refuse a folder where a new run, which also writes `results`, would replace anything."""
     if os.path.lexists(folder) and not folder.is_dir():
         raise InputError(f"{folder} is a file; give --out a folder")
     if is_run(folder):
         if not overwrite:
-            resume = "--resume to continue it, " if can_resume else ""
             raise InputError(
-                f"{folder} already holds a run; pass {resume}--overwrite to replace it, or "
-                "another --out"
+                f"{folder} already holds a run; pass --resume to continue it, --overwrite to "
+                "replace it, or another --out"
             )
         require_replaceable(folder, (*HEADER, *TRAINED, *results))
     elif taken := [name for name in (INFO_FILE, *RUN_FILES) if os.path.lexists(folder / name)]:

@@ -66,7 +66,7 @@ def _is_sound_schema(schema: Schema) -> bool:
         width = sum(column.width for column in schema.features)
         has_inputs = schema.input_shape == [width]
     else:
-        has_inputs = len(schema.input_shape) == 3
+        has_inputs = len(schema.input_shape) == (3 if schema.backbone is None else 1)
     if schema.task == "classification":
         has_outputs = len(schema.classes) > 1 and not schema.targets
     else:
@@ -74,6 +74,7 @@ def _is_sound_schema(schema: Schema) -> bool:
     return (
         schema.model_fields_set >= _SCHEMA_KEYS
         and has_inputs
+        and (schema.kind == "features") == (schema.backbone is not None)
         and has_outputs
         and min(schema.input_shape) > 0
         and all(math.isfinite(column.mean) and 0 < column.std < math.inf for column in numbers)

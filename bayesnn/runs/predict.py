@@ -13,7 +13,8 @@ import pandas as pd
 import torch
 
 from bayesnn.data.cells import looks_numeric
-from bayesnn.data.inputs import UNUSUAL, Reading, read_inputs
+from bayesnn.data.inputs import UNUSUAL, Chunk, Reading, read_inputs
+from bayesnn.data.neighbours import FALSE_ALARMS, Neighbours
 from bayesnn.errors import InputError
 from bayesnn.files import replacing, require_own
 from bayesnn.pipeline.config import PredictOptions
@@ -46,7 +47,9 @@ def _header_marker(keep: Sequence[str]) -> bytes:
     kept = io.StringIO()
     csv.writer(kept, lineterminator="").writerow([UNUSUAL, *map(as_text, keep)])
     results = rf"{classes}|{one_target}|{each_target}(,{each_target})+"
-    header = rf"({results})(,file|,{UNUSUAL}|,{re.escape(kept.getvalue())})?(,{_SET})?\n"
+    header = (
+        rf"({results})(,file(,{UNUSUAL})?|,{UNUSUAL}|,{re.escape(kept.getvalue())})?(,{_SET})?\n"
+    )
     return header.encode(errors="backslashreplace")
 
 
@@ -65,7 +68,9 @@ def predict_file(folder: Path, source: Path, out: Path, options: PredictOptions)
         # An image's name may hold bytes that are not UTF-8.
         scratch.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
     ):
-        for table in _tables(run, source, options, device, conformal):
+        for table in _tables(
+            run, _chunks(folder, run, source, options), options, device, conformal
+        ):
             numbers = table.select_dtypes("number")
             # A conformal interval may rightly be infinite.
             bounds = numbers.filter(regex="^(lower|upper)").columns if conformal else []
@@ -103,15 +108,34 @@ def _require_free(out: Path, keep: Sequence[str], *inputs: Path) -> None:
     require_own(out, _header_marker(keep))
 
 
+def _chunks(folder: Path, run: Run, source: Path, options: PredictOptions) -> Iterator[Chunk]:
+    reading = Reading(**options.model_dump(include=set(Reading._fields)))
+    chunks = read_inputs(source, run.schema, reading, run.extractor(options.backbone))
+    if run.schema.backbone is None:
+        yield from chunks
+        return
+    neighbours = Neighbours(read_splits(folder, run.config, run.info).train[0])
+    for features, texts in chunks:
+        flags = neighbours.are_unusual(features).tolist()
+        if any(flags):
+            log.warning(
+                "%s of %s image(s) are unlike the training images, as %.0f%% of familiar ones "
+                "would be; see the column %r.",
+                *(f"{count:,}" for count in (sum(flags), len(flags))),
+                100 * FALSE_ALARMS,
+                UNUSUAL,
+            )
+        yield features, texts | {UNUSUAL: ["yes" if flag else "" for flag in flags]}
+
+
 def _tables(
     run: Run,
-    source: Path,
+    chunks: Iterator[Chunk],
     options: PredictOptions,
     device: torch.device,
     conformal: "Conformal | None",
 ) -> Iterator[pd.DataFrame]:
-    reading = Reading(**options.model_dump(include=set(Reading._fields)))
-    for inputs, texts in read_inputs(source, run.schema, reading):
+    for inputs, texts in chunks:
         for chunk, rows in run.in_chunks(options.num_samples, inputs, torch.arange(len(inputs))):
             with seeded(options.seed, device):  # The same draws serve every chunk.
                 prediction: Any = run.predict(chunk, options.num_samples)

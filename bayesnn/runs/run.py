@@ -46,7 +46,7 @@ from bayesnn.runs.trained import holds_trained_model, load_trained
 from bayesnn.training.environment import seeded
 
 _RESTORE = "restore it, or train again"
-_PARTS = ("train", "val", "test")
+_PARTS, _PICTURES = ("train", "val", "test"), "test.pictures"
 
 
 class RunInfo(FitInfo):
@@ -207,13 +207,16 @@ def read_header(folder: Path) -> tuple[RunConfig, RunInfo]:
 def write_header(folder: Path, config: RunConfig, splits: Splits, info: RunInfo) -> None:
     """Write all but the weights. The user's own data is copied in, to outlive its file."""
     write_json(folder / INFO_FILE, info.content())  # First, as it marks the folder as ours.
-    if config.data not in mnist.NAMES:
+    if _has_own_copy(config):
         tensors = {
             f"{part}.{k}": t
             for part in _PARTS
             for k, t in zip("xy", getattr(splits, part), strict=True)
         }
-        write_tensors(folder / DATA_FILE, tensors, integrity.notes_for(config, splits.schema))
+        if splits.test_pictures is not None:
+            tensors[_PICTURES] = splits.test_pictures
+        notes = integrity.notes_for(config, splits.schema) | {"test_names": splits.test_names}
+        write_tensors(folder / DATA_FILE, tensors, notes)
     write_config(folder, config)
 
 
@@ -223,7 +226,7 @@ def write_config(folder: Path, config: RunConfig) -> None:
 
 def read_splits(folder: Path, config: RunConfig, info: FitInfo) -> Splits:
     """Read the very rows that the run trained on and held out."""
-    if config.data in mnist.NAMES:
+    if not _has_own_copy(config):
         if config.data != info.dataset:
             raise InputError(f"{folder} trained on {info.dataset}; restore data in {CONFIG_FILE}")
         return load_splits(config)
@@ -231,12 +234,18 @@ def read_splits(folder: Path, config: RunConfig, info: FitInfo) -> Splits:
     tensors, notes = read_tensors(path, _RESTORE)
     if notes is not None:
         _require_saved_with(path, notes, config, info.data_schema)
+    pictures, names = tensors.pop(_PICTURES, None), (notes or {}).get("test_names", ())
     if set(tensors) != {f"{part}.{k}" for part in _PARTS for k in "xy"}:
         raise damaged(path, _RESTORE)
-    pairs = [(tensors[f"{part}.x"], tensors[f"{part}.y"]) for part in _PARTS]
+    train, val, test = pairs = [(tensors[f"{part}.x"], tensors[f"{part}.y"]) for part in _PARTS]
     if notes is None and not all(integrity.is_sound_data(p, info.data_schema) for p in pairs):
         raise InputError(f"{path} is damaged, or does not fit {INFO_FILE}; {_RESTORE}")
-    return Splits(info.dataset, info.data_schema, *pairs)
+    return Splits(info.dataset, info.data_schema, train, val, test, names, pictures)
+
+
+def _has_own_copy(config: RunConfig) -> bool:
+    """Whether the run keeps its data. Features are computed once, so those are always kept."""
+    return config.data not in mnist.NAMES or config.backbone is not None
 
 
 def _require_saved_with(path: Path, notes: Any, config: RunConfig, described: BaseModel) -> None:

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
@@ -39,9 +39,9 @@ def destination(out: Path | None, overwrite: bool) -> Path | None:
 def require_room(folder: Path, command: str, overwrite: bool, resume: bool = False) -> None:
     """Refuse a folder that a new run may not take. `resume` may take one that never began."""
     staging.recover(folder)
-    overwrite = overwrite or (resume and place_to_resume(folder) is None)
+    overwrite = overwrite or (resume and place_to_resume(folder, command) is None)
     results = [contents.CERTIFICATE_FILE] if command == "certify" else []
-    folders.require_vacant(folder, overwrite, command == "train", results)
+    folders.require_vacant(folder, overwrite, results)
 
 
 @contextmanager
@@ -52,6 +52,7 @@ def new_run(
     command: str,
     overwrite: bool,
     resume: bool = False,
+    **more_info: Any,
 ) -> Iterator[Site]:
     """Begin a run, which takes the place of any in `out` if the block ends well."""
     name = splits.name if command == "train" else f"{Path(splits.name).stem}-certified"
@@ -63,8 +64,9 @@ def new_run(
         beta = None if config.beta_grid else config.beta
         if config.data not in mnist.NAMES and _is_inside(folder, Path(config.data or "")):
             log.warning("%s is inside the data, so a later run would read its figures.", folder)
-        with _replacing_old_run(site, can_resume=command == "train"):
-            write_header(site.place, config, splits, RunInfo.model_validate(info | {"beta": beta}))
+        with _replacing_old_run(site):
+            header = RunInfo.model_validate(info | more_info | {"beta": beta})
+            write_header(site.place, config, splits, header)
             yield site
 
 
@@ -72,7 +74,8 @@ def new_run(
 def continued_run(site: Site, header: Header, config: RunConfig) -> Iterator[Site]:
     """Go on with the run whose `header` was read, under the new `config`."""
     with staging.exclusive(site.folder):
-        if place_to_resume(site.folder) != site.place or read_header(site.place) != header:
+        place = place_to_resume(site.folder, header[1].command)
+        if place != site.place or read_header(site.place) != header:
             raise InputError(f"another command has just changed {site.folder}; try again")
         written = contents.CONFIG_FILE, contents.INFO_FILE, *contents.TRAINED
         contents.require_replaceable(site.place, written)
@@ -84,16 +87,16 @@ def continued_run(site: Site, header: Header, config: RunConfig) -> Iterator[Sit
         if contents.WEIGHTS_FILE in trained and CHECKPOINT_FILE not in trained:
             log.warning("%s has no checkpoint, so it trains again from the start.", site.place)
         write_config(site.place, config)
-        with _replacing_old_run(site, can_resume=True):
+        with _replacing_old_run(site):
             yield site
 
 
-def place_to_resume(folder: Path) -> Path | None:
+def place_to_resume(folder: Path, command: str) -> Path | None:
     """Where the folder's newest training is: that of an unfinished --overwrite, if there is one."""
     staging.recover(folder)
     staged = folder / folders.STAGING_FOLDER
     is_staged = contents.is_real_folder(staged) and _has_begun(staged)
-    if is_staged and read_header(staged)[1].command == "train":
+    if is_staged and read_header(staged)[1].command == command:
         return staged
     if not contents.is_run(folder):
         return None
@@ -120,7 +123,7 @@ def on_first_rank(writing: AbstractContextManager[Site]) -> Iterator[Site]:
 
 
 @contextmanager
-def _replacing_old_run(site: Site, can_resume: bool) -> Iterator[None]:
+def _replacing_old_run(site: Site) -> Iterator[None]:
     if site.place == site.folder:
         yield
         return
@@ -128,7 +131,7 @@ def _replacing_old_run(site: Site, can_resume: bool) -> Iterator[None]:
         yield
     except BaseException as error:
         was_stopped = isinstance(error, KeyboardInterrupt)
-        if can_resume and _has_begun(site.place) and (was_stopped or _has_trained(site.place)):
+        if _has_begun(site.place) and (was_stopped or _has_trained(site.place)):
             log.warning("The old run is kept. To give up the new one, delete %s.", site.place)
         else:
             staging.discard(site.place)

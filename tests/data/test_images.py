@@ -49,7 +49,7 @@ def test_bad_files_are_named(monkeypatch):
     Image.new("L", (9, 9)).save("b.png")
     monkeypatch.setattr(images, "MAX_PIXELS", 80)
     with pytest.raises(InputError, match="scale it down"):
-        images.common_shape([Path("b.png")], None)
+        images.readable([Path("b.png")])
 
 
 def test_an_archive_is_never_unpickled():
