@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import nn
 from torch.distributions import MultivariateNormal
 
@@ -90,3 +91,15 @@ def write_digits(root, folder="MNIST", suffix=".gz", source="mnist-sample", size
             write_idx(raw / f"{stem}-images-idx3-ubyte{suffix}", sample[f"{part}_images"][:size])
             write_idx(raw / f"{stem}-labels-idx1-ubyte{suffix}", sample[f"{part}_labels"][:size])
     return raw
+
+
+def write_photos(root, count=60):
+    """Noisy red and blue photos of mixed sizes, in a folder for each colour."""
+    generator, paths = np.random.default_rng(0), []
+    for index in range(count):
+        pixels = generator.integers(0, 100, (*generator.integers(20, 70, 2), 3), dtype=np.uint8)
+        pixels[..., 2 * (index % 2)] += 150
+        paths.append(Path(root, ("red", "blue")[index % 2], f"{index}.png"))
+        paths[-1].parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels).save(paths[-1])
+    return paths

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -56,7 +57,8 @@ def each_readable(
         except InputError as error:
             if (skipped := skipped + 1) == len(paths):
                 raise
-            log.warning("Skipped a file: %s.", error)
+            with tqdm.external_write_mode(sys.stderr):
+                log.warning("Skipped a file: %s.", error)
             continue
         yield path, content
 

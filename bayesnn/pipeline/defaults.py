@@ -23,9 +23,9 @@ _TABLE_DEFAULTS = {
     "lr": 0.02,
     "batch_size": 256,
 }
-_TABLE_BETAS, _IMAGE_BETAS = [0.1, 1.0], [0.01, 0.1]
-_HEAD_DEFAULTS = {"model": "linear", "lr": 0.02, "batch_size": 256}
-_TABLE_STEPS, _IMAGE_STEPS, _HEAD_STEPS = 2000, 1000, 1000
+_HEAD_DEFAULTS = {"model": "linear", "init_std": 0.05, "lr": 0.02, "batch_size": 256}
+_BETAS = {"table": (0.1, 1.0), "images": (0.01, 0.1), "features": (0.3, 1.0)}
+_STEPS = {"table": 2000, "images": 1000, "features": 1000}
 
 
 def resolve(config: RunConfig) -> tuple[RunConfig, Splits]:
@@ -56,12 +56,10 @@ def with_places(config: RunConfig, splits: Splits) -> RunConfig:
 
 def with_data_defaults(config: RunConfig, splits: Splits) -> RunConfig:
     """Fill in what the user left open with values that suit their own data."""
-    if splits.schema.backbone:
-        return _with_head_defaults(config, splits)
-    if config.data in mnist.NAMES:
+    kind = splits.schema.kind
+    if config.data in mnist.NAMES and kind == "images":
         return config
-    is_table = splits.schema.kind == "table"
-    if is_table and takes_recipe(config):
+    if kind == "table" and takes_recipe(config):
         return with_recipe_defaults(config, splits)
     chooses_beta = method_of(config).is_variational and "beta" not in config.model_fields_set
     if len(splits.val[1]):
@@ -69,21 +67,12 @@ def with_data_defaults(config: RunConfig, splits: Splits) -> RunConfig:
         if splits.schema.task == "regression" and not (config.has_own_model or config.has_counts):
             config = config.with_defaults(noise="auto")
         if chooses_beta:
-            config = config.with_defaults(beta_grid=_TABLE_BETAS if is_table else _IMAGE_BETAS)
-    if is_table:
-        config = config.with_defaults(**_TABLE_DEFAULTS)
+            config = config.with_defaults(beta_grid=list(_BETAS[kind]))
+    if kind != "images":
+        config = config.with_defaults(**(_TABLE_DEFAULTS if kind == "table" else _HEAD_DEFAULTS))
     else:
         is_tiny = min(splits.schema.input_shape[1:]) < 16
         config = config.with_defaults(model="mlp" if is_tiny else "cnn", batch_size=64)
-    return _with_steps(config, splits, _TABLE_STEPS if is_table else _IMAGE_STEPS)
-
-
-def _with_head_defaults(config: RunConfig, splits: Splits) -> RunConfig:
-    config = config.with_defaults(**_HEAD_DEFAULTS, calibrate=bool(len(splits.val[1])))
-    return _with_steps(config, splits, _HEAD_STEPS)
-
-
-def _with_steps(config: RunConfig, splits: Splits, steps: int) -> RunConfig:
     steps_per_epoch = math.ceil(len(splits.train[1]) / config.batch_size)
-    config = config.with_defaults(epochs=max(10, math.ceil(steps / steps_per_epoch)))
+    config = config.with_defaults(epochs=max(10, math.ceil(_STEPS[kind] / steps_per_epoch)))
     return config.with_defaults(check_every=math.ceil(config.epochs / 20))

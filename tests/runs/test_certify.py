@@ -1,15 +1,22 @@
+import functools
 import json
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
+import torch
+from scipy import stats
+from torch.distributions import MultivariateNormal, kl_divergence
 from torch.testing import assert_close
 
 import bayesnn as bnn
+from bayesnn.cli import main
 from bayesnn.data.idx import read_idx
 from bayesnn.pac_bayes import risk_bound
 from bayesnn.pipeline.options import DataOptions
-from tests.helpers import write_digits, write_idx
+from bayesnn.training import Trainer
+from tests.helpers import Z, write_digits, write_idx
 
 SMALL = ("--data-dir=data", "--model=mlp", "--epochs=2", "--num-passes=2", "--no-progress")
 
@@ -76,3 +83,113 @@ def test_copies_of_the_priors_rows_are_found_before_training(cli, model):
     found = json.loads(Path("run/certificate.json").read_text())
     assert found["num_data"] < 30
     assert found["risk_bound"] > 0.5
+
+
+def certificate(run="run"):
+    return json.loads(Path(run, "certificate.json").read_text())
+
+
+def test_the_kl_on_principal_axes_is_that_of_a_correlated_posterior_on_the_features(cli):
+    write_digits("data", sizes=(600, 100))
+    flags = "--backbone=wavelets", "--data-dir=data", "--epochs=8", "--num-passes=1", "--out=run"
+    assert "held-out rows bound that error" in cli("certify", *flags)
+    found, model = certificate(), bnn.load("run").double()
+    weights, bias = (q for _, q in bnn.named_posteriors(model))
+    axes, std = model.rotation.axes, found["config"]["prior_std"]
+    assert (axes - torch.eye(800)).abs().max() > 0.5
+    prior = MultivariateNormal(0 * axes[0], scale_tril=std * torch.eye(800).double())
+    kl = bias.kl()
+    for mean, stds in zip(weights.mean, weights.std, strict=True):
+        kl = kl + kl_divergence(MultivariateNormal(axes @ mean, axes * stds**2 @ axes.T), prior)
+    assert found["kl"] == pytest.approx(kl.item(), abs=0.01)
+    assert found["test_error"] < found["risk_bound"] < 0.8
+    assert not any("not fitted" in line or "backbone" in line for line in found["assumptions"])
+    for bound, error in (
+        ("held_out_bound", "test_error"),
+        ("held_out_bound_of_means", "test_error_of_means"),
+    ):
+        assert stats.binom.cdf(round(100 * found[error]), 100, found[bound]) == pytest.approx(0.035)
+
+
+@pytest.mark.parametrize("flag", ["--prior-fraction=0.5", "--prior=centered"])
+def test_a_prior_with_a_mean_gets_no_axes_from_the_bounds_rows(cli, flag):
+    raw, options = write_digits("data"), (*SMALL, "--model=linear", "--backbone=wavelets", flag)
+    cli("certify", *options, "--prior-epochs=1", "--out=first")
+    images = read_idx(path := raw / "train-images-idx3-ubyte.gz", 3)
+    rows = np.random.RandomState(0).permutation(300)[150:]
+    images[rows] = images[rows, ::-1]
+    write_idx(path, images)
+    cli("certify", *options, "--prior-epochs=1", "--out=second")
+    first, second = (dict(bnn.load(run).named_buffers()) for run in ("first", "second"))
+    assert_close(first, second, rtol=0, atol=0)
+
+
+def customers(count, seed=0):
+    generator = np.random.default_rng(seed)
+    age, town = generator.normal(40, 10, count), generator.choice(["ely", "rye", "wye"], count)
+    leaves = (age - 40) / 3 + 2 * (town == "rye") + generator.logistic(size=count) > 0
+    return pd.DataFrame({"age": age, "town": town, "leaves": leaves.astype(int)})
+
+
+TABLE = "certify", "--data=t.csv", "--target=leaves", "--num-passes=4", "--no-progress"
+QUICK = "--prior-epochs=20", "--epochs=4"
+
+
+def test_a_tables_bound_holds_and_its_encoding_never_sees_the_bounds_rows(cli):
+    (table := customers(1000)).to_csv("t.csv", index=False)
+    cli(*TABLE, *QUICK, "--out=first")
+    found, run, new = certificate("first"), bnn.open_run("first"), customers(20_000, seed=1)
+    probs = run.predict(run.schema.encode(new), 1).probs  # One draw serves all the rows.
+    error = (probs.argmax(1).numpy() != new.leaves).mean()
+    assert error + Z * (0.25 / len(new)) ** 0.5 < min(found["risk_bound"], 0.4)
+
+    others = np.delete(np.random.RandomState(0).permutation(1000), slice(150, 150 + 255))
+    table.loc[others, "age"] += 500
+    table.loc[others, "town"] = "new"
+    table.to_csv("t.csv", index=False)
+    cli(*TABLE, *QUICK, "--out=second")
+    second = bnn.open_run("second")
+    assert (found["num_prior_data"], second.schema) == (255, run.schema)
+    assert_close(*(dict(own.model.named_buffers()) for own in (run, second)), rtol=0, atol=0)
+
+
+def test_an_unsound_table_is_refused(cli):
+    customers(100).to_csv("t.csv", index=False)
+    cli(*TABLE, "--prior-fraction=0", fails_with="encoding needs rows of its own")
+    cli(*TABLE, "--split-by=town", fails_with="independent rows")
+    cli(*TABLE, "--target=age", fails_with="classifier's error")
+    cli(*TABLE, "--model=table", fails_with="chooses among networks")
+
+
+def test_copies_tighten_neither_bound_through_a_backbone(cli):
+    generator = np.random.default_rng(0)
+    x, y = generator.integers(0, 255, (70, 9, 9), dtype=np.uint8), generator.integers(0, 2, 70)
+    np.savez("coins.npz", x=np.tile(x, (5, 1, 1)), y=np.tile(y, 5))
+    cli("certify", "--data=coins.npz", "--backbone=wavelets", *QUICK, "--num-passes=1", "--out=run")
+    found = certificate()
+    assert (found["num_data"], found["num_held_out"], found["held_out_bound"]) == (70, 0, 1)
+    assert found["risk_bound"] > 0.5
+
+
+@pytest.mark.parametrize("stop_at", [10, 22])
+def test_it_resumes_to_the_same_certificate(cli, monkeypatch, stop_at):
+    customers(300).to_csv("t.csv", index=False)
+    flags = *TABLE, *QUICK, "--num-priors=7"
+    cli(*flags, "--out=whole")
+    epochs = []
+
+    def stop(record):
+        epochs.append(record)
+        if len(epochs) == stop_at:
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr("bayesnn.pipeline.fitting.Trainer", functools.partial(Trainer, callback=stop))
+        assert main([*flags, "--out=run"]) == 130
+        Path("t.csv").unlink()
+        cli("certify", "--resume", "--out=run", "--num-priors=1", fails_with="num_priors: 7")
+        cli("certify", "--resume", "--out=run", "--epochs=9", fails_with="epochs: 4")
+        cli("certify", "--resume", "--out=run")
+    assert len(epochs) <= 25
+    for key in "risk_bound", "kl", "held_out_bound", "config":
+        assert certificate()[key] == certificate("whole")[key]

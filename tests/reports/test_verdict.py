@@ -1,0 +1,142 @@
+"""The verdict, on runs that are good, and on runs that are made bad."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import bayesnn as bnn
+from bayesnn.reports import evaluate
+from tests.helpers import write_photos
+
+TRAIN = "train --data=t.csv --target=y --out=run --model=mlp --hidden=16 --beta=0.1 --epochs=40"
+BASELINE, FACE_VALUE, UNFAMILIAR, CHECK, NEXT = range(5)
+HOSTILE = "<img src=x onerror=alert(1)>" + "W" * 90
+
+
+@pytest.fixture
+def judge(cli, monkeypatch):
+    """Trains on a table if one is given, lets `spoil` change the run, and gives the verdict."""
+    monkeypatch.setattr("bayesnn.reports.rivals._LEAVES", (4,))
+    monkeypatch.setattr("bayesnn.reports.rivals._MAX_TREES", 20)
+    monkeypatch.setattr(evaluate, "_publish_report", lambda *_: None)
+
+    def verdict(table=None, *flags, spoil=None):
+        if table is not None:
+            table.to_csv("t.csv", index=False)
+            cli(*TRAIN.split(), "--test-fraction=0.6", "--no-progress", *flags)
+        if spoil:
+            spoil(run := bnn.open_run("run"))
+            run.save(Path("run"))
+        output = cli("evaluate", "run", "--num-samples=4")
+        found = json.loads(Path("run/metrics.json").read_text())["verdict"]
+        assert found[BASELINE]["answer"] in " ".join(output.split())
+        return [f"{own['answer']} {own['reason']}" for own in found]
+
+    return verdict
+
+
+def classes(count=3000, strength=3):
+    generator = np.random.default_rng(0)
+    table = pd.DataFrame(generator.normal(size=(count, 2)), columns=["a", "b"])
+    is_yes = strength * table.a * table.b + generator.logistic(size=count) > 0
+    return table.assign(y=np.where(is_yes, "yes", "no"))
+
+
+def numbers(count=2000):
+    a, noise = np.random.default_rng(0).normal(size=(2, count))
+    return pd.DataFrame({"a": a, "y": 3 * a + np.exp(a / 2) * noise})
+
+
+def temperature(factor):
+    return lambda run: run.model.get_buffer("temperature.temperature").mul_(factor)
+
+
+def noise(scale):
+    return lambda run: setattr(run.info, "noise_scale", scale)
+
+
+def test_a_classifier_and_its_spoilt_confidence(judge):
+    good = judge(classes(), "--no-calibrate", "--beta=1")
+    assert good[BASELINE].startswith("Yes")
+    assert good[FACE_VALUE].startswith("Yes")
+    assert good[CHECK].startswith("Those whose top probability is below 0.")
+    sharp = judge(spoil=temperature(0.1))
+    assert sharp[BASELINE].startswith("No, it is worse")
+    assert sharp[FACE_VALUE].startswith("No, it is overconfident")
+    assert "--calibrate" in sharp[NEXT]
+    assert judge(spoil=temperature(50))[FACE_VALUE].startswith("No, it is underconfident")
+
+
+def test_labels_that_mean_nothing(judge):
+    found = judge(classes(strength=0), "--epochs=10")
+    assert found[BASELINE].startswith("No")
+    assert found[CHECK].startswith("Its confidence does not pick out")
+
+
+def test_a_plain_line_grows_surer_far_from_its_data(judge):
+    table = classes(600).assign(y=lambda own: own.a + own.b.to_numpy()[::-1] > 0)
+    assert judge(table, "--method=plain", "--model=linear")[UNFAMILIAR].startswith("No.")
+
+
+def test_a_regression_and_its_spoilt_noise(judge):
+    good = judge(numbers(), "--noise=input")
+    assert good[FACE_VALUE].startswith("Yes")
+    assert good[CHECK].startswith("Those whose std is above")
+    assert "too narrow" in judge(spoil=noise(0.3))[FACE_VALUE]
+    assert "too wide" in judge(spoil=noise(3))[FACE_VALUE]
+
+
+def test_few_rows_get_no_answer_and_are_shown_as_they_were_typed(judge):
+    table = numbers(40).round(2).assign(town=["ely", "rye"] * 20, size=[0, 1250.5, None, 7] * 10)
+    table["day"] = pd.date_range("2021-01-01", periods=40, freq="11D").strftime("%Y-%m-%d")
+    found = judge(table, "--epochs=1", "--noise=constant")
+    assert all(own.startswith("Too few test rows") for own in found[:NEXT])
+    typed = pd.read_csv("t.csv", dtype=str, keep_default_na=False).drop(columns="y")
+    for entry in json.loads(Path("run/metrics.json").read_text())["galleries"]["mistakes"]:
+        row = typed.iloc[int(entry["name"]) - 2]
+        assert entry["cells"] == {name: cell.removesuffix(".0") for name, cell in row.items()}
+
+
+def test_the_rule_for_checking_gives_its_stated_error(judge, cli):
+    judge(classes(800), "--epochs=10", "--method=plain")
+    found = json.loads(Path("run/metrics.json").read_text())["check"]
+    lines = evaluate.read_splits(Path("run"), *evaluate.read_header(Path("run"))).test_names
+    cli("predict", "run", "t.csv", "--out=new.csv")
+    rows = pd.read_csv("new.csv").assign(y=classes(800).y).iloc[[int(n) - 2 for n in lines]]
+    left = rows[rows.filter(like="prob_").max(axis=1) >= found["threshold"] - 1e-6]
+    assert (left.prediction != left.y).mean() == pytest.approx(found["error"])
+
+
+_PROBE = """<iframe src="run/report.html" width="%d" onload="const page = this.contentDocument;
+document.title = JSON.stringify({
+  overflow: page.documentElement.scrollWidth - page.documentElement.clientWidth,
+  broken: [...page.images].filter(image => !image.naturalWidth).length,
+  first: page.querySelector('h2').innerText,
+  has_text: page.body.innerText.includes('onerror=alert(1)')})"></iframe>"""
+
+
+@pytest.mark.parametrize("data", ["t.csv", "photos"])
+def test_the_page_fits_a_browser_and_keeps_text_as_text(cli, data, tmp_path):
+    if not (browser := shutil.which("chromium")):
+        pytest.skip("needs chromium")
+    classes(100).replace("yes", HOSTILE).rename(columns={"a": HOSTILE}).to_csv("t.csv", index=False)
+    write_photos("photos")
+    Path("photos/red").rename(f"photos/{HOSTILE}")
+    cli(*TRAIN.split(), f"--data={data}", "--epochs=1", "--method=plain")
+    cli("evaluate", "run")
+    flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking"
+    flags += " --disable-component-update --disable-sync --allow-file-access-from-files --dump-dom"
+    flags += " --no-sandbox" if hasattr(os, "geteuid") and os.geteuid() == 0 else ""
+    for width in 340, 1400:
+        Path("probe.html").write_text(_PROBE % width)
+        command = [browser, *flags.split(), f"--user-data-dir={tmp_path / 'profile'}", "probe.html"]
+        page = subprocess.run(command, capture_output=True, text=True, timeout=120).stdout
+        found = json.loads(re.search("<title>(.*)</title>", page)[1])
+        assert found == {"overflow": 0, "broken": 0, "first": "Verdict", "has_text": True}

@@ -1,0 +1,176 @@
+"""`--backbone`."""
+
+import json
+import os
+import shutil
+import sys
+import weakref
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from PIL import Image
+from torch.testing import assert_close
+
+import bayesnn as bnn
+from bayesnn.data import photos
+from bayesnn.data.backbones import Backbone, Extractor
+from bayesnn.data.neighbours import FALSE_ALARMS, Neighbours
+from bayesnn.data.wavelets import straightened
+from tests.helpers import Z, write_photos
+
+TRAIN = "train", "--data=photos", "--out=run", "--epochs=20", "--beta=1", "--no-progress"
+
+
+@pytest.fixture
+def transformers():
+    pytest.importorskip("timm")
+    return pytest.importorskip("transformers")
+
+
+@pytest.fixture
+def vit(transformers):
+    """A classifier, whose file has no pooler."""
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "image_size": 16, "patch_size": 8}
+    config = transformers.ViTConfig(**sizes, num_hidden_layers=1, num_attention_heads=1)
+    config.initializer_range = 0.2
+    model = transformers.ViTForImageClassification(config).eval()
+    processor = transformers.ViTImageProcessor(size={"height": 16, "width": 16})
+    for part in model, processor:
+        part.save_pretrained("vit")
+    return lambda photo: model.vit(**processor(photo, return_tensors="pt"))[0][:, 0]
+
+
+def test_a_folder_trains_and_predicts_by_the_networks_own_features(cli, vit):
+    paths = write_photos("photos")
+    Path("photos/red/cut.png").write_bytes(paths[0].read_bytes()[:60])
+    assert "cut.png is not a readable image" in cli(*TRAIN, "--backbone=vit", "--epochs=150")
+    run = bnn.open_run("run")
+    assert_close(run.schema.encode_photos(paths[:1]), vit(Image.open(paths[0])))
+    with pytest.raises(bnn.InputError, match="encode_photos"):
+        run.predict(torch.rand(1, 3, 16, 16))
+
+    Image.new("RGB", (500, 300), "lime").save("photos/odd.jpg")
+    for _ in range(2):
+        assert "cut.png" in cli("predict", "run", "photos", "--out=new.csv")
+    table = pd.read_csv("new.csv", index_col="file")
+    assert table.unusual["odd.jpg"] == "yes"
+    table = table.drop("odd.jpg")
+    assert (table.prediction == table.index.str.split("/").str[0]).all()
+    assert table.unusual.notna().mean() < 0.2
+
+    shutil.move("photos", "gone")
+    cli("evaluate", "run", "--num-samples=2")
+    shown = json.loads(Path("run/metrics.json").read_text())["galleries"]["least_sure"][0]
+    assert shown["name"].startswith(shown["label"])
+    assert f'<img alt="{shown["label"]}"' in Path("run/report.html").read_text()
+
+
+def test_a_backbone_that_moved_is_found_and_one_that_changed_is_refused(cli, vit):
+    write_photos("photos")
+    cli(*TRAIN, "--backbone=vit")
+    Path("vit").rename("moved")
+    predict = "predict", "run", "photos", "--out=new.csv"
+    cli(*predict, fails_with="give its place with --backbone")
+    cli(*TRAIN, "--resume", "--epochs=21")  # The run has its features.
+    cli(*predict, "--backbone=moved")
+    settings = Path("moved/preprocessor_config.json")
+    settings.write_text(settings.read_text().replace("0.5", "0.4"))
+    cli(*predict, "--backbone=moved", fails_with="not the backbone that this run was trained on")
+
+
+def test_a_hubs_model_stays_at_its_revision(cli, vit, monkeypatch, tmp_path):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    write_photos("photos")
+    cli(*TRAIN, "--backbone=maker/vit", fails_with="hf download maker/vit")
+    cached = Path("hub/models--maker--vit")
+    shutil.copytree("vit", cached / "snapshots" / ("a" * 40))
+    (cached / "refs").mkdir()
+    (cached / "refs/main").write_text("a" * 40)
+    cli(*TRAIN, "--backbone=maker/vit")
+    assert bnn.open_run("run").schema.backbone.revision == "a" * 40
+    (cached / "refs/main").write_text("b" * 40)
+    cli("predict", "run", "photos", "--out=new.csv")
+
+
+def test_no_code_of_a_backbones_is_run(cli, vit):
+    write_photos("photos")
+    Path("vit/own.py").write_text("open('ran', 'w')")
+    own = {"model_type": "own", "auto_map": {"AutoConfig": "own.C", "AutoModel": "own.M"}}
+    Path("vit/config.json").write_text(json.dumps(own))
+    cli(*TRAIN, "--backbone=vit", fails_with="loads without its own code")
+    Path("vit/model.safetensors").rename("vit/pytorch_model.bin")
+    cli(*TRAIN, "--backbone=vit", fails_with="pickles are not loaded")
+    assert not Path("ran").exists()
+
+
+def test_a_missing_package_is_named(cli, monkeypatch):
+    write_photos("photos")
+    monkeypatch.setitem(sys.modules, "timm", None)
+    cli(*TRAIN, "--backbone=maker/vit", fails_with="pip install timm")
+
+
+def test_photos_are_let_go_as_they_are_read(monkeypatch):
+    paths, read, alive, most = write_photos("photos"), photos.read_photo, [], 0
+
+    def watched(*arguments):
+        nonlocal most
+        most = max(most, sum(photo() is not None for photo in alive))
+        alive.append(weakref.ref(photo := read(*arguments)))
+        return photo
+
+    monkeypatch.setattr(photos, "read_photo", watched)
+    features, _ = photos.features_of_files(Extractor(Backbone(name="wavelets")), paths * 4, 255)
+    assert 0 < most <= 2
+    assert torch.equal(features[: len(paths)], features[-len(paths) :])
+
+
+def test_a_photo_is_the_same_however_it_is_stored():
+    grey = np.arange(0, 240, 10, dtype=np.uint8).reshape(4, 6)
+    turned = Image.Exif()
+    turned[0x0112] = 6
+    Image.fromarray(np.rot90(grey)).save("turned.png", exif=turned)
+    Image.fromarray(grey.astype(np.uint16) * 257).save("deep.png")
+    Image.fromarray(np.stack([0 * grey, 255 - grey], -1)).save("clear.png")
+    for name in "turned.png", "deep.png", "clear.png":
+        assert (np.asarray(photos.read_photo(Path(name), 255)) == grey[..., None]).all()
+
+
+def test_familiar_features_are_flagged_at_the_stated_rate_despite_copies():
+    train, new = torch.randn(2, 1500, 6)
+    rate = Neighbours(train.repeat(6, 1)).are_unusual(new).double().mean()
+    assert rate == pytest.approx(FALSE_ALARMS, abs=Z * (2 * FALSE_ALARMS / 1500) ** 0.5)
+
+
+def test_a_glyph_is_straightened():
+    y, x = torch.meshgrid(*[torch.linspace(-1, 1, 28)] * 2, indexing="ij")
+
+    def stroke(slant, shift, size):
+        return (-((x - slant * y - shift) / 0.2).square() / size**2 - (y / 0.5 / size) ** 2).exp()
+
+    upright, leaning = straightened(torch.stack([stroke(0, 0, 1), stroke(0.5, 0.2, 0.8)])[:, None])
+    assert_close(leaning, upright, rtol=0, atol=0.08)
+    blank = Extractor(Backbone(name="wavelets")).features([Image.new("RGB", (9, 9))], 1)
+    assert not blank.any()
+
+
+def test_a_real_timm_network(transformers, monkeypatch):
+    name = "timm/resnet18.a1_in1k"
+    if not os.environ.get("BAYESNN_TEST_HUB"):
+        pytest.skip(f"downloads {name}; set BAYESNN_TEST_HUB=1 where there is a network")
+    import timm
+
+    monkeypatch.delenv("BAYESNN_OFFLINE")
+    model = timm.create_model(f"hf-hub:{name}", pretrained=True, num_classes=0).eval()
+    prepare = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
+    photo = Image.effect_mandelbrot((300, 200), (-2, -1, 1, 1), 50).convert("RGB")
+    found = Extractor(Backbone(name=name)).features([photo], 1)
+    assert_close(found, model(prepare(photo)[None]), rtol=1e-4, atol=1e-4)
+
+
+def test_a_certificate_says_that_the_backbone_may_have_seen_the_photos(cli, vit):
+    write_photos("photos")
+    flags = "--data=photos", "--backbone=vit", "--epochs=5", "--num-passes=1"
+    assert "may have been trained on these images" in cli("certify", *flags)
