@@ -1,0 +1,106 @@
+"""A Bayesian head on a frozen backbone, beside logistic regression on the same features.
+
+The features are computed once, and each seed splits them anew. AUROC is on the second half of the
+unfamiliar photos, as the defaults were chosen on the first.
+"""
+
+import argparse
+import time
+from pathlib import Path
+
+import measure
+import numpy as np
+import pandas as pd
+import torch
+import torch.nn.functional as F  # noqa: N812
+from sklearn.linear_model import LogisticRegression
+
+import bayesnn as bnn
+from bayesnn import evaluation
+from bayesnn.cli.process import keep_freed_memory
+from bayesnn.data.backbones import Backbone, Extractor
+from bayesnn.data.neighbours import Neighbours
+from bayesnn.data.photos import features_of_array
+from bayesnn.pipeline.config import RunConfig
+from bayesnn.pipeline.defaults import OWN_DATA_VAL_FRACTION, with_data_defaults
+from bayesnn.pipeline.fitting import fit_model
+from bayesnn.pipeline.splits import split_images
+from bayesnn.reports.rivals import best_temperature
+
+COLUMNS = {"Accuracy": ".2%", "NLL": ".3f", "AUROC, entropy": ".3f", "AUROC, own score": ".3f"}
+
+
+def logistic(splits, scaled):
+    """From features to calibrated logits, at the penalty with the best validation NLL."""
+    (x, y), (x_val, y_val) = splits.train, splits.val
+
+    def fit(strength):
+        model = LogisticRegression(C=strength, max_iter=300).fit(scaled(x), y)
+
+        def logits(features):
+            return torch.from_numpy(model.decision_function(scaled(features))).float()
+
+        temperature = best_temperature(logits(x_val), y_val)
+        return lambda features: logits(features) / temperature
+
+    return min(map(fit, np.logspace(-3, 0, 7)), key=lambda f: F.cross_entropy(f(x_val), y_val))
+
+
+def methods(config, splits):
+    """Each takes features to a prediction, and to the method's own score of doubt."""
+
+    def with_energy(logits):
+        return lambda x: (
+            bnn.ClassPrediction.from_logits([logits(x)[None]]),
+            -logits(x).logsumexp(1),
+        )
+
+    mean, std = splits.train[0].mean(0), splits.train[0].var(0).mean().sqrt()
+    yield "Logistic regression", with_energy(logistic(splits, lambda x: (x - mean) / std))
+    yield (
+        "On centred features of one length",
+        with_energy(logistic(splits, lambda x: 16 * F.normalize(x - mean))),
+    )
+    run = fit_model(with_data_defaults(config, splits), splits)
+
+    def bayesian(x):
+        torch.manual_seed(0)  # Both sets get the same draws.
+        return (prediction := run.predict(x)), prediction.epistemic
+
+    yield "Bayesian head", bayesian
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("familiar", type=Path, help="an .npz with x and y")
+    parser.add_argument("unfamiliar", type=Path, help="an .npz with x")
+    parser.add_argument("--backbone", default="timm/resnet18.a1_in1k")
+    parser.add_argument("--seeds", type=int, default=5)
+    arguments = parser.parse_args()
+    print(measure.describe(torch.device("cpu")))
+    keep_freed_memory()
+    extractor, started = Extractor(Backbone(name=arguments.backbone)), time.perf_counter()
+    data, others = np.load(arguments.familiar), np.load(arguments.unfamiliar)["x"]
+    features = features_of_array(extractor, data["x"], 255)
+    print(f"Features of {len(features):,} photos: {time.perf_counter() - started:.0f} s")
+    unfamiliar = features_of_array(extractor, others[len(others) // 2 :], 255)
+    targets, scores, flags = pd.DataFrame({"class": data["y"]}, dtype=object), {}, []
+    for seed in range(arguments.seeds):
+        options = {"seed": seed, "split_seed": seed, "val_fraction": OWN_DATA_VAL_FRACTION}
+        config = RunConfig.parse(options | {"data": "photos", "progress": False})
+        splits = split_images("photos", features, targets, config, None, extractor.backbone)
+        x, y = splits.test
+        for name, method in methods(config, splits):
+            (own, doubt), (other, other_doubt) = method(x), method(unfamiliar)
+            found = evaluation.classification_metrics(own.probs, y)
+            pairs = (own.entropy, other.entropy), (doubt, other_doubt)
+            aurocs = [evaluation.ood_metrics(*pair)["auroc"] for pair in pairs]
+            scores.setdefault(name, []).append([found["accuracy"], found["nll"], *aurocs])
+        near = Neighbours(splits.train[0])
+        flags.append([near.are_unusual(own).float().mean().item() for own in (x, unfamiliar)])
+    measure.print_spreads(scores, COLUMNS)
+    print("Flagged: {:.1%} of familiar and {:.1%} of unfamiliar photos".format(*np.mean(flags, 0)))
+
+
+if __name__ == "__main__":
+    main()
