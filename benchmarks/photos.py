@@ -19,12 +19,12 @@ import bayesnn as bnn
 from bayesnn import evaluation
 from bayesnn.cli.process import keep_freed_memory
 from bayesnn.data.backbones import Backbone, Extractor
-from bayesnn.data.neighbours import Neighbours
 from bayesnn.data.photos import features_of_array
 from bayesnn.pipeline.config import RunConfig
 from bayesnn.pipeline.defaults import OWN_DATA_VAL_FRACTION, with_data_defaults
 from bayesnn.pipeline.fitting import fit_model
 from bayesnn.pipeline.splits import split_images
+from bayesnn.pipeline.unusual import UnusualPhotos
 from bayesnn.reports.rivals import best_temperature
 
 COLUMNS = {"Accuracy": ".2%", "NLL": ".3f", "AUROC, entropy": ".3f", "AUROC, own score": ".3f"}
@@ -46,7 +46,7 @@ def logistic(splits, scaled):
     return min(map(fit, np.logspace(-3, 0, 7)), key=lambda f: F.cross_entropy(f(x_val), y_val))
 
 
-def methods(config, splits):
+def methods(run, splits):
     """Each takes features to a prediction, and to the method's own score of doubt."""
 
     def with_energy(logits):
@@ -61,7 +61,6 @@ def methods(config, splits):
         "On centred features of one length",
         with_energy(logistic(splits, lambda x: 16 * F.normalize(x - mean))),
     )
-    run = fit_model(with_data_defaults(config, splits), splits)
 
     def bayesian(x):
         torch.manual_seed(0)  # Both sets get the same draws.
@@ -90,14 +89,15 @@ def main():
         config = RunConfig.parse(options | {"data": "photos", "progress": False})
         splits = split_images("photos", features, targets, config, None, extractor.backbone)
         x, y = splits.test
-        for name, method in methods(config, splits):
+        run = fit_model(with_data_defaults(config, splits), splits)
+        for name, method in methods(run, splits):
             (own, doubt), (other, other_doubt) = method(x), method(unfamiliar)
             found = evaluation.classification_metrics(own.probs, y)
             pairs = (own.entropy, other.entropy), (doubt, other_doubt)
             aurocs = [evaluation.ood_metrics(*pair)["auroc"] for pair in pairs]
             scores.setdefault(name, []).append([found["accuracy"], found["nll"], *aurocs])
-        near = Neighbours(splits.train[0])
-        flags.append([near.are_unusual(own).float().mean().item() for own in (x, unfamiliar)])
+        unusual = UnusualPhotos(run, splits)
+        flags.append([unusual.flags(own).float().mean().item() for own in (x, unfamiliar)])
     measure.print_spreads(scores, COLUMNS)
     print("Flagged: {:.1%} of familiar and {:.1%} of unfamiliar photos".format(*np.mean(flags, 0)))
 

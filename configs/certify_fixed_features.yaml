@@ -1,8 +1,9 @@
-# `bayesnn certify` with a prior that saw no data, on features that no data set.
+# `bayesnn certify` with a prior that saw no data, on fixed features of handwriting.
 data: mnist
 backbone: wavelets
 epochs: 20
+sharpness: 2
 batch_size: 500
 num_passes: 20
-# Pays for every design in the family that docs/certificates.md lists, of which about 25 were tried.
+# Pays for every design in the family that docs/certificates.md lists.
 num_priors: 100000000

@@ -88,6 +88,20 @@ def fit_features(
     return features
 
 
+def without_row_order(frame: pd.DataFrame, decimal: Decimal, kept: list[str]) -> pd.DataFrame:
+    """Without the columns that only ever rise or fall, which independent rows would not have."""
+
+    def is_ordered(cells: pd.Series) -> bool:
+        steps = to_numbers(cells, decimal).diff().iloc[1:]
+        return bool((steps > 0).all() or (steps < 0).all())
+
+    free = [name for name in frame if name not in kept and is_numeric_column(frame[name])]
+    if ordered := [name for name in free if is_ordered(frame[name])]:
+        names = ", ".join(map(repr, ordered))
+        log.warning("Left out %s: it follows the rows' order (--numeric keeps it).", names)
+    return frame.drop(columns=ordered)
+
+
 def fit_scale(name: str, values: pd.Series) -> NumericColumn:
     std = float(values.std(ddof=0))
     scale = {"mean": values.mean(), "std": std or 1, "seen": Seen.of(values)}

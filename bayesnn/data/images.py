@@ -21,7 +21,7 @@ from bayesnn.errors import InputError
 
 log = logging.getLogger(__name__)
 
-SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm")
+SUFFIXES = tuple(".png .jpg .jpeg .jfif .bmp .gif .tif .tiff .webp .avif .pgm .ppm".split())  # noqa: SIM905
 MAX_PIXELS = 80_000_000
 DEFAULT_SIZE, MAX_NATIVE_SIZE = 32, 64
 _IMAGES_AT_ONCE, _VALUES_AT_ONCE = 512, 2**24
@@ -42,7 +42,10 @@ def image_paths(source: Path) -> list[Path]:
     ]
     images = [path for path in visible if path.suffix.lower() in SUFFIXES]
     if others := [path for path in visible if path.suffix.lower() not in SUFFIXES]:
-        log.warning("Skipped %d file(s) that are not images, such as %s.", len(others), others[0])
+        note = (
+            "Skipped %d file(s), such as %s, that are not images in a format such as JPEG or PNG."
+        )
+        log.warning(note, len(others), others[0])
     return images
 
 

@@ -1,7 +1,7 @@
 """How a run turns the user's data into tensors, and its outputs back into the user's terms."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Literal
 
@@ -59,8 +59,11 @@ class Schema(GrowingModel):
         parts = [column.inputs(values[column.name]) for column in self.features]
         return torch.from_numpy(np.concatenate(parts, axis=1, dtype=np.float32))
 
-    def encode_photos(self, paths: Sequence[str | Path]) -> Tensor:
-        """The model's inputs for a run with a backbone, which each call loads anew."""
+    def encode_photos(self, paths: Iterable[str | Path]) -> Tensor:
+        """The model's inputs, from files, for a run with a backbone. Each call loads that anew."""
+        paths = [paths] if isinstance(paths, str | Path) else list(paths)
+        if not paths or not all(isinstance(path, str | Path) for path in paths):
+            raise InputError("encode_photos takes the paths of one or more image files")
         if self.backbone is None or self.pixel_scale is None:
             raise InputError("this run has no backbone; give predict the pixels or the rows")
         extractor, white = Extractor(self.backbone), self.pixel_scale.white

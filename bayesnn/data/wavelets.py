@@ -1,4 +1,4 @@
-"""Fixed features of handwriting: no data sets any number here.
+"""Fixed features of handwriting, with nothing fitted.
 
 Runs and certificates depend on these exact features. Give any others a new name.
 """
@@ -11,6 +11,8 @@ import torch.nn.functional as F  # noqa: N812
 from PIL import Image
 from torch import Tensor, nn
 
+# How many priors a certificate on MNIST must pay for, as its training rows chose this design.
+NUM_DESIGNS = 10**8
 _SIDE, _INK_STD = 28, 0.4  # The second is a share of half the side.
 _ANGLES, _WAVELET_STD, _RADIANS_PER_STD, _RADIUS = 8, 1.3, 1.5, 5
 _CELLS, _CELL_SIDE, _POWER = 5, 4.8, 0.33

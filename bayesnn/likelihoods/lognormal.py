@@ -67,7 +67,13 @@ class OnLogScale(Likelihood[RegressionPrediction]):
         return TransformedDistribution(shifted, AffineTransform(-self.offset, 1), False)
 
     def combine(self, outputs: Iterable[Tensor]) -> RegressionPrediction:
-        fields = *self.gaussian.combine(outputs), self.offset, self.log_mean, self.log_std
+        return self.from_logs(self.gaussian.combine(outputs))
+
+    def to_logs(self, targets: Tensor) -> Tensor:
+        return ((self._raised(targets) + self.offset).log() - self.log_mean) / self.log_std
+
+    def from_logs(self, prediction: RegressionPrediction) -> RegressionPrediction:
+        fields = *prediction, self.offset, self.log_mean, self.log_std
         # Subtracting the offset needs float64, which not every device has.
         centres, spreads, offset, log_mean, log_std = (field.cpu().double() for field in fields)
         variances = (log_std * spreads).clamp_max(_MOST_LOG_NOISE).square()

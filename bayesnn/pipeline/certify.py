@@ -3,11 +3,13 @@
 import dataclasses
 import functools
 import logging
+import math
 import time
 import warnings
 from pathlib import Path
 from typing import Any, cast
 
+from bayesnn.data.wavelets import NUM_DESIGNS
 from bayesnn.errors import InputError
 from bayesnn.inference.objectives import ELBOLoss, NLLLoss
 from bayesnn.pac_bayes import Certificate, PACBayesLoss, certify
@@ -115,6 +117,7 @@ def certify_fitted(
     return dataclasses.replace(certificate, assumptions=assumptions), {
         "dataset": splits.name,
         **tested._asdict(),
+        "error_of_a_guess": 1 - splits.train[1].bincount().max().item() / len(splits.train[1]),
         "num_prior_data": fitted.info.num_prior_data,
         "train_seconds": fitted.info.train_seconds,
         "certify_seconds": certify_seconds,
@@ -125,9 +128,10 @@ def certify_fitted(
 def _assumptions(certificate: Certificate, fitted: FittedModel) -> tuple[str, ...]:
     """Those of `certify`, with what this recipe knows of its inputs."""
     found, backbone = list(certificate.assumptions), fitted.schema.backbone
+    if not fitted.config.has_own_model:  # Its other tensors are constants, or the axes.
+        found = [line for line in found if line not in fixed_tensor_assumption(fitted.model)]
     if _rotation_of(fitted.members[0]) and fitted.config.prior == "gaussian":
-        (claim,) = fixed_tensor_assumption(fitted.model)
-        found[found.index(claim)] = (
+        found.append(
             "The features are turned onto the training rows' principal axes. The prior is the same "
             "on any axes, so these are a part of the posterior, whose KL the bound pays."
         )
@@ -137,6 +141,11 @@ def _assumptions(certificate: Certificate, fitted: FittedModel) -> tuple[str, ..
         found.append(
             f"The backbone, {backbone}, is a part of the prior. It may have been trained on these "
             "images if they were ever public, and then neither this bound nor a held-out one holds."
+        )
+    elif backbone:
+        found.append(
+            f"MNIST's training images chose the design of {backbone}. For a bound on those, "
+            f"num_priors must be at least {NUM_DESIGNS:,}."
         )
     return tuple(found)
 
@@ -201,8 +210,10 @@ def _learn_prior(member: Member, config: CertifyConfig, data: Pair, out: Path | 
     """Train the means under the weight noise that they will have to bear, then centre on them."""
     log.info("Training the prior on %s examples.", f"{len(data[1]):,}")
     posteriors = require_posteriors(member.model)
-    for posterior in posteriors:
-        posterior.log_std.requires_grad_(False)
+    log_stds = [posterior.get_parameter("log_std") for posterior in posteriors]
+    initial = [log_std.detach().clone() for log_std in log_stds]
+    for log_std in log_stds:  # So that init_std, which is free to tune, has no say in the prior.
+        log_std.requires_grad_(False).fill_(math.log(config.prior_std))
     options: dict[str, Any] = {
         "epochs": config.prior_epochs,
         "lr": config.prior_lr,
@@ -210,7 +221,7 @@ def _learn_prior(member: Member, config: CertifyConfig, data: Pair, out: Path | 
     }
     options |= {"objective": NLLLoss, "optimizer": "adam"}
     history = train_member(member, config, data, None, out, **options)
-    for posterior in posteriors:
-        posterior.log_std.requires_grad_(True)
+    for posterior, log_std, start in zip(posteriors, log_stds, initial, strict=True):
+        log_std.copy_(start).requires_grad_(True)
         posterior.prior = CenteredPrior(config.prior_std)
     return total_seconds(history)

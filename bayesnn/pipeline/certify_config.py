@@ -4,6 +4,8 @@ import math
 from typing import Any, ClassVar, Literal
 
 from bayesnn.data import mnist
+from bayesnn.data.backbones import WAVELETS
+from bayesnn.data.wavelets import NUM_DESIGNS
 from bayesnn.errors import InputError
 from bayesnn.pac_bayes.bounds import DELTA, DELTA_MC
 from bayesnn.pipeline.config import RunConfig
@@ -13,7 +15,8 @@ from bayesnn.pipeline.splits import Splits
 from bayesnn.training.options import LR_HELP, option
 
 # No value in the data may choose a default, or the bound would have to pay for it.
-_TABLE_DEFAULTS = {"model": "mlp", "hidden": [32], "prior_std": 0.03, "prior_lr": 0.01, "lr": 1e-3}
+_TABLE_DEFAULTS = {"model": "mlp", "hidden": [32], "prior_std": 0.1, "lr": 3e-3}
+_TABLE_DEFAULTS |= {"prior_epochs": 40, "epochs": 20}
 _FEATURES_DEFAULTS = {"model": "linear", "prior_std": 0.2, "lr": 0.02, "sharpness": 1.0}
 _TABLE_PRIOR_FRACTION, _STEPS = 0.3, 1000
 
@@ -41,7 +44,8 @@ class CertifyConfig(RunConfig):
     sharpness: float = option(2.0, "steepness of the smooth stand-in for the 0-1 loss", gt=0)
     prior_fraction: float = option(
         0.0,
-        "share of the training data that trains the prior, and that the bound leaves out",
+        "share of the training data that trains the prior, and that the bound leaves out; 0.3 for "
+        "a table",
         ge=0,
         lt=1,
     )
@@ -86,7 +90,13 @@ class CertifyConfig(RunConfig):
         if splits.schema.kind == "features":
             prior = "centered" if self.prior_fraction else "gaussian"
             config = config.with_defaults(**_FEATURES_DEFAULTS, prior=prior)
-        if splits.schema.kind != "images" and self.data not in mnist.NAMES:
+        if self.backbone == WAVELETS and splits.name in ("mnist", mnist.SAMPLE):
+            config = config.with_defaults(num_priors=NUM_DESIGNS)
+            if config.num_priors < NUM_DESIGNS:
+                raise InputError(
+                    f"these rows chose the design of wavelets; raise num_priors to {NUM_DESIGNS}"
+                )
+        if splits.schema.kind == "features":
             batches = len(splits.train[1]) / config.batch_size
             for key, share in (
                 ("prior_epochs", config.prior_fraction),

@@ -108,7 +108,7 @@ class FittedModel:
         Returns:
             A prediction with a row for each example, on the CPU and in the target's own units.
         """
-        if self.schema.backbone and inputs.ndim > 2:
+        if self.schema.backbone and getattr(inputs, "ndim", 0) != 2:
             raise InputError("this run takes features; get them with schema.encode_photos(paths)")
         return self.combined(self._of_each_member(inputs, num_samples))
 

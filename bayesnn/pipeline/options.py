@@ -72,7 +72,7 @@ class DataOptions(ReadingOptions):
     )
     image_size: int | None = option(None, "side that your images are resized to", gt=0, le=1024)
     val_fraction: float = option(
-        0.05, "share of the training data held out to validate", ge=0, lt=1
+        0.05, "share of the training data held out to validate; 0.15 for your own", ge=0, lt=1
     )
     test_fraction: float = option(0.15, "share of your own data held out to test", gt=0, lt=1)
     split_seed: int = option(0, "seed of those splits", ge=0, lt=2**32)

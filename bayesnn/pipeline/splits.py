@@ -19,6 +19,7 @@ from bayesnn.data.columns import (
     fit_features,
     fit_scale,
     infer_task,
+    without_row_order,
 )
 from bayesnn.data.leaks import warn_of_copied_target, warn_of_repeated_rows
 from bayesnn.data.scale import PixelScale
@@ -83,7 +84,8 @@ def split_table(
     train_rows = np.flatnonzero(found.kept)[found.parts[0]]
     seen = features
     if config.share_that_encodes < 1:
-        seen = features.iloc[train_rows[: round(config.share_that_encodes * len(train_rows))]]
+        seen = without_row_order(features, decimal, config.numeric)
+        seen = seen.iloc[train_rows[: round(config.share_that_encodes * len(train_rows))]]
         train_rows = np.arange(len(seen))
     schema.features = fit_features(
         seen, train_rows, decimal, config.categorical, config.numeric, config.date_order

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from bayesnn import evaluation
 from bayesnn.convert import prune
-from bayesnn.data.neighbours import Neighbours
 from bayesnn.data.transforms import add_noise, rotate
 from bayesnn.evaluation.abstention import DELTA, guaranteed_threshold, why_no_threshold
 from bayesnn.evaluation.intervals import rate_interval, unbounded_mean_interval
@@ -22,11 +21,12 @@ from bayesnn.evaluation.shift import precise_probs, summarize
 from bayesnn.inference.evidence import estimate_evidence, mean_evidence
 from bayesnn.inference.predict import predict
 from bayesnn.likelihoods import ClassPrediction
-from bayesnn.likelihoods.lognormal import PositivePrediction
+from bayesnn.likelihoods.lognormal import OnLogScale, PositivePrediction
 from bayesnn.pipeline.config import EvaluateOptions
 from bayesnn.pipeline.fitted import pooled
 from bayesnn.pipeline.splits import Splits
 from bayesnn.pipeline.table.folds import Rows, pools_validation, predict_out_of_fold
+from bayesnn.pipeline.unusual import UnusualPhotos
 from bayesnn.reports import checking
 from bayesnn.reports.columns import MAX_COLUMNS, column_importance
 from bayesnn.reports.diagnostics import posterior_diagnostics
@@ -83,11 +83,14 @@ class Assessment:
             sums.append((part, count - total))
             self.prediction, total = pooled(sums), count
             by_count.append({"num_samples": count} | summarize(self.prediction, self.y))
-        probs = precise_probs(self.prediction)
+        probs, classes = precise_probs(self.prediction), self.run.schema.classes
+        untested = [repr(name) for index, name in enumerate(classes) if index not in self.y]
+        note = f"No test example is of {', '.join(untested[:10])}, so no figure speaks for it."
         return summarize(self.prediction, self.y) | {
+            "warnings": [note] if untested else [],
             "intervals": evaluation.bootstrap_intervals(probs, self.y),
             "reliability": evaluation.reliability(probs, self.y),
-            "by_class": _by_class(self.prediction, self.y, self.run.schema.classes),
+            "by_class": _by_class(self.prediction, self.y, classes),
             "by_num_samples": by_count if self._has_one_posterior() else [],
         }
 
@@ -139,10 +142,11 @@ class Assessment:
             }
         more: Metrics = {"histograms": histograms}
         if self.run.schema.backbone:
-            near = Neighbours(self.splits.train[0])
+            unusual = UnusualPhotos(self.run, self.splits)
+            near = unusual.neighbours
             scores["distance"] = near.distances(self.x), near.distances(self.ood[1])
-            shares = ((own > near.threshold).double().mean().item() for own in scores["distance"])
-            more |= dict(zip(("false_alarms", "flagged"), shares, strict=True))
+            for key, inputs in ("false_alarms", self.x), ("flagged", self.ood[1]):
+                more[key] = unusual.flags(inputs).double().mean().item()
         return self._separation(scores, more)
 
     def unfamiliar_stds(self) -> Metrics:
@@ -223,7 +227,11 @@ class Assessment:
         if reason := rivals.why_no_rivals(self.splits):
             note = f"A linear model and boosted trees are not shown: {reason}."
             return result | {"warnings": [note] if self.run.schema.kind == "table" else []}
-        found = rivals.rival_predictions(self.splits, pools_validation(config), config.likelihood)
+        refits, likelihood = pools_validation(config), self.run.members[0].likelihood
+        if isinstance(likelihood, OnLogScale):
+            found = rivals.on_log_scale(self.splits, refits, likelihood)
+        else:
+            found = rivals.rival_predictions(self.splits, refits, config.likelihood)
         return result | {"rivals": {name: self._scores_of(own) for name, own in found.items()}}
 
     def columns(self) -> Metrics:

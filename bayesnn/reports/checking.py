@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from scipy.stats import hypergeom, mannwhitneyu
 from torch import Tensor
 
 from bayesnn.data.schema import Schema
@@ -30,6 +31,8 @@ def check_of_classes(confidence: np.ndarray, correct: np.ndarray) -> Metrics:
         "error": left.mean(),
         "interval": rate_interval(left),
         "expected_error": 1 - confidence.mean(),
+        # The chance that checking as many at random would leave no more mistakes.
+        "p_value": hypergeom.cdf(left.sum(), len(correct), (1 - correct).sum(), len(left)),
     }
 
 
@@ -37,7 +40,9 @@ def check_of_numbers(stds: Tensor, errors: Tensor) -> Metrics:
     """For one target."""
     threshold = stds.sort(descending=True).values[int(_WIDEST_CHECKED * len(stds))]
     is_left = stds <= threshold
+    sizes = errors[~is_left].abs(), errors[is_left].abs()
     return {
+        "p_value": mannwhitneyu(*sizes, alternative="greater").pvalue if len(sizes[0]) else 1.0,
         "threshold": threshold.item(),
         "share": 1 - is_left.double().mean().item(),
         "rmse": errors[is_left].square().mean().sqrt().item(),

@@ -102,8 +102,13 @@ def _share_test_set(one: Splits, other: Splits) -> bool:
     """Backbones give different features for the same images, so their names must agree instead."""
     if one.schema.backbone is None and other.schema.backbone is None:
         return checksum(None, *one.test) == checksum(None, *other.test)
-    has_same_names = one.name == other.name and list(one.test_names) == list(other.test_names)
-    return has_same_names and torch.equal(one.test[1], other.test[1])
+    # A run may have recorded none.
+    names = zip(one.test_names, other.test_names, strict=False)
+    return (
+        one.name == other.name
+        and all(a == b for a, b in names)
+        and torch.equal(one.test[1], other.test[1])
+    )
 
 
 def _metrics(folder: Path, label: str, assessment: Assessment, device: torch.device) -> Metrics:

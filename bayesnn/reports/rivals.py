@@ -3,6 +3,8 @@
 Each gets the run's own rows and encoding, and is tuned and calibrated on its validation rows.
 """
 
+import copy
+import dataclasses
 import functools
 import math
 import warnings
@@ -26,6 +28,7 @@ from bayesnn.likelihoods import (
     RegressionPrediction,
     StudentTPrediction,
 )
+from bayesnn.likelihoods.lognormal import OnLogScale, PositivePrediction
 from bayesnn.pipeline.splits import Splits
 
 Prediction = ClassPrediction | RegressionPrediction | CountPrediction | StudentTPrediction
@@ -82,6 +85,14 @@ def rival_predictions(
         warnings.simplefilter("ignore", ConvergenceWarning)  # Validation judges each fit.
         found = {"linear model": fit(_linear)}
         return found | ({"boosted trees": fit(_trees)} if splits.schema.kind == "table" else {})
+
+
+def on_log_scale(splits: Splits, refits: bool, scale: OnLogScale) -> dict[str, Prediction]:
+    """For a run that learnt the target's logarithm, rivals that do so too."""
+    scale = copy.deepcopy(scale).cpu()
+    train, val = ((x, scale.to_logs(y)) for x, y in (splits.train, splits.val))
+    found: Any = rival_predictions(dataclasses.replace(splits, train=train, val=val), refits)
+    return {name: PositivePrediction(*scale.from_logs(own)) for name, own in found.items()}
 
 
 def constant(splits: Splits, has_counts: bool) -> Prediction:

@@ -6,19 +6,22 @@ An answer is firm only if the whole of a 95% interval supports it.
 import math
 from typing import Literal, NamedTuple
 
+import numpy as np
+
+from bayesnn.evaluation.intervals import rate_interval
 from bayesnn.reports.plots import Metrics
 
 Tone = Literal["good", "bad", "mixed", "unclear"]
 
-_FEWEST_ROWS = 30
+_FEWEST_ROWS, _FEWEST_RARE = 30, 10
 _TIED_NLL = 0.05  # In nats, for each example.
 _SMALL_ECE, _CLEAR_ECE, _MISTAKES_FACTOR = 0.05, 0.02, 2
 # For each level, how far its coverage may be off.
 _COVERAGE_SLACK = {"90": 0.03, "50": 0.07}
 _FAIR_COVERAGE = 0.85, 0.95
-_GOOD_AUROC, _POOR_AUROC = 0.9, 0.7
+_GOOD_AUROC, _POOR_AUROC, _ABOVE_CHANCE = 0.9, 0.7, 0.55
 # A check that leaves more of the error than this is not worth making.
-_MOST_LEFT, _MOST_RMSE_LEFT = 0.9, 0.95
+_MOST_LEFT, _SIGNIFICANT = 0.8, 0.025
 _TOO_FEW = "Too few test rows to tell."
 _BACKBONE = "--backbone timm/resnet18.a1_in1k"
 _SCORES = {
@@ -46,28 +49,42 @@ def verdict(metrics: Metrics) -> list[dict[str, str]]:
         "Does it notice unfamiliar inputs?": _unfamiliar,
         "Which predictions should a person check?": _check_classes if classifies else _check_stds,
     }
-    too_few = Finding(
-        "unclear", _TOO_FEW, f"It has {metrics['num_test']}, and needs {_FEWEST_ROWS}."
-    )
-    has_rows = metrics["num_test"] >= _FEWEST_ROWS
-    found = {question: own(metrics) if has_rows else too_few for question, own in judges.items()}
-    found["What should you try next?"] = _next_steps(list(found.values()))
+    lack = _what_it_lacks(metrics)
+    too_few = Finding("unclear", _TOO_FEW, lack)
+    found = {question: too_few if lack else own(metrics) for question, own in judges.items()}
+    found["What should you try next?"] = _next_steps(metrics, list(found.values()))
     return [
         {"question": question, "tone": own.tone, "answer": own.answer, "reason": own.reason}
         for question, own in found.items()
     ]
 
 
+def _what_it_lacks(metrics: Metrics) -> str:
+    count = metrics["num_test"]
+    if count < _FEWEST_ROWS:
+        return f"It has {count}, and needs {_FEWEST_ROWS}."
+    rare = count - max((own["count"] for own in metrics.get("by_class", [])), default=0)
+    if rare < _FEWEST_RARE:
+        return f"It has {rare} outside the commonest class, and needs {_FEWEST_RARE}."
+    return ""
+
+
 def _against_baselines(metrics: Metrics) -> Finding:
-    rivals = metrics.get("rivals", {}) | {"constant guess": metrics["constant"]}
+    constant = metrics["constant"]
+    rivals = metrics.get("rivals", {}) | {"constant guess": constant}
     name, rival = min(rivals.items(), key=lambda pair: _finite(pair[1]["nll"]))
-    key, title, spec = ("rmse", "RMSE", ".4g")
     if "accuracy" in metrics:
-        key, title, spec = "accuracy", "accuracy", ".1%"
+        other = f"accuracy is {metrics['accuracy']:.1%} against {rival['accuracy']:.1%}"
+        tie = _TIED_NLL * min(constant["nll"], 1)  # With a rare class, every NLL is small.
+    else:
+        other, tie = (
+            f"RMSE is {_number(metrics['rmse'])} against {_number(rival['rmse'])}",
+            _TIED_NLL,
+        )
     reason = (
-        f"Against the {name}{' on pixels' if _is_pixel_rival(metrics, name) else ''}, its NLL is "
-        f"{_finite(metrics['nll']):.3f} to {_finite(rival['nll']):.3f}, where lower is better, and "
-        f"its {title} {_finite(metrics[key]):{spec}} to {_finite(rival[key]):{spec}}."
+        f"The best is the {name}{' on pixels' if _is_pixel_rival(metrics, name) else ''}. This "
+        f"run's NLL is {_finite(metrics['nll']):.3f} against {_finite(rival['nll']):.3f}, where "
+        f"lower is better, and its {other}."
     )
     if not metrics.get("rivals"):
         reason += " No stronger baseline could be fitted."
@@ -76,11 +93,11 @@ def _against_baselines(metrics: Metrics) -> Finding:
         return Finding("good", "Yes.", reason)
     if high < 0 or metrics["nll"] is None:
         return Finding("bad", "No, it is worse.", reason, _stronger_model(metrics))
-    guess_low, guess_high = _ends(metrics["constant"]["nll_lead"])
-    if guess_low <= 0 and guess_high < _TIED_NLL:
+    guess_low, guess_high = _ends(constant["nll_lead"])
+    if guess_low <= 0 and guess_high < tie:
         advice = "Check the labels, and whether the inputs say anything about them."
         return Finding("bad", "No, it does no better than a constant guess.", reason, advice)
-    if max(-low, high) < _TIED_NLL:
+    if max(-low, high) < tie:
         return Finding("mixed", "No, they are level.", reason, _stronger_model(metrics))
     return Finding("unclear", _TOO_FEW, reason)
 
@@ -103,7 +120,7 @@ def _probabilities(metrics: Metrics) -> Finding:
     most, least = (1 - end for end in metrics["intervals"]["accuracy"])
     error = 1 - metrics["accuracy"]
     reason = (
-        f"It expects {expected * count:,.0f} mistakes in {count:,} and makes {error * count:,.0f}. "
+        f"Of {count:,}, it expects {expected * count:,.0f} wrong and gets {error * count:,.0f}. "
         f"Its confidence is off by {metrics['ece']:.1%} on average (ECE), and at most {high:.1%}."
     )
     is_miscounted = least > _MISTAKES_FACTOR * expected or _MISTAKES_FACTOR * most < expected
@@ -118,16 +135,28 @@ def _probabilities(metrics: Metrics) -> Finding:
 
 
 def _intervals(metrics: Metrics) -> Finding:
-    ends = {level: metrics["intervals"][f"coverage.{level}"] for level in _COVERAGE_SLACK}
+    """The worst target's, as too wide and too narrow would cancel in an average."""
+    targets = metrics["by_target"]
+    found = [
+        _coverage(metrics, own["coverage"], f"values of {name}") for name, own in targets.items()
+    ]
+    return min(found, key=lambda own: ("bad", "unclear", "good").index(own.tone))
+
+
+def _coverage(metrics: Metrics, shares: dict[str, float], values: str) -> Finding:
+    count = metrics["num_test"]
+    ends = {level: rate_interval(np.full(count, shares[level])) for level in _COVERAGE_SLACK}
     low, high = ends["90"]
     reason = (
-        f"Its 90% intervals hold {metrics['coverage']['90']:.0%} of the targets ({low:.0%} to "
-        f"{high:.0%}), and its 50% ones {metrics['coverage']['50']:.0%}."
+        f"Its 90% intervals hold {shares['90']:.0%} of the {values} ({low:.0%} to {high:.0%}), "
+        f"and its 50% ones {shares['50']:.0%}."
     )
     has_counts = metrics["recipe"]["has_counts"]
     if has_counts:
         reason += " Whole-number ends make them hold more than their level."
-    advice = f"{_recalibrate(metrics)} `predict --conformal` sizes them by the test rows."
+    advice = (
+        f"{_recalibrate(metrics)} Or give predict --conformal, which sizes them by the test rows."
+    )
     for level, slack in _COVERAGE_SLACK.items():
         if ends[level][1] < int(level) / 100 - slack:
             return Finding("bad", f"No, the {level}% ones are too narrow.", reason, advice)
@@ -154,20 +183,23 @@ def _unfamiliar(metrics: Metrics) -> Finding:
     )
     if "flagged" in ood:
         reason += (
-            f" `predict` flags {ood['flagged']:.0%} of them, and {ood['false_alarms']:.0%} of the "
-            "test images."
+            f" The predict command flags {ood['flagged']:.0%} of them, and "
+            f"{ood['false_alarms']:.0%} of the test images."
         )
     if metrics["recipe"]["inputs"] == "table":
-        reason += " Whatever the model says, `predict` flags cells outside the training range."
-    if low >= _GOOD_AUROC and ood["dataset"] == "noise":
-        advice = "Evaluate on real unfamiliar inputs, with --ood PATH."
+        reason += " Whatever the model says, predict flags cells far outside the training range."
+    is_noise = ood["dataset"] == "noise"
+    advice = "Evaluate on real unfamiliar inputs, with --ood PATH." if is_noise else ""
+    if low >= _GOOD_AUROC and is_noise:
         return Finding("mixed", "It notices noise, which is only a first test.", reason, advice)
     if low >= _GOOD_AUROC:
         return Finding("good", "Yes.", reason)
+    advice = f"{_more_doubt(metrics)} {advice}".strip()
     if high < _POOR_AUROC:
-        return Finding("bad", "No.", reason, _more_doubt(metrics))
-    if low >= _POOR_AUROC or high < _GOOD_AUROC:
-        return Finding("mixed", "Partly.", reason, _more_doubt(metrics))
+        return Finding("bad", "No.", reason, advice)
+    if low >= _POOR_AUROC or (low > _ABOVE_CHANCE and high < _GOOD_AUROC):
+        reason += f" It may be as low as {low:.1%}, and a yes takes {_GOOD_AUROC:.0%}."
+        return Finding("mixed", "Partly.", reason, advice)
     return Finding("unclear", _TOO_FEW, reason)
 
 
@@ -176,9 +208,9 @@ def _more_doubt(metrics: Metrics) -> str:
     if recipe["inputs"] == "features":
         return _stronger_model(metrics)
     if recipe["inputs"] == "table":
-        return "Distrust the rows that `predict` marks as unusual."
+        return "Distrust the rows that predict marks as unusual."
     if recipe["is_plain"]:
-        return "Give it a posterior, with `bayesnn fit-posterior`."
+        return "Give it a posterior, with bayesnn fit-posterior."
     return "Train a mixture with --components 5, or teach it doubt with --overlay 0.1."
 
 
@@ -193,34 +225,42 @@ def _check_classes(metrics: Metrics) -> Finding:
         f"time ({low:.2%} to {high:.2%}), against {error:.2%} for all."
     )
     rule = f"whose top probability is below {_probability(check['threshold'])}."
-    if check["error"] > _MOST_LEFT * error:
-        reason = f"It hardly helps to check those {rule} {reason}"
+    if check["p_value"] < _SIGNIFICANT:
+        return Finding("good", f"Those {rule}", reason)
+    reason = f"Checking those {rule[:-1]} does no better than chance might. {reason}"
+    if low > _MOST_LEFT * error:
         return Finding("bad", "Its confidence does not pick out its mistakes.", reason)
-    return Finding("good", f"Those {rule}", reason)
+    return Finding("unclear", _TOO_FEW, reason)
 
 
 def _check_stds(metrics: Metrics) -> Finding:
     check, targets = metrics["check"], list(metrics["by_target"])
     of_first = f" of {targets[0]}" if targets[1:] else ""
-    rule = f"whose std{of_first} is above {check['threshold']:.4g}."
+    rule = f"whose std{of_first} is above {_number(check['threshold'])}."
     reason = (
-        f"That is {check['share']:.0%} of them. The rest have an RMSE of {check['rmse']:.4g}, "
-        f"against {check['rmse_of_all']:.4g} for all."
+        f"That is {check['share']:.0%} of them. The rest have an RMSE of {_number(check['rmse'])}, "
+        f"against {_number(check['rmse_of_all'])} for all."
     )
-    if check["rmse"] > _MOST_RMSE_LEFT * check["rmse_of_all"]:
-        reason = f"It hardly helps to check those {rule} {reason}"
-        return Finding("mixed", "None stands out, as its std does not pick out its errors.", reason)
-    return Finding("good", f"Those {rule}", reason)
+    if check["p_value"] < _SIGNIFICANT and check["rmse"] < check["rmse_of_all"]:
+        return Finding("good", f"Those {rule}", reason)
+    reason = f"Checking those {rule[:-1]} does no better than chance might. {reason}"
+    return Finding("mixed", "None stands out in these rows.", reason)
 
 
-def _next_steps(findings: list[Finding]) -> Finding:
+def _next_steps(metrics: Metrics, findings: list[Finding]) -> Finding:
     """The advice on what is bad comes first."""
     steps = [own.advice for own in sorted(findings, key=lambda own: own.tone != "bad")]
     if any(own.tone == "unclear" for own in findings):
         steps.append("For firmer answers, add data or raise --test-fraction.")
-    steps.append("Look through the confident mistakes for wrong labels.")
-    first, *rest = dict.fromkeys(filter(None, steps))
+    if metrics["galleries"]["mistakes"]:
+        steps.append("Look through the report's confident mistakes for wrong labels.")
+    first, *rest = list(dict.fromkeys(filter(None, steps))) or ["Use it."]
     return Finding("mixed", first, " ".join(rest))
+
+
+def _number(value: float | None) -> str:
+    value = _finite(value)
+    return f"{value:,.0f}" if 1000 <= value < 1e12 else f"{value:.4g}"
 
 
 def _probability(value: float) -> str:

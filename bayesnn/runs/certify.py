@@ -67,8 +67,13 @@ def beside_held_out(folder: Path) -> str:
     better = "The certificate is the tighter."
     if min(drawn, means) <= found["risk_bound"]:
         better = "Held-out rows serve you better, if you chose nothing by them."
+    if min(drawn, means, found["risk_bound"]) >= found["error_of_a_guess"]:
+        better = (
+            "None of these beats always answering the commonest class, which errs "
+            f"{found['error_of_a_guess']:.1%} of the time; a useful bound needs more rows."
+        )
     return (
-        f"With the same probability, the {found['num_held_out']:,} held-out rows bound that error "
-        f"by {percent_above(drawn)}, and the error at the posterior's means by "
+        f"With the same probability, {found['num_held_out']:,} held-out rows that copy no other "
+        f"bound that error by {percent_above(drawn)}, and the error at the posterior's means by "
         f"{percent_above(means)}. {better}"
     )

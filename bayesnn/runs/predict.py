@@ -14,11 +14,11 @@ import torch
 
 from bayesnn.data.cells import looks_numeric
 from bayesnn.data.inputs import UNUSUAL, Chunk, Reading, read_inputs
-from bayesnn.data.neighbours import FALSE_ALARMS, Neighbours
 from bayesnn.errors import InputError
 from bayesnn.files import replacing, require_own
 from bayesnn.pipeline.config import PredictOptions
 from bayesnn.pipeline.ignored import warn_ignored_in_inference
+from bayesnn.pipeline.unusual import UnusualPhotos
 from bayesnn.runs.contents import RUN_FILES, is_run
 from bayesnn.runs.folders import LOCK_FILE, without_detours
 from bayesnn.runs.run import Run, open_run, read_splits
@@ -61,6 +61,8 @@ def predict_file(folder: Path, source: Path, out: Path, options: PredictOptions)
     run = open_run(folder, trust_code=options.trust_code)
     _require_free(out, options.keep, source, Path(run.config.data or ""))
     warn_ignored_in_inference(options, run)
+    if run.info.command == "certify":
+        log.warning("This run was trained for its error alone, so its probabilities are too sure.")
     torch.nn.ModuleList(run.members).to(device)
     count, conformal = 0, _conformal(folder, run, options, device) if options.conformal else None
     with (
@@ -114,15 +116,14 @@ def _chunks(folder: Path, run: Run, source: Path, options: PredictOptions) -> It
     if run.schema.backbone is None:
         yield from chunks
         return
-    neighbours = Neighbours(read_splits(folder, run.config, run.info).train[0])
+    unusual = UnusualPhotos(run, read_splits(folder, run.config, run.info))
     for features, texts in chunks:
-        flags = neighbours.are_unusual(features).tolist()
+        flags = unusual.flags(features).tolist()
         if any(flags):
             log.warning(
-                "%s of %s image(s) are unlike the training images, as %.0f%% of familiar ones "
-                "would be; see the column %r.",
+                "%s of %s image(s) are unlike the training images, as about 1 in 20 familiar "
+                "ones would be; see the column %r.",
                 *(f"{count:,}" for count in (sum(flags), len(flags))),
-                100 * FALSE_ALARMS,
                 UNUSUAL,
             )
         yield features, texts | {UNUSUAL: ["yes" if flag else "" for flag in flags]}

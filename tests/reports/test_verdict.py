@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 
 import bayesnn as bnn
 from bayesnn.reports import evaluate
@@ -91,6 +92,20 @@ def test_a_regression_and_its_spoilt_noise(judge):
     assert good[CHECK].startswith("Those whose std is above")
     assert "too narrow" in judge(spoil=noise(0.3))[FACE_VALUE]
     assert "too wide" in judge(spoil=noise(3))[FACE_VALUE]
+
+
+def test_targets_that_err_in_opposite_ways_do_not_cancel(judge):
+    def spoil(run):
+        run.members[0].likelihood.log_noise_std.data += torch.tensor([-0.3, 0.4])
+
+    table = pd.DataFrame(np.random.default_rng(0).normal(size=(1500, 3)), columns=[*"ayz"])
+    found = judge(table, "--target=z", "--noise=constant", "--epochs=20", spoil=spoil)
+    assert re.match("No, .* too narrow.* values of y", found[FACE_VALUE])
+
+
+def test_a_rare_class_gets_no_answer(judge):
+    found = judge(classes(500).assign(y=np.arange(500) < 6), "--epochs=1")
+    assert "outside the commonest class" in found[BASELINE]
 
 
 def test_few_rows_get_no_answer_and_are_shown_as_they_were_typed(judge):

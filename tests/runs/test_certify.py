@@ -92,7 +92,7 @@ def certificate(run="run"):
 def test_the_kl_on_principal_axes_is_that_of_a_correlated_posterior_on_the_features(cli):
     write_digits("data", sizes=(600, 100))
     flags = "--backbone=wavelets", "--data-dir=data", "--epochs=8", "--num-passes=1", "--out=run"
-    assert "held-out rows bound that error" in cli("certify", *flags)
+    assert "100 held-out rows" in cli("certify", *flags)
     found, model = certificate(), bnn.load("run").double()
     weights, bias = (q for _, q in bnn.named_posteriors(model))
     axes, std = model.rotation.axes, found["config"]["prior_std"]
@@ -103,6 +103,8 @@ def test_the_kl_on_principal_axes_is_that_of_a_correlated_posterior_on_the_featu
         kl = kl + kl_divergence(MultivariateNormal(axes @ mean, axes * stds**2 @ axes.T), prior)
     assert found["kl"] == pytest.approx(kl.item(), abs=0.01)
     assert found["test_error"] < found["risk_bound"] < 0.8
+    assert found["num_priors"] == 10**8
+    cli("certify", *flags, "--overwrite", "--num-priors=10", fails_with="chose the design")
     assert not any("not fitted" in line or "backbone" in line for line in found["assumptions"])
     for bound, error in (
         ("held_out_bound", "test_error"),
@@ -147,10 +149,17 @@ def test_a_tables_bound_holds_and_its_encoding_never_sees_the_bounds_rows(cli):
     table.loc[others, "age"] += 500
     table.loc[others, "town"] = "new"
     table.to_csv("t.csv", index=False)
-    cli(*TABLE, *QUICK, "--out=second")
+    cli(*TABLE, *QUICK, "--out=second", "--init-std=0.001")
     second = bnn.open_run("second")
     assert (found["num_prior_data"], second.schema) == (255, run.schema)
     assert_close(*(dict(own.model.named_buffers()) for own in (run, second)), rtol=0, atol=0)
+
+
+def test_a_row_counter_is_no_input_and_a_useless_bound_says_so(cli):
+    table = customers(400).assign(leaves=np.arange(400) < 200, row=np.arange(400))
+    table.to_csv("t.csv", index=False)
+    assert "None of these beats always answering" in cli(*TABLE, *QUICK, "--out=run")
+    assert certificate()["risk_bound"] > 0.5
 
 
 def test_an_unsound_table_is_refused(cli):

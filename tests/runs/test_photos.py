@@ -17,8 +17,8 @@ from torch.testing import assert_close
 import bayesnn as bnn
 from bayesnn.data import photos
 from bayesnn.data.backbones import Backbone, Extractor
-from bayesnn.data.neighbours import FALSE_ALARMS, Neighbours
 from bayesnn.data.wavelets import straightened
+from bayesnn.pipeline.unusual import FALSE_ALARMS, Neighbours
 from tests.helpers import Z, write_photos
 
 TRAIN = "train", "--data=photos", "--out=run", "--epochs=20", "--beta=1", "--no-progress"
@@ -48,7 +48,7 @@ def test_a_folder_trains_and_predicts_by_the_networks_own_features(cli, vit):
     Path("photos/red/cut.png").write_bytes(paths[0].read_bytes()[:60])
     assert "cut.png is not a readable image" in cli(*TRAIN, "--backbone=vit", "--epochs=150")
     run = bnn.open_run("run")
-    assert_close(run.schema.encode_photos(paths[:1]), vit(Image.open(paths[0])))
+    assert_close(run.schema.encode_photos(paths[0]), vit(Image.open(paths[0])))
     with pytest.raises(bnn.InputError, match="encode_photos"):
         run.predict(torch.rand(1, 3, 16, 16))
 
@@ -140,7 +140,8 @@ def test_a_photo_is_the_same_however_it_is_stored():
 
 def test_familiar_features_are_flagged_at_the_stated_rate_despite_copies():
     train, new = torch.randn(2, 1500, 6)
-    rate = Neighbours(train.repeat(6, 1)).are_unusual(new).double().mean()
+    near = Neighbours(train.repeat(6, 1))
+    rate = (near.distances(new) > near.threshold).double().mean()
     assert rate == pytest.approx(FALSE_ALARMS, abs=Z * (2 * FALSE_ALARMS / 1500) ** 0.5)
 
 
