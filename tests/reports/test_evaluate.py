@@ -36,9 +36,9 @@ def test_the_default_job_falls_back_to_the_sample_and_says_so(cli):
     assert str(Path("runs/mnist-sample/report.html").resolve()) in output
     assert "mnist-sample" in page
     assert set(re.findall(r'(?:src|href)="(#|data:|.)', page)) == {"#", "data:"}
-    assert (
-        page.count("<figcaption>") == len(list(Path("runs/mnist-sample/figures").iterdir())) == 12
-    )
+    figures = {path.stem for path in Path("runs/mnist-sample/figures").iterdir()}
+    assert len(figures) == 12
+    assert set(re.findall(r'<h2 id="(\w+)"', page)) == figures | {"verdict", "least_sure"}
 
 
 def test_baselines_stand_side_by_side(cli):
