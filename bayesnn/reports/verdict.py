@@ -82,8 +82,8 @@ def _against_baselines(metrics: Metrics) -> Finding:
             _TIED_NLL,
         )
     reason = (
-        f"The best is the {name}{' on pixels' if _is_pixel_rival(metrics, name) else ''}. This "
-        f"run's NLL is {_finite(metrics['nll']):.3f} against {_finite(rival['nll']):.3f}, where "
+        f"Beside the {name}{' on pixels' if _is_pixel_rival(metrics, name) else ''}, its "
+        f"NLL is {_finite(metrics['nll']):.3f} against {_finite(rival['nll']):.3f}, where "
         f"lower is better, and its {other}."
     )
     if not metrics.get("rivals"):
@@ -198,7 +198,7 @@ def _unfamiliar(metrics: Metrics) -> Finding:
     if high < _POOR_AUROC:
         return Finding("bad", "No.", reason, advice)
     if low >= _POOR_AUROC or (low > _ABOVE_CHANCE and high < _GOOD_AUROC):
-        reason += f" It may be as low as {low:.1%}, and a yes takes {_GOOD_AUROC:.0%}."
+        reason += f" A yes takes an AUROC of {_GOOD_AUROC:.0%}, and this may be {low:.1%}."
         return Finding("mixed", "Partly.", reason, advice)
     return Finding("unclear", _TOO_FEW, reason)
 

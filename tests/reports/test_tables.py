@@ -6,9 +6,14 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from sklearn.metrics import precision_recall_fscore_support
 
 import bayesnn as bnn
+from bayesnn.data.schema import NumericColumn, Schema
+from bayesnn.likelihoods.lognormal import OnLogScale
+from bayesnn.pipeline.splits import Splits
+from bayesnn.reports.rivals import on_log_scale
 from bayesnn.runs.run import read_splits
 from tests.helpers import Z
 
@@ -65,3 +70,17 @@ def test_rivals_are_left_out_with_the_reason(cli):
     said, found = evaluated(cli, table, "--val-fraction=0")
     assert "not shown: the run has no validation rows" in said
     assert "rivals" not in found
+
+
+def test_rivals_learn_the_logarithm_if_the_run_does():
+    x = torch.randn(900, 1)
+    y = (x + 0.3 * torch.randn(900, 1)).exp()
+    target = NumericColumn(name="y", mean=y.mean().item(), std=y.std().item())
+    schema = Schema(kind="table", task="regression", input_shape=[1], targets=[target])
+    scaled, scale = (y - target.mean) / target.std, OnLogScale(bnn.GaussianLikelihood(), 1)
+    scale.fit(scaled, torch.tensor([target.mean / target.std]))
+    splits = Splits("t", schema, *zip(x.chunk(3), scaled.chunk(3), strict=True))
+    found = on_log_scale(splits, False, scale)["linear model"]
+    in_units = type(found)(found.means * target.std + target.mean, found.noise_stds * target.std)
+    best = torch.distributions.LogNormal(x[600:], 0.3).log_prob(y[600:])
+    assert (best - in_units.log_prob(y[600:])).mean().abs() < 0.03
