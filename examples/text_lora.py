@@ -15,9 +15,9 @@ from bayesnn.huggingface import ELBOTrainer
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("csv")
 parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2", help="a BERT")
-parser.add_argument("--rows", type=int, default=2000, help="at most; a fifth are held out")
+parser.add_argument("--rows", type=int, default=1500, help="at most; a fifth are held out")
 parser.add_argument("--epochs", type=int, default=4)
-parser.add_argument("--samples", type=int, default=12)
+parser.add_argument("--samples", type=int, default=8)
 args = parser.parse_args()
 
 transformers.set_seed(0)
