@@ -4,14 +4,17 @@ BIN := .venv/bin
 # Two processes keep the tests short on any machine.
 PYTEST := BAYESNN_OFFLINE=1 $(BIN)/python -m pytest -q -n 2
 
-.PHONY: run test lint bench gpu-check
+.PHONY: run test test-slow lint bench gpu-check
 
 run: .venv/.has-base
 	$(BIN)/bayesnn train
 	$(BIN)/bayesnn evaluate
 
 test: .venv/.has-test
-	$(PYTEST)
+	$(PYTEST) -m "not slow"
+
+test-slow: .venv/.has-test
+	$(PYTEST) -m slow
 
 lint: .venv/.has-lint
 	$(BIN)/ruff check .

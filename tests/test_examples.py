@@ -53,6 +53,7 @@ def test_a_pages_code_commands_and_links(page, cli):
     ],
     ids=lambda value: value.split()[0],
 )
+@pytest.mark.slow
 def test_examples_that_need_no_download(command, expected, monkeypatch, capsys):
     name, *arguments = command.split()
     monkeypatch.setattr(sys, "argv", [name, *arguments])

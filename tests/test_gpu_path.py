@@ -272,6 +272,7 @@ def test_the_kernel_brings_no_second_openmp_runtime_to_macos(monkeypatch, platfo
     assert ("-fopenmp" in kernel.extra_compile_args + kernel.extra_link_args) == has_openmp
 
 
+@pytest.mark.slow
 def test_gpu_check_skips_what_lacks_a_package_and_says_so(monkeypatch):
     Path("pydantic.py").write_text("raise ModuleNotFoundError(\"No module named 'pydantic'\")")
     monkeypatch.setenv("PYTHONPATH", str(Path.cwd()))

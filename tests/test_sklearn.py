@@ -39,6 +39,7 @@ def regressor():
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("kind", [BayesianRegressor, BayesianClassifier])
+@pytest.mark.slow
 def test_scikit_learns_checks(kind):
     results = check_estimator(kind(**TINY, num_samples=2), on_fail=None)
     assert [(r["check_name"], r["exception"]) for r in results if r["status"] == "failed"] == []
@@ -121,6 +122,7 @@ def test_a_row_counter_is_kept_if_it_is_named():
     assert model.score(x, x.day / 7) > 0.8
 
 
+@pytest.mark.slow
 def test_a_grid_search_over_a_pipeline_finds_the_better_setting():
     x = np.random.default_rng(0).normal(size=(100, 2))
     pipeline = make_pipeline(StandardScaler(), BayesianRegressor(**TINY))

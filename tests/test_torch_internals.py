@@ -210,6 +210,13 @@ def test_is_replica():
     assert not _torch.is_replica(module)
 
 
+def test_without_validation():
+    with _torch.without_validation():
+        assert torch.distributions.Normal(0.0, -1.0).scale == -1
+    with pytest.raises(ValueError, match="scale"):
+        torch.distributions.Normal(0.0, -1.0)
+
+
 def test_each_function_has_a_test_here():
     tests = " ".join(name for name in globals() if name.startswith("test_"))
     functions = inspect.getmembers(_torch, inspect.isfunction)

@@ -116,7 +116,7 @@ def certify_fitted(
     assumptions = _assumptions(certificate, fitted)
     return dataclasses.replace(certificate, assumptions=assumptions), {
         "dataset": splits.name,
-        **tested._asdict(),
+        **dataclasses.asdict(tested),
         "error_of_a_guess": 1 - splits.train[1].bincount().max().item() / len(splits.train[1]),
         "num_prior_data": fitted.info.num_prior_data,
         "train_seconds": fitted.info.train_seconds,

@@ -1,6 +1,6 @@
 """The plain bound from rows that were held out, to set beside a certificate."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +15,8 @@ from bayesnn.sampling.evaluating import evaluating
 from bayesnn.sampling.modes import posterior_mean
 
 
-class HeldOut(NamedTuple):
+@dataclass(frozen=True)
+class HeldOut:
     """Errors and Clopper–Pearson bounds: of the stochastic classifier, and of its means."""
 
     num_held_out: int

@@ -114,6 +114,7 @@ def standard_normal_prediction(errors):
     [(stats.norm(), 6, 1), (stats.laplace(0, 2), 40, 8), (stats.t(5), 100, 1)],
     ids=["gaussian", "laplace", "student"],
 )
+@pytest.mark.slow
 def test_regression_intervals_cover_even_if_an_examples_targets_are_copies(errors, size, copies):
     population = errors.ppf((np.arange(20_000) + 0.5) / 20_000)
     truth = regression_metrics(*standard_normal_prediction(population))

@@ -33,6 +33,7 @@ def test_its_draws_travel_in_the_state_dict():
 @pytest.mark.parametrize(
     "likelihood", [None, bnn.GaussianLikelihood(0.3)], ids=["classes", "regression"]
 )
+@pytest.mark.slow
 def test_it_exports_to_torch_and_to_onnx(likelihood):
     plain = nn.Sequential(nn.Conv1d(1, 2, 2), nn.ReLU(), nn.Flatten(), nn.Linear(4, 3))
     predictor = bnn.Predictor(bnn.bayesianize(plain, init_std=0.3), likelihood, num_samples=3)

@@ -21,6 +21,7 @@ def sine():
 
 
 @pytest.mark.parametrize("prior", [None, bnn.LearnedPrior()], ids=["gaussian", "learned"])
+@pytest.mark.slow
 def test_a_flat_fit_to_a_sine_is_warned_of(prior):
     model = bnn.bayesianize(network(), prior=prior, init_std=0.01, estimator="local")
     trainer = bnn.Trainer(model, bnn.GaussianLikelihood(), epochs=1000, lr=0.02, **QUIET)
@@ -31,6 +32,7 @@ def test_a_flat_fit_to_a_sine_is_warned_of(prior):
     assert seen[0].filename == __file__
 
 
+@pytest.mark.slow
 def test_the_remedy_fits_the_sine():
     plain, likelihood, data = network(), bnn.GaussianLikelihood(), sine()
     bnn.Trainer(plain, likelihood, objective=bnn.NLLLoss, epochs=1000, lr=0.02, **QUIET).fit(data)

@@ -20,6 +20,7 @@ def read(folder):
     return json.loads(Path(folder, "metrics.json").read_text(), parse_constant=pytest.fail)
 
 
+@pytest.mark.slow
 def test_the_default_job_falls_back_to_the_sample_and_says_so(cli):
     assert "Using the small packaged sample" in cli(
         "train", "--epochs=1", "--channels=4", "--kernel-sizes=5", "--pool-sizes=4"
@@ -41,6 +42,7 @@ def test_the_default_job_falls_back_to_the_sample_and_says_so(cli):
     assert set(re.findall(r'<h2 id="(\w+)"', page)) == figures | {"verdict", "least_sure"}
 
 
+@pytest.mark.slow
 def test_baselines_stand_side_by_side(cli):
     write_digits("data")
     methods = ["ensemble", "plain", "dropout"]

@@ -15,6 +15,7 @@ def read_metrics():
     return json.loads(Path("run/metrics.json").read_text())
 
 
+@pytest.mark.slow
 def test_the_threshold_comes_with_its_guarantee_or_the_data_are_called_too_few(cli):
     x = np.random.default_rng(0).normal(size=1500)
     pd.DataFrame({"x": x, "y": np.where(x > 0, "up", "down")}).to_csv("rows.csv", index=False)
@@ -43,6 +44,7 @@ def test_the_threshold_comes_with_its_guarantee_or_the_data_are_called_too_few(c
     assert read_metrics() == found
 
 
+@pytest.mark.slow
 def test_a_tiny_regression_claims_no_interval_and_has_a_short_curve(cli):
     x, noise = np.random.default_rng(0).normal(size=(2, 30))
     pd.DataFrame({"x": x, "y": x + noise}).to_csv("rows.csv", index=False)

@@ -86,6 +86,7 @@ def test_a_plain_line_grows_surer_far_from_its_data(judge):
     assert judge(table, "--method=plain", "--model=linear")[UNFAMILIAR].startswith("No.")
 
 
+@pytest.mark.slow
 def test_a_regression_and_its_spoilt_noise(judge):
     good = judge(numbers(), "--noise=input")
     assert good[FACE_VALUE].startswith("Yes")
@@ -138,6 +139,7 @@ document.title = JSON.stringify({
 
 
 @pytest.mark.parametrize("data", ["t.csv", "photos"])
+@pytest.mark.slow
 def test_the_page_fits_a_browser_and_keeps_text_as_text(cli, data, tmp_path):
     if not (browser := shutil.which("chromium")):
         pytest.skip("needs chromium")

@@ -143,6 +143,7 @@ def test_a_released_run_is_evaluated_unless_its_data_does_not_fit(released, cli,
     cli("evaluate", "run", fails_with=f"{path} is damaged")
 
 
+@pytest.mark.slow
 def test_changed_metrics_are_measured_again(train, cli):
     train("--beta=1")
     path, first = Path("run/metrics.json"), cli("evaluate", "run", "--num-samples=2")

@@ -26,6 +26,7 @@ def metrics(folder):
 
 @pytest.mark.parametrize("include", [[], ["--include=*"]], ids=["last layer", "every layer"])
 @pytest.mark.parametrize("members", [1, 2])
+@pytest.mark.slow
 def test_a_plain_run_becomes_the_run_that_the_method_gives(train, cli, include, members):
     train(*(["--method=plain"] if members == 1 else ["--method=ensemble", "--members=2"]))
     cli("fit-posterior", "run", "--out=after", *include)
@@ -44,6 +45,7 @@ def test_a_plain_run_becomes_the_run_that_the_method_gives(train, cli, include, 
     assert_close(weights("after"), weights("direct"), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_images_get_a_report_with_a_kronecker_posterior(cli):
     cli("train", *IMAGES.split(), "--method=laplace", "--include", "dense1", "dense2", "--out=run")
     cli("evaluate", "run", "--num-samples=2")
@@ -84,6 +86,7 @@ def test_a_mixture_resumes_exactly(train, monkeypatch, is_small):
     assert_close(weights("run"), weights("whole"), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_a_mixtures_run_predicts_as_its_model_does(cli):
     cli("train", *IMAGES.split(), "--model=mlp", "--components=2", "--init-std=0.1", "--out=run")
     assert "Bayesian mixture of 2" in cli("evaluate", "run", "--num-samples=4")
@@ -105,6 +108,7 @@ def test_one_config_serves_a_natural_gradient_and_its_baselines(train):
         assert set(pd.read_csv("run/history.csv")["lr"]) == {rate}
 
 
+@pytest.mark.slow
 def test_a_flat_fit_is_warned_of_once_and_in_the_report(cli):
     x = np.linspace(-3, 3, 20)
     pd.DataFrame({"x": x, "y": np.sin(3 * x)}).to_csv("sine.csv", index=False)

@@ -50,6 +50,7 @@ def test_the_old_run_survives_a_full_disk(train, cli, monkeypatch, count):
     assert_same_run("run", "old")
 
 
+@pytest.mark.slow
 def test_stopped_at_any_move_an_overwrite_leaves_one_whole_run(train, cli, monkeypatch):
     flags = "--beta=1", "--seed=1", "--method=ensemble", "--members=2", "--epochs=1"
     train("--out=old", "--beta=1"), train("--out=new", *flags)

@@ -20,6 +20,7 @@ def houses(count, seed):
     return pd.DataFrame({"area": area, "place": np.where(is_town, "town", "farm"), "price": price})
 
 
+@pytest.mark.slow
 def test_regression_end_to_end_in_the_users_units(cli, monkeypatch):
     houses(1000, 0).rename(columns={"price": "<b>$_$"}).to_csv("t.csv", index=False)
     output = cli(

@@ -45,6 +45,7 @@ def test_the_latest_run_is_a_run(train):
 
 
 @pytest.mark.parametrize("flags", [["--overwrite", "--beta=1"], ["--resume", "--epochs=3"]])
+@pytest.mark.slow
 def test_the_users_files_in_a_run_stay_and_stale_results_go(train, cli, flags):
     train()
     cli("evaluate", "run", "--num-samples=2")
@@ -93,6 +94,7 @@ def test_evaluate_keeps_a_file_of_the_users(train, cli, name):
     assert snapshot() == before
 
 
+@pytest.mark.slow
 def test_nothing_goes_through_a_linked_folder(train, cli):
     train("--beta=1")
     cli("evaluate", "run", "--num-samples=2")

@@ -17,6 +17,7 @@ from torch.testing import assert_close
 import bayesnn as bnn
 from bayesnn.data import photos
 from bayesnn.data.backbones import Backbone, Extractor
+from bayesnn.data.mnist import load_images
 from bayesnn.data.wavelets import straightened
 from bayesnn.pipeline.unusual import FALSE_ALARMS, Neighbours
 from tests.helpers import Z, write_photos
@@ -155,6 +156,13 @@ def test_a_glyph_is_straightened():
     assert_close(leaning, upright, rtol=0, atol=0.08)
     blank = Extractor(Backbone(name="wavelets")).features([Image.new("RGB", (9, 9))], 1)
     assert not blank.any()
+
+
+def test_wavelets_stay_the_features_that_saved_runs_were_trained_on():
+    digit = load_images("mnist-sample", "test")[0][:1].numpy()
+    found = photos.features_of_array(Extractor(Backbone(name="wavelets")), digit, 1)
+    released = [-0.0595, 0.0075, -0.0146, 0.0579, -0.0878, -0.0287, -0.0725, -0.0211]
+    assert found[0, 12::100].tolist() == pytest.approx(released, abs=1e-3)
 
 
 def test_a_real_timm_network(transformers, monkeypatch):

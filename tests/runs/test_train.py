@@ -126,6 +126,7 @@ def test_a_newer_format_is_refused(cli):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
+@pytest.mark.slow
 def test_resuming_after_each_signal_gives_the_same_bits(cli):
     flags = [*SMALL, "--epochs=45", "--batch-size=32", "--augment=1"]
     command = [sys.executable, ROOT / "scripts/train_mnist.py", *flags, "--out=broken", "--resume"]

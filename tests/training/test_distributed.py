@@ -4,6 +4,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import bayesnn as bnn
 from tests.helpers import ROOT
 
@@ -21,10 +23,12 @@ def torchrun(*arguments):
     return result.stdout
 
 
+@pytest.mark.slow
 def test_ddp_and_fsdp_on_two_ranks():
     torchrun("tests.training.two_ranks")
 
 
+@pytest.mark.slow
 def test_torchrun_makes_one_run():
     flags = "--data=mnist-sample", "--model=mlp", "--epochs=1", "--device=cpu"
     assert torchrun("bayesnn", "train", *flags).split() == ["runs/mnist-sample"]

@@ -22,6 +22,7 @@ def way(request, monkeypatch):
 
 
 @pytest.mark.parametrize("options", [{"lr": 0.05}, {"optimizer": "natural", "lr": 0.3}], ids=str)
+@pytest.mark.slow
 def test_each_component_reaches_the_closed_form_optimum(way, options):
     task, build = LinearRegression(), bnn.BayesianLinear
     mixture = bnn.Mixture(build(3, 1, bias=False, estimator="local") for _ in range(3)).double()
