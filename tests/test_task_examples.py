@@ -15,6 +15,7 @@ from bayesnn import evaluation
 from bayesnn.data.mnist import load_images
 from tests.helpers import ROOT
 
+pytestmark = pytest.mark.slow
 segmentation, forecast, thompson = (
     SimpleNamespace(**runpy.run_path(str(ROOT / "examples" / f"{name}.py")))
     for name in ("segmentation", "forecast", "thompson")
@@ -136,7 +137,6 @@ def test_the_temperatures_load_in_order_of_time():
     assert 1950 + series.argmax() // 12 in (1983, 1997)  # The two great El Niños.
 
 
-@pytest.mark.slow
 def test_overdispersed_counts_score_better_under_the_negative_binomial():
     pytest.importorskip("statsmodels")
     counts = SimpleNamespace(**runpy.run_path(str(ROOT / "examples/counts.py")))

@@ -210,7 +210,9 @@ def test_is_replica():
     assert not _torch.is_replica(module)
 
 
-def test_without_validation():
+def test_without_validation(monkeypatch):
+    # Compiling turns it off for the whole process.
+    monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", True)
     with _torch.without_validation():
         assert torch.distributions.Normal(0.0, -1.0).scale == -1
     with pytest.raises(ValueError, match="scale"):

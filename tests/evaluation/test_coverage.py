@@ -12,6 +12,7 @@ from bayesnn.evaluation.ood import auroc_interval
 from bayesnn.evaluation.regression import regression_intervals, regression_metrics
 from tests.helpers import Z
 
+pytestmark = pytest.mark.slow
 TRIALS = 200
 # An interval that covers 95% of the time misses more often than this in one test in a thousand.
 MOST_MISSES = stats.binom.isf(1e-3, TRIALS, 0.05)
@@ -114,7 +115,6 @@ def standard_normal_prediction(errors):
     [(stats.norm(), 6, 1), (stats.laplace(0, 2), 40, 8), (stats.t(5), 100, 1)],
     ids=["gaussian", "laplace", "student"],
 )
-@pytest.mark.slow
 def test_regression_intervals_cover_even_if_an_examples_targets_are_copies(errors, size, copies):
     population = errors.ppf((np.arange(20_000) + 0.5) / 20_000)
     truth = regression_metrics(*standard_normal_prediction(population))

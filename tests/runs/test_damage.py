@@ -134,6 +134,7 @@ def test_a_released_file_with_a_wiped_end_is_refused(released, cli, kind, byte, 
 
 
 @pytest.mark.parametrize("kind", ["table", "images"])
+@pytest.mark.slow
 def test_a_released_run_is_evaluated_unless_its_data_does_not_fit(released, cli, kind):
     path = released(kind) / "data.safetensors"
     cli("evaluate", "run", "--num-samples=2")

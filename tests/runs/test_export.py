@@ -16,6 +16,7 @@ from torch.testing import assert_close
 import bayesnn as bnn
 from tests.helpers import ROOT, mlp
 
+pytestmark = pytest.mark.slow
 onnxruntime = pytest.importorskip("onnxruntime")
 
 
@@ -51,7 +52,6 @@ def test_a_predictor_keeps_its_draws_for_any_batch_and_length():
 @pytest.mark.parametrize(
     "likelihood", [bnn.StudentTLikelihood(), lambda output: Laplace(output, 2.0)], ids=["t", "own"]
 )
-@pytest.mark.slow
 def test_distributions_that_validate_their_arguments(likelihood, monkeypatch):
     monkeypatch.setattr(Distribution, "_validate_args", True)
     predictor = bnn.Predictor(bnn.BayesianLinear(4, 1, init_std=0.5), likelihood, num_samples=2)
@@ -63,7 +63,6 @@ def test_distributions_that_validate_their_arguments(likelihood, monkeypatch):
         Laplace(0.0, -1.0)
 
 
-@pytest.mark.slow
 def test_a_table_is_served_by_the_documented_code_without_bayesnn(cli, tmp_path):
     rng, count = np.random.default_rng(0), 200
     days = pd.Timestamp("2020-01-01") + pd.to_timedelta(rng.integers(900, size=count), "D")
@@ -98,7 +97,6 @@ def test_a_table_is_served_by_the_documented_code_without_bayesnn(cli, tmp_path)
     )
 
 
-@pytest.mark.slow
 def test_an_ensemble_of_images_keeps_its_temperature(cli):
     small = "--epochs=1", "--model=mlp", "--hidden=4", "--members=2", "--calibrate"
     cli("train", "--data=mnist-sample", "--method=ensemble", *small, "--out=run")
