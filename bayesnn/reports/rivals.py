@@ -175,7 +175,8 @@ class _Search:
 
 
 def _linear(search: _Search) -> None:
-    for penalty in _PENALTIES:
+    # A set of pixels is large, and its penalty hardly matters.
+    for penalty in _PENALTIES[2::2] if search.splits.schema.kind == "images" else _PENALTIES:
         if search.num_classes:
             search.try_out(LogisticRegression(C=1 / penalty))
         elif search.counts:  # Its loss is a mean, where the others' is a sum.

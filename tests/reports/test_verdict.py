@@ -16,6 +16,7 @@ import bayesnn as bnn
 from bayesnn.reports import evaluate
 from tests.helpers import write_photos
 
+pytestmark = pytest.mark.slow
 TRAIN = "train --data=t.csv --target=y --out=run --model=mlp --hidden=16 --beta=0.1 --epochs=40"
 BASELINE, FACE_VALUE, UNFAMILIAR, CHECK, NEXT = range(5)
 HOSTILE = "<img src=x onerror=alert(1)>" + "W" * 90
@@ -86,7 +87,6 @@ def test_a_plain_line_grows_surer_far_from_its_data(judge):
     assert judge(table, "--method=plain", "--model=linear")[UNFAMILIAR].startswith("No.")
 
 
-@pytest.mark.slow
 def test_a_regression_and_its_spoilt_noise(judge):
     good = judge(numbers(), "--noise=input")
     assert good[FACE_VALUE].startswith("Yes")
@@ -139,7 +139,6 @@ document.title = JSON.stringify({
 
 
 @pytest.mark.parametrize("data", ["t.csv", "photos"])
-@pytest.mark.slow
 def test_the_page_fits_a_browser_and_keeps_text_as_text(cli, data, tmp_path):
     if not (browser := shutil.which("chromium")):
         pytest.skip("needs chromium")

@@ -9,6 +9,7 @@ from scipy import stats
 
 import bayesnn as bnn
 
+pytestmark = pytest.mark.slow
 TRAIN = "train", "--data=table.csv", "--target=y", "--out=run", "--epochs=30", "--hidden=4"
 
 
@@ -33,7 +34,6 @@ def write_table(name, count=600):
         ("student-t", "table"),
     ],
 )
-@pytest.mark.slow
 def test_a_run_comes_near_the_true_distribution(name, model, cli):
     x, y, truth = write_table(name)
     size = ["--components=2"] if model == "table" else ["--batch-size=64"]
@@ -51,7 +51,6 @@ def test_a_run_comes_near_the_true_distribution(name, model, cli):
 
 
 @pytest.mark.parametrize("name", ["Negative_Binomial", "student-t"])
-@pytest.mark.slow
 def test_the_reports_rivals_get_the_same_kind_of_likelihood(name, cli, tmp_path):
     write_table(name)
     size = "--batch-size=64", "--components=1"

@@ -13,6 +13,7 @@ import bayesnn as bnn
 from bayesnn.runs.run import read_splits
 from bayesnn.training.step import Step
 
+pytestmark = pytest.mark.slow
 IMAGES = "--data=mnist-sample --epochs=1 --channels=4 --hidden=8 --no-progress --device=cpu"
 
 
@@ -26,7 +27,6 @@ def metrics(folder):
 
 @pytest.mark.parametrize("include", [[], ["--include=*"]], ids=["last layer", "every layer"])
 @pytest.mark.parametrize("members", [1, 2])
-@pytest.mark.slow
 def test_a_plain_run_becomes_the_run_that_the_method_gives(train, cli, include, members):
     train(*(["--method=plain"] if members == 1 else ["--method=ensemble", "--members=2"]))
     cli("fit-posterior", "run", "--out=after", *include)
@@ -45,7 +45,6 @@ def test_a_plain_run_becomes_the_run_that_the_method_gives(train, cli, include, 
     assert_close(weights("after"), weights("direct"), rtol=0, atol=0)
 
 
-@pytest.mark.slow
 def test_images_get_a_report_with_a_kronecker_posterior(cli):
     cli("train", *IMAGES.split(), "--method=laplace", "--include", "dense1", "dense2", "--out=run")
     cli("evaluate", "run", "--num-samples=2")
@@ -86,7 +85,6 @@ def test_a_mixture_resumes_exactly(train, monkeypatch, is_small):
     assert_close(weights("run"), weights("whole"), rtol=0, atol=0)
 
 
-@pytest.mark.slow
 def test_a_mixtures_run_predicts_as_its_model_does(cli):
     cli("train", *IMAGES.split(), "--model=mlp", "--components=2", "--init-std=0.1", "--out=run")
     assert "Bayesian mixture of 2" in cli("evaluate", "run", "--num-samples=4")
@@ -108,7 +106,6 @@ def test_one_config_serves_a_natural_gradient_and_its_baselines(train):
         assert set(pd.read_csv("run/history.csv")["lr"]) == {rate}
 
 
-@pytest.mark.slow
 def test_a_flat_fit_is_warned_of_once_and_in_the_report(cli):
     x = np.linspace(-3, 3, 20)
     pd.DataFrame({"x": x, "y": np.sin(3 * x)}).to_csv("sine.csv", index=False)

@@ -14,6 +14,7 @@ from bayesnn.pipeline.table.designs import candidates
 from bayesnn.pipeline.table.folds import Rows, out_of_fold
 from bayesnn.runs.run import read_splits
 
+pytestmark = pytest.mark.slow
 SMALL = "--data=t.csv --out=run --no-progress --device=cpu --model=table --components=5 --hidden=8"
 
 
@@ -53,7 +54,6 @@ def test_the_candidates_go_from_simple_to_flexible(target, is_log):
     assert found == [(0.25, "linear", is_log), (0.1, "smooth", is_log), (0.01, "binned", is_log)]
 
 
-@pytest.mark.slow
 def test_a_test_target_does_not_decide_the_model_and_a_negative_one_is_reported(cli, table):
     table.loc[np.random.RandomState(0).permutation(400)[1:3], "price"] = [-1, 0]
     table.to_csv("t.csv", index=False)
@@ -64,7 +64,6 @@ def test_a_test_target_does_not_decide_the_model_and_a_negative_one_is_reported(
         bnn.load("run")
 
 
-@pytest.mark.slow
 def test_it_needs_no_validation_rows_and_resumes_with_the_flags_that_began_it(cli):
     flags = "--target=price --split-by=street --val-fraction=0 --noise=auto --epochs=1 --resume"
     for _ in range(2):
@@ -73,7 +72,6 @@ def test_it_needs_no_validation_rows_and_resumes_with_the_flags_that_began_it(cl
     assert "not exchangeable" in cli("predict", "run", "t.csv", "--out=out.csv", "--conformal")
 
 
-@pytest.mark.slow
 def test_a_skewed_target_from_training_to_conformal_bounds(cli, table):
     flags = "--target=price", "--drop=street", "--epochs=25", "--lr=0.05", "--beta=0.1"
     assert "learn its logarithm" in cli("train", *SMALL.split(), *flags)
@@ -95,7 +93,6 @@ def test_a_skewed_target_from_training_to_conformal_bounds(cli, table):
     assert inside[rows].sum() == np.ceil(0.8 * 61)
 
 
-@pytest.mark.slow
 def test_classes_get_sets_and_out_of_fold_predictions_keep_their_order(cli):
     cli("train", *SMALL.split(), "--target=place", "--epochs=2", "--beta=0.1")
     cli("evaluate", "run", "--num-samples=5")
@@ -124,7 +121,6 @@ def test_split_by_calibrates_on_other_groups_which_never_train():
 @pytest.mark.parametrize(
     "more", [[], ["--split-by=street", "--estimator=local", "--prior=mixture"]]
 )
-@pytest.mark.slow
 def test_an_interrupted_run_resumes_to_the_same_bits(cli, monkeypatch, more):
     flags = *SMALL.split(), "--target=price", "--epochs=3", "--beta=0.1", *more
     cli("train", *flags, "--out=whole")
