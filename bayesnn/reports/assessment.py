@@ -37,7 +37,7 @@ from bayesnn.sampling.modes import posterior_mean
 ROTATIONS = (0, 15, 30, 45, 60, 90, 120, 150, 180)
 NOISE_STDS = (0, 0.1, 0.2, 0.4, 0.7)
 PRUNED_FRACTIONS = (0, 0.5, 0.75, 0.9, 0.95, 0.98)
-# Sweeps use less, so that a whole evaluation takes under a minute.
+# Sweeps use less, so that a whole evaluation takes about a minute.
 SHIFT_EXAMPLES, SHIFT_SAMPLES = 1000, 8
 EVIDENCE_PASSES = 200_000
 # Each point of a regression's curve over the draws is scored afresh, so only the last is large.
