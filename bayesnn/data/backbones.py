@@ -55,7 +55,8 @@ class Extractor:
             )
         self.network.eval().requires_grad_(False)
         blank = self.network.prepare(Image.new("RGB", (64, 64)))
-        self.side, self.width = max(blank.shape[1:]), self.network(blank[None]).shape[1]
+        self.width = self.network(blank[None]).shape[1]
+        self.least_side = 2 * max(blank.shape[1:])  # To decode a large photo at.
         self._batch_size = min(max(_VALUES_AT_ONCE // blank.numel(), 1), _PHOTOS_AT_ONCE)
         self._device = device
         self.network.to(device)

@@ -23,7 +23,7 @@ def features_of_files(
     kept: list[Path] = []
 
     def read(path: Path) -> Image.Image:
-        photo = read_photo(path, white, 2 * extractor.side)
+        photo = read_photo(path, white, extractor.least_side)
         kept.append(path)
         return photo
 

@@ -67,7 +67,7 @@ class Schema(GrowingModel):
         if self.backbone is None or self.pixel_scale is None:
             raise InputError("this run has no backbone; give predict the pixels or the rows")
         extractor, white = Extractor(self.backbone), self.pixel_scale.white
-        photos = (read_photo(Path(path), white, 2 * extractor.side) for path in paths)
+        photos = (read_photo(Path(path), white, extractor.least_side) for path in paths)
         return extractor.features(photos, len(paths))
 
     def target_scale(self) -> tuple[Tensor, Tensor]:

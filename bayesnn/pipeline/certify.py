@@ -129,7 +129,8 @@ def _assumptions(certificate: Certificate, fitted: FittedModel) -> tuple[str, ..
     """Those of `certify`, with what this recipe knows of its inputs."""
     found, backbone = list(certificate.assumptions), fitted.schema.backbone
     if not fitted.config.has_own_model:  # Its other tensors are constants, or the axes.
-        found = [line for line in found if line not in fixed_tensor_assumption(fitted.model)]
+        of_tensors = fixed_tensor_assumption(fitted.model)
+        found = [line for line in found if line not in of_tensors]
     if _rotation_of(fitted.members[0]) and fitted.config.prior == "gaussian":
         found.append(
             "The features are turned onto the training rows' principal axes. The prior is the same "

@@ -88,21 +88,25 @@ class CertifyConfig(RunConfig):
         if splits.schema.kind == "table":
             config = config.with_defaults(**_TABLE_DEFAULTS, prior_fraction=self.share_that_encodes)
         if splits.schema.kind == "features":
-            prior = "centered" if self.prior_fraction else "gaussian"
-            config = config.with_defaults(**_FEATURES_DEFAULTS, prior=prior)
+            config = _with_head_defaults(self, len(splits.train[1]))
         if self.backbone == WAVELETS and splits.name in ("mnist", mnist.SAMPLE):
             config = config.with_defaults(num_priors=NUM_DESIGNS)
             if config.num_priors < NUM_DESIGNS:
                 raise InputError(
                     f"these rows chose the design of wavelets; raise num_priors to {NUM_DESIGNS}"
                 )
-        if splits.schema.kind == "features":
-            batches = len(splits.train[1]) / config.batch_size
-            for key, share in (
-                ("prior_epochs", config.prior_fraction),
-                ("epochs", 1 - config.prior_fraction),
-            ):
-                epochs = math.ceil(_STEPS / math.ceil(share * batches or 1))
-                config = config.with_defaults(**{key: max(epochs, 6)})
-            config = config.with_defaults(check_every=math.ceil(config.epochs / 10))
         return self.parse(config.with_defaults(init_std=config.prior_std).model_dump())
+
+
+def _with_head_defaults(config: CertifyConfig, num_rows: int) -> RunConfig:
+    def epochs(share: float) -> int:
+        steps_each = math.ceil(share * (num_rows / config.batch_size) or 1)
+        return max(math.ceil(_STEPS / steps_each), 6)
+
+    head = config.with_defaults(
+        **_FEATURES_DEFAULTS,
+        prior="centered" if config.prior_fraction else "gaussian",
+        prior_epochs=epochs(config.prior_fraction),
+        epochs=epochs(1 - config.prior_fraction),
+    )
+    return head.with_defaults(check_every=math.ceil(head.epochs / 10))

@@ -83,14 +83,15 @@ class Assessment:
             sums.append((part, count - total))
             self.prediction, total = pooled(sums), count
             by_count.append({"num_samples": count} | summarize(self.prediction, self.y))
-        probs, classes = precise_probs(self.prediction), self.run.schema.classes
-        untested = [repr(name) for index, name in enumerate(classes) if index not in self.y]
+        probs = precise_probs(self.prediction)
+        by_class = _by_class(self.prediction, self.y, self.run.schema.classes)
+        untested = [repr(own["class"]) for own in by_class if not own["count"]]
         note = f"No test example is of {', '.join(untested[:10])}, so no figure speaks for it."
         return summarize(self.prediction, self.y) | {
             "warnings": [note] if untested else [],
             "intervals": evaluation.bootstrap_intervals(probs, self.y),
             "reliability": evaluation.reliability(probs, self.y),
-            "by_class": _by_class(self.prediction, self.y, classes),
+            "by_class": by_class,
             "by_num_samples": by_count if self._has_one_posterior() else [],
         }
 
