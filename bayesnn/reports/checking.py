@@ -10,6 +10,7 @@ from torch import Tensor
 from bayesnn.data.schema import Schema
 from bayesnn.evaluation.intervals import rate_interval
 from bayesnn.pipeline.splits import Splits
+from bayesnn.reports.amounts import amount
 from bayesnn.reports.plots import Metrics
 
 # Check the fewest that the model expects to hold this share of its mistakes, up to the next share.
@@ -70,7 +71,8 @@ def examples_of_numbers(splits: Splits, means: Tensor, stds: Tensor, y: Tensor) 
     scores = {"mistakes": (y - means).abs() / stds, "least_sure": stds / stds.median()}
 
     def entry(i: int) -> Metrics:
-        answers = {"label": f"{y[i]:.6g}", "prediction": f"{means[i]:.6g}"}
+        label, prediction = (amount(own[i].item(), 6, separator="") for own in (y, means))
+        answers = {"label": label, "prediction": prediction}
         return _described(splits, i) | answers | {"std": stds[i].item()}
 
     return {key: list(map(entry, _highest(score))) for key, score in scores.items()}

@@ -6,20 +6,22 @@ from typing import Any
 
 from tabulate import tabulate
 
+from bayesnn.reports.amounts import amount
 from bayesnn.reports.plots import Metrics, Runs
 
+_AMOUNT = "amount"
 # A title, the figure's path in metrics.json, and its format.
 _ROWS = (
     ("Data set", "dataset", ""),
     ("Method", "method", ""),
     ("Accuracy", "accuracy", ".2%"),
-    ("RMSE", "rmse", ".4g"),
+    ("RMSE", "rmse", _AMOUNT),
     ("NLL", "nll", ".4f"),
     ("Brier score", "brier", ".4f"),
     ("ECE", "ece", ".4f"),
-    ("CRPS", "crps", ".4g"),
+    ("CRPS", "crps", _AMOUNT),
     *((f"Coverage of {level}% intervals", f"coverage.{level}", ".1%") for level in (50, 90, 95)),
-    *((f"Width of {level}% intervals", f"width.{level}", ".4g") for level in (50, 90, 95)),
+    *((f"Width of {level}% intervals", f"width.{level}", _AMOUNT) for level in (50, 90, 95)),
     ("Out-of-distribution (OOD) set", "ood.dataset", ""),
     *(
         (f"OOD {title}, by {score}", f"ood.{key}_{score}", ".4f")
@@ -95,11 +97,15 @@ def _cell(metrics: Metrics, path: str, spec: str) -> tuple[str, str]:
     value, error = _lookup(metrics, path), _lookup(metrics, f"{path}_se")
     if value is None:
         return "-", ""
+
+    def text(figure: Any) -> str:
+        return amount(figure) if spec == _AMOUNT else format(figure, spec)
+
     if interval := metrics["intervals"].get(path.removeprefix("ood.")):
         if None in interval:
-            return format(value, spec), "[too few examples]"
-        return format(value, spec), f"[{interval[0]:{spec}}, {interval[1]:{spec}}]"
-    return format(value, spec), f"± {error:{spec}}" if error else ""
+            return text(value), "[too few examples]"
+        return text(value), f"[{text(interval[0])}, {text(interval[1])}]"
+    return text(value), f"± {text(error)}" if error else ""
 
 
 def _lookup(metrics: Metrics, path: str) -> Any:

@@ -16,6 +16,7 @@ from torch import Tensor
 from bayesnn.data.photos import array_photos
 from bayesnn.files import replacing, write_text
 from bayesnn.reports import plots
+from bayesnn.reports.amounts import amount
 from bayesnn.reports.headline import guarantees, headline_rows, with_rivals
 from bayesnn.reports.plots import Metrics, Runs
 
@@ -165,6 +166,7 @@ def write_report(path: Path, figures_folder: Path, runs: Runs, pictures: Tensor 
     write_text(
         path,
         page.render(
+            amount=amount,
             label=label,
             metrics=metrics,
             runs=runs,

@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from bayesnn.evaluation.intervals import rate_interval
+from bayesnn.reports.amounts import amount
 from bayesnn.reports.plots import Metrics
 
 Tone = Literal["good", "bad", "mixed", "unclear"]
@@ -259,8 +260,7 @@ def _next_steps(metrics: Metrics, findings: list[Finding]) -> Finding:
 
 
 def _number(value: float | None) -> str:
-    value = _finite(value)
-    return f"{value:,.0f}" if 1000 <= value < 1e12 else f"{value:.4g}"
+    return amount(_finite(value))
 
 
 def _probability(value: float) -> str:

@@ -1,6 +1,7 @@
 """What a table's report adds: its rivals, its classes and its columns."""
 
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ import bayesnn as bnn
 from bayesnn.data.schema import NumericColumn, Schema
 from bayesnn.likelihoods.lognormal import OnLogScale
 from bayesnn.pipeline.splits import Splits
+from bayesnn.reports.amounts import amount
 from bayesnn.reports.rivals import on_log_scale
 from bayesnn.runs.run import read_splits
 from tests.helpers import Z
@@ -63,6 +65,25 @@ def test_classes_have_scikit_learns_scores_and_stay_text(cli):
     page = Path("run/report.html").read_text()
     assert "&lt;b&gt;up" in page
     assert "(linear model)" in page
+
+
+@pytest.mark.parametrize(
+    ("value", "text"),
+    [(0.012345678, "0.01235"), (999.96, "1,000"), (-1_250_000.4, "-1,250,000"), (2e15, "2e+15")],
+)
+def test_an_amount_has_four_digits_or_all_its_whole_ones(value, text):
+    assert amount(value) == text
+
+
+def test_prices_are_written_in_full(cli):
+    x, noise = np.random.default_rng(0).normal(size=(2, 100))
+    said, found = evaluated(cli, pd.DataFrame({"x": x, "y": 5e6 + 1e6 * x + 1e5 * noise}))
+    page = re.sub("base64,[^>]*", "", Path("run/report.html").read_text())
+    worst = found["galleries"]["mistakes"][0]
+    assert re.search(rf"RMSE +{found['rmse']:,.0f} \[", said)
+    assert f"± {worst['std']:,.0f}" in page
+    assert worst["label"].isdigit()
+    assert "e+0" not in said + page
 
 
 def test_rivals_are_left_out_with_the_reason(cli):
