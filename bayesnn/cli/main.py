@@ -114,6 +114,8 @@ def _config_values(arguments: argparse.Namespace, options: type[Options]) -> dic
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
+        if "required" in message and ("RUN" in message or "INPUT" in message):
+            message += " (before the flags, as some take every word that follows them)"
         self.exit(2, f"{self.prog}: error: {message}; see --help\n")
 
 

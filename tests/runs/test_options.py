@@ -123,3 +123,8 @@ def test_an_option_with_no_effect_is_named(train, flags, ignored):
 def test_resuming_cannot_clear_an_option(train):
     train("--beta=1", "--patience=5")
     train("--resume", "--patience=null", fails_with="was started with patience: 5")
+
+
+def test_a_run_that_a_flag_swallowed_is_explained(cli):
+    cli("fit-posterior", "--include", "*", "run", fails_with="RUN (before the flags")
+    cli("predict", "run", "--keep", "id", "new.csv", "--out=p.csv", fails_with="INPUT (before the")
