@@ -4,10 +4,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
+import pandas as pd
 import pytest
 
 import bayesnn as bnn
-from tests.helpers import ROOT
+from tests.helpers import ROOT, Z
 
 
 def torchrun(*arguments):
@@ -34,3 +36,15 @@ def test_torchrun_makes_one_run():
     assert torchrun("bayesnn", "train", *flags).split() == ["runs/mnist-sample"]
     assert [path.name for path in Path("runs").iterdir()] == ["mnist-sample"]
     assert bnn.open_run("runs/mnist-sample").info.beta == 1
+
+
+@pytest.mark.slow
+def test_torchrun_trains_the_recipe_for_tables():
+    x, noise = np.random.default_rng(0).normal(size=(2, 400))
+    pd.DataFrame({"x": x, "y": 3 * x + noise}).to_csv("t.csv", index=False)
+    torchrun("bayesnn", "train", "--data=t.csv", "--target=y", "--epochs=60", "--device=cpu")
+    run = bnn.open_run("runs/t")
+    prediction = run.predict(run.schema.encode(pd.DataFrame({"x": [1.0]})))
+    assert run.config.model == "table"
+    assert prediction.mean.item() == pytest.approx(3, abs=Z * (2 / 340) ** 0.5)
+    assert prediction.std.item() == pytest.approx(1, abs=Z / (2 * 340) ** 0.5)
