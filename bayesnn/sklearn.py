@@ -26,6 +26,7 @@ from bayesnn.pipeline.fitting import check_recipe, fit_model
 from bayesnn.pipeline.limits import require_an_end
 from bayesnn.pipeline.splits import split_table
 from bayesnn.pipeline.table.folds import Rows, predict_out_of_fold
+from bayesnn.pipeline.table_sets import Table
 from bayesnn.training.environment import seeded
 
 __all__ = ["BayesianClassifier", "BayesianRegressor"]
@@ -119,7 +120,7 @@ class _TableEstimator(BaseEstimator):
         if len(frame) < config.fewest_rows:
             raise InputError(f"fit needs {config.fewest_rows} rows, got n_samples={len(frame)}")
         self._form, named = FrameForm(frame), pd.DataFrame(targets).add_prefix("y")
-        splits = split_table("table", self._form.apply(frame), named, "point", config)
+        splits = split_table("table", Table.of(self._form.apply(frame), named, "point", config))
         config = with_data_defaults(config, splits)
         check_recipe(config, splits)
         fitted = fit_model(config, splits)

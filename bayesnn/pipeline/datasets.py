@@ -5,15 +5,12 @@ from pathlib import Path
 import pandas as pd
 
 from bayesnn.data import arrays, mnist
-from bayesnn.data.cells import is_numeric_column
-from bayesnn.data.columns import refuse_totals
-from bayesnn.data.tables import TableFile
 from bayesnn.errors import InputError
 from bayesnn.pipeline import image_sets
+from bayesnn.pipeline.limits import require_size
 from bayesnn.pipeline.options import DataOptions
-from bayesnn.pipeline.splits import Splits, require_size, split_table
-
-MAX_TABLE_BYTES = 512 * 2**20
+from bayesnn.pipeline.splits import Splits, split_table
+from bayesnn.pipeline.table_sets import read_table, table_of_array
 
 
 def load_splits(config: DataOptions) -> Splits:
@@ -40,36 +37,7 @@ def load_splits(config: DataOptions) -> Splits:
 
 
 def _table(path: Path, config: DataOptions) -> Splits:
-    table = TableFile(
-        path, config.target, config.decimal, encoding=config.encoding, max_bytes=MAX_TABLE_BYTES
-    )
-    if not config.target:
-        raise InputError(f"name the column to predict with --target: {', '.join(table.names[:30])}")
-    targets = list(dict.fromkeys(map(table.find, config.target)))
-    left_out = {*targets, *map(table.find, config.drop)}
-    features = [table.find(name) for name in table.names if name not in left_out]
-    forced = {
-        key: list(map(table.find, getattr(config, key))) for key in ("categorical", "numeric")
-    }
-    config = config.model_copy(update=forced)
-    frame = pd.concat(
-        [pd.DataFrame(columns=table.names, dtype=object), *map(_compact, table.chunks())]
-    )
-    refuse_totals(frame)
-    numeric = [
-        n for n in features + targets if n not in config.categorical and is_numeric_column(frame[n])
-    ]
-    by = frame[table.find(config.split_by)] if config.split_by else None
-    decimal = table.decimal(numeric)
-    splits = split_table(path.name, frame[features], frame[targets], decimal, config, by)
-    splits.schema.form = table.form
-    return splits
-
-
-def _compact(cells: pd.DataFrame) -> pd.DataFrame:
-    """The same cells, with one string object for all that are equal."""
-    codes, texts = pd.factorize(cells.to_numpy().ravel())
-    return pd.DataFrame(texts[codes].reshape(cells.shape), cells.index, cells.columns, object)
+    return split_table(path.name, read_table(path, config))
 
 
 def _archive(path: Path, config: DataOptions) -> Splits:
@@ -86,12 +54,5 @@ def _archive(path: Path, config: DataOptions) -> Splits:
     if x.ndim <= 2 or not config.backbone:
         require_size(len(x), x[0].size)
     if x.ndim <= 2:
-        features = arrays.array_to_frame(x, "x")
-        named = *config.drop, *config.categorical, *config.numeric, config.split_by
-        arrays.require_columns(path, features, filter(None, named))
-        by = features[config.split_by] if config.split_by else None
-        kept = features.drop(columns=config.drop)
-        splits = split_table(path.name, kept, targets, "point", config, by)
-        splits.schema.num_columns = features.shape[1]
-        return splits
+        return split_table(path.name, table_of_array(path, x, targets, config))
     return image_sets.of_array(path.name, x, targets, config)

@@ -7,10 +7,6 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from bayesnn.data.cells import Decimal, is_numeric_column, to_numbers
-from bayesnn.data.columns import are_years
-from bayesnn.data.dates import in_days, is_date_column, require_clear_years, to_dates
-from bayesnn.data.features import category_keys
 from bayesnn.errors import InputError
 from bayesnn.pipeline.options import DataOptions
 
@@ -31,18 +27,9 @@ class Grouping(NamedTuple):
     is_time: bool
 
     @classmethod
-    def by(cls, cells: pd.Series, decimal: Decimal, config: DataOptions) -> "Grouping":
-        is_free = cells.name not in config.categorical
-        if is_free and is_date_column(cells):
-            require_clear_years(cells, is_order_given=config.date_order != "auto")
-            found = cls(in_days(to_dates(cells, config.date_order)), True)
-        elif cells.name in config.numeric or (is_free and _holds_years(cells, decimal)):
-            found = cls(to_numbers(cells, decimal), True)
-        else:
-            keys = category_keys(cells, decimal)
-            found = cls(keys.mask(keys == ""), False)
-        log.info(_BY_TIME if found.is_time else _BY_GROUP, cells.name)
-        return found
+    def of(cls, keys: pd.Series, is_time: bool) -> "Grouping":
+        log.info(_BY_TIME if is_time else _BY_GROUP, keys.name)
+        return cls(keys, is_time)
 
 
 def hold_out(labels: np.ndarray, config: DataOptions, by: Grouping | None) -> list[np.ndarray]:
@@ -102,9 +89,3 @@ def _take(
         waiting = waiting[excess.argsort(kind="stable")]
     totals = sizes[waiting[:-num_spared]].cumsum()
     return waiting[: np.abs(totals - wanted).argmin() + 1]
-
-
-def _holds_years(cells: pd.Series, decimal: Decimal) -> bool:
-    """IDs may lie in the range of years too, so the name must agree."""
-    is_named = any(word in str(cells.name).casefold() for word in ("year", "yr"))
-    return is_named and is_numeric_column(cells) and are_years(to_numbers(cells, decimal))

@@ -15,8 +15,9 @@ from bayesnn.data.backbones import Backbone, Extractor
 from bayesnn.data.scale import PixelScale, fit_pixel_scale
 from bayesnn.errors import InputError
 from bayesnn.pipeline.ignored import warn_ignored
+from bayesnn.pipeline.limits import require_size
 from bayesnn.pipeline.options import DataOptions
-from bayesnn.pipeline.splits import Splits, image_schema, require_size, split_images
+from bayesnn.pipeline.splits import Splits, image_schema, split_images
 from bayesnn.training.environment import pick_device
 
 log = logging.getLogger(__name__)

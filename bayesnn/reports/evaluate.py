@@ -22,8 +22,8 @@ from bayesnn.errors import InputError
 from bayesnn.files import checksum, damaged, json_text, write_json
 from bayesnn.pipeline.config import EvaluateOptions
 from bayesnn.pipeline.ignored import warn_ignored_in_inference
-from bayesnn.pipeline.limits import require_within
-from bayesnn.pipeline.splits import MAX_VALUES, Splits
+from bayesnn.pipeline.limits import MAX_VALUES, require_within
+from bayesnn.pipeline.splits import Splits
 from bayesnn.reports.assessment import Assessment
 from bayesnn.reports.headline import headline_table, verdict_text
 from bayesnn.reports.plots import Metrics

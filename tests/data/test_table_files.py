@@ -16,7 +16,7 @@ from torch.testing import assert_close
 from bayesnn import InputError
 from bayesnn.data import typed_files
 from bayesnn.data.inputs import Reading, read_inputs
-from bayesnn.pipeline import datasets
+from bayesnn.pipeline import datasets, table_sets
 from bayesnn.pipeline.options import DataOptions
 
 STEPS = np.arange(30)
@@ -126,7 +126,7 @@ def test_mistakes_are_named():
 
 
 def test_limits_count_what_a_file_unpacks_to(monkeypatch):
-    monkeypatch.setattr(datasets, "MAX_TABLE_BYTES", 500)
+    monkeypatch.setattr(table_sets, "MAX_TABLE_BYTES", 500)
     TABLE.to_csv("t.csv.gz", index=False)
     TABLE.to_parquet("t.parquet")
     assert Path("t.csv.gz").stat().st_size < 500

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 from bayesnn import InputError
 from bayesnn.data.cells import parse_number
 from bayesnn.data.inputs import read_inputs
-from bayesnn.pipeline import datasets
+from bayesnn.pipeline import datasets, table_sets
 from bayesnn.pipeline.options import DataOptions
 
 ROWS = [f"{1000 + 37.25 * i},{'Café' if i % 3 else 'Bar'},{-i * i / 8}" for i in range(30)]
@@ -169,7 +169,7 @@ def test_an_option_settles_the_decimal_mark():
 
 
 def test_the_size_limit(monkeypatch):
-    monkeypatch.setattr(datasets, "MAX_TABLE_BYTES", 100)
+    monkeypatch.setattr(table_sets, "MAX_TABLE_BYTES", 100)
     with pytest.raises(InputError, match="over the limit"):
         load(CLEAN)
 

@@ -12,6 +12,7 @@ from bayesnn.pipeline.config import RunConfig
 from bayesnn.pipeline.fitted import FitInfo, FittedModel
 from bayesnn.pipeline.models import build_member
 from bayesnn.pipeline.splits import split_table
+from bayesnn.pipeline.table_sets import Table
 
 
 def fitted_with(networks, targets, noise="constant"):
@@ -19,7 +20,9 @@ def fitted_with(networks, targets, noise="constant"):
     method = "ensemble" if len(networks) > 1 else "plain"
     config = RunConfig.parse({"method": method, "noise": noise})
     features = pd.DataFrame({"x": np.linspace(0, 1, len(targets))})
-    schema = split_table("frame", features, pd.DataFrame({"y": targets}), "point", config).schema
+    schema = split_table(
+        "frame", Table.of(features, pd.DataFrame({"y": targets}), "point", config)
+    ).schema
     info = FitInfo(dataset="frame", data_schema=schema, noise=noise)
     return FittedModel(config, info, [build_member(config, schema, n) for n in networks])
 

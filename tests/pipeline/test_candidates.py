@@ -7,6 +7,7 @@ from bayesnn.pipeline.config import RunConfig
 from bayesnn.pipeline.defaults import with_data_defaults
 from bayesnn.pipeline.fitting import fit_model
 from bayesnn.pipeline.splits import split_table
+from bayesnn.pipeline.table_sets import Table
 
 SMALL = {"data": "frame", "epochs": 30, "lr": 0.05, "progress": False, "device": "cpu"}
 
@@ -18,7 +19,7 @@ def test_the_candidate_that_predicts_the_validation_rows_best_is_kept(betas):
     x = generator.normal(size=200)
     frame = pd.DataFrame({"x": x, "y": 1000 + 10 * x + generator.normal(size=200)})
     config = RunConfig.parse(SMALL | {"beta_grid": betas, "noise": "constant", "val_fraction": 0.2})
-    splits = split_table("frame", frame[["x"]], frame[["y"]], "point", config)
+    splits = split_table("frame", Table.of(frame[["x"]], frame[["y"]], "point", config))
     fitted = fit_model(with_data_defaults(config, splits), splits)
     assert fitted.info.beta == 0.1
     prediction = fitted.predict(fitted.schema.encode(frame[["x"]]))

@@ -12,6 +12,7 @@ from bayesnn.pipeline.defaults import resolve, with_data_defaults
 from bayesnn.pipeline.fitting import fit_model
 from bayesnn.pipeline.methods import METHODS
 from bayesnn.pipeline.splits import split_table
+from bayesnn.pipeline.table_sets import Table
 
 SMALL = {"model": "mlp", "epochs": 30, "lr": 0.05, "members": 2, "progress": False, "device": "cpu"}
 
@@ -24,7 +25,7 @@ def table():
 @pytest.mark.parametrize("method", METHODS)
 def test_each_method_fits_in_memory(method):
     frame, config = table(), RunConfig.parse(SMALL | {"data": "frame", "method": method})
-    splits = split_table("frame", frame[["x"]], frame[["y"]], "point", config)
+    splits = split_table("frame", Table.of(frame[["x"]], frame[["y"]], "point", config))
     fitted = fit_model(with_data_defaults(config, splits), splits)
     prediction = fitted.predict(fitted.schema.encode(pd.DataFrame({"x": [-1.0, 1.0]})))
     assert prediction.mean.flatten().tolist() == pytest.approx([90, 110], abs=2)
