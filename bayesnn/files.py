@@ -17,7 +17,7 @@ from torch import Tensor
 
 from bayesnn.errors import InputError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 # How a file from `write_tensors` begins. safetensors puts the metadata's keys in any order.
 TENSORS_MARKER = (
     rb'.{8}\{"__metadata__":\{("format_version":"\d+",)?("bayesnn_checksum"|"notes":"(null"|\{\\"))'

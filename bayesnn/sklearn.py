@@ -11,27 +11,30 @@ from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.utils import Tags, check_array, check_consistent_length, check_random_state
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data
-from torch import Tensor, nn
+from torch import Tensor
 
+from bayesnn.data.features import CategoryColumn
 from bayesnn.data.frames import FrameForm
 from bayesnn.data.novelty import Novelty
 from bayesnn.errors import InputError, require_samples
 from bayesnn.evaluation import Conformal
+from bayesnn.groups.finding import table_groups
+from bayesnn.groups.ids import numbered, read_groups
 from bayesnn.inference.predict import joined
-from bayesnn.likelihoods import ClassPrediction, RegressionPrediction
+from bayesnn.likelihoods import RegressionPrediction
 from bayesnn.pipeline.config import RunConfig
 from bayesnn.pipeline.defaults import with_data_defaults
 from bayesnn.pipeline.fitted import FittedModel
 from bayesnn.pipeline.fitting import check_recipe, fit_model
 from bayesnn.pipeline.limits import require_an_end
-from bayesnn.pipeline.splits import split_table
-from bayesnn.pipeline.table.folds import Rows, predict_out_of_fold
+from bayesnn.pipeline.summaries import score_out_of_fold
 from bayesnn.pipeline.table_sets import Table
+from bayesnn.pipeline.table_splits import split_table
 from bayesnn.training.environment import seeded
 
 __all__ = ["BayesianClassifier", "BayesianRegressor"]
 
-_ROWS_AT_ONCE, _CONFORMAL_ROWS = 8192, 5000
+_ROWS_AT_ONCE = 8192
 
 
 class _Config(RunConfig):
@@ -88,12 +91,20 @@ class _TableEstimator(BaseEstimator):
         tags.input_tags.allow_nan = True
         return tags
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if (conformal := state.pop("_conformal", None)) is not None and "model_" in state:
+            tensors = conformal.state()  # Format 1 kept it here, in the shape of y.
+            if state.get("_is_flat"):
+                tensors |= {"scores": tensors["scores"][:, None], "shape": torch.tensor([1])}
+            state["model_"].conformal = Conformal.from_state(tensors, "_is_flat" in state)
+        super().__setstate__(state)
+
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "model_")
 
     def predict_distribution(self, X: Any) -> Any:
         """The library's `RegressionPrediction` or `ClassPrediction`, in the target's own units."""
-        return joined(list(self._predictions(X)))
+        return self._shaped(joined([part for _, part in self._predictions(X)]))
 
     def unusual_columns(self, X: Any) -> np.ndarray:
         """For each row, the columns in which it is unlike the training rows, or "" for none."""
@@ -101,17 +112,37 @@ class _TableEstimator(BaseEstimator):
         novelty = Novelty(self.model_.schema, skips_constants=True)
         return np.array([own for part in self._read(X) for own in novelty.flag(part)], dtype=object)
 
-    def conformalize(self, X: Any, y: Any) -> Any:
+    def conformalize(self, X: Any, y: Any, groups: Any = None) -> Any:
         """Base conformal intervals or sets on these rows, which `fit` must not have seen.
 
         That gives them their guarantee. Until then they rest on the out-of-fold predictions.
-        From now on, `predict_interval` is conformal by default.
+        From now on, `predict_interval` is conformal by default. `groups` is as in `fit`.
         """
-        self._conformal = Conformal(self.predict_distribution(X), self._held_out_targets(y))
+        inputs, parts = zip(*self._predictions(X), strict=True)
+        fitted, prediction, targets = self.model_, joined(list(parts)), self._held_out_targets(y)
+        conformal = Conformal(prediction, targets, groups)  # This checks the targets too.
+        if groups is None:
+            groups = self._groups_among(X, targets, fitted.is_known(torch.cat(inputs)).numpy())
+            conformal = Conformal(prediction, targets, groups)
+        fitted.conformal = conformal
+        if fitted.known is not None:  # These rows stand for both kinds.
+            fitted.known.conformal = None
         self._is_conformalized = True
         return self
 
-    def _fit(self, X: Any, targets: np.ndarray, task: str) -> None:
+    def _groups_among(self, X: Any, targets: Any, is_known: np.ndarray) -> np.ndarray:
+        """Rows of a known group are independent given that group, unless they are copies."""
+        schema = self.model_.schema
+        values = pd.concat(self._read(X), ignore_index=True)
+        for column in schema.features:
+            if isinstance(column, CategoryColumn):
+                codes = values[column.name]
+                values[column.name] = codes.where(codes >= 0).astype("category")
+        targets = np.asarray(targets, float).reshape(len(values), -1)
+        groups = table_groups(values, targets, len(schema.classes))
+        return numbered(np.where(is_known, len(values) + groups.copies, groups.ids))
+
+    def _fit(self, X: Any, targets: np.ndarray, task: str, groups: Any) -> None:
         if hasattr(self, "model_"):  # A fit that fails must not leave it with new names or classes.
             del self.model_
         frame = self._as_frame(X, reset=True)
@@ -120,17 +151,17 @@ class _TableEstimator(BaseEstimator):
         if len(frame) < config.fewest_rows:
             raise InputError(f"fit needs {config.fewest_rows} rows, got n_samples={len(frame)}")
         self._form, named = FrameForm(frame), pd.DataFrame(targets).add_prefix("y")
-        splits = split_table("table", Table.of(self._form.apply(frame), named, "point", config))
+        ids = None if groups is None else read_groups(groups, len(frame))
+        splits = split_table(
+            "table", Table.of(self._form.apply(frame), named, "point", config), ids
+        )
         config = with_data_defaults(config, splits)
         check_recipe(config, splits)
         fitted = fit_model(config, splits)
-        rows = Rows.that_train(config, splits).last(_CONFORMAL_ROWS)
-        with seeded(config.seed):
-            nn.ModuleList(fitted.members).cpu()
-            held_out = predict_out_of_fold(fitted, rows, self.num_samples)
-        self._conformal = Conformal(self._shaped(held_out), fitted.in_user_units(rows.y))
+        fitted.all_members().cpu()
+        score_out_of_fold(fitted, splits, self.num_samples)
         # In float32, a row's last digits would depend on the rows beside it.
-        nn.ModuleList(fitted.members).double()
+        fitted.all_members().double()
         self.model_, self._is_conformalized = fitted, False
 
     def _config(self, frame: pd.DataFrame, task: str, is_named: bool) -> RunConfig:
@@ -145,6 +176,7 @@ class _TableEstimator(BaseEstimator):
         # Without names, nothing tells an ID or a date from any other number.
         numbers = [] if is_named else frame.select_dtypes("number").columns
         numeric = _names("numeric", self.numeric, frame)
+        numbers = [name for name in numbers if frame[name].nunique() > 0.9 * len(frame)]
         numeric += [name for name in numbers if name not in categorical]
         config = _Config.parse(values | {"categorical": categorical, "numeric": numeric})
         require_an_end(config)
@@ -167,8 +199,8 @@ class _TableEstimator(BaseEstimator):
             rows = frame.iloc[start : start + _ROWS_AT_ONCE]
             yield self.model_.schema.read(rows, "point", Counter())
 
-    def _predictions(self, X: Any) -> Iterator[Any]:
-        """A chunk of rows at a time, each under the same draws."""
+    def _predictions(self, X: Any) -> Iterator[tuple[Tensor, Any]]:
+        """A chunk of inputs at a time with its prediction, each under the same draws."""
         check_is_fitted(self)
         fitted, novelty = self.model_, Novelty(self.model_.schema, skips_constants=True)
         for values in self._read(X):
@@ -176,8 +208,12 @@ class _TableEstimator(BaseEstimator):
             for (inputs,) in fitted.in_chunks(self.num_samples, fitted.schema.inputs(values)):
                 with seeded(fitted.config.seed):
                     prediction = fitted.predict(inputs.double(), self.num_samples)
-                yield self._shaped(prediction)
+                yield inputs, prediction
         novelty.report()
+
+    def _conformal_bounds(self, X: Any, level: float) -> Tensor:
+        parts = self._predictions(X)
+        return torch.cat([self.model_.conformal_bounds(x, part, level) for x, part in parts])
 
     def _shaped(self, prediction: Any) -> Any:
         return prediction
@@ -195,19 +231,24 @@ class BayesianRegressor(RegressorMixin, _TableEstimator):
         tags.target_tags.multi_output = True
         return tags
 
-    def fit(self, X: Any, y: Any) -> "BayesianRegressor":
-        """Train on every row. `y` has shape (rows,) or (rows, targets)."""
+    def fit(self, X: Any, y: Any, groups: Any = None) -> "BayesianRegressor":
+        """Train on every row. `y` has shape (rows,) or (rows, targets).
+
+        `groups` labels the rows that belong together, such as a customer's, and the uncertainty is
+        then that of a new group. Without it, groups are sought in `X`.
+        """
         _require_target(y)
         if np.asarray(y).dtype.kind in "mM":
             raise InputError("y holds dates or durations; convert them to numbers, such as days")
         targets = check_array(y, ensure_2d=False, dtype=np.float64, input_name="y", estimator=self)
         self._is_flat = targets.ndim == 1
-        self._fit(X, targets, "regression")
+        self._fit(X, targets, "regression", groups)
         return self
 
     def predict(self, X: Any, return_std: bool = False) -> Any:
         """The predictive means and, if asked, the stds, from the noise and the weights together."""
-        pairs = [(part.mean, part.std) for part in self._predictions(X)]
+        parts = (self._shaped(part) for _, part in self._predictions(X))
+        pairs = [(part.mean, part.std) for part in parts]
         means, stds = (torch.cat(field).numpy() for field in zip(*pairs, strict=True))
         return (means, stds) if return_std else means
 
@@ -215,13 +256,13 @@ class BayesianRegressor(RegressorMixin, _TableEstimator):
         self, X: Any, level: float = 0.9, conformal: bool | None = None
     ) -> np.ndarray:
         """Central intervals, of shape (rows, 2), or (rows, targets, 2) for a 2-D `y`."""
-
-        def bounds(part: RegressionPrediction) -> tuple[Tensor, Tensor]:
-            if self._is_conformalized if conformal is None else conformal:
-                return self._conformal.interval(part, level)
-            return part.interval(level)
-
-        return torch.cat([torch.stack(bounds(part), -1) for part in self._predictions(X)]).numpy()
+        check_is_fitted(self)
+        if self._is_conformalized if conformal is None else conformal:
+            bounds = self._conformal_bounds(X, level)
+        else:
+            parts = self._predictions(X)
+            bounds = torch.cat([torch.stack(part.interval(level), -1) for _, part in parts])
+        return (bounds[:, 0] if self._is_flat else bounds).numpy()
 
     def _shaped(self, prediction: RegressionPrediction) -> RegressionPrediction:
         return type(prediction)(*(f[..., 0] for f in prediction)) if self._is_flat else prediction
@@ -231,8 +272,8 @@ class BayesianClassifier(ClassifierMixin, _TableEstimator):
     __doc__ = f"""A mixture of Bayesian networks for classes, with calibrated probabilities.
     {_TableEstimator.__doc__}"""
 
-    def fit(self, X: Any, y: Any) -> "BayesianClassifier":
-        """Train on every row. `y` holds a label for each."""
+    def fit(self, X: Any, y: Any, groups: Any = None) -> "BayesianClassifier":
+        """Train on every row. `y` holds a label for each, and `groups` is as for the regressor."""
         _require_target(y)
         y = column_or_1d(y, warn=True)
         if pd.isna(y).any():
@@ -241,7 +282,7 @@ class BayesianClassifier(ClassifierMixin, _TableEstimator):
         self.classes_, labels = np.unique(y, return_inverse=True)
         if len(self.classes_) == 1:
             raise InputError("y holds one class, so there is nothing to learn")
-        self._fit(X, labels, "classification")
+        self._fit(X, labels, "classification", groups)
         return self
 
     def predict(self, X: Any) -> np.ndarray:
@@ -255,8 +296,7 @@ class BayesianClassifier(ClassifierMixin, _TableEstimator):
 
     def predict_set(self, X: Any, level: float = 0.9) -> np.ndarray:
         """Conformal prediction sets, as booleans of shape (rows, classes)."""
-        prediction: ClassPrediction = self.predict_distribution(X)
-        return self._conformal.sets(prediction, level).numpy()
+        return self._conformal_bounds(X, level).numpy()
 
     def _held_out_targets(self, y: Any) -> np.ndarray:
         y = column_or_1d(y, warn=True)

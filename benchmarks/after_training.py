@@ -21,7 +21,7 @@ from bayesnn.cli.process import keep_freed_memory
 from bayesnn.data.mnist import load_images
 from bayesnn.data.transforms import rotate
 from bayesnn.reports.rivals import best_temperature
-from bayesnn.runs.run import read_splits
+from bayesnn.runs.rows import read_splits
 
 CPU, BATCH_SIZE = torch.device("cpu"), 512
 RESNET_IMAGES, RESNET_BATCH_SIZE = 1024, 8

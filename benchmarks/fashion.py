@@ -20,7 +20,7 @@ from bayesnn.data.mnist import load_images
 from bayesnn.data.transforms import rotate
 from bayesnn.pipeline.config_file import read_config
 from bayesnn.pipeline.fitting import after_training, train_member
-from bayesnn.runs.run import read_splits
+from bayesnn.runs.rows import read_splits
 from bayesnn.runs.train import train
 
 CONFIG = Path(__file__).parents[1] / "configs" / "fashion_best.yaml"

@@ -14,6 +14,8 @@ from bayesnn.posteriors import Posterior, require_posteriors
 def posterior_as_prior(model: nn.Module) -> None:
     """Set each prior to a frozen copy of its posterior, to go on learning from new data.
 
+    `certify` then needs the data that it was trained on so far, as `prior_data`.
+
     Args:
         model: a Bayesian model, which is changed in place.
     """
@@ -21,6 +23,7 @@ def posterior_as_prior(model: nn.Module) -> None:
     priors = [posterior.to_prior() for posterior in posteriors]
     for posterior, prior in zip(posteriors, priors, strict=True):
         posterior.prior = prior
+        posterior.prior.mark_as_from_data()
 
 
 def precise_std(posterior: Posterior) -> Tensor:

@@ -30,6 +30,9 @@ class Backbone(GrowingModel):
     def is_pretrained(self) -> bool:
         return self.name != WAVELETS
 
+    def moved_to(self, name: str) -> "Backbone":
+        return self.model_copy(update={"name": name})
+
     def __str__(self) -> str:
         return f"{self.name} at {self.revision[:7]}" if self.revision else self.name
 

@@ -34,19 +34,28 @@ def image_paths(source: Path) -> list[Path]:
     """An image file, or those anywhere under a folder, sorted by path."""
     if source.is_file():
         return [source]
-    visible = [
-        path
-        for entry in sorted(source.iterdir())
-        if not entry.name.startswith((".", "__MACOSX"))
-        for path in (image_paths(entry) if entry.is_dir() else [entry])
-    ]
-    images = [path for path in visible if path.suffix.lower() in SUFFIXES]
-    if others := [path for path in visible if path.suffix.lower() not in SUFFIXES]:
+    visible = files_under(source)
+    images = list(filter(is_image, visible))
+    if others := [path for path in visible if not is_image(path)]:
         note = (
             "Skipped %d file(s), such as %s, that are not images in a format such as JPEG or PNG."
         )
         log.warning(note, len(others), others[0])
     return images
+
+
+def files_under(folder: Path) -> list[Path]:
+    """Sorted, without hidden files, and without the figures of any run that is kept there."""
+    return [
+        path
+        for entry in sorted(folder.iterdir())
+        if not entry.name.startswith((".", "__MACOSX")) and not (entry / "run.json").is_file()
+        for path in (files_under(entry) if entry.is_dir() else [entry])
+    ]
+
+
+def is_image(path: Path) -> bool:
+    return path.suffix.lower() in SUFFIXES
 
 
 def each_readable(

@@ -69,7 +69,7 @@ def full_or_sample(name: str, parts: tuple[Part, ...], data_dir: str | None) -> 
     return name
 
 
-def _cache_dir() -> Path:
+def cache_dir() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "bayesnn"
 
 
@@ -82,8 +82,8 @@ def why_no_download() -> str:
 
 
 def _locate(name: str, part: Part, data_dir: str | None) -> list[Path]:
-    root = Path(data_dir or os.environ.get("BAYESNN_DATA") or _cache_dir()).expanduser()
-    folders = [base / FULL_SETS[name] / "raw" for base in (root, _cache_dir())]
+    root = Path(data_dir or os.environ.get("BAYESNN_DATA") or cache_dir()).expanduser()
+    folders = [base / FULL_SETS[name] / "raw" for base in (root, cache_dir())]
 
     def find(stem: str) -> Path | None:
         candidates = (folder / (stem + suffix) for folder in folders for suffix in ("", ".gz"))

@@ -1,6 +1,6 @@
 """Photos at their own size, streamed from files or from an array through a backbone."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -60,8 +60,7 @@ def array_photos(array: np.ndarray, white: int) -> Iterator[Image.Image]:
         yield from map(Image.fromarray, levels.permute(0, 2, 3, 1).contiguous().numpy())
 
 
-def thumbnails(photos: Iterable[Image.Image]) -> Tensor:
-    """Bytes in the shape (photos, 3, side, side)."""
-    size = _THUMBNAIL_SIDE, _THUMBNAIL_SIDE
-    small = [np.asarray(photo.resize(size, Image.Resampling.BILINEAR)) for photo in photos]
-    return torch.from_numpy(np.stack(small)).permute(0, 3, 1, 2)
+def thumbnail(photo: Image.Image) -> Tensor:
+    """Pixels from 0 to 1, in the shape (3, side, side)."""
+    small = photo.resize((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE), Image.Resampling.BILINEAR)
+    return torch.tensor(np.asarray(small)).permute(2, 0, 1) / 255

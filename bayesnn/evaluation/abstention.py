@@ -14,6 +14,8 @@ from bayesnn.likelihoods.targets import IGNORE_INDEX
 
 DELTA = 0.05
 _FEWEST_CANDIDATES, _MOST_CANDIDATES = 2, 20
+_SHARES_ANSWERED = 0.25, 0.5, 0.7, 0.85, 0.95, 1.0
+_ROUND_TARGETS = 0.001, 0.002, 0.005, 0.01, 0.02, 0.03, 0.05, 0.1, 0.15, 0.2, 0.25, 0.3, 0.4, 0.5
 
 
 class RiskCoverage(NamedTuple):
@@ -63,8 +65,7 @@ def abstention_threshold(
         confidence: a score of shape (examples,), higher where the model is surer.
         correct: whether each prediction is right, or the probability that it is, of the same shape.
         target_error: the highest error rate to allow among the answered examples.
-        delta: the chance that the guarantee fails. If it is left out it is 0.05, and examples too
-            few for any guarantee give a warning and the threshold that meets the target on them.
+        delta: the chance that the guarantee fails; 0.05 if it is left out.
         ignore_index: a value of `correct` that leaves its example out.
 
     Returns:
@@ -73,17 +74,13 @@ def abstention_threshold(
     """
     if not isinstance(target_error, numbers.Real) or not 0 <= target_error <= 1:
         raise InputError(f"target_error must be a fraction from 0 to 1, got {target_error!r}")
-    may_estimate, delta = delta is None, DELTA if delta is None else delta
+    delta = DELTA if delta is None else delta
     require_fraction("delta", delta)
     confidence, correct = read_outcomes(confidence, correct, ignore_index)
     threshold = guaranteed_threshold(confidence, correct, target_error, delta)
     if threshold < math.inf:
         return threshold
     reason = why_no_threshold(len(correct), target_error, delta)
-    if may_estimate and len(correct) < _fewest_examples(target_error, delta / _FEWEST_CANDIDATES):
-        reason += " This threshold has no guarantee, and its true error may be well above target."
-        curve = risk_coverage(confidence, correct)
-        threshold = float(curve.threshold[curve.risk <= target_error].min(initial=math.inf))
     warnings.warn(f"{reason} Raise target_error, or give more examples.", stacklevel=2)
     return threshold
 
@@ -100,13 +97,36 @@ def guaranteed_threshold(
     fewest = _fewest_examples(target_error, delta / count)
     if size < fewest:
         return math.inf
-    # A candidate answers at most a number of examples that is fixed before any outcome is read.
+    thresholds, bounds = _bounds(confidence, correct, np.linspace(fewest, size, count), delta)
+    return float(thresholds[bounds <= target_error].min(initial=math.inf))
+
+
+def lowest_guaranteed_error(
+    confidence: np.ndarray, correct: np.ndarray, delta: float
+) -> tuple[float, float]:
+    """A round target that these examples can back, and its threshold, which may be infinite.
+
+    The bounds hold for all the candidates at once, so the target may be chosen after seeing them.
+    """
+    shares = np.array(_SHARES_ANSWERED)
+    thresholds, bounds = _bounds(confidence, correct, shares * len(correct), delta)
+    target = next((t for t in _ROUND_TARGETS if (bounds <= t).any()), _ROUND_TARGETS[-1])
+    return target, float(thresholds[bounds <= target].min(initial=math.inf))
+
+
+def _bounds(
+    confidence: np.ndarray, correct: np.ndarray, counts: np.ndarray, delta: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """The thresholds that answer at most these `counts`, and bounds on their true errors.
+
+    The counts must be fixed before any outcome is read.
+    """
     thresholds, answered, errors = _counts(confidence, correct)
-    candidates = np.searchsorted(answered, np.linspace(fewest, size, count), side="right") - 1
+    candidates = np.searchsorted(answered, counts, side="right") - 1
     candidates = candidates[candidates >= 0]
     # The example that sets a threshold is no random draw from above it: it counts only if wrong.
-    bounds = highest_rate(errors[candidates], answered[candidates] - 1, delta / count)
-    return float(thresholds[candidates[bounds <= target_error]].min(initial=math.inf))
+    bounds = highest_rate(errors[candidates], answered[candidates] - 1, delta / len(counts))
+    return thresholds[candidates], bounds
 
 
 def why_no_threshold(size: int, target_error: float, delta: float) -> str:

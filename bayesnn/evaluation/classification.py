@@ -7,6 +7,7 @@ import numpy as np
 from bayesnn.errors import InputError, require_count
 from bayesnn.evaluation.inputs import read_classes
 from bayesnn.evaluation.intervals import mean_interval, percentiles, rate_interval, resample
+from bayesnn.groups.ids import numbered, read_groups
 from bayesnn.likelihoods.targets import IGNORE_INDEX
 
 NUM_BINS = 15
@@ -43,7 +44,7 @@ def classification_metrics(
 
 
 def bootstrap_intervals(
-    probs: Any, labels: Any, *, ignore_index: int = IGNORE_INDEX
+    probs: Any, labels: Any, *, ignore_index: int = IGNORE_INDEX, groups: Any = None
 ) -> dict[str, list[float]]:
     """95% intervals for what `classification_metrics` would give on endless examples like these.
 
@@ -54,6 +55,7 @@ def bootstrap_intervals(
         probs: probabilities of shape (examples, classes). Use float64 if some are below 1e-38.
         labels: the true classes, of shape (examples,), or soft labels in the shape of `probs`.
         ignore_index: a label that is left out of every score.
+        groups: a label for each example, if some belong together. Only groups are then independent.
 
     Returns:
         The lower and upper bound of each metric.
@@ -65,14 +67,15 @@ def bootstrap_intervals(
             "pass one position of each example, in probs of shape (examples, classes)"
         )
     scores = _per_example(probs, labels)
+    ids = numbered(read_groups(groups, len(scored))[scored.ravel()])
     # An unseen mistake costs what the least likely class does on average, or the worst seen. A few
     # examples understate both; by simulation, the factor makes up for that.
-    worst_nll = max(_surprise(probs.min(1)).mean(), scores.nll.max()) * (1 + 10 / len(probs))
+    worst_nll = max(_surprise(probs.min(1)).mean(), scores.nll.max()) * (1 + 10 / (ids.max() + 1))
     return {
-        "accuracy": rate_interval(scores.correct),
-        "nll": mean_interval(scores.nll, 0, worst_nll),
-        "brier": mean_interval(scores.brier, 0, 2),
-        "ece": _ece_interval(scores),
+        "accuracy": rate_interval(scores.correct, ids),
+        "nll": mean_interval(scores.nll, 0, worst_nll, ids),
+        "brier": mean_interval(scores.brier, 0, 2, ids),
+        "ece": _ece_interval(scores, ids),
     }
 
 
@@ -114,12 +117,12 @@ def _surprise(probs: np.ndarray) -> np.ndarray:
     return -np.log(probs.clip(min=np.finfo(float).tiny))
 
 
-def _ece_interval(scores: _Scores) -> list[float]:
+def _ece_interval(scores: _Scores, ids: np.ndarray) -> list[float]:
     """The ECE sums each bin's absolute gap, so noise in any bin, of either sign, can inflate it."""
     is_in_bin = _bins(scores.confidence, NUM_BINS)[:, None] == np.arange(NUM_BINS)
     by_bin = is_in_bin * (scores.confidence - scores.correct)[:, None]
     gaps = by_bin.mean(0)
-    resampled, unseen = resample(lambda weights: weights @ by_bin, len(by_bin))
+    resampled, unseen = resample(lambda weights: weights @ by_bin, ids)
     resampled *= 1 - unseen[:, None]
     # An unseen example has a gap of at most 1. By the triangle inequality, the true ECE is at
     # least the measured one less the noise of all the bins.

@@ -2,7 +2,8 @@
 
 import math
 import warnings
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from bayesnn.errors import InputError, require_fraction
 from bayesnn.evaluation.inputs import as_array, read_targets
+from bayesnn.groups.ids import group_sizes, read_groups
 from bayesnn.likelihoods import (
     ClassPrediction,
     CountPrediction,
@@ -33,21 +35,49 @@ class Conformal:
         prediction: one of numbers, or a `ClassPrediction` with a row for each example, for
             examples that played no part in fitting.
         targets: their true values or labels.
+        groups: a label for each, if some belong together, as a customer's rows do. Each group then
+            counts once, and the promise is for an example of a new group (Lee et al. 2023).
 
     Example:
         lower, upper = Conformal(predict(model, x_held, likelihood), y_held).interval(new, 0.9)
     """
 
-    def __init__(self, prediction: NumericPrediction | ClassPrediction, targets: Any) -> None:
-        self._is_regression = isinstance(prediction, NumericPrediction)
-        self._scores = [_scores(prediction, targets)]
-        self._shape = _shape_of_one(prediction)
+    # A pickle from before there were groups has none.
+    _weights: Tensor | None = None
 
-    def add(self, prediction: NumericPrediction | ClassPrediction, targets: Any) -> "Conformal":
-        """Take in more held-out examples."""
+    def __init__(
+        self, prediction: NumericPrediction | ClassPrediction, targets: Any, groups: Any = None
+    ) -> None:
+        self._is_regression = isinstance(prediction, NumericPrediction)
+        self._shape = _shape_of_one(prediction)
+        self._scores: list[Tensor] = []
+        self.add(prediction, targets, groups)
+
+    def add(
+        self, prediction: NumericPrediction | ClassPrediction, targets: Any, groups: Any = None
+    ) -> "Conformal":
+        """Take in more held-out examples, of other groups."""
         self._require_alike(prediction)
-        self._scores.append(_scores(prediction, targets))
+        scores = _scores(prediction, targets)
+        weights = torch.from_numpy(1 / group_sizes(read_groups(groups, len(scores))))
+        self._weights = torch.cat([self._all_weights(), weights])
+        self._scores.append(scores)
         return self
+
+    def state(self) -> dict[str, Tensor]:
+        """All that it holds, in an order that does not tell which example had which score."""
+        scores = torch.cat(self._scores)
+        order = scores.reshape(len(scores), -1)[:, 0].argsort()
+        state = {"scores": scores[order], "weights": self._all_weights()[order]}
+        return state | {"shape": torch.tensor(self._shape, dtype=torch.long)}
+
+    @classmethod
+    def from_state(cls, state: Mapping[str, Tensor], is_regression: bool) -> "Conformal":
+        """The reverse of `state`."""
+        conformal = cls.__new__(cls)
+        conformal._is_regression, conformal._shape = is_regression, tuple(state["shape"].tolist())
+        conformal._scores, conformal._weights = [state["scores"]], state["weights"]
+        return conformal
 
     def interval(self, prediction: NumericPrediction, level: float = 0.9) -> tuple[Tensor, Tensor]:
         """The model's own central interval, at the level that held `level` of the held-out targets.
@@ -82,15 +112,23 @@ class Conformal:
 
     def _threshold(self, level: float) -> Tensor:
         require_fraction("level", level)
-        scores = torch.cat(self._scores)
-        rank = math.ceil(np.round((len(scores) + 1) * level, 6))
-        if rank > len(scores):
+        scores, order = torch.cat(self._scores).sort(0)
+        totals = self._all_weights()[order].cumsum(0)
+        # The new example's group counts too, as if its scores were the worst.
+        count = round(self._all_weights().sum().item())
+        if (wanted := (count + 1) * level - 1e-6) > count:
             needed = math.ceil(np.round(level / (1 - level), 6))
+            what = "examples" if count == len(scores) else "groups"
             raise InputError(
-                f"a conformal level of {level:g} needs {needed:,} held-out examples, and there are "
-                f"{len(scores):,}; lower the level, or hold out more"
+                f"a conformal level of {level:g} needs {needed:,} held-out {what}, and there are "
+                f"{count:,}; lower the level, or hold out more"
             )
-        return scores.kthvalue(max(rank, 1), 0).values
+        ranks = (totals < wanted).sum(0, keepdim=True).clamp_max(len(scores) - 1)
+        return scores.gather(0, ranks)[0]
+
+    def _all_weights(self) -> Tensor:
+        count = sum(map(len, self._scores))
+        return torch.ones(count, dtype=torch.float64) if self._weights is None else self._weights
 
     def _require_alike(self, prediction: Any, wants_regression: bool | None = None) -> None:
         kind = RegressionPrediction if self._is_regression else ClassPrediction
@@ -103,9 +141,19 @@ class Conformal:
                 f"each held-out example's prediction had shape {self._shape}, and these have "
                 f"{_shape_of_one(prediction)}; predict both with one model"
             )
+        if any(field.isnan().any() for field in cast(Any, prediction)):
+            raise InputError(
+                "the prediction holds NaN, which no bound can cover; fill in or leave out the "
+                "inputs that hold NaN, and check the model's weights"
+            )
 
 
 def _shape_of_one(prediction: Any) -> tuple[int, ...]:
+    if not issubclass(type(prediction), NumericPrediction | ClassPrediction):
+        raise InputError(
+            f"prediction must be a RegressionPrediction or a ClassPrediction, got "
+            f"{type(prediction).__name__}; pass what predict returns"
+        )
     return tuple(prediction[0].shape[1 if isinstance(prediction, ClassPrediction) else 2 :])
 
 

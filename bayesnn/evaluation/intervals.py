@@ -3,6 +3,9 @@
 A plain bootstrap cannot imagine an example that it has not met. This one gives the examples
 Dirichlet weights, and leaves one example's weight for the best or the worst that could still come
 (Gaffke's bound). For scores of 0 and 1 that is the Clopper–Pearson interval.
+
+Each function may be given the examples' group IDs. A group is then weighted as one, and the
+examples count as many as they would if each group's scores were all alike.
 """
 
 import math
@@ -11,6 +14,8 @@ from typing import Any
 
 import numpy as np
 from scipy.stats import beta
+
+from bayesnn.groups.ids import effective_size, numbered
 
 TAIL = 0.025
 _NUM_RESAMPLES = 1000
@@ -24,45 +29,64 @@ def highest_rate(count: Any, size: Any, delta: float) -> Any:
     return np.where(count < size, beta.isf(delta, count + 1, size - count), 1.0)
 
 
-def rate_interval(outcomes: np.ndarray) -> list[float]:
+def rate_interval(outcomes: np.ndarray, groups: np.ndarray | None = None) -> list[float]:
     """For the mean of outcomes from 0 to 1, one for each example."""
-    count, size = outcomes.sum(), len(outcomes)
+    size = len(outcomes) if groups is None else effective_size(groups)
+    count = outcomes.sum() * (size / len(outcomes))
     lower, upper = 1 - highest_rate(size - count, size, TAIL), highest_rate(count, size, TAIL)
     return [float(lower), float(upper)]
 
 
-def mean_interval(scores: np.ndarray, lowest: float, highest: float) -> list[float]:
+def mean_interval(
+    scores: np.ndarray, lowest: float, highest: float, groups: np.ndarray | None = None
+) -> list[float]:
     """For the mean of scores, given the lowest and the highest that an unseen one might be."""
-    means, unseen = resample(lambda weights: weights @ scores, len(scores))
+    means, unseen = resample(lambda weights: weights @ scores, ids_of(scores, groups))
     return percentiles(means + unseen * (lowest - means), means + unseen * (highest - means))
 
 
-def unbounded_mean_interval(scores: np.ndarray, floor: float = -math.inf) -> list[float]:
+def unbounded_mean_interval(
+    scores: np.ndarray, floor: float = -math.inf, groups: np.ndarray | None = None
+) -> list[float]:
     """For the mean of scores that have no ceiling, so that the unseen one must be guessed."""
-    if len(scores) < _FEWEST_UNBOUNDED:
+    ids = ids_of(scores, groups)
+    of_groups = np.bincount(ids, scores) / np.bincount(ids)
+    if len(of_groups) < _FEWEST_UNBOUNDED:
         return [floor, math.inf]
     # The fewer the scores, the less their extremes say about the tails. By simulation, this reach
     # covers the squares of Gaussian, Laplace and Student's t errors.
-    mean, reach = scores.mean(), 2 + 60 / len(scores)
-    lowest, highest = (mean + reach * (extreme - mean) for extreme in (scores.min(), scores.max()))
-    return mean_interval(scores, max(lowest, floor), highest)
+    mean, reach = scores.mean(), 2 + 60 / len(of_groups)
+    lowest, highest = (mean + reach * (end - mean) for end in (of_groups.min(), of_groups.max()))
+    return mean_interval(scores, max(lowest, floor), highest, groups)
 
 
-def resample(statistic: Callable[..., np.ndarray], *sizes: int) -> tuple[np.ndarray, np.ndarray]:
+def ids_of(scores: np.ndarray, groups: np.ndarray | None) -> np.ndarray:
+    return np.arange(len(scores)) if groups is None else numbered(groups)
+
+
+def resample(
+    statistic: Callable[..., np.ndarray], *samples: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
     """Recompute a statistic under random weights, the same ones at every call.
 
     Args:
         statistic: gets weights of shape (resamples, size) for each sample; each row sums to 1.
-        sizes: how many examples each independent sample has.
+        samples: for each independent sample, its examples' group IDs.
 
     Returns:
         The statistic for each resample, and the share of the weight that the unseen examples take.
     """
     generator = np.random.default_rng(0)
-    at_once, results = max(1, _WEIGHTS_AT_ONCE // sum(sizes)), []
+    at_once, results = max(1, _WEIGHTS_AT_ONCE // sum(map(len, samples))), []
+
+    def weights(ids: np.ndarray, count: int) -> np.ndarray:
+        drawn = generator.dirichlet(np.ones(ids.max() + 1), count)[:, ids]
+        return drawn / drawn.sum(1, keepdims=True)
+
     for start in range(0, _NUM_RESAMPLES, at_once):
         count = min(at_once, _NUM_RESAMPLES - start)
-        results.append(statistic(*(generator.dirichlet(np.ones(size), count) for size in sizes)))
+        results.append(statistic(*(weights(ids, count) for ids in samples)))
+    sizes = map(effective_size, samples)
     seen = np.prod([generator.beta(size, 1, _NUM_RESAMPLES) for size in sizes], axis=0)
     return np.concatenate(results), 1 - seen
 

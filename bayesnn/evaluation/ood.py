@@ -6,7 +6,7 @@ import numpy as np
 from sklearn.metrics import average_precision_score, roc_auc_score, roc_curve
 
 from bayesnn.evaluation.inputs import as_scores
-from bayesnn.evaluation.intervals import percentiles, resample
+from bayesnn.evaluation.intervals import ids_of, percentiles, resample
 
 
 def ood_metrics(familiar: Any, unfamiliar: Any) -> dict[str, float]:
@@ -31,10 +31,13 @@ def ood_metrics(familiar: Any, unfamiliar: Any) -> dict[str, float]:
     }
 
 
-def auroc_interval(familiar: Any, unfamiliar: Any) -> list[float]:
-    """A 95% interval. Sorting once makes each resample a running sum."""
+def auroc_interval(familiar: Any, unfamiliar: Any, groups: np.ndarray | None = None) -> list[float]:
+    """A 95% interval, given the familiar inputs' groups. Sorting once makes each resample a running sum."""
     familiar, unfamiliar = as_scores("familiar", familiar), as_scores("unfamiliar", unfamiliar)
-    familiar = np.sort(familiar)
+    ids, familiar = (
+        ids_of(familiar, groups if groups is None else groups[familiar.argsort()]),
+        np.sort(familiar),
+    )
     below = np.searchsorted(familiar, unfamiliar, side="left")
     up_to = np.searchsorted(familiar, unfamiliar, side="right")
 
@@ -43,5 +46,5 @@ def auroc_interval(familiar: Any, unfamiliar: Any) -> list[float]:
         beaten = (totals[:, below] + totals[:, up_to]) / 2  # A tie counts half.
         return (unfamiliar_weights * beaten).sum(1)
 
-    areas, unseen = resample(auroc, len(familiar), len(unfamiliar))
+    areas, unseen = resample(auroc, ids, np.arange(len(unfamiliar)))
     return percentiles(areas * (1 - unseen), np.minimum(areas * (1 - unseen) + unseen, 1))

@@ -82,14 +82,16 @@ class RegressionScores(NamedTuple):
             "width": dict(zip(names, self.width.mean((0, 1)).tolist(), strict=True)),
         }
 
-    def intervals(self) -> dict[str, list[float]]:
+    def intervals(self, groups: np.ndarray | None = None) -> dict[str, list[float]]:
         # An example's values may depend on each other, so they count as one.
         covered = zip(LEVELS, self.covered.mean(1).T, strict=True)
         return {
-            "rmse": np.sqrt(unbounded_mean_interval(self.squared_error.mean(1), floor=0)).tolist(),
-            "nll": unbounded_mean_interval(self.nll.mean(1)),
-            "crps": unbounded_mean_interval(self.crps.mean(1), floor=0),
-        } | {f"coverage.{level}": rate_interval(shares) for level, shares in covered}
+            "rmse": np.sqrt(
+                unbounded_mean_interval(self.squared_error.mean(1), 0, groups)
+            ).tolist(),
+            "nll": unbounded_mean_interval(self.nll.mean(1), groups=groups),
+            "crps": unbounded_mean_interval(self.crps.mean(1), 0, groups),
+        } | {f"coverage.{level}": rate_interval(shares, groups) for level, shares in covered}
 
     def calibration_curve(self) -> dict[str, list[float]]:
         levels = [step / 20 for step in range(21)]

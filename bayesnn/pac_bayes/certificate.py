@@ -4,9 +4,11 @@ import math
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.data import DataLoader
 
 from bayesnn.errors import InputError, require_count
 from bayesnn.inference.batches import Batches, Data
@@ -21,6 +23,7 @@ from bayesnn.pac_bayes.soundness import (
     fixed_tensor_assumption,
     require_certifiable_data,
     require_certifiable_model,
+    require_data_free_prior,
     require_nothing_else_trainable,
 )
 from bayesnn.posteriors import require_posteriors
@@ -38,8 +41,9 @@ FIXED_IN_ADVANCE = (
 )
 ASSUMPTIONS = (
     "The certification examples are independent draws from the distribution that the classifier "
-    "will meet, and the prior was not trained on them or on copies of them. A copy that differs, "
-    "such as a crop, cannot be detected.",
+    "will meet, and the prior was not trained on them or on copies of them. Exact and near copies "
+    "count once, and so do a table's rows that agree in many columns. A crop, or another photo of "
+    "one patient, cannot be detected; name such groups.",
     "The model is in eval mode, so dropout is off, and it sees one example at a time. It answers "
     "the first class with the largest logit, or 1 if its only logit is above 0.",
     "Each prediction uses one fresh draw of all the weights, as under fixed_sample. The bound is "
@@ -53,7 +57,7 @@ class Certificate:
 
     Attributes:
         risk_bound: the true error is at most this, with probability `confidence`.
-        empirical_risk: the error over `num_draws` draws, on `num_data` examples.
+        empirical_risk: the error over `num_draws` draws, on `num_data` examples or groups.
         kl: KL(posterior ‖ prior), in nats.
         delta: the chance that the bound fails through the data.
         delta_mc: the chance that it fails through the draws.
@@ -96,6 +100,7 @@ def certify(
     allow_repeats: bool = False,
     prior_data: Data | None = None,
     ignore_index: int = IGNORE_INDEX,
+    groups: Any = None,
 ) -> Certificate:
     """Bound the 0-1 risk of the Gibbs classifier, with probability 1 - delta - delta_mc.
 
@@ -111,15 +116,22 @@ def certify(
         num_passes: independent draws per example; by default, enough for 150,000 in all.
         num_priors: how many priors you have tried on this data, this one included. Another std,
             seed or architecture is another prior. The bound pays for each.
-        allow_repeats: vouch that identical examples are independent draws, not copies.
+        allow_repeats: vouch that examples which are alike are independent draws, not copies.
         prior_data: the examples or inputs that the prior was trained on, to find copies of them.
+            It is required after `posterior_as_prior`.
         ignore_index: the label of examples to leave out.
+        groups: a label for each example, if some belong together, as a patient's do. The bound is
+            then for an example of a new group. Without it, groups are sought in the inputs.
 
     Returns:
         The bound, with all that it was computed from and all that it assumes.
     """
     require_confidence(delta, delta_mc, num_priors)
     require_certifiable_model(model)
+    if prior_data is None:
+        require_data_free_prior(model)
+    if groups is not None and isinstance(data, DataLoader):
+        raise InputError("a loader may reorder the examples; with groups, give its dataset")
     with same_random_state(model):
         require_certifiable_data(data)
     with torch.no_grad():
@@ -129,26 +141,33 @@ def certify(
     kl = max(kl, 0.0)
 
     finder = RepeatFinder(model, prior_data)
-    errors, num_passes, num_ignored = count_errors(model, data, num_passes, ignore_index, finder)
-    is_repeat, is_chance = finder.repeats()
-    if allow_repeats:
-        is_repeat, is_chance = torch.zeros_like(is_repeat), is_repeat | is_chance
-    num_repeats, by_chance = int(is_repeat.sum()), int(is_chance.sum())
-    num_data = len(errors) - num_repeats
-    if num_repeats and num_data < MIN_EXAMPLES:
+    errors, num_passes, ignored = count_errors(model, data, num_passes, ignore_index, finder)
+    if groups is not None:
+        from bayesnn.groups.ids import read_groups  # It needs more than torch.
+
+        groups = read_groups(groups, len(ignored))[~ignored.numpy()]
+    repeats, num_ignored = finder.repeats(groups, allow_repeats), int(ignored.sum())
+    num_repeats, by_chance = int(repeats.suspect.sum()), int(repeats.by_chance.sum())
+    num_data = int(repeats.firsts.sum())
+    if num_data < min(MIN_EXAMPLES, len(errors)):
         raise InputError(
-            f"cannot certify: all but {num_data} examples are there more than once, or in the "
-            "prior's data; give new ones, or pass allow_repeats=True if they are independent draws"
+            f"cannot certify: all but {num_data} examples are there more than once, in another's "
+            "group, or in the prior's data; give new ones, or pass allow_repeats=True if they are "
+            "independent draws"
         )
-    # A repeat's errors count and its successes do not. That is sound if it is a copy, which adds
-    # nothing, and also if it came by chance, when leaving it out would favour rare inputs.
-    num_draws = num_data * num_passes
-    risk = int(errors.sum()) / (num_draws + int(errors[is_repeat].sum()))
+    num_draws, risk = num_data * num_passes, repeats.risk(errors.double() / num_passes)
     bound = risk_bound(
         risk, kl, num_data, num_draws, delta=delta, delta_mc=delta_mc, num_priors=num_priors
     )
     repeat_notes = list(_repeat_notes(num_repeats, by_chance))
-    if not allow_repeats and num_repeats + by_chance > _NOTABLE_SHARE * len(errors):
+    num_doubted = num_repeats + by_chance
+    if (num_grouped := len(errors) - num_repeats) > num_data:
+        num_doubted += num_grouped - num_data if groups is None else 0
+        repeat_notes.append(
+            f"{num_grouped:,} examples fall into {num_data:,} groups, and each group counts once. "
+            "The bound is for an example of a new group."
+        )
+    if not allow_repeats and num_doubted > _NOTABLE_SHARE * len(errors):
         advice = "If all the examples are independent draws, pass allow_repeats=True."
         warnings.warn(" ".join([*repeat_notes, advice]), stacklevel=2)
     assumptions = (
@@ -177,8 +196,8 @@ def count_errors(
     num_passes: int | None,
     ignore_index: int = IGNORE_INDEX,
     finder: RepeatFinder | None = None,
-) -> tuple[Tensor, int, int]:
-    """Each labelled example's errors, the number of passes, and the number of ignored examples."""
+) -> tuple[Tensor, int, Tensor]:
+    """Each labelled example's errors, the number of passes, and which examples were ignored."""
     if num_passes is None:
         with same_random_state(model):
             size = Batches(data, 1, torch.device("cpu")).num_examples
@@ -189,12 +208,12 @@ def count_errors(
     # Which layers meet one row only can depend on the shape of an example.
     classifiers: dict[tuple[torch.Size, ...], GibbsClassifier] = {}
     errors: list[Tensor] = []
-    num_ignored = 0
+    masks: list[Tensor] = []
     for inputs, target in examples(model, data):
         if target.numel() == len(target):
             ignored = is_ignored(target.flatten(), ignore_index)
             inputs, target = take((inputs, target), ~ignored)
-            num_ignored += int(ignored.sum())
+            masks.append(ignored.cpu())
         if not len(target):
             continue
         classifier = classifiers.pop(shapes_of(inputs), None) or GibbsClassifier(model, inputs)
@@ -217,13 +236,14 @@ def count_errors(
             finder.add(inputs, target)
     if not errors:
         raise InputError("cannot certify: the data holds no example with a label")
-    return torch.cat(errors), num_passes, num_ignored
+    return torch.cat(errors), num_passes, torch.cat(masks)
 
 
 def _repeat_notes(num_repeats: int, by_chance: int) -> Iterator[str]:
     if num_repeats:
         yield (
-            f"The {num_repeats:,} further examples that repeat another's input may be copies. "
+            f"The {num_repeats:,} further examples that repeat another's input, or nearly, may be "
+            "copies. "
             "Their errors count and their successes do not, which raises the empirical risk."
         )
     if by_chance:

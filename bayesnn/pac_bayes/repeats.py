@@ -1,8 +1,9 @@
-"""Finding the examples that repeat an earlier one's input. A copy is no further evidence."""
+"""Finding the examples that are no further evidence: copies, and more rows of one group."""
 
 import hashlib
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -22,10 +23,38 @@ _DETAILED_VALUES = 5
 
 
 class Repeats(NamedTuple):
-    """Two masks over the examples that repeat an earlier input."""
+    """For each example that came with a label.
+
+    Attributes:
+        suspect: it copies an earlier one, or is of a group that the prior saw.
+        by_chance: it equals an earlier one, as independent examples must.
+        groups: its group.
+    """
 
     suspect: Tensor
     by_chance: Tensor
+    groups: Tensor
+
+    @property
+    def firsts(self) -> Tensor:
+        """A mask of one example, which is not suspect, from each group that has one."""
+        rows = (~self.suspect).nonzero()[:, 0].numpy()
+        mask = torch.zeros_like(self.suspect)
+        mask[rows[np.unique(self.groups.numpy()[rows], return_index=True)[1]]] = True
+        return mask
+
+    def risk(self, errors: Tensor) -> float:
+        """The empirical risk, from each example's error rate.
+
+        A repeat's errors count and its successes do not. That is sound if it is a copy, which adds
+        nothing, and also if it came by chance, when leaving it out would favour rare inputs. If
+        the groups are what is independent, the bound is on the mean of their error rates.
+        """
+        of_rows = errors.sum() / ((~self.suspect).sum() + errors[self.suspect].sum())
+        groups, clean = self.groups[~self.suspect], errors[~self.suspect]
+        sizes = groups.bincount()
+        of_groups = (groups.bincount(clean)[sizes > 0] / sizes[sizes > 0]).mean()
+        return min(max(of_rows.item(), of_groups.item()), 1.0)
 
 
 class RepeatFinder:
@@ -46,6 +75,8 @@ class RepeatFinder:
         self._given, self._seen = _Rows(), _Rows()
         self._outputs: list[Tensor] = []
         self._labels: list[Tensor] = []
+        self._sketches: list[np.ndarray] = []
+        self._is_table = True
         self._before_draws: list[int] | None = None
         if hasattr(prior_data, "__array__"):  # Its labels play no part.
             prior_data = prior_data, torch.zeros(len(prior_data))  # type: ignore[arg-type]
@@ -57,6 +88,7 @@ class RepeatFinder:
         """Take in a batch. Only the prior's come without labels."""
         count = len(tensors_in(inputs)[0])
         self._given.add(tensors_in(inputs))
+        self._add_sketch(tensors_in(inputs))
         (first, seen), (second, seen_again) = (self._run(inputs, draw) for draw in self._draws)
         if self._before_draws is None:
             pairs = enumerate(zip(seen, seen_again, strict=False))
@@ -70,13 +102,55 @@ class RepeatFinder:
         if labels is not None:
             self._labels.append(labels.flatten().long().cpu())
 
-    def repeats(self) -> Repeats:
-        """Judge the examples that came with labels."""
-        labels = torch.cat(self._labels)
-        given = _judge(torch.tensor(self._given.groups, device="cpu"), labels, self._given)
-        seen = _judge(self._alike_in_output(self._seen.groups), labels, self._seen)
-        suspect = given.suspect | seen.suspect
-        return Repeats(suspect, given.by_chance & ~suspect)
+    def repeats(self, named: np.ndarray | None = None, allow_repeats: bool = False) -> Repeats:
+        """Judge the examples that came with labels. `named` are their groups, if those are known."""
+        labels = torch.cat(self._labels).numpy()
+        num_prior = len(self._given.groups) - len(labels)
+        given = np.array(self._given.groups)
+        seen = self._alike_in_output(self._seen.groups).numpy()
+        is_chance = _repeats_earlier(given)[num_prior:]
+        groups = np.arange(len(labels))
+        suspect = np.zeros(len(labels), bool)
+        if not allow_repeats:
+            copies, found = self._near_groups(labels, num_prior, seeks_key=named is None)
+            for ids, rows in (given, self._given), (seen, self._seen):
+                suspect |= np.isin(ids[num_prior:], ids[:num_prior])
+                if not rows.are_few:
+                    suspect |= _repeats_earlier(ids)[num_prior:]
+            groups = found[num_prior:]
+            suspect |= _repeats_earlier(copies)[num_prior:] | np.isin(groups, found[:num_prior])
+        fields = suspect, is_chance & ~suspect, groups if named is None else named
+        return Repeats(*map(torch.from_numpy, fields))
+
+    def _near_groups(
+        self, labels: np.ndarray, num_prior: int, seeks_key: bool
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's near copies, and its group."""
+        import pandas as pd  # These need more than torch.
+
+        from bayesnn.groups.finding import image_groups, table_groups
+
+        width = max(part.shape[1] for part in self._sketches)
+        rows = np.concatenate(
+            [np.pad(p, [(0, 0), (0, width - p.shape[1])]) for p in self._sketches]
+        )
+        num_classes, alone = len(np.unique(labels)), np.arange(len(rows))
+        if self._given.are_few:
+            return alone, alone
+        if not self._is_table:
+            return image_groups(rows, num_classes)[:2]
+        targets = np.concatenate([np.full(num_prior, np.nan), labels])[:, None]
+        together = None if seeks_key else np.zeros(len(rows), int)
+        found = table_groups(pd.DataFrame(rows.astype(float)), targets, num_classes, together)
+        return found.copies, found.ids if seeks_key else found.copies
+
+    def _add_sketch(self, tensors: list[Tensor]) -> None:
+        from bayesnn.groups.copies import SKETCH_WIDTH, sketch
+
+        flat = [tensor.detach().reshape(len(tensor), -1).cpu().float() for tensor in tensors]
+        rows = torch.cat(flat, 1).nan_to_num(0, 0, 0).numpy()
+        self._is_table &= rows.shape[1] <= SKETCH_WIDTH and all(t.ndim <= 2 for t in tensors)
+        self._sketches.append(sketch(rows))
 
     def _run(self, inputs: Any, draw: Any) -> tuple[Tensor, list[Tensor]]:
         self._layer_inputs = []
@@ -121,16 +195,6 @@ class _Rows:
             self.groups.append(self._numbers.setdefault(digest, len(self._numbers)))
 
 
-def _judge(groups: Tensor, labels: Tensor, rows: _Rows) -> Repeats:
-    """Copies have one label, so an input that comes with several does repeat by chance."""
-    num_prior, positions = len(groups) - len(labels), torch.arange(len(groups), device="cpu")
-    firsts = _least_in_group(groups, positions)[num_prior:]
-    groups, is_repeat = groups[num_prior:], firsts < positions[num_prior:]
-    is_mixed = _least_in_group(groups, labels) != -_least_in_group(groups, -labels)
-    by_chance = is_repeat & (firsts >= num_prior) & (is_mixed | rows.are_few)
-    return Repeats(is_repeat & ~by_chance, by_chance)
-
-
-def _least_in_group(groups: Tensor, values: Tensor) -> Tensor:
-    least = values.new_zeros(int(groups.max()) + 1)
-    return least.scatter_reduce(0, groups, values, "amin", include_self=False)[groups]
+def _repeats_earlier(ids: np.ndarray) -> np.ndarray:
+    _, firsts, inverse = np.unique(ids, return_index=True, return_inverse=True)
+    return firsts[inverse] < np.arange(len(ids))

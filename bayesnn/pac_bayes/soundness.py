@@ -80,6 +80,15 @@ def require_certifiable_model(model: nn.Module) -> None:
             )
 
 
+def require_data_free_prior(model: nn.Module) -> None:
+    for name, posterior in named_posteriors(model):
+        if posterior.prior.is_from_data:
+            raise _refusal(
+                f"the prior of {name} was made from trained weights; pass the examples that those "
+                "were trained on as prior_data, and certify on others"
+            )
+
+
 def require_nothing_else_trainable(model: nn.Module, example: Any) -> None:
     """Refuse a trainable tensor that `parameters()` does not list, but that reaches the output."""
     with evaluating(model):

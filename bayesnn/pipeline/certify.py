@@ -9,6 +9,8 @@ import warnings
 from pathlib import Path
 from typing import Any, cast
 
+import numpy as np
+
 from bayesnn.data.wavelets import NUM_DESIGNS
 from bayesnn.errors import InputError
 from bayesnn.inference.objectives import ELBOLoss, NLLLoss
@@ -38,12 +40,12 @@ def prepare(given: CertifyConfig) -> tuple[CertifyConfig, Splits]:
     """Load the data, and refuse a recipe that could give no true certificate."""
     require_confidence(given.delta, given.delta_mc, given.num_priors)
     require_an_end(given)
-    if given.split_by:
-        raise InputError(
-            "the bound needs independent rows, and split_by says that these are not; leave it out, "
-            "with one row of each group"
-        )
     splits = load_splits(given)
+    if splits.grouping.is_by_time:
+        raise InputError(
+            "the bound needs independent rows or groups, and a split by time says that these are "
+            "not; leave split_by out, or name a column of groups"
+        )
     config = cast(CertifyConfig, with_places(given.settled(splits), splits))
     warn_ignored_in_training(given, config, splits.schema)
     _require_sound_recipe(config, splits.schema.task)
@@ -58,12 +60,14 @@ def fit_certifiable(
     """Train the prior on the first training rows, and the posterior on the rest."""
     log.info("%s, now %d.", FIXED_IN_ADVANCE, config.num_priors)
     member, (x, y) = _new_member(config, splits), splits.train
-    num_prior = round(config.prior_fraction * len(y))
+    groups, num_prior = splits.groups("train"), round(config.prior_fraction * len(y))
+    # The rows of a group come together, and the prior takes its last group whole.
+    num_prior = int(np.isin(groups, groups[:num_prior]).sum())
     # Only a zero-mean prior is the same on any axes, and so may let the bound's rows set them.
     num_for_axes = len(y) if config.prior == "gaussian" else num_prior
     if num_for_axes and (rotation := _rotation_of(member)):
         rotation.fit(x[:num_for_axes])
-    held_out = _new_examples(member, config, splits.train, num_prior)
+    held_out = _new_examples(member, config, splits, num_prior)
     prior_data = x[:num_prior], y[:num_prior]
     seconds = _learn_prior(member, config, prior_data, checkpoints("prior")) if num_prior else 0
     log.info("Training the posterior on %s examples of %s.", f"{len(held_out[1]):,}", splits.name)
@@ -75,9 +79,8 @@ def fit_certifiable(
     history = train_member(
         member, plain, held_out, splits.val, checkpoints(""), objective=objective
     )
-    info = FitInfo(
-        dataset=splits.name,
-        data_schema=splits.schema,
+    info = FitInfo.of(
+        splits,
         command="certify",
         beta=config.beta,
         num_prior_data=num_prior,
@@ -98,6 +101,7 @@ def certify_fitted(
     held_out = [tensor[num_prior:] for tensor in splits.train]
     names = {"delta", "delta_mc", "num_passes", "num_priors", "allow_repeats"}
     options = config.model_dump(include=names)
+    options["groups"] = splits.groups("train")[num_prior:]
     if num_prior:
         options["prior_data"] = splits.train[0][:num_prior]
     with env.seeded(env.derive_seed(config.seed, 0, 0, 0), env.pick_device(config.device)):
@@ -107,11 +111,7 @@ def certify_fitted(
             certificate = certify(fitted.model, held_out, **options)
         certify_seconds = time.perf_counter() - started
         tested = held_out_bounds(
-            fitted.model,
-            splits.test,
-            splits.train[0],
-            1 - certificate.confidence,
-            config.allow_repeats,
+            fitted.model, splits, 1 - certificate.confidence, config.allow_repeats
         )
     assumptions = _assumptions(certificate, fitted)
     return dataclasses.replace(certificate, assumptions=assumptions), {
@@ -160,23 +160,23 @@ def _new_member(config: CertifyConfig, splits: Splits) -> Member:
         return build_member(config, splits.schema)  # Its pixel scale stays a constant.
 
 
-def _new_examples(member: Member, config: CertifyConfig, train: Pair, num_prior: int) -> Pair:
-    """The rows after the prior's, without copies: only those rows can tighten the bound."""
-    x, y = (tensor[num_prior:] for tensor in train)
-    if len(y) and not config.allow_repeats:
-        finder = RepeatFinder(member.model, train[0][:num_prior] if num_prior else None)
+def _new_examples(member: Member, config: CertifyConfig, splits: Splits, num_prior: int) -> Pair:
+    """One row of each group after the prior's: only those can tighten the bound."""
+    x, y = (tensor[num_prior:] for tensor in splits.train)
+    if len(y):
+        finder = RepeatFinder(member.model, splits.train[0][:num_prior] if num_prior else None)
         for inputs, labels in examples(member.model, (x, y)):
             finder.add(inputs, labels)
-        is_repeat = finder.repeats().suspect
-        if is_repeat.any():
+        is_new = finder.repeats(splits.groups("train")[num_prior:], config.allow_repeats).firsts
+        if not is_new.all():
             log.warning(
                 "%s of the bound's %s rows are copies of the prior's rows or of each other, as the "
-                "model sees them. They are left out of its training, and cannot tighten the bound. "
-                "If they are independent examples, pass --allow-repeats.",
-                f"{int(is_repeat.sum()):,}",
+                "model sees them, or are in another's group. They are left out of its training, "
+                "and cannot tighten the bound. If they are independent, pass --allow-repeats.",
+                f"{int((~is_new).sum()):,}",
                 f"{len(y):,}",
             )
-            x, y = x[~is_repeat], y[~is_repeat]
+            x, y = x[is_new], y[is_new]
     if len(y) < MIN_EXAMPLES:
         raise InputError(
             f"the bound needs at least {MIN_EXAMPLES} distinct examples that the prior never saw, "

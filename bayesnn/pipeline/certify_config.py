@@ -58,7 +58,9 @@ class CertifyConfig(RunConfig):
         gt=0,
         le=MAX_COUNT,
     )
-    allow_repeats: bool = option(False, "vouch that equal images are independent, not copies")
+    allow_repeats: bool = option(
+        False, "vouch that rows which are alike are independent, not copies"
+    )
     delta: float = option(DELTA, "chance that the bound fails through the data", gt=0, lt=1)
     delta_mc: float = option(DELTA_MC, "chance that it fails through the draws", gt=0, lt=1)
     num_passes: int | None = option(

@@ -11,6 +11,8 @@ from bayesnn.pipeline.options import DataOptions, Names, OneOrMany, ReadingOptio
 from bayesnn.training.options import LR_HELP, Options, TrainerOptions, option
 
 _TRUST_HELP = "let a run import and call the model factory that it names"
+_DATA_HELP = "the data that the run was trained on, if it has moved"
+_BACKBONE_HELP = "the run's backbone, if it has moved"
 
 
 class RunConfig(TrainerOptions, MethodOptions, DataOptions):
@@ -53,13 +55,15 @@ class OpeningOptions(Options):
 
 
 class PosteriorOptions(OpeningOptions):
+    data: str | None = option(None, _DATA_HELP, min_length=1)
+    backbone: str | None = option(None, _BACKBONE_HELP, min_length=1)
     include: Names = option([], INCLUDE_HELP)
 
 
 class InferenceOptions(OpeningOptions):
     num_samples: int = option(32, "draws of the weights", gt=0, le=MAX_SAMPLES)
     seed: int = option(0, "seed of the draws", ge=0, lt=2**63)
-    backbone: str | None = option(None, "the run's backbone, if it has moved", min_length=1)
+    backbone: str | None = option(None, _BACKBONE_HELP, min_length=1)
 
 
 class ExportOptions(Options):
@@ -71,13 +75,23 @@ class ExportOptions(Options):
 
 class EvaluateOptions(InferenceOptions):
     num_samples: int = option(20, "draws of the weights", gt=0, le=MAX_SAMPLES)
+    data: str | None = option(None, _DATA_HELP, min_length=1)
     data_dir: str | None = option(None, "folder of the MNIST-like sets; by default the run's")
     ood: str | None = option(
         None,
         "out-of-distribution inputs: fashion-mnist, mnist, kmnist, noise, or a path as for "
         "predict; by default Fashion-MNIST for digits, digits for the other named sets, else noise",
     )
-    target_error: float = option(0.001, "error rate that abstention should reach", ge=0, lt=1)
+    target_error: float | None = option(
+        None,
+        "error rate that abstention should reach; by default the lowest that the validation rows "
+        "can guarantee",
+        ge=0,
+        lt=1,
+    )
+    show_data: bool = option(
+        False, "put your test rows' cells or pictures in the report and in metrics.json"
+    )
 
 
 class PredictOptions(ReadingOptions, InferenceOptions):

@@ -1,10 +1,11 @@
 """A fitted model: its networks, and all that turns their outputs into the user's terms."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from pydantic import Field
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 from bayesnn.convert.correlated import Structure
 from bayesnn.data.backbones import Extractor
 from bayesnn.data.schema import Schema
+from bayesnn.data.source import Source
 from bayesnn.errors import InputError
 from bayesnn.inference.predict import predict_any
 from bayesnn.inference.width import why_degenerate
@@ -25,16 +27,24 @@ from bayesnn.likelihoods import (
 )
 from bayesnn.likelihoods.lognormal import LEAST_SHARE_OF_MEAN, PositivePrediction
 from bayesnn.pipeline.config import RunConfig
+from bayesnn.pipeline.known_groups import KnownGroups
 from bayesnn.pipeline.methods import Method, method_of
 from bayesnn.pipeline.models import Member
+from bayesnn.pipeline.splits import Grouping, Splits
 from bayesnn.pipeline.table.network import TableDesign
 from bayesnn.pipeline.table.noise import NoiseShape
+from bayesnn.pipeline.unusual import UnusualPhotos
 from bayesnn.sampling.calls import device_of, take, to_device
 from bayesnn.training.checkpoint import Record
+from bayesnn.training.environment import seeded
 from bayesnn.training.growing import GrowingModel
+
+if TYPE_CHECKING:
+    from bayesnn.evaluation import Conformal
 
 # How many outputs, of all draws together, are held at once.
 VALUES_AT_ONCE = 2**22
+_EPISTEMIC_DRAWS = 64
 
 
 class FitInfo(GrowingModel):
@@ -58,6 +68,14 @@ class FitInfo(GrowingModel):
     noise_shape: NoiseShape | None = None
     # The options that `certify` has and `train` lacks, with which it resumes.
     certify_options: dict[str, Any] = Field(default_factory=dict)
+    source: Source | None = None
+    grouping: Grouping = Field(default_factory=Grouping)
+    known: "FitInfo | None" = None  # That of the fit for known groups.
+
+    @classmethod
+    def of(cls, splits: Splits, **more: Any) -> "FitInfo":
+        more |= {"source": splits.source, "grouping": splits.grouping}
+        return cls(dataset=splits.name, data_schema=splits.schema, **more)
 
 
 @dataclass
@@ -70,12 +88,20 @@ class FittedModel:
         members: the trained networks with their likelihoods: one, unless it is an ensemble or a
             mixture.
         history: the last member's record for each epoch, if it was fitted in this process.
+        known: the fit for rows of groups that training saw, where this one is for new groups.
+        known_groups: tells which rows those are.
+        conformal: the scores of its held-out rows.
+        unusual: with a backbone, what the training photos are like.
     """
 
     config: RunConfig
     info: FitInfo
     members: list[Member]
     history: Sequence[Record] = ()
+    known: "FittedModel | None" = None
+    known_groups: KnownGroups | None = None
+    conformal: "Conformal | None" = None
+    unusual: UnusualPhotos | None = None
 
     @property
     def schema(self) -> Schema:
@@ -110,15 +136,60 @@ class FittedModel:
         """
         if self.schema.backbone and getattr(inputs, "ndim", 0) != 2:
             raise InputError("this run takes features; get them with schema.encode_photos(paths)")
-        return self.combined(self._of_each_member(inputs, num_samples))
+        prediction = self.combined(self._of_each_member(inputs, num_samples))
+        if self.known is None:
+            return prediction
+        return by_row(self.is_known(inputs), self.known.predict(inputs, num_samples), prediction)
+
+    def is_known(self, inputs: Tensor) -> Tensor:
+        """Whether each row is of a group that training saw, and that has a fit of its own."""
+        if self.known_groups is None:
+            return torch.zeros(len(inputs), dtype=torch.bool)
+        return self.known_groups(torch.as_tensor(inputs).cpu())
+
+    def conformal_bounds(self, inputs: Tensor, prediction: Any, level: float) -> Tensor:
+        """For what `predict` gave: sets as booleans, or the lower and upper bounds stacked last."""
+        is_class = self.schema.task == "classification"
+        has_two = self.known is not None and self.known.conformal is not None
+        is_known = self.is_known(inputs) & has_two
+        parts = []
+        for fitted, rows in (self, ~is_known), (self.known, is_known):
+            if fitted is None or fitted.conformal is None or not rows.any():
+                continue
+            part = type(prediction)(*(f[rows] if is_class else f[:, rows] for f in prediction))
+            if is_class:
+                parts.append(fitted.conformal.sets(part, level))
+            else:
+                parts.append(torch.stack(fitted.conformal.interval(part, level), -1))
+        return torch.cat(parts)[is_known.argsort(stable=True).argsort()]
+
+    def epistemic(self, inputs: Tensor) -> Tensor:
+        """One figure for each example, under draws that are always the same."""
+        parts = []
+        for (chunk,) in self.in_chunks(_EPISTEMIC_DRAWS, inputs):
+            with seeded(0, device_of(self.members[0])):
+                parts.append(self.predict(chunk, _EPISTEMIC_DRAWS).epistemic)
+        return torch.cat(parts).reshape(len(inputs), -1).sum(1)
+
+    def alone(self) -> "FittedModel":
+        """Without the fit for known groups, so that it takes every row for one of a new group."""
+        return dataclasses.replace(self, known=None, known_groups=None)
+
+    def with_splits(self, splits: Splits) -> Iterator[tuple["FittedModel", Splits]]:
+        """Itself and any fit for known groups, each with the rows that it was fitted to."""
+        yield self, splits
+        if self.known is not None and splits.known is not None:
+            yield self.known, splits.known
+
+    def all_members(self) -> nn.ModuleList:
+        """With those for known groups, to move or convert them all."""
+        return nn.ModuleList([*self.members, *(self.known.members if self.known else ())])
 
     def extractor(self, moved_to: str | None = None) -> Extractor | None:
         """The run's backbone if it has one, on its networks' device."""
         if (backbone := self.schema.backbone) is None:
             return None
-        if moved_to is not None:
-            backbone = backbone.model_copy(update={"name": moved_to})
-        return Extractor(backbone, device_of(self.members[0]))
+        return Extractor(backbone.moved_to(moved_to or backbone.name), device_of(self.members[0]))
 
     def combined(self, parts: Iterable[Any]) -> ClassPrediction | NumericPrediction:
         """`predict`'s result, from each member's own prediction."""
@@ -184,6 +255,13 @@ class FittedModel:
 
     def _of_each_member(self, inputs: Tensor, num_samples: int) -> Iterator[Any]:
         return (_predict_on_cpu(m, inputs, self.passes(num_samples)) for m in self.members)
+
+
+def by_row(condition: Tensor, if_true: Any, if_false: Any) -> Any:
+    """Each example's prediction from one of two."""
+    # Classes have their examples first, and numbers have (draws, examples, targets).
+    masks = (condition if field.ndim == 1 else condition[:, None] for field in if_true)
+    return type(if_true)(*map(torch.where, masks, if_true, if_false))
 
 
 def pooled(parts: Iterable[tuple[ClassPrediction, int]]) -> ClassPrediction:

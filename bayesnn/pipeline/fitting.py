@@ -13,15 +13,17 @@ import torch
 
 from bayesnn.data import transforms
 from bayesnn.errors import InputError, PosteriorWarning
+from bayesnn.groups.ids import balanced_rows
 from bayesnn.likelihoods.heads import require_logits_of
 from bayesnn.pipeline.calibration import NUM_SAMPLES, calibrate
 from bayesnn.pipeline.config import RunConfig
 from bayesnn.pipeline.fitted import FitInfo, FittedModel
 from bayesnn.pipeline.ignored import warn_ignored
+from bayesnn.pipeline.known_groups import KnownGroups
 from bayesnn.pipeline.likelihoods import require_suitable_targets
 from bayesnn.pipeline.methods import CONVERSION_OPTIONS, method_of
 from bayesnn.pipeline.models import Member, PrincipalAxes, Standardize, build_member, own_network
-from bayesnn.pipeline.splits import Pair, Splits
+from bayesnn.pipeline.splits import Pair, Splits, input_positions
 from bayesnn.pipeline.table.defaults import require_recipe_fits
 from bayesnn.posteriors import Mixture, named_posteriors
 from bayesnn.sampling.calls import call_model, device_of
@@ -91,10 +93,25 @@ def check_recipe(config: RunConfig, splits: Splits) -> None:
 def fit_model(
     config: RunConfig, splits: Splits, checkpoints: Checkpoints = lambda part: None
 ) -> FittedModel:
-    """Train each candidate, and return the best on held-out rows.
+    """Train each candidate, and return the best on held-out rows; for known groups, again.
 
     Without `checkpoints` it works in memory alone. With them, it goes on from any that exist.
     """
+    fitted = _best_candidate(config, splits, checkpoints)
+    if splits.known is not None:
+        log.info("That was for new groups. Now the same for rows of known groups.")
+        fitted.known = _best_candidate(
+            config, splits.known, lambda part: checkpoints(f"known-{part}".rstrip("-"))
+        )
+        columns = input_positions(splits.schema, splits.grouping.key)
+        groups = splits.holdout.groups[splits.known.holdout.train]
+        fitted.known_groups = KnownGroups.of(splits.known.train[0], groups, columns)
+        fitted.info.known = fitted.known.info
+        fitted.info.train_seconds += fitted.known.info.train_seconds
+    return fitted
+
+
+def _best_candidate(config: RunConfig, splits: Splits, checkpoints: Checkpoints) -> FittedModel:
     with warnings.catch_warnings():  # Only the one that is kept should be warned of.
         warnings.simplefilter("ignore", PosteriorWarning)
         if config.model == "table":
@@ -104,7 +121,7 @@ def fit_model(
         else:
             best = _best_of_grid(config, splits, checkpoints)
     if fault := best.why_degenerate(splits.train):
-        warnings.warn(fault, PosteriorWarning, stacklevel=2)
+        warnings.warn(fault, PosteriorWarning, stacklevel=3)
     return best
 
 
@@ -123,8 +140,10 @@ def _best_of_grid(config: RunConfig, splits: Splits, checkpoints: Checkpoints) -
         fitted = _fit_candidate(own_config, splits, checkpoints, name)
         with env.seeded(config.seed, env.pick_device(config.device)):
             if config.calibrate:
-                calibrate(fitted, splits.val)
-            candidates.append((_val_nll(fitted, splits.val, name) if name else 0.0, fitted))
+                calibrate(fitted, _balanced_val(splits))
+            candidates.append(
+                (_val_nll(fitted, _balanced_val(splits), name) if name else 0.0, fitted)
+            )
         seconds += fitted.info.train_seconds
         candidates = [min(candidates, key=lambda candidate: candidate[0])]  # Frees the other.
     _, best = candidates[0]
@@ -137,7 +156,7 @@ def _fit_candidate(
 ) -> FittedModel:
     """Train every member of one candidate."""
     choice = config.model_dump(include={"beta", "noise"})
-    info = FitInfo(dataset=splits.name, data_schema=splits.schema, **choice)
+    info = FitInfo.of(splits, **choice)
     method = method_of(config)
     seeds = [
         env.derive_seed(config.seed, i) if i else config.seed for i in range(method.num_members)
@@ -171,8 +190,16 @@ def after_training(trained: FittedModel, config: RunConfig, splits: Splits) -> F
     _finish_members(fitted, splits.train)
     if config.calibrate:
         with env.seeded(config.seed, device_of(fitted.members[0])):
-            calibrate(fitted, splits.val)
+            calibrate(fitted, _balanced_val(splits))
+    if trained.known is not None and splits.known is not None:
+        fitted.known = after_training(trained.known, config, splits.known)
+        fitted.known_groups, info.known = trained.known_groups, fitted.known.info
     return fitted
+
+
+def _balanced_val(splits: Splits) -> Pair:
+    rows = balanced_rows(splits.groups("val"))
+    return splits.val if rows.all() else (splits.val[0][rows], splits.val[1][rows])
 
 
 def _finish_members(fitted: FittedModel, train: Pair) -> None:

@@ -3,55 +3,106 @@
 import logging
 import math
 import re
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 import torch
+from PIL import Image
 from torch import Tensor
 
-from bayesnn.data import images, mnist, photos
+from bayesnn.data import feature_cache, images, mnist, photos
 from bayesnn.data.backbones import Backbone, Extractor
 from bayesnn.data.scale import PixelScale, fit_pixel_scale
+from bayesnn.data.schema import Schema, Task
+from bayesnn.data.source import as_unicode
 from bayesnn.errors import InputError
+from bayesnn.files import checksum
+from bayesnn.groups.finding import Groups, image_groups
+from bayesnn.pipeline import holdout
 from bayesnn.pipeline.ignored import warn_ignored
 from bayesnn.pipeline.limits import require_size
 from bayesnn.pipeline.options import DataOptions
-from bayesnn.pipeline.splits import Splits, image_schema, split_images
+from bayesnn.pipeline.splits import Layout, Splits, announced, assembled, fit_targets, labels_of
+from bayesnn.pipeline.targets import Targets, read_targets
 from bayesnn.training.environment import pick_device
 
 log = logging.getLogger(__name__)
 
 _SPLIT_NAME = re.compile(r"train(ing)?|test(ing)?|val(id|idation)?|dev", re.IGNORECASE)
-_MOST_PICTURES = 1000
 
 
-def named(name: str, config: DataOptions) -> Splits:
+class Images(NamedTuple):
+    """The images that have a target.
+
+    Attributes:
+        inputs: their pixels, or the features that `backbone` gave.
+        photo: gives the image behind the features, by its name in `targets`.
+    """
+
+    inputs: Tensor
+    targets: Targets
+    scale: PixelScale | None = None
+    backbone: Backbone | None = None
+    photo: Callable[[str], Image.Image] | None = None
+
+    @classmethod
+    def of(cls, inputs: Tensor, cells: pd.DataFrame, config: DataOptions, *rest: Any) -> "Images":
+        targets = read_targets(cells, "point", config)
+        return cls(inputs if targets.kept.all() else inputs[targets.kept], targets, *rest)
+
+    def with_pictures(self, splits: Splits) -> Splits:
+        if (photo := self.photo) is not None:
+            splits.picture = lambda index: photos.thumbnail(photo(splits.test_names[index]))
+        return splits
+
+
+def split_images(name: str, rows: Images, config: DataOptions) -> Splits:
+    targets, groups = rows.targets, Groups.none(len(rows.inputs))
+    if not getattr(config, "allow_repeats", False):
+        groups = image_groups(rows.inputs.numpy(), len(targets.classes))
+    layout = Layout(announced(groups), holdout.by_group(labels_of(targets), groups.ids, config))
+    schema = _schema(rows.inputs, targets.task, rows.scale, rows.backbone)
+    fit_targets(schema, targets, layout.holdout.train)
+    return rows.with_pictures(assembled(name, schema, rows.inputs, targets, layout))
+
+
+def named(name: str, config: DataOptions, backbone: Backbone | None) -> Splits:
+    """It keeps its published test set."""
     if config.target or config.task == "regression":
         raise InputError(f"target and task are for your own data; name it with --data, not {name}")
     x, y = mnist.load_images(name, "train", config.data_dir)
     x_test, y_test = mnist.load_images(name, "test", config.data_dir)
-    backbone = pictures = None
-    if extractor := _extractor(config, len(x)):
-        backbone, pictures = extractor.backbone, _pictures(x_test.numpy(), 1)
-        x, x_test = (_features(extractor, own.numpy(), 1, config) for own in (x, x_test))
+    pixels = x_test.numpy()
+    if backbone is not None:
+        x, backbone = _array_features(x.numpy(), 1, backbone, checksum(None, x), config)
+        x_test, _ = _array_features(pixels, 1, backbone, checksum(None, x_test), config)
     order = torch.from_numpy(np.random.RandomState(config.split_seed).permutation(len(y)))
     val, train = order.tensor_split([round(config.val_fraction * len(y))])
-    schema = image_schema(x, "classification", PixelScale(white=255, from_integers=True), backbone)
+    schema = _schema(x, "classification", PixelScale(white=255, from_integers=True), backbone)
     schema.classes = list(map(str, range(mnist.NUM_CLASSES)))
     pairs = (x[train], y[train]), (x[val], y[val]), (x_test, y_test)
-    return Splits(name, schema, *pairs, test_pictures=pictures)
+    return Splits(name, schema, *pairs, picture=lambda index: torch.from_numpy(pixels[index]))
 
 
-def of_array(name: str, x: np.ndarray, targets: pd.DataFrame, config: DataOptions) -> Splits:
-    """`targets` numbers its rows from 1."""
+def of_array(
+    x: np.ndarray,
+    targets: pd.DataFrame,
+    config: DataOptions,
+    backbone: Backbone | None,
+    content: str,
+) -> Images:
+    """`targets` numbers its rows from 1. `content` is the checksum of the array's file."""
     scale = fit_pixel_scale([x])
-    if extractor := _extractor(config, len(x)):
-        features = _features(extractor, x, scale.white, config)
-        splits = split_images(name, features, targets, config, scale, extractor.backbone)
-        rows = [int(number) - 1 for number in splits.test_names[:_MOST_PICTURES]]
-        splits.test_pictures = _pictures(x[rows], scale.white)
-        return splits
+    if backbone is not None:
+
+        def photo(number: str) -> Image.Image:
+            return next(photos.array_photos(x[int(number) - 1][None], scale.white))
+
+        features, backbone = _array_features(x, scale.white, backbone, content, config)
+        return Images.of(features, targets, config, scale, backbone, photo)
     channels, *size = images.array_to_images(x[:1], scale.white).shape[1:]
     shape = [
         3 if channels == 4 else channels,
@@ -64,34 +115,45 @@ def of_array(name: str, x: np.ndarray, targets: pd.DataFrame, config: DataOption
         scale.white,
     )
     pixels = torch.cat(list(images.array_chunks(x, shape, scale.white)))
-    return split_images(name, pixels, targets, config, scale)
+    return Images.of(pixels, targets, config, scale)
 
 
-def of_folder(root: Path, config: DataOptions) -> Splits:
+def of_folder(root: Path, config: DataOptions, backbone: Backbone | None, content: str) -> Images:
+    """`content` is the checksum of its images."""
     paths = images.image_paths(root)
     _require_class_folders(root, paths)
     idle = "target task" if config.task == "regression" else "target"
     warn_ignored(config, idle, "on a folder, whose images are classified by their subfolders")
     config = config.model_copy(update={"task": "classification"})
-    if extractor := _extractor(config, len(paths)):
-        scale = fit_pixel_scale(images.stored_values(paths))
-        inputs, paths = photos.features_of_files(extractor, paths, scale.white, _has_bar(config))
+    name_of = {path: as_unicode(path.relative_to(root).as_posix()) for path in paths}
+
+    def compute(extractor: Extractor) -> tuple[Tensor, list[str]]:
+        features, kept = photos.features_of_files(extractor, paths, scale.white, _has_bar(config))
+        return features, [name_of[path] for path in kept]
+
+    def photo(name: str) -> Image.Image:
+        return photos.read_photo(next(p for p in paths if name_of[p] == name), scale.white)
+
+    if backbone is None:
+        inputs, readable, scale = _pixels(paths, config)
+        names = [name_of[path] for path in readable]
     else:
-        inputs, paths, scale = _pixels(paths, config)
-    names = [as_unicode(path.relative_to(root).as_posix()) for path in paths]
+        scale = fit_pixel_scale(images.stored_values(paths))
+        inputs, names, backbone = _features(compute, len(paths), backbone, content, config)
     targets = pd.DataFrame({"class": [name.split("/")[0] for name in names]}, names, dtype=object)
-    backbone = extractor.backbone if extractor else None
-    splits = split_images(root.resolve().name, inputs, targets, config, scale, backbone)
-    if backbone:
-        by_name = dict(zip(names, paths, strict=True))
-        shown = (by_name[name] for name in splits.test_names[:_MOST_PICTURES])
-        splits.test_pictures = photos.thumbnails(photos.read_photo(p, scale.white) for p in shown)
-    return splits
+    return Images.of(inputs, targets, config, scale, backbone, photo if backbone else None)
 
 
-def as_unicode(name: str) -> str:
-    """A file's name may hold bytes that are not UTF-8."""
-    return name.encode(errors="backslashreplace").decode()
+def _schema(
+    inputs: Tensor, task: Task, scale: PixelScale | None, backbone: Backbone | None
+) -> Schema:
+    return Schema(
+        kind="features" if backbone else "images",
+        task=task,
+        input_shape=list(inputs.shape[1:]),
+        pixel_scale=scale,
+        backbone=backbone,
+    )
 
 
 def _require_class_folders(root: Path, paths: list[Path]) -> None:
@@ -122,22 +184,34 @@ def _pixels(paths: list[Path], config: DataOptions) -> tuple[Tensor, list[Path],
     return images.read_images(paths, shape, scale.white), paths, scale
 
 
-def _extractor(config: DataOptions, count: int) -> Extractor | None:
-    if config.backbone is None:
-        return None
-    device = pick_device(getattr(config, "device", "cpu"))
-    extractor = Extractor(Backbone(name=config.backbone), device)
+def _features(
+    compute: Callable[[Extractor], tuple[Tensor, list[str]]],
+    count: int,
+    backbone: Backbone,
+    content: str,
+    config: DataOptions,
+) -> tuple[Tensor, list[str], Backbone]:
+    """What `compute` gives, from the cache if it is there, and the backbone with its checksum."""
+    if cached := feature_cache.fetch(content, backbone):
+        return *cached, backbone
+    extractor = Extractor(backbone, pick_device(getattr(config, "device", "cpu")))
     require_size(count, extractor.width)
+    if cached := feature_cache.fetch(content, extractor.backbone):
+        return *cached, extractor.backbone
     log.info("Computing %d features of each image with %s.", extractor.width, extractor.backbone)
-    return extractor
+    features, names = compute(extractor)
+    feature_cache.store(content, extractor.backbone, features, names)
+    return features, names, extractor.backbone
 
 
-def _features(extractor: Extractor, x: np.ndarray, white: int, config: DataOptions) -> Tensor:
-    return photos.features_of_array(extractor, x, white, _has_bar(config))
+def _array_features(
+    x: np.ndarray, white: int, backbone: Backbone, content: str, config: DataOptions
+) -> tuple[Tensor, Backbone]:
+    def compute(extractor: Extractor) -> tuple[Tensor, list[str]]:
+        return photos.features_of_array(extractor, x, white, _has_bar(config)), []
 
-
-def _pictures(x: np.ndarray, white: int) -> Tensor:
-    return photos.thumbnails(photos.array_photos(x[:_MOST_PICTURES], white))
+    features, _, backbone = _features(compute, len(x), backbone, content, config)
+    return features, backbone
 
 
 def _has_bar(config: DataOptions) -> bool:

@@ -1,95 +1,136 @@
-"""Holding rows out of the user's data, and fitting its schema on the rest."""
+"""The user's rows as tensors that train, validate and test, with the schema that encodes them."""
 
 import dataclasses
-from collections.abc import Sequence
+import logging
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 import torch
+from pydantic import Field
 from torch import Tensor
 
-from bayesnn.data.backbones import Backbone
 from bayesnn.data.columns import fit_scale
-from bayesnn.data.leaks import warn_of_copied_target, warn_of_repeated_rows
-from bayesnn.data.scale import PixelScale
-from bayesnn.data.schema import Schema, Task
-from bayesnn.pipeline.holdout import Grouping, hold_out
-from bayesnn.pipeline.options import DataOptions
-from bayesnn.pipeline.table_sets import Table
-from bayesnn.pipeline.targets import Targets, read_targets
+from bayesnn.data.schema import Schema
+from bayesnn.data.source import Source
+from bayesnn.groups.finding import Groups
+from bayesnn.pipeline.holdout import Holdout
+from bayesnn.pipeline.targets import Targets
+from bayesnn.training.growing import GrowingModel
+
+log = logging.getLogger(__name__)
 
 Pair = tuple[Tensor, Tensor]
 
 
+class Grouping(GrowingModel):
+    """How the rows were held out.
+
+    Attributes:
+        note: the groups that were found, in words.
+        key: the columns that tell a known group, if those have networks of their own.
+        id_column: one of them that only names the group, and so is no input for a new one.
+        is_by_time: whether the latest rows were held out.
+    """
+
+    note: str = ""
+    key: list[str] = Field(default_factory=list)
+    id_column: str | None = None
+    is_by_time: bool = False
+
+
+class Layout(NamedTuple):
+    """All that makes the same splits again from the same rows. `known` is for known groups."""
+
+    grouping: Grouping
+    holdout: Holdout
+    known: Holdout | None = None
+
+
 @dataclass
 class Splits:
+    """
+    Attributes:
+        test_names: each test row's line, or its file.
+        picture: gives a test image by its position, if the inputs are only its features.
+        layout: where the rows came from. Without one, they are all independent.
+        known: the splits for rows of known groups, where these are for new groups.
+        is_from_run: whether they were saved in a run, as format 1 did.
+    """
+
     name: str
     schema: Schema
     train: Pair
     val: Pair
     test: Pair
-    # For the report: each test row's file or line, and pictures of the first rows of features.
     test_names: Sequence[str] = ()
-    test_pictures: Tensor | None = None
+    picture: Callable[[int], Tensor | None] | None = None
+    layout: Layout | None = None
+    known: "Splits | None" = None
+    source: Source | None = None
+    is_from_run: bool = False
+
+    @property
+    def holdout(self) -> Holdout:
+        if self.layout is not None:
+            return self.layout.holdout
+        return Holdout.in_order(*(len(y) for _, y in (self.train, self.val, self.test)))
+
+    @property
+    def grouping(self) -> Grouping:
+        return self.layout.grouping if self.layout else Grouping()
+
+    def groups(self, part: str) -> np.ndarray:
+        """The group of each row of "train", "val" or "test"."""
+        holdout = self.holdout
+        return holdout.groups[getattr(holdout, part)]
 
 
-def split_table(name: str, table: Table) -> Splits:
-    """Split and encode a table."""
-    config, grouping = table.config, None if table.by is None else Grouping.of(*table.split_keys())
-    if grouping is not None and not grouping.is_time:
-        features = table.features.drop(columns=grouping.keys.name, errors="ignore")
-        table = dataclasses.replace(table, features=features)
-    parts = hold_out(_labels(table.targets), config, grouping)
-    schema = table.fit_schema(parts[0][: round(config.share_that_encodes * len(parts[0]))], [])
-    splits = _splits(name, schema, table.encode(schema), table.targets, parts)
-    warn_of_copied_target(schema, *splits.train)
-    warn_of_repeated_rows(splits.train, splits.test)
-    return splits
-
-
-def split_images(
-    name: str,
-    inputs: Tensor,
-    targets: pd.DataFrame,
-    config: DataOptions,
-    scale: PixelScale | None = None,
-    backbone: Backbone | None = None,
-) -> Splits:
-    """`inputs` are pixels, or the features that `backbone` gave."""
-    found = read_targets(targets, "point", config)
-    schema, parts = (
-        image_schema(inputs, found.task, scale, backbone),
-        hold_out(_labels(found), config, None),
-    )
-    return _splits(name, schema, inputs if found.kept.all() else inputs[found.kept], found, parts)
-
-
-def image_schema(
-    inputs: Tensor, task: Task, scale: PixelScale | None, backbone: Backbone | None
-) -> Schema:
-    return Schema(
-        kind="features" if backbone else "images",
-        task=task,
-        input_shape=list(inputs.shape[1:]),
-        pixel_scale=scale,
-        backbone=backbone,
-    )
-
-
-def _labels(targets: Targets) -> np.ndarray:
-    return targets.values.to_numpy()[:, 0] if targets.classes else np.zeros(len(targets.values))
-
-
-def _splits(
-    name: str, schema: Schema, x: Tensor, targets: Targets, parts: list[np.ndarray]
-) -> Splits:
-    y, schema.classes, schema.targets = torch.tensor(targets.values.to_numpy()), targets.classes, []
-    if targets.classes:
+def assembled(name: str, schema: Schema, x: Tensor, targets: Targets, layout: Layout) -> Splits:
+    """`x` has a row for each target."""
+    y = torch.tensor(targets.values.to_numpy())
+    if schema.classes:
         y = y[:, 0].long()
     else:
-        schema.targets = [fit_scale(str(k), v.iloc[parts[0]]) for k, v in targets.values.items()]
         mean, std = schema.target_scale()
         y = ((y - mean) / std).float()
-    train, val, test = ((x[rows], y[rows]) for rows in parts)
-    return Splits(name, schema, train, val, test, list(map(str, targets.values.index[parts[2]])))
+
+    def of(layout: Layout) -> Splits:
+        train, val, test = ((x[rows], y[rows]) for rows in layout.holdout[:3])
+        names = list(map(str, targets.values.index[layout.holdout.test]))
+        return Splits(name, schema, train, val, test, names, layout=layout)
+
+    splits = of(layout)
+    if layout.known is None:
+        return splits
+    hidden = input_positions(schema, [layout.grouping.id_column or ""])
+    for inputs, _ in splits.train, splits.val, splits.test:
+        inputs[:, hidden] = 0  # As a new group's ID sets none of its columns.
+    return dataclasses.replace(splits, known=of(Layout(layout.grouping, layout.known)))
+
+
+def fit_targets(schema: Schema, targets: Targets, rows: np.ndarray) -> None:
+    """Give the schema the classes, or the targets' scales in these rows."""
+    numbers = pd.DataFrame() if targets.classes else targets.values.iloc[rows]
+    schema.classes = targets.classes
+    schema.targets = [fit_scale(str(name), values) for name, values in numbers.items()]
+
+
+def labels_of(targets: Targets) -> np.ndarray:
+    """Each row's class. Numbers are all of one."""
+    values = targets.values.to_numpy()
+    return values[:, 0].astype(int) if targets.classes else np.zeros(len(values), int)
+
+
+def input_positions(schema: Schema, names: Sequence[str]) -> list[int]:
+    """Which of the model's inputs encode these columns of a table."""
+    owners = [column.name for column in schema.features for _ in range(column.width)]
+    return [position for position, name in enumerate(owners) if name in names]
+
+
+def announced(groups: Groups) -> Grouping:
+    if note := groups.describe():
+        log.info("%s Each is held out whole.", note)
+    return Grouping(note=note)

@@ -1,64 +1,96 @@
-"""Telling which photos are unlike those that a head was trained on."""
+"""Telling which photos are unlike those that a head was trained on, without keeping any."""
 
 import math
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F  # noqa: N812
 from torch import Tensor
 
-from bayesnn.pipeline.fitted import FittedModel
-from bayesnn.pipeline.splits import Splits
-from bayesnn.sampling.calls import device_of
-from bayesnn.training.environment import seeded
-
 # Each of the two tests flags this share of familiar photos.
 FALSE_ALARMS = 0.03
-_MOST_KEPT, _MOST_TRIED, _ROWS_AT_ONCE, _NEIGHBOUR = 10_000, 2000, 512, 5
-_DRAWS, _FEWEST_VALIDATION = 64, 10
+_MOST_FITTED, _MOST_TRIED, _ROWS_AT_ONCE, _FEWEST_VALIDATION = 10_000, 2000, 2048, 10
+# Whatever is stored is an average over this many photos, so that none can be read back.
+_FEWEST_AVERAGED = 5
+_MOST_AXES, _NUM_FOLDS = 256, 5
 
 
-class UnusualPhotos:
-    """A photo is unusual if it is far from the training photos, or if the draws disagree on it."""
+class Spread(NamedTuple):
+    """A Gaussian around each class's mean, with one covariance: a few axes, and the rest alike.
 
-    def __init__(self, fitted: FittedModel, splits: Splits) -> None:
-        self.fitted, self.neighbours, self._most_doubt = fitted, Neighbours(splits.train[0]), None
-        val = splits.val[0][:_MOST_TRIED]
-        if fitted.method.is_bayesian and len(val) >= _FEWEST_VALIDATION:
-            self._most_doubt = _upper_end(self._doubt(val))
+    Attributes:
+        axes: the principal axes, as columns, each scaled by how much less it counts than the rest.
+    """
 
-    def flags(self, features: Tensor) -> Tensor:
-        is_far = self.neighbours.distances(features) > self.neighbours.threshold
-        if self._most_doubt is None:
-            return is_far
-        return is_far | (self._doubt(features) > self._most_doubt)
+    centres: Tensor
+    axes: Tensor
+    variance: Tensor
 
-    def _doubt(self, features: Tensor) -> Tensor:
-        parts = []
-        for (chunk,) in self.fitted.in_chunks(_DRAWS, features):
-            with seeded(0, device_of(self.fitted.members[0])):
-                parts.append(self.fitted.predict(chunk, _DRAWS).epistemic)
-        return torch.cat(parts).reshape(len(features), -1).sum(1)
-
-
-class Neighbours:
-    """`train` is in random order, so its first rows are a sample of it."""
-
-    def __init__(self, train: Tensor) -> None:
-        self._kept = F.normalize(train[:_MOST_KEPT].unique(dim=0))
-        self._rank = min(_NEIGHBOUR, len(self._kept) - 1)
-        # A training photo is its own nearest, so its next one stands in.
-        self.threshold = _upper_end(self._to_nearest(train[:_MOST_TRIED], self._rank + 1))
+    @classmethod
+    def of(cls, features: Tensor, labels: Tensor) -> "Spread":
+        directions = F.normalize(features.double())
+        members = F.one_hot(labels).double()
+        members = members[:, members.sum(0) >= _FEWEST_AVERAGED]
+        members = members if members.shape[1] else torch.ones(len(labels), 1).double()
+        centres = members.T @ directions / members.sum(0)[:, None]
+        offsets = directions - centres[torch.cdist(directions, centres).argmin(1)]
+        _, singular, axes = torch.linalg.svd(offsets, full_matrices=False)
+        variances, width = singular.square() / len(offsets), directions.shape[1]
+        rank = min(_MOST_AXES, len(offsets) // (2 * _FEWEST_AVERAGED), width // 2)
+        rest = (variances[rank:].sum() / (width - rank)).clamp_min(1e-9)
+        shares = (1 - rest / variances[:rank]).clamp_min(0).sqrt()
+        return cls(centres.float(), (axes[:rank].T * shares).float(), rest.float())
 
     def distances(self, features: Tensor) -> Tensor:
-        """The cosine distance to the fifth nearest training photo."""
-        return self._to_nearest(features, max(self._rank, 1))
+        """The squared Mahalanobis distance to the nearest class."""
+        centres, axes = self.centres.double(), self.axes.double()
 
-    def _to_nearest(self, features: Tensor, rank: int) -> Tensor:
-        chunks = F.normalize(features).split(_ROWS_AT_ONCE)
-        return 1 - torch.cat([(own @ self._kept.T).topk(rank).values[:, -1] for own in chunks])
+        def nearest(rows: Tensor) -> Tensor:
+            plain, along = torch.cdist(rows, centres), torch.cdist(rows @ axes, centres @ axes)
+            return (plain.square() - along.square()).amin(1) / self.variance
+
+        chunks = features.split(_ROWS_AT_ONCE)
+        return torch.cat([nearest(F.normalize(chunk.double())) for chunk in chunks])
 
 
-def _upper_end(scores: Tensor) -> float:
+class UnusualPhotos(NamedTuple):
+    """A photo is unusual if it is far from the training photos, or if the draws disagree on it."""
+
+    centres: Tensor
+    axes: Tensor
+    variance: Tensor
+    most_distance: Tensor
+    most_epistemic: Tensor
+
+    @classmethod
+    def of(
+        cls, train: Tensor, labels: Tensor, val: Tensor, epistemic: Callable[[Tensor], Tensor]
+    ) -> "UnusualPhotos":
+        """No photo may have a copy among the others, which come in a random order."""
+        train, labels, val = train[:_MOST_FITTED], labels[:_MOST_FITTED], val[:_MOST_TRIED]
+        # A photo lies closer to a fit that it took part in, so each is judged by the others.
+        folds = torch.arange(len(train)) % _NUM_FOLDS
+        distances = [
+            Spread.of(train[folds != fold], labels[folds != fold]).distances(train[folds == fold])
+            for fold in (folds.unique() if len(train) > 1 else [])
+        ]
+        limits = [
+            _upper_end(torch.cat(distances)) if distances else torch.tensor(math.inf),
+            _upper_end(epistemic(val))
+            if len(val) >= _FEWEST_VALIDATION
+            else torch.tensor(math.inf),
+        ]
+        return cls(*Spread.of(train, labels), limits[0], limits[1])
+
+    def distances(self, features: Tensor) -> Tensor:
+        return Spread(self.centres, self.axes, self.variance).distances(features)
+
+    def flags(self, features: Tensor, epistemic: Tensor) -> Tensor:
+        return (self.distances(features) > self.most_distance) | (epistemic > self.most_epistemic)
+
+
+def _upper_end(scores: Tensor) -> Tensor:
     """What a further score exceeds with a chance of `FALSE_ALARMS`, or else the largest."""
     rank = math.ceil((1 - FALSE_ALARMS) * (len(scores) + 1))
-    return scores.kthvalue(min(rank, len(scores))).values.item()
+    return scores.kthvalue(min(rank, len(scores))).values

@@ -12,7 +12,14 @@ from bayesnn import _torch, kernels
 from bayesnn.errors import InputError, overrides
 from bayesnn.kernels.sharding import gathered, sharded_like
 from bayesnn.posteriors.pairs import closed_form
-from bayesnn.posteriors.priors import GaussianPrior, Prior, PriorLike, as_prior
+from bayesnn.posteriors.priors import (
+    FROM_DATA,
+    CenteredPrior,
+    GaussianPrior,
+    Prior,
+    PriorLike,
+    as_prior,
+)
 from bayesnn.posteriors.slot import HoldSlot, witnessed
 
 
@@ -172,7 +179,10 @@ class Posterior(nn.Module, ABC):
         if name == "fixed_row" and value is not None and not self.has_fixed_rows:
             raise InputError(f"{type(self).__name__} cannot keep a row fixed, as padding needs")
         if name == "prior" and not _torch.is_replica(self):
+            is_centred_on_training = isinstance(value, CenteredPrior) and self.trained_with
             value = as_prior(value).for_weights(self.mean).train(self.training)
+            if is_centred_on_training:
+                value.mark_as_from_data()
         super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -200,6 +210,10 @@ class Posterior(nn.Module, ABC):
                 for name, tensor in zip(("mean", "std"), saved, strict=True):
                     if own[name].shape != tensor.shape:
                         setattr(self.prior, name, tensor.to(own[name], copy=True))
+        if (mark := f"{prefix}prior.{FROM_DATA}") in state_dict:
+            self.prior.mark_as_from_data()
+        elif self.prior.is_from_data:
+            state_dict[mark] = self.prior.get_buffer(FROM_DATA)
         super()._load_from_state_dict(state_dict, prefix, *args)
 
 

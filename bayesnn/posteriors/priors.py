@@ -19,6 +19,8 @@ from bayesnn.kernels.sharding import gathered, matched
 from bayesnn.posteriors.pairs import closed_form
 from bayesnn.posteriors.slot import witnessed
 
+FROM_DATA = "from_data"
+
 
 class RandomWeights(Protocol):
     """All that a prior needs of a posterior."""
@@ -82,6 +84,16 @@ class Prior(nn.Module):
         """A private copy of this prior for one tensor, on its device."""
         precision = at_least_float32(weights.dtype)
         return copy.deepcopy(self).to(weights.device, precision)
+
+    @property
+    def is_from_data(self) -> bool:
+        """Whether bayesnn made it from trained weights, so that `certify` must be told on what."""
+        return FROM_DATA in self._buffers
+
+    def mark_as_from_data(self) -> None:
+        """As a buffer, the mark goes wherever the prior's state does."""
+        device = next((buffer.device for buffer in self.buffers()), None)
+        self.register_buffer(FROM_DATA, torch.tensor(True, device=device))
 
     def extra_repr(self) -> str:
         return ", ".join(

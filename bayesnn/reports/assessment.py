@@ -12,26 +12,32 @@ from torch import Tensor
 
 from bayesnn import evaluation
 from bayesnn.convert import prune
+from bayesnn.data import mnist
 from bayesnn.data.transforms import add_noise, rotate
-from bayesnn.evaluation.abstention import DELTA, guaranteed_threshold, why_no_threshold
+from bayesnn.evaluation.abstention import (
+    DELTA,
+    guaranteed_threshold,
+    lowest_guaranteed_error,
+    why_no_threshold,
+)
 from bayesnn.evaluation.intervals import rate_interval, unbounded_mean_interval
 from bayesnn.evaluation.ood import auroc_interval
 from bayesnn.evaluation.regression import RegressionScores
 from bayesnn.evaluation.shift import precise_probs, summarize
+from bayesnn.groups.ids import first_rows
 from bayesnn.inference.evidence import estimate_evidence, mean_evidence
 from bayesnn.inference.predict import predict
 from bayesnn.likelihoods import ClassPrediction
 from bayesnn.likelihoods.lognormal import OnLogScale, PositivePrediction
 from bayesnn.pipeline.config import EvaluateOptions
-from bayesnn.pipeline.fitted import pooled
+from bayesnn.pipeline.fitted import FittedModel, pooled
 from bayesnn.pipeline.splits import Splits
+from bayesnn.pipeline.summaries import unusual_photos
 from bayesnn.pipeline.table.folds import Rows, pools_validation, predict_out_of_fold
-from bayesnn.pipeline.unusual import UnusualPhotos
 from bayesnn.reports import checking
 from bayesnn.reports.columns import MAX_COLUMNS, column_importance
 from bayesnn.reports.diagnostics import posterior_diagnostics
 from bayesnn.reports.plots import Metrics
-from bayesnn.runs.run import Run
 from bayesnn.sampling.modes import posterior_mean
 
 ROTATIONS = (0, 15, 30, 45, 60, 90, 120, 150, 180)
@@ -42,17 +48,20 @@ SHIFT_EXAMPLES, SHIFT_SAMPLES = 1000, 8
 EVIDENCE_PASSES = 200_000
 # Each point of a regression's curve over the draws is scored afresh, so only the last is large.
 _MOST_DRAWS_ON_CURVE = 64
-_PLOTTED_POINTS = 200
+_PLOTTED_POINTS, _AVERAGED_ROWS, _FEWEST_AVERAGED = 200, 2000, 5
 
 
 class Assessment:
     """Measures one run. Each step returns its part of metrics.json."""
 
     def __init__(
-        self, run: Run, splits: Splits, ood: tuple[str, Tensor], options: EvaluateOptions
+        self, run: FittedModel, splits: Splits, ood: tuple[str, Tensor], options: EvaluateOptions
     ) -> None:
         self.run, self.splits, self.ood, self.options = run, splits, ood, options
         self.x, self.y = splits.test[0], run.in_user_units(splits.test[1])
+        self.groups = splits.groups("test")
+        # One row of each group, for what needs independent rows.
+        self.firsts = first_rows(self.groups)
         self.prediction: Any = None
 
     def steps(self) -> Iterator[tuple[str, Callable[[], Metrics]]]:
@@ -89,7 +98,7 @@ class Assessment:
         note = f"No test example is of {', '.join(untested[:10])}, so no figure speaks for it."
         return summarize(self.prediction, self.y) | {
             "warnings": [note] if untested else [],
-            "intervals": evaluation.bootstrap_intervals(probs, self.y),
+            "intervals": evaluation.bootstrap_intervals(probs, self.y, groups=self.groups),
             "reliability": evaluation.reliability(probs, self.y),
             "by_class": by_class,
             "by_num_samples": by_count if self._has_one_posterior() else [],
@@ -111,23 +120,33 @@ class Assessment:
         by_count = [
             {"num_samples": n} | first_draws(n) for n in counts if self._has_one_posterior()
         ]
-        plotted = type(prediction)(*(field[:, :_PLOTTED_POINTS] for field in prediction))
-        lower, upper = plotted.interval(0.9)
-        shown = {"actual": self.y, "mean": plotted.mean, "lower": lower, "upper": upper}
         notes = []
         if isinstance(prediction, PositivePrediction) and (self.y < 0).any():
             notes = ["A test target is negative, which the model rules out; its NLL is infinite."]
         return scores.averages() | {
             "warnings": notes,
             "by_target": {name: scores.of_target(i).averages() for i, name in enumerate(names)},
-            "intervals": scores.intervals(),
+            "intervals": scores.intervals(self.groups),
             "calibration": scores.calibration_curve(),
             "by_num_samples": by_count,
-            "examples": {
-                name: {key: values[:_PLOTTED_POINTS, i].tolist() for key, values in shown.items()}
-                for i, name in enumerate(names)
-            },
+            "examples": self._plotted(names),
         }
+
+    def _plotted(self, names: list[str]) -> Metrics:
+        """Each target's actual values beside its predictions; as averages, unless rows may show."""
+        rows = np.arange(len(self.y))[:_PLOTTED_POINTS] if self.options.show_data else self.firsts
+        plotted = type(self.prediction)(
+            *(field[:, rows[:_AVERAGED_ROWS]] for field in self.prediction)
+        )
+        lower, upper = plotted.interval(0.9)
+        actual = self.y[rows[:_AVERAGED_ROWS]]
+        shown = {"actual": actual, "mean": plotted.mean, "lower": lower, "upper": upper}
+        count = len(actual) if self.options.show_data else min(len(actual) // _FEWEST_AVERAGED, 20)
+        examples = {}
+        for i, name in enumerate(names if count else []):
+            bins = plotted.mean[:, i].argsort().tensor_split(count)
+            examples[name] = {k: [v[b, i].mean().item() for b in bins] for k, v in shown.items()}
+        return examples
 
     def unfamiliar(self) -> Metrics:
         prediction = self._predict(self.ood[1])
@@ -143,11 +162,10 @@ class Assessment:
             }
         more: Metrics = {"histograms": histograms}
         if self.run.schema.backbone:
-            unusual = UnusualPhotos(self.run, self.splits)
-            near = unusual.neighbours
-            scores["distance"] = near.distances(self.x), near.distances(self.ood[1])
+            unusual = self.run.unusual or unusual_photos(self.run, self.splits)
+            scores["distance"] = unusual.distances(self.x), unusual.distances(self.ood[1])
             for key, inputs in ("false_alarms", self.x), ("flagged", self.ood[1]):
-                more[key] = unusual.flags(inputs).double().mean().item()
+                more[key] = unusual.flags(inputs, self.run.epistemic(inputs)).double().mean().item()
         return self._separation(scores, more)
 
     def unfamiliar_stds(self) -> Metrics:
@@ -164,7 +182,7 @@ class Assessment:
         result, intervals = {"dataset": self.ood[0], "num_examples": len(self.ood[1])}, {}
         for score, pair in scores.items():
             result |= {f"{k}_{score}": v for k, v in evaluation.ood_metrics(*pair).items()}
-            intervals[f"auroc_{score}"] = auroc_interval(*pair)
+            intervals[f"auroc_{score}"] = auroc_interval(*pair, self.groups)
         return {"ood": result | more, "intervals": intervals}
 
     def abstention(self) -> Metrics:
@@ -176,11 +194,17 @@ class Assessment:
         _, y_val = self.splits.val
         if not len(y_val):
             return {"abstention": result}
-        target, size = self.options.target_error, len(y_val)
-        val_confidence, val_correct = (
-            part.double().numpy() for part in _outcomes(self._predict_validation(), y_val)
-        )
-        threshold = guaranteed_threshold(val_confidence, val_correct, target, DELTA)
+        rows = first_rows(self.splits.groups("val"))
+        outcomes = [
+            part.double().numpy()[rows] for part in _outcomes(self._predict_validation(), y_val)
+        ]
+        target, size = self.options.target_error, len(rows)
+        if target is None:
+            target, threshold = lowest_guaranteed_error(outcomes[0], outcomes[1], DELTA)
+            if threshold == math.inf:  # Nobody asked for one, so none is missed.
+                return {"abstention": result}
+        else:
+            threshold = guaranteed_threshold(outcomes[0], outcomes[1], target, DELTA)
         result |= {"target_error": target, "delta": DELTA, "num_val": size, "threshold": threshold}
         config = self.run.config
         is_tuned = bool(config.calibrate or config.beta_grid or config.patience)
@@ -191,10 +215,14 @@ class Assessment:
             fix = "Raise --target-error, or train with more validation data."
             return {"abstention": result, "warnings": [f"{note} {fix}"]}
         answered, intervals = confidence >= threshold, {}
-        for key, outcomes in ("coverage", answered), ("error", 1 - correct[answered]):
-            if len(outcomes):
-                result[key] = float(outcomes.mean())
-                intervals[f"abstention.{key}"] = rate_interval(outcomes)
+        shares = {
+            "coverage": (answered, self.groups),
+            "error": (1 - correct[answered], self.groups[answered]),
+        }
+        for key, (values, groups) in shares.items():
+            if len(values):
+                result[key] = float(values.mean())
+                intervals[f"abstention.{key}"] = rate_interval(values, groups)
         return {"abstention": result, "intervals": intervals}
 
     def shift(self) -> Metrics:
@@ -208,17 +236,23 @@ class Assessment:
         }
 
     def checking(self) -> Metrics:
+        shows = self.options.show_data or self.run.config.data in mnist.NAMES
         if self.run.schema.classes:
             outcomes = _outcomes(self.prediction, self.y)
-            check = checking.check_of_classes(*(part.double().numpy() for part in outcomes))
-            examples = checking.examples_of_classes(self.splits, self.prediction, *outcomes)
+            confidence, correct = (part.double().numpy() for part in outcomes)
+            check = checking.check_of_classes(confidence, correct, self.groups)
+            examples = checking.examples_of_classes(self.splits, self.prediction, *outcomes, shows)
         else:
             means, stds, y = (
                 own[:, 0] for own in (self.prediction.mean, self.prediction.std, self.y)
             )
-            check = checking.check_of_numbers(stds, y - means)
-            examples = checking.examples_of_numbers(self.splits, means, stds, y)
-        return {"check": check, "galleries": examples}
+            check = checking.check_of_numbers(stds, y - means, self.groups)
+            examples = checking.examples_of_numbers(self.splits, means, stds, y, shows)
+        return {"check": check, "galleries": examples, "shows_data": shows}
+
+    def headline(self) -> Metrics:
+        """The main scores alone, with their intervals."""
+        return self._summary_of(self._predict(self.x))
 
     def rivals(self) -> Metrics:
         from bayesnn.reports import rivals  # It loads much of scikit-learn.
@@ -228,7 +262,7 @@ class Assessment:
         if reason := rivals.why_no_rivals(self.splits):
             note = f"A linear model and boosted trees are not shown: {reason}."
             return result | {"warnings": [note] if self.run.schema.kind == "table" else []}
-        refits, likelihood = pools_validation(config), self.run.members[0].likelihood
+        refits, likelihood = pools_validation(config, self.splits), self.run.members[0].likelihood
         if isinstance(likelihood, OnLogScale):
             found = rivals.on_log_scale(self.splits, refits, likelihood)
         else:
@@ -238,7 +272,7 @@ class Assessment:
     def columns(self) -> Metrics:
         if len(self.run.schema.features) > MAX_COLUMNS:
             return {}
-        return {"columns": column_importance(self.run, self.x, self.y)}
+        return {"columns": column_importance(self.run, self.x, self.y, self.groups)}
 
     def posterior(self) -> Metrics:
         found = posterior_diagnostics(self.run.members[0].model.get_submodule("network"))
@@ -274,23 +308,27 @@ class Assessment:
 
     def _scores_of(self, prediction: Any) -> Metrics:
         """The headline figures of another model, whose regression is in standardised units."""
-        if isinstance(prediction, ClassPrediction):
-            intervals = evaluation.bootstrap_intervals(precise_probs(prediction), self.y)
-            scores = summarize(prediction, self.y) | {"intervals": intervals}
-            return scores | self._lead_over(prediction)
-        if not self.run.config.has_counts:
+        if not isinstance(prediction, ClassPrediction) and not self.run.config.has_counts:
             means, widths, *rest = prediction
             widths = widths * self.run.schema.target_scale()[1]
             prediction = type(prediction)(self.run.in_user_units(means), widths, *rest)
+        return self._summary_of(prediction) | self._lead_over(prediction)
+
+    def _summary_of(self, prediction: Any) -> Metrics:
+        if isinstance(prediction, ClassPrediction):
+            probs = precise_probs(prediction)
+            intervals = evaluation.bootstrap_intervals(probs, self.y, groups=self.groups)
+            return summarize(prediction, self.y) | {"intervals": intervals}
         each = RegressionScores.of(prediction, self.y)
-        return each.averages() | {"intervals": each.intervals()} | self._lead_over(prediction)
+        return each.averages() | {"intervals": each.intervals(self.groups)}
 
     def _lead_over(self, rival: Any) -> Metrics:
         """The interval of how much lower the run's NLL is, from each example's own difference."""
         leads = self.prediction.log_prob(self.y) - rival.log_prob(self.y)
         leads = leads.double().reshape(len(leads), -1).mean(1).numpy()
-        is_known = np.isfinite(leads).all()
-        return {"nll_lead": unbounded_mean_interval(leads) if is_known else [-math.inf, math.inf]}
+        if not np.isfinite(leads).all():
+            return {"nll_lead": [-math.inf, math.inf]}
+        return {"nll_lead": unbounded_mean_interval(leads, groups=self.groups)}
 
     def _predict(self, inputs: Tensor) -> Any:
         return self.run.predict(inputs, self.options.num_samples)
@@ -298,7 +336,7 @@ class Assessment:
     def _predict_validation(self) -> Any:
         """If the validation rows trained too, the components that held each out predict it."""
         x, _ = self.splits.val
-        if not pools_validation(self.run.config):
+        if not pools_validation(self.run.config, self.splits):
             return self._predict(x)
         rows = Rows.that_train(self.run.config, self.splits).last(len(x))
         return predict_out_of_fold(self.run, rows, self.options.num_samples)

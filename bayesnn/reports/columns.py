@@ -2,9 +2,11 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from bayesnn.groups.ids import standard_error
 from bayesnn.pipeline.fitted import FittedModel
 from bayesnn.sampling.calls import device_of
 from bayesnn.training.environment import seeded
@@ -13,10 +15,12 @@ MAX_COLUMNS = 500
 _ROWS, _DRAWS = 2000, 8
 
 
-def column_importance(fitted: FittedModel, x: Tensor, y: Tensor) -> list[dict[str, Any]]:
+def column_importance(
+    fitted: FittedModel, x: Tensor, y: Tensor, groups: np.ndarray
+) -> list[dict[str, Any]]:
     """How much the NLL rises when a column's cells are shuffled, from the most down.
 
-    `y` is in the user's units. Each rise comes with its standard error over the rows.
+    `y` is in the user's units. Each rise comes with its standard error over the groups.
     """
     rows = torch.randperm(len(y))[:_ROWS]
     x, y, seed = x[rows], y[rows], int(torch.randint(2**62, ()))
@@ -30,6 +34,6 @@ def column_importance(fitted: FittedModel, x: Tensor, y: Tensor) -> list[dict[st
         shuffled, own = x.clone(), slice(start, start := start + column.width)
         shuffled[:, own] = x[:, own].roll(1, 0)
         rises = nlls(shuffled) - usual
-        error = rises.std(correction=0).item() / len(y) ** 0.5
+        error = standard_error(rises.reshape(len(y), -1).mean(1).numpy(), groups[rows.numpy()])
         found.append({"column": column.name, "nll_rise": rises.mean().item(), "se": error})
     return sorted(found, key=lambda entry: -entry["nll_rise"])

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from tqdm.auto import tqdm
 
 import bayesnn
@@ -20,19 +20,22 @@ from bayesnn.data.inputs import read_inputs
 from bayesnn.data.photos import features_of_array
 from bayesnn.errors import InputError
 from bayesnn.files import checksum, damaged, json_text, write_json
+from bayesnn.groups.ids import effective_size
 from bayesnn.pipeline.config import EvaluateOptions
+from bayesnn.pipeline.fitted import FittedModel
 from bayesnn.pipeline.ignored import warn_ignored_in_inference
 from bayesnn.pipeline.limits import MAX_VALUES, require_within
 from bayesnn.pipeline.splits import Splits
 from bayesnn.reports.assessment import Assessment
 from bayesnn.reports.headline import headline_table, verdict_text
 from bayesnn.reports.plots import Metrics
-from bayesnn.reports.report import write_report
+from bayesnn.reports.report import Picture, write_report
 from bayesnn.reports.verdict import verdict
 from bayesnn.runs import contents, staging
 from bayesnn.runs.contents import FIGURES_FOLDER, METRICS_FILE, REPORT_FILE
 from bayesnn.runs.integrity import fingerprint
-from bayesnn.runs.run import Run, open_run, read_header, read_splits
+from bayesnn.runs.rows import read_splits
+from bayesnn.runs.run import Run, open_run, read_header
 from bayesnn.training.environment import make_current, pick_device, seeded
 from bayesnn.training.trainer import HISTORY_FILE
 
@@ -40,7 +43,9 @@ log = logging.getLogger(__name__)
 
 _NUM_NOISE_INPUTS, _MAX_NOISE_VALUES = 2000, 2**26
 _NOISE_PHOTOS = 200, 32, 32, 3
-_METRICS_FORMAT = 4  # Raise it when a figure's method changes, so that saved ones are not reused.
+# A test set holds under five of fewer groups than this, so the report is then of known groups.
+_FEWEST_GROUPS = 30
+_METRICS_FORMAT = 5  # Raise it when a figure's method changes, so that saved ones are not reused.
 
 
 def evaluate(folder: Path, options: EvaluateOptions, compare: Sequence[Path] = ()) -> str:
@@ -54,8 +59,8 @@ def evaluate(folder: Path, options: EvaluateOptions, compare: Sequence[Path] = (
                 locks.enter_context(staging.exclusive(path))
             contents.require_replaceable(path, [METRICS_FILE])
         contents.require_replaceable(folder, [REPORT_FILE])
-        results, pictures = _measure(paths, options)
-        _publish_report(folder, results, pictures)
+        results, picture = _measure(paths, options)
+        _publish_report(folder, results, picture)
     notes = [
         f"\nWarning ({k}): {note}" for k, found in results.items() for note in found["warnings"]
     ]
@@ -67,7 +72,7 @@ def evaluate(folder: Path, options: EvaluateOptions, compare: Sequence[Path] = (
 
 def _measure(
     paths: list[tuple[Path, Path]], options: EvaluateOptions
-) -> tuple[dict[str, Metrics], Tensor | None]:
+) -> tuple[dict[str, Metrics], Picture | None]:
     """Each run's metrics by its label, and test pictures. Each path is in full and as given."""
     device, folder = make_current(pick_device(options.device)), paths[0][1]
     runs = [open_run(path, trust_code=options.trust_code) for _, path in paths]
@@ -78,7 +83,8 @@ def _measure(
     first, oods = None, {}
     for label, (_, path), run in zip(labels, paths, runs, strict=True):
         data_dir = options.data_dir or _if_present(run.config.data_dir)
-        splits = read_splits(path, run.config.model_copy(update={"data_dir": data_dir}), run.info)
+        config = run.config.model_copy(update={"data_dir": data_dir})
+        splits = read_splits(path, config, run.info, options.data, options.backbone)
         first = first or splits
         if not _share_test_set(splits, first):
             raise InputError(
@@ -88,14 +94,20 @@ def _measure(
         values = len(splits.test[1]) * run.values_per_row(options.num_samples)
         if run.schema.task == "regression":
             require_within("draws × test targets", values, MAX_VALUES, "lower --num-samples")
-        nn.ModuleList(run.members).to(device)
+        run.all_members().to(device)
         if (form := (str(run.schema.backbone), *run.schema.input_shape)) not in oods:
             with seeded(options.seed):
                 oods[form] = _unfamiliar_inputs(run, options, data_dir)
-        ood = oods[form]
-        results[label] = _metrics(path, label, Assessment(run, splits, ood, options), device)
+        assessments = [
+            Assessment(model.alone(), part, oods[form], options)
+            for model, part in run.with_splits(splits)
+        ]
+        results[label] = _metrics(path, label, run, assessments, device)
+        options = options.model_copy(update={"show_data": False})  # Only the first run's is shown.
     assert first is not None
-    return results, first.test[0] if first.schema.kind == "images" else first.test_pictures
+    if not results[labels[0]]["shows_data"]:
+        return results, None
+    return results, first.test[0].__getitem__ if first.schema.kind == "images" else first.picture
 
 
 def _share_test_set(one: Splits, other: Splits) -> bool:
@@ -111,11 +123,19 @@ def _share_test_set(one: Splits, other: Splits) -> bool:
     )
 
 
-def _metrics(folder: Path, label: str, assessment: Assessment, device: torch.device) -> Metrics:
-    """Measure a run, unless its metrics.json came from the same weights, data and options."""
-    run, options, path = assessment.run, assessment.options, folder / METRICS_FILE
-    weights = nn.ModuleList(run.members).state_dict().values()
-    settings = options.model_dump(include={"num_samples", "seed", "target_error"})
+def _metrics(
+    folder: Path, label: str, run: Run, assessments: list[Assessment], device: torch.device
+) -> Metrics:
+    """Measure a run, unless its metrics.json came from the same weights, data and options.
+
+    `assessments` are of new groups and, if the run has a fit for those, of known ones.
+    """
+    kinds = dict(zip(("new", "known"), assessments, strict=False))
+    has_few = assessments[0].splits.holdout.groups.max() + 1 < _FEWEST_GROUPS
+    assessment = kinds.pop(kind := "known" if has_few and "known" in kinds else "new")
+    options, path = assessment.options, folder / METRICS_FILE
+    weights = run.all_members().state_dict().values()
+    settings = options.model_dump(include={"num_samples", "seed", "target_error", "show_data"})
     splits, (ood_name, ood_inputs), history = assessment.splits, assessment.ood, _history(folder)
     described = [fingerprint(run.info), ood_name, history]
     measured = checksum(described, *weights, *splits.val, *splits.test, ood_inputs)
@@ -128,8 +148,14 @@ def _metrics(folder: Path, label: str, assessment: Assessment, device: torch.dev
     metrics: Metrics = {
         "dataset": run.info.dataset,
         "task": run.schema.task,
-        "method": _method(run),
+        "method": _method(assessment.run),
         "num_test": len(assessment.y),
+        "groups": {
+            "note": run.info.grouping.note,
+            "tested": "later" if run.info.grouping.is_by_time else kind,
+            "num_test": len(assessment.firsts),
+            "effective_size": effective_size(assessment.groups),
+        },
         "num_samples": options.num_samples,
         "train_seconds": run.info.train_seconds,
         "recipe": {
@@ -151,6 +177,9 @@ def _metrics(folder: Path, label: str, assessment: Assessment, device: torch.dev
             metrics["warnings"] += found.pop("warnings", [])
             metrics["intervals"] |= found.pop("intervals", {})
             metrics |= found
+    for kind, other in kinds.items():
+        with seeded(options.seed, device):
+            metrics["groups"]["other"] = {"tested": kind} | other.headline()
     metrics = json.loads(json_text(metrics | {"history": history, "settings": settings}))
     metrics["verdict"] = verdict(metrics)
     if os.access(folder, os.W_OK):
@@ -159,12 +188,12 @@ def _metrics(folder: Path, label: str, assessment: Assessment, device: torch.dev
     return metrics
 
 
-def _publish_report(folder: Path, results: dict[str, Metrics], pictures: Tensor | None) -> None:
+def _publish_report(folder: Path, results: dict[str, Metrics], picture: Picture | None) -> None:
     """Replace the report and its figures. The page holds each figure, so a file may be skipped."""
     figures = folder / FIGURES_FOLDER
     with tempfile.TemporaryDirectory(prefix=".report.", suffix=".partial", dir=folder) as name:
         scratch = Path(name)
-        write_report(scratch / REPORT_FILE, scratch / FIGURES_FOLDER, results, pictures)
+        write_report(scratch / REPORT_FILE, scratch / FIGURES_FOLDER, results, picture)
         contents.require_replaceable(folder, [REPORT_FILE])
         contents.clear(folder, [FIGURES_FOLDER])
         (scratch / REPORT_FILE).replace(folder / REPORT_FILE)
@@ -212,7 +241,7 @@ def _unfamiliar_inputs(
     return Path(name).name, torch.cat(chunks)
 
 
-def _method(run: Run) -> str:
+def _method(run: FittedModel) -> str:
     title = run.method.title
     if run.info.command == "certify":
         return f"{title}, certified"

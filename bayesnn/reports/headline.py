@@ -43,9 +43,26 @@ _ROWS = (
 
 
 def with_rivals(runs: Runs) -> Runs:
-    """The table's columns: the runs, and then the first one's rivals."""
-    rivals = next(iter(runs.values())).get("rivals", {})
-    return runs | {f"({name})": scores for name, scores in rivals.items()}
+    """The table's columns: the runs, the first one's rivals, and its other kind of group."""
+    label, first = next(iter(runs.items()))
+    columns = runs | {f"({name})": scores for name, scores in first.get("rivals", {}).items()}
+    other = first["groups"].get("other")
+    return columns | ({f"{label}, {other['tested']} groups": other} if other else {})
+
+
+def groups_note(metrics: Metrics) -> str:
+    """What the test rows stand for, if any rows belong together."""
+    groups = metrics["groups"]
+    if not groups["note"]:
+        return ""
+    tested = {
+        "new": f"The figures are for new groups, of which {groups['num_test']:,} were held out.",
+        "known": "Those are too few to test on, so the figures are for new rows of known groups.",
+        "later": f"The test rows are the latest, and are of {groups['num_test']:,} groups.",
+    }
+    other = groups.get("other")
+    more = f" The table's last column is for {other['tested']} groups." if other else ""
+    return f"{groups['note']} {tested[groups['tested']]}{more}"
 
 
 def headline_rows(runs: Runs) -> list[tuple[str, list[tuple[str, str]]]]:
@@ -61,7 +78,8 @@ def headline_table(runs: Runs) -> str:
     columns = with_rivals(runs)
     rows = [[title, *map(" ".join, cells)] for title, cells in headline_rows(columns)]
     table = tabulate(rows, ["", *columns], disable_numparse=True)
-    return "\n\n".join([table, *guarantees(runs)])
+    notes = filter(None, [groups_note(next(iter(runs.values()))), *guarantees(runs)])
+    return "\n\n".join([table, *notes])
 
 
 def verdict_text(metrics: Metrics) -> str:

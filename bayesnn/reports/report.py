@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import jinja2
 import matplotlib
+import torch
 from matplotlib.figure import Figure
 from torch import Tensor
 
@@ -17,8 +18,15 @@ from bayesnn.data.photos import array_photos
 from bayesnn.files import replacing, write_text
 from bayesnn.reports import plots
 from bayesnn.reports.amounts import amount
-from bayesnn.reports.headline import guarantees, headline_rows, with_rivals
+from bayesnn.reports.headline import groups_note, guarantees, headline_rows, with_rivals
 from bayesnn.reports.plots import Metrics, Runs
+
+# A test image by its position, with pixels from 0 to 1, if there is one.
+Picture = Callable[[int], Tensor | None]
+_AVERAGED = (
+    "Each dot averages at least five test rows with similar predictions, and should lie near the "
+    "dotted line. Its bar is their average 90% interval. With --show-data, each row is plotted."
+)
 
 
 class Section(NamedTuple):
@@ -137,10 +145,10 @@ _GALLERIES = {
 _PICTURE_SIZE = 96, 96
 
 
-def write_report(path: Path, figures_folder: Path, runs: Runs, pictures: Tensor | None) -> None:
+def write_report(path: Path, figures_folder: Path, runs: Runs, picture: Picture | None) -> None:
     """Write the page, and each figure as a PNG.
 
-    The verdict and the galleries are the first run's. `pictures` are of its first test inputs.
+    The verdict and the galleries are the first run's. Without `picture`, those have none.
     """
     label, metrics = next(iter(runs.items()))
     figures, galleries = [], []
@@ -153,14 +161,13 @@ def write_report(path: Path, figures_folder: Path, runs: Runs, pictures: Tensor 
             )
         for name, (title, caption) in _GALLERIES.items():
             if entries := metrics["galleries"].get(name):
-                shown = [entry | {"png": _picture(pictures, entry["index"])} for entry in entries]
+                pixels = [picture(entry["index"]) if picture else None for entry in entries]
+                shown = [e | {"png": _png(p)} for e, p in zip(entries, pixels, strict=True)]
                 galleries.append(
                     {"name": name, "title": title, "caption": caption, "entries": shown}
                 )
-                if pictures is not None and metrics["task"] == "classification":
-                    _save_gallery(
-                        [own for own in shown if own["png"]], pictures, figures_folder, name
-                    )
+                if metrics["task"] == "classification":
+                    _save_gallery(entries, pixels, figures_folder, name)
     source = (files("bayesnn.reports") / "report.html").read_text(encoding="utf-8")
     page = jinja2.Environment(autoescape=True).from_string(source)
     write_text(
@@ -172,6 +179,7 @@ def write_report(path: Path, figures_folder: Path, runs: Runs, pictures: Tensor 
             runs=runs,
             columns=with_rivals(runs),
             rows=headline_rows(with_rivals(runs)),
+            groups_note=groups_note(metrics),
             guarantees=guarantees(runs),
             figures=figures,
             galleries=galleries,
@@ -192,7 +200,8 @@ def _figures(runs: Runs) -> Iterator[tuple[str, str, Figure, str]]:
                 1, 1, plots.literal(metrics["dataset"]), ha="right", va="top", color="grey", size=7
             )
             title = section.title + of_first if is_single else section.title
-            yield section.key, title, figure, section.how_to_read
+            is_averaged = section.key == "examples" and not metrics["shows_data"]
+            yield section.key, title, figure, _AVERAGED if is_averaged else section.how_to_read
 
 
 def _saved(figure: Figure, folder: Path, name: str) -> str:
@@ -204,24 +213,21 @@ def _saved(figure: Figure, folder: Path, name: str) -> str:
     return base64.b64encode(buffer.getvalue()).decode()
 
 
-def _save_gallery(entries: list[Metrics], pictures: Tensor, folder: Path, name: str) -> None:
-    if name != "least_sure" and entries:
+def _save_gallery(
+    entries: list[Metrics], pixels: list[Tensor | None], folder: Path, name: str
+) -> None:
+    shown = [(e, image) for e, image in zip(entries, pixels, strict=True) if image is not None]
+    if name != "least_sure" and shown:
         captions = [
-            f"{e['label'][:8]} → {e['prediction'][:8]}\n{e['confidence']:.0%}" for e in entries
+            f"{e['label'][:8]} → {e['prediction'][:8]}\n{e['confidence']:.0%}" for e, _ in shown
         ]
-        shown = _pixels(pictures[[entry["index"] for entry in entries]])
-        _saved(plots.gallery(shown, captions), folder, name)
+        _saved(plots.gallery(torch.stack([image for _, image in shown]), captions), folder, name)
 
 
-def _picture(pictures: Tensor | None, index: int) -> str | None:
-    if pictures is None or index >= len(pictures):
+def _png(pixels: Tensor | None) -> str | None:
+    if pixels is None:
         return None
-    pixels, buffer = _pixels(pictures[index : index + 1]), io.BytesIO()
-    photo = next(array_photos(pixels[:, : 3 if pixels.shape[1] == 3 else 1].numpy(), 1))
+    photo = next(array_photos(pixels[None, : 3 if len(pixels) == 3 else 1].numpy(), 1))
     photo.thumbnail(_PICTURE_SIZE)
-    photo.save(buffer, "png")
+    photo.save(buffer := io.BytesIO(), "png")
     return base64.b64encode(buffer.getvalue()).decode()
-
-
-def _pixels(pictures: Tensor) -> Tensor:
-    return pictures if pictures.is_floating_point() else pictures / 255

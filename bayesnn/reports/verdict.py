@@ -61,9 +61,10 @@ def verdict(metrics: Metrics) -> list[dict[str, str]]:
 
 
 def _what_it_lacks(metrics: Metrics) -> str:
-    count = metrics["num_test"]
-    if count < _FEWEST_ROWS:
-        return f"It has {count}, and needs {_FEWEST_ROWS}."
+    count, num_groups = metrics["num_test"], metrics["groups"]["num_test"]
+    if num_groups < _FEWEST_ROWS:
+        in_groups = f" in {num_groups} groups" if num_groups < count else ""
+        return f"It has {count:,}{in_groups}, and needs {_FEWEST_ROWS} that are independent."
     rare = count - max((own["count"] for own in metrics.get("by_class", [])), default=0)
     if rare < _FEWEST_RARE:
         return f"It has {rare} outside the commonest class, and needs {_FEWEST_RARE}."
@@ -145,7 +146,7 @@ def _intervals(metrics: Metrics) -> Finding:
 
 
 def _coverage(metrics: Metrics, shares: dict[str, float], values: str) -> Finding:
-    count = metrics["num_test"]
+    count = round(metrics["groups"]["effective_size"])
     ends = {level: rate_interval(np.full(count, shares[level])) for level in _COVERAGE_SLACK}
     low, high = ends["90"]
     reason = (

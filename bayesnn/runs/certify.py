@@ -13,6 +13,7 @@ from bayesnn.files import write_json
 from bayesnn.pac_bayes import Certificate
 from bayesnn.pac_bayes.certificate import percent_above
 from bayesnn.pipeline.certify import CertifyConfig, certify_fitted, fit_certifiable, prepare
+from bayesnn.pipeline.summaries import summarise
 from bayesnn.runs import contents, resuming, writing
 from bayesnn.runs.contents import CERTIFICATE_FILE
 from bayesnn.runs.run import Run, read_header
@@ -52,6 +53,7 @@ def train_and_certify(
         checkpoints = functools.partial(contents.folder_of_part, place)
         run = Run.of(fit_certifiable(config, splits, checkpoints))
         if env.rank() == 0:
+            summarise(run, splits)
             run.save(place)
         certificate, context = certify_fitted(config, splits, run)
         if env.rank() == 0:
@@ -73,7 +75,7 @@ def beside_held_out(folder: Path) -> str:
             f"{found['error_of_a_guess']:.1%} of the time; a useful bound needs more rows."
         )
     return (
-        f"With the same probability, {found['num_held_out']:,} held-out rows that copy no other "
-        f"bound that error by {percent_above(drawn)}, and the error at the posterior's means by "
+        f"With the same probability, {found['num_held_out']:,} held-out rows, one of each "
+        f"group, bound that error by {percent_above(drawn)}, and the error at the posterior's means by "
         f"{percent_above(means)}. {better}"
     )

@@ -13,14 +13,15 @@ from bayesnn.training.checkpoint import HISTORY_MARKER
 from bayesnn.training.trainer import CHECKPOINT_FILE, HISTORY_FILE
 
 CONFIG_FILE, INFO_FILE = "config.yaml", "run.json"
-WEIGHTS_FILE, DATA_FILE = "weights.safetensors", "data.safetensors"
+WEIGHTS_FILE, SPLIT_FILE = "weights.safetensors", "split.safetensors"
+DATA_FILE = "data.safetensors"  # Format 1's copy of the rows.
 METRICS_FILE, REPORT_FILE, CERTIFICATE_FILE = "metrics.json", "report.html", "certificate.json"
 PARTS_FOLDER, FIGURES_FOLDER = "parts", "figures"
 
 # The figures come first, because the report is what shows a released version's to be ours.
 RESULTS = (FIGURES_FOLDER, METRICS_FILE, REPORT_FILE, CERTIFICATE_FILE)
 TRAINED = (WEIGHTS_FILE, CHECKPOINT_FILE, HISTORY_FILE, PARTS_FOLDER)
-HEADER = (DATA_FILE, CONFIG_FILE, INFO_FILE)
+HEADER = (DATA_FILE, SPLIT_FILE, CONFIG_FILE, INFO_FILE)
 RUN_FILES = (*RESULTS, *TRAINED, *HEADER)
 
 # How each file begins, so that one which was cut short is still known.
@@ -29,6 +30,7 @@ _MARKERS = {
     CONFIG_FILE: rb"augment: \S+\s+batch_size: |.*\nsplit_seed: .*\nval_samples: ",
     WEIGHTS_FILE: TENSORS_MARKER,
     DATA_FILE: TENSORS_MARKER,
+    SPLIT_FILE: TENSORS_MARKER,
     CHECKPOINT_FILE: TENSORS_MARKER,
     HISTORY_FILE: HISTORY_MARKER,
     METRICS_FILE: rb'\{\s*"dataset": [^\n]*\s*"task": [^\n]*\s*"method": |.*"fingerprint": ',
@@ -36,7 +38,7 @@ _MARKERS = {
     CERTIFICATE_FILE: rb'.*"risk_bound": .*"certify_seconds": ',
 }
 _PART_NAME = re.compile(
-    r"(beta-[\d.e+-]+(-\w+-noise|-linear|-smooth|-binned)?-?)?(member-\d+)?|prior"
+    r"(known-?)?(beta-[\d.e+-]+(-\w+-noise|-linear|-smooth|-binned)?-?)?(member-\d+)?|prior"
 )
 
 

@@ -16,7 +16,7 @@ from bayesnn.inference.batches import split_batch
 from bayesnn.inference.onnx import Served, require_size, write_onnx
 from bayesnn.inference.predictor import Predictor
 from bayesnn.likelihoods import LikelihoodLike
-from bayesnn.pipeline.fitted import FittedModel
+from bayesnn.pipeline.fitted import FittedModel, by_row
 from bayesnn.pipeline.models import Member
 from bayesnn.posteriors import named_posteriors
 from bayesnn.runs.run import open_run
@@ -109,19 +109,24 @@ def _of_run(run: FittedModel, num_samples: int, level: float) -> _Export:
     if run.is_stochastic and not run.method.is_bayesian:
         raise InputError(f"{run.method.title} has no draws to fix; export a run of another method")
     count, schema = run.passes(num_samples), run.schema
-    _require_room([member.model for member in run.members], count)
-    members = [copy.deepcopy(member).cpu().float() for member in run.members]
+    _require_room([member.model for member in run.all_members()], count)
+    members = [copy.deepcopy(member).cpu().float() for member in run.all_members()]
     parts: list[nn.Module] = [
         Predictor(own.model, own.likelihood, num_samples=count)
         if run.method.is_bayesian
         else _OnePass(own)
         for own in members
     ]
+    size = len(run.members)
 
     def predict(inputs: Tensor) -> Any:
-        return run.combined(part(inputs) for part in parts)
+        prediction = run.combined(part(inputs) for part in parts[:size])
+        if run.known is None:
+            return prediction
+        of_known = run.known.combined(part(inputs) for part in parts[size:])
+        return by_row(run.is_known(inputs), of_known, prediction)
 
-    notes: dict[str, Any] = {"num_samples": count * len(parts)}
+    notes: dict[str, Any] = {"num_samples": count * size}
     notes |= {"classes": schema.classes, "targets": [target.name for target in schema.targets]}
     if schema.kind == "table":
         notes["inputs"] = [own for column in schema.features for own in column.described()]
@@ -129,7 +134,8 @@ def _of_run(run: FittedModel, num_samples: int, level: float) -> _Export:
         notes["backbone"] = schema.backbone.model_dump()
         log.warning("The file holds the head alone; give it the features of %s.", schema.backbone)
     example = torch.rand(5, *schema.input_shape)
-    return Served(parts, predict, level), {"inputs": example}, notes
+    modules = [*parts, *([run.known_groups] if run.known_groups else [])]
+    return Served(modules, predict, level), {"inputs": example}, notes
 
 
 def _require_room(models: list[nn.Module], num_samples: int) -> None:

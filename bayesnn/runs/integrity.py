@@ -5,6 +5,7 @@ saved with. The first release wrote neither, so its runs are judged by what a so
 """
 
 import math
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,13 +14,16 @@ from torch import nn
 
 from bayesnn.data.features import CategoryColumn, DateColumn, NumericColumn
 from bayesnn.data.schema import Schema
+from bayesnn.errors import InputError
 from bayesnn.files import checksum
 from bayesnn.pipeline.config import RunConfig
 from bayesnn.pipeline.fitted import FitInfo
 from bayesnn.pipeline.methods import MethodOptions
 from bayesnn.pipeline.models import Standardize, Temperature
 from bayesnn.pipeline.splits import Pair
+from bayesnn.runs.contents import CONFIG_FILE, INFO_FILE
 
+RESTORE = "restore it, or train again"
 # Keys that are in every run, and whose defaults would give another model or other data.
 _CONFIG_KEYS = {"method", "model", "dropout", "pool_sizes", "prior", "data", "split_seed"}
 _CONFIG_KEYS |= {"val_fraction", "val_samples"}  # The last that every release writes.
@@ -41,6 +45,18 @@ def fingerprint(content: BaseModel) -> str:
 def notes_for(config: RunConfig, described: FitInfo | Schema) -> dict[str, Any]:
     """What ties the weights to all of run.json, and the data to its schema."""
     return {"run": fingerprint(described), "options": config.model_dump(include=_TIED_OPTIONS)}
+
+
+def require_saved_with(path: Path, notes: Any, config: RunConfig, described: BaseModel) -> None:
+    """Refuse tensors that were saved with another run.json, or with other options."""
+    if not isinstance(notes, dict) or notes.get("run") != fingerprint(described):
+        raise InputError(
+            f"{path} was not saved with this {INFO_FILE}: one is damaged or edited, or another "
+            f"command has just replaced it; {RESTORE}"
+        )
+    for key, was in notes["options"].items():
+        if getattr(config, key, was) != was:
+            raise InputError(f"{path} was saved with {key}: {was}; restore that in {CONFIG_FILE}")
 
 
 def is_whole_config(values: dict[str, Any]) -> bool:

@@ -4,13 +4,13 @@ import logging
 import shutil
 from pathlib import Path
 
-from torch import nn
-
 from bayesnn.errors import InputError
 from bayesnn.pipeline.config import PosteriorOptions
 from bayesnn.pipeline.fitting import after_training
+from bayesnn.pipeline.summaries import summarise
 from bayesnn.runs import contents, writing
-from bayesnn.runs.run import Run, open_run, read_splits
+from bayesnn.runs.rows import read_splits
+from bayesnn.runs.run import Run, open_run
 from bayesnn.training import environment as env
 from bayesnn.training.trainer import CHECKPOINT_FILE, HISTORY_FILE
 
@@ -31,11 +31,13 @@ def fit_posterior_of_run(
         if out.resolve() == source.resolve():
             raise InputError(f"--out is {source} itself; name another folder, so that it is kept")
         writing.require_room(out, "train", overwrite)
-    splits = read_splits(source, plain.config, plain.info)
+    splits = read_splits(source, plain.config, plain.info, options.data, options.backbone)
     changes = {"method": "laplace", "components": len(plain.members), "include": options.include}
     config = plain.config.model_copy(update=changes)
-    nn.ModuleList(plain.members).to(env.make_current(device))
+    plain.all_members().to(env.make_current(device))
     run = Run.of(after_training(plain, config, splits))
+    run.info.source = splits.source
+    summarise(run, splits)
     with writing.new_run(out, config, splits, "train", overwrite) as (folder, place):
         # With these, the new run has its training curves, and can be trained for longer.
         for path in contents.own_files(

@@ -6,7 +6,7 @@ import logging
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -17,15 +17,13 @@ from bayesnn.data.inputs import UNUSUAL, Chunk, Reading, read_inputs
 from bayesnn.errors import InputError
 from bayesnn.files import replacing, require_own
 from bayesnn.pipeline.config import PredictOptions
-from bayesnn.pipeline.ignored import warn_ignored_in_inference
-from bayesnn.pipeline.unusual import UnusualPhotos
+from bayesnn.pipeline.ignored import warn_ignored, warn_ignored_in_inference
+from bayesnn.pipeline.summaries import CONFORMAL_SAMPLES, CONFORMAL_SEED, summarise
 from bayesnn.runs.contents import RUN_FILES, is_run
 from bayesnn.runs.folders import LOCK_FILE, without_detours
-from bayesnn.runs.run import Run, open_run, read_splits
+from bayesnn.runs.rows import read_splits
+from bayesnn.runs.run import Run, open_run
 from bayesnn.training.environment import make_current, pick_device, seeded
-
-if TYPE_CHECKING:
-    from bayesnn.evaluation import Conformal
 
 log = logging.getLogger(__name__)
 
@@ -59,20 +57,27 @@ def predict_file(folder: Path, source: Path, out: Path, options: PredictOptions)
         raise InputError(f"{source} does not exist")
     device, out = make_current(pick_device(options.device)), without_detours(out)
     run = open_run(folder, trust_code=options.trust_code)
-    _require_free(out, options.keep, source, Path(run.config.data or ""))
+    trained_on = run.info.source.path if run.info.source else ""
+    _require_free(out, options.keep, source, Path(run.config.data or ""), Path(trained_on))
     warn_ignored_in_inference(options, run)
     if run.info.command == "certify":
         log.warning("This run was trained for its error alone, so its probabilities are too sure.")
-    torch.nn.ModuleList(run.members).to(device)
-    count, conformal = 0, _conformal(folder, run, options, device) if options.conformal else None
+    run.all_members().to(device)
+    count, conformal = 0, options.conformal
+    if run.conformal is None and (conformal or run.schema.backbone):  # Format 1 has its rows.
+        summarise(run, read_splits(folder, run.config, run.info))
+    if conformal:
+        warn_ignored(options, "num_samples seed", "with conformal, which uses the run's own draws")
+        draws = {"num_samples": CONFORMAL_SAMPLES, "seed": CONFORMAL_SEED}
+        options = options.model_copy(update=draws)
+        if run.info.grouping.is_by_time:
+            log.warning("Rows split by time are not exchangeable, so coverage may fall short.")
     with (
         replacing(out) as scratch,
         # An image's name may hold bytes that are not UTF-8.
         scratch.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
     ):
-        for table in _tables(
-            run, _chunks(folder, run, source, options), options, device, conformal
-        ):
+        for table in _tables(run, _chunks(run, source, options), options, device):
             numbers = table.select_dtypes("number")
             # A conformal interval may rightly be infinite.
             bounds = numbers.filter(regex="^(lower|upper)").columns if conformal else []
@@ -110,15 +115,14 @@ def _require_free(out: Path, keep: Sequence[str], *inputs: Path) -> None:
     require_own(out, _header_marker(keep))
 
 
-def _chunks(folder: Path, run: Run, source: Path, options: PredictOptions) -> Iterator[Chunk]:
+def _chunks(run: Run, source: Path, options: PredictOptions) -> Iterator[Chunk]:
     reading = Reading(**options.model_dump(include=set(Reading._fields)))
     chunks = read_inputs(source, run.schema, reading, run.extractor(options.backbone))
-    if run.schema.backbone is None:
+    if run.unusual is None:
         yield from chunks
         return
-    unusual = UnusualPhotos(run, read_splits(folder, run.config, run.info))
     for features, texts in chunks:
-        flags = unusual.flags(features).tolist()
+        flags = run.unusual.flags(features, run.epistemic(features)).tolist()
         if any(flags):
             log.warning(
                 "%s of %s image(s) are unlike the training images, as about 1 in 20 familiar "
@@ -130,20 +134,17 @@ def _chunks(folder: Path, run: Run, source: Path, options: PredictOptions) -> It
 
 
 def _tables(
-    run: Run,
-    chunks: Iterator[Chunk],
-    options: PredictOptions,
-    device: torch.device,
-    conformal: "Conformal | None",
+    run: Run, chunks: Iterator[Chunk], options: PredictOptions, device: torch.device
 ) -> Iterator[pd.DataFrame]:
     for inputs, texts in chunks:
         for chunk, rows in run.in_chunks(options.num_samples, inputs, torch.arange(len(inputs))):
             with seeded(options.seed, device):  # The same draws serve every chunk.
                 prediction: Any = run.predict(chunk, options.num_samples)
-            columns = _columns(run, prediction, options.level, conformal)
-            sets = {}
-            if conformal and run.schema.classes:
-                sets = _sets(run, conformal.sets(prediction, options.level))
+            bounds = None
+            if options.conformal:
+                bounds = run.conformal_bounds(chunk, prediction, options.level)
+            columns = _columns(run, prediction, options.level, bounds)
+            sets = _sets(run, bounds) if bounds is not None and run.schema.classes else {}
             if taken := set(options.keep) & {UNUSUAL, *columns, *sets}:
                 raise InputError(f"the result has its own {min(taken)!r}; rename yours to keep it")
             for name, cells in texts.items():
@@ -153,31 +154,13 @@ def _tables(
             yield pd.DataFrame(columns | sets)
 
 
-def _conformal(
-    folder: Path, run: Run, options: PredictOptions, device: torch.device
-) -> "Conformal":
-    """From the test rows, which played no part in fitting."""
-    from bayesnn.evaluation import Conformal  # Its package is slow to import.
-
-    if run.config.split_by:
-        log.warning("Rows split by time or group are not exchangeable, so coverage may fall short.")
-    x, y = read_splits(folder, run.config, run.info).test
-    found = None
-    for inputs, targets in run.in_chunks(options.num_samples, x, run.in_user_units(y)):
-        with seeded(options.seed, device):
-            prediction = run.predict(inputs, options.num_samples)
-        found = found.add(prediction, targets) if found else Conformal(prediction, targets)
-    assert found is not None
-    return found
-
-
 def _sets(run: Run, chosen: torch.Tensor) -> dict[str, list[str]]:
     classes = np.array(run.schema.classes, dtype=object)
     return {_SET: [as_text("; ".join(classes[row])) for row in chosen.numpy()]}
 
 
 def _columns(
-    run: Run, prediction: Any, level: float, conformal: "Conformal | None"
+    run: Run, prediction: Any, level: float, conformal: torch.Tensor | None
 ) -> dict[str, Any]:
     schema = run.schema
     if schema.task == "classification":
@@ -191,9 +174,7 @@ def _columns(
             "aleatoric": prediction.aleatoric.numpy(),
             "epistemic": prediction.epistemic.numpy(),
         }
-    lower, upper = (
-        conformal.interval(prediction, level) if conformal else prediction.interval(level)
-    )
+    lower, upper = prediction.interval(level) if conformal is None else conformal.unbind(-1)
     fields = {"prediction": prediction.mean, "std": prediction.std, "lower": lower, "upper": upper}
     fields |= {"aleatoric": prediction.aleatoric, "epistemic": prediction.epistemic}
     return {

@@ -4,14 +4,14 @@ import logging
 from pathlib import Path
 from typing import TypeVar
 
-from bayesnn.data import mnist
 from bayesnn.errors import InputError
 from bayesnn.pipeline.config import RunConfig
 from bayesnn.pipeline.limits import require_an_end
 from bayesnn.pipeline.networks import anchored
 from bayesnn.pipeline.splits import Splits
 from bayesnn.runs import contents, folders, writing
-from bayesnn.runs.run import read_splits, require_trust
+from bayesnn.runs.rows import read_splits
+from bayesnn.runs.run import require_trust
 from bayesnn.training.checkpoint import epochs_done
 from bayesnn.training.trainer import CHECKPOINT_FILE
 
@@ -54,6 +54,9 @@ def reopen(
         for key, value in given.model_dump(exclude_unset=True).items()
         if value is not None or key not in ("data", *_MAY_CHANGE)  # There, null leaves it open.
     }
+    # Their checksums show whether these are the same in another place.
+    places = {"data": info.source, "backbone": info.data_schema.backbone}
+    moved = {key: changes.pop(key) for key in places if places[key] and key in changes}
     for key, value in changes.items():
         was = getattr(saved, key)
         if (anchored(value) if key == "model" else value) != was and key not in may_change:
@@ -72,9 +75,8 @@ def reopen(
     if config.epochs < saved.epochs and config.epochs < (done := _most_epochs_done(folder)):
         log.warning("Using epochs: %d, as training has already gone that far.", done)
         config = config.model_copy(update={"epochs": done})
-    copy = "" if saved.data in mnist.NAMES else f", from its own copy of {saved.data}"
-    log.info("Resuming %s%s.", folder, copy)
-    return config, read_splits(folder, config, info)
+    log.info("Resuming %s.", folder)
+    return config, read_splits(folder, config, info, **moved)
 
 
 def _most_epochs_done(folder: Path) -> int:

@@ -1,6 +1,5 @@
 """A trained run, and its folder. Opening one reads YAML, JSON and safetensors, and runs no code."""
 
-import copy
 import json
 import os
 import warnings
@@ -8,11 +7,8 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from pydantic import BaseModel
 from torch import nn
 
-from bayesnn.convert.correlated import add_posteriors
-from bayesnn.data import mnist
 from bayesnn.errors import InputError
 from bayesnn.files import (
     FORMAT_VERSION,
@@ -29,24 +25,20 @@ from bayesnn.likelihoods import LikelihoodLike
 from bayesnn.likelihoods.lognormal import PositivePrediction
 from bayesnn.pipeline.config import RunConfig
 from bayesnn.pipeline.config_file import read_config
-from bayesnn.pipeline.datasets import load_splits
 from bayesnn.pipeline.fitted import FitInfo, FittedModel
-from bayesnn.pipeline.models import build_member
 from bayesnn.pipeline.splits import Splits
 from bayesnn.runs import integrity, staging
 from bayesnn.runs.contents import (
     CONFIG_FILE,
-    DATA_FILE,
     INFO_FILE,
     WEIGHTS_FILE,
     is_run,
     require_replaceable,
 )
+from bayesnn.runs.integrity import RESTORE
+from bayesnn.runs.rows import write_split
 from bayesnn.runs.trained import holds_trained_model, load_trained
-from bayesnn.training.environment import seeded
-
-_RESTORE = "restore it, or train again"
-_PARTS, _PICTURES = ("train", "val", "test"), "test.pictures"
+from bayesnn.runs.weights import MisfitError, restored, tensors_of
 
 
 class RunInfo(FitInfo):
@@ -64,7 +56,7 @@ class Run(FittedModel):
 
     @classmethod
     def of(cls, fitted: FittedModel) -> "Run":
-        return cls(fitted.config, RunInfo(**dict(fitted.info)), fitted.members, fitted.history)
+        return cls(**vars(fitted) | {"info": RunInfo(**dict(fitted.info))})
 
     def save(self, folder: Path) -> None:
         """Write run.json and the weights. Neither is replaced until both are on the disk."""
@@ -73,7 +65,7 @@ class Run(FittedModel):
         notes = integrity.notes_for(self.config, info)
         with replacing(folder / INFO_FILE) as scratch:
             scratch.write_text(json_text(info.content()), encoding="utf-8")
-            write_tensors(folder / WEIGHTS_FILE, nn.ModuleList(self.members).state_dict(), notes)
+            write_tensors(folder / WEIGHTS_FILE, tensors_of(self), notes)
 
 
 def load(
@@ -141,26 +133,17 @@ def open_run(
     fix = fix if info.command == "train" else f"run `bayesnn {info.command}` again"
     tensors, notes = read_tensors(folder / WEIGHTS_FILE, fix)
     if notes is not None:
-        _require_saved_with(folder / WEIGHTS_FILE, notes, config, info)
-    chosen = config.model_copy(update={"noise": info.noise})
-    with seeded(0):  # Building a model draws numbers, which the caller's generator should not feel.
-        members = [
-            build_member(chosen, info.data_schema, copy.deepcopy(model), info.design)
-            for _ in range(config.num_members)
-        ]
+        integrity.require_saved_with(folder / WEIGHTS_FILE, notes, config, info)
     try:
-        if info.structures:
-            for member, structure in zip(members, info.structures, strict=True):
-                add_posteriors(member.model, structure)
-        nn.ModuleList(members).eval().load_state_dict(tensors)
-    except (RuntimeError, AttributeError, KeyError, ValueError):
+        run = Run.of(restored(config, info, tensors, model))
+    except MisfitError:
         raise InputError(
             f"{folder / WEIGHTS_FILE} does not fit the model; undo any change to {CONFIG_FILE}, "
             f"{INFO_FILE} or your own model's code"
         ) from None
-    if notes is None and not integrity.are_sound_weights(nn.ModuleList(members)):
+    if notes is None and not integrity.are_sound_weights(run.all_members()):
         raise damaged(folder / WEIGHTS_FILE, fix)
-    return Run(config, info, members)
+    return run
 
 
 def require_trust(config: RunConfig, trust_code: bool) -> None:
@@ -191,10 +174,10 @@ def read_header(folder: Path) -> tuple[RunConfig, RunInfo]:
         raise
     except (ValueError, KeyError, TypeError, RecursionError):
         if is_run(folder):
-            raise damaged(path, _RESTORE) from None
+            raise damaged(path, RESTORE) from None
         raise InputError(f"{folder} is not a run: {path} is damaged, or not bayesnn's") from None
     if not integrity.is_sound_info(info):
-        raise damaged(path, _RESTORE)
+        raise damaged(path, RESTORE)
     values = read_config(folder / CONFIG_FILE)
     if not integrity.is_whole_config(values):
         raise damaged(folder / CONFIG_FILE, "restore it")
@@ -205,56 +188,11 @@ def read_header(folder: Path) -> tuple[RunConfig, RunInfo]:
 
 
 def write_header(folder: Path, config: RunConfig, splits: Splits, info: RunInfo) -> None:
-    """Write all but the weights. The user's own data is copied in, to outlive its file."""
+    """Write all but the weights."""
     write_json(folder / INFO_FILE, info.content())  # First, as it marks the folder as ours.
-    if _has_own_copy(config):
-        tensors = {
-            f"{part}.{k}": t
-            for part in _PARTS
-            for k, t in zip("xy", getattr(splits, part), strict=True)
-        }
-        if splits.test_pictures is not None:
-            tensors[_PICTURES] = splits.test_pictures
-        notes = integrity.notes_for(config, splits.schema) | {"test_names": splits.test_names}
-        write_tensors(folder / DATA_FILE, tensors, notes)
+    write_split(folder, config, splits)
     write_config(folder, config)
 
 
 def write_config(folder: Path, config: RunConfig) -> None:
     write_text(folder / CONFIG_FILE, yaml.safe_dump(config.model_dump(), allow_unicode=True))
-
-
-def read_splits(folder: Path, config: RunConfig, info: FitInfo) -> Splits:
-    """Read the very rows that the run trained on and held out."""
-    if not _has_own_copy(config):
-        if config.data != info.dataset:
-            raise InputError(f"{folder} trained on {info.dataset}; restore data in {CONFIG_FILE}")
-        return load_splits(config)
-    path = folder / DATA_FILE
-    tensors, notes = read_tensors(path, _RESTORE)
-    if notes is not None:
-        _require_saved_with(path, notes, config, info.data_schema)
-    pictures, names = tensors.pop(_PICTURES, None), (notes or {}).get("test_names", ())
-    if set(tensors) != {f"{part}.{k}" for part in _PARTS for k in "xy"}:
-        raise damaged(path, _RESTORE)
-    train, val, test = pairs = [(tensors[f"{part}.x"], tensors[f"{part}.y"]) for part in _PARTS]
-    if notes is None and not all(integrity.is_sound_data(p, info.data_schema) for p in pairs):
-        raise InputError(f"{path} is damaged, or does not fit {INFO_FILE}; {_RESTORE}")
-    return Splits(info.dataset, info.data_schema, train, val, test, names, pictures)
-
-
-def _has_own_copy(config: RunConfig) -> bool:
-    """Whether the run keeps its data. Features are computed once, so those are always kept."""
-    return config.data not in mnist.NAMES or config.backbone is not None
-
-
-def _require_saved_with(path: Path, notes: Any, config: RunConfig, described: BaseModel) -> None:
-    """Refuse tensors that were saved with another run.json, or with other options."""
-    if not isinstance(notes, dict) or notes.get("run") != integrity.fingerprint(described):
-        raise InputError(
-            f"{path} was not saved with this {INFO_FILE}: one is damaged or edited, or another "
-            f"command has just replaced it; {_RESTORE}"
-        )
-    for key, was in notes["options"].items():
-        if getattr(config, key, was) != was:
-            raise InputError(f"{path} was saved with {key}: {was}; restore that in {CONFIG_FILE}")

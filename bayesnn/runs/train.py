@@ -11,6 +11,7 @@ from bayesnn.pipeline.config import RunConfig
 from bayesnn.pipeline.defaults import resolve
 from bayesnn.pipeline.fitting import check_recipe, fit_model
 from bayesnn.pipeline.splits import Splits
+from bayesnn.pipeline.summaries import summarise
 from bayesnn.runs import contents, resuming, writing
 from bayesnn.runs.run import Run, read_header
 from bayesnn.training import environment as env
@@ -52,6 +53,7 @@ def train(
         log.info("Training on %s. If it stops: bayesnn train --resume --out %s", device, folder)
         run = fit_run(config, splits, place)
         if env.rank() == 0:
+            summarise(run, splits)
             # Until here, a finished run that is being extended has kept its weights and results.
             if read_header(place)[1].train_seconds != run.info.train_seconds:
                 contents.clear(place, contents.RESULTS)

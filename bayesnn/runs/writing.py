@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
-from bayesnn.data import mnist
 from bayesnn.errors import InputError
 from bayesnn.pipeline.config import RunConfig
+from bayesnn.pipeline.fitted import FitInfo
 from bayesnn.pipeline.splits import Splits
 from bayesnn.runs import contents, folders, staging
 from bayesnn.runs.run import RunInfo, read_header, write_config, write_header
@@ -60,12 +60,9 @@ def new_run(
     with staging.exclusive(folder):
         require_room(folder, command, overwrite, resume)
         site = Site(folder, staging.place_for_new_run(folder))
-        info = {"dataset": splits.name, "data_schema": splits.schema, "command": command}
         beta = None if config.beta_grid else config.beta
-        if config.data not in mnist.NAMES and _is_inside(folder, Path(config.data or "")):
-            log.warning("%s is inside the data, so a later run would read its figures.", folder)
         with _replacing_old_run(site):
-            header = RunInfo.model_validate(info | more_info | {"beta": beta})
+            header = RunInfo(**dict(FitInfo.of(splits, command=command, beta=beta, **more_info)))
             write_header(site.place, config, splits, header)
             yield site
 
@@ -138,10 +135,6 @@ def _replacing_old_run(site: Site) -> Iterator[None]:
             log.warning("The old run is kept.")
         raise
     staging.publish(site.folder)
-
-
-def _is_inside(folder: Path, data: Path) -> bool:
-    return folder.resolve().is_relative_to(data.resolve())
 
 
 def _has_begun(place: Path) -> bool:

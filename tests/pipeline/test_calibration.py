@@ -11,8 +11,8 @@ from bayesnn.pipeline.calibration import calibrate
 from bayesnn.pipeline.config import RunConfig
 from bayesnn.pipeline.fitted import FitInfo, FittedModel
 from bayesnn.pipeline.models import build_member
-from bayesnn.pipeline.splits import split_table
 from bayesnn.pipeline.table_sets import Table
+from bayesnn.pipeline.table_splits import split_table
 
 
 def fitted_with(networks, targets, noise="constant"):

@@ -11,8 +11,8 @@ from bayesnn.pipeline.config import RunConfig
 from bayesnn.pipeline.defaults import resolve, with_data_defaults
 from bayesnn.pipeline.fitting import fit_model
 from bayesnn.pipeline.methods import METHODS
-from bayesnn.pipeline.splits import split_table
 from bayesnn.pipeline.table_sets import Table
+from bayesnn.pipeline.table_splits import split_table
 
 SMALL = {"model": "mlp", "epochs": 30, "lr": 0.05, "members": 2, "progress": False, "device": "cpu"}
 

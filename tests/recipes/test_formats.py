@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 import bayesnn as bnn
-from bayesnn.runs.run import read_splits
+from bayesnn.runs.rows import read_splits
 
 SAVED = Path(__file__).with_name("format_1")
 

@@ -16,7 +16,7 @@ from bayesnn.likelihoods.lognormal import OnLogScale
 from bayesnn.pipeline.splits import Splits
 from bayesnn.reports.amounts import amount
 from bayesnn.reports.rivals import on_log_scale
-from bayesnn.runs.run import read_splits
+from bayesnn.runs.rows import read_splits
 from tests.helpers import Z
 
 FLAGS = "--data=t.csv --target=y --out=run --method=plain --noise=constant --epochs=40"

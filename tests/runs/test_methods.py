@@ -10,7 +10,7 @@ import torch
 from torch.testing import assert_close
 
 import bayesnn as bnn
-from bayesnn.runs.run import read_splits
+from bayesnn.runs.rows import read_splits
 from bayesnn.training.step import Step
 
 pytestmark = pytest.mark.slow

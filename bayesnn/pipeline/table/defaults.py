@@ -44,7 +44,7 @@ def takes_recipe(config: RunConfig) -> bool:
 
 def with_recipe_defaults(config: RunConfig, splits: Splits) -> RunConfig:
     config = config.with_defaults(**_DEFAULTS)
-    rows = len(splits.train[1]) + (len(splits.val[1]) if pools_validation(config) else 0)
+    rows = len(splits.train[1]) + (len(splits.val[1]) if pools_validation(config, splits) else 0)
     batch_size, steps, betas = _BY_ROWS[max(least for least in _BY_ROWS if least <= rows)]
     config = config.with_defaults(batch_size=batch_size)
     if splits.schema.targets and not config.has_counts:

@@ -2,6 +2,7 @@
 
 import logging
 
+import numpy as np
 import torch
 from scipy.stats import skew
 from torch import Tensor
@@ -26,13 +27,18 @@ def candidates(config: RunConfig, splits: Splits, rows: Tensor) -> list[tuple[fl
 
     The simpler designs take the larger betas, and a linear one is tried if there are over two.
     """
-    if is_log := config.likelihood == "gaussian" and _is_positive_and_skewed(splits):
+    if is_log := config.likelihood == "gaussian" and _is_positive_and_skewed(
+        splits.known or splits
+    ):
         log.info("The target is positive and skewed, so the networks learn its logarithm.")
     betas, found = sorted(set(config.beta_grid or [config.beta]), reverse=True), []
     if len(betas) > 2:
         found.append((betas.pop(0), TableDesign(kind="linear", is_log=is_log)))
     smooth = TableDesign(kind="smooth", is_log=is_log)
-    binned = TableDesign(kind="binned", is_log=is_log, edges=_edges(splits.schema, rows))
+    edges = _edges(splits.schema, rows)
+    # A run of format 1 must resume with the edges that it had, and holds its rows anyway.
+    edges = edges if splits.is_from_run else list(map(_rounded, edges))
+    binned = TableDesign(kind="binned", is_log=is_log, edges=edges)
     found += [(beta, smooth) for beta in betas[:-1] or betas]
     return found + [(beta, binned) for beta in betas[1:] or betas]
 
@@ -54,6 +60,13 @@ def _edges(schema: Schema, rows: Tensor) -> list[list[float]]:
             return edges
         count = count * _MOST_BINS_IN_ALL // total
     return []
+
+
+def _rounded(edges: list[float]) -> list[float]:
+    """An edge is some row's cell, so it moves by up to a quarter of the way to the next."""
+    gaps = np.diff(edges, prepend=-np.inf, append=np.inf)
+    steps = 2 ** np.floor(np.log2(np.minimum(gaps[:-1], gaps[1:]) / 2))
+    return (np.round(edges / steps) * steps).tolist()
 
 
 def _is_positive_and_skewed(splits: Splits) -> bool:

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bayesnn.data.leaks import warn_of_repeats_across_folds
 from bayesnn.evaluation.regression import crps
+from bayesnn.groups.ids import standard_error
 from bayesnn.likelihoods import ClassPrediction, RegressionPrediction
 from bayesnn.likelihoods.lognormal import OnLogScale
 from bayesnn.pipeline.calibration import (
@@ -45,8 +45,6 @@ def fit_table(
 ) -> FittedModel:
     """Train each candidate, from the simplest up, and keep the last that is clearly better."""
     rows = Rows.that_train(config, splits)
-    if not _holds_validation_apart(config, splits):
-        warn_of_repeats_across_folds(rows.x, rows.y, rows.folds)
     has_noise = splits.schema.targets and not config.has_counts
     noise = "input" if has_noise and config.noise != "constant" else "constant"
     best, least, seconds = None, torch.empty(0), 0.0
@@ -56,11 +54,11 @@ def fit_table(
         own = config.model_copy(update={"beta": beta, "noise": noise})
         fitted = _train(own, splits, rows, design, checkpoints(name))
         with env.seeded(config.seed, env.pick_device(config.device)):
-            losses = _calibrate(fitted, splits, rows)
+            losses, groups = _calibrate(fitted, splits, rows)
         measure = "CRPS, in stds of the target," if _is_gaussian(fitted) else "NLL"
         log.info("Held-out %s of %s: %.4f.", measure, name, losses.mean())
         seconds += fitted.info.train_seconds
-        if best is None or _is_clear_gain(least - losses):
+        if best is None or _is_clear_gain(least - losses, groups):
             best, least, kept = fitted, losses, name
     assert best is not None
     log.info("Keeping %s.", kept)
@@ -72,13 +70,13 @@ def _is_gaussian(fitted: FittedModel) -> bool:
     return issubclass(fitted.prediction_type, RegressionPrediction)
 
 
-def _is_clear_gain(gains: Tensor) -> bool:
+def _is_clear_gain(gains: Tensor, groups: Tensor) -> bool:
     """Whether the mean is over its standard error. On few rows, a bare win is mostly luck."""
-    return bool(gains.mean() > gains.std(correction=0) / len(gains) ** 0.5)
+    return bool(gains.mean() > standard_error(gains.numpy(), groups.numpy()))
 
 
 def _holds_validation_apart(config: RunConfig, splits: Splits) -> bool:
-    return len(splits.val[1]) > 0 and not pools_validation(config)
+    return len(splits.val[1]) > 0 and not pools_validation(config, splits)
 
 
 def _train(
@@ -88,7 +86,7 @@ def _train(
     networks, likelihood = [member.model for member in members], members[0].likelihood
     folded, watched = Folded(networks, num_folds(config)), rows.last(_HISTORY_ROWS)
     if _holds_validation_apart(config, splits):
-        watched = Rows(*splits.val, torch.arange(len(splits.val[1])) % num_folds(config))
+        watched = Rows.of(config, splits, "val")
     options = config.trainer_options()
     if design.kind == "linear":
         options["lr"] *= _LINEAR_LR_FACTOR
@@ -100,9 +98,8 @@ def _train(
     for member in members:
         member.to(folded.learners.device).eval()
     folded.copy_into(networks)
-    info = FitInfo(
-        dataset=splits.name,
-        data_schema=splits.schema,
+    info = FitInfo.of(
+        splits,
         beta=config.beta,
         noise="input" if config.noise == "input" else "constant",
         design=design,
@@ -127,13 +124,13 @@ def _new_members(
     return members
 
 
-def _calibrate(fitted: FittedModel, splits: Splits, rows: Rows) -> Tensor:
-    """Calibrate if the config says so, and return each held-out row's NLL, or its scaled CRPS."""
+def _calibrate(fitted: FittedModel, splits: Splits, rows: Rows) -> tuple[Tensor, Tensor]:
+    """Calibrate if the config says so. Return each held-out row's NLL or scaled CRPS, and group."""
     schema, config = splits.schema, fitted.config
     is_fold = not _holds_validation_apart(config, splits)
     count = config.components // num_folds(config) if is_fold else config.components
     outputs = max(_NUM_SAMPLES, count) * len(schema.classes or schema.targets)
-    rows = rows if is_fold else Rows(*splits.val, splits.val[1])
+    rows = (rows if is_fold else Rows.of(config, splits, "val")).that_calibrate().balanced()
     rows = rows.last(min(_HELD_OUT_ROWS, max(VALUES_AT_ONCE // outputs, _HISTORY_ROWS)))
 
     def held_out(compute: Callable[[FittedModel, Tensor], Any]) -> Any:
@@ -143,15 +140,15 @@ def _calibrate(fitted: FittedModel, splits: Splits, rows: Rows) -> Tensor:
         (logits,) = held_out(lambda own, x: [torch.cat(list(class_logits(own, x)))])
         curve, errs = temperature_curve(logits, rows.y)
         temperature = set_temperature(fitted, curve) if config.calibrate and errs else 1
-        return -ClassPrediction.from_logits([logits / temperature]).log_prob(rows.y)
+        return -ClassPrediction.from_logits([logits / temperature]).log_prob(rows.y), rows.groups
     fields = held_out(lambda own, x: own.unshaped(x, _NUM_SAMPLES))
     prediction, y = fitted.prediction_type(*fields), fitted.in_user_units(rows.y)
     if not _is_gaussian(fitted):  # Its tails are its own.
         if config.calibrate:
             set_noise(fitted, held_noise_curves(fitted, prediction, y))
         prediction = rescaled(prediction, fitted.info.noise_scale, fitted.info.noise_floor, schema)
-        return -prediction.log_prob(y).mean(1)
+        return -prediction.log_prob(y).mean(1), rows.groups
     if config.calibrate:
         fitted.info.noise_shape = fit_noise(prediction, y, count, is_fold)
         prediction = fitted.info.noise_shape.apply(prediction, count)
-    return (crps(prediction, y) / schema.target_scale()[1]).mean(1)
+    return (crps(prediction, y) / schema.target_scale()[1]).mean(1), rows.groups

@@ -12,7 +12,7 @@ from bayesnn.pipeline.config import RunConfig
 from bayesnn.pipeline.defaults import resolve
 from bayesnn.pipeline.table.designs import candidates
 from bayesnn.pipeline.table.folds import Rows, out_of_fold
-from bayesnn.runs.run import read_splits
+from bayesnn.runs.rows import read_splits
 
 pytestmark = pytest.mark.slow
 SMALL = "--data=t.csv --out=run --no-progress --device=cpu --model=table --components=5 --hidden=8"

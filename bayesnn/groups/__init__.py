@@ -1,0 +1,1 @@
+"""Rows that are not independent: copies, near copies, and several rows of one customer."""

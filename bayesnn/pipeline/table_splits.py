@@ -1,0 +1,129 @@
+"""Finding a table's groups, and splitting it for new groups and for known ones."""
+
+import dataclasses
+import logging
+
+import numpy as np
+from torch import Tensor
+
+from bayesnn.data.dates import is_date_column
+from bayesnn.data.schema import Schema
+from bayesnn.errors import InputError
+from bayesnn.groups.finding import Groups, table_groups
+from bayesnn.groups.ids import first_rows, group_sizes, numbered
+from bayesnn.pipeline import holdout
+from bayesnn.pipeline.known_groups import KnownGroups, identifying_rows
+from bayesnn.pipeline.splits import (
+    Grouping,
+    Layout,
+    Splits,
+    announced,
+    assembled,
+    fit_targets,
+    input_positions,
+    labels_of,
+)
+from bayesnn.pipeline.table_sets import Table
+
+log = logging.getLogger(__name__)
+
+# Known groups get networks of their own if they hold this many rows, and this share of all.
+_FEWEST_KNOWN_ROWS, _LEAST_KNOWN_SHARE = 20, 0.05
+# Traits tell a customer whose ID is not stored, if they set this share of the customers apart.
+_LEAST_IDENTIFIED = 0.95
+_BY_GROUP = (
+    "Holding out whole groups of %r, which is then no input. To split by time instead, write it "
+    "as in 2024-03-31, or name it in --numeric."
+)
+
+
+def split_table(name: str, table: Table, named: np.ndarray | None = None) -> Splits:
+    """Split and encode a table. `named` are the user's groups, unless `split_by` gives them."""
+    config, labels, times = table.config, labels_of(table.targets), None
+    if table.by is not None:
+        keys, is_time = table.split_keys()
+        if keys.hasnans:
+            raise InputError(
+                f"line {keys.isna().idxmax()} has no usable {keys.name!r} to split by; fill it "
+                "in, or delete the row"
+            )
+        log.info("Holding out the latest rows by %r." if is_time else _BY_GROUP, keys.name)
+        holdout.require_values(keys, config)
+        if is_time:
+            times = keys
+        else:
+            table, named = _without(table, str(keys.name)), numbered(keys.to_numpy())
+    groups = _groups(table, named)
+    if times is not None:
+        # A later row may be of an earlier customer, as those that will be predicted may.
+        chosen = holdout.by_time(labels, times, groups.ids, config)
+        layout = Layout(Grouping(note=groups.describe(), is_by_time=True), chosen)
+    else:
+        layout = Layout(announced(groups), holdout.by_group(labels, groups.ids, config))
+        may_have_known = groups.key and config.trains_on_every_class  # A certificate has none.
+        if may_have_known and (splits := _with_known_groups(name, table, groups, layout)):
+            return splits
+        if groups.is_id and table.features.shape[1] > 1:
+            log.info("Left out %r: an ID says nothing of a new group.", groups.key[0])
+            table = _without(table, groups.key[0])
+    schema = _fit_schema(table, groups, layout.holdout.train, is_id_kept=times is not None)
+    return assembled(name, schema, table.encode(schema), table.targets, layout)
+
+
+def _groups(table: Table, named: np.ndarray | None) -> Groups:
+    if getattr(table.config, "allow_repeats", False):
+        alone = Groups.none(len(table.features))
+        return alone if named is None else alone._replace(ids=named)
+    targets = table.targets
+    groups = table_groups(table.values(), targets.values.to_numpy(), len(targets.classes), named)
+    if groups.is_id:
+        cells = table.features[groups.key[0]]
+        is_number = cells.name in table.config.numeric
+        return groups._replace(is_id=not is_number and not is_date_column(cells))
+    return groups
+
+
+def _with_known_groups(name: str, table: Table, groups: Groups, layout: Layout) -> Splits | None:
+    """Add the splits for known groups, if enough rows are of one and their inputs show which."""
+    has_mate = group_sizes(groups.ids) > group_sizes(groups.copies)
+    fewest = max(_FEWEST_KNOWN_ROWS, _LEAST_KNOWN_SHARE * len(has_mate))
+    if has_mate.sum() < fewest:
+        return None
+    known = holdout.within_groups(labels_of(table.targets), groups.ids, groups.copies, table.config)
+    schema = _fit_schema(table, groups, known.train, is_id_kept=True)
+    x = table.encode(schema)
+    key = _key_among_inputs(schema, x, groups)
+    if not (columns := input_positions(schema, key)):
+        return None
+    is_known = KnownGroups.of(x[known.train], groups.ids[known.train], columns)(x).numpy()
+    if (has_mate & is_known).sum() < fewest:
+        return None
+    val, test = (rows[is_known[rows]] for rows in (known.val, known.test))
+    if (len(known.val) and not len(val)) or (len(known.test) and not len(test)):
+        return None
+    known = known._replace(val=val, test=test, calibrates=has_mate & is_known)
+    layout.grouping.key, layout.grouping.id_column = key, groups.key[0] if groups.is_id else None
+    log.info("A new row may be of a known group or of a new one, so each kind gets its own fit.")
+    return assembled(name, schema, x, table.targets, layout._replace(known=known))
+
+
+def _key_among_inputs(schema: Schema, x: Tensor, groups: Groups) -> list[str]:
+    columns = input_positions(schema, groups.key)
+    if groups.is_id and columns:
+        identified = np.unique(groups.ids[identifying_rows(x, groups.ids, columns)])
+        if len(identified) < _LEAST_IDENTIFIED * (groups.ids.max() + 1):
+            return list(groups.key[:1])
+    return list(groups.key)
+
+
+def _fit_schema(table: Table, groups: Groups, rows: np.ndarray, is_id_kept: bool) -> Schema:
+    """Copies count once, or five of one row would get its category stored by name."""
+    seen = rows[: round(table.config.share_that_encodes * len(rows))]
+    ids = list(groups.key[:1]) if groups.is_id and is_id_kept else []
+    schema = table.fit_schema(seen[first_rows(groups.copies[seen])], ids)
+    fit_targets(schema, table.targets, rows)
+    return schema
+
+
+def _without(table: Table, column: str) -> Table:
+    return dataclasses.replace(table, features=table.features.drop(columns=column, errors="ignore"))
