@@ -23,8 +23,8 @@ from bayesnn.data.photos import features_of_array
 from bayesnn.pipeline.config import RunConfig
 from bayesnn.pipeline.defaults import OWN_DATA_VAL_FRACTION, with_data_defaults
 from bayesnn.pipeline.fitting import fit_model
-from bayesnn.pipeline.splits import split_images
-from bayesnn.pipeline.unusual import UnusualPhotos
+from bayesnn.pipeline.image_sets import Images, split_images
+from bayesnn.pipeline.summaries import unusual_photos
 from bayesnn.reports.rivals import best_temperature
 
 COLUMNS = {"Accuracy": ".2%", "NLL": ".3f", "AUROC, entropy": ".3f", "AUROC, own score": ".3f"}
@@ -87,7 +87,9 @@ def main():
     for seed in range(arguments.seeds):
         options = {"seed": seed, "split_seed": seed, "val_fraction": OWN_DATA_VAL_FRACTION}
         config = RunConfig.parse(options | {"data": "photos", "progress": False})
-        splits = split_images("photos", features, targets, config, None, extractor.backbone)
+        splits = split_images(
+            "photos", Images.of(features, targets, config, None, extractor.backbone), config
+        )
         x, y = splits.test
         run = fit_model(with_data_defaults(config, splits), splits)
         for name, method in methods(run, splits):
@@ -96,8 +98,13 @@ def main():
             pairs = (own.entropy, other.entropy), (doubt, other_doubt)
             aurocs = [evaluation.ood_metrics(*pair)["auroc"] for pair in pairs]
             scores.setdefault(name, []).append([found["accuracy"], found["nll"], *aurocs])
-        unusual = UnusualPhotos(run, splits)
-        flags.append([unusual.flags(own).float().mean().item() for own in (x, unfamiliar)])
+        unusual = unusual_photos(run, splits)
+        flags.append(
+            [
+                unusual.flags(own, run.epistemic(own)).float().mean().item()
+                for own in (x, unfamiliar)
+            ]
+        )
     measure.print_spreads(scores, COLUMNS)
     print("Flagged: {:.1%} of familiar and {:.1%} of unfamiliar photos".format(*np.mean(flags, 0)))
 

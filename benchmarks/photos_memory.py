@@ -14,7 +14,7 @@ from PIL import Image
 
 
 def write_photos(root, count):
-    """200 different JPEGs of up to 640 pixels a side, each under many names."""
+    """200 different JPEGs of up to 640 pixels a side, each under many names in one class."""
     generator, files = np.random.default_rng(0), []
     for size in generator.integers(100, 640, (200, 2)):
         small = Image.fromarray(generator.integers(0, 255, (8, 8, 3), dtype=np.uint8))
@@ -36,10 +36,15 @@ def peak_and_features(count, backbone):
             "--epochs=1",
             "--no-progress",
         )
-        process = subprocess.Popen([sys.executable, "-m", "bayesnn", "train", *flags], cwd=name)
+        command, env = (
+            [sys.executable, "-m", "bayesnn", "train"],
+            os.environ | {"XDG_CACHE_HOME": name},
+        )
+        process = subprocess.Popen([*command, *flags], cwd=name, env=env)
         _, status, usage = os.wait4(process.pid, 0)
         assert status == 0
-        return usage.ru_maxrss / 2**10, Path(name, "run/data.safetensors").stat().st_size / 2**20
+        (cached,) = Path(name, "bayesnn/features").iterdir()
+        return usage.ru_maxrss / 2**10, cached.stat().st_size / 2**20
 
 
 if __name__ == "__main__":
@@ -47,4 +52,4 @@ if __name__ == "__main__":
     parser.add_argument("--backbone", default="wavelets")
     backbone = parser.parse_args().backbone
     rows = [[n, *map(round, peak_and_features(n, backbone))] for n in (5000, 50_000)]
-    measure.print_table(rows, ["Photos", "Peak, MiB", "Features and thumbnails, MiB"])
+    measure.print_table(rows, ["Photos", "Peak, MiB", "Features, MiB"])

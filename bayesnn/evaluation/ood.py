@@ -32,12 +32,10 @@ def ood_metrics(familiar: Any, unfamiliar: Any) -> dict[str, float]:
 
 
 def auroc_interval(familiar: Any, unfamiliar: Any, groups: np.ndarray | None = None) -> list[float]:
-    """A 95% interval, given the familiar inputs' groups. Sorting once makes each resample a running sum."""
+    """A 95% interval, given the familiar inputs' groups. Sorted, a resample is a running sum."""
     familiar, unfamiliar = as_scores("familiar", familiar), as_scores("unfamiliar", unfamiliar)
-    ids, familiar = (
-        ids_of(familiar, groups if groups is None else groups[familiar.argsort()]),
-        np.sort(familiar),
-    )
+    order = familiar.argsort()
+    ids, familiar = ids_of(familiar, None if groups is None else groups[order]), familiar[order]
     below = np.searchsorted(familiar, unfamiliar, side="left")
     up_to = np.searchsorted(familiar, unfamiliar, side="right")
 

@@ -24,8 +24,8 @@ def sketch(rows: np.ndarray) -> np.ndarray:
 
     Narrow rows stay as they are, and zeros that pad a row change nothing.
     """
-    folded = rows[:, :SKETCH_WIDTH].astype(np.float32)
-    weights = np.random.default_rng(0).standard_normal(rows.shape[1], np.float32)
+    folded: np.ndarray = rows[:, :SKETCH_WIDTH].astype(np.float32)
+    weights = np.random.default_rng(0).standard_normal(rows.shape[1:], np.float32)
     for start in range(SKETCH_WIDTH, rows.shape[1], SKETCH_WIDTH):
         part = slice(start, start + SKETCH_WIDTH)
         folded[:, : len(weights[part])] += rows[:, part] * weights[part]

@@ -93,10 +93,10 @@ def shared_columns(values: pd.DataFrame, codes: np.ndarray) -> list[int]:
         return []
     codes = codes[rows]
     chances = np.array([_chance_of_agreeing(column) for column in codes.T])
-    usable = [i for i in np.argsort(chances, kind="stable") if 0 < chances[i] < 1]
+    varying = [i for i in np.argsort(chances, kind="stable") if 0 < chances[i] < 1]
     # A column that hardly repeats is no trait, and must not crowd out those that are.
-    usable.sort(key=lambda index: not _repeats(codes[:, index], 2))
-    usable = _without_derived(values.iloc[rows], np.array(usable[:_MOST_COLUMNS], int))
+    varying.sort(key=lambda index: not _repeats(codes[:, index], 2))
+    usable = _without_derived(values.iloc[rows], np.array(varying[:_MOST_COLUMNS], int))
     if len(usable) < 2:
         return []
     codes, chances = codes[:, usable], chances[usable]
@@ -190,7 +190,7 @@ def _lift(others: np.ndarray, column: np.ndarray, chance: float) -> float:
         by_chance = (votes @ partners - equal) * chance / (1 - chance)
         just_missing = (votes[1:] * counts[:-1])[np.diff(cells) == 1].sum()
         lifts.append(equal / max(by_chance, just_missing, 1))
-    return min(lifts)
+    return float(min(lifts))
 
 
 def _rows_explained(codes: np.ndarray, chances: np.ndarray) -> int:

@@ -103,7 +103,7 @@ class RepeatFinder:
             self._labels.append(labels.flatten().long().cpu())
 
     def repeats(self, named: np.ndarray | None = None, allow_repeats: bool = False) -> Repeats:
-        """Judge the examples that came with labels. `named` are their groups, if those are known."""
+        """Judge the examples that came with labels. `named` are their groups, if known."""
         labels = torch.cat(self._labels).numpy()
         num_prior = len(self._given.groups) - len(labels)
         given = np.array(self._given.groups)

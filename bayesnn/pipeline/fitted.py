@@ -181,8 +181,8 @@ class FittedModel:
         if self.known is not None and splits.known is not None:
             yield self.known, splits.known
 
-    def all_members(self) -> nn.ModuleList:
-        """With those for known groups, to move or convert them all."""
+    def all_members(self) -> Any:
+        """A `ModuleList` with those for known groups too, to move or convert them all."""
         return nn.ModuleList([*self.members, *(self.known.members if self.known else ())])
 
     def extractor(self, moved_to: str | None = None) -> Extractor | None:

@@ -31,7 +31,7 @@ def warn_ignored_in_inference(options: InferenceOptions, fitted: FittedModel) ->
     if not fitted.is_stochastic:
         warn_ignored(options, "num_samples", f"with method: {fitted.config.method}")
     if fitted.schema.kind != "table":
-        warn_ignored(options, "decimal date_order encoding keep", "on images")
+        warn_ignored(options, "decimal date_order time_zone encoding keep", "on images")
     if fitted.schema.backbone is None:
         warn_ignored(options, "backbone", "on a run that has none")
     other_task = "level" if fitted.schema.task == "classification" else "target_error"
@@ -62,7 +62,8 @@ def _idle_options(config: RunConfig, schema: Schema) -> Iterator[tuple[str, str]
     if schema.task == "classification":
         yield "noise", "in classification"
     if schema.kind != "table":
-        yield "categorical numeric drop decimal date_order encoding split_by", "on images"
+        of_columns = "categorical numeric drop keep missing split_by"
+        yield f"{of_columns} decimal date_order time_zone encoding", "on images"
     else:
         yield "image_size backbone", "on a table"
     if schema.backbone:

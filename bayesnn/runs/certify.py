@@ -76,6 +76,6 @@ def beside_held_out(folder: Path) -> str:
         )
     return (
         f"With the same probability, {found['num_held_out']:,} held-out rows, one of each "
-        f"group, bound that error by {percent_above(drawn)}, and the error at the posterior's means by "
-        f"{percent_above(means)}. {better}"
+        f"group, bound that error by {percent_above(drawn)}, and the error at the posterior's "
+        f"means by {percent_above(means)}. {better}"
     )

@@ -56,7 +56,8 @@ class Run(FittedModel):
 
     @classmethod
     def of(cls, fitted: FittedModel) -> "Run":
-        return cls(**vars(fitted) | {"info": RunInfo(**dict(fitted.info))})
+        fields: dict[str, Any] = vars(fitted) | {"info": RunInfo(**dict(fitted.info))}
+        return cls(**fields)
 
     def save(self, folder: Path) -> None:
         """Write run.json and the weights. Neither is replaced until both are on the disk."""

@@ -66,12 +66,6 @@ def test_a_target_out_of_reach_answers_nothing_and_says_so():
         abstention_threshold(confidence, correct, 0.1, delta=1)
 
 
-@pytest.mark.parametrize(("target", "expected"), [(0, 0.9), (0.3, 0.7), (0.5, 0.6)])
-def test_without_a_delta_too_few_examples_give_an_estimate_and_say_so(target, expected):
-    with pytest.warns(UserWarning, match="has no guarantee"):
-        assert abstention_threshold([0.9, 0.8, 0.8, 0.7, 0.6], [1, 1, 0, 1, 0], target) == expected
-
-
-def test_an_estimate_from_mistakes_alone_answers_nothing():
-    with pytest.warns(UserWarning, match="has no guarantee"):
-        assert abstention_threshold([0.9], [0], 0.1) == np.inf
+def test_too_few_examples_answer_nothing_and_say_so():
+    with pytest.warns(UserWarning, match="5 examples are too few"):
+        assert abstention_threshold([0.9, 0.8, 0.8, 0.7, 0.6], [1, 1, 0, 1, 0], 0.3) == np.inf

@@ -142,11 +142,12 @@ def test_copies_of_coarse_inputs_earn_nothing_either(kind):
         assert bnn.certify(model, (x.repeat(20, 1), y.repeat(20)), num_passes=1).num_data == 50
 
 
-def test_discrete_inputs_with_noisy_labels_keep_a_tight_bound():
+def test_discrete_inputs_keep_a_tight_bound_only_if_the_user_vouches_for_them():
     x = F.one_hot(torch.randint(20, (5000,))).float()
-    y = (torch.rand(5000) > 0.1).long()
-    with pytest.warns(UserWarning, match="4,980 examples that equal another"):
-        found = bnn.certify(memoriser(torch.eye(20), torch.ones(20)), (x, y), num_passes=2)
+    y, model = (torch.rand(5000) > 0.1).long(), memoriser(torch.eye(20), torch.ones(20))
+    assert bnn.certify(model, (x, y), num_passes=2).num_data == 20
+    found = bnn.certify(model, (x, y), num_passes=2, allow_repeats=True)
+    assert "4,980 examples that equal another" in str(found)
     assert found.num_data == 5000
     assert 0.1 < found.risk_bound < 0.15
 

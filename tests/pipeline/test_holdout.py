@@ -5,7 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bayesnn import InputError
-from bayesnn.pipeline.holdout import Grouping, hold_out
+from bayesnn.groups.ids import numbered
+from bayesnn.pipeline.holdout import by_group, by_time, within_groups
 from bayesnn.pipeline.options import DataOptions
 from tests.data.test_table_files import load
 
@@ -15,7 +16,10 @@ CONFIG = DataOptions(val_fraction=0.15)
 @given(st.lists(st.integers(0, 12), min_size=20).filter(lambda k: len(set(k)) > 2), st.booleans())
 def test_every_row_is_in_one_part_with_all_its_group(keys, is_time):
     keys = pd.Series(keys)
-    parts = hold_out(np.zeros(len(keys)), CONFIG, Grouping(keys, is_time))
+    labels, groups = np.zeros(len(keys), int), numbered(keys.to_numpy())
+    parts = (
+        by_time(labels, keys, groups, CONFIG) if is_time else by_group(labels, groups, CONFIG)
+    )[:3]
     assert sorted(np.concatenate(parts)) == list(range(len(keys)))
     train, val, test = (set(keys[part]) for part in parts)
     assert all((train, val, test))
@@ -60,6 +64,29 @@ def test_groups_are_held_out_whole_and_are_no_input():
 
 @pytest.mark.parametrize("seed", range(6))
 def test_a_group_that_is_most_of_the_table_trains(seed):
-    keys = pd.Series([0] * 180 + list(range(1, 11)) * 2)
+    groups = np.array([0] * 180 + list(range(1, 11)) * 2)
     config = DataOptions(val_fraction=0.15, split_seed=seed)
-    assert len(hold_out(np.zeros(200), config, Grouping(keys, False))[0]) >= 180
+    assert len(by_group(np.zeros(200, int), groups, config).train) >= 180
+
+
+@given(st.lists(st.integers(1, 80), min_size=2, max_size=6), st.integers(1, 3), st.integers(0, 99))
+def test_each_class_is_held_out_in_proportion(counts, size, seed):
+    counts = np.array([*counts, 40])
+    labels = np.random.default_rng(seed).permutation(np.repeat(np.arange(len(counts)), counts))
+    groups = np.repeat(np.arange(len(labels)), size)
+    config = DataOptions(val_fraction=0.15, split_seed=seed)
+    train, val, test = by_group(labels[groups], groups, config)[:3]
+    assert set(labels[groups[train]]) == set(range(len(counts)))
+    for part in val, test:
+        found = np.bincount(labels[groups[part]], minlength=len(counts)) / size
+        assert np.abs(found - counts * len(part) / len(groups)).max() < 2
+
+
+def test_rows_of_known_groups_are_held_out_with_their_copies():
+    groups = np.repeat(np.arange(60), [1, 8] * 30)
+    copies = numbered(groups * 1000 + np.arange(len(groups)) // 2)
+    found = within_groups(np.zeros(len(groups), int), groups, copies, CONFIG)
+    assert set(groups[found.train]) == set(groups)
+    assert not set(copies[found.train]) & set(copies[np.r_[found.val, found.test]])
+    assert abs(len(found.test) - 0.15 * 240) <= 1
+    assert (found.calibrates == (groups % 2 == 1)).all()

@@ -28,5 +28,5 @@ def test_it_resumes_and_reports_without_its_photos(cli):
     cli("train", "--out=run", "--resume", "--epochs=41")
     *before, _ = Path("run/history.csv").read_text().splitlines()
     assert before == (SAVED / "run/history.csv").read_text().splitlines()
-    cli("evaluate", "run", BACKBONE, "--num-samples=2")
+    cli("evaluate", "run", BACKBONE, "--num-samples=2", "--show-data")
     assert "<img alt=" in Path("run/report.html").read_text()

@@ -82,7 +82,7 @@ def test_prices_are_written_in_full(cli):
     worst = found["galleries"]["mistakes"][0]
     assert re.search(rf"RMSE +{found['rmse']:,.0f} \[", said)
     assert f"± {worst['std']:,.0f}" in page
-    assert worst["label"].isdigit()
+    assert worst["prediction"].isdigit()
     assert "e+0" not in said + page
 
 

@@ -15,6 +15,7 @@ from bayesnn.cli import main
 from bayesnn.data.idx import read_idx
 from bayesnn.pac_bayes import risk_bound
 from bayesnn.pipeline.options import DataOptions
+from bayesnn.runs.rows import read_splits
 from bayesnn.training import Trainer
 from tests.helpers import Z, write_digits, write_idx
 
@@ -81,7 +82,7 @@ def test_copies_of_the_priors_rows_are_found_before_training(cli, model):
     assert output.index("are copies of the prior's rows") < output.index("Training the prior")
     assert "counts in num_priors" in output[: output.index("Training the prior")]
     found = json.loads(Path("run/certificate.json").read_text())
-    assert found["num_data"] < 30
+    assert found["num_data"] + found["num_prior_data"] / 4 + found["num_held_out"] == 150
     assert found["risk_bound"] > 0.5
 
 
@@ -145,7 +146,8 @@ def test_a_tables_bound_holds_and_its_encoding_never_sees_the_bounds_rows(cli):
     error = (probs.argmax(1).numpy() != new.leaves).mean()
     assert error + Z * (0.25 / len(new)) ** 0.5 < min(found["risk_bound"], 0.4)
 
-    others = np.delete(np.random.RandomState(0).permutation(1000), slice(150, 150 + 255))
+    prior_rows = read_splits(Path("first"), run.config, run.info).holdout.train[:255]
+    others = np.setdiff1d(np.arange(1000), prior_rows)
     table.loc[others, "age"] += 500
     table.loc[others, "town"] = "new"
     table.to_csv("t.csv", index=False)
@@ -162,10 +164,17 @@ def test_a_row_counter_is_no_input_and_a_useless_bound_says_so(cli):
     assert certificate()["risk_bound"] > 0.5
 
 
+def test_a_table_is_certified_by_its_named_groups(cli):
+    customers(600).assign(family=np.arange(600) // 3).to_csv("t.csv", index=False)
+    cli(*TABLE, *QUICK, "--split-by=family", "--out=run")
+    found = certificate()
+    assert (found["num_prior_data"], found["num_data"], found["num_held_out"]) == (153, 119, 30)
+
+
 def test_an_unsound_table_is_refused(cli):
     customers(100).to_csv("t.csv", index=False)
     cli(*TABLE, "--prior-fraction=0", fails_with="encoding needs rows of its own")
-    cli(*TABLE, "--split-by=town", fails_with="independent rows")
+    cli(*TABLE, "--split-by=age", "--numeric=age", fails_with="independent rows")
     cli(*TABLE, "--target=age", fails_with="classifier's error")
     cli(*TABLE, "--model=table", fails_with="chooses among networks")
 
@@ -176,8 +185,8 @@ def test_copies_tighten_neither_bound_through_a_backbone(cli):
     np.savez("coins.npz", x=np.tile(x, (5, 1, 1)), y=np.tile(y, 5))
     cli("certify", "--data=coins.npz", "--backbone=wavelets", *QUICK, "--num-passes=1", "--out=run")
     found = certificate()
-    assert (found["num_data"], found["num_held_out"], found["held_out_bound"]) == (70, 0, 1)
-    assert found["risk_bound"] > 0.5
+    assert (found["num_data"], found["num_held_out"]) == (59, 11)
+    assert min(found["risk_bound"], found["held_out_bound"]) > 0.5
 
 
 @pytest.mark.parametrize("stop_at", [10, 22])
@@ -195,7 +204,6 @@ def test_it_resumes_to_the_same_certificate(cli, monkeypatch, stop_at):
     with monkeypatch.context() as patch:
         patch.setattr("bayesnn.pipeline.fitting.Trainer", functools.partial(Trainer, callback=stop))
         assert main([*flags, "--out=run"]) == 130
-        Path("t.csv").unlink()
         cli("certify", "--resume", "--out=run", "--num-priors=1", fails_with="num_priors: 7")
         cli("certify", "--resume", "--out=run", "--epochs=9", fails_with="epochs: 4")
         cli("certify", "--resume", "--out=run")

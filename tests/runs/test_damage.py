@@ -27,7 +27,7 @@ def edit(name, change):
 
 
 @pytest.mark.parametrize(
-    ("name", "command"), [("weights", PREDICT), ("checkpoint", RESUME), ("data", "evaluate run")]
+    ("name", "command"), [("weights", PREDICT), ("checkpoint", RESUME), ("split", "evaluate run")]
 )
 def test_one_changed_bit_is_found(train, cli, name, command):
     train("--beta=1")
@@ -86,7 +86,7 @@ def test_a_file_of_another_run_is_refused_and_a_new_layout_is_not(train, cli):
     edit("run.json", lambda _: None)
     edit("config.yaml", lambda config: config.update(device="auto", data_dir="moved"))
     cli(*PREDICT.split())
-    for name, command in ("data", "evaluate run"), ("weights", PREDICT):
+    for name, command in ("split", "evaluate run"), ("weights", PREDICT):
         shutil.copy(f"other/{name}.safetensors", "run")
         cli(*command.split(), fails_with=f"{name}.safetensors was not saved with")
 

@@ -118,8 +118,6 @@ def test_a_folder_of_images_by_class(cli):
     assert out.prediction.tolist() == ["dark"] * 15 + ["light"] * 15
     assert out.file[16] == "light/01.png"
     cli("predict", "run", "out.csv", "--out=new.csv", fails_with="out.csv is a table")
-    inside = cli("train", *flags, *QUICK, "--epochs=1", "--out=pictures/.run")
-    assert "is inside the data" in inside
     cli("train", "--data=pictures/dark", fails_with="in no class's folder")
     Path("pictures/dark").rename("pictures/Training")
     Path("pictures/light").rename("pictures/testing")

@@ -12,6 +12,7 @@ import pandas as pd
 import pytest
 import torch
 from PIL import Image
+from sklearn.decomposition import PCA
 from torch.testing import assert_close
 
 import bayesnn as bnn
@@ -19,7 +20,7 @@ from bayesnn.data import photos
 from bayesnn.data.backbones import Backbone, Extractor
 from bayesnn.data.mnist import load_images
 from bayesnn.data.wavelets import straightened
-from bayesnn.pipeline.unusual import FALSE_ALARMS, Neighbours
+from bayesnn.pipeline.unusual import FALSE_ALARMS, Spread, UnusualPhotos
 from tests.helpers import Z, write_photos
 
 TRAIN = "train", "--data=photos", "--out=run", "--epochs=20", "--beta=1", "--no-progress"
@@ -62,8 +63,8 @@ def test_a_folder_trains_and_predicts_by_the_networks_own_features(cli, vit):
     assert (table.prediction == table.index.str.split("/").str[0]).all()
     assert table.unusual.notna().mean() < 0.2
 
-    shutil.move("photos", "gone")
-    cli("evaluate", "run", "--num-samples=2")
+    Path("photos/odd.jpg").unlink()
+    cli("evaluate", "run", "--num-samples=2", "--show-data")
     shown = json.loads(Path("run/metrics.json").read_text())["galleries"]["least_sure"][0]
     assert shown["name"].startswith(shown["label"])
     assert f'<img alt="{shown["label"]}"' in Path("run/report.html").read_text()
@@ -75,7 +76,7 @@ def test_a_backbone_that_moved_is_found_and_one_that_changed_is_refused(cli, vit
     Path("vit").rename("moved")
     predict = "predict", "run", "photos", "--out=new.csv"
     cli(*predict, fails_with="give its place with --backbone")
-    cli(*TRAIN, "--resume", "--epochs=21")  # The run has its features.
+    cli(*TRAIN, "--resume", "--epochs=21")  # The cache has its features.
     cli(*predict, "--backbone=moved")
     settings = Path("moved/preprocessor_config.json")
     settings.write_text(settings.read_text().replace("0.5", "0.4"))
@@ -139,11 +140,25 @@ def test_a_photo_is_the_same_however_it_is_stored():
         assert (np.asarray(photos.read_photo(Path(name), 255)) == grey[..., None]).all()
 
 
-def test_familiar_features_are_flagged_at_the_stated_rate_despite_copies():
-    train, new = torch.randn(2, 1500, 6)
-    near = Neighbours(train.repeat(6, 1))
-    rate = (near.distances(new) > near.threshold).double().mean()
+def test_familiar_features_are_flagged_at_the_stated_rate():
+    labels = torch.randint(3, (2, 1500))
+    train, new = torch.randn(2, 1500, 60) * torch.rand(60) + 3 * torch.eye(60)[labels]
+    unusual = UnusualPhotos.of(train, labels[0], new[:0], None)
+    rate = unusual.flags(new, torch.zeros(1500)).double().mean()
     assert rate == pytest.approx(FALSE_ALARMS, abs=Z * (2 * FALSE_ALARMS / 1500) ** 0.5)
+    assert unusual.flags(torch.randn(100, 60), torch.zeros(100)).all()
+
+
+def test_the_distance_is_that_of_probabilistic_pca():
+    train, new = torch.nn.functional.normalize(
+        torch.randn(2, 400, 8) * torch.rand(8), dim=2
+    ).double()
+    pca = PCA(4).fit(train)
+    offsets = new - train.mean(0)
+    expected = ((offsets @ torch.from_numpy(pca.get_precision())) * offsets).sum(1) * 400 / 399
+    assert_close(
+        Spread.of(train, torch.zeros(400).long()).distances(new), expected, rtol=1e-4, atol=0
+    )
 
 
 def test_a_glyph_is_straightened():

@@ -39,7 +39,7 @@ def test_flags_override_the_config_and_the_run_records_the_result(cli):
     assert "tempered at beta 0.5" in cli("train", "--config=c.yaml", *SMALL)
     config = yaml.safe_load(Path("runs/mnist/config.yaml").read_text())
     assert [config[key] for key in ("lr", "epochs", "data", "seed")] == [0.001, 2, "mnist", 10]
-    assert json.loads(Path("runs/mnist/run.json").read_text())["format_version"] == 1
+    assert json.loads(Path("runs/mnist/run.json").read_text())["format_version"] == 2
     cli("train", "--config=runs/mnist/config.yaml")
     assert_close(
         bnn.load("runs/mnist-2").state_dict(), bnn.load("runs/mnist").state_dict(), rtol=0, atol=0

@@ -111,11 +111,18 @@ def test_classes_get_sets_and_out_of_fold_predictions_keep_their_order(cli):
     assert_close(out_of_fold(run, rows, echo, dim=0), [rows.x, rows.folds])
 
 
-def test_split_by_calibrates_on_other_groups_which_never_train():
+def test_no_fold_divides_a_group_and_later_rows_never_train():
     config, splits = resolved(split_by="street")
+    rows = Rows.that_train(config, splits)
+    assert len(rows.y) == len(splits.train[1]) + len(splits.val[1])
+    assert (
+        pd.Series(rows.folds).groupby(rows.groups.numpy()).nunique().max()
+        == 1
+        < rows.groups.max()
+        < 100
+    )
+    config, splits = resolved(split_by="area", numeric="area")
     assert_close(Rows.that_train(config, splits).x, splits.train[0])
-    config, splits = resolved()
-    assert len(Rows.that_train(config, splits).x) == 340
 
 
 @pytest.mark.parametrize(
