@@ -75,11 +75,11 @@ def array_to_frame(array: np.ndarray, prefix: str) -> pd.DataFrame:
     """Columns are named by position, and rows are numbered from 1."""
     columns = array.reshape(len(array), -1)
     names = [f"{prefix}{i}" for i in range(columns.shape[1])] if columns.shape[1] > 1 else [prefix]
-    is_text = array.dtype.kind in "US"
     if array.dtype.kind == "S":
         columns = np.char.decode(columns, "utf-8", "backslashreplace")
-    values = np.char.strip(columns.astype(str)) if is_text else columns
-    return pd.DataFrame(values, range(1, len(array) + 1), names, dtype=object if is_text else float)
+    # An array's booleans are the numbers 0 and 1.
+    dtype = {"U": object, "S": object, "b": float}.get(array.dtype.kind)
+    return pd.DataFrame(columns, range(1, len(array) + 1), names, dtype=dtype)
 
 
 def require_columns(path: Path, frame: pd.DataFrame, names: Iterable[str]) -> None:

@@ -1,11 +1,16 @@
-"""Reading the text of cells as names, and as numbers with either decimal mark."""
+"""Reading cells as names, and as numbers with either decimal mark.
 
+A column of dtype object holds text, with "" for a gap. Numbers may stand among the text, as they
+do in a workbook.
+"""
+
+import datetime
 import math
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
@@ -13,13 +18,22 @@ import pandas as pd
 from bayesnn.errors import InputError
 
 Decimal = Literal["auto", "point", "comma"]
-Row = tuple[int, list[str]]  # A line number and its cells.
+Row = tuple[int, list[Any]]  # A line number and its cells.
 
+# Excel's accounting formats pad a zero in just this way, so it is never stripped.
+PADDED_DASH = "-   "
 # "None" and "-" can be real categories, so they mean a gap only among numbers.
 MISSING_TEXT = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "?"})
-_MISSING_NUMBER = MISSING_TEXT | {"none", "-", "--", "–", "—", ".", "#div/0!", "#value!"}
+_DASHES = "-", "–", "—", PADDED_DASH
+_MISSING_NUMBER = MISSING_TEXT | {*_DASHES, "none", "--", ".", "#div/0!", "#value!"}
 _TYPOGRAPHY = str.maketrans("−－＋．，０１２３４５６７８９", "--+.,0123456789")
-_ORNAMENTS = re.compile(r"^[$€£¥']\s*|(?<=^[-+])[$€£¥]\s*|\s*[$€£¥%]$")
+_CURRENCY = r"(?:(?:US|[ACR])?\$|[€£¥₹₩₽₺]|USD|EUR|GBP|CHF|kr|zł)"
+_ORNAMENTS = re.compile(
+    rf"^(?:{_CURRENCY}|')\s*|(?<=^[-+])\s*{_CURRENCY}?\s*|\s*(?:{_CURRENCY}|%)$"
+)
+_ACCOUNTING_ZERO = re.compile(rf"{_CURRENCY}\s*[-–—]|[-–—]\s*{_CURRENCY}")
+_ACCOUNTING_LOSS = re.compile(rf"(?:{_CURRENCY}\s*)?\(([^()]+)\)(?:\s*{_CURRENCY})?")
+_WORD = re.compile(rf"(?!{_CURRENCY})[A-Za-z]")
 _QUANTITY = re.compile(r"\W*[\d.,]+\D*")  # Such as <3, or 12 kg.
 
 
@@ -33,20 +47,17 @@ def names_in(cells: Iterable[str], expected: Sequence[str]) -> int:
     return len(set(map(name_key, cells)) & set(map(name_key, expected))) if expected else 0
 
 
-def as_cells(frame: pd.DataFrame) -> pd.DataFrame:
-    """Any frame, with each column as floats, as dates, or as stripped text with "" for a gap."""
-
-    def convert(column: pd.Series) -> pd.Series:
-        types = pd.api.types
-        if types.is_datetime64_any_dtype(column):
-            return pd.Series(pd.DatetimeIndex(column), column.index)
-        if types.is_numeric_dtype(column):
-            return column.astype(float)
-        codes, unique = pd.factorize(column)
-        texts = np.array([*(str(value).strip() for value in unique), ""], dtype=object)
-        return pd.Series(texts[codes], column.index, dtype=object)
-
-    return pd.DataFrame({name: convert(column) for name, column in frame.items()}, frame.index)
+def cell_text(cell: Any) -> str:
+    """A typed cell as a CSV would hold it."""
+    if isinstance(cell, str):
+        return cell
+    if pd.isna(cell):
+        return ""
+    if isinstance(cell, datetime.datetime):
+        return cell.isoformat(" ").removesuffix(" 00:00:00")
+    if isinstance(cell, pd.Timedelta):
+        return str(cell.to_pytimedelta())
+    return str(cell).removesuffix(".0")
 
 
 def _number_pattern(mark: str, groupers: str) -> re.Pattern[str]:
@@ -55,15 +66,24 @@ def _number_pattern(mark: str, groupers: str) -> re.Pattern[str]:
     return re.compile(rf"[-+]?(?:{digits})(?:[eE][-+]?\d+)?")
 
 
-_PATTERNS = {"point": _number_pattern(".", ","), "comma": _number_pattern(",", ".")}
+_PATTERNS: dict[Decimal, re.Pattern[str]] = {
+    "point": _number_pattern(".", ","),
+    "comma": _number_pattern(",", "."),
+}
 
 
-def parse_number(cell: str, decimal: Decimal) -> float:
+def parse_number(cell: str | float, decimal: Decimal) -> float:
     """NaN if the cell is no number."""
+    if not isinstance(cell, str):
+        return float(cell)
+    if _WORD.match(cell):
+        return math.nan
     text = cell.translate(_TYPOGRAPHY)
-    if text.startswith("(") and text.endswith(")"):  # An accountant's negative.
-        text = "-" + text[1:-1]
-    text = _ORNAMENTS.sub("", text)
+    if _ACCOUNTING_ZERO.fullmatch(text):
+        return 0.0
+    if loss := _ACCOUNTING_LOSS.fullmatch(text):
+        text = "-" + loss[1]
+    text = re.sub(r"(?<=^-)\s+", "", _ORNAMENTS.sub("", text))
     if not _PATTERNS[decimal].fullmatch(text):
         return math.nan
     if decimal == "comma":
@@ -72,70 +92,109 @@ def parse_number(cell: str, decimal: Decimal) -> float:
     return value if math.isfinite(value) else math.nan
 
 
-def looks_numeric(cell: str) -> bool:
+def looks_numeric(cell: str | float) -> bool:
     return not (math.isnan(parse_number(cell, "point")) and math.isnan(parse_number(cell, "comma")))
 
 
 def is_missing(cells: pd.Series) -> pd.Series:
-    gaps = [cell for cell in cells.unique() if cell.casefold() in _MISSING_NUMBER]
-    return cells.isin(gaps)
+    if cells.dtype != object:
+        return cells.isna()
+    texts = (cell for cell in cells.unique() if isinstance(cell, str))
+    return cells.isin([text for text in texts if text.casefold() in _MISSING_NUMBER])
 
 
 def filled_sample(cells: pd.Series, most: int = 500) -> pd.Series:
     """Cells from all along the column that are no gaps."""
-    filled = cells[~is_missing(cells)]
+    filled = cells.iloc[:: len(cells) // (20 * most) + 1]
+    filled = filled[~is_missing(filled)]
+    if len(filled) < most:  # The column is short, or mostly gaps.
+        filled = cells[~is_missing(cells)]
     return filled.iloc[:: len(filled) // most + 1]
 
 
 def is_numeric_column(cells: pd.Series) -> bool:
     """Whether most cells are numbers. Then the others are mistakes, not categories."""
     if cells.dtype != object:
-        return True
+        return cells.dtype == float
     sample = filled_sample(cells)
     return 2 * sum(map(looks_numeric, sample)) > len(sample)
+
+
+def holds_long_integers(cells: pd.Series) -> bool:
+    """Whether the cells have more digits than any measurement, or than a float can tell apart."""
+    sample = filled_sample(cells, 50)
+    is_long = [re.fullmatch(r"-?\d{16,}", cell_text(cell)) is not None for cell in sample]
+    return 2 * sum(is_long) > len(is_long)
+
+
+def dash_means_zero(cells: pd.Series) -> bool:
+    """Whether the column is in an accounting format that has no currency sign."""
+    if cells.dtype != object:
+        return False
+    sample = filled_sample(cells)
+    has_losses = any(cell_text(cell).startswith("(") for cell in sample)
+    has_zeros = any(parse_number(cell, mark) == 0 for cell in sample for mark in _PATTERNS)
+    return not has_zeros and (has_losses or bool((cells.to_numpy() == PADDED_DASH).any()))
 
 
 def holds_codes(cells: pd.Series) -> bool:
     """Whether the text among a column's numbers is too common and too varied to be mistakes."""
     if cells.dtype != object:
         return False
-    sample = filled_sample(cells)
+    sample = list(map(cell_text, filled_sample(cells)))
     codes = {cell for cell in sample if not looks_numeric(cell) and not _QUANTITY.fullmatch(cell)}
     has_fractions = any(looks_numeric(cell) and not cell.isdigit() for cell in sample)
     return len(codes) >= max(5, len(sample) / 20) and not has_fractions
 
 
-def to_numbers(cells: pd.Series, decimal: Decimal) -> pd.Series:
-    """Floats, with NaN for a gap. Any other cell is an error that names its line."""
+def to_numbers(
+    cells: pd.Series, decimal: Decimal, missing: Sequence[str] = (), dash_is_zero: bool = False
+) -> pd.Series:
+    """Floats, with NaN for a gap or a `missing` code. Any other cell is an error."""
     if cells.dtype != object:
-        return cells.astype(float)
-    text = cells.to_numpy()
-    # Most columns are plain enough for the fast conversion.
-    joined = "".join(text) if decimal == "point" else "".join(text).replace(".", "!")
-    if re.fullmatch(r"[-+\d.eE]*" if decimal == "point" else r"[-+\d,eE]*", joined):
-        try:
-            plain = pd.Series([float(c.replace(",", ".") or "nan") for c in text], cells.index)
-            if not plain.abs().eq(math.inf).any():
-                return plain
-        except ValueError:
-            pass
-    numbers = cells.map({cell: parse_number(cell, decimal) for cell in cells.unique()}).astype(
-        float
-    )
-    unread = cells[numbers.isna()]
-    wrong = unread[~is_missing(unread)]
-    is_percent = cells[numbers.notna() & (numbers != 0)].str.endswith("%")
+        numbers = cells.astype(float)
+    else:
+        cells = cells.mask(cells.isin(missing), "") if missing else cells
+        cells = cells.mask(cells.isin(_DASHES), "0") if dash_is_zero else cells
+        plain = _plain_numbers(cells, decimal)
+        numbers = _written_numbers(cells, decimal) if plain is None else plain
+    for code in (parse_number(text, "point") for text in missing):
+        # A fraction may have been stored as a float32.
+        numbers = numbers.mask(np.isclose(numbers, code, rtol=1e-7 if code % 1 else 0, atol=0))
+    return numbers
+
+
+def _plain_numbers(cells: pd.Series, decimal: Decimal) -> pd.Series | None:
+    """The fast conversion, which most columns are plain enough for."""
+    texts, pattern = cells.to_numpy(), r"[-+\d.eE]*" if decimal == "point" else r"[-+\d,eE]*"
+    try:
+        if not re.fullmatch(pattern, "".join(texts)):
+            return None
+        numbers = np.array([float(text.replace(",", ".") or "nan") for text in texts])
+    except (TypeError, ValueError):
+        return None
+    return None if np.isinf(numbers).any() else pd.Series(numbers, cells.index, name=cells.name)
+
+
+def _written_numbers(cells: pd.Series, decimal: Decimal) -> pd.Series:
+    codes, distinct = pd.factorize(cells)
+    parsed = np.array([parse_number(cell, decimal) for cell in distinct], dtype=float)
+    numbers = pd.Series(parsed[codes], cells.index, name=cells.name)
+    has_sign = np.array([isinstance(cell, str) and cell.endswith("%") for cell in distinct], bool)
+    is_text = np.array([isinstance(cell, str) for cell in distinct], bool)
+    is_percent = pd.Series(has_sign[codes], cells.index)[(is_text & (np.abs(parsed) > 0))[codes]]
     if is_percent.nunique() > 1:
         line = (is_percent != is_percent.mode().iloc[0]).idxmax()
         raise InputError(
             f"line {line}, column {cells.name!r}: some cells have a % sign and some do not; "
             "write them all one way"
         )
-    if len(wrong):
+    unread = cells[numbers.isna()]
+    if len(wrong := unread[~is_missing(unread)]):
         raise InputError(
             f"line {wrong.index[0]}, column {cells.name!r}: {wrong.iloc[0]!r} is not a number with "
-            f"a decimal {decimal}; correct or empty the cell, or train with the column named in "
-            "--categorical or --drop"
+            f"a decimal {decimal}; correct or empty the cell, or train with it named in --missing, "
+            "or with the column named in --categorical or --drop"
         )
     return numbers
 
@@ -151,7 +210,9 @@ def infer_decimal(
     for frame in frames:
         votes: dict[Decimal, int] = {"point": 0, "comma": 0}
         for name, cells in frame.items():
-            for line, cell in cells[cells.str.contains("[.,]")].drop_duplicates().items():
+            for line, cell in cells.drop_duplicates().items() if cells.dtype == object else ():
+                if not isinstance(cell, str) or ("." not in cell and "," not in cell):
+                    continue
                 point, comma = parse_number(cell, "point"), parse_number(cell, "comma")
                 if math.isnan(point) != math.isnan(comma):
                     votes["comma" if math.isnan(point) else "point"] += 1

@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
 
-from bayesnn.data.cells import Row, looks_numeric, names_in
+from bayesnn.data.cells import PADDED_DASH, Row, looks_numeric, names_in
 from bayesnn.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -60,7 +60,10 @@ class DelimitedText:
                     if cells == [_END]:
                         return
                     if not (start == 1 and re.fullmatch(r"sep=.?", delimiter.join(cells))):
-                        yield start, [cell.strip() for cell in cells]
+                        yield (
+                            start,
+                            [cell if cell == PADDED_DASH else cell.strip() for cell in cells],
+                        )
                     start = reader.line_num + 1
             except csv.Error as error:
                 raise InputError(f"{self.path}, line {start}: {error}; mend that line") from None
@@ -88,7 +91,11 @@ class DelimitedText:
 
 def first_rows(rows: Iterable[Row]) -> Iterator[Row]:
     """Enough filled rows to tell the delimiter and the header by."""
-    return itertools.islice((row for row in rows if any(row[1])), _ROWS_SNIFFED)
+    return itertools.islice((row for row in rows if not is_blank(row[1])), _ROWS_SNIFFED)
+
+
+def is_blank(cells: list[Any]) -> bool:
+    return cells.count("") == len(cells)
 
 
 def unpacks_to_over(path: Path, limit: int) -> bool:

@@ -4,37 +4,35 @@ import math
 import re
 from abc import abstractmethod
 from collections import Counter
+from collections.abc import Iterable
 from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
+from pydantic import Field
 
-from bayesnn.data.cells import (
-    MISSING_TEXT,
-    Decimal,
-    is_missing,
-    looks_numeric,
-    name_key,
-    parse_number,
-    to_numbers,
-)
-from bayesnn.data.dates import DateOrder, in_days, to_dates
+from bayesnn.data.cells import Decimal, cell_text, is_missing, name_key, to_numbers
+from bayesnn.data.dates import UNKNOWN_ZONE, DateOrder, in_days, to_dates
+from bayesnn.data.durations import in_hours, is_typed_duration, to_durations
+from bayesnn.data.spellings import category_key, spaced
 from bayesnn.errors import InputError
 from bayesnn.training.growing import GrowingModel
 
 MAX_CATEGORIES = 100
+# A schema is shared with its run, so it holds no name or number that fewer rows have.
+FEWEST_ROWS_STORED = 5
 _MAX_STDS = 1e12
 # A value is far if it is beyond the training range by this share of that range.
 _FAR_SHARE = 0.25
 # A run that did not record the range takes it to be this many stds on each side.
 _ASSUMED_STDS = 4
-_TRUTHS = {"0": "false", "1": "true"}
+_TRUTHS = {"0": "false", "1": "true", "false": "0", "true": "1"}
 _DAYS_IN = {"day": 1.0, "year": 365.2425}
 Cycle = Literal["day", "week", "year"]
 
 
 class Seen(GrowingModel):
-    """The range of a column's training values, and the spread of their logarithms."""
+    """The training values' range, rounded outward, and the spread of their logarithms."""
 
     low: float
     high: float
@@ -44,8 +42,13 @@ class Seen(GrowingModel):
 
     @classmethod
     def of(cls, values: pd.Series) -> "Seen":
-        seen, logs = cls(low=values.min(), high=values.max()), log_sizes(values)
-        if len(logs):
+        least, most = values.min(), values.max()
+        step = round_size((most - least) / 8 or abs(most))
+        low, high = step * math.floor(least / step), step * math.ceil(most / step)
+        if low <= 0 < least:  # The recipe asks whether all the values are positive.
+            low = round_size(least)
+        seen, logs = cls(low=low, high=high), log_sizes(values)
+        if len(logs) >= FEWEST_ROWS_STORED:
             seen.log_mean, seen.log_std = float(logs.mean()), float(logs.std())
             seen.num_sizes = len(logs)
         return seen
@@ -53,6 +56,14 @@ class Seen(GrowingModel):
     def is_far(self, values: pd.Series) -> pd.Series:
         margin = _FAR_SHARE * (self.high - self.low)
         return (values < self.low - margin) | (values > self.high + margin)
+
+
+def round_size(size: float) -> float:
+    """The largest of ..., 0.5, 1, 2, 5, 10, ... that is at most `size`; or 1 for a size of 0."""
+    if not size > 0:
+        return 1.0
+    digit, exponent = f"{size:.12e}"[0], f"{size:.12e}".partition("e")[2]
+    return float(f"{max(d for d in '125' if d <= digit)}e{exponent}")
 
 
 def log_sizes(values: pd.Series) -> np.ndarray:
@@ -90,6 +101,9 @@ class NumericColumn(_Column):
     std: float
     flags_gaps: bool = False
     seen: Seen | None = None
+    missing: list[str] = Field(default_factory=list)  # Codes that stand for a gap.
+    dash_is_zero: bool = False
+    is_hours: bool = False  # The cells are times of day, or durations.
 
     @property
     def width(self) -> int:
@@ -97,7 +111,12 @@ class NumericColumn(_Column):
 
     def read(self, cells: pd.Series, decimal: Decimal, notes: Counter[str]) -> pd.Series:
         """Floats, with NaN for a gap."""
-        values = to_numbers(cells, decimal)
+        if self.is_hours:
+            _require_kind(cells, "times or durations")
+            values = in_hours(to_durations(cells))
+        else:
+            _require_kind(cells, "numbers")
+            values = to_numbers(_truths_as_digits(cells), decimal, self.missing, self.dash_is_zero)
         if len(huge := cells[(values - self.mean).abs() > _MAX_STDS * self.std]):
             raise InputError(
                 f"line {huge.index[0]}, column {self.name!r}: {huge.iloc[0]} is absurdly far from "
@@ -113,7 +132,9 @@ class NumericColumn(_Column):
 
     def described(self) -> list[dict[str, Any]]:
         number = {"column": self.name, "kind": "number", "mean": self.mean, "std": self.std}
-        return [number, {"column": self.name, "kind": "gap"}] if self.flags_gaps else [number]
+        entries: list[Any] = [number, {"column": self.name, "kind": "gap"}][: self.width]
+        extras = {"missing": self.missing, "is_hours": self.is_hours}
+        return [entry | {key: value for key, value in extras.items() if value} for entry in entries]
 
     def value(self, inputs: list[float]) -> float | None:
         if self.flags_gaps and inputs[1]:
@@ -122,7 +143,12 @@ class NumericColumn(_Column):
         return round(inputs[0] * self.std + self.mean, 5 - math.floor(math.log10(self.std))) + 0.0
 
     def shown(self, inputs: list[float]) -> str:
-        return "" if (value := self.value(inputs)) is None else f"{value:.12g}"
+        if (value := self.value(inputs)) is None:
+            return ""
+        if self.is_hours:
+            minutes, seconds = divmod(round(abs(value) * 3600), 60)
+            return f"{'-' * (value < 0)}{minutes // 60:02}:{minutes % 60:02}:{seconds:02}"
+        return f"{value:.12g}"
 
     def is_unusual(self, values: pd.Series) -> pd.Series:
         reach = _ASSUMED_STDS * self.std
@@ -131,9 +157,12 @@ class NumericColumn(_Column):
 
 
 class CategoryColumn(_Column):
-    """One-hot. A category that the training rows lacked sets none of the columns."""
+    """One-hot. A category that was unseen or rare in training sets none of the columns."""
 
     categories: list[str]
+    # Categories that match only as they are spelled, such as Aa beside AA, or NA beside gaps.
+    verbatim: list[str] = Field(default_factory=list)
+    others_are_common: bool = False  # Many training rows had a category too rare to keep.
 
     @property
     def width(self) -> int:
@@ -141,9 +170,10 @@ class CategoryColumn(_Column):
 
     def read(self, cells: pd.Series, decimal: Decimal, notes: Counter[str]) -> pd.Series:
         """Each cell's index among the categories, or -1."""
-        keys = category_keys(cells, decimal)
-        codes = keys.map(self._codes_of(keys.unique())).astype(int)
-        gaps = keys == ""
+        positions, distinct = pd.factorize(cells, use_na_sentinel=False)
+        keys = self._keys_of(distinct, decimal)
+        codes = pd.Series(self._codes_of(distinct, keys)[positions], cells.index)
+        gaps = np.array([key == "" for key in keys], dtype=bool)[positions]
         unseen = int(((codes < 0) & ~gaps).sum())
         notes[f"empty cell(s) in {self.name!r}, read as a category of their own"] += int(gaps.sum())
         notes[f"cell(s) in {self.name!r} with a category unseen or rare in training"] += unseen
@@ -153,22 +183,43 @@ class CategoryColumn(_Column):
         return codes.to_numpy()[:, None] == np.arange(len(self.categories))
 
     def described(self) -> list[dict[str, Any]]:
-        return [{"column": self.name, "kind": "category", "value": key} for key in self.categories]
+        return [
+            {"column": self.name, "kind": "category", "value": key}
+            | ({"is_verbatim": True} if key in self.verbatim else {})
+            for key in self.categories
+        ]
 
     def shown(self, inputs: list[float]) -> str:
         return self.categories[inputs.index(1)] if 1 in inputs else "(other)"
 
     def is_unusual(self, codes: pd.Series) -> pd.Series:
-        """Where rare categories were left out, training has met rows without one."""
-        return (codes < 0) & (len(self.categories) < MAX_CATEGORIES)
+        is_closed = len(self.categories) < MAX_CATEGORIES and not self.others_are_common
+        return (codes < 0) & is_closed
 
-    def _codes_of(self, keys: np.ndarray) -> dict[str, int]:
+    def _keys_of(self, cells: Iterable[Any], decimal: Decimal) -> list[str]:
+        cased = set(map(name_key, self.verbatim))
+
+        def key(cell: Any) -> str:
+            if isinstance(cell, str) and spaced(cell) in self.verbatim:
+                return spaced(cell)
+            loose = category_key(cell, decimal)
+            return spaced(cell) if loose in cased else loose
+
+        return list(map(key, cells))
+
+    def _codes_of(self, cells: Iterable[Any], keys: list[str]) -> np.ndarray:
         """A spreadsheet drops leading zeros, so 7 stands for 007 if nothing else could be meant."""
         exact = {key: index for index, key in enumerate(self.categories)}
-        bare = [_without_zeros(key) for key in self.categories]
+        bare = list(map(_loosely, self.categories))
         loose = {key: index for index, key in enumerate(bare) if bare.count(key) == 1}
-        loose |= {digit: exact[word] for digit, word in _TRUTHS.items() if word in exact}
-        return {key: exact.get(key, loose.get(_without_zeros(key), -1)) for key in keys}
+        loose |= {key: exact[same] for key, same in _TRUTHS.items() if same in exact}
+        # A stored run may hold an amount such as $(5) by its text.
+        as_text = {key: index for key, index in exact.items() if key not in self.verbatim}
+        codes = [
+            exact.get(key, loose.get(_loosely(key), as_text.get(str(cell).casefold(), -1)))
+            for cell, key in zip(cells, keys, strict=True)
+        ]
+        return np.array(codes, dtype=int)
 
 
 class DateColumn(_Column):
@@ -180,6 +231,7 @@ class DateColumn(_Column):
     days: NumericColumn
     cycles: list[Cycle]
     order: DateOrder = "auto"
+    zone: str | None = None  # Whose clock the times are read on. None takes them as written.
 
     @property
     def width(self) -> int:
@@ -187,15 +239,12 @@ class DateColumn(_Column):
 
     def read(self, cells: pd.Series, decimal: Decimal, notes: Counter[str]) -> pd.Series:
         """Days since 1970, with NaN for a gap."""
-        days = in_days(to_dates(cells, self.order))
-        unread = cells[days.isna()]
-        wrong = unread[~is_missing(unread)] if cells.dtype == object else unread.dropna()
-        gaps = len(unread) - len(wrong)
-        notes[f"empty cell(s) in {self.name!r}, filled with the training mean"] += gaps
-        if len(wrong):
-            first = f"{wrong.iloc[0]!r} at line {wrong.index[0]}"
-            note = f"cell(s) in {self.name!r} with no date, such as {first}, read as gaps"
-            notes[note] += len(wrong)
+        if cells.dtype != float:  # Numbers may be dates, as 20240331 is.
+            _require_kind(cells, "dates")
+        days = in_days(read_dates(cells, self.order, self.zone, notes))
+        notes[f"empty cell(s) in {self.name!r}, filled with the training mean"] += int(
+            is_missing(cells[days.isna()]).sum()
+        )
         return days
 
     def inputs(self, days: pd.Series) -> np.ndarray:
@@ -209,14 +258,15 @@ class DateColumn(_Column):
         return np.concatenate(parts, axis=1)
 
     def described(self) -> list[dict[str, Any]]:
-        found = self.days.described()
+        entries = self.days.described()
         for cycle in self.cycles:
             if cycle == "week":
-                found += [{"kind": "weekday", "value": day} for day in range(7)]
+                entries += [{"kind": "weekday", "value": day} for day in range(7)]
             else:
                 periods = _DAYS_IN[cycle], _DAYS_IN[cycle] / 2
-                found += [{"kind": kind, "period": p} for kind in ("sin", "cos") for p in periods]
-        return [{"column": self.name, "is_date": True} | own for own in found]
+                entries += [{"kind": kind, "period": p} for kind in ("sin", "cos") for p in periods]
+        zone = {"zone": self.zone} if self.zone not in (None, UNKNOWN_ZONE) else {}
+        return [{"column": self.name, "is_date": True} | zone | entry for entry in entries]
 
     def shown(self, inputs: list[float]) -> str:
         if (days := self.days.value(inputs)) is None:
@@ -232,22 +282,43 @@ class DateColumn(_Column):
 Column = NumericColumn | CategoryColumn | DateColumn
 
 
-def category_keys(cells: pd.Series, decimal: Decimal) -> pd.Series:
-    """Each cell's category, whatever its case, spacing or way of writing a number; "" for a gap.
+def read_dates(
+    cells: pd.Series, order: DateOrder, zone: str | None, notes: Counter[str]
+) -> pd.Series:
+    """As `to_dates`, with a note of the cells that are no dates."""
+    dates = to_dates(cells, order, zone)
+    unread = cells[dates.isna()]
+    if len(wrong := unread[~is_missing(unread)]):
+        if cells.dtype == float and dates.isna().all():
+            _require_kind(cells, "dates")
+        first = f"{cell_text(wrong.iloc[0])!r} at line {wrong.index[0]}"
+        notes[f"cell(s) in {cells.name!r} with no date, such as {first}, read as gaps"] += len(
+            wrong
+        )
+    return dates
 
-    Digits with a leading zero are a code, and stay as they are.
-    """
 
-    def key(cell: str | float) -> str:
-        if isinstance(cell, str) and (not looks_numeric(cell) or re.fullmatch(r"0\d+", cell)):
-            return "" if cell.casefold() in MISSING_TEXT else name_key(cell)
-        number = parse_number(cell, decimal) if isinstance(cell, str) else float(cell)
-        if np.isnan(number) or abs(number) >= 1e15:
-            return cell if isinstance(cell, str) else ""
-        return f"{number:.15g}"
+def _require_kind(cells: pd.Series, trained: str) -> None:
+    """Text may be of any kind, and so may a column of gaps."""
+    if cells.dtype == object or cells.isna().all():
+        return
+    is_date = pd.api.types.is_datetime64_any_dtype(cells)
+    kind = "dates" if is_date else "times or durations" if is_typed_duration(cells) else "numbers"
+    if kind != trained:
+        raise InputError(
+            f"column {cells.name!r} holds {kind}, but held {trained} in training; convert it"
+        )
 
-    return cells.map({cell: key(cell) for cell in cells.unique()}).astype(object)
+
+def _truths_as_digits(cells: pd.Series) -> pd.Series:
+    if cells.dtype != object:
+        return cells
+    is_true, is_false = (cells.isin([w, w.lower(), w.upper()]) for w in ("True", "False"))
+    return cells.mask(is_true, "1").mask(is_false, "0")
 
 
-def _without_zeros(key: str) -> str:
+def _loosely(key: str) -> str:
+    """Without leading zeros, or the digits that a fraction gains from being a float32."""
+    if re.fullmatch(r"-?\d+\.\d+", key):
+        return str(np.float32(key))
     return re.sub(r"^0+(?=\d+$)", "", key)

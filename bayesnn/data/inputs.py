@@ -12,8 +12,8 @@ from torch import Tensor
 
 from bayesnn.data import arrays, images, photos, tables
 from bayesnn.data.backbones import Extractor
-from bayesnn.data.cells import Decimal
-from bayesnn.data.dates import DateOrder, infer_order
+from bayesnn.data.cells import Decimal, cell_text
+from bayesnn.data.dates import UNKNOWN_ZONE, DateOrder, infer_order
 from bayesnn.data.features import DateColumn, NumericColumn
 from bayesnn.data.novelty import Novelty
 from bayesnn.data.scale import white_for
@@ -33,6 +33,7 @@ class Reading(NamedTuple):
     date_order: DateOrder = "auto"
     encoding: str | None = None
     keep: Sequence[str] = ()
+    time_zone: str | None = None
 
 
 def read_inputs(
@@ -77,12 +78,15 @@ def _table_chunks(source: Path, schema: Schema, reading: Reading) -> Iterator[Ch
     schema, notes = schema.model_copy(deep=True), Counter[str]()
     frames_of = _of_array if arrays.is_array_file(source) else _of_table
     decimal, frames = frames_of(source, schema, reading)
+    for column in schema.features:
+        if isinstance(column, DateColumn) and column.zone == UNKNOWN_ZONE:
+            column.zone = reading.time_zone or UNKNOWN_ZONE
     novelty = Novelty(schema)
     for whole in frames:
         for start in range(0, len(whole), _ROWS_AT_ONCE):
             frame = whole.iloc[start : start + _ROWS_AT_ONCE]
             values = schema.read(frame, decimal, notes)
-            kept = {name: list(map(str, frame[name])) for name in reading.keep}
+            kept = {name: list(map(cell_text, frame[name])) for name in reading.keep}
             yield schema.inputs(values), {UNUSUAL: novelty.flag(values)} | kept
     tables.report(notes)
     novelty.report()

@@ -12,9 +12,11 @@ from pydantic import Field
 from torch import Tensor
 
 from bayesnn.data.backbones import Backbone, Extractor
-from bayesnn.data.cells import Decimal, as_cells
+from bayesnn.data.cells import Decimal
 from bayesnn.data.features import CategoryColumn, Column, NumericColumn
+from bayesnn.data.frames import as_cells
 from bayesnn.data.photos import read_photo
+from bayesnn.data.problems import Problems
 from bayesnn.data.scale import PixelScale
 from bayesnn.data.tables import TableForm
 from bayesnn.errors import InputError
@@ -50,8 +52,12 @@ class Schema(GrowingModel):
 
     def read(self, frame: pd.DataFrame, decimal: Decimal, notes: Counter[str]) -> pd.DataFrame:
         """The first half of `encode`: one number for each cell."""
-        cells = as_cells(frame[[column.name for column in self.features]])
-        values = {c.name: c.read(cells[c.name], decimal, notes).to_numpy() for c in self.features}
+        values, problems = {}, Problems()
+        for column in self.features:
+            with problems.collect():
+                cells = as_cells(frame[column.name])
+                values[column.name] = column.read(cells, decimal, notes).to_numpy()
+        problems.raise_any()
         return pd.DataFrame(values, frame.index)
 
     def inputs(self, values: pd.DataFrame) -> Tensor:

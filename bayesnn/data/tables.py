@@ -6,11 +6,20 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
-from bayesnn.data.cells import Decimal, Row, infer_decimal, looks_numeric, name_key, names_in
-from bayesnn.data.delimited import DELIMITERS, DelimitedText, first_rows, unpacks_to_over
+from bayesnn.data.cells import (
+    Decimal,
+    Row,
+    cell_text,
+    infer_decimal,
+    looks_numeric,
+    name_key,
+    names_in,
+)
+from bayesnn.data.delimited import DELIMITERS, DelimitedText, first_rows, is_blank, unpacks_to_over
 from bayesnn.data.typed_files import Parquet, TypedFile, Workbook
 from bayesnn.errors import InputError
 from bayesnn.training.growing import GrowingModel
@@ -22,6 +31,7 @@ SUFFIXES = (".csv", ".tsv", *_WORKBOOKS, *_PARQUET)
 _CELLS_PER_CHUNK = 500_000
 _BYTES_PER_CELL = 16
 _SPANNING = "row(s) run over several lines; if that is wrong, look for a stray quote"
+_SHORT = "row(s) end early, and their last cells are read as empty; the first is at line {}"
 
 
 class TableForm(GrowingModel):
@@ -38,7 +48,7 @@ def report(notes: Counter[str]) -> None:
 
 
 class TableFile:
-    """A table in a file. Its chunks are frames of stripped text, indexed by line number.
+    """A table in a file. Its chunks are frames of text or typed cells, indexed by line number.
 
     Args:
         path: delimited text, packed or not, a workbook or a Parquet file.
@@ -60,12 +70,13 @@ class TableFile:
         max_bytes: int | None = None,
     ) -> None:
         self.path, self._decimal, self._earlier = path, decimal, earlier or TableForm()
-        typed = _typed_file(path, "," if decimal == "comma" else ".", expected)
+        typed = _typed_file(path, expected)
         if max_bytes is not None:
             _require_within(path, typed, max_bytes)
         self._source = typed or DelimitedText(path, expected, encoding, self._earlier.encoding)
         self.encoding, self.delimiter = self._source.encoding, self._source.delimiter
-        rows = list(first_rows(self._source.rows()))
+        first = first_rows(self._source.rows())
+        rows = [(line, list(map(cell_text, cells))) for line, cells in first]
         if not rows:
             raise InputError(f"{path} is empty")
         self.header_line, header = _find_header(rows, expected)
@@ -82,9 +93,13 @@ class TableFile:
         self.names = [cell or f"column {index + 1}" for index, cell in enumerate(header)]
 
     @property
+    def is_text(self) -> bool:
+        return isinstance(self._source, DelimitedText)
+
+    @property
     def form(self) -> TableForm:
         """What has been given or found so far."""
-        if isinstance(self._source, TypedFile):
+        if not self.is_text:
             return TableForm()
         return TableForm(encoding=self.encoding, delimiter=self.delimiter, decimal=self._decimal)
 
@@ -104,20 +119,21 @@ class TableFile:
         `usual` is the mark that the user's earlier file was read with, if there was one.
         """
         if self._decimal == "auto":
-            is_typed = isinstance(self._source, TypedFile)
             is_alike = self.delimiter == self._earlier.delimiter or len(self.names) == 1
-            known = self._earlier.decimal if is_alike and not is_typed else "auto"
+            known = self._earlier.decimal if is_alike and self.is_text else "auto"
             may_be_comma = self.delimiter == ";" or (usual == "comma" and self.delimiter != ",")
             frames = (chunk[list(columns)] for chunk in self.chunks(quiet=True))
             self._decimal = infer_decimal(frames, self.path, may_be_comma, known)
-            if is_typed and self._decimal == "comma":
-                raise InputError(
-                    f"{self.path} holds numbers as text, with a decimal comma; pass --decimal comma"
-                )
         return "point" if self._decimal == "auto" else self._decimal
 
     def chunks(self, *, quiet: bool = False, keep_empty: bool = False) -> Iterator[pd.DataFrame]:
         """With `keep_empty`, a row of empty cells is a row, unless only such rows follow it."""
+        if isinstance(self._source, Parquet):
+            width = len(self.names)
+            yield from (
+                f.iloc[:, :width].set_axis(self.names, axis=1) for f in self._source.frames()
+            )
+            return
         rows = self._data_rows(quiet, keep_empty)
         size = max(1, _CELLS_PER_CHUNK // len(self.names))
         while chunk := list(itertools.islice(rows, size)):
@@ -127,29 +143,26 @@ class TableFile:
     def _data_rows(self, quiet: bool, keep_empty: bool) -> Iterator[Row]:
         width, notes = len(self.names), Counter[str]()
         waiting: list[int] = []
-        # No spreadsheet has padded a Parquet file.
-        keeps_all = keep_empty and isinstance(self._source, Parquet)
+        first_short = None
         for line, cells in self._source.rows():
             if line <= self.header_line:
                 continue
             # In a table of one column, "" is a row with a gap.
-            if not any(cells) and (width > 1 or not cells) and not keeps_all:
+            if is_blank(cells) and (width > 1 or not cells):
                 notes["blank row(s) skipped"] += 1
                 if keep_empty and len(cells) > 1:
                     waiting.append(line)
-            elif cells[0].startswith("# ") and len(cells) < width:
+            elif len(cells) < width and cells[0].startswith("# "):
                 notes["comment line(s) skipped"] += 1
-            elif isinstance(self._source, TypedFile) and any(cells[width:]):
-                stray = next(filter(None, cells[width:]))
-                raise InputError(f"{self.path}, row {line}: {stray!r} is under no header; clear it")
-            elif len(cells) < width or any(cells[width:]):
-                raise InputError(
-                    f"{self.path}, line {line}: {len(cells)} cells where the header has {width}; "
-                    f"complete or delete the row, and quote any cell that holds {self.delimiter!r}"
-                )
+            elif len(cells) > width and not is_blank(cells[width:]):
+                raise InputError(self._overflow(line, cells))
             else:
-                if "\n" in "".join(cells) and isinstance(self._source, DelimitedText):
+                if isinstance(self._source, DelimitedText) and "\n" in "".join(cells):
                     notes[_SPANNING] += 1
+                if len(cells) < width:
+                    first_short = first_short or line
+                    notes[_SHORT.format(first_short)] += 1
+                    cells = cells + [""] * (width - len(cells))
                 if waiting:
                     notes["blank row(s) skipped"] -= len(waiting)
                     yield from ((empty, [""] * width) for empty in waiting)
@@ -158,11 +171,21 @@ class TableFile:
         if not quiet:
             report(notes)
 
+    def _overflow(self, line: int, cells: list[Any]) -> str:
+        width = len(self.names)
+        if isinstance(self._source, TypedFile):
+            stray = next(cell_text(cell) for cell in cells[width:] if cell != "")
+            return f"{self.path}, row {line}: {stray!r} is under no header; clear it"
+        return (
+            f"{self.path}, line {line}: {len(cells)} cells where the header has {width}; "
+            f"correct or delete the row, and quote any cell that holds {self.delimiter!r}"
+        )
 
-def _typed_file(path: Path, mark: str, expected: Sequence[str]) -> TypedFile | None:
+
+def _typed_file(path: Path, expected: Sequence[str]) -> TypedFile | None:
     if path.suffix.lower() in _WORKBOOKS:
-        return Workbook(path, mark, expected)
-    return Parquet(path, mark) if path.suffix.lower() in _PARQUET else None
+        return Workbook(path, expected)
+    return Parquet(path) if path.suffix.lower() in _PARQUET else None
 
 
 def _require_within(path: Path, typed: TypedFile | None, max_bytes: int) -> None:

@@ -1,9 +1,6 @@
-"""The rows of a workbook or a Parquet file, as the text that a CSV of them would hold."""
+"""The cells of a workbook or a Parquet file, with the types that they were saved in."""
 
 import contextlib
-import datetime
-import decimal
-import itertools
 import logging
 import warnings
 import zipfile
@@ -12,7 +9,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from bayesnn.data.cells import Row, names_in
+import pandas as pd
+import pyarrow as pa
+
+from bayesnn.data.cells import Row, cell_text, names_in
 from bayesnn.data.delimited import first_rows
 from bayesnn.errors import InputError
 
@@ -26,27 +26,16 @@ _DAMAGE = *_BAD_CONTENT, OSError, zipfile.BadZipFile, zlib.error
 
 
 class TypedFile:
-    """Its numbers are written with `mark`, to agree with any that were typed in as text."""
-
     delimiter, encoding = ",", "utf-8"
 
-    def __init__(self, path: Path, mark: str) -> None:
-        self.path, self.mark = path, mark
+    def __init__(self, path: Path) -> None:
+        self.path = path
 
     def rows(self) -> Iterator[Row]:
         raise NotImplementedError
 
     def num_cells(self) -> int:
         raise NotImplementedError
-
-    def _text(self, value: Any) -> str:
-        if value is None or value != value:
-            return ""
-        if isinstance(value, float | decimal.Decimal):
-            return str(value).removesuffix(".0").replace(".", self.mark)
-        if isinstance(value, datetime.datetime):
-            return value.isoformat(" ").removesuffix(" 00:00:00")
-        return str(value).strip()
 
     @contextlib.contextmanager
     def _reading(self, kind: str) -> Iterator[None]:
@@ -64,10 +53,10 @@ class TypedFile:
 class Workbook(TypedFile):
     """The first visible sheet that has the most of the `expected` names. Formulas give values."""
 
-    def __init__(self, path: Path, mark: str, expected: Sequence[str]) -> None:
+    def __init__(self, path: Path, expected: Sequence[str]) -> None:
         import openpyxl
 
-        super().__init__(path, mark)
+        super().__init__(path)
         with self._reading("a workbook"), warnings.catch_warnings():
             warnings.filterwarnings("ignore", module="openpyxl")  # Of styles and charts it drops.
             with zipfile.ZipFile(path) as archive:
@@ -95,16 +84,17 @@ class Workbook(TypedFile):
         count = 0
         for line, values in enumerate(sheet.iter_rows(values_only=True), 1):
             self._require((count := count + len(values) + 1) <= _MAX_WORKBOOK_CELLS)
-            cells = list(map(self._text, values))
-            while cells and not cells[-1]:
+            cells = ["" if v is None else v.strip() if isinstance(v, str) else v for v in values]
+            while cells and cells[-1] == "":
                 cells.pop()
             yield line, cells
 
     def _rank(self, sheet: Any, expected: Sequence[str]) -> tuple[int, bool]:
         """A sheet that only describes the columns has them too, and few rows under them."""
-        found = [names_in(cells, expected) for _, cells in first_rows(self._rows_of(sheet))]
-        most = max(found, default=-1)
-        return most, bool(found) and len(found) - found.index(most) > _FEW_ROWS
+        rows = first_rows(self._rows_of(sheet))
+        counts = [names_in(map(cell_text, cells), expected) for _, cells in rows]
+        most = max(counts, default=-1)
+        return most, bool(counts) and len(counts) - counts.index(most) > _FEW_ROWS
 
     def _require(self, is_within_limits: bool) -> None:
         if not is_within_limits:
@@ -118,22 +108,20 @@ class Parquet(TypedFile):
     """Its rows are numbered as a CSV's lines would be, under the header."""
 
     def rows(self) -> Iterator[Row]:
+        """The header alone. `frames` gives the rest."""
         with self._opened() as file:
-            names = [field.name for field in file.schema_arrow if not _numbers_rows(field)]
-            yield 1, [name.strip() for name in names]
-            lines = itertools.count(2)
+            yield 1, [name.strip() for name in _column_names(file)]
+
+    def frames(self) -> Iterator[pd.DataFrame]:
+        with self._opened() as file:
+            names, line = _column_names(file), 2
             for batch in file.iter_batches(_CELLS_AT_ONCE // max(len(names), 1) + 1, columns=names):
-                for cells in zip(*map(self._texts, batch.columns), strict=True):
-                    yield next(lines), list(cells)
+                frame = pd.DataFrame(dict(enumerate(map(_series, batch.columns))))
+                yield frame.set_axis(pd.RangeIndex(line, line := line + len(frame)))
 
     def num_cells(self) -> int:
         with self._opened() as file:
             return file.metadata.num_rows * file.metadata.num_columns
-
-    def _texts(self, column: Any) -> list[str]:
-        if column.type == "float32":  # Through text, so that 0.1 gains no digits.
-            column = column.cast("string").cast("float64")
-        return list(map(self._text, column.to_pylist()))
 
     @contextlib.contextmanager
     def _opened(self) -> Iterator[Any]:
@@ -141,6 +129,21 @@ class Parquet(TypedFile):
 
         with self.path.open("rb") as stored, self._reading("Parquet"):
             yield ParquetFile(stored)
+
+
+def _series(column: Any) -> pd.Series:
+    if column.type == "float32":  # By its shortest digits, so that 0.1 gains none.
+        column = column.cast("string").cast("float64")
+    if pa.types.is_nested(column.type):
+        return pd.Series(["" if cell is None else str(cell) for cell in column.to_pylist()])
+    if pa.types.is_integer(column.type):  # A gap would turn them into floats.
+        return pd.Series(column, dtype=pd.ArrowDtype(column.type))
+    cells = column.to_pandas()
+    return cells.astype(object) if cells.dtype in ("category", "str", "string") else cells
+
+
+def _column_names(file: Any) -> list[str]:
+    return [field.name for field in file.schema_arrow if not _numbers_rows(field)]
 
 
 def _numbers_rows(field: Any) -> bool:

@@ -5,6 +5,7 @@ import itertools
 from pathlib import Path
 from typing import Annotated, ClassVar, Literal
 
+import pandas as pd
 from pydantic import (
     BeforeValidator,
     Field,
@@ -33,6 +34,18 @@ class ReadingOptions(Options):
     decimal: Decimal = option("auto", "a table's decimal mark")
     date_order: DateOrder = option("auto", "what comes first in dates such as 01/02/2024")
     encoding: str | None = option(None, "a table's text encoding, such as cp1251 or shift-jis")
+    time_zone: str | None = option(
+        None, "the zone of a table's times that name none, such as UTC or Europe/Paris"
+    )
+
+    @field_validator("time_zone")
+    @classmethod
+    def _require_known_zone(cls, name: str | None) -> str | None:
+        try:
+            pd.Timestamp(0, tz=name)
+        except (LookupError, OSError, ValueError):
+            raise ValueError("should be a time zone, such as UTC or Europe/Paris") from None
+        return name
 
     @field_validator("encoding")
     @classmethod
@@ -58,8 +71,12 @@ class DataOptions(ReadingOptions):
     target: Names = option([], "a table's target column, or several for regression")
     task: Literal["auto", "classification", "regression"] = option("auto", "what the target is")
     categorical: Names = option([], "columns to read as categories, whatever they hold")
-    numeric: Names = option([], "columns to read as numbers, even if they look like IDs")
+    numeric: Names = option([], "columns to read as numbers, even if they look like IDs or dates")
     drop: Names = option([], "columns to leave out")
+    keep: Names = option(
+        [], "columns to use even if they look like an ID, copy the target or hold a gap's code"
+    )
+    missing: Names = option([], "codes that stand for a gap: -999, or COLUMN=-999 for one column")
     split_by: str | None = option(
         None,
         "hold out the latest rows by this column of dates or years, or else whole groups of it",

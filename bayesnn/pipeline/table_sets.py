@@ -3,29 +3,31 @@
 import dataclasses
 from collections import Counter
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from torch import Tensor
 
 from bayesnn.data import arrays
-from bayesnn.data.cells import Decimal, as_cells, holds_codes, is_numeric_column, to_numbers
-from bayesnn.data.columns import (
-    are_years,
-    fit_features,
-    refuse_totals,
-    without_row_order,
-)
-from bayesnn.data.dates import in_days, is_date_column, require_clear_years, to_dates
-from bayesnn.data.features import category_keys
+from bayesnn.data.cells import Decimal, is_numeric_column
+from bayesnn.data.columns import fit_column, refuse_totals, usable_columns
+from bayesnn.data.features import FEWEST_ROWS_STORED, Column
+from bayesnn.data.frames import as_cells
+from bayesnn.data.gap_codes import refuse_gap_codes
+from bayesnn.data.identifiers import are_years, is_named_id, may_identify, why_useless
+from bayesnn.data.parsing import Parsed, as_categories, comparable, parse_column
+from bayesnn.data.problems import Problems
 from bayesnn.data.schema import Schema
 from bayesnn.data.tables import TableFile, TableForm, report
+from bayesnn.data.target_copies import target_copies
 from bayesnn.errors import InputError
 from bayesnn.pipeline.limits import require_size
 from bayesnn.pipeline.options import DataOptions
 from bayesnn.pipeline.targets import Targets, read_targets
 
 MAX_TABLE_BYTES = 512 * 2**20
+_ROWS_TRIED = 3000
 
 
 @dataclasses.dataclass
@@ -33,9 +35,11 @@ class Table:
     """The rows that have a target, indexed by line.
 
     Attributes:
-        features: the cells of the columns that may become inputs.
+        features: the columns that may become inputs, as floats, dates, durations or categories.
         config: the user's options, with each column named as the table spells it.
-        by: the cells of the column that `split_by` names.
+        by: the column that `split_by` names, parsed in the same way.
+        column_forms: how each feature was written.
+        cells: the features before parsing, if only some rows may decide what they hold.
     """
 
     features: pd.DataFrame
@@ -45,6 +49,8 @@ class Table:
     by: pd.Series | None = None
     form: TableForm | None = None
     num_columns: int = 0
+    column_forms: dict[Any, dict[str, Any]] = dataclasses.field(default_factory=dict)
+    cells: pd.DataFrame | None = None
 
     @classmethod
     def of(
@@ -55,40 +61,63 @@ class Table:
         config: DataOptions,
         by: pd.Series | None = None,
     ) -> "Table":
-        found = read_targets(targets, decimal, config)
-        by = None if by is None else by[found.kept]
-        return cls(as_cells(features)[found.kept], found, decimal, config, by)
+        """Parse frames of any dtypes. One error names every column that is wrong."""
+        problems, read, kept = Problems(), None, np.ones(len(features), dtype=bool)
+        with problems.collect():
+            read = read_targets(targets, decimal, config)
+            kept = read.kept
+        cells, notes = features if kept.all() else features[kept], Counter[str]()
+        parsed = _parse(cells, decimal, config, problems, notes)
+        frame = pd.DataFrame({name: column.values for name, column in parsed.items()}, cells.index)
+        if by is not None:
+            with problems.collect():
+                is_parsed = by.name in parsed
+                column = (
+                    parsed[by.name]
+                    if is_parsed
+                    else parse_column(as_cells(by[kept]), decimal, config, notes)
+                )
+                by = column.values
+        # The user has vouched for these, or they name the groups.
+        trusted = [*config.keep, None if by is None else by.name]
+        for name, values in frame.select_dtypes(float).items():
+            if name not in (*trusted, *config.numeric):
+                with problems.collect():
+                    refuse_gap_codes(values)
+        if read is not None:
+            problems += _copies(frame, read, decimal, trusted)
+        problems.raise_any()
+        assert read is not None
+        report(notes)
+        forms = {name: column.form for name, column in parsed.items()}
+        unparsed = cells if config.share_that_encodes < 1 else None
+        return cls(frame, read, decimal, config, by, column_forms=forms, cells=unparsed)
 
     def values(self) -> pd.DataFrame:
         """The features to compare rows by: floats, or pandas' categories. A gap is NaN."""
-        return pd.DataFrame({name: self._values(cells) for name, cells in self.features.items()})
+        return _comparable(self.features, self.decimal)
 
     def split_keys(self) -> tuple[pd.Series, bool]:
         """Each row's value of `by`, or NaN, and whether those are times."""
-        cells, config = self.by, self.config
-        assert cells is not None
-        is_free = cells.name not in config.categorical
-        if is_free and is_date_column(cells):
-            require_clear_years(cells, is_order_given=config.date_order != "auto")
-            return in_days(to_dates(cells, config.date_order)), True
-        if cells.name in config.numeric or (is_free and _holds_years(cells, self.decimal)):
-            return to_numbers(cells, self.decimal), True
-        keys = category_keys(cells, self.decimal)
-        return keys.mask(keys == ""), False
+        assert self.by is not None
+        keys = comparable(self.by, self.decimal)
+        if self.by.dtype.kind == "M" or self.by.name in self.config.numeric or _holds_years(keys):
+            return keys, True
+        return comparable(as_categories(self.by), self.decimal).astype(object), False
 
     def fit_schema(self, rows: np.ndarray, ids: list[str]) -> Schema:
         """Fit the columns on the rows at these positions. It leaves the targets to the caller.
 
         `ids` are columns that hold a repeating ID, which is a category even if it is a number.
         """
-        config, seen = self.config, self.features
-        if config.share_that_encodes < 1:
-            seen = without_row_order(seen, self.decimal, config.numeric).iloc[rows]
-            rows = np.arange(len(seen))
-        categorical = [*config.categorical, *ids]
-        features = fit_features(
-            seen, rows, self.decimal, categorical, config.numeric, config.date_order
-        )
+        seen = self if self.cells is None else self._of_rows(rows)
+        rows = rows if self.cells is None else np.arange(len(rows))
+        fitted: dict[Any, Column | str] = {}
+        for name, values in seen.features.items():
+            training = as_categories(values.iloc[rows]) if name in ids else values.iloc[rows]
+            fitted[name] = fit_column(training, seen.column_forms[name], self.decimal)
+        usable = [name for name, column in fitted.items() if not isinstance(column, str)]
+        features = usable_columns(fitted | self._identifiers(usable, seen, rows, ids))
         return Schema(
             kind="table",
             task=self.targets.task,
@@ -102,18 +131,46 @@ class Table:
     def encode(self, schema: Schema) -> Tensor:
         require_size(len(self.features), schema.input_shape[0])
         notes = Counter[str]()
-        x = schema.encode(self.features, self.decimal, notes)
+        x = schema.encode(self.features if self.cells is None else self.cells, self.decimal, notes)
         report(notes)
         return x
 
-    def _values(self, cells: pd.Series) -> pd.Series:
-        is_free = cells.name not in self.config.categorical
-        if is_free and pd.api.types.is_datetime64_any_dtype(cells):
-            return in_days(to_dates(cells, "auto"))
-        if is_free and is_numeric_column(cells) and not holds_codes(cells):
-            return to_numbers(cells, self.decimal)
-        keys = category_keys(cells, self.decimal)
-        return keys.mask(keys == "").astype("category")
+    def _of_rows(self, rows: np.ndarray) -> "Table":
+        """Parsed anew from these rows alone, as a certificate's prior must be."""
+        assert self.cells is not None
+        cells, problems = self.cells[self.features.columns].iloc[rows], Problems()
+        parsed = _parse(cells, self.decimal, self.config, problems, Counter())
+        problems.raise_any()
+        return dataclasses.replace(
+            self,
+            features=pd.DataFrame({name: column.values for name, column in parsed.items()}),
+            targets=self.targets._replace(values=self.targets.values.iloc[rows]),
+            column_forms={name: column.form for name, column in parsed.items()},
+        )
+
+    def _identifiers(
+        self, usable: list[Any], seen: "Table", rows: np.ndarray, ids: list[str]
+    ) -> dict[Any, str]:
+        """The reason to leave out each number that identifies its row."""
+        chosen = *self.config.keep, *self.config.numeric, *ids
+        numbers = seen.features[[n for n in usable if n not in chosen]].select_dtypes(float)
+        reasons, problems = {}, Problems()
+        if self.cells is not None:
+            # Independent rows have no order, whatever the targets say.
+            ordered = [name for name in numbers if _is_ordered(numbers[name])]
+            reasons = dict.fromkeys(ordered, "it follows the rows' order (--keep keeps it)")
+        suspects = [name for name in numbers if name not in reasons and may_identify(numbers[name])]
+        others = [name for name in usable if name not in suspects and name not in reasons]
+        if not suspects or len(usable) == 1:
+            return reasons
+        inputs = _comparable(seen.features[others].iloc[rows[:_ROWS_TRIED]], self.decimal)
+        targets = seen.targets.comparable().iloc[rows]
+        for name in suspects:
+            with problems.collect():
+                if reason := why_useless(numbers[name], targets, inputs):
+                    reasons[name] = f"{reason} (--keep keeps it)"
+        problems.raise_any()
+        return reasons
 
 
 def read_table(path: Path, config: DataOptions) -> Table:
@@ -125,14 +182,19 @@ def read_table(path: Path, config: DataOptions) -> Table:
     targets = list(dict.fromkeys(map(file.find, config.target)))
     left_out = {*targets, *map(file.find, config.drop)}
     features = [file.find(name) for name in file.names if name not in left_out]
-    forced = {key: list(map(file.find, getattr(config, key))) for key in ("categorical", "numeric")}
-    config = config.model_copy(update=forced)
-    frame = pd.concat(
-        [pd.DataFrame(columns=file.names, dtype=object), *map(_compact, file.chunks())]
-    )
+    keys = "categorical", "numeric", "keep"
+    config = config.model_copy(update={k: list(map(file.find, getattr(config, k))) for k in keys})
+    for name in columns_with_codes(config):
+        file.find(name)
+    chunks = list(map(_compact, file.chunks()) if file.is_text else file.chunks())
+    frame = pd.concat(chunks) if chunks else pd.DataFrame(columns=file.names, dtype=object)
+    del chunks
     refuse_totals(frame)
+    written = [
+        n for n in features + targets if n not in config.categorical and frame[n].dtype == object
+    ]
     numeric = [
-        n for n in features + targets if n not in config.categorical and is_numeric_column(frame[n])
+        n for n in written if is_numeric_column(frame[n] if file.is_text else as_cells(frame[n]))
     ]
     by = frame[file.find(config.split_by)] if config.split_by else None
     table = Table.of(frame[features], frame[targets], file.decimal(numeric), config, by)
@@ -141,11 +203,63 @@ def read_table(path: Path, config: DataOptions) -> Table:
 
 def table_of_array(path: Path, x: np.ndarray, targets: pd.DataFrame, config: DataOptions) -> Table:
     features = arrays.array_to_frame(x, "x")
-    named = *config.drop, *config.categorical, *config.numeric, config.split_by
-    arrays.require_columns(path, features, filter(None, named))
+    named = [*config.drop, *config.categorical, *config.numeric, *config.keep, config.split_by]
+    named += columns_with_codes(config)
+    arrays.require_columns(path, features, set(filter(None, named)) - set(targets))
     by = features[config.split_by] if config.split_by else None
     table = Table.of(features.drop(columns=config.drop), targets, "point", config, by)
     return dataclasses.replace(table, num_columns=features.shape[1])
+
+
+def columns_with_codes(config: DataOptions) -> list[str]:
+    """The columns that `missing` names."""
+    return [name for entry in config.missing if (name := entry.rpartition("=")[0])]
+
+
+def _parse(
+    cells: pd.DataFrame,
+    decimal: Decimal,
+    config: DataOptions,
+    problems: Problems,
+    notes: Counter[str],
+) -> dict[Any, Parsed]:
+    parsed = {}
+    for name, column in cells.items():
+        with problems.collect():
+            parsed[name] = parse_column(as_cells(column), decimal, config, notes)
+    return parsed
+
+
+def _comparable(features: pd.DataFrame, decimal: Decimal) -> pd.DataFrame:
+    columns = {name: comparable(values, decimal) for name, values in features.items()}
+    return pd.DataFrame(columns, features.index)
+
+
+def _copies(
+    frame: pd.DataFrame, targets: Targets, decimal: Decimal, trusted: list[Any]
+) -> list[str]:
+    rows = np.sort(np.random.RandomState(0).permutation(len(frame))[:_ROWS_TRIED])
+    inputs = _comparable(frame.iloc[rows], decimal)
+    sample = targets.comparable().iloc[rows]
+    # Copies of a row are no further evidence.
+    is_first = ~pd.concat([inputs, sample], axis=1, ignore_index=True).duplicated().to_numpy()
+    counters = [name for name in frame if may_identify(frame[name])]  # These have their own test.
+    ids = [name for name in counters if is_named_id(frame[name])]
+    usable = [name for name, values in inputs.items() if _varies(values) and name not in ids]
+    times = [name for name in usable if frame[name].dtype.kind == "M"]
+    return list(
+        target_copies(inputs[usable][is_first], sample[is_first], times, trusted + counters)
+    )
+
+
+def _varies(values: pd.Series) -> bool:
+    counts = values.value_counts(dropna=False)
+    return (counts > 0).sum() > 1 and (values.dtype == float or counts.max() >= FEWEST_ROWS_STORED)
+
+
+def _is_ordered(values: pd.Series) -> bool:
+    steps = values.sort_index().diff().iloc[1:]
+    return bool((steps > 0).all() or (steps < 0).all())
 
 
 def _compact(cells: pd.DataFrame) -> pd.DataFrame:
@@ -154,7 +268,7 @@ def _compact(cells: pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame(texts[codes].reshape(cells.shape), cells.index, cells.columns, object)
 
 
-def _holds_years(cells: pd.Series, decimal: Decimal) -> bool:
+def _holds_years(values: pd.Series) -> bool:
     """IDs may lie in the range of years too, so the name must agree."""
-    is_named = any(word in str(cells.name).casefold() for word in ("year", "yr"))
-    return is_named and is_numeric_column(cells) and are_years(to_numbers(cells, decimal))
+    is_named = any(word in str(values.name).casefold() for word in ("year", "yr"))
+    return is_named and values.dtype == float and are_years(values)

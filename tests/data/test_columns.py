@@ -1,14 +1,18 @@
-"""What each column is taken for, and the warnings of a table that would flatter a model."""
+"""What each column is taken for, and what the schema stores of it."""
 
 from collections import Counter
 
 import numpy as np
 import pandas as pd
 import pytest
+from torch.testing import assert_close
 
 from bayesnn import InputError
+from bayesnn.data.columns import fit_scale
 from bayesnn.data.features import CategoryColumn
-from tests.data.test_table_files import load
+from bayesnn.pipeline.certify_config import CertifyConfig
+from bayesnn.pipeline.table_sets import Table
+from tests.data.test_table_files import inputs, load
 
 
 def table(count=60, **columns):
@@ -30,9 +34,9 @@ def test_years_are_no_row_counter():
 
 
 def test_codes_stay_apart_and_a_merge_is_reported(caplog):
-    path = table(code=["1", "01", "001", "1.0"] * 15, grade=["a", "A", "B"] * 20)
+    path = table(code=["1", "01", "001", "1.0"] * 15, grade=["good", "Good", "BAD"] * 20)
     _, code, grade = load(path, categorical="code").schema.features
-    assert (code.categories, grade.categories) == (["001", "01", "1"], ["a", "b"])
+    assert (code.categories, grade.categories) == (["001", "01", "1"], ["bad", "good"])
     assert "'1' = '1.0'" in caplog.text or "'1.0' = '1'" in caplog.text
     assert "In 'grade', these are read as one category" in caplog.text
 
@@ -60,17 +64,111 @@ def test_text_cannot_be_regressed():
         load(table(price=["a", "b"] * 30), task="regression")
 
 
-def test_a_column_that_copies_the_target_is_named(caplog):
-    sold, price = np.arange(60) % 3, np.random.default_rng(1).normal(size=60)
-    load(table(price=np.array(["x", "y", "z"])[sold], flag=sold, word=np.array([*"pqr"])[sold]))
-    load(table(price=price, taxed=np.exp(price), close=price + np.sin(np.arange(60))))
-    warned = [r.args[0] for r in caplog.records if "alone gives the target" in r.msg]
-    assert warned == ["flag", "word", "taxed"]
+@pytest.mark.parametrize(
+    ("cells", "categories"),
+    [
+        ("AA Aa aa", "AA Aa aa"),
+        ("AaBb AABB aabb", "AABB AaBb aabb"),
+        ("a A b", "A a b"),
+        ("mW MW kW", "MW kw mW"),
+        ("Mb MB", "MB Mb"),
+        ("Yes YES no No NO", "no yes"),
+        ("Y y N n", "n y"),
+        ("ab AB o O+ o+ A", "a ab o o+"),
+        ("ny NY CA", "ca ny"),
+        ("iPhone IPHONE iphone Pixel", "iphone pixel"),
+    ],
+)
+def test_case_counts_only_where_it_has_a_meaning(cells, categories):
+    column = load(table(120, kind=cells.split() * (120 // len(cells.split())))).schema.features[1]
+    assert column.categories == categories.split()
 
 
-def test_rows_that_repeat_across_the_split_are_counted(caplog):
-    load(table())
-    assert "repeat" not in caplog.text
-    pd.concat([pd.read_csv("t.csv")] * 8).to_csv("t.csv", index=False)
-    load("t.csv")
-    assert "72 of the 72 test rows repeat a training row" in caplog.text
+def test_a_new_spelling_matches_unless_it_could_mean_two_categories():
+    column = load(table(120, kind=["AA", "Aa", "None", "NA", ""] * 24)).schema.features[1]
+    cells = pd.Series(["Aa", "aa", "NONE", "NA", "n/a"], dtype=object)
+    codes = column.read(cells, "point", Counter())
+    assert [column.categories[code] if code >= 0 else None for code in codes] == [
+        "Aa",
+        None,
+        "none",
+        "NA",
+        "",
+    ]
+
+
+@pytest.mark.parametrize("options", [{}, {"categorical": "who"}])
+@pytest.mark.parametrize(("num_rare", "is_unusual"), [(2, True), (60, False)])
+def test_a_rare_category_is_not_stored(options, num_rare, is_unusual):
+    who = [f"person {i // 2}" if i < num_rare else "ab"[i % 2] for i in range(120)]
+    schema = load(table(120, who=who), **options).schema
+    column = schema.features[1]
+    assert "person" not in schema.model_dump_json()
+    assert (
+        column.is_unusual(column.read(pd.Series(["new"], dtype=object), "point", Counter()))[0]
+        == is_unusual
+    )
+
+
+@pytest.mark.parametrize(
+    ("values", "low", "high"),
+    [
+        ([20_113, 87_000, 199_876], 20_000, 200_000),
+        ([37, 9_876], 20, 10_000),
+        ([0, 9.3], 0, 10),
+        ([-0.31, 4.2], -0.5, 4.5),
+    ],
+)
+def test_a_range_is_rounded_outward_and_keeps_its_sign(values, low, high):
+    seen = fit_scale("a", pd.Series(values * 5, dtype=float)).seen
+    assert (seen.low, seen.high) == (low, high)
+
+
+@pytest.mark.parametrize("others", [np.nan, 0.0])
+def test_a_lone_cell_is_not_stored(others):
+    column = fit_scale("a", pd.Series([123_456.0] + [others] * 99))
+    assert (column.mean % 1000, column.std % 1000, column.seen.log_mean) == (0, 0, None)
+
+
+def test_one_error_names_every_bad_column():
+    numbers = list(range(59))
+    path = table(a=["x", *numbers], b=["14:05"] * 59 + ["late"], c=[-999] * 9 + numbers[:51])
+    with pytest.raises(InputError, match=r"(?s)3 problems.*'a'.*'b'.*'c'"):
+        load(path)
+
+
+@pytest.mark.parametrize(
+    ("code", "least"), [(-999, -20), (-200, 600), (9999, 5), (-1, 18), (-99.9, -9)]
+)
+@pytest.mark.parametrize("name", ["level", "price"])
+def test_a_code_for_a_gap_is_read_as_the_user_says(code, least, name):
+    values = np.where(np.arange(60) % 6, least + np.arange(60) * 7 % 41, code)
+    gaps = load(table(**{name: np.where(values == code, np.nan, values)}))
+    expected, path = inputs("t.csv", gaps.schema), table(**{name: values})
+    with pytest.raises(InputError, match=f"holds {code} in 10 row.*--missing {code}.*--keep"):
+        load(path)
+    for missing in code, f"{name}={code}":
+        splits = load(path, missing=missing)
+        assert_close((splits.train, inputs(path, splits.schema)), (gaps.train, expected))
+    assert not any(c.flags_gaps for c in load(path, keep=name).schema.features)
+
+
+@pytest.mark.parametrize(
+    "values", [[-1, 0, 1], range(-1, 29), range(70, 100), [0, 1990, 2005], [9, 19, 29, 99]]
+)
+def test_what_is_no_code_for_a_gap(values):
+    assert "level" in names(load(table(level=np.resize(values, 60))))
+
+
+def test_a_certificates_schema_sees_its_own_rows_alone():
+    generator, config = np.random.default_rng(0), CertifyConfig()
+    frame = pd.DataFrame({"a": generator.normal(size=100), "b": generator.integers(9, size=100)})
+    frame["b"], target = (
+        frame["b"].astype(str),
+        pd.DataFrame({"y": generator.integers(2, size=100)}),
+    )
+    changed = frame.assign(b=frame["b"].where(frame.index < 30, "text"))
+    first, second = (
+        Table.of(f, target, "point", config).fit_schema(np.arange(30), []) for f in (frame, changed)
+    )
+    assert first == second

@@ -92,8 +92,10 @@ def test_a_cycle_needs_dates_that_are_fine_and_long_enough(frequency, cycles):
 def test_the_order_is_proved_named_or_remembered_and_never_guessed():
     firsts = pd.date_range("2020-01-01", periods=40, freq="MS")
     clean = load(save(firsts, name="clean.csv"))
-    with pytest.raises(InputError, match=r"line 3, column 'date': '01/02/2020'.*--date-order"):
-        load(save(firsts, "%d/%m/%Y"))
+    year = pd.date_range("2020-01-01", periods=12, freq="MS").repeat(3)
+    with pytest.raises(InputError, match=r"line 5, column 'date': '01/02/2020'.*--date-order"):
+        load(save(year, "%d/%m/%Y"))
+    save(firsts, "%d/%m/%Y")
     with pytest.raises(InputError, match="--date-order"):
         inputs("t.csv", clean.schema)
     named, expected = load("t.csv", date_order="day").schema, inputs("clean.csv", clean.schema)
@@ -109,6 +111,57 @@ def test_the_order_is_proved_named_or_remembered_and_never_guessed():
 def test_unclear_two_digit_years_are_refused(start, frequency, spelling):
     with pytest.raises(InputError, match="write it with four digits"):
         load(save(pd.date_range(start, periods=50, freq=frequency), spelling))
+
+
+@pytest.mark.parametrize("spelling", ["%d/%m/%Y", "%m/%d/%Y", "%d.%m.%Y"])
+@pytest.mark.parametrize("frequency", ["MS", "QS"])
+def test_regular_dates_show_their_order(spelling, frequency):
+    dates = pd.date_range("2010-01-01", periods=40, freq=frequency)[np.arange(40) * 7 % 40]
+    assert_close(load(save(dates, spelling)).train, load(save(dates, name="clean.csv")).train)
+
+
+@pytest.mark.parametrize(
+    "spelling",
+    [
+        "%Y-%m-%d %H",
+        "%Y-%m-%dT%H",
+        "%Y%m%d%H",
+        "%d/%m/%Y %I %p",
+        "%d.%m.%Y %Hh",
+        "%d/%m/%Y %H.%M.%S",
+    ],
+)
+def test_a_date_with_an_hour(spelling):
+    dates = pd.date_range("2024-03-20", periods=48, freq="h")
+    cells = text(*dates.strftime(spelling))
+    assert is_date_column(cells)
+    assert to_dates(cells, "auto").tolist() == dates.tolist()
+
+
+def test_one_instant_has_one_encoding():
+    times = pd.date_range("2024-01-01", periods=60, freq="5h")
+    schema = load(save(times, "%Y-%m-%dT%H:%M+02:00")).schema
+    cells = [
+        "2024-01-03 06:00",
+        "2024-01-03T04:00Z",
+        "2024-01-02 20:00-0800",
+        "2024-01-02 23:00 EST",
+    ]
+    typed = pd.DataFrame({"date": [pd.Timestamp("2024-01-03 13:00", tz="Asia/Tokyo")]})
+    x = schema.encode(pd.DataFrame({"date": cells}))
+    assert_close(x, schema.encode(typed).expand_as(x))
+
+
+def test_an_offset_needs_the_zone_of_training_times_that_named_none():
+    times = pd.date_range("2024-01-01", periods=60, freq="5h")
+    schema = load(save(times, "%Y-%m-%d %H:%M", "local.csv")).schema
+    later = save(times.tz_localize("Europe/Paris").tz_convert("Asia/Tokyo"), "%Y-%m-%d %H:%M%z")
+    with pytest.raises(InputError, match="--time-zone"):
+        inputs(later, schema)
+    assert_close(inputs(later, schema, time_zone="Europe/Paris"), inputs("local.csv", schema))
+    assert_close(
+        inputs(later, load("local.csv", time_zone="CET").schema), inputs("local.csv", schema)
+    )
 
 
 def test_dates_in_both_orders_are_refused():

@@ -1,52 +1,93 @@
+"""Each dtype that pandas has for one meaning gives the same inputs, in training and later."""
+
 import datetime
+import decimal
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
+from torch.testing import assert_close
 
 import bayesnn as bnn
-from bayesnn.data.cells import as_cells
-from bayesnn.data.features import category_keys
-from bayesnn.data.frames import FrameForm
+from bayesnn.pipeline.options import DataOptions
+from bayesnn.pipeline.table_sets import Table
 
-NOON = pd.Series(pd.to_datetime(["2024-01-01 12:00", None], utc=True))
+STEPS = pd.Series(np.arange(40) * 7 % 24).mask(np.arange(40) == 3)
+MONTHS = pd.Series(pd.date_range("2020-01-01", periods=40, freq="MS")).mask(STEPS.isna())
+INSTANTS = (MONTHS + pd.to_timedelta(STEPS, "h")).dt.tz_localize("UTC")
+SPANS = pd.to_timedelta(STEPS, "h")
+TIMES = STEPS.map(lambda hour: datetime.time(int(hour)), na_action="ignore")
+TRUTHS = (STEPS > 11).astype("boolean").mask(STEPS.isna())
+WORDS = STEPS.map(lambda step: "abc"[int(step) % 3], na_action="ignore")
+CODES = (STEPS % 3).astype("Int64") + 2**62
 
 
-def read(later, trained=None):
-    form = FrameForm(pd.DataFrame({"a": later if trained is None else trained}))
-    return as_cells(form.apply(pd.DataFrame({"a": later})))["a"]
+def each(cells, convert):
+    return cells.astype(object).map(convert, na_action="ignore")
 
 
-@pytest.mark.parametrize(
-    ("cells", "expected"),
-    [
-        (pd.to_timedelta(["36h", None]), 1.5),
-        ([datetime.time(6, 30), None], 6.5),
-        ([True, None], 1),
-        (pd.Series([np.float32(2), pd.NA], dtype=object), 2),
+def typed(cells, *dtypes):
+    return [cells, *(cells.astype(dtype) for dtype in dtypes)]
+
+
+MEANINGS = {
+    "numbers": [
+        *typed(STEPS, "float32", "Int8", "Float64", "int64[pyarrow]", "Sparse[float]", object),
+        *typed(each(STEPS, decimal.Decimal), pd.ArrowDtype(pa.decimal128(9, 2))),
+        each(STEPS, str),
     ],
-)
-def test_a_typed_cell_is_a_number(cells, expected):
-    assert read(cells).tolist() == pytest.approx([expected, np.nan], nan_ok=True)
+    "text": typed(WORDS, object, "string", "category", pd.ArrowDtype(pa.string())),
+    "truths": [*typed(TRUTHS, object, "bool[pyarrow]", "category"), each(TRUTHS, str)],
+    "codes": [*typed(CODES, "UInt64", "int64[pyarrow]", object, "category", "string")],
+    "dates": [
+        *typed(MONTHS, "datetime64[s]", "date32[pyarrow]", "timestamp[ms][pyarrow]", "category"),
+        *typed(MONTHS.dt.to_period("M"), object),
+        MONTHS.dt.date,
+        MONTHS.dt.strftime("%Y-%m-%d"),
+    ],
+    "instants": typed(INSTANTS, object, "timestamp[us, tz=UTC][pyarrow]", "string"),
+    "hours": [
+        *typed(SPANS, object, "duration[s][pyarrow]", "string"),
+        *typed(TIMES, pd.ArrowDtype(pa.time32("s")), pd.ArrowDtype(pa.time64("ns"))),
+        each(TIMES, lambda time: time.strftime("%I:%M %p")),
+    ],
+}
 
 
-@pytest.mark.parametrize("dtype", [None, object])
-def test_an_instant_is_the_same_in_any_zone(dtype):
-    later = pd.Series(NOON.dt.tz_convert("Asia/Tokyo"), dtype=dtype)
-    assert read(later, NOON)[0].hour == 12
+def fit(cells):
+    target = pd.DataFrame({"y": np.random.default_rng(0).normal(size=len(cells))})
+    table = Table.of(cells.to_frame("a"), target, "point", DataOptions())
+    schema = table.fit_schema(np.arange(len(cells)), [])
+    return schema, table.encode(schema)
 
 
-def test_pandas_categories_stay_apart_however_they_come_later():
-    labels = ["NA", "a", "A", "b", None]
-    keys = category_keys(read(labels, pd.Categorical(labels)), "point")
-    assert keys.is_unique
-    assert keys.equals(category_keys(read(pd.Categorical(labels)), "point"))
+@pytest.mark.parametrize("meaning", MEANINGS)
+def test_every_dtype_of_one_meaning_gives_the_same_inputs(meaning):
+    schema, expected = fit(MEANINGS[meaning][0])
+    assert len(expected.unique(dim=0)) > 2
+    for cells in MEANINGS[meaning]:
+        assert_close(fit(cells)[1], expected, msg=f"fit on {cells.dtype}")
+        assert_close(schema.encode(cells.to_frame("a")), expected, msg=f"later {cells.dtype}")
+
+
+def test_truths_and_digits_stand_for_each_other():
+    digits = TRUTHS.astype("Float64")
+    for trained, later in (digits, TRUTHS), (digits, each(TRUTHS, str)), (TRUTHS, digits):
+        schema, expected = fit(trained)
+        assert_close(schema.encode(later.to_frame("a")), expected)
+
+
+def test_instants_in_several_zones():
+    schema, expected = fit(INSTANTS)
+    zones = each(INSTANTS, lambda time: time.tz_convert("Asia/Tokyo" if time.hour % 2 else "EST"))
+    assert_close(schema.encode(zones.to_frame("a")), expected)
 
 
 @pytest.mark.parametrize(
     ("cells", "message"),
-    [(NOON, "holds dates, but held numbers"), ([[1], [2]], "lists"), ([1, np.inf], "infinity")],
+    [(MONTHS, "holds dates, but held numbers"), ([[1], [2]], "lists"), ([1, np.inf], "infinity")],
 )
 def test_a_column_of_the_wrong_kind_is_named(cells, message):
     with pytest.raises(bnn.InputError, match=f"column 'a'.*{message}"):
-        read(cells, [1.0, 2.0])
+        fit(STEPS)[0].encode(pd.DataFrame({"a": cells}))

@@ -82,11 +82,56 @@ def test_a_workbook_with_a_cover_sheet_a_title_and_empty_rows(caplog):
 def test_numbers_typed_as_text_beside_real_ones():
     mixed = TABLE.astype({"area": object})
     mixed.loc[0, "area"] = "1,125"
-    mixed.loc[1, "area"] = "5,1250"
     mixed.to_excel("t.xlsx", index=False)
-    with pytest.raises(InputError, match="line 3, column 'area'"):
+    with pytest.raises(InputError, match=r"line 2, column 'area'.*--decimal"):
         load("t.xlsx")
     assert_as_clean("t.xlsx", decimal="comma")
+    mixed.loc[1, "area"] = "5,1250"
+    mixed.to_excel("t.xlsx", index=False)
+    assert_as_clean("t.xlsx")
+
+
+def write(frame, name):
+    if name.endswith(".xlsx"):  # pandas would write times as text.
+        book = openpyxl.Workbook()
+        for row in [list(frame), *frame.astype(object).where(frame.notna(), None).to_numpy()]:
+            book.active.append(list(row))
+        book.save(name)
+    else:
+        (frame.to_csv if name.endswith(".csv") else frame.to_parquet)(name, index=False)
+    return name
+
+
+@pytest.mark.parametrize("name", ["t.csv", "t.parquet", "t.xlsx"])
+def test_times_durations_and_zeros_are_numbers(name):
+    minutes = STEPS * 47 % 1440
+    columns = {"departs": [datetime.time(*divmod(m, 60)) for m in minutes.tolist()]}
+    columns |= {"lasts": pd.to_timedelta(minutes * 3, "min"), "price": TABLE.price}
+    schema = load(write(pd.DataFrame(columns), name)).schema
+    mean, std = np.array([(column.mean, column.std) for column in schema.features]).T
+    hours = inputs(name, schema).numpy() * std + mean
+    assert np.allclose(hours, np.c_[minutes / 60, minutes / 20], atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["t.csv", "t.parquet", "t.npz"])
+@pytest.mark.parametrize("first", [2_024_000_000_000_001, 9_024_000_000_000_000_001])
+def test_long_codes_keep_every_digit(name, first):
+    codes = first + STEPS % 3
+    if name == "t.npz":
+        np.savez(name, x=codes, price=TABLE.price)
+    else:
+        write(TABLE[["price"]].assign(x=pd.Series(codes, dtype="Int64").mask(STEPS == 29)), name)
+    schema = load(name).schema
+    assert schema.features[0].categories[-3:] == [str(first + i) for i in range(3)]
+    assert inputs(name, schema)[:3, -3:].tolist() == np.eye(3).tolist()
+
+
+def test_kept_cells_come_back_as_they_were_saved():
+    table = TABLE.assign(id=pd.Series(2**62 + STEPS, dtype="Int64").mask(STEPS == 1))
+    table.to_parquet("t.parquet")
+    schema, reading = load("t.parquet", drop="id").schema, Reading(keep=["id", "sold"])
+    ((_, texts),) = read_inputs(Path("t.parquet"), schema, reading)
+    assert (texts["id"][:2], texts["sold"][0]) == ([str(2**62), ""], "2024-01-01")
 
 
 @pytest.mark.parametrize("encoding", ["cp1251", "shift-jis"])

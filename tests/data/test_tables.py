@@ -88,6 +88,12 @@ def test_numbers_read_back_in_either_convention(number):
         ("$1,200", 1200),
         ("12%", 0.12),
         ("(3.5)", -3.5),
+        ("$(1,234.50)", -1234.5),
+        ("($ 1,234.50)", -1234.5),
+        ("(12.50) €", -12.5),
+        ("-£ 7.00", -7),
+        ("$-", 0),
+        ("-   €", 0),
         ("1 200.5", 1200.5),
         ("1,5", math.nan),
         ("1e999", math.nan),
@@ -108,8 +114,8 @@ def test_whatever_is_mended_or_left_out_is_reported(caplog):
     assert inputs("size,colour\n,pink\n", schema).tolist() == [[0, 1, 0, 0, 0]]
     for note in (
         "Task: regression",
-        "'column 1', 'customerId': it identifies the row",
-        "'note': text that seldom repeats",
+        "'column 1', 'customerId': it numbers rows",
+        "'note': no value is in 5 training rows",
         "'same': constant",
         "1 row(s) with no target, at line 7",
         "10 empty cell(s) in 'size'",
@@ -148,7 +154,6 @@ AMBIGUOUS = "x;price\n" + "".join(f"{i + 1},{100 + 3 * i};{i * i}\n" for i in ra
         (CLEAN + "9,Total,9", "line 32 holds totals"),
         (CLEAN.replace("1074.5", "10%"), "line 4, column 'Floor area': some cells have a %"),
         (CLEAN.replace("\n", ",\n").replace("1074.5", "1,074"), "line 4: 5 cells"),
-        (CLEAN + "1,Bar", "line 32: 2 cells"),
         (AMBIGUOUS, "line 2, column 'x': '1,100' could have a decimal mark"),
         (CLEAN.replace("kind", "Price"), "2 columns named 'price'"),
         (CLEAN.replace("price", "cost"), "no column 'price'; its columns are .*'cost'"),
@@ -180,6 +185,10 @@ def test_the_size_limit(monkeypatch):
         (["a", "A"], ["A", "a"]),
         (["3.1", "3.10"], ["3.1", "3.10"]),
         (["NA", "EU"], ["EU", "NA"]),
+        (["EU"] * 12 + ["AS"] * 12 + ["NA"], ["AS", "EU", "NA"]),
+        (["yes"] * 12 + ["no"] * 12 + ["NA"], ["no", "yes"]),
+        (["Yes", "yes", "YES", "yes", "no", "No", "no"], ["no", "yes"]),
+        (["AA", "Aa", "aa"], ["AA", "Aa", "aa"]),
         (["0", "1.0", "#DIV/0!"], ["0", "1"]),
     ],
 )
@@ -200,6 +209,23 @@ def test_new_files_are_read_in_the_light_of_the_training_file():
             inputs(content, schema)
 
 
-def test_a_counter_can_be_kept():
-    content = "t,x,price\n" + "".join(f"{i},{i % 7},{i / 3}\n" for i in range(30))
-    assert [len(load(content, numeric=kept).schema.features) for kept in ([], ["T"])] == [1, 2]
+def test_rows_may_omit_their_last_empty_cells():
+    rows = [f"{i * 7 % 30 / 4},{i % 11},{'' if i % 3 else i * i}" for i in range(30)]
+    whole = "\n".join(["price,a,b", *rows]) + "\n"
+    short, clean = whole.replace(",\n", "\n"), load(whole)
+    assert_close(load(short).train, clean.train)
+    assert torch.equal(inputs(short, clean.schema), inputs(whole, clean.schema))
+
+
+@pytest.mark.parametrize(("zero", "loss"), [(" $-   ", " $({})"), (" -   ", "-{}"), ("-", "({})")])
+def test_an_accountants_dash_is_zero(zero, loss):
+    def table(written):
+        return "a,price\n" + "".join(
+            f"{written(i % 7 - 3)},{written(i % 13 - 5)}\n" for i in range(40)
+        )
+
+    clean = load(table(str))
+    content = table(lambda x: zero if x == 0 else loss.format(-x) if x < 0 else x)
+    splits = load(content)
+    assert_close(splits.train, clean.train)
+    assert_close(inputs(content, splits.schema), inputs(table(str), clean.schema))

@@ -1,0 +1,97 @@
+"""Finding numbers such as -999 that stand for a gap."""
+
+import re
+
+import numpy as np
+import pandas as pd
+
+from bayesnn.errors import InputError
+
+_USUAL_CODE = re.compile(
+    r"-?(9+[6-9]|8{3,}|7{3,})(\.9+|\.25)?|-(1|[789]|9\.9+|77|88|200|1000|32768)"
+    r"|32767|65535|2147483647"
+)
+# A code repeats, unless it lies this many ranges of the other values away from them.
+_FEWEST_REPEATS, _VERY_FAR = 3, 8
+
+
+def refuse_gap_codes(values: pd.Series) -> None:
+    if codes := find_gap_codes(values):
+        name, is_code = values.name, values.isin(codes)
+        texts, rest = [_text(code) for code in codes], values[~is_code]
+        here = " ".join(repr(f"{name}={text}") for text in texts)
+        raise InputError(
+            f"column {name!r} holds {' and '.join(texts)} in {is_code.sum():,} row(s), from line "
+            f"{is_code.idxmax()}, and otherwise {rest.min():g} to {rest.max():g}; to read a gap "
+            f"there, pass --missing {' '.join(texts)} for every column or --missing {here} for "
+            f"this one, and to keep the number, pass --keep {name!r}"
+        )
+
+
+def find_gap_codes(values: pd.Series) -> list[float]:
+    """The values at either end of the column that look like codes, and stand apart."""
+    distinct, counts = np.unique(values.dropna().to_numpy(), return_counts=True)
+    start, stop = 0, len(distinct)
+    while start < stop and distinct[start] < 0 and _is_usual_code(distinct[start]):
+        start += 1
+    while start < stop and distinct[stop - 1] > 0 and _is_usual_code(distinct[stop - 1]):
+        stop -= 1
+    rest, rest_counts = distinct[start:stop], counts[start:stop]
+    if len(rest) < 2:
+        return []
+    below = [
+        distinct[i] for i in range(start) if _is_low(distinct[i], counts[i], rest, rest_counts)
+    ]
+    above = [
+        distinct[i] for i in range(stop, len(distinct)) if _is_high(distinct[i], counts[i], rest)
+    ]
+    return below + above or _unusual_codes(distinct, counts)
+
+
+def _is_low(code: float, count: int, rest: np.ndarray, rest_counts: np.ndarray) -> bool:
+    distance = (rest[0] - code) / (rest[-1] - rest[0])
+    if distance > (2 if code < -9 else _VERY_FAR) and code < -1:
+        return True
+    if count < _FEWEST_REPEATS:
+        return False
+    if rest[0] < 0:
+        return distance > (0.25 if code < -9 else 2)
+    if code < -1:
+        return code < -9 or rest[0] - code > 3 * np.median(np.diff(rest))
+    # A -1 may be the lowest step of a scale, such as a floor or a temperature.
+    is_next_step = rest[0] + 1 <= 1.5 * np.median(np.diff(rest))
+    is_spike = len(rest) >= 10 and count >= 10 and count > 3 * rest_counts[:3].max()
+    return len(rest) >= 4 and (is_spike or not is_next_step)
+
+
+def _is_high(code: float, count: int, rest: np.ndarray) -> bool:
+    if (rest % 10 >= 9).mean() > 0.5:  # Prices.
+        return False
+    span = rest[-1] - rest[0]
+    # After a long tail, 99999 is a cap on real amounts.
+    has_long_tail = span > 4 * (np.median(rest) - rest[0])
+    least = _VERY_FAR if count < _FEWEST_REPEATS else 3 if has_long_tail or len(rest) < 10 else 0.5
+    return code - rest[-1] > least * span
+
+
+def _unusual_codes(distinct: np.ndarray, counts: np.ndarray) -> list[float]:
+    """Any whole number that repeats, far from all the rest. A zero is none, as it means never."""
+    if len(distinct) <= 10:
+        return []
+    ends = (0, distinct[1:]), (-1, distinct[:-1])
+    return [
+        distinct[end]
+        for end, rest in ends
+        if distinct[end] % 1 == 0
+        and distinct[end] != 0
+        and counts[end] >= 2 * _FEWEST_REPEATS
+        and np.abs(rest - distinct[end]).min() > _VERY_FAR * np.ptp(rest)
+    ]
+
+
+def _is_usual_code(value: float) -> bool:
+    return _USUAL_CODE.fullmatch(_text(value)) is not None
+
+
+def _text(value: float) -> str:
+    return f"{value:.0f}" if value % 1 == 0 else f"{value:.7g}"
