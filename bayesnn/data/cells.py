@@ -83,6 +83,8 @@ def parse_number(cell: str | float, decimal: Decimal) -> float:
         return 0.0
     if loss := _ACCOUNTING_LOSS.fullmatch(text):
         text = "-" + loss[1]
+    elif text.endswith("-"):  # As ledgers write a loss.
+        text = "-" + text[:-1]
     text = re.sub(r"(?<=^-)\s+", "", _ORNAMENTS.sub("", text))
     if not _PATTERNS[decimal].fullmatch(text):
         return math.nan

@@ -2,6 +2,7 @@
 
 import datetime
 import decimal
+import re
 
 import numpy as np
 import pandas as pd
@@ -12,6 +13,7 @@ from torch.testing import assert_close
 import bayesnn as bnn
 from bayesnn.pipeline.options import DataOptions
 from bayesnn.pipeline.table_sets import Table
+from tests.helpers import ROOT
 
 STEPS = pd.Series(np.arange(40) * 7 % 24).mask(np.arange(40) == 3)
 MONTHS = pd.Series(pd.date_range("2020-01-01", periods=40, freq="MS")).mask(STEPS.isna())
@@ -91,3 +93,24 @@ def test_instants_in_several_zones():
 def test_a_column_of_the_wrong_kind_is_named(cells, message):
     with pytest.raises(bnn.InputError, match=f"column 'a'.*{message}"):
         fit(STEPS)[0].encode(pd.DataFrame({"a": cells}))
+
+
+def test_the_documented_server_encodes_as_the_schema_does():
+    frame = pd.DataFrame({"gene": np.resize(["AA", "Aa", "aa", "Other", "OTHER"], 40)})
+    frame["gas"] = STEPS.fillna(-999)
+    frame["departs"] = each(TIMES, str)
+    frame["paris"] = INSTANTS.dt.tz_convert("Europe/Paris")
+    frame["offset"] = each(INSTANTS, lambda time: time.tz_convert("-03:30").isoformat())
+    target = pd.DataFrame({"y": np.random.default_rng(0).normal(size=40)})
+    table = Table.of(frame, target, "point", DataOptions(missing=["-999"]))
+    schema = table.fit_schema(np.arange(40), [])
+
+    (code,) = re.findall(r"```py\n(.*?)```", (ROOT / "docs/serving.md").read_text(), re.DOTALL)
+    server = {}
+    exec(re.sub(r"(?m)^(session =|notes =|import onnxruntime).*", "", code), server)
+    later = frame.assign(paris=each(INSTANTS, pd.Timestamp.isoformat))
+    later["offset"] = later["paris"]
+    rows = later.astype(object).where(later.notna(), None).to_dict("records")
+    entries = [entry for column in schema.features for entry in column.described()]
+    served = [[server["encode"](row[entry["column"]], entry) for entry in entries] for row in rows]
+    assert np.allclose(np.array(served, float), table.encode(schema), atol=1e-5)
