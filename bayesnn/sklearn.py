@@ -1,5 +1,7 @@
 """The recipe for tables, as scikit-learn estimators."""
 
+import contextlib
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
@@ -13,9 +15,15 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data
 from torch import Tensor
 
-from bayesnn.data.features import CategoryColumn
-from bayesnn.data.frames import FrameForm
+from bayesnn.data.cells import cell_text, name_key, to_numbers
+from bayesnn.data.classes import usual_spellings
+from bayesnn.data.dates import is_date_column
+from bayesnn.data.durations import is_duration_column
+from bayesnn.data.features import FEWEST_ROWS_STORED, CategoryColumn
+from bayesnn.data.frames import FrameForm, as_cells
+from bayesnn.data.gap_codes import refuse_gap_codes
 from bayesnn.data.novelty import Novelty
+from bayesnn.data.parsing import gap_codes_of
 from bayesnn.errors import InputError, require_samples
 from bayesnn.evaluation import Conformal
 from bayesnn.groups.finding import table_groups
@@ -28,13 +36,17 @@ from bayesnn.pipeline.fitted import FittedModel
 from bayesnn.pipeline.fitting import check_recipe, fit_model
 from bayesnn.pipeline.limits import require_an_end
 from bayesnn.pipeline.summaries import score_out_of_fold
-from bayesnn.pipeline.table_sets import Table
+from bayesnn.pipeline.table_sets import Table, columns_with_codes
 from bayesnn.pipeline.table_splits import split_table
 from bayesnn.training.environment import seeded
 
 __all__ = ["BayesianClassifier", "BayesianRegressor"]
 
 _ROWS_AT_ONCE = 8192
+_COLUMN_ARGUMENTS = "categorical", "numeric", "drop", "keep"
+_FLAG_WITH_LIST = re.compile(r"--(drop|keep|missing)((?: (?:'[^']*'|-?[\d.]*\d))+)")
+_FLAG_WITH_WORD = re.compile(r"--(date-order|time-zone) (day|\w+/\w+)( or month)?")
+_FLAG = re.compile(r"--(categorical|numeric|drop|keep|missing|date-order|time-zone)")
 
 
 class _Config(RunConfig):
@@ -53,7 +65,13 @@ class _TableEstimator(BaseEstimator):
         batch_size: rows per step.
         lr: Adam's peak learning rate.
         categorical: names or positions of columns whose numbers are categories.
-        numeric: the same for numbers to keep, though they look like an ID or count the rows.
+        numeric: the same for columns to read as numbers, though they look like an ID or a date.
+        drop: the same for columns to leave out.
+        keep: the same for columns to use, though they look like an ID, copy the target or hold a
+            code for a gap. The target's columns are y0, y1 and so on.
+        missing: codes that stand for a gap, such as -999, or "COLUMN=-999" for one column.
+        date_order: day or month, whichever comes first in text such as 01/02/2024.
+        time_zone: the zone of times that name none, such as Europe/Paris.
         num_samples: draws of the weights in a prediction.
         device: where it trains: cpu, auto, cuda, cuda:N or mps. It predicts on the CPU.
         progress: whether to show a progress bar.
@@ -64,6 +82,7 @@ class _TableEstimator(BaseEstimator):
     """
 
     model_: FittedModel
+    _form: FrameForm | None = None  # Only in a pickle of format 1.
 
     def __init__(
         self,
@@ -76,6 +95,11 @@ class _TableEstimator(BaseEstimator):
         lr: float = 0.01,
         categorical: Sequence[str | int] | None = None,
         numeric: Sequence[str | int] | None = None,
+        drop: Sequence[str | int] | None = None,
+        keep: Sequence[str | int] | None = None,
+        missing: Sequence[str | float] | None = None,
+        date_order: str = "auto",
+        time_zone: str | None = None,
         num_samples: int = 40,
         device: str = "cpu",
         progress: bool = True,
@@ -84,6 +108,8 @@ class _TableEstimator(BaseEstimator):
         self.hidden, self.components, self.beta = hidden, components, beta
         self.epochs, self.batch_size, self.lr = epochs, batch_size, lr
         self.categorical, self.numeric, self.num_samples = categorical, numeric, num_samples
+        self.drop, self.keep, self.missing = drop, keep, missing
+        self.date_order, self.time_zone = date_order, time_zone
         self.device, self.progress, self.random_state = device, progress, random_state
 
     def __sklearn_tags__(self) -> Tags:
@@ -97,7 +123,7 @@ class _TableEstimator(BaseEstimator):
             if state.get("_is_flat"):
                 tensors |= {"scores": tensors["scores"][:, None], "shape": torch.tensor([1])}
             state["model_"].conformal = Conformal.from_state(tensors, "_is_flat" in state)
-        super().__setstate__(state)
+        super().__setstate__(vars(_TableEstimator()) | state)  # With the arguments added since.
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "model_")
@@ -142,19 +168,21 @@ class _TableEstimator(BaseEstimator):
         groups = table_groups(values, targets, len(schema.classes))
         return numbered(np.where(is_known, len(values) + groups.copies, groups.ids))
 
-    def _fit(self, X: Any, targets: np.ndarray, task: str, groups: Any) -> None:
+    def _fit(self, X: Any, y: np.ndarray, task: str, groups: Any) -> None:
         if hasattr(self, "model_"):  # A fit that fails must not leave it with new names or classes.
             del self.model_
-        frame = self._as_frame(X, reset=True)
+        self._form = None
+        frame, targets = self._as_frame(X, reset=True), pd.DataFrame(y).add_prefix("y")
         check_consistent_length(frame, targets)
-        config = self._config(frame, task, is_named=hasattr(self, "feature_names_in_"))
+        config = self._config(frame, task, list(targets))
         if len(frame) < config.fewest_rows:
             raise InputError(f"fit needs {config.fewest_rows} rows, got n_samples={len(frame)}")
-        self._form, named = FrameForm(frame), pd.DataFrame(targets).add_prefix("y")
         ids = None if groups is None else read_groups(groups, len(frame))
-        splits = split_table(
-            "table", Table.of(self._form.apply(frame), named, "point", config), ids
-        )
+        with _flags_as_arguments():
+            targets, config = self._training_targets(targets, config)
+            table = Table.of(frame.drop(columns=config.drop), targets, "point", config)
+            ids = None if ids is None else numbered(ids[table.targets.kept])
+            splits = split_table("table", table, ids)
         config = with_data_defaults(config, splits)
         check_recipe(config, splits)
         fitted = fit_model(config, splits)
@@ -164,40 +192,50 @@ class _TableEstimator(BaseEstimator):
         fitted.all_members().double()
         self.model_, self._is_conformalized = fitted, False
 
-    def _config(self, frame: pd.DataFrame, task: str, is_named: bool) -> RunConfig:
+    def _config(self, frame: pd.DataFrame, task: str, targets: list[str]) -> RunConfig:
         require_samples(self.num_samples)
         seed = int(check_random_state(self.random_state).randint(2**31))
-        names = "components", "beta", "epochs", "batch_size", "lr", "progress"
+        names: tuple[str, ...] = "components", "beta", "epochs", "batch_size", "lr", "progress"
+        names += "date_order", "time_zone"
         values = {name: getattr(self, name) for name in names if getattr(self, name) is not None}
         values |= {"hidden": np.atleast_1d(self.hidden).tolist(), "device": str(self.device)}
         values |= {"model": "table", "task": task, "seed": seed, "split_seed": seed}
-        categorical = _names("categorical", self.categorical, frame)
-        categorical += list(frame.select_dtypes("category"))
-        # Without names, nothing tells an ID or a date from any other number.
-        numbers = [] if is_named else frame.select_dtypes("number").columns
-        numeric = _names("numeric", self.numeric, frame)
-        numbers = [name for name in numbers if frame[name].nunique() > 0.9 * len(frame)]
-        numeric += [name for name in numbers if name not in categorical]
-        config = _Config.parse(values | {"categorical": categorical, "numeric": numeric})
+        for argument in _COLUMN_ARGUMENTS:
+            columns = [*frame, *targets] if argument == "keep" else list(frame)
+            values[argument] = _names(argument, getattr(self, argument), columns)
+        categories = frame.select_dtypes("category").drop(
+            columns=values["numeric"], errors="ignore"
+        )
+        values["categorical"] += [name for name, cells in categories.items() if _are_labels(cells)]
+        config = _Config.parse(values | {"missing": list(map(cell_text, _listed(self.missing)))})
+        _names("missing", columns_with_codes(config), [*frame, *targets])
         require_an_end(config)
         return config.model_copy(update={"val_fraction": 0, "test_fraction": 0})
 
     def _as_frame(self, X: Any, reset: bool) -> pd.DataFrame:
-        frame = X if isinstance(X, pd.DataFrame) else _frame_of_array(X, self)
+        if isinstance(X, pd.DataFrame):
+            frame = X
+        elif hasattr(X, "columns") and hasattr(X, "to_arrow") and self._form is None:  # polars
+            frame = X.to_arrow().to_pandas(types_mapper=pd.ArrowDtype)
+        else:
+            frame = _frame_of_array(X, self)
         validate_data(
             self, X if hasattr(X, "columns") else frame, reset=reset, skip_check_array=True
         )
-        names = getattr(self, "feature_names_in_", [f"x{i}" for i in range(frame.shape[1])])
+        names = getattr(self, "feature_names_in_", _positions(frame.shape[1]))
         frame = frame.set_axis(list(names), axis=1).reset_index(drop=True)
         if frame.empty:
             raise InputError(f"X has shape {frame.shape}; give at least one row and one column")
         return frame
 
     def _read(self, X: Any) -> Iterator[pd.DataFrame]:
-        frame = self._form.apply(self._as_frame(X, reset=False))
+        frame = self._as_frame(X, reset=False)
+        frame = frame if self._form is None else self._form.apply(frame)
         for start in range(0, len(frame), _ROWS_AT_ONCE):
             rows = frame.iloc[start : start + _ROWS_AT_ONCE]
-            yield self.model_.schema.read(rows, "point", Counter())
+            with _flags_as_arguments():
+                values = self.model_.schema.read(rows, "point", Counter())
+            yield values
 
     def _predictions(self, X: Any) -> Iterator[tuple[Tensor, Any]]:
         """A chunk of inputs at a time with its prediction, each under the same draws."""
@@ -218,7 +256,21 @@ class _TableEstimator(BaseEstimator):
     def _shaped(self, prediction: Any) -> Any:
         return prediction
 
+    def _training_targets(
+        self, targets: pd.DataFrame, config: RunConfig
+    ) -> tuple[pd.DataFrame, RunConfig]:
+        return targets, config
+
     def _held_out_targets(self, y: Any) -> Any:
+        config = self.model_.config
+        for name, values in (
+            pd.DataFrame(np.asarray(y)).add_prefix("y").items() if config.missing else ()
+        ):
+            if (
+                to_numbers(values, "point", gap_codes_of(str(name), config)).count()
+                < values.count()
+            ):
+                raise InputError("y holds a code that is named in missing; leave those rows out")
         return y
 
 
@@ -272,6 +324,8 @@ class BayesianClassifier(ClassifierMixin, _TableEstimator):
     __doc__ = f"""A mixture of Bayesian networks for classes, with calibrated probabilities.
     {_TableEstimator.__doc__}"""
 
+    classes_: np.ndarray
+
     def fit(self, X: Any, y: Any, groups: Any = None) -> "BayesianClassifier":
         """Train on every row. `y` holds a label for each, and `groups` is as for the regressor."""
         _require_target(y)
@@ -279,10 +333,8 @@ class BayesianClassifier(ClassifierMixin, _TableEstimator):
         if pd.isna(y).any():
             raise InputError("y holds a missing label (NaN); leave those rows out")
         check_classification_targets(y)
-        self.classes_, labels = np.unique(y, return_inverse=True)
-        if len(self.classes_) == 1:
-            raise InputError("y holds one class, so there is nothing to learn")
-        self._fit(X, labels, "classification", groups)
+        self._fit(X, y, "classification", groups)
+        self.classes_ = self.classes_.astype(y.dtype)
         return self
 
     def predict(self, X: Any) -> np.ndarray:
@@ -298,9 +350,41 @@ class BayesianClassifier(ClassifierMixin, _TableEstimator):
         """Conformal prediction sets, as booleans of shape (rows, classes)."""
         return self._conformal_bounds(X, level).numpy()
 
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The accuracy, whichever way `y` spells each class."""
+        is_right = self.predict_proba(X).argmax(1) == self._labels(column_or_1d(y))
+        return float(np.average(is_right, weights=sample_weight))
+
+    def _training_targets(
+        self, targets: pd.DataFrame, config: RunConfig
+    ) -> tuple[pd.DataFrame, RunConfig]:
+        """Each row's index into `classes_`, or NaN for a gap."""
+        y, codes = targets["y0"], gap_codes_of("y0", config)
+        y = y[~y.map(cell_text).isin(codes)] if codes else y
+        if y.dtype.kind in "iuf" and "y0" not in config.keep:
+            refuse_gap_codes(y.astype(float))
+        elif pd.api.types.infer_dtype(y) == "string":
+            y = y.map(usual_spellings(y.value_counts().to_dict()))
+        self.classes_, labels = np.unique(y.to_numpy(), return_inverse=True)
+        if len(self.classes_) == 1:
+            raise InputError("y holds one class, so there is nothing to learn")
+        # A code for every column must not match these indices.
+        inputs = getattr(self, "feature_names_in_", _positions(self.n_features_in_))
+        missing = [f"{name}={code}" for name in inputs for code in gap_codes_of(name, config)]
+        config = config.model_copy(update={"missing": missing, "keep": [*config.keep, "y0"]})
+        return pd.DataFrame({"y0": labels}, y.index).reindex(targets.index), config
+
+    def _labels(self, y: np.ndarray) -> np.ndarray:
+        """Indices into `classes_`, or -1. Case is ignored if that leaves one class."""
+        labels = pd.Index(self.classes_).get_indexer(y)
+        keys = [name_key(str(name)) for name in self.classes_]
+        loose = {key: index for index, key in enumerate(keys) if keys.count(key) == 1}
+        labels[labels < 0] = [loose.get(name_key(str(name)), -1) for name in y[labels < 0]]
+        return labels
+
     def _held_out_targets(self, y: Any) -> np.ndarray:
         y = column_or_1d(y, warn=True)
-        labels = pd.Index(self.classes_).get_indexer(y)
+        labels = self._labels(y)
         if (labels < 0).any():
             raise InputError(f"y holds {y[labels < 0][0]!r}, a class that fit never saw; fit on it")
         return labels
@@ -315,17 +399,50 @@ def _frame_of_array(X: Any, estimator: BaseEstimator) -> pd.DataFrame:
     array = check_array(X, dtype=None, ensure_all_finite=False, estimator=estimator)
     frame = pd.DataFrame(array).infer_objects()
     for name, cells in frame.items():
-        if cells.dtype == object and not cells.map(lambda cell: isinstance(cell, str)).any():
-            frame[name] = cells.astype(float)
+        if cells.dtype == object and not cells.map(pd.api.types.is_scalar).all():
+            frame[name] = cells.astype(float)  # It raises the error that scikit-learn expects.
     return frame
 
 
-def _names(argument: str, given: Sequence[str | int] | None, frame: pd.DataFrame) -> list[str]:
-    by_key = {key: name for i, name in enumerate(frame.columns) for key in (i, name)}
-    keys = np.atleast_1d(np.array([] if given is None else given, dtype=object)).tolist()
+def _positions(count: int) -> list[str]:
+    return [f"x{i}" for i in range(count)]
+
+
+def _are_labels(categories: pd.Series) -> bool:
+    """Whether pandas' categories repeat, and are no dates or times that it merely stores so."""
+    cells = as_cells(categories)
+    repeats = FEWEST_ROWS_STORED * categories.nunique() <= len(categories)
+    return repeats and not is_date_column(cells) and not is_duration_column(cells)
+
+
+def _listed(given: Any) -> list[Any]:
+    return np.atleast_1d(np.array([] if given is None else given, dtype=object)).tolist()
+
+
+def _names(argument: str, given: Sequence[str | int] | None, columns: list[Any]) -> list[str]:
+    by_key = {key: name for i, name in enumerate(columns) for key in (i, name)}
+    keys = _listed(given)
     if any(isinstance(key, bool | np.bool_) for key in keys):
         raise InputError(f"{argument} takes names or positions, not a mask; use np.flatnonzero")
     for key in keys:
         if key not in by_key:
             raise InputError(f"{argument}: X has no column {key!r}; give its name or its position")
     return [by_key[key] for key in keys]
+
+
+@contextlib.contextmanager
+def _flags_as_arguments() -> Iterator[None]:
+    """An error's `--drop 'a'` becomes `drop=['a']`."""
+
+    def with_list(flag: re.Match[str]) -> str:
+        items = re.findall(r"'[^']*'|\S+", flag[2])
+        return f"{flag[1]}=[{', '.join(items)}]"
+
+    def with_word(flag: re.Match[str]) -> str:
+        return f"{flag[1].replace('-', '_')}={flag[2]!r}" + (" or 'month'" if flag[3] else "")
+
+    try:
+        yield
+    except InputError as error:
+        message = _FLAG_WITH_WORD.sub(with_word, _FLAG_WITH_LIST.sub(with_list, str(error)))
+        raise InputError(_FLAG.sub(lambda flag: flag[1].replace("-", "_"), message)) from None

@@ -2,6 +2,7 @@ import pickle
 
 import numpy as np
 import pandas as pd
+import polars as pl
 import pytest
 import torch
 from scipy import stats
@@ -106,20 +107,63 @@ def test_a_target_over_many_orders_of_magnitude_gets_positive_bounds():
     assert ((bounds > 0) & (bounds < np.inf)).all()
 
 
-def test_copies_of_rows_are_warned_of_whatever_torchs_default_type(caplog):
+def test_copies_of_rows_fit_whatever_torchs_default_type():
     x = np.random.default_rng(0).normal(size=(20, 2)).repeat(5, 0)
     torch.set_default_dtype(torch.float64)
     try:
-        BayesianRegressor(**TINY).fit(x, x.sum(1)).predict(x)
+        means = BayesianRegressor(**TINY).fit(x, x.sum(1)).predict(x)
     finally:
         torch.set_default_dtype(torch.float32)
-    assert "of the training rows repeat another" in caplog.text
+    assert np.corrcoef(means, x.sum(1))[0, 1] > 0.5
 
 
 def test_a_row_counter_is_kept_if_it_is_named():
     x = pd.DataFrame({"day": np.arange(100), "noise": np.random.default_rng(0).normal(size=100)})
     model = BayesianRegressor(**TINY | {"epochs": 10}, numeric="day").fit(x, x.day / 7)
     assert model.score(x, x.day / 7) > 0.8
+
+
+def test_a_polars_frame_is_read_as_pandas_is(regressor):
+    x, y = shops(60, 1)
+    later = pl.from_pandas(x.astype({"code": int})).cast(
+        {"opened": pl.Date, "kind": pl.Categorical}
+    )
+    assert np.array_equal(regressor.predict(later), regressor.predict(x))
+    later = later.with_columns(code=pl.col("code") + 2**62).with_columns(
+        pl.when(pl.col("size").is_not_null()).then(pl.col("code"))
+    )
+    code, opened = BayesianRegressor(**TINY).fit(later, y).model_.schema.features[2:]
+    assert code.categories == ["", *(str(2**62 + i) for i in range(3))]
+    assert opened.cycles == ["week", "year"]
+
+
+def test_errors_name_arguments_that_mend_them():
+    (x, y), model = shops(60, 1), BayesianRegressor(**TINY)
+    x = x.assign(size=x["size"].fillna(-999), taxed=1.2 * y, due=["01/02/2024", "03/04/2024"] * 30)
+    with pytest.raises(bnn.InputError) as error:
+        model.fit(x, y)
+    for advice in "date_order='day' or 'month'", "missing=['size=-999']", "drop=['taxed']":
+        assert advice in str(error.value)
+    model.set_params(date_order="day", missing=[-999], drop=["taxed"])
+    model.fit(x, np.where(np.arange(60) < 5, -999, y), groups=np.arange(60) // 2)
+    assert model.model_.schema.targets[0].mean == pytest.approx(y[5:].mean())
+    assert np.array_equal(model.predict(x), model.predict(x.replace(-999, np.nan)))
+    with pytest.raises(bnn.InputError, match="named in missing"):
+        model.conformalize(x, np.where(np.arange(60) < 5, -999, y))
+
+
+def test_spellings_of_a_label_are_one_class():
+    x = np.random.default_rng(0).normal(size=(90, 2))
+    y = np.where(x[:, 0] > 0, np.resize(["yes", "yes", "yes", "Yes", "YES"], 90), "no")
+    model = BayesianClassifier(**TINY | {"epochs": 10}, missing=[0]).fit(x, y)
+    assert model.classes_.tolist() == ["no", "yes"]
+    assert model.conformalize(x, y).score(x, y) > 0.85
+
+
+def test_a_pickle_holds_no_rare_category():
+    x, y = shops(60, 1)
+    x["kind"] = pd.Categorical(["Ann Lee", "ANN LEE", *x["kind"][2:]])
+    assert b"ann lee" not in pickle.dumps(BayesianRegressor(**TINY).fit(x, y)).lower()
 
 
 @pytest.mark.slow

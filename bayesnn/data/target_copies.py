@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 
 # The least -log of the probability that a column fits the target so well by chance.
 _LEAST_EVIDENCE = 20
-_FEW_LEVELS, _FEW_ROWS = 10, 60
+_FEW_LEVELS, _FEWEST_ROWS, _FEW_ROWS = 10, 15, 60
 # Rounding may leave this share of a function's variance among rows with one target.
 _ROUNDING = 1e-4
 # The targets thin out by this factor between the groups that a true cause sets apart.
@@ -58,7 +58,7 @@ def _is_function(values: pd.Series, target: pd.Series) -> bool:
     is_number, is_filled = values.dtype == float, values.notna().to_numpy()
     x = (values if is_number else values.cat.codes).to_numpy(dtype=float)[is_filled]
     y = (target if target.dtype == float else target.cat.codes).to_numpy(dtype=float)[is_filled]
-    if not len(x) or x.min() == x.max():
+    if len(x) < _FEWEST_ROWS or x.min() == x.max():
         return False
     levels, first, level_of, counts = np.unique(
         y, return_index=True, return_inverse=True, return_counts=True

@@ -81,7 +81,7 @@ class Table:
         # The user has vouched for these, or they name the groups.
         trusted = [*config.keep, None if by is None else by.name]
         for name, values in frame.select_dtypes(float).items():
-            if name not in (*trusted, *config.numeric):
+            if name not in trusted:
                 with problems.collect():
                     refuse_gap_codes(values)
         if read is not None:
@@ -114,7 +114,8 @@ class Table:
         rows = rows if self.cells is None else np.arange(len(rows))
         fitted: dict[Any, Column | str] = {}
         for name, values in seen.features.items():
-            training = as_categories(values.iloc[rows]) if name in ids else values.iloc[rows]
+            is_code = name in ids and values.dtype == float
+            training = as_categories(values.iloc[rows]) if is_code else values.iloc[rows]
             fitted[name] = fit_column(training, seen.column_forms[name], self.decimal)
         usable = [name for name, column in fitted.items() if not isinstance(column, str)]
         features = usable_columns(fitted | self._identifiers(usable, seen, rows, ids))
@@ -170,7 +171,8 @@ class Table:
                 if reason := why_useless(numbers[name], targets, inputs):
                     reasons[name] = f"{reason} (--keep keeps it)"
         problems.raise_any()
-        return reasons
+        is_all = len(reasons) == len(usable) and self.cells is None
+        return {} if is_all else reasons
 
 
 def read_table(path: Path, config: DataOptions) -> Table:

@@ -75,7 +75,7 @@ def _as_numbers(cells: pd.Series, decimal: Decimal, config: DataOptions) -> pd.S
     if not is_number:
         return None
     values = parse_numbers(cells, decimal, config).values
-    if cells.name not in (*config.keep, *config.numeric, *config.categorical):
+    if cells.name not in config.keep:
         refuse_gap_codes(values)
     return values
 
