@@ -35,6 +35,8 @@ _ACCOUNTING_ZERO = re.compile(rf"{_CURRENCY}\s*[-–—]|[-–—]\s*{_CURRENCY}
 _ACCOUNTING_LOSS = re.compile(rf"(?:{_CURRENCY}\s*)?\(([^()]+)\)(?:\s*{_CURRENCY})?")
 _WORD = re.compile(rf"(?!{_CURRENCY})[A-Za-z]")
 _QUANTITY = re.compile(r"\W*[\d.,]+\D*")  # Such as <3, or 12 kg.
+_WITH_UNIT = re.compile(r"[-+]?\d[\d.,]*\s*(?P<unit>[^\d\s.,][^\d]{0,11})")
+_FEW_LABELS = 12
 
 
 def name_key(name: str) -> str:
@@ -127,6 +129,23 @@ def holds_long_integers(cells: pd.Series) -> bool:
     sample = filled_sample(cells, 50)
     is_long = [re.fullmatch(r"-?\d{16,}", cell_text(cell)) is not None for cell in sample]
     return 2 * sum(is_long) > len(is_long)
+
+
+def shared_unit(cells: pd.Series) -> str:
+    """The unit, such as kg, that every cell has after a number; or "" if they are a few labels."""
+    sample = filled_sample(cells) if cells.dtype == object else []
+    matches = [_WITH_UNIT.fullmatch(cell_text(cell)) for cell in sample]
+    units = {match and match["unit"] for match in matches}
+    return (units.pop() or "") if len(units) == 1 and len(set(sample)) > _FEW_LABELS else ""
+
+
+def without_unit(cells: pd.Series, unit: str) -> pd.Series:
+    if not unit or cells.dtype != object:
+        return cells
+    bare = cells.map(
+        lambda cell: cell.removesuffix(unit).rstrip() if isinstance(cell, str) else cell
+    )
+    return bare.astype(object)
 
 
 def dash_means_zero(cells: pd.Series) -> bool:

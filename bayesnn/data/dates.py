@@ -24,6 +24,8 @@ _FORMS = (
     r"\d{4}[-/.]\d\d?[-/.]\d\d?",  # 2024-03-31
     r"\d{4}[-/]\d\d",  # 2024-03
     r"\d{4}[- ]?q[1-4]",  # 2024Q1
+    r"\d{4}-?w[0-5]\d",  # 2024-W13
+    rf"{_MONTH}-\d\d",  # Mar-24, as Excel writes a month
     r"(19|20)\d{6}",  # 20240331
     rf"{_MONTH}[- ]\d{{4}}",  # March 2024
     rf"([a-z]+,? )?({_DAY}[-/. ]+{_MONTH}|{_MONTH}[-/ ]{_DAY})[-/, ]+{_YEAR}",  # Sun, 31 Mar 2024
@@ -217,6 +219,9 @@ def _unambiguous(cell: str, order: DateOrder) -> str | None:
     date = match["date"]
     if quarter := re.fullmatch(r"(\d{4})[- ]?[qQ](\d)", date):
         date = f"{quarter[1]}-{3 * int(quarter[2]) - 2:02}-01"
+    if week := re.fullmatch(r"(\d{4})-?[wW](\d\d)", date):
+        monday = pd.to_datetime(f"{week[1]} {week[2]} 1", format="%G %V %u", errors="coerce")
+        return None if pd.isna(monday) else monday.isoformat()
     if _SHORT_YEAR.match(date):
         date = f"{date[:-2]}{_full_year(date[-2:])}"
     if match["first"]:

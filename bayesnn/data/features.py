@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 from pydantic import Field
 
-from bayesnn.data.cells import Decimal, cell_text, is_missing, name_key, to_numbers
+from bayesnn.data.cells import Decimal, cell_text, is_missing, name_key, to_numbers, without_unit
 from bayesnn.data.dates import UNKNOWN_ZONE, DateOrder, in_days, to_dates
 from bayesnn.data.durations import in_hours, is_typed_duration, to_durations
 from bayesnn.data.spellings import category_key, spaced
@@ -103,6 +103,7 @@ class NumericColumn(_Column):
     seen: Seen | None = None
     missing: list[str] = Field(default_factory=list)  # Codes that stand for a gap.
     dash_is_zero: bool = False
+    unit: str = ""  # What follows each number, such as kg.
     is_hours: bool = False  # The cells are times of day, or durations.
 
     @property
@@ -116,7 +117,8 @@ class NumericColumn(_Column):
             values = in_hours(to_durations(cells))
         else:
             _require_kind(cells, "numbers")
-            values = to_numbers(_truths_as_digits(cells), decimal, self.missing, self.dash_is_zero)
+            bare = without_unit(_truths_as_digits(cells), self.unit)
+            values = to_numbers(bare, decimal, self.missing, self.dash_is_zero)
         if len(huge := cells[(values - self.mean).abs() > _MAX_STDS * self.std]):
             raise InputError(
                 f"line {huge.index[0]}, column {self.name!r}: {huge.iloc[0]} is absurdly far from "

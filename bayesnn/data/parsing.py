@@ -14,7 +14,9 @@ from bayesnn.data.cells import (
     holds_long_integers,
     is_numeric_column,
     name_key,
+    shared_unit,
     to_numbers,
+    without_unit,
 )
 from bayesnn.data.durations import in_hours, is_duration_column, to_durations
 from bayesnn.data.features import read_dates
@@ -51,7 +53,11 @@ def parse_column(
             return _parse_dates(cells, choices, notes)
         if is_duration_column(cells):
             return Parsed(to_durations(cells), {"is_hours": True})
-        if name in choices.numeric or holds_numbers(cells, gap_codes_of(name, choices)):
+        is_number = holds_numbers(cells, gap_codes_of(name, choices))
+        if not is_number and (unit := shared_unit(cells)):
+            values, form = parse_numbers(without_unit(cells, unit), decimal, choices)
+            return Parsed(values, form | {"unit": unit})
+        if is_number or name in choices.numeric:
             return parse_numbers(cells, decimal, choices)
     return Parsed(as_categories(cells), {})
 

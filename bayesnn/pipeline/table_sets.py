@@ -67,17 +67,11 @@ class Table:
             read = read_targets(targets, decimal, config)
             kept = read.kept
         cells, notes = features if kept.all() else features[kept], Counter[str]()
-        parsed = _parse(cells, decimal, config, problems, notes)
-        frame = pd.DataFrame({name: column.values for name, column in parsed.items()}, cells.index)
+        whole = cells if by is None or by.name in cells else cells.join(by)
+        parsed = _parse(whole, decimal, config, problems, notes)
+        frame = pd.DataFrame({n: c.values for n, c in parsed.items() if n in cells}, cells.index)
         if by is not None:
-            with problems.collect():
-                is_parsed = by.name in parsed
-                column = (
-                    parsed[by.name]
-                    if is_parsed
-                    else parse_column(as_cells(by[kept]), decimal, config, notes)
-                )
-                by = column.values
+            by = parsed[by.name].values if by.name in parsed else None
         # The user has vouched for these, or they name the groups.
         trusted = [*config.keep, None if by is None else by.name]
         for name, values in frame.select_dtypes(float).items():

@@ -59,6 +59,18 @@ def test_mixed_codes_are_left_out_but_one_typo_is_an_error(caplog):
             load(table(weight=[*strays, *range(100, 160)][:60]))
 
 
+def test_numbers_with_one_unit_are_numbers():
+    weights = np.arange(60) * 7 % 41 / 2
+    clean = load(table(weight=weights))
+    expected, splits = (
+        inputs("t.csv", clean.schema),
+        load(table(weight=[f"{w} kg" for w in weights])),
+    )
+    assert_close(inputs("t.csv", splits.schema), expected)
+    with pytest.raises(InputError, match="lb' is not a number"):
+        inputs(table(weight=[f"{w} lb" for w in weights]), splits.schema)
+
+
 def test_text_cannot_be_regressed():
     with pytest.raises(InputError, match="--task classification"):
         load(table(price=["a", "b"] * 30), task="regression")

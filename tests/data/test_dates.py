@@ -138,6 +138,11 @@ def test_a_date_with_an_hour(spelling):
     assert to_dates(cells, "auto").tolist() == dates.tolist()
 
 
+def test_a_period_is_its_first_day():
+    dates = to_dates(text("Apr-24", "2024Q2", "2024-W14", "2024-04"), "auto")
+    assert set(dates) == {pd.Timestamp("2024-04-01")}
+
+
 def test_one_instant_has_one_encoding():
     times = pd.date_range("2024-01-01", periods=60, freq="5h")
     schema = load(save(times, "%Y-%m-%dT%H:%M+02:00")).schema
