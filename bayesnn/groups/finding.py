@@ -78,8 +78,10 @@ def table_groups(
         target = targets[:, :1] / keys.spread(pd.Series(targets[:, 0]))
         copies = merged(copies, near_copies(np.column_stack([points, target - target.mean()])))
     if _may_have_copies(values.iloc[:, compared], codes[:, compared]):
-        columns = np.column_stack([codes[:, compared], equal_rows(targets).astype(np.int32)])
-        copies = merged(copies, exact_copies(columns))
+        cells = [numbered(values.iloc[:, index]).astype(np.int32) for index in compared]
+        copies = merged(
+            copies, exact_copies(np.stack([*cells, equal_rows(targets).astype(np.int32)]).T)
+        )
     if named is not None:
         return Groups(named, equal_rows(np.column_stack([copies, named])))
 

@@ -108,17 +108,19 @@ def _stratified(
     is_kept = np.zeros(len(sizes), bool)
     if must_train is not None:
         is_kept[groups[must_train]] = True
+    count = int(counted.sum())
+    excess = np.maximum(sizes - 2 * math.ceil(config.test_fraction * count), 0)
+    is_kept[excess.argmax()] |= excess.any()
     if config.trains_on_every_class:
-        is_kept[groups[order[first_rows(labels[order])]]] = True
+        untrained = order[~np.isin(labels[order], labels[is_kept[groups]])]
+        is_kept[groups[untrained[first_rows(labels[untrained])]]] = True
         # Each class is spread evenly along the queue, so any stretch of it has them in proportion.
         classes = pd.Series(sizes[waiting]).groupby(strata(labels, groups)[waiting])
         free = pd.Series(np.where(is_kept, 0, sizes)[waiting]).groupby(classes.ngroup())
         shares = (free.cumsum() - sizes[waiting] / 2) / classes.transform("sum")
         waiting = waiting[shares.to_numpy().argsort(kind="stable")]
-    spare, count = waiting[~is_kept[waiting]], int(counted.sum())
-    # A group that is far too large goes last, the largest very last.
-    excess = np.maximum(sizes[spare] - 2 * math.ceil(config.test_fraction * count), 0)
-    spare = spare[excess.argsort(kind="stable")]
+    spare = waiting[~is_kept[waiting]]
+    spare = spare[excess[spare].argsort(kind="stable")]  # A group that is far too large goes last.
     return _parts(groups, order, spare, count, config, num_spared=int(not is_kept.any()))
 
 

@@ -6,7 +6,6 @@ import logging
 import numpy as np
 from torch import Tensor
 
-from bayesnn.data.dates import is_date_column
 from bayesnn.data.schema import Schema
 from bayesnn.errors import InputError
 from bayesnn.groups.finding import Groups, table_groups
@@ -78,8 +77,8 @@ def _groups(table: Table, named: np.ndarray | None) -> Groups:
     groups = table_groups(table.values(), targets.values.to_numpy(), len(targets.classes), named)
     if groups.is_id:
         cells = table.features[groups.key[0]]
-        is_number = cells.name in table.config.numeric
-        return groups._replace(is_id=not is_number and not is_date_column(cells))
+        is_input = cells.name in (*table.config.numeric, *table.config.keep)
+        return groups._replace(is_id=not is_input and cells.dtype.kind not in "Mm")
     return groups
 
 

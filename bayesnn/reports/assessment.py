@@ -201,8 +201,6 @@ class Assessment:
         target, size = self.options.target_error, len(rows)
         if target is None:
             target, threshold = lowest_guaranteed_error(outcomes[0], outcomes[1], DELTA)
-            if threshold == math.inf:  # Nobody asked for one, so none is missed.
-                return {"abstention": result}
         else:
             threshold = guaranteed_threshold(outcomes[0], outcomes[1], target, DELTA)
         result |= {"target_error": target, "delta": DELTA, "num_val": size, "threshold": threshold}
@@ -210,6 +208,8 @@ class Assessment:
         is_tuned = bool(config.calibrate or config.beta_grid or config.patience)
         is_tuned |= config.model == "table"
         result |= {"val_tuned_model": is_tuned, "coverage": 0.0, "error": None}
+        if threshold == math.inf and self.options.target_error is None:
+            return {"abstention": result}  # Nobody asked for a target, so none is missed.
         if threshold == math.inf:
             note = why_no_threshold(size, target, DELTA)
             fix = "Raise --target-error, or train with more validation data."

@@ -82,7 +82,7 @@ def test_a_repeating_id(generator, name, as_text):
 
 def test_a_number_with_a_trend_tells_groups_and_is_no_mere_name(generator):
     x, y, who = Customers(generator, 80).rows(5)
-    found = groups_of(np.c_[(1e4 * x[:, 0]).round(), x[:, -1]], y)
+    found = groups_of(np.c_[(1e7 * x[:, 0]).round(), x[:, -1]], y)
     assert (found.key, found.is_id, agreement(found.ids, who)) == (("0",), False, 1)
 
 

@@ -42,7 +42,7 @@ def test_the_latest_rows_are_held_out(column, options):
     date = (pd.Timestamp("2020-01-01") + pd.to_timedelta(step, "D")).strftime("%d/%m/%Y")
     table = pd.DataFrame({"date": date, "year": 1900 + step, "step": step, "price": step})
     table.to_csv("t.csv", index=False)
-    splits = load("t.csv", split_by=column, val_fraction=0.1, **options)
+    splits = load("t.csv", split_by=column, val_fraction=0.1, keep=["year", "step"], **options)
     assert prices(splits) == [set(range(76)), set(range(76, 85)), set(range(85, 100))]
     assert len(splits.schema.features) == 3
 

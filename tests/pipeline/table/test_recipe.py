@@ -69,7 +69,9 @@ def test_it_needs_no_validation_rows_and_resumes_with_the_flags_that_began_it(cl
     for _ in range(2):
         cli("train", *SMALL.split(), *flags.split())
     assert bnn.open_run("run").info.noise == "input"
-    assert "not exchangeable" in cli("predict", "run", "t.csv", "--out=out.csv", "--conformal")
+    predict = "predict", "run", "t.csv", "--out=out.csv", "--conformal"
+    cli(*predict, fails_with="needs 9 held-out groups, and there are 6")
+    cli(*predict, "--level=0.8")
 
 
 def test_a_skewed_target_from_training_to_conformal_bounds(cli, table):
