@@ -160,10 +160,11 @@ class _TableEstimator(BaseEstimator):
         """Rows of a known group are independent given that group, unless they are copies."""
         schema = self.model_.schema
         values = pd.concat(self._read(X), ignore_index=True)
-        for column in schema.features:
-            if isinstance(column, CategoryColumn):
-                codes = values[column.name]
-                values[column.name] = codes.where(codes >= 0).astype("category")
+        numbers = [c.name for c in schema.features if not isinstance(c, CategoryColumn)]
+        # The schema has no code for a new customer's ID, so the other columns are taken as given.
+        for name, cells in self._as_frame(X, reset=False).items():
+            if name not in numbers and name not in self.model_.config.drop:
+                values[name] = cells.astype("string").astype("category")
         targets = np.asarray(targets, float).reshape(len(values), -1)
         groups = table_groups(values, targets, len(schema.classes))
         return numbered(np.where(is_known, len(values) + groups.copies, groups.ids))

@@ -21,6 +21,7 @@ from sklearn import datasets
 from sklearn.metrics import log_loss, root_mean_squared_error
 from sklearn.model_selection import KFold
 
+from bayesnn.groups.finding import table_groups
 from bayesnn.sklearn import BayesianClassifier, BayesianRegressor
 
 # Each table, and whether its target is a class.
@@ -108,7 +109,10 @@ def cost_of(rows):
         ratio = (
             f"{seconds / seconds_to_fit(table_rivals.catboost, table_rivals.typed(frame), y):.1f}"
         )
-    return [f"{rows:,}", f"{seconds:.0f}", ratio, f"{peak:.2f}"]
+    values, started = table_rivals.typed(frame), time.perf_counter()
+    table_groups(values, y[:, None])
+    share = (time.perf_counter() - started) / seconds
+    return [f"{rows:,}", f"{seconds:.0f}", f"{share:.1%}", ratio, f"{peak:.2f}"]
 
 
 def seconds_to_fit(fit, x, y):
@@ -122,7 +126,9 @@ def cost(_):
     for count in 1000, 50_000, 1_000_000:
         with measure.processes(1) as pool:
             rows.append(pool.submit(cost_of, count).result())
-    measure.print_table(rows, ["Rows", "Seconds to fit", "Times CatBoost's", "Peak GiB"])
+    measure.print_table(
+        rows, ["Rows", "Seconds to fit", "Finding groups", "Times CatBoost's", "Peak GiB"]
+    )
 
 
 def main():

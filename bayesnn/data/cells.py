@@ -36,6 +36,7 @@ _ACCOUNTING_LOSS = re.compile(rf"(?:{_CURRENCY}\s*)?\(([^()]+)\)(?:\s*{_CURRENCY
 _WORD = re.compile(rf"(?!{_CURRENCY})[A-Za-z]")
 _QUANTITY = re.compile(r"\W*[\d.,]+\D*")  # Such as <3, or 12 kg.
 _WITH_UNIT = re.compile(r"[-+]?\d[\d.,]*\s*(?P<unit>[^\d\s.,][^\d]{0,11})")
+_MEASUREMENT = re.compile(r"\W{0,2}\d[\d,.]*[.,]\d+\s*(?P<unit>[^\W\d]{1,3})")
 _FEW_LABELS = 12
 
 
@@ -137,6 +138,16 @@ def shared_unit(cells: pd.Series) -> str:
     matches = [_WITH_UNIT.fullmatch(cell_text(cell)) for cell in sample]
     units = {match and match["unit"] for match in matches}
     return (units.pop() or "") if len(units) == 1 and len(set(sample)) > _FEW_LABELS else ""
+
+
+def mixed_units(cells: pd.Series) -> list[str]:
+    """The few units, such as kg and lb, of a column of measurements that has more than one."""
+    if cells.dtype != object:
+        return []
+    matches = [_MEASUREMENT.fullmatch(str(cell)) for cell in filled_sample(cells).unique()]
+    units = sorted({match["unit"] for match in matches if match})
+    are_measurements = len(matches) > 2 * _FEW_LABELS and np.mean([*map(bool, matches)]) > 0.8
+    return units if are_measurements and 1 < len(units) <= 4 else []
 
 
 def without_unit(cells: pd.Series, unit: str) -> pd.Series:

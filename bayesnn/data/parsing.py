@@ -13,6 +13,7 @@ from bayesnn.data.cells import (
     holds_codes,
     holds_long_integers,
     is_numeric_column,
+    mixed_units,
     name_key,
     shared_unit,
     to_numbers,
@@ -21,6 +22,7 @@ from bayesnn.data.cells import (
 from bayesnn.data.durations import in_hours, is_duration_column, to_durations
 from bayesnn.data.features import read_dates
 from bayesnn.data.spellings import category_keys
+from bayesnn.errors import InputError
 
 
 class Choices(Protocol):
@@ -59,6 +61,11 @@ def parse_column(
             return Parsed(values, form | {"unit": unit})
         if is_number or name in choices.numeric:
             return parse_numbers(cells, decimal, choices)
+        if units := mixed_units(cells):
+            raise InputError(
+                f"column {name!r} holds numbers in {' and '.join(units)}; write them in one unit, "
+                f"or pass --drop {name!r} or --categorical {name!r}"
+            )
     return Parsed(as_categories(cells), {})
 
 

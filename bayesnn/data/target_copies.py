@@ -31,7 +31,7 @@ def target_copies(
     pairs = {
         name: target.name
         for (name, values), (_, target) in itertools.product(inputs.items(), targets.items())
-        if _is_function(values.isna().astype("category"), target)
+        if _is_function(_is_unfilled(values, target).astype("category"), target)
         or (name not in times and _is_function(values, target))
     }
     if len(pairs) == inputs.shape[1]:  # Such as y = 2x. There is nothing else to predict from.
@@ -52,6 +52,13 @@ def target_copies(
                 "predict, use --drop.",
                 name,
             )
+
+
+def _is_unfilled(values: pd.Series, target: pd.Series) -> pd.Series:
+    """Exports also write 0 or "none" in a cell that does not apply to the row's class."""
+    if target.dtype == float or values.nunique() < 3:
+        return values.isna()
+    return values.isna() | values.isin([0] if values.dtype == float else ["none", "-", "0"])
 
 
 def _is_function(values: pd.Series, target: pd.Series) -> bool:

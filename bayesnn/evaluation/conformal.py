@@ -23,6 +23,7 @@ from bayesnn.likelihoods.numeric import bisect, in_float64
 
 # One minus a cdf has no digits left below this.
 _LEAST_TAIL = 1e-10
+_SLACK = 1e-6  # For the rounding of a rank.
 
 
 class Conformal:
@@ -110,20 +111,30 @@ class Conformal:
         self._require_alike(prediction, wants_regression=False)
         return -prediction.log_probs.double() <= self._threshold(level).item()
 
-    def _threshold(self, level: float) -> Tensor:
+    def supports(self, level: float) -> bool:
+        """Whether there are enough held-out examples, or groups, for a bound at this level."""
         require_fraction("level", level)
+        return (self._count + 1) * level - _SLACK <= self._count
+
+    @property
+    def _count(self) -> int:
+        return round(self._all_weights().sum().item())
+
+    def _threshold(self, level: float) -> Tensor:
         scores, order = torch.cat(self._scores).sort(0)
         totals = self._all_weights()[order].cumsum(0)
-        # The new example's group counts too, as if its scores were the worst.
-        count = round(self._all_weights().sum().item())
-        if (wanted := (count + 1) * level - 1e-6) > count:
+        count = self._count
+        if not self.supports(level):
             needed = math.ceil(np.round(level / (1 - level), 6))
             what = "examples" if count == len(scores) else "groups"
             raise InputError(
                 f"a conformal level of {level:g} needs {needed:,} held-out {what}, and there are "
                 f"{count:,}; lower the level, or hold out more"
             )
-        ranks = (totals < wanted).sum(0, keepdim=True).clamp_max(len(scores) - 1)
+        # The new example's group counts too, as if its scores were the worst.
+        ranks = (
+            (totals < (count + 1) * level - _SLACK).sum(0, keepdim=True).clamp_max(len(scores) - 1)
+        )
         return scores.gather(0, ranks)[0]
 
     def _all_weights(self) -> Tensor:

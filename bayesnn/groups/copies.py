@@ -15,6 +15,7 @@ _FEWEST_GROUPS = 20
 _RADII, _ROUNDING = np.geomspace(2e-6, 0.2, 21), 1e-3
 # Near copies have few further neighbours up to this many times the radius.
 _GAP = 3
+_OUTSIZE, _MOST_OUTSIZE = 20, 0.25
 _NUM_QUERIES, _NUM_REFERENCES = 512, 200_000
 _SEARCH_WIDTH, _NUM_NEIGHBOURS = 8, 8
 
@@ -48,7 +49,9 @@ def exact_copies(columns: np.ndarray) -> np.ndarray:
     return numbered(np.where(is_copy, ids, len(ids) + np.arange(len(ids))))
 
 
-def near_copies(points: np.ndarray, num_classes: int = 1) -> np.ndarray:
+def near_copies(
+    points: np.ndarray, num_classes: int = 1, most_radius: float = np.inf
+) -> np.ndarray:
     """Join points that lie far closer to each other than to any other. Their scale must be 1.
 
     Equal points are joined only if they have a near copy too, since they may be equal by chance.
@@ -56,7 +59,12 @@ def near_copies(points: np.ndarray, num_classes: int = 1) -> np.ndarray:
     equal, alone = equal_rows(points), np.arange(len(points))
     distinct = points[first_rows(equal)]
     for radius in _radii_with_a_gap(distinct):
+        if radius > most_radius:
+            continue
         ids = _within(distinct, radius)
+        # The bulk of a long-tailed column is one large cluster beside lone points, and no copies.
+        if (group_sizes(ids) > _OUTSIZE * np.median(np.bincount(ids))).mean() > _MOST_OUTSIZE:
+            continue
         # A few tight clusters are classes or kinds of row, which new rows will fall into too.
         if radius <= _ROUNDING or ids.max() + 1 >= max(_FEWEST_GROUPS, 3 * num_classes):
             is_joined = (group_sizes(ids) > 1)[equal]

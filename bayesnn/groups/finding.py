@@ -1,17 +1,22 @@
 """The groups of a table's rows, or of images."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from bayesnn.groups import keys
+from bayesnn.groups import effects, keys
 from bayesnn.groups.copies import exact_copies, near_copies, sketch
 from bayesnn.groups.ids import equal_rows, first_rows, group_sizes, merged, numbered
 
 # Under this many inputs, made of under that many values, are all that there can be.
 _FEW_INPUTS, _FEW_VALUES = 8, 16
 _FEW_COLUMNS = 8
+# With this many groups, new ones are to be expected.
+MANY_GROUPS = 30
+# Rows that nearly share only some columns must be this close in them, as towns on a map are not.
+_MOST_JITTER = 0.04
 
 
 class Groups(NamedTuple):
@@ -86,24 +91,64 @@ def table_groups(
         return Groups(named, equal_rows(np.column_stack([copies, named])))
 
     distinct = first_rows(copies)
+    errors = effects.linear_errors(values.iloc[distinct], targets[distinct, 0])
+    candidates = list(_candidates(values, codes, targets[:, 0], copies, errors))
+    return _most_telling(candidates, distinct, errors) if candidates else Groups(copies, copies)
+
+
+def _candidates(
+    values: pd.DataFrame,
+    codes: np.ndarray,
+    target: np.ndarray,
+    copies: np.ndarray,
+    errors: np.ndarray,
+) -> Iterator[Groups]:
+    """Each way to group the rows, the surest first. `errors` are of the rows that are no copies."""
+    distinct = first_rows(copies)
     rows, row_codes = values.iloc[distinct], np.asfortranarray(codes[distinct])
-    column = keys.named_id(rows, row_codes)
-    is_id = column is not None
-    key = [] if is_id else keys.shared_columns(rows, row_codes)
-    if not is_id and not key:
-        column = keys.unnamed_id(rows, row_codes, targets[distinct, 0])
-        is_id = column is not None and keys.is_label(values.iloc[:, column], targets[:, 0])
-    if column is not None:
-        is_gap = values.iloc[:, column].isna().to_numpy()
-        ids = numbered(np.where(is_gap, len(codes) + np.arange(len(codes)), codes[:, column]))
-    elif key:
-        ids = equal_rows(codes[:, key])
-    else:
-        return Groups(copies, copies)
-    ids = keys.without_placeholders(ids)
-    if column is not None:
-        key = [column, *(i for i in keys.constant_columns(codes, ids) if i != column)]
-    return Groups(merged(copies, ids), copies, tuple(values.columns[key]), is_id)
+
+    def by_column(index: int, is_id: bool) -> Groups:
+        is_gap = values.iloc[:, index].isna().to_numpy()
+        ids = numbered(np.where(is_gap, len(codes) + np.arange(len(codes)), codes[:, index]))
+        ids = keys.without_placeholders(ids)
+        key = [index, *(i for i in keys.constant_columns(codes, ids) if i != index)]
+        return Groups(merged(copies, ids), copies, tuple(values.columns[key]), is_id)
+
+    named, shared = keys.named_ids(rows, row_codes), keys.shared_columns(rows, row_codes)
+    yield from (by_column(index, True) for index in named)
+    if shared:
+        ids = keys.without_placeholders(equal_rows(codes[:, shared]))
+        yield Groups(merged(copies, ids), copies, tuple(values.columns[shared]))
+    unnamed = [index for index in keys.unnamed_ids(rows, row_codes) if index not in named + shared]
+    numbers = [index for index in unnamed if keys.is_number(rows.iloc[:, index])]
+    yield from (by_column(index, True) for index in unnamed if index not in numbers)
+    if shared:
+        return
+    if close := keys.nearly_shared_columns(rows):
+        ids = near_copies(_points(values.iloc[:, close], codes[:, close]), most_radius=_MOST_JITTER)
+        if 1 < len(distinct) / len(np.unique(ids[distinct])) <= keys.MOST_ROWS_PER_UNNAMED:
+            yield Groups(merged(copies, ids), copies)
+    for index in numbers:
+        if effects.has_effect_of_its_own(rows.iloc[:, index].to_numpy(), errors):
+            yield by_column(index, effects.is_label(values.iloc[:, index], target))
+            return
+
+
+def _most_telling(candidates: list[Groups], distinct: np.ndarray, errors: np.ndarray) -> Groups:
+    """The groups whose rows tell most of each other: customers, and not their orders or shops."""
+
+    def rank(groups: Groups) -> tuple[bool, bool, float]:
+        shared = effects.shared_variance(groups.ids[distinct], errors)
+        return shared > 0, groups.ids.max() + 1 >= MANY_GROUPS, shared
+
+    best = max(candidates, key=rank)
+    for coarser in sorted(candidates, key=lambda groups: -groups.ids.max()):
+        outer = coarser.ids[first_rows(best.ids)]
+        is_nested = (outer[best.ids] == coarser.ids).all() and outer.max() < best.ids.max()
+        if is_nested and outer.max() + 1 >= MANY_GROUPS:
+            means = np.bincount(best.ids[distinct], np.nan_to_num(errors))
+            best = coarser if effects.shared_variance(outer, means) else best
+    return best
 
 
 def image_groups(images: np.ndarray, num_classes: int = 0) -> Groups:

@@ -5,22 +5,19 @@ import re
 import numpy as np
 import pandas as pd
 from scipy.linalg import qr
-from scipy.stats import rankdata
 from sklearn.neighbors import NearestNeighbors
 
 from bayesnn.groups.ids import equal_rows, first_rows, group_sizes, num_pairs, numbered
 
 # Numbers agree if they round to one multiple of their std over this.
-STEPS_PER_STD = 2**14
+STEPS_PER_STD, _COARSE_STEPS = 2**14, 4
 _MOST_ROWS, _MOST_COLUMNS, _NUM_QUERIES = 50_000, 48, 200
 _FEWEST_GROUPS, _FEWEST_UNNAMED = 8, 20
 # Rows that agree in the rest of a key agree in its last column this many times as often as chance.
-_LEAST_LIFT, _FEWEST_PAIRS = 10, 10
-_MOST_ROWS_PER_UNNAMED = 30
+_LEAST_LIFT = 10
+MOST_ROWS_PER_UNNAMED, _MOST_COMMON = 30, 0.25
 # Groups that hold a smaller share of the rows move a coverage by too little to matter.
 _LEAST_SHARE = 0.05
-# Targets that share an ID differ by at most this share of those with neighbouring IDs.
-_MOST_VARIANCE_LEFT, _LEAST_Z = 0.75, 4.5
 _ID_NAME = re.compile(
     r"(?i:(^|[\W_])(id|uuid|guid)$|^id[\W_])|[a-z]I[dD]$|(?i:^(customer|client|user|patient"
     r"|subject|participant|person|member|student|employee|household|account|device|session)"
@@ -32,7 +29,7 @@ def value_codes(values: pd.DataFrame) -> np.ndarray:
     """For each column, one whole number for the cells that agree, rising with their value."""
     codes = np.empty(values.shape, np.int32, order="F")
     for index, (_, column) in enumerate(values.items()):
-        if _is_number(column) and not (column.dropna() % 1 == 0).all():
+        if is_number(column) and not (column.dropna() % 1 == 0).all():
             column = (column * (STEPS_PER_STD / spread(column))).round()
         codes[:, index] = pd.factorize(column, sort=True, use_na_sentinel=False)[0]
     return codes
@@ -44,42 +41,27 @@ def spread(column: pd.Series) -> float:
     return next(std for std in stds if std > 0)
 
 
-def named_id(values: pd.DataFrame, codes: np.ndarray) -> int | None:
-    """The position of a column that is named as an ID and repeats; of several, the finest."""
-    named = [
+def named_ids(values: pd.DataFrame, codes: np.ndarray) -> list[int]:
+    """The positions of the columns that are named as an ID and repeat, the finest first."""
+    return [
         index
-        for index, name in enumerate(values)
-        if _ID_NAME.search(str(name)) and _repeats(codes[:, index], _FEWEST_GROUPS)
+        for index in _finest_first(codes)
+        if _ID_NAME.search(str(values.columns[index])) and _repeats(codes[:, index], _FEWEST_GROUPS)
     ]
-    return max(named, key=lambda index: codes[:, index].max(), default=None)
 
 
-def unnamed_id(values: pd.DataFrame, codes: np.ndarray, target: np.ndarray) -> int | None:
-    """The position of a column that has a few rows for each value.
+def unnamed_ids(values: pd.DataFrame, codes: np.ndarray) -> list[int]:
+    """The same for any column that has only a few rows for each value."""
+    fewest = max(_FEWEST_UNNAMED, len(codes) / MOST_ROWS_PER_UNNAMED)
+    most_rows = min(MOST_ROWS_PER_UNNAMED, len(codes) / 10)
 
-    Text always counts. A number does if the target goes with its exact value, beyond its size.
-    """
-    errors = None
-    for index in np.argsort(-codes.max(0), kind="stable"):
-        column, ids = values.iloc[:, index], codes[:, index]
-        if not _repeats(ids, max(_FEWEST_UNNAMED, len(ids) / _MOST_ROWS_PER_UNNAMED)):
-            continue
-        errors = _linear_errors(values, target) if errors is None else errors
-        if not _is_number(column) or _has_group_effect(column.to_numpy(), errors):
-            return int(index)
-    return None
+    def has_common_values(index: int) -> bool:
+        """As a town or a brand has, beside its many rare ones."""
+        is_common = (group_sizes(codes[:, index]) > most_rows) & values.iloc[:, index].notna()
+        return not is_number(values.iloc[:, index]) and is_common.mean() > _MOST_COMMON
 
-
-def is_label(column: pd.Series, target: np.ndarray) -> bool:
-    """Whether a column's values only name groups: the target does not follow their order."""
-    if not _is_number(column):
-        return True
-    if (column.dropna() % 1 != 0).any():
-        return False
-    ranks = rankdata(pd.Series(target).groupby(column.to_numpy()).mean().dropna())
-    trend = np.corrcoef(ranks, np.arange(len(ranks)))[0, 1]
-    smoothness = np.corrcoef(ranks[1:], ranks[:-1])[0, 1]
-    return bool(max(abs(trend), smoothness) * len(ranks) ** 0.5 < 3)
+    repeating = (index for index in _finest_first(codes) if _repeats(codes[:, index], fewest))
+    return [index for index in repeating if not has_common_values(index)]
 
 
 def shared_columns(values: pd.DataFrame, codes: np.ndarray) -> list[int]:
@@ -107,6 +89,18 @@ def shared_columns(values: pd.DataFrame, codes: np.ndarray) -> list[int]:
     return sorted(usable[best].tolist()) if _rows_explained(codes[:, best], chances[best]) else []
 
 
+def nearly_shared_columns(values: pd.DataFrame) -> list[int]:
+    """The positions of the numbers in which most rows come close to their nearest neighbour."""
+    rows = values.iloc[np.random.default_rng(0).permutation(len(values))[:_MOST_ROWS]]
+    numbers = [index for index, (_, cells) in enumerate(rows.items()) if is_number(cells)]
+    numbers = [i for i in numbers if (rows.iloc[:, i].dropna() % 1 != 0).any()][:_MOST_COLUMNS]
+    if len(numbers) < 3 or len(rows) < 2 * _FEWEST_GROUPS:
+        return []
+    steps = (_COARSE_STEPS * standardised(rows.iloc[:, numbers])).round()
+    is_shared = _proposals(steps, np.ones(len(numbers)))[2]
+    return np.array(numbers)[is_shared].tolist() if 1 < is_shared.sum() < len(numbers) else []
+
+
 def constant_columns(codes: np.ndarray, ids: np.ndarray) -> list[int]:
     """The positions of the columns that never change within a group."""
     firsts = first_rows(ids)[ids]
@@ -120,7 +114,7 @@ def without_placeholders(ids: np.ndarray) -> np.ndarray:
     return numbered(np.where(is_huge, len(ids) + np.arange(len(ids)), ids))
 
 
-def _is_number(column: pd.Series) -> bool:
+def is_number(column: pd.Series) -> bool:
     return pd.api.types.is_float_dtype(column)
 
 
@@ -133,16 +127,16 @@ def _chance_of_agreeing(ids: np.ndarray) -> float:
     return num_pairs(ids) / (len(ids) * (len(ids) - 1) / 2)
 
 
-def _standardised(numbers: pd.DataFrame) -> np.ndarray:
+def standardised(numbers: pd.DataFrame) -> np.ndarray:
     return ((numbers - numbers.mean()) / numbers.std()).fillna(0).to_numpy()
 
 
 def _without_derived(values: pd.DataFrame, columns: np.ndarray) -> np.ndarray:
     """A total, or a number in another unit, agrees whenever its sources do, and adds nothing."""
-    numbers = np.array([i for i in columns if _is_number(values.iloc[:, i])], int)
+    numbers = np.array([i for i in columns if is_number(values.iloc[:, i])], int)
     for transform in (lambda frame: frame), pd.DataFrame.rank:
         if len(numbers) > 1:
-            matrix = _standardised(transform(values.iloc[:5000, numbers]))
+            matrix = standardised(transform(values.iloc[:5000, numbers]))
             triangle, order = qr(matrix, mode="r", pivoting=True)
             rank = (np.abs(triangle.diagonal()) > 1e-3 * len(matrix) ** 0.5).sum()
             # With as many columns as groups, any column is a sum of the others.
@@ -206,28 +200,5 @@ def _rows_explained(codes: np.ndarray, chances: np.ndarray) -> int:
     return int(is_shared.sum()) if is_key else 0
 
 
-def _linear_errors(values: pd.DataFrame, target: np.ndarray) -> np.ndarray:
-    """What a linear model leaves of the target's ranks."""
-    inputs = _standardised(values.select_dtypes(float).iloc[:, : min(len(values) // 10, 100)])
-    ranks = rankdata(target, nan_policy="omit")
-    ranks -= np.nanmean(ranks)
-    rows = np.flatnonzero(~np.isnan(ranks))[:: len(target) // _MOST_ROWS + 1]
-    return ranks - inputs @ np.linalg.lstsq(inputs[rows], ranks[rows], rcond=None)[0]
-
-
-def _has_group_effect(column: np.ndarray, errors: np.ndarray) -> bool:
-    """Whether the errors are closer at one value of the column than at two adjacent ones."""
-    shuffled = np.random.default_rng(0).permutation(np.flatnonzero(~np.isnan(column + errors)))
-    rows = shuffled[np.argsort(column[shuffled], kind="stable")]
-    steps, is_same = np.diff(errors[rows]) ** 2, np.diff(column[rows]) == 0
-    # Each step within a value is set against the step to the next value, where the noise is alike.
-    ends = np.flatnonzero(~is_same)
-    inside = np.flatnonzero(is_same[: ends.max(initial=0)])
-    following = ends[np.searchsorted(ends, inside)]
-    is_used = following - inside <= _MOST_ROWS_PER_UNNAMED
-    same, adjacent = steps[inside[is_used]], steps[following[is_used]]
-    if (num_values := len(np.unique(following[is_used]))) < _FEWEST_PAIRS:
-        return False
-    error = same.std() * (1 / len(same) + 1 / num_values) ** 0.5
-    is_clear = adjacent.mean() - same.mean() > _LEAST_Z * error
-    return bool(is_clear and same.mean() < _MOST_VARIANCE_LEFT * adjacent.mean())
+def _finest_first(codes: np.ndarray) -> list[int]:
+    return np.argsort(-codes.max(0), kind="stable").tolist()

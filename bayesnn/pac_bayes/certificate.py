@@ -34,6 +34,7 @@ DEFAULT_NUM_DRAWS = 150_000
 MAX_PASSES = 1_000_000
 _PASSES_AT_ONCE = 16
 _NOTABLE_SHARE = 0.01
+_VOUCH = ", or pass allow_repeats=True if they are independent draws"
 FIXED_IN_ADVANCE = (
     "These were fixed before any result on the certification data was seen: the prior's means and "
     "std, the seed and any training behind those means, the architecture, the preprocessing, the "
@@ -152,8 +153,7 @@ def certify(
     if num_data < min(MIN_EXAMPLES, len(errors)):
         raise InputError(
             f"cannot certify: all but {num_data} examples are there more than once, in another's "
-            "group, or in the prior's data; give new ones, or pass allow_repeats=True if they are "
-            "independent draws"
+            f"group, or in the prior's data; give new ones{'' if allow_repeats else _VOUCH}"
         )
     num_draws, risk = num_data * num_passes, repeats.risk(errors.double() / num_passes)
     bound = risk_bound(

@@ -20,6 +20,7 @@ from bayesnn.sampling.holds import Hold, holding
 
 # Inputs with this many different values between them are unlikely to come twice by chance.
 _DETAILED_VALUES = 5
+_RARE = 0.02
 
 
 class Repeats(NamedTuple):
@@ -76,7 +77,8 @@ class RepeatFinder:
         self._outputs: list[Tensor] = []
         self._labels: list[Tensor] = []
         self._sketches: list[np.ndarray] = []
-        self._is_table = True
+        self._columns: list[np.ndarray] = []
+        self._is_table, self._is_wide = True, False
         self._before_draws: list[int] | None = None
         if hasattr(prior_data, "__array__"):  # Its labels play no part.
             prior_data = prior_data, torch.zeros(len(prior_data))  # type: ignore[arg-type]
@@ -111,8 +113,17 @@ class RepeatFinder:
         is_chance = _repeats_earlier(given)[num_prior:]
         groups = np.arange(len(labels))
         suspect = np.zeros(len(labels), bool)
-        if not allow_repeats:
-            copies, found = self._near_groups(labels, num_prior, seeks_key=named is None)
+        if allow_repeats:
+            # Inputs that repeat within neither set do not meet across them by chance.
+            if all(
+                _repeats_earlier(ids).sum() <= _RARE * len(ids)
+                for ids in np.split(given, [num_prior])
+            ):
+                is_in_prior = np.isin(given[num_prior:], given[:num_prior])
+                suspect |= is_in_prior & (is_in_prior.mean() > 2 * _RARE)
+        else:
+            seeks_key = named is None or num_prior > 0
+            copies, found = self._near_groups(labels, num_prior, seeks_key)
             for ids, rows in (given, self._given), (seen, self._seen):
                 suspect |= np.isin(ids[num_prior:], ids[:num_prior])
                 if not rows.are_few:
@@ -129,28 +140,33 @@ class RepeatFinder:
         import pandas as pd  # These need more than torch.
 
         from bayesnn.groups.finding import image_groups, table_groups
+        from bayesnn.groups.ids import merged
 
-        width = max(part.shape[1] for part in self._sketches)
-        rows = np.concatenate(
-            [np.pad(p, [(0, 0), (0, width - p.shape[1])]) for p in self._sketches]
-        )
-        num_classes, alone = len(np.unique(labels)), np.arange(len(rows))
+        num_classes, copies = len(np.unique(labels)), np.arange(num_prior + len(labels))
         if self._given.are_few:
-            return alone, alone
-        if not self._is_table:
-            return image_groups(rows, num_classes)[:2]
+            return copies, copies
+        if self._is_wide or not self._is_table:
+            copies = image_groups(_stacked(self._sketches), num_classes).copies
+        if not self._is_table or (self._is_wide and not seeks_key):
+            return copies, copies
         targets = np.concatenate([np.full(num_prior, np.nan), labels])[:, None]
-        together = None if seeks_key else np.zeros(len(rows), int)
-        found = table_groups(pd.DataFrame(rows.astype(float)), targets, num_classes, together)
-        return found.copies, found.ids if seeks_key else found.copies
+        together = None if seeks_key else np.zeros(len(copies), int)
+        values = pd.DataFrame(_stacked(self._columns), dtype=float)
+        found = table_groups(values, targets, num_classes, together)
+        copies = copies if self._is_wide else found.copies
+        return copies, merged(copies, found.ids) if seeks_key else copies
 
     def _add_sketch(self, tensors: list[Tensor]) -> None:
         from bayesnn.groups.copies import SKETCH_WIDTH, sketch
 
         flat = [tensor.detach().reshape(len(tensor), -1).cpu().float() for tensor in tensors]
         rows = torch.cat(flat, 1).nan_to_num(0, 0, 0).numpy()
-        self._is_table &= rows.shape[1] <= SKETCH_WIDTH and all(t.ndim <= 2 for t in tensors)
+        self._is_table &= all(tensor.ndim <= 2 for tensor in tensors)
+        self._is_wide |= rows.shape[1] > SKETCH_WIDTH
         self._sketches.append(sketch(rows))
+        if self._is_table:  # Of a wide one, an even sample of the columns.
+            chosen = np.linspace(0, rows.shape[1] - 1, min(rows.shape[1], SKETCH_WIDTH))
+            self._columns.append(rows[:, chosen.round().astype(int)])
 
     def _run(self, inputs: Any, draw: Any) -> tuple[Tensor, list[Tensor]]:
         self._layer_inputs = []
@@ -193,6 +209,11 @@ class _Rows:
                 is_simple = len(self._values) < _DETAILED_VALUES
                 self.are_few = is_simple and len(self._numbers) + 1 < MIN_EXAMPLES
             self.groups.append(self._numbers.setdefault(digest, len(self._numbers)))
+
+
+def _stacked(batches: list[np.ndarray]) -> np.ndarray:
+    width = max(batch.shape[1] for batch in batches)
+    return np.concatenate([np.pad(rows, [(0, 0), (0, width - rows.shape[1])]) for rows in batches])
 
 
 def _repeats_earlier(ids: np.ndarray) -> np.ndarray:

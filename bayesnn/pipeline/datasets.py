@@ -1,9 +1,6 @@
 """From a config's `data` to training, validation and test tensors."""
 
-import contextlib
-import logging
 import os
-from collections.abc import Iterator
 from pathlib import Path
 
 import pandas as pd
@@ -17,7 +14,7 @@ from bayesnn.pipeline import image_sets
 from bayesnn.pipeline.image_sets import Images
 from bayesnn.pipeline.limits import require_size
 from bayesnn.pipeline.options import DataOptions
-from bayesnn.pipeline.splits import Layout, Splits, assembled
+from bayesnn.pipeline.splits import Layout, Splits, assembled, without_notes
 from bayesnn.pipeline.table_sets import Table, read_table, table_of_array
 from bayesnn.pipeline.table_splits import split_table
 
@@ -52,7 +49,7 @@ def load_again(
     name: str, path: Path, source: Source, config: DataOptions, schema: Schema, layout: Layout
 ) -> Splits:
     """The splits that a run was trained on, from its data at `path`."""
-    with _without_notes():
+    with without_notes():  # Training has said all that there is to say of the data.
         rows = _read(path, config, schema.backbone, source)
         x = rows.encode(schema) if isinstance(rows, Table) else rows.inputs
     if len(x) != len(layout.holdout.groups) or rows.targets.classes != schema.classes:
@@ -84,15 +81,3 @@ def _read(
     if x.ndim <= 2:
         return table_of_array(path, x, targets, config)
     return image_sets.of_array(x, targets, config, backbone, source.checksum)
-
-
-@contextlib.contextmanager
-def _without_notes() -> Iterator[None]:
-    """Training has said all that there is to say of the data."""
-    log = logging.getLogger("bayesnn")
-    level = log.level
-    log.setLevel(logging.ERROR)
-    try:
-        yield
-    finally:
-        log.setLevel(level)

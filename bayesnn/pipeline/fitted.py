@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
@@ -157,7 +158,9 @@ class FittedModel:
             if fitted is None or fitted.conformal is None or not rows.any():
                 continue
             part = type(prediction)(*(f[rows] if is_class else f[:, rows] for f in prediction))
-            if is_class:
+            if has_two and fitted is self and not fitted.conformal.supports(level):
+                parts.append(_unbounded(part))
+            elif is_class:
                 parts.append(fitted.conformal.sets(part, level))
             else:
                 parts.append(torch.stack(fitted.conformal.interval(part, level), -1))
@@ -255,6 +258,17 @@ class FittedModel:
 
     def _of_each_member(self, inputs: Tensor, num_samples: int) -> Iterator[Any]:
         return (_predict_on_cpu(m, inputs, self.passes(num_samples)) for m in self.members)
+
+
+def _unbounded(prediction: Any) -> Tensor:
+    """The only true bounds for a new group, when too few were held out."""
+    warnings.warn(
+        "too few groups were held out for this level, so rows of new groups get no bounds",
+        stacklevel=2,
+    )
+    if isinstance(prediction, ClassPrediction):
+        return torch.ones_like(prediction.probs, dtype=torch.bool)
+    return prediction.mean[..., None] + torch.tensor([-math.inf, math.inf])
 
 
 def by_row(condition: Tensor, if_true: Any, if_false: Any) -> Any:

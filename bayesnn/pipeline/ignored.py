@@ -32,6 +32,8 @@ def warn_ignored_in_inference(options: InferenceOptions, fitted: FittedModel) ->
         warn_ignored(options, "num_samples", f"with method: {fitted.config.method}")
     if fitted.schema.kind != "table":
         warn_ignored(options, "decimal date_order time_zone encoding keep", "on images")
+    if fitted.info.source is None:
+        warn_ignored(options, "data", "on a run that reads no file of yours")
     if fitted.schema.backbone is None:
         warn_ignored(options, "backbone", "on a run that has none")
     other_task = "level" if fitted.schema.task == "classification" else "target_error"

@@ -1,4 +1,4 @@
-"""Telling whether a row is of a group that training saw, without keeping any group's cells."""
+"""Telling whether a row is of a group that training saw, from hashes of its rounded key."""
 
 import numpy as np
 import torch
@@ -10,6 +10,7 @@ from bayesnn.groups.keys import STEPS_PER_STD
 # About 1 in 150 other keys passes for a known one.
 _NUM_HASHES, _SLOTS_PER_KEY, _FEWEST_SLOTS = 4, 12, 256
 _PRIME = 2**31 - 1
+_FEWEST_STEPS, _MARGIN, _MOST_SHARED = 4, 4, 0.01
 
 
 class KnownGroups(nn.Module):
@@ -17,46 +18,65 @@ class KnownGroups(nn.Module):
 
     Args:
         columns: the positions of the key among the model's inputs.
-        multipliers: for each of those, one for each hash.
+        steps: how many values in one std those are rounded to.
+        multipliers: for each column and for a constant, one for each hash.
         slots: which slots a training group's hash has fallen in.
     """
 
     columns: Tensor
+    steps: Tensor
     multipliers: Tensor
     slots: Tensor
 
-    def __init__(self, columns: Tensor, multipliers: Tensor, slots: Tensor) -> None:
+    def __init__(self, columns: Tensor, steps: Tensor, multipliers: Tensor, slots: Tensor) -> None:
         super().__init__()
-        for name, value in ("columns", columns), ("multipliers", multipliers), ("slots", slots):
+        buffers = {"columns": columns, "steps": steps, "multipliers": multipliers, "slots": slots}
+        for name, value in buffers.items():
             self.register_buffer(name, value)
 
     @classmethod
     def of(cls, x: Tensor, groups: np.ndarray, columns: list[int]) -> "KnownGroups":
         """A key that several of the groups have, as all rare categories do, stays unknown."""
-        generator = torch.Generator().manual_seed(0)
-        multipliers = torch.randint(1, _PRIME, (len(columns), _NUM_HASHES), generator=generator)
         x = x[identifying_rows(x, groups, columns)]
-        slots = torch.zeros(max(_SLOTS_PER_KEY * len(x), _FEWEST_SLOTS), dtype=torch.bool)
-        known = cls(torch.tensor(columns), multipliers, slots)
-        slots[known._hashes(x)] = True
-        return known
+        # Keys can be found by trying them all, so they are as coarse as tells the groups apart.
+        steps = STEPS_PER_STD
+        while steps > _FEWEST_STEPS and _are_distinct(x[:, columns], steps // _MARGIN):
+            steps //= 2
+        # Every unseen ID has the key 0, so one false match there would be one for them all.
+        zero = torch.zeros(1, x.shape[1])
+        is_zero_known = bool((_rounded(x[:, columns], steps) == 0).all(1).any())
+        generator = torch.Generator().manual_seed(0)
+        while True:
+            shape = len(columns) + 1, _NUM_HASHES
+            multipliers = torch.randint(1, _PRIME, shape, generator=generator)
+            slots = torch.zeros(max(_SLOTS_PER_KEY * len(x), _FEWEST_SLOTS), dtype=torch.bool)
+            known = cls(torch.tensor(columns), torch.tensor(steps).float(), multipliers, slots)
+            slots[known._hashes(x)] = True
+            if is_zero_known or not known(zero):
+                return known
 
     def forward(self, x: Tensor) -> Tensor:
         return self.slots[self._hashes(x)].long().sum(1) == self.multipliers.shape[1]
 
     def _hashes(self, x: Tensor) -> Tensor:
-        keys = _rounded(x.index_select(1, self.columns)) % _PRIME
+        keys = _rounded(x.index_select(1, self.columns), self.steps) % _PRIME
+        terms = keys[:, :, None] * self.multipliers[1:] % _PRIME
+        sums = (terms.sum(1) + self.multipliers[0]) % _PRIME
         # A square keeps evenly spaced keys from falling into evenly spaced slots.
-        sums = (keys[:, :, None] * self.multipliers % _PRIME).sum(1) % _PRIME + 1
         return sums * sums % _PRIME % len(self.slots)
 
 
 def identifying_rows(x: Tensor, groups: np.ndarray, columns: list[int]) -> np.ndarray:
     """The position of one row for each key that only one group has."""
-    keys = equal_rows(_rounded(x[:, columns]).numpy())
+    keys = equal_rows(_rounded(x[:, columns], STEPS_PER_STD).numpy())
     rows = first_rows(equal_rows(np.column_stack([keys, groups])))
     return rows[group_sizes(keys[rows]) == 1]
 
 
-def _rounded(x: Tensor) -> Tensor:
-    return (x.float() * STEPS_PER_STD).round().clamp(-_PRIME, _PRIME).long()
+def _are_distinct(keys: Tensor, steps: int) -> bool:
+    is_shared = group_sizes(equal_rows(_rounded(keys, steps).numpy())) > 1
+    return bool(is_shared.sum() <= _MOST_SHARED * len(keys))
+
+
+def _rounded(x: Tensor, steps: Tensor | int) -> Tensor:
+    return (x.float() * steps).round().clamp(-_PRIME, _PRIME).long()

@@ -32,7 +32,7 @@ def held_out_bounds(model: nn.Module, splits: Splits, delta: float, allow_repeat
 
     A repeat is a test row that copies an earlier one, or one of the training inputs.
     """
-    finder = RepeatFinder(model, None if allow_repeats else splits.train[0])
+    finder = RepeatFinder(model, splits.train[0])
     drawn, _, _ = count_errors(model, splits.test, 1, finder=finder)
     repeats = finder.repeats(splits.groups("test"), allow_repeats)
     with evaluating(model), posterior_mean(model):

@@ -1,8 +1,9 @@
 """The user's rows as tensors that train, validate and test, with the schema that encodes them."""
 
+import contextlib
 import dataclasses
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -128,6 +129,17 @@ def input_positions(schema: Schema, names: Sequence[str]) -> list[int]:
     """Which of the model's inputs encode these columns of a table."""
     owners = [column.name for column in schema.features for _ in range(column.width)]
     return [position for position, name in enumerate(owners) if name in names]
+
+
+@contextlib.contextmanager
+def without_notes() -> Iterator[None]:
+    package = logging.getLogger("bayesnn")
+    level = package.level
+    package.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        package.setLevel(level)
 
 
 def announced(groups: Groups) -> Grouping:

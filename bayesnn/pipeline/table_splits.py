@@ -4,12 +4,14 @@ import dataclasses
 import logging
 
 import numpy as np
+import pandas as pd
 from torch import Tensor
 
 from bayesnn.data.schema import Schema
 from bayesnn.errors import InputError
-from bayesnn.groups.finding import Groups, table_groups
-from bayesnn.groups.ids import first_rows, group_sizes, numbered
+from bayesnn.groups.effects import is_label
+from bayesnn.groups.finding import MANY_GROUPS, Groups, table_groups
+from bayesnn.groups.ids import equal_rows, first_rows, group_sizes, numbered
 from bayesnn.pipeline import holdout
 from bayesnn.pipeline.known_groups import KnownGroups, identifying_rows
 from bayesnn.pipeline.splits import (
@@ -21,6 +23,7 @@ from bayesnn.pipeline.splits import (
     fit_targets,
     input_positions,
     labels_of,
+    without_notes,
 )
 from bayesnn.pipeline.table_sets import Table
 
@@ -28,6 +31,7 @@ log = logging.getLogger(__name__)
 
 # Known groups get networks of their own if they hold this many rows, and this share of all.
 _FEWEST_KNOWN_ROWS, _LEAST_KNOWN_SHARE = 20, 0.05
+_FEWEST_HELD_OUT = 9  # What a conformal level of 0.9 needs.
 # Traits tell a customer whose ID is not stored, if they set this share of the customers apart.
 _LEAST_IDENTIFIED = 0.95
 _BY_GROUP = (
@@ -58,6 +62,7 @@ def split_table(name: str, table: Table, named: np.ndarray | None = None) -> Spl
         chosen = holdout.by_time(labels, times, groups.ids, config)
         layout = Layout(Grouping(note=groups.describe(), is_by_time=True), chosen)
     else:
+        table, groups = _without_other_names(table, groups)
         layout = Layout(announced(groups), holdout.by_group(labels, groups.ids, config))
         may_have_known = groups.key and config.trains_on_every_class  # A certificate has none.
         if may_have_known and (splits := _with_known_groups(name, table, groups, layout)):
@@ -82,6 +87,45 @@ def _groups(table: Table, named: np.ndarray | None) -> Groups:
     return groups
 
 
+def _without_other_names(table: Table, groups: Groups) -> tuple[Table, Groups]:
+    """A column that only names the group, such as an e-mail address, adds nothing to its ID."""
+    if groups.ids.max() == groups.copies.max():
+        return table, groups
+    target, kept_by_user = (
+        table.targets.values.to_numpy()[:, 0],
+        [*table.config.keep, *table.config.numeric],
+    )
+    names = [
+        str(name)
+        for name, cells in table.values().items()
+        if name not in kept_by_user
+        and table.features[name].dtype.kind not in "Mm"
+        and _names_groups(cells, groups.ids, target)
+    ]
+    if groups.key:  # Its numbers are traits, or were judged when the groups were found.
+        names = [name for name in names if table.features[name].dtype == "category"]
+    if names and groups.key:
+        kept = groups.key[0] if groups.is_id else names[0]
+        names = [name for name in names if name != kept]
+        others = (name for name in groups.key if name not in (kept, *names))
+        groups = groups._replace(key=(kept, *others), is_id=True)
+    for name in names[: table.features.shape[1] - 1]:
+        log.info("Left out %r: it only names the group (--keep keeps it).", name)
+        table = _without(table, name)
+    return table, groups
+
+
+def _names_groups(cells: pd.Series, ids: np.ndarray, target: np.ndarray) -> bool:
+    """Whether most groups have a value that no other has. A number must be the groups' own ID."""
+    codes, num_groups = numbered(cells), ids.max() + 1
+    if cells.dtype != "category":
+        return bool((codes == ids).all()) and num_groups >= MANY_GROUPS and is_label(cells, target)
+    pairs = first_rows(equal_rows(np.column_stack([codes, ids])))
+    return bool(
+        len(pairs) < 2 * num_groups and 2 * (group_sizes(codes[pairs]) == 1).sum() > num_groups
+    )
+
+
 def _with_known_groups(name: str, table: Table, groups: Groups, layout: Layout) -> Splits | None:
     """Add the splits for known groups, if enough rows are of one and their inputs show which."""
     has_mate = group_sizes(groups.ids) > group_sizes(groups.copies)
@@ -89,8 +133,9 @@ def _with_known_groups(name: str, table: Table, groups: Groups, layout: Layout) 
     if has_mate.sum() < fewest:
         return None
     known = holdout.within_groups(labels_of(table.targets), groups.ids, groups.copies, table.config)
-    schema = _fit_schema(table, groups, known.train, is_id_kept=True)
-    x = table.encode(schema)
+    with without_notes():  # This schema may not be the one that is used.
+        schema = _fit_schema(table, groups, known.train, is_id_kept=True)
+        x = table.encode(schema)
     key = _key_among_inputs(schema, x, groups)
     if not (columns := input_positions(schema, key)):
         return None
@@ -98,12 +143,17 @@ def _with_known_groups(name: str, table: Table, groups: Groups, layout: Layout) 
     if (has_mate & is_known).sum() < fewest:
         return None
     val, test = (rows[is_known[rows]] for rows in (known.val, known.test))
-    if (len(known.val) and not len(val)) or (len(known.test) and not len(test)):
+    if (len(known.val) and len(val) < _FEWEST_HELD_OUT) or (
+        len(known.test) and len(test) < _FEWEST_HELD_OUT
+    ):
         return None
     known = known._replace(val=val, test=test, calibrates=has_mate & is_known)
     layout.grouping.key, layout.grouping.id_column = key, groups.key[0] if groups.is_id else None
     log.info("A new row may be of a known group or of a new one, so each kind gets its own fit.")
-    return assembled(name, schema, x, table.targets, layout._replace(known=known))
+    schema = _fit_schema(table, groups, known.train, is_id_kept=True)
+    return assembled(
+        name, schema, table.encode(schema), table.targets, layout._replace(known=known)
+    )
 
 
 def _key_among_inputs(schema: Schema, x: Tensor, groups: Groups) -> list[str]:

@@ -20,6 +20,7 @@ from bayesnn.data.inputs import read_inputs
 from bayesnn.data.photos import features_of_array
 from bayesnn.errors import InputError
 from bayesnn.files import checksum, damaged, json_text, write_json
+from bayesnn.groups.finding import MANY_GROUPS
 from bayesnn.groups.ids import effective_size
 from bayesnn.pipeline.config import EvaluateOptions
 from bayesnn.pipeline.fitted import FittedModel
@@ -43,8 +44,6 @@ log = logging.getLogger(__name__)
 
 _NUM_NOISE_INPUTS, _MAX_NOISE_VALUES = 2000, 2**26
 _NOISE_PHOTOS = 200, 32, 32, 3
-# A test set holds under five of fewer groups than this, so the report is then of known groups.
-_FEWEST_GROUPS = 30
 _METRICS_FORMAT = 5  # Raise it when a figure's method changes, so that saved ones are not reused.
 
 
@@ -131,7 +130,8 @@ def _metrics(
     `assessments` are of new groups and, if the run has a fit for those, of known ones.
     """
     kinds = dict(zip(("new", "known"), assessments, strict=False))
-    has_few = assessments[0].splits.holdout.groups.max() + 1 < _FEWEST_GROUPS
+    # A test set then holds under five groups, which say little of new ones.
+    has_few = assessments[0].splits.holdout.groups.max() + 1 < MANY_GROUPS
     assessment = kinds.pop(kind := "known" if has_few and "known" in kinds else "new")
     options, path = assessment.options, folder / METRICS_FILE
     weights = run.all_members().state_dict().values()

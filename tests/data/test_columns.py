@@ -184,3 +184,9 @@ def test_a_certificates_schema_sees_its_own_rows_alone():
         Table.of(f, target, "point", config).fit_schema(np.arange(30), []) for f in (frame, changed)
     )
     assert first == second
+
+
+def test_numbers_in_two_units_stop_training_and_are_not_left_out():
+    weights = [f"{60 + index / 7:.1f} {'lb' if index % 9 else 'kg'}" for index in range(60)]
+    with pytest.raises(InputError, match="'weight' holds numbers in kg and lb"):
+        load(table(60, weight=weights))

@@ -22,6 +22,8 @@ COPIES = {
     "flag of a zero": (NOISE > 0, np.exp(Y) * (NOISE > 0)),
     "renamed class": (3 * KINDS, WORDS),
     "filled for one class": (np.where(KINDS == 0, Y, np.nan), WORDS),
+    "zero for the other classes": (np.where(KINDS == 0, np.exp(Y), 0), WORDS),
+    "a reason for one class": (np.where(KINDS, "None", np.where(Y > 0, "price", "moved")), WORDS),
 }
 CAUSES = {
     "strong": (Y, Y + 0.01 * NOISE),

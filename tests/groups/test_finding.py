@@ -86,6 +86,24 @@ def test_a_number_with_a_trend_tells_groups_and_is_no_mere_name(generator):
     assert (found.key, found.is_id, agreement(found.ids, who)) == (("0",), False, 1)
 
 
+@pytest.mark.parametrize("other", ["order_id", "product_id", "item", "shop_id"])
+def test_a_second_id_does_not_hide_the_customer(generator, other):
+    x, y, who = Customers(generator, 100).rows(6)
+    ids = {
+        "order_id": np.arange(600) // 2,
+        "product_id": generator.integers(0, 10, 600),
+        "item": generator.integers(0, 200, 600).astype(str),
+        "shop_id": who // 10,
+    }[other]
+    y = y + generator.normal(0, 0.7, 300)[pd.factorize(ids)[0]]
+    assert agreement(groups_of(pd.DataFrame(x).assign(**{other: ids}), y).ids, who) == 1
+
+
+def test_rows_that_nearly_agree_in_some_columns(generator):
+    x, y, who = Customers(generator, 100).rows(6)
+    assert agreement(groups_of(x + 2e-3 * generator.normal(size=x.shape), y).ids, who) == 1
+
+
 def test_guests_and_gaps_are_no_group(generator):
     names = [*map(str, np.repeat(np.arange(50), 3)), *["guest"] * 200, *[None] * 10]
     frame = pd.DataFrame({"user": names, "x": generator.normal(size=360)})
@@ -97,6 +115,8 @@ def independent_tables(generator):
     yield x, y, 0
     yield x[:, :1], x[:, 0] ** 2, 0
     yield (5 * x[:, :2] + x[:, 2:4]).round(1), y, 0
+    yield np.exp(3 * x[:, :1]), y > 0, 2
+    yield np.exp(4 * x[:, :3]), y, 0
     answers = generator.integers(0, 2, (1500, 5))
     yield answers, answers[:, 0] ^ (generator.random(1500) < 0.2), 2
     parts = generator.integers(0, 60, (1500, 2))

@@ -17,7 +17,7 @@ from bayesnn.likelihoods import ClassPrediction, RegressionPrediction
 from bayesnn.pipeline.known_groups import KnownGroups
 from bayesnn.sklearn import BayesianClassifier, BayesianRegressor
 from tests.groups.tables import Customers, rows
-from tests.helpers import Z, assert_mean, set_posterior
+from tests.helpers import assert_mean, set_posterior
 
 QUICK = {"epochs": 60, "components": 5, "hidden": [32], "beta": 0.01, "progress": False}
 pytestmark = pytest.mark.filterwarnings("ignore:.*allow_repeats")
@@ -118,12 +118,14 @@ def test_a_certificate_of_groups_bounds_the_mean_of_their_errors():
     assert (found.num_data, found.empirical_risk) == (200, pytest.approx(0.5))
 
 
-def test_a_customer_that_the_prior_saw_earns_nothing():
-    x, _, who = Customers(np.random.default_rng(0), 60).rows(4)
-    x, y, is_old = torch.tensor(x).float(), torch.tensor(who % 2), np.arange(240) < 120
-    seen = is_old & (np.arange(240) % 2 == 0)
-    model = bnn.BayesianLinear(6, 2)
-    assert bnn.certify(model, (x[~seen], y[~seen]), prior_data=x[seen], num_passes=1).num_data == 30
+@pytest.mark.parametrize(("width", "is_named"), [(6, False), (6, True), (360, False)])
+def test_a_customer_that_the_prior_saw_earns_nothing(width, is_named):
+    who = np.arange(240) // 4
+    x, y = torch.randn(60, width)[who], torch.tensor(who % 2)
+    x[:, ::6] = torch.randn(240, width // 6)
+    seen = (who < 30) & (np.arange(240) % 2 == 0)
+    options = {"prior_data": x[seen], "num_passes": 1, "groups": who[~seen] if is_named else None}
+    assert bnn.certify(bnn.BayesianLinear(width, 2), (x[~seen], y[~seen]), **options).num_data == 30
 
 
 @pytest.mark.parametrize("way", ["posterior_as_prior", "state dict", "centred after training"])
@@ -140,8 +142,9 @@ def test_a_prior_that_was_made_from_data_needs_that_data(way):
         model.load_state_dict(state)
     with pytest.raises(bnn.InputError, match="as prior_data"):
         bnn.certify(model, old, num_passes=1)
-    with pytest.raises(bnn.InputError, match="in the prior's data"):
-        bnn.certify(model, old, num_passes=1, prior_data=old)
+    for allows in False, True:
+        with pytest.raises(bnn.InputError, match="in the prior's data"):
+            bnn.certify(model, old, num_passes=1, prior_data=old, allow_repeats=allows)
     assert bnn.certify(model, new, num_passes=1, prior_data=old).num_data == 40
 
 
@@ -149,8 +152,17 @@ def test_known_groups_are_all_told_and_few_others_are():
     known, other = torch.randn(2, 3000, 3)
     is_known = KnownGroups.of(known.repeat(2, 1), np.tile(np.arange(3000), 2), [0, 2])
     assert is_known(known * torch.tensor([1, 5, 1])).all()
-    rate = (1 - np.exp(-1 / 3)) ** 4  # Of a Bloom filter with 4 hashes and 12 slots a key.
-    assert is_known(other).double().mean() == pytest.approx(rate, abs=Z * (rate / 3000) ** 0.5)
+    assert is_known(other).double().mean() < 0.02
+    assert KnownGroups.of(known[:100], np.arange(100), [0, 1, 2]).steps <= 32
+
+
+def test_one_row_of_a_new_shop_gets_no_bounds_and_the_others_do():
+    generator = np.random.default_rng(0)
+    frame = pd.DataFrame({"shop_id": np.arange(240) % 8, "x": generator.normal(size=240)})
+    model = BayesianRegressor(**QUICK | {"epochs": 1}).fit(frame, generator.normal(size=240))
+    with pytest.warns(UserWarning, match="new groups get no bounds"):
+        bounds = model.predict_interval(frame[:3].assign(shop_id=[0, 99, 1]), conformal=True)
+    assert np.isinf(bounds).all(1).tolist() == [False, True, False]
 
 
 @pytest.mark.slow

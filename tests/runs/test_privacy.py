@@ -78,6 +78,14 @@ def test_an_estimator_holds_no_cell_even_in_its_bins(monkeypatch):
     assert not torch.isin(edges, fitted.schema.encode(table)[:, -2:]).any()
 
 
+def test_text_that_only_names_a_group_is_not_stored():
+    who, (x, y) = np.arange(240) // 6, np.random.default_rng(0).normal(size=(2, 240))
+    frame = pd.DataFrame({"mail": [f"zq{each}@example.com" for each in who], "n": 7 * who, "x": x})
+    model = BayesianRegressor(epochs=1, components=2, hidden=[4], progress=False)
+    assert b"example.com" not in pickle.dumps(model.fit(frame, y, groups=who))
+    assert [column.name for column in model.model_.schema.features] == ["x"]
+
+
 def test_the_data_is_read_again_and_must_be_the_same(cli, train):
     train()
     run = bnn.open_run("run")
