@@ -1,7 +1,5 @@
 """The recipe for tables, as scikit-learn estimators."""
 
-import contextlib
-import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
@@ -17,10 +15,8 @@ from torch import Tensor
 
 from bayesnn.data.cells import cell_text, name_key, to_numbers
 from bayesnn.data.classes import usual_spellings
-from bayesnn.data.dates import is_date_column
-from bayesnn.data.durations import is_duration_column
-from bayesnn.data.features import FEWEST_ROWS_STORED, CategoryColumn
-from bayesnn.data.frames import FrameForm, as_cells
+from bayesnn.data.features import CategoryColumn
+from bayesnn.data.frames import FrameForm
 from bayesnn.data.gap_codes import refuse_gap_codes
 from bayesnn.data.novelty import Novelty
 from bayesnn.data.parsing import gap_codes_of
@@ -32,6 +28,14 @@ from bayesnn.inference.predict import joined
 from bayesnn.likelihoods import RegressionPrediction
 from bayesnn.pipeline.config import RunConfig
 from bayesnn.pipeline.defaults import with_data_defaults
+from bayesnn.pipeline.estimator_arguments import (
+    are_labels,
+    as_list,
+    column_names,
+    flags_as_arguments,
+    frame_of_array,
+    position_names,
+)
 from bayesnn.pipeline.fitted import FittedModel
 from bayesnn.pipeline.fitting import check_recipe, fit_model
 from bayesnn.pipeline.limits import require_an_end
@@ -44,9 +48,6 @@ __all__ = ["BayesianClassifier", "BayesianRegressor"]
 
 _ROWS_AT_ONCE = 8192
 _COLUMN_ARGUMENTS = "categorical", "numeric", "drop", "keep"
-_FLAG_WITH_LIST = re.compile(r"--(drop|keep|missing)((?: (?:'[^']*'|-?[\d.]*\d))+)")
-_FLAG_WITH_WORD = re.compile(r"--(date-order|time-zone) (day|\w+/\w+)( or month)?")
-_FLAG = re.compile(r"--(categorical|numeric|drop|keep|missing|date-order|time-zone)")
 
 
 class _Config(RunConfig):
@@ -179,7 +180,7 @@ class _TableEstimator(BaseEstimator):
         if len(frame) < config.fewest_rows:
             raise InputError(f"fit needs {config.fewest_rows} rows, got n_samples={len(frame)}")
         ids = None if groups is None else read_groups(groups, len(frame))
-        with _flags_as_arguments():
+        with flags_as_arguments():
             targets, config = self._training_targets(targets, config)
             table = Table.of(frame.drop(columns=config.drop), targets, "point", config)
             ids = None if ids is None else numbered(ids[table.targets.kept])
@@ -203,13 +204,13 @@ class _TableEstimator(BaseEstimator):
         values |= {"model": "table", "task": task, "seed": seed, "split_seed": seed}
         for argument in _COLUMN_ARGUMENTS:
             columns = [*frame, *targets] if argument == "keep" else list(frame)
-            values[argument] = _names(argument, getattr(self, argument), columns)
+            values[argument] = column_names(argument, getattr(self, argument), columns)
         categories = frame.select_dtypes("category").drop(
             columns=values["numeric"], errors="ignore"
         )
-        values["categorical"] += [name for name, cells in categories.items() if _are_labels(cells)]
-        config = _Config.parse(values | {"missing": list(map(cell_text, _listed(self.missing)))})
-        _names("missing", columns_with_codes(config), [*frame, *targets])
+        values["categorical"] += [name for name, cells in categories.items() if are_labels(cells)]
+        config = _Config.parse(values | {"missing": list(map(cell_text, as_list(self.missing)))})
+        column_names("missing", columns_with_codes(config), [*frame, *targets])
         require_an_end(config)
         return config.model_copy(update={"val_fraction": 0, "test_fraction": 0})
 
@@ -219,11 +220,11 @@ class _TableEstimator(BaseEstimator):
         elif hasattr(X, "columns") and hasattr(X, "to_arrow") and self._form is None:  # polars
             frame = X.to_arrow().to_pandas(types_mapper=pd.ArrowDtype)
         else:
-            frame = _frame_of_array(X, self)
+            frame = frame_of_array(X, self)
         validate_data(
             self, X if hasattr(X, "columns") else frame, reset=reset, skip_check_array=True
         )
-        names = getattr(self, "feature_names_in_", _positions(frame.shape[1]))
+        names = getattr(self, "feature_names_in_", position_names(frame.shape[1]))
         frame = frame.set_axis(list(names), axis=1).reset_index(drop=True)
         if frame.empty:
             raise InputError(f"X has shape {frame.shape}; give at least one row and one column")
@@ -234,7 +235,7 @@ class _TableEstimator(BaseEstimator):
         frame = frame if self._form is None else self._form.apply(frame)
         for start in range(0, len(frame), _ROWS_AT_ONCE):
             rows = frame.iloc[start : start + _ROWS_AT_ONCE]
-            with _flags_as_arguments():
+            with flags_as_arguments():
                 values = self.model_.schema.read(rows, "point", Counter())
             yield values
 
@@ -370,7 +371,7 @@ class BayesianClassifier(ClassifierMixin, _TableEstimator):
         if len(self.classes_) == 1:
             raise InputError("y holds one class, so there is nothing to learn")
         # A code for every column must not match these indices.
-        inputs = getattr(self, "feature_names_in_", _positions(self.n_features_in_))
+        inputs = getattr(self, "feature_names_in_", position_names(self.n_features_in_))
         missing = [f"{name}={code}" for name in inputs for code in gap_codes_of(name, config)]
         config = config.model_copy(update={"missing": missing, "keep": [*config.keep, "y0"]})
         return pd.DataFrame({"y0": labels}, y.index).reindex(targets.index), config
@@ -394,56 +395,3 @@ class BayesianClassifier(ClassifierMixin, _TableEstimator):
 def _require_target(y: Any) -> None:
     if y is None:
         raise InputError("fit requires y to be passed, but the target y is None")
-
-
-def _frame_of_array(X: Any, estimator: BaseEstimator) -> pd.DataFrame:
-    array = check_array(X, dtype=None, ensure_all_finite=False, estimator=estimator)
-    frame = pd.DataFrame(array).infer_objects()
-    for name, cells in frame.items():
-        if cells.dtype == object and not cells.map(pd.api.types.is_scalar).all():
-            frame[name] = cells.astype(float)  # It raises the error that scikit-learn expects.
-    return frame
-
-
-def _positions(count: int) -> list[str]:
-    return [f"x{i}" for i in range(count)]
-
-
-def _are_labels(categories: pd.Series) -> bool:
-    """Whether pandas' categories repeat, and are no dates or times that it merely stores so."""
-    cells = as_cells(categories)
-    repeats = FEWEST_ROWS_STORED * categories.nunique() <= len(categories)
-    return repeats and not is_date_column(cells) and not is_duration_column(cells)
-
-
-def _listed(given: Any) -> list[Any]:
-    return np.atleast_1d(np.array([] if given is None else given, dtype=object)).tolist()
-
-
-def _names(argument: str, given: Sequence[str | int] | None, columns: list[Any]) -> list[str]:
-    by_key = {key: name for i, name in enumerate(columns) for key in (i, name)}
-    keys = _listed(given)
-    if any(isinstance(key, bool | np.bool_) for key in keys):
-        raise InputError(f"{argument} takes names or positions, not a mask; use np.flatnonzero")
-    for key in keys:
-        if key not in by_key:
-            raise InputError(f"{argument}: X has no column {key!r}; give its name or its position")
-    return [by_key[key] for key in keys]
-
-
-@contextlib.contextmanager
-def _flags_as_arguments() -> Iterator[None]:
-    """An error's `--drop 'a'` becomes `drop=['a']`."""
-
-    def with_list(flag: re.Match[str]) -> str:
-        items = re.findall(r"'[^']*'|\S+", flag[2])
-        return f"{flag[1]}=[{', '.join(items)}]"
-
-    def with_word(flag: re.Match[str]) -> str:
-        return f"{flag[1].replace('-', '_')}={flag[2]!r}" + (" or 'month'" if flag[3] else "")
-
-    try:
-        yield
-    except InputError as error:
-        message = _FLAG_WITH_WORD.sub(with_word, _FLAG_WITH_LIST.sub(with_list, str(error)))
-        raise InputError(_FLAG.sub(lambda flag: flag[1].replace("-", "_"), message)) from None

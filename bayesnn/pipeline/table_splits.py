@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 
 # Known groups get networks of their own if they hold this many rows, and this share of all.
 _FEWEST_KNOWN_ROWS, _LEAST_KNOWN_SHARE = 20, 0.05
-_FEWEST_HELD_OUT = 9  # What a conformal level of 0.9 needs.
+_FEWEST_TESTED = 9  # What a conformal level of 0.9 needs.
 # Traits tell a customer whose ID is not stored, if they set this share of the customers apart.
 _LEAST_IDENTIFIED = 0.95
 _BY_GROUP = (
@@ -91,10 +91,8 @@ def _without_other_names(table: Table, groups: Groups) -> tuple[Table, Groups]:
     """A column that only names the group, such as an e-mail address, adds nothing to its ID."""
     if groups.ids.max() == groups.copies.max():
         return table, groups
-    target, kept_by_user = (
-        table.targets.values.to_numpy()[:, 0],
-        [*table.config.keep, *table.config.numeric],
-    )
+    target = table.targets.values.to_numpy()[:, 0]
+    kept_by_user = *table.config.keep, *table.config.numeric
     names = [
         str(name)
         for name, cells in table.values().items()
@@ -121,9 +119,8 @@ def _names_groups(cells: pd.Series, ids: np.ndarray, target: np.ndarray) -> bool
     if cells.dtype != "category":
         return bool((codes == ids).all()) and num_groups >= MANY_GROUPS and is_label(cells, target)
     pairs = first_rows(equal_rows(np.column_stack([codes, ids])))
-    return bool(
-        len(pairs) < 2 * num_groups and 2 * (group_sizes(codes[pairs]) == 1).sum() > num_groups
-    )
+    num_unshared = (group_sizes(codes[pairs]) == 1).sum()
+    return bool(len(pairs) < 2 * num_groups and 2 * num_unshared > num_groups)
 
 
 def _with_known_groups(name: str, table: Table, groups: Groups, layout: Layout) -> Splits | None:
@@ -143,9 +140,7 @@ def _with_known_groups(name: str, table: Table, groups: Groups, layout: Layout) 
     if (has_mate & is_known).sum() < fewest:
         return None
     val, test = (rows[is_known[rows]] for rows in (known.val, known.test))
-    if (len(known.val) and len(val) < _FEWEST_HELD_OUT) or (
-        len(known.test) and len(test) < _FEWEST_HELD_OUT
-    ):
+    if (len(known.val) and not len(val)) or (len(known.test) and len(test) < _FEWEST_TESTED):
         return None
     known = known._replace(val=val, test=test, calibrates=has_mate & is_known)
     layout.grouping.key, layout.grouping.id_column = key, groups.key[0] if groups.is_id else None

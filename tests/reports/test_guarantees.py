@@ -22,6 +22,10 @@ def test_the_threshold_comes_with_its_guarantee_or_the_data_are_called_too_few(c
     cli("train", "--data=rows.csv", "--target=y", *SMALL)
 
     output = cli("evaluate", "run", "--num-samples=2")
+    assert "with 95% confidence, at most 3% of the answers" in output
+    assert not [note for note in read_metrics()["warnings"] if "abstention" in note]
+
+    output = cli("evaluate", "run", "--num-samples=2", "--target-error=0.001")
     assert "too few for an abstention threshold" in output
     assert "takes 3,689" in output
     assert "with 95% confidence, at most" not in output

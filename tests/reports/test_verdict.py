@@ -109,11 +109,12 @@ def test_a_rare_class_gets_no_answer(judge):
     assert "outside the commonest class" in found[BASELINE]
 
 
-def test_few_rows_get_no_answer_and_are_shown_as_they_were_typed(judge):
+def test_few_rows_get_no_answer_and_are_shown_as_they_were_typed(judge, cli):
     table = numbers(40).round(2).assign(town=["ely", "rye"] * 20, size=[0, 1250.5, None, 7] * 10)
     table["day"] = pd.date_range("2021-01-01", periods=40, freq="11D").strftime("%Y-%m-%d")
     found = judge(table, "--epochs=1", "--noise=constant")
     assert all(own.startswith("Too few test rows") for own in found[:NEXT])
+    cli("evaluate", "run", "--num-samples=2", "--show-data")
     typed = pd.read_csv("t.csv", dtype=str, keep_default_na=False).drop(columns="y")
     for entry in json.loads(Path("run/metrics.json").read_text())["galleries"]["mistakes"]:
         row = typed.iloc[int(entry["name"]) - 2]

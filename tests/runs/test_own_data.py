@@ -35,7 +35,6 @@ def test_regression_end_to_end_in_the_users_units(cli, monkeypatch):
     )
     assert "Task: regression" in output
     assert output.count("Validation NLL at beta") > 1
-    Path("t.csv").unlink()
     cli("evaluate", "run", "--num-samples=8")
     found = json.loads(Path("run/metrics.json").read_text())
     assert found["rmse"] == pytest.approx(20, rel=3 / 300**0.5)
