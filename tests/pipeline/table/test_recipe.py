@@ -70,8 +70,8 @@ def test_it_needs_no_validation_rows_and_resumes_with_the_flags_that_began_it(cl
         cli("train", *SMALL.split(), *flags.split())
     assert bnn.open_run("run").info.noise == "input"
     predict = "predict", "run", "t.csv", "--out=out.csv", "--conformal"
-    cli(*predict, fails_with="needs 9 held-out groups, and there are 6")
-    cli(*predict, "--level=0.8")
+    cli(*predict)
+    cli(*predict, "--level=0.99", fails_with="needs 99 held-out groups, and there are 40")
 
 
 def test_a_skewed_target_from_training_to_conformal_bounds(cli, table):
