@@ -76,8 +76,12 @@ class Conformal:
     def from_state(cls, state: Mapping[str, Tensor], is_regression: bool) -> "Conformal":
         """The reverse of `state`."""
         conformal = cls.__new__(cls)
-        conformal._is_regression, conformal._shape = is_regression, tuple(state["shape"].tolist())
-        conformal._scores, conformal._weights = [state["scores"]], state["weights"]
+        vars(conformal).update(
+            _is_regression=is_regression,
+            _shape=tuple(state["shape"].tolist()),
+            _scores=[state["scores"]],
+            _weights=state["weights"],
+        )
         return conformal
 
     def interval(self, prediction: NumericPrediction, level: float = 0.9) -> tuple[Tensor, Tensor]:

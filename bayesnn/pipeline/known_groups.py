@@ -51,14 +51,14 @@ class KnownGroups(nn.Module):
             multipliers = torch.randint(1, _PRIME, shape, generator=generator)
             slots = torch.zeros(max(_SLOTS_PER_KEY * len(x), _FEWEST_SLOTS), dtype=torch.bool)
             known = cls(torch.tensor(columns), torch.tensor(steps).float(), multipliers, slots)
-            slots[known._hashes(x)] = True
+            slots[known.hashes(x)] = True
             if is_zero_known or not known(zero):
                 return known
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.slots[self._hashes(x)].long().sum(1) == self.multipliers.shape[1]
+        return self.slots[self.hashes(x)].long().sum(1) == self.multipliers.shape[1]
 
-    def _hashes(self, x: Tensor) -> Tensor:
+    def hashes(self, x: Tensor) -> Tensor:
         keys = _rounded(x.index_select(1, self.columns), self.steps) % _PRIME
         terms = keys[:, :, None] * self.multipliers[1:] % _PRIME
         sums = (terms.sum(1) + self.multipliers[0]) % _PRIME

@@ -88,7 +88,7 @@ class Prior(nn.Module):
     @property
     def is_from_data(self) -> bool:
         """Whether bayesnn made it from trained weights, so that `certify` must be told on what."""
-        return FROM_DATA in self._buffers
+        return hasattr(self, FROM_DATA)
 
     def mark_as_from_data(self) -> None:
         """As a buffer, the mark goes wherever the prior's state does."""

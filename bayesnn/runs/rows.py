@@ -29,7 +29,7 @@ def write_split(folder: Path, config: RunConfig, splits: Splits) -> None:
         tensors = {
             prefix + name: torch.tensor(values)
             for prefix, holdout in holdouts.items()
-            for name, values in (holdout._asdict().items() if holdout else ())
+            for name, values in zip(Holdout._fields, holdout or (), strict=False)
         }
         write_tensors(folder / SPLIT_FILE, tensors, notes)
     elif splits.is_from_run and config.data not in mnist.NAMES:

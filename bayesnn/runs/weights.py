@@ -26,7 +26,7 @@ def tensors_of(fitted: FittedModel) -> dict[str, Tensor]:
         "known.": tensors_of(fitted.known) if fitted.known else {},
         "known_groups.": fitted.known_groups.state_dict() if fitted.known_groups else {},
         "conformal.": fitted.conformal.state() if fitted.conformal else {},
-        "unusual.": fitted.unusual._asdict() if fitted.unusual else {},
+        "unusual.": dict(zip(UnusualPhotos._fields, fitted.unusual or (), strict=False)),
     }
     return {prefix + name: value for prefix, part in parts.items() for name, value in part.items()}
 
