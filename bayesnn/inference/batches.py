@@ -97,6 +97,8 @@ class Batches:
         self.is_whole = False
         self._dtype, self._takes_weights = dtype, takes_weights
         self._check: Callable[[Any], None] | None = None
+        if isinstance(data, list | tuple) and not data:
+            raise InputError("the data holds no examples")
         if isinstance(data, IterableDataset):
             self.loader = DataLoader(data, batch_size)
         elif loaders.is_loader(data):

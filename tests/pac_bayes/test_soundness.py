@@ -118,6 +118,13 @@ def test_copies_of_the_priors_rows_earn_nothing(kind):
     assert failures == 0 < fooled
 
 
+@pytest.mark.parametrize("nothing", [[], (), torch.zeros(0, 3)])
+def test_empty_prior_data_is_refused(nothing):
+    data = coin_flips(50)
+    with pytest.raises(bnn.InputError, match="holds no examples"):
+        bnn.certify(memoriser(*data), data, prior_data=nothing)
+
+
 @pytest.mark.parametrize("as_loader", [False, True])
 def test_copies_within_the_data_count_once(as_loader):
     x, y = coin_flips(20)
