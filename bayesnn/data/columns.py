@@ -97,7 +97,8 @@ def _fit_dates(dates: pd.Series, form: Mapping[str, Any]) -> DateColumn | str:
     first = "" if form["order"] == "auto" else f", with the {form['order']} first"
     period = f"from {dates.min():%Y-%m-%d} to {dates.max():%Y-%m-%d}"
     log.info("Column %r holds dates %s%s; using their %s.", name, period, first, parts)
-    return DateColumn(name=name, days=fit_scale(name, days), cycles=cycles, **form)
+    scale = fit_scale(name, days).model_copy(update={"missing": form["missing"]})
+    return DateColumn(name=name, days=scale, cycles=cycles, order=form["order"], zone=form["zone"])
 
 
 def _fit_categories(cells: pd.Series, decimal: Decimal) -> CategoryColumn | str:

@@ -243,7 +243,7 @@ class DateColumn(_Column):
         """Days since 1970, with NaN for a gap."""
         if cells.dtype != float:  # Numbers may be dates, as 20240331 is.
             _require_kind(cells, "dates")
-        days = in_days(read_dates(cells, self.order, self.zone, notes))
+        days = in_days(read_dates(cells, self.order, self.zone, self.days.missing, notes))
         notes[f"empty cell(s) in {self.name!r}, filled with the training mean"] += int(
             is_missing(cells[days.isna()]).sum()
         )
@@ -267,8 +267,9 @@ class DateColumn(_Column):
             else:
                 periods = _DAYS_IN[cycle], _DAYS_IN[cycle] / 2
                 entries += [{"kind": kind, "period": p} for kind in ("sin", "cos") for p in periods]
-        zone = {"zone": self.zone} if self.zone not in (None, UNKNOWN_ZONE) else {}
-        return [{"column": self.name, "is_date": True} | zone | entry for entry in entries]
+        extras = {"zone": self.zone != UNKNOWN_ZONE and self.zone, "missing": self.days.missing}
+        shared = {key: value for key, value in extras.items() if value}
+        return [{"column": self.name, "is_date": True} | shared | entry for entry in entries]
 
     def shown(self, inputs: list[float]) -> str:
         if (days := self.days.value(inputs)) is None:
@@ -285,9 +286,9 @@ Column = NumericColumn | CategoryColumn | DateColumn
 
 
 def read_dates(
-    cells: pd.Series, order: DateOrder, zone: str | None, notes: Counter[str]
+    cells: pd.Series, order: DateOrder, zone: str | None, missing: list[str], notes: Counter[str]
 ) -> pd.Series:
-    """As `to_dates`, with a note of the cells that are no dates."""
+    """As `to_dates`, with a gap on each `missing` day, and a note of the cells that are no date."""
     dates = to_dates(cells, order, zone)
     unread = cells[dates.isna()]
     if len(wrong := unread[~is_missing(unread)]):
@@ -297,7 +298,7 @@ def read_dates(
         notes[f"cell(s) in {cells.name!r} with no date, such as {first}, read as gaps"] += len(
             wrong
         )
-    return dates
+    return dates.mask(dates.dt.normalize().isin(pd.to_datetime(missing))) if missing else dates
 
 
 def _require_kind(cells: pd.Series, trained: str) -> None:

@@ -1,4 +1,4 @@
-"""Finding numbers such as -999 that stand for a gap."""
+"""Finding numbers such as -999, and dates such as 1900-01-01, that stand for a gap."""
 
 import re
 
@@ -11,24 +11,48 @@ _USUAL_CODE = re.compile(
     r"-?(9+[6-9]|8{3,}|7{3,})(\.9+|\.25)?|-(1|[789]|9\.9+|77|88|200|1000|32768)"
     r"|32767|65535|2147483647"
 )
+# The first and last days of databases and spreadsheets, and what people type for "never".
+_USUAL_DATES = pd.to_datetime(
+    [f"{year}-01-01" for year in (1753, 1800, 1900, 1901, 1904, 1970, 2099, 2100)]
+    + ["1899-12-30", "1899-12-31", "2079-06-06", "2099-12-31"]
+)
 # A code repeats, unless it lies this many ranges of the other values away from them.
 _FEWEST_REPEATS, _VERY_FAR = 3, 8
 
 
 def refuse_gap_codes(values: pd.Series) -> None:
-    if codes := find_gap_codes(values):
+    """`values` are floats or dates."""
+    are_dates = values.dtype.kind == "M"
+    values = values.dt.normalize() if are_dates else values
+    if codes := _date_codes(values) if are_dates else _number_codes(values):
         name, is_code = values.name, values.isin(codes)
         texts, rest = [_text(code) for code in codes], values[~is_code]
+        everywhere = " ".join(map(repr, texts) if are_dates else texts)
         here = " ".join(repr(f"{name}={text}") for text in texts)
         raise InputError(
             f"column {name!r} holds {' and '.join(texts)} in {is_code.sum():,} row(s), from line "
-            f"{is_code.idxmax()}, and otherwise {rest.min():g} to {rest.max():g}; to read a gap "
-            f"there, pass --missing {' '.join(texts)} for every column or --missing {here} for "
-            f"this one, and to keep the number, pass --keep {name!r}"
+            f"{is_code.idxmax()}, and otherwise {_text(rest.min())} to {_text(rest.max())}; to "
+            f"read a gap there, pass --missing {everywhere} for every column or --missing {here} "
+            f"for this one, and to keep the value, pass --keep {name!r}"
         )
 
 
-def find_gap_codes(values: pd.Series) -> list[float]:
+def _date_codes(days: pd.Series) -> list[pd.Timestamp]:
+    counts = days.value_counts().sort_index()
+    is_usual = counts.index.isin(_USUAL_DATES)
+    rest = counts.index[~is_usual]
+    if len(rest) < 2:
+        return []
+    span, step = rest[-1] - rest[0], pd.Series(rest).diff().max()
+    return [
+        day
+        for day, count in zip(counts.index[is_usual], counts[is_usual], strict=True)
+        if max(rest[0] - day, day - rest[-1])
+        > max(3 * step, (0.25 if count >= _FEWEST_REPEATS else 2) * span)
+    ]
+
+
+def _number_codes(values: pd.Series) -> list[float]:
     """The values at either end of the column that look like codes, and stand apart."""
     distinct, counts = np.unique(values.dropna().to_numpy(), return_counts=True)
     start, stop = 0, len(distinct)
@@ -93,5 +117,7 @@ def _is_usual_code(value: float) -> bool:
     return _USUAL_CODE.fullmatch(_text(value)) is not None
 
 
-def _text(value: float) -> str:
+def _text(value: float | pd.Timestamp) -> str:
+    if isinstance(value, pd.Timestamp):
+        return f"{value:%Y-%m-%d}"
     return f"{value:.0f}" if value % 1 == 0 else f"{value:.7g}"

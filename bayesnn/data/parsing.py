@@ -110,8 +110,10 @@ def _parse_dates(cells: pd.Series, choices: Choices, notes: Counter[str]) -> Par
     dates.require_clear_years(cells, is_order_given=choices.date_order != "auto")
     order = dates.order_of_column(cells) if choices.date_order == "auto" else choices.date_order
     zone = choices.time_zone or dates.infer_zone(cells)
-    values = read_dates(cells, order, zone, notes)
+    codes = pd.Series(gap_codes_of(str(cells.name), choices), dtype=object, name=cells.name)
+    codes = codes[codes.map(len) > 5]  # 32767 is a code for numbers, and no count of days.
+    missing = [f"{day:%Y-%m-%d}" for day in dates.to_dates(codes, order).dropna()]
+    values = read_dates(cells, order, zone, missing, notes)
     has_times = (values - values.dt.normalize()).max() > pd.Timedelta(0)
-    return Parsed(
-        values, {"order": order, "zone": zone or (dates.UNKNOWN_ZONE if has_times else None)}
-    )
+    zone = zone or (dates.UNKNOWN_ZONE if has_times else None)
+    return Parsed(values, {"order": order, "zone": zone, "missing": missing})

@@ -74,7 +74,7 @@ class Table:
             by = parsed[by.name].values if by.name in parsed else None
         # The user has vouched for these, or they name the groups.
         trusted = [*config.keep, None if by is None else by.name]
-        for name, values in frame.select_dtypes(float).items():
+        for name, values in frame.select_dtypes([float, "datetime"]).items():
             if name not in trusted:
                 with problems.collect():
                     refuse_gap_codes(values)

@@ -172,6 +172,28 @@ def test_what_is_no_code_for_a_gap(values):
     assert "level" in names(load(table(level=np.resize(values, 60))))
 
 
+@pytest.mark.parametrize("code", ["1900-01-01", "1970-01-01", "2099-12-31"])
+@pytest.mark.parametrize("form", ["%Y-%m-%d", "%d/%m/%Y", "%Y-%m-%d %H:%M"])
+def test_a_date_that_stands_for_a_gap_is_read_as_the_user_says(code, form):
+    days = pd.Series(pd.date_range("2020-01-01", periods=60, freq="17D"))
+    is_gap = np.arange(60) % 6 == 0
+    gaps = load(table(sold=days.mask(is_gap).dt.strftime(form)))
+    expected = inputs("t.csv", gaps.schema)
+    path = table(sold=days.mask(is_gap, pd.Timestamp(code)).dt.strftime(form))
+    with pytest.raises(InputError, match=f"holds {code} in 10 row.*--missing '{code}'.*--keep"):
+        load(path)
+    for missing in code, f"sold={pd.Timestamp(code):{form}}":
+        splits = load(path, missing=missing)
+        assert_close((splits.train, inputs(path, splits.schema)), (gaps.train, expected))
+    assert not load(path, keep="sold").schema.features[1].days.flags_gaps
+
+
+@pytest.mark.parametrize(("count", "step"), [(60, "MS"), (20, "YS"), (3, "10YS")])
+def test_dates_may_begin_on_a_day_that_is_often_a_code(count, step):
+    days = pd.date_range("1970-01-01", periods=count, freq=step).strftime("%Y-%m-%d")
+    assert "sold" in names(load(table(sold=np.resize(days, 60))))
+
+
 def test_a_certificates_schema_sees_its_own_rows_alone():
     generator, config = np.random.default_rng(0), CertifyConfig()
     frame = pd.DataFrame({"a": generator.normal(size=100), "b": generator.integers(9, size=100)})

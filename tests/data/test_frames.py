@@ -101,9 +101,11 @@ def test_the_documented_server_encodes_as_the_schema_does():
     frame["departs"] = each(TIMES, str)
     frame["paris"] = INSTANTS.dt.tz_convert("Europe/Paris")
     frame["offset"] = each(INSTANTS, lambda time: time.tz_convert("-03:30").isoformat())
+    frame["sold"] = each(MONTHS.fillna(pd.Timestamp("1900-01-01")), pd.Timestamp.isoformat)
     target = pd.DataFrame({"y": np.random.default_rng(0).normal(size=40)})
-    table = Table.of(frame, target, "point", DataOptions(missing=["-999"]))
+    table = Table.of(frame, target, "point", DataOptions(missing=["-999", "32767", "1900-01-01"]))
     schema = table.fit_schema(np.arange(40), [])
+    assert schema.features[-1].days.missing == ["1900-01-01"]
 
     (code,) = re.findall(r"```py\n(.*?)```", (ROOT / "docs/serving.md").read_text(), re.DOTALL)
     server = {}
