@@ -52,7 +52,7 @@ def fit_column(values: pd.Series, form: Mapping[str, Any], decimal: Decimal) -> 
 
 
 def usable_columns(fitted: Mapping[str, Column | str]) -> list[Column]:
-    """Those that are no reason for leaving one out. The others are named in a warning."""
+    """The columns in `fitted`. A string there says why one is left out, and goes in a warning."""
     left_out: dict[str, list[str]] = {}
     for name, reason in fitted.items():
         if isinstance(reason, str):
@@ -69,7 +69,7 @@ def usable_columns(fitted: Mapping[str, Column | str]) -> list[Column]:
 def fit_scale(name: str, values: pd.Series) -> NumericColumn:
     filled = values.dropna()
     mean, std = float(filled.mean()), float(filled.std(ddof=0))
-    if (filled != filled.median()).sum() < FEWEST_ROWS_STORED:  # The two would give cells away.
+    if (filled != filled.median()).sum() < FEWEST_ROWS_STORED:  # Exact moments would reveal cells.
         std = round_size(std if filled.min() < filled.max() else abs(mean))
         mean = math.copysign(std * math.ceil(abs(mean) / std), mean)
     return NumericColumn(
@@ -106,8 +106,7 @@ def _fit_categories(cells: pd.Series, decimal: Decimal) -> CategoryColumn | str:
     counts = pd.Series(np.bincount(keys.cat.codes), keys.cat.categories)
     if len(counts) < 2:
         return "empty in the training rows" if "" in counts else _CONSTANT
-    common = counts[counts >= FEWEST_ROWS_STORED]
-    if common.empty:
+    if counts.max() < FEWEST_ROWS_STORED:
         return f"no value is in {FEWEST_ROWS_STORED} training rows, as with an ID or a comment"
     common = counts[(counts >= FEWEST_ROWS_STORED) | (counts.index == "")].sort_index()
     kept = sorted(common.sort_values(ascending=False, kind="stable").index[:MAX_CATEGORIES])

@@ -131,7 +131,7 @@ def _few_levels(values: pd.Series) -> pd.Series:
 
 
 def _p_value_of_trend(residuals: np.ndarray) -> float:
-    """Of a line or a curve in the residuals' mean or size, in the order of the rows.
+    """The p-value of a trend in the residuals' mean or size, in the order of the rows.
 
     It is fitted to the means of blocks, since neighbours may be copies, or of one customer.
     """

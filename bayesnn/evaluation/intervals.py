@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from scipy.stats import beta
 
-from bayesnn.groups.ids import effective_size, numbered
+from bayesnn.groups.ids import effective_size, read_groups
 
 TAIL = 0.025
 _NUM_RESAMPLES = 1000
@@ -41,7 +41,7 @@ def mean_interval(
     scores: np.ndarray, lowest: float, highest: float, groups: np.ndarray | None = None
 ) -> list[float]:
     """For the mean of scores, given the lowest and the highest that an unseen one might be."""
-    means, unseen = resample(lambda weights: weights @ scores, ids_of(scores, groups))
+    means, unseen = resample(lambda weights: weights @ scores, read_groups(groups, len(scores)))
     return percentiles(means + unseen * (lowest - means), means + unseen * (highest - means))
 
 
@@ -49,7 +49,7 @@ def unbounded_mean_interval(
     scores: np.ndarray, floor: float = -math.inf, groups: np.ndarray | None = None
 ) -> list[float]:
     """For the mean of scores that have no ceiling, so that the unseen one must be guessed."""
-    ids = ids_of(scores, groups)
+    ids = read_groups(groups, len(scores))
     of_groups = np.bincount(ids, scores) / np.bincount(ids)
     if len(of_groups) < _FEWEST_UNBOUNDED:
         return [floor, math.inf]
@@ -58,10 +58,6 @@ def unbounded_mean_interval(
     mean, reach = scores.mean(), 2 + 60 / len(of_groups)
     lowest, highest = (mean + reach * (end - mean) for end in (of_groups.min(), of_groups.max()))
     return mean_interval(scores, max(lowest, floor), highest, groups)
-
-
-def ids_of(scores: np.ndarray, groups: np.ndarray | None) -> np.ndarray:
-    return np.arange(len(scores)) if groups is None else numbered(groups)
 
 
 def resample(

@@ -3,10 +3,10 @@
 from typing import Any
 
 import numpy as np
-from sklearn.metrics import average_precision_score, roc_auc_score, roc_curve
 
 from bayesnn.evaluation.inputs import as_scores
-from bayesnn.evaluation.intervals import ids_of, percentiles, resample
+from bayesnn.evaluation.intervals import percentiles, resample
+from bayesnn.groups.ids import read_groups
 
 
 def ood_metrics(familiar: Any, unfamiliar: Any) -> dict[str, float]:
@@ -20,6 +20,8 @@ def ood_metrics(familiar: Any, unfamiliar: Any) -> dict[str, float]:
         `auroc`, `aupr` and `fpr95`. Unfamiliar is the positive class, so `fpr95` is the share of
         familiar inputs flagged by the highest threshold that catches 95% of the unfamiliar ones.
     """
+    from sklearn.metrics import average_precision_score, roc_auc_score, roc_curve  # Slow to import.
+
     familiar, unfamiliar = as_scores("familiar", familiar), as_scores("unfamiliar", unfamiliar)
     scores = np.concatenate([familiar, unfamiliar])
     is_unfamiliar = np.arange(len(scores)) >= len(familiar)
@@ -35,7 +37,8 @@ def auroc_interval(familiar: Any, unfamiliar: Any, groups: np.ndarray | None = N
     """A 95% interval, given the familiar inputs' groups. Sorted, a resample is a running sum."""
     familiar, unfamiliar = as_scores("familiar", familiar), as_scores("unfamiliar", unfamiliar)
     order = familiar.argsort()
-    ids, familiar = ids_of(familiar, None if groups is None else groups[order]), familiar[order]
+    ids = read_groups(None if groups is None else groups[order], len(familiar))
+    familiar = familiar[order]
     below = np.searchsorted(familiar, unfamiliar, side="left")
     up_to = np.searchsorted(familiar, unfamiliar, side="right")
 

@@ -3,7 +3,6 @@
 import numpy as np
 from scipy.spatial import KDTree
 from scipy.stats import binom
-from sklearn.metrics import pairwise_distances_chunked
 
 from bayesnn.groups.ids import equal_rows, first_rows, group_sizes, linked, numbered
 
@@ -78,6 +77,8 @@ def _radii_with_a_gap(points: np.ndarray) -> list[float]:
     Points that are spread out, even along a line, have `_GAP` times as many neighbours within
     `_GAP` times the radius. Near copies have hardly any more.
     """
+    from sklearn.metrics import pairwise_distances_chunked  # Slow to import.
+
     chosen = np.random.default_rng(0).permutation(len(points))[:_NUM_REFERENCES]
     references, limits = points[chosen].astype(float), np.outer([1, _GAP], _RADII)
 

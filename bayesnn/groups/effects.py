@@ -35,7 +35,7 @@ def shared_variance(ids: np.ndarray, errors: np.ndarray) -> float:
     return float((guesses @ errors) ** 2 / (guesses @ guesses))
 
 
-def has_effect_of_its_own(column: np.ndarray, errors: np.ndarray) -> bool:
+def has_group_effect(column: np.ndarray, errors: np.ndarray) -> bool:
     """Whether the errors are closer at one value of a number than at two adjacent ones."""
     shuffled = np.random.default_rng(0).permutation(np.flatnonzero(~np.isnan(column + errors)))
     rows = shuffled[np.argsort(column[shuffled], kind="stable")]

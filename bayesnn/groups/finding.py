@@ -93,7 +93,7 @@ def table_groups(
     distinct = first_rows(copies)
     errors = effects.linear_errors(values.iloc[distinct], targets[distinct, 0])
     candidates = list(_candidates(values, codes, targets[:, 0], copies, errors))
-    return _most_telling(candidates, distinct, errors) if candidates else Groups(copies, copies)
+    return _best_grouping(candidates, distinct, errors) if candidates else Groups(copies, copies)
 
 
 def _candidates(
@@ -129,12 +129,12 @@ def _candidates(
         if 1 < len(distinct) / len(np.unique(ids[distinct])) <= keys.MOST_ROWS_PER_UNNAMED:
             yield Groups(merged(copies, ids), copies)
     for index in numbers:
-        if effects.has_effect_of_its_own(rows.iloc[:, index].to_numpy(), errors):
+        if effects.has_group_effect(rows.iloc[:, index].to_numpy(), errors):
             yield by_column(index, effects.is_label(values.iloc[:, index], target))
             return
 
 
-def _most_telling(candidates: list[Groups], distinct: np.ndarray, errors: np.ndarray) -> Groups:
+def _best_grouping(candidates: list[Groups], distinct: np.ndarray, errors: np.ndarray) -> Groups:
     """The groups whose rows tell most of each other: customers, and not their orders or shops."""
 
     def rank(groups: Groups) -> tuple[bool, bool, float]:

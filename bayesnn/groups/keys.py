@@ -5,7 +5,6 @@ import re
 import numpy as np
 import pandas as pd
 from scipy.linalg import qr
-from sklearn.neighbors import NearestNeighbors
 
 from bayesnn.groups.ids import equal_rows, first_rows, group_sizes, num_pairs, numbered
 
@@ -147,7 +146,9 @@ def _without_derived(values: pd.DataFrame, columns: np.ndarray) -> np.ndarray:
 
 
 def _proposals(codes: np.ndarray, weights: np.ndarray) -> list[np.ndarray]:
-    """Masks of the columns that rows share with their nearest: the closest few, and up to all."""
+    """Masks of the columns shared by nearest neighbours, for the closest 3, 15, 50 and 100%."""
+    from sklearn.neighbors import NearestNeighbors  # Slow to import.
+
     search = NearestNeighbors(metric="hamming", metric_params={"w": weights}, algorithm="brute")
     pairs = search.fit(codes).kneighbors(codes[:_NUM_QUERIES], 2, return_distance=False)
     agrees = codes[pairs[:, 0]] == codes[pairs[:, 1]]

@@ -160,14 +160,14 @@ def certify(
         risk, kl, num_data, num_draws, delta=delta, delta_mc=delta_mc, num_priors=num_priors
     )
     repeat_notes = list(_repeat_notes(num_repeats, by_chance))
-    num_doubted = num_repeats + by_chance
+    num_discounted = num_repeats + by_chance
     if (num_grouped := len(errors) - num_repeats) > num_data:
-        num_doubted += num_grouped - num_data if groups is None else 0
+        num_discounted += num_grouped - num_data if groups is None else 0
         repeat_notes.append(
             f"{num_grouped:,} examples fall into {num_data:,} groups, and each group counts once. "
             "The bound is for an example of a new group."
         )
-    if not allow_repeats and num_doubted > _NOTABLE_SHARE * len(errors):
+    if not allow_repeats and num_discounted > _NOTABLE_SHARE * len(errors):
         advice = "If all the examples are independent draws, pass allow_repeats=True."
         warnings.warn(" ".join([*repeat_notes, advice]), stacklevel=2)
     assumptions = (

@@ -131,7 +131,7 @@ def _best_of_grid(config: RunConfig, splits: Splits, checkpoints: Checkpoints) -
     noises = ["constant", "input"] if tries_both else [config.noise.replace("auto", "constant")]
     choices = list(itertools.product(config.beta_grid or [config.beta], noises))
     candidates: list[tuple[float, FittedModel]] = []
-    seconds = 0.0
+    seconds, val = 0.0, _balanced_val(splits)
     for beta, noise in choices:
         name = ""
         if len(choices) > 1:
@@ -140,10 +140,8 @@ def _best_of_grid(config: RunConfig, splits: Splits, checkpoints: Checkpoints) -
         fitted = _fit_candidate(own_config, splits, checkpoints, name)
         with env.seeded(config.seed, env.pick_device(config.device)):
             if config.calibrate:
-                calibrate(fitted, _balanced_val(splits))
-            candidates.append(
-                (_val_nll(fitted, _balanced_val(splits), name) if name else 0.0, fitted)
-            )
+                calibrate(fitted, val)
+            candidates.append((_val_nll(fitted, val, name) if name else 0.0, fitted))
         seconds += fitted.info.train_seconds
         candidates = [min(candidates, key=lambda candidate: candidate[0])]  # Frees the other.
     _, best = candidates[0]

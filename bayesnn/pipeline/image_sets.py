@@ -25,7 +25,14 @@ from bayesnn.pipeline import holdout
 from bayesnn.pipeline.ignored import warn_ignored
 from bayesnn.pipeline.limits import require_size
 from bayesnn.pipeline.options import DataOptions
-from bayesnn.pipeline.splits import Layout, Splits, announced, assembled, fit_targets, labels_of
+from bayesnn.pipeline.splits import (
+    Layout,
+    Splits,
+    assembled,
+    fit_targets,
+    labels_of,
+    logged_grouping,
+)
 from bayesnn.pipeline.targets import Targets, read_targets
 from bayesnn.training.environment import pick_device
 
@@ -63,7 +70,9 @@ def split_images(name: str, rows: Images, config: DataOptions) -> Splits:
     targets, groups = rows.targets, Groups.none(len(rows.inputs))
     if not getattr(config, "allow_repeats", False):
         groups = image_groups(rows.inputs.numpy(), len(targets.classes))
-    layout = Layout(announced(groups), holdout.by_group(labels_of(targets), groups.ids, config))
+    layout = Layout(
+        logged_grouping(groups), holdout.by_group(labels_of(targets), groups.ids, config)
+    )
     schema = _schema(rows.inputs, targets.task, rows.scale, rows.backbone)
     fit_targets(schema, targets, layout.holdout.train)
     return rows.with_pictures(assembled(name, schema, rows.inputs, targets, layout))

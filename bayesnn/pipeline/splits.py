@@ -52,7 +52,8 @@ class Layout(NamedTuple):
 
 @dataclass
 class Splits:
-    """
+    """The encoded inputs and targets of the training, validation and test rows.
+
     Attributes:
         test_names: each test row's line, or its file.
         picture: gives a test image by its position, if the inputs are only its features.
@@ -142,7 +143,7 @@ def without_notes() -> Iterator[None]:
         package.setLevel(level)
 
 
-def announced(groups: Groups) -> Grouping:
+def logged_grouping(groups: Groups) -> Grouping:
     if note := groups.describe():
         log.info("%s Each is held out whole.", note)
     return Grouping(note=note)

@@ -18,11 +18,11 @@ from bayesnn.pipeline.splits import (
     Grouping,
     Layout,
     Splits,
-    announced,
     assembled,
     fit_targets,
     input_positions,
     labels_of,
+    logged_grouping,
     without_notes,
 )
 from bayesnn.pipeline.table_sets import Table
@@ -63,7 +63,7 @@ def split_table(name: str, table: Table, named: np.ndarray | None = None) -> Spl
         layout = Layout(Grouping(note=groups.describe(), is_by_time=True), chosen)
     else:
         table, groups = _without_other_names(table, groups)
-        layout = Layout(announced(groups), holdout.by_group(labels, groups.ids, config))
+        layout = Layout(logged_grouping(groups), holdout.by_group(labels, groups.ids, config))
         may_have_known = groups.key and config.trains_on_every_class  # A certificate has none.
         if may_have_known and (splits := _with_known_groups(name, table, groups, layout)):
             return splits

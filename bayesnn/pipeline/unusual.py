@@ -16,7 +16,7 @@ _FEWEST_AVERAGED = 5
 _MOST_AXES, _NUM_FOLDS = 256, 5
 
 
-class Spread(NamedTuple):
+class ClassGaussians(NamedTuple):
     """A Gaussian around each class's mean, with one covariance: a few axes, and the rest alike.
 
     Attributes:
@@ -28,7 +28,7 @@ class Spread(NamedTuple):
     variance: Tensor
 
     @classmethod
-    def of(cls, features: Tensor, labels: Tensor) -> "Spread":
+    def of(cls, features: Tensor, labels: Tensor) -> "ClassGaussians":
         directions = F.normalize(features.double())
         members = F.one_hot(labels).double()
         members = members[:, members.sum(0) >= _FEWEST_AVERAGED]
@@ -72,7 +72,9 @@ class UnusualPhotos(NamedTuple):
         # A photo lies closer to a fit that it took part in, so each is judged by the others.
         folds = torch.arange(len(train)) % _NUM_FOLDS
         distances = [
-            Spread.of(train[folds != fold], labels[folds != fold]).distances(train[folds == fold])
+            ClassGaussians.of(train[folds != fold], labels[folds != fold]).distances(
+                train[folds == fold]
+            )
             for fold in (folds.unique() if len(train) > 1 else [])
         ]
         limits = [
@@ -81,10 +83,10 @@ class UnusualPhotos(NamedTuple):
             if len(val) >= _FEWEST_VALIDATION
             else torch.tensor(math.inf),
         ]
-        return cls(*Spread.of(train, labels), limits[0], limits[1])
+        return cls(*ClassGaussians.of(train, labels), limits[0], limits[1])
 
     def distances(self, features: Tensor) -> Tensor:
-        return Spread(self.centres, self.axes, self.variance).distances(features)
+        return ClassGaussians(self.centres, self.axes, self.variance).distances(features)
 
     def flags(self, features: Tensor, epistemic: Tensor) -> Tensor:
         return (self.distances(features) > self.most_distance) | (epistemic > self.most_epistemic)

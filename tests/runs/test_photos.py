@@ -20,7 +20,7 @@ from bayesnn.data import photos
 from bayesnn.data.backbones import Backbone, Extractor
 from bayesnn.data.mnist import load_images
 from bayesnn.data.wavelets import straightened
-from bayesnn.pipeline.unusual import FALSE_ALARMS, Spread, UnusualPhotos
+from bayesnn.pipeline.unusual import FALSE_ALARMS, ClassGaussians, UnusualPhotos
 from tests.helpers import Z, write_photos
 
 TRAIN = "train", "--data=photos", "--out=run", "--epochs=20", "--beta=1", "--no-progress"
@@ -157,7 +157,10 @@ def test_the_distance_is_that_of_probabilistic_pca():
     offsets = new - train.mean(0)
     expected = ((offsets @ torch.from_numpy(pca.get_precision())) * offsets).sum(1) * 400 / 399
     assert_close(
-        Spread.of(train, torch.zeros(400).long()).distances(new), expected, rtol=1e-4, atol=0
+        ClassGaussians.of(train, torch.zeros(400).long()).distances(new),
+        expected,
+        rtol=1e-4,
+        atol=0,
     )
 
 

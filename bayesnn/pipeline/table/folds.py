@@ -64,7 +64,7 @@ class Rows(NamedTuple):
         return self.where(torch.from_numpy(balanced_rows(self.groups.numpy())))
 
     def last(self, count: int) -> "Rows":
-        """The first rows are no random sample, because the split puts one of each class there."""
+        """A random sample. In a run of format 1, the first rows are one of each class."""
         return self.where(slice(max(len(self.y) - count, 0), None))
 
     def where(self, chosen: Tensor | slice) -> "Rows":
