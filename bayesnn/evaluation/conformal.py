@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from bayesnn.devices import float64_device, in_float64, narrowed_for
 from bayesnn.errors import InputError, require_fraction
 from bayesnn.evaluation.inputs import as_array, read_targets
 from bayesnn.groups.ids import group_sizes, read_groups
@@ -19,7 +20,7 @@ from bayesnn.likelihoods import (
     RegressionPrediction,
 )
 from bayesnn.likelihoods.lognormal import PositivePrediction
-from bayesnn.likelihoods.numeric import bisect, in_float64
+from bayesnn.likelihoods.numeric import bisect
 
 # One minus a cdf has no digits left below this.
 _LEAST_TAIL = 1e-10
@@ -70,7 +71,7 @@ class Conformal:
         scores = torch.cat(self._scores)
         order = scores.reshape(len(scores), -1)[:, 0].argsort()
         state = {"scores": scores[order], "weights": self._all_weights()[order]}
-        return state | {"shape": torch.tensor(self._shape, dtype=torch.long)}
+        return state | {"shape": torch.tensor(self._shape, dtype=torch.long, device="cpu")}
 
     @classmethod
     def from_state(cls, state: Mapping[str, Tensor], is_regression: bool) -> "Conformal":
@@ -90,7 +91,7 @@ class Conformal:
         Each of several targets has its own. If no interval held enough, the bounds are infinite.
         """
         self._require_alike(prediction, wants_regression=True)
-        log_tail = -self._threshold(level).to(prediction.means.device)
+        log_tail = -self._threshold(level).to(float64_device(prediction.means.device))
         if log_tail.isinf().any():
             warnings.warn(
                 "the model rules out too many held-out targets, so the interval is unbounded",
@@ -104,7 +105,7 @@ class Conformal:
         else:
             bounds = _own_bounds(prediction, log_tail)
         bounds = bounds.exp() if isinstance(prediction, PositivePrediction) else bounds
-        lower, upper = bounds.to(prediction.means.dtype)
+        lower, upper = bounds.to(prediction.means)
         return lower, upper
 
     def sets(self, prediction: ClassPrediction, level: float = 0.9) -> Tensor:
@@ -113,7 +114,8 @@ class Conformal:
         These are the smallest sets on average (Sadinle et al. 2019), and one may be empty.
         """
         self._require_alike(prediction, wants_regression=False)
-        return -prediction.log_probs.double() <= self._threshold(level).item()
+        is_kept = -in_float64(prediction.log_probs) <= self._threshold(level).item()
+        return is_kept.to(prediction.log_probs.device)
 
     def supports(self, level: float) -> bool:
         """Whether there are enough held-out examples, or groups, for a bound at this level."""
@@ -142,8 +144,9 @@ class Conformal:
         return scores.gather(0, ranks)[0]
 
     def _all_weights(self) -> Tensor:
-        count = sum(map(len, self._scores))
-        return torch.ones(count, dtype=torch.float64) if self._weights is None else self._weights
+        if self._weights is None:
+            return torch.from_numpy(np.ones(sum(map(len, self._scores))))
+        return self._weights
 
     def _require_alike(self, prediction: Any, wants_regression: bool | None = None) -> None:
         kind = RegressionPrediction if self._is_regression else ClassPrediction
@@ -182,17 +185,17 @@ def _scores(prediction: NumericPrediction | ClassPrediction, targets: Any) -> Te
         points = points.clamp_min(0).log() if isinstance(prediction, PositivePrediction) else points
         means, stds = _normal(prediction)
         return -_log_cdf(means, stds, points).minimum(_log_cdf(-means, stds, -points)).cpu()
-    labels = torch.tensor(as_array("targets", targets))
+    labels = torch.tensor(as_array("targets", targets), device="cpu")
     if prediction.log_probs.ndim != 2 or labels.numel() != len(prediction.log_probs):
         raise InputError("conformal sets need one row of classes and one label for each example")
     if (labels < 0).any():
         raise InputError("a held-out example has no label; leave it out")
-    return -prediction.log_prob(labels).double().cpu()
+    return -prediction.log_prob(narrowed_for(prediction.probs.device, labels)).cpu().double()
 
 
 def _normal(prediction: RegressionPrediction) -> RegressionPrediction:
     """The mixture of Gaussians behind a prediction, in float64."""
-    precise = type(prediction)(*(field.detach().double() for field in prediction))
+    precise = type(prediction)(*(in_float64(field.detach()) for field in prediction))
     return precise.of_logs if isinstance(precise, PositivePrediction) else precise
 
 
@@ -210,7 +213,7 @@ def _lower_bound(means: Tensor, stds: Tensor, log_tail: Tensor) -> Tensor:
 
 def _own_tail(prediction: Any, points: Tensor) -> Tensor:
     """The lesser tail of a Student's t or of a count, which includes the count itself."""
-    precise = in_float64(prediction)
+    precise = type(prediction)(*map(in_float64, prediction))
     step = 1 if isinstance(prediction, CountPrediction) else 0
     tail = precise.cdf(points).minimum(1 - precise.cdf(points - step))
     return tail.where(tail > _LEAST_TAIL, 0)
@@ -218,7 +221,7 @@ def _own_tail(prediction: Any, points: Tensor) -> Tensor:
 
 def _own_bounds(prediction: Any, log_tail: Tensor) -> Tensor:
     """Each target's own quantiles, a little further out, so that a count at the tail is inside."""
-    fields, bounds = [f.reshape(*f.shape[:2], -1) for f in in_float64(prediction)], []
+    fields, bounds = [in_float64(f).reshape(*f.shape[:2], -1) for f in prediction], []
     for index, tail in enumerate((log_tail.flatten().exp() * (1 - 1e-5)).tolist()):
         own, tail = type(prediction)(*(field[..., index] for field in fields)), min(tail, 0.5)
         unbounded = torch.stack([own.mean - math.inf, own.mean + math.inf])

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from bayesnn.devices import float64_device
 from bayesnn.errors import InputError
 from bayesnn.likelihoods import CountPrediction, NumericPrediction
 from bayesnn.likelihoods.targets import (
@@ -82,7 +83,7 @@ def read_outcomes(
 
 
 def read_targets(prediction: Any, targets: Any) -> Tensor:
-    """Check a regression's prediction, and give its targets in its shape and on its device."""
+    """Check a regression's prediction, and give its targets in its shape, where it is scored."""
     if not isinstance(prediction, NumericPrediction):
         raise InputError(
             f"prediction must be a RegressionPrediction, got {type(prediction).__name__}; for one "
@@ -107,7 +108,7 @@ def read_targets(prediction: Any, targets: Any) -> Tensor:
     if not isinstance(targets, Tensor):
         targets = _as_tensor("targets", targets)
     require_real_targets(targets)
-    return _matched("targets", targets, means.shape[1:]).to(means.device)
+    return _matched("targets", targets, means.shape[1:]).to(float64_device(means.device))
 
 
 def _not_a_list(name: str, values: np.ndarray) -> InputError:

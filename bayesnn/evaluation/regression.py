@@ -46,7 +46,7 @@ def crps(prediction: NumericPrediction, targets: Any) -> Tensor:
     """The continuous ranked probability score of each target, in the shape of `prediction.mean`."""
     targets = read_targets(prediction, targets)
     (scores,) = _in_chunks(lambda part, y: [_crps(part, y)], prediction, targets)
-    return scores.reshape(targets.shape)
+    return scores.reshape(targets.shape).to(prediction.means.device)
 
 
 class RegressionScores(NamedTuple):
@@ -115,7 +115,7 @@ def _rank(prediction: NumericPrediction, targets: Tensor) -> Tensor:
     """Uniform if the prediction is right. A count takes a random place within its own step."""
     if not isinstance(prediction, CountPrediction):
         return prediction.cdf(targets)
-    places = torch.rand(targets.shape, generator=torch.Generator().manual_seed(0))
+    places = torch.rand(targets.shape, generator=torch.Generator().manual_seed(0), device="cpu")
     return prediction.cdf(targets) - places.to(targets.device) * prediction.log_prob(targets).exp()
 
 
@@ -132,7 +132,7 @@ def _in_chunks(
     prediction: Any,
     targets: Tensor,
 ) -> list[Tensor]:
-    """Score a few examples at a time, flattened, and join them as (examples, values, ...)."""
+    """Score a few examples at a time on the targets' device, as (examples, values, ...)."""
     fields = [field.expand_as(prediction.means) for field in prediction]
     if targets.ndim == 0:
         fields, targets = [field[:, None] for field in fields], targets[None]
@@ -140,8 +140,8 @@ def _in_chunks(
     at_once, results = max(1, _VALUES_AT_ONCE // fields[0][:, 0].numel()), list[Tensor]()
     for start in range(0, len(targets), at_once):
         rows = slice(start, start + at_once)
-        part = type(prediction)(*(each[:, rows].flatten(1).to(dtype) for each in fields))
-        found = score(part, targets[rows].flatten())
+        part = (each[:, rows].flatten(1).to(targets.device, dtype) for each in fields)
+        found = score(type(prediction)(*part), targets[rows].flatten())
         found = [field.unflatten(0, (len(targets[rows]), -1)) for field in found]
         # Small pieces kept for a final `cat` would pin the freed memory between them.
         results = results or [field.new_empty(len(targets), *field.shape[1:]) for field in found]

@@ -45,7 +45,9 @@ def summarize(prediction: Any, labels: Any, ignore_index: int = IGNORE_INDEX) ->
     probs = precise_probs(prediction) if has_draws else prediction
     probs, labels, scored = read_classes(probs, labels, ignore_index)
     if has_draws:
-        prediction = ClassPrediction(*(field.cpu()[torch.tensor(scored)] for field in prediction))
+        prediction = ClassPrediction(
+            *(field.cpu()[torch.from_numpy(scored)] for field in prediction)
+        )
     else:
         prediction = ClassPrediction.from_logits([torch.from_numpy(probs).log()[None]])
     return classification_metrics(probs, labels) | {

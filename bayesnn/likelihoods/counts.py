@@ -9,10 +9,11 @@ from torch import Tensor
 from torch.distributions import Distribution, NegativeBinomial, Poisson
 
 from bayesnn import _torch
+from bayesnn.devices import has_float64, in_float64
 from bayesnn.errors import InputError, require_fraction
 from bayesnn.likelihoods.base import Likelihood
-from bayesnn.likelihoods.numeric import NumericPrediction, in_float64, stacked
-from bayesnn.likelihoods.special import incomplete_beta
+from bayesnn.likelihoods.numeric import NumericPrediction, stacked
+from bayesnn.likelihoods.special import incomplete_beta, stirling_error
 from bayesnn.likelihoods.targets import require_real_targets
 
 # Beyond this a log mean grows only as its own logarithm, so that a wild input leaves it finite.
@@ -55,7 +56,7 @@ class CountPrediction(_Fields, NumericPrediction):
     def quantile(self, level: float) -> Tensor:
         """The least count that is not exceeded with at least this probability."""
         require_fraction("level", level)
-        precise = in_float64(self)
+        precise = type(self)(*map(in_float64, self))
         # By Cantelli's inequality it lies above `low`, and at most at `high`.
         odds = math.sqrt(level / (1 - level))
         low = (precise.mean - precise.std / odds).floor().clamp_min(0) - 1
@@ -66,20 +67,20 @@ class CountPrediction(_Fields, NumericPrediction):
         return high.to(self.means)
 
     def _each_cdf(self, point: Tensor, *fields: Tensor) -> Tensor:
-        counts, (means, dispersions) = _precise(point).floor(), map(_precise, fields)
-        above = counts.clamp(0, 1e300) + 1
+        counts, means, dispersions = map(in_float64, (point, *fields))
+        above = counts.floor().clamp(0, 1e300) + 1
         cdf = torch.special.gammaincc(above, means.detach())
         if (is_wider := dispersions > _LEAST_DISPERSION).any():
             own = dispersions.where(is_wider, 1)
             cdf = incomplete_beta(1 / own, above, 1 / (own * means)).where(is_wider, cdf)
         cdf = cdf.where(counts >= 0, 0).where(counts < math.inf, 1)
-        return cdf.to(fields[0].dtype).to(point.device)
+        return cdf.to(fields[0])
 
     def _each_log_density(self, point: Tensor, *fields: Tensor) -> Tensor:
-        counts, (means, dispersions) = _precise(point), map(_precise, fields)
+        counts, means, dispersions = map(in_float64, (point, *fields))
         is_count = (counts >= 0) & (counts == counts.floor())
         log_prob = _log_pmf(counts.where(is_count, 0), means, dispersions)
-        return log_prob.where(is_count, -math.inf).to(fields[0].dtype).to(point.device)
+        return log_prob.where(is_count, -math.inf).to(fields[0])
 
 
 _torch.register_for_export(CountPrediction)
@@ -90,10 +91,11 @@ class _CountLikelihood(Likelihood[CountPrediction]):
         require_counts(target)
 
     def _score(self, distribution: Distribution, target: Tensor) -> Tensor:
-        # In float32, the terms for a count in the thousands cancel to noise.
-        if target.is_mps or type(distribution) not in (Poisson, NegativeBinomial):
+        if type(distribution) not in (Poisson, NegativeBinomial):
             return distribution.log_prob(target.to(distribution.mean.dtype))
         means, dispersions = CountPrediction.of(distribution)
+        if not has_float64(target.device):  # The CPU has it, but each step would wait for that.
+            return _log_pmf_in_float32(target.to(means.dtype), means, dispersions)
         return _log_pmf(target.double(), means.double(), dispersions.double()).to(means.dtype)
 
 
@@ -149,13 +151,29 @@ def _tamed(log_means: Tensor) -> Tensor:
     return near + log_means.sign() * (log_means - near).abs().log1p() / _MOST_LOG_MEAN
 
 
-def _precise(values: Tensor) -> Tensor:
-    return (values.cpu() if values.is_mps else values).double()
-
-
 def _log_pmf(counts: Tensor, means: Tensor, dispersions: Tensor) -> Tensor:
+    """It needs float64: in float32, the terms for a count in the thousands cancel to noise."""
     is_wider = dispersions > _LEAST_DISPERSION
     size = 1 / dispersions.where(is_wider, 1)
     wider = (counts + size).lgamma() - size.lgamma() - counts * size.log()
     wider = wider - (counts + size) * (means / size).log1p()
     return counts.xlogy(means) - (counts + 1).lgamma() + wider.where(is_wider, -means)
+
+
+def _log_pmf_in_float32(counts: Tensor, means: Tensor, dispersions: Tensor) -> Tensor:
+    """The same by Stirling's formula, whose large terms cancel before they are computed."""
+    size = 1 / dispersions.clamp_min(_LEAST_DISPERSION**2)
+    at_zero = -size * (means / size).log1p()
+    some = counts.clamp_min(1)
+    excess = (some - means) / (means + size)
+    ratio = (some + size) / (means + size)
+    fit = size * _log(ratio, excess) + some * _log(ratio * means / some, -excess * size / some)
+    errors = stirling_error(some + size) - stirling_error(size) - stirling_error(some)
+    log_width = ((2 * math.pi * some).log() + (some / size).log1p()) / 2
+    return (fit + errors - log_width).where(counts > 0, at_zero)
+
+
+def _log(ratio: Tensor, less_one: Tensor) -> Tensor:
+    """log(ratio), from whichever of `ratio` and `ratio - 1` has kept more digits."""
+    is_small = ratio < 0.5
+    return ratio.log().where(is_small, less_one.where(~is_small, 0).log1p())

@@ -111,8 +111,3 @@ def bisect(is_below: Callable[[Tensor], Tensor], low: Tensor, high: Tensor) -> T
         goes_up = is_below(middle)
         low, high = middle.where(goes_up, low), high.where(goes_up, middle)
     return (low + high) / 2
-
-
-def in_float64(prediction: Any) -> Any:
-    """On the CPU if its device has no such numbers."""
-    return type(prediction)(*((f.cpu() if f.is_mps else f).double() for f in prediction))

@@ -1,16 +1,29 @@
-"""The regularised incomplete beta function, which torch lacks."""
+"""Special functions that torch lacks."""
 
 import itertools
 
 import torch
 from torch import Tensor
 
+from bayesnn.kernels.reference import LOG_SQRT_2PI
+
 _TOLERANCE, _TINY, _MOST_TERMS = 1e-13, 1e-300, 10_000
+# From here on, three terms of Stirling's series are as precise as float32.
+_SERIES_FROM = 4.0
+
+
+def stirling_error(x: Tensor) -> Tensor:
+    """log Γ(x) less Stirling's formula. It lets large log-gammas cancel algebraically."""
+    is_small = x < _SERIES_FROM
+    small, large = x.where(is_small, 1), x.where(~is_small, 1)
+    exact = small.lgamma() - (small - 0.5) * small.log() + small - LOG_SQRT_2PI
+    series = (1 / 12 - (1 / 360 - large.pow(-2) / 1260) * large.pow(-2)) / large
+    return exact.where(is_small, series)
 
 
 @torch.no_grad()
 def incomplete_beta(a: Tensor, b: Tensor, odds: Tensor) -> Tensor:
-    """I_x(a, b) in float64, at x = odds / (1 + odds), which keeps the digits of x and of 1 - x."""
+    """The regularised I_x(a, b) in float64, at x = odds / (1 + odds), to keep 1 - x precise too."""
     a, b, odds = torch.broadcast_tensors(a.double(), b.double(), odds.double())
     # The fraction converges fast below the beta's mode, and the rest follows by symmetry.
     is_upper = odds > (a + 1) / (b + 1)

@@ -9,10 +9,12 @@ from torch import Tensor
 from torch.distributions import StudentT
 
 from bayesnn import _torch
+from bayesnn.devices import has_float64, in_float64
 from bayesnn.errors import require_fraction
+from bayesnn.kernels.reference import LOG_SQRT_2PI
 from bayesnn.likelihoods.base import Likelihood
-from bayesnn.likelihoods.numeric import NumericPrediction, bisect, in_float64, stacked
-from bayesnn.likelihoods.special import incomplete_beta
+from bayesnn.likelihoods.numeric import NumericPrediction, bisect, stacked
+from bayesnn.likelihoods.special import incomplete_beta, stirling_error
 from bayesnn.likelihoods.targets import require_real_targets
 
 _MOST_STEPS, _TOLERANCE = 200, 1e-9
@@ -54,7 +56,7 @@ class StudentTPrediction(_Fields, NumericPrediction):
         if level > 0.5:  # Floats resolve a lower tail far better than an upper one.
             return -self._replace(means=-self.means).quantile(1 - level)
         if self.means.dtype != torch.float64:
-            return in_float64(self).quantile(level).to(self.means)
+            return type(self)(*map(in_float64, self)).quantile(level).to(self.means)
         return self._solve(level)
 
     def _solve(self, level: float) -> Tensor:
@@ -140,18 +142,23 @@ class StudentTLikelihood(Likelihood[StudentTPrediction]):
 
 
 def _log_density(point: Tensor, means: Tensor, scales: Tensor, dfs: Tensor) -> Tensor:
-    # At a large df the two log-gammas nearly cancel, which float32 cannot resolve.
-    half = (dfs.cpu() if dfs.is_mps else dfs).double() / 2
-    constant = (half + 0.5).lgamma() - half.lgamma() - (2 * math.pi * half).log() / 2
     tail = (dfs + 1) / 2 * (((point - means) / scales).square() / dfs).log1p()
-    return constant.to(dfs.dtype).to(dfs.device) - scales.log() - tail
+    return _log_peak(dfs) - scales.log() - tail
+
+
+def _log_peak(dfs: Tensor) -> Tensor:
+    """The standard log density at 0. At a large df its two log-gammas nearly cancel."""
+    if has_float64(dfs.device):
+        half = dfs.double() / 2
+        return ((half + 0.5).lgamma() - half.lgamma() - (2 * math.pi * half).log() / 2).to(dfs)
+    errors = stirling_error((dfs + 1) / 2) - stirling_error(dfs / 2)
+    return (dfs * dfs.reciprocal().log1p() - 1) / 2 + errors - LOG_SQRT_2PI
 
 
 def _standard_cdf(points: Tensor, dfs: Tensor) -> Tensor:
-    place = "cpu" if points.is_mps else points.device
-    z, dfs = points.to(place).double(), dfs.to(place).double()
+    z, dfs = in_float64(points), in_float64(dfs)
     tail = incomplete_beta(dfs / 2, z.new_tensor(0.5), dfs / z.square()) / 2
-    return tail.where(z < 0, 1 - tail).to(points.dtype).to(points.device)
+    return tail.where(z < 0, 1 - tail).to(points)
 
 
 def _standard_quantile(dfs: Tensor, level: float) -> Tensor:

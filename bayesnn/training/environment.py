@@ -11,6 +11,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from bayesnn.devices import has_collectives
 from bayesnn.errors import InputError
 from bayesnn.sampling.evaluating import seeded_generators
 
@@ -19,13 +20,21 @@ T = TypeVar("T")
 
 def pick_device(name: str) -> torch.device:
     available = {"cuda": torch.cuda.is_available(), "mps": torch.mps.is_available(), "cpu": True}
+    is_alone = world_size() == 1 and not _is_under_torchrun()
+    usable = [
+        k for k in available if available[k] and (is_alone or has_collectives(torch.device(k)))
+    ]
     if name == "auto":
-        name = next(kind for kind, is_there in available.items() if is_there)
+        name = usable[0]
     kind, _, index = name.partition(":")
     if kind not in available or not (index or "0").isdecimal():
         raise InputError(f"unknown device {name!r}; use auto, cpu, cuda, cuda:N or mps")
     if not available[kind]:
         raise InputError(f"device {name!r} is not available here; use --device cpu or auto")
+    if kind not in usable:
+        raise InputError(
+            f"several processes cannot train on {kind}; use --device cpu, or one process"
+        )
     if kind != "cuda":
         return torch.device(kind)
     number = int(index or os.environ.get("LOCAL_RANK") or torch.cuda.current_device())
@@ -34,6 +43,10 @@ def pick_device(name: str) -> torch.device:
             f"there is no cuda:{number}; this machine has {torch.cuda.device_count()} GPUs"
         )
     return torch.device(kind, number)
+
+
+def _is_under_torchrun() -> bool:
+    return int(os.environ.get("WORLD_SIZE", 1)) > 1
 
 
 def world_size() -> int:
@@ -61,7 +74,7 @@ def make_current(device: torch.device) -> torch.device:
 def start_on(device: torch.device) -> None:
     """Make it current, and join the other processes if torchrun started this one."""
     make_current(device)
-    if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():
+    if _is_under_torchrun() and not dist.is_initialized():
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
         atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
 

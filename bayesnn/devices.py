@@ -1,0 +1,62 @@
+"""What a device lacks, and so what runs on the CPU instead. Only Apple's GPU lacks anything."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from bayesnn._torch import tree_map_only
+
+# These have no float64 and no collectives, and fewer operators.
+_LIMITED = frozenset({"mps"})
+
+
+def has_float64(device: torch.device) -> bool:
+    return device.type not in _LIMITED
+
+
+def has_collectives(device: torch.device) -> bool:
+    return device.type not in _LIMITED
+
+
+def float64_device(device: torch.device) -> torch.device:
+    """Where precise work on this device's tensors is done: there, or else on the CPU."""
+    return device if has_float64(device) else torch.device("cpu")
+
+
+def in_float64(tensor: Tensor) -> Tensor:
+    return tensor.to(float64_device(tensor.device)).double()
+
+
+def narrowed_for(device: torch.device, tensor: Tensor) -> Tensor:
+    """`tensor` where it is, but in float32 if it is float64 and `device` could not hold that."""
+    return tensor.float() if tensor.dtype == torch.float64 and not has_float64(device) else tensor
+
+
+def cpu_fallback(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    """A context in which an operator that `device` lacks runs on the CPU.
+
+    It is for `torch.distributions`, whose samplers and special functions reach MPS one by one.
+    """
+    return _CpuFallback(device) if device.type in _LIMITED else contextlib.nullcontext()
+
+
+class _CpuFallback(TorchFunctionMode):
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self.device = device
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        try:
+            return function(*args, **(kwargs or {}))
+        except NotImplementedError:
+            cpu_args, cpu_kwargs = tree_map_only(Tensor, Tensor.cpu, (args, kwargs or {}))
+        result = function(*cpu_args, **cpu_kwargs)
+        if args and result is cpu_args[0]:  # It works in place.
+            return args[0].copy_(result)
+        return tree_map_only(Tensor, lambda tensor: tensor.to(self.device), result)
