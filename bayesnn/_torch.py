@@ -5,6 +5,7 @@ tests/test_torch_internals.py checks both kinds against the installed torch.
 """
 
 import contextlib
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from torch._C import _functorch
 from torch.autograd import forward_ad
 from torch.distributions import Distribution
 from torch.nn.modules import batchnorm
-from torch.utils import _pytree
+from torch.utils import _python_dispatch, _pytree, checkpoint
 
 # Inputs are nests of tensors. This is how torch.export and vmap walk them; it has no public name.
 tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
@@ -202,3 +203,41 @@ def unwrap_vmapped(tensor: Tensor) -> tuple[Tensor, int | None]:
 def wrap_vmapped(stack: Tensor) -> Tensor:
     """The inverse of `unwrap_vmapped`, for a stack mapped along its first dimension."""
     return _functorch._add_batch_dim(stack, 0, _ONLY_LEVEL)
+
+
+# Derivatives of a user's model.
+
+
+class OperatorMode(_python_dispatch.TorchDispatchMode):
+    """Sees each operator that runs. The public function mode misses those that C++ code calls."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Skipping it would import it, which takes seconds.
+
+
+@contextlib.contextmanager
+def without_checkpointing() -> Iterator[None]:
+    """In this thread, `checkpoint(function, ...)` only calls the function. Torch has no switch."""
+    thread, names = threading.get_ident(), vars(checkpoint)
+
+    def only_here(ours: Callable[..., Any], theirs: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *a, **k: (ours if threading.get_ident() == thread else theirs)(*a, **k)
+
+    def no_hooks(*args: Any, **kwargs: Any) -> Iterator[None]:
+        yield
+
+    reentrant = checkpoint.CheckpointFunction
+    apply = only_here(lambda function, _, *args: function(*args), reentrant.apply)
+    changes: dict[str, Any] = {
+        name: only_here(no_hooks, value)
+        for name, value in names.items()
+        if name.startswith("_checkpoint_without_reentrant_generator")
+    }
+    changes["CheckpointFunction"] = type(reentrant.__name__, (reentrant,), {"apply": apply})
+    before = {name: names[name] for name in changes}
+    names.update(changes)
+    try:
+        yield
+    finally:
+        names.update(before)

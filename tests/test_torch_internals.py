@@ -2,12 +2,14 @@
 
 import ast
 import inspect
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import pytest
 import torch
 from torch import nn
 from torch.autograd import forward_ad
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from bayesnn import _torch
@@ -217,6 +219,31 @@ def test_without_validation(monkeypatch):
         assert torch.distributions.Normal(0.0, -1.0).scale == -1
     with pytest.raises(ValueError, match="scale"):
         torch.distributions.Normal(0.0, -1.0)
+
+
+@pytest.mark.parametrize("use_reentrant", [True, False])
+def test_without_checkpointing(use_reentrant):
+    def count_calls():
+        x, calls = torch.ones(2, requires_grad=True), []
+        y = checkpoint(lambda x: calls.append(x) or x.sin(), x, use_reentrant=use_reentrant)
+        y.sum().backward()
+        return len(calls)
+
+    with _torch.without_checkpointing(), ThreadPoolExecutor(1) as other_thread:
+        assert (count_calls(), other_thread.submit(count_calls).result()) == (1, 2)
+    assert count_calls() == 2
+
+
+def test_operator_mode_sees_inside_torchs_functions():
+    class Names(_torch.OperatorMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            seen.append(operator.__name__)
+            return operator(*args, **kwargs or {})
+
+    seen, layer, x = [], nn.Linear(2, 2), torch.ones(1, 2)
+    with Names():
+        layer(x)
+    assert "addmm.default" in seen
 
 
 def test_each_function_has_a_test_here():

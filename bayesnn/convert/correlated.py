@@ -49,6 +49,8 @@ def add_posteriors(model: nn.Module, structure: Structure) -> list[CorrelatedPos
             _attach(layer, posteriors[0], start)
             start += matrix.numel()
     if structure.is_linearized:
+        for posterior in posteriors:
+            posterior.is_linearized = True
         plain_class: Any = type(model)
         model.__class__ = linearized_class(plain_class)
     elif model not in layers:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from bayesnn.errors import InputError
 from bayesnn.layers.affine import AffineLayer
 from bayesnn.layers.draw import writable_draw
+from bayesnn.layers.linearized import require_linearizing
 from bayesnn.posteriors.correlated import CorrelatedPosterior
 
 
@@ -82,6 +83,8 @@ class CorrelatedLayer(AffineLayer):
 
     def _estimate(self, x: Tensor, **options: Any) -> Tensor:
         posterior: Any = self.posterior
+        if posterior.is_linearized:
+            require_linearizing(posterior)
         hold = posterior.current_hold()
         if not posterior.is_drawn_on_outputs or hold is None or hold.kind != "noise":
             return super()._estimate(x, **options)

@@ -5,29 +5,31 @@ in every direction that leaves the fit unchanged to first order (Immer et al. 20
 """
 
 import functools
-import threading
-import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from types import MethodType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd import forward_ad
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from bayesnn import _torch
+from bayesnn.errors import InputError
+from bayesnn.layers.derivatives import differentiable, first_order, plus_derivative
 from bayesnn.posteriors import named_posteriors
 from bayesnn.posteriors.correlated import CorrelatedPosterior
-from bayesnn.sampling.calls import logits_of
+from bayesnn.sampling.calls import logits_of, tensors_in
 from bayesnn.sampling.holds import Hold, holding
 
-# Torch has one level of forward derivatives, and one choice of attention, for all threads.
-_FORWARD_MODE = threading.RLock()
+# The model whose weights now carry derivatives, and the one that is in a method of its own.
+_linearizing: ContextVar[nn.Module | None] = ContextVar("linearizing", default=None)
+_in_method: ContextVar[nn.Module | None] = ContextVar("in_method", default=None)
 
 
 class Linearized(nn.Module):
-    """A mixin over any model's class. Its `forward` returns the logits alone."""
+    """A mixin over any model's class. Its `forward` gives other code the logits alone."""
 
     plain_class: type[nn.Module]
 
@@ -35,24 +37,34 @@ class Linearized(nn.Module):
         # Pickle cannot find a class made at run time by its name.
         return new_linearized, (self.plain_class,), self.__getstate__()
 
+    def __getattr__(self, name: str) -> Any:
+        value: Any = super().__getattr__(name)
+        if name != "generate":  # peft may pass this on to the model inside.
+            return value
+        return MethodType(_linearized_method(name, lambda _, *a, **k: value(*a, **k)), self)
+
+
+class NotLinearizedError(InputError):
+    """A layer was about to use a draw as its weights. A method of the model catches this."""
+
+
+def require_linearizing(posterior: CorrelatedPosterior) -> None:
+    if _is_random(posterior) and (_linearizing.get() is None or torch.is_inference_mode_enabled()):
+        raise NotLinearizedError(
+            "a layer of a linearised model was called outside its linearisation, where a draw "
+            "would wreck the output; call the model, or a method of it that returns floating-point "
+            "tensors without inference_mode, or run this under posterior_mean(model)"
+        )
+
 
 @functools.cache
 def linearized_class(plain_class: Any) -> Any:
-    @functools.wraps(plain_class.forward)
-    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
-        found = [q for _, q in named_posteriors(self) if isinstance(q, CorrelatedPosterior)]
-        random = [q for q in found if q.hold is None or q.hold.kind != "mean"]
-
-        def output_at(*weights: Tensor) -> Tensor:
-            with holding([(q, Hold("weights", w)) for q, w in zip(random, weights, strict=True)]):
-                return logits_of(plain_class.forward(self, *args, **kwargs))
-
-        if not random:
-            return output_at()
-        means = [posterior.mean for posterior in random]
-        return first_order(output_at, means, [q.rsample() - q.mean for q in random])
-
-    members = {"plain_class": plain_class, "forward": forward, "__module__": __name__}
+    members = {"plain_class": plain_class, "__module__": __name__}
+    for name in set(dir(plain_class)) - set(dir(nn.Module)):
+        method = inspect.getattr_static(plain_class, name)
+        if inspect.isfunction(method) and not name.startswith("__"):
+            members[name] = functools.wraps(method)(_linearized_method(name, method))
+    members["forward"] = _linearized_forward(plain_class.forward)
     return type(f"Linearized{plain_class.__name__}", (Linearized, plain_class), members)
 
 
@@ -61,35 +73,103 @@ def new_linearized(plain_class: Any) -> nn.Module:
     return object.__new__(linearized_class(plain_class))
 
 
-def first_order(
-    function: Callable[..., Tensor], points: Sequence[Tensor], steps: Sequence[Tensor]
-) -> Tensor:
-    """The function at `points`, plus its derivative along `steps`."""
-    with _FORWARD_MODE, _differentiable_forwards():
-        if _torch.in_function_transform():
-            value, change, *_ = torch.func.jvp(function, tuple(points), tuple(steps))
-            return value + change
-        # `jvp` would refuse BatchNorm's update of its statistics in training.
-        with forward_ad.dual_level():
-            duals = map(forward_ad.make_dual, (p.clone() for p in points), steps)
-            value, change = forward_ad.unpack_dual(function(*duals))
-        return value if change is None else value + change
+def _linearized_forward(plain: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(plain)
+    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        call = functools.partial(plain, self, *args, **kwargs)
+        if _linearizing.get() is self:
+            return _with_final_logits(call())
+        # The model's own methods expect all of its output.
+        return _linearized(self, call if _in_method.get() is self else lambda: logits_of(call()))
+
+    return forward
+
+
+def _linearized_method(name: str, plain: Callable[..., Any]) -> Callable[..., Any]:
+    """A method that turns out to call layers itself starts again, and is linearised as a whole."""
+
+    def method(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        call = functools.partial(plain, self, *args, **kwargs)
+        if _linearizing.get() is not None:
+            return call()
+        with _set_to(_in_method, self):
+            # One linearisation spans all its steps, so that the cache keeps its derivatives.
+            if name == "generate" and _language_models_in(self):
+                return _linearized_by_step(self, call)
+            try:
+                return call()
+            except NotLinearizedError:
+                output = _linearized_by_step(self, call)
+                if not _floats_in(output) and not _language_models_in(self):
+                    raise  # Anything else, such as an argmax, is that of the means.
+                return output
+
+    return method
+
+
+def _linearized_by_step(model: nn.Module, call: Callable[[], Any]) -> Any:
+    """`_linearized`, where a language model chooses each token from its linearised logits."""
+
+    def finish_step(module: nn.Module, args: Any, output: Any) -> Any:
+        return _with_final_logits(output) if _linearizing.get() is model else output
+
+    with ExitStack() as hooks:
+        for module in _language_models_in(model):
+            hooks.enter_context(module.register_forward_hook(finish_step))
+        return _linearized(model, call)
+
+
+def _linearized(model: nn.Module, call: Callable[[], Any]) -> Any:
+    """The call's output, with each floating-point tensor to first order in one draw."""
+    found = [q for _, q in named_posteriors(model) if isinstance(q, CorrelatedPosterior)]
+    random, output = list(filter(_is_random, found)), None
+
+    def floats_at(*weights: Tensor) -> list[Tensor]:
+        nonlocal output
+        holds = [(q, Hold("weights", w)) for q, w in zip(random, weights, strict=True)]
+        with holding(holds), _set_to(_linearizing, model):
+            output = call()
+        return _floats_in(output)
+
+    # At the means too, as a fused transformer puts out other values for padding.
+    with differentiable(model):
+        if not random:
+            return call()
+        steps = [q.rsample() - q.mean for q in random]
+        floats = iter(first_order(floats_at, [q.mean for q in random], steps))
+    return _torch.tree_map_only(
+        Tensor, lambda tensor: next(floats) if tensor.is_floating_point() else tensor, output
+    )
+
+
+def _with_final_logits(output: Any) -> Any:
+    """The output with its logits as the linearised model's. The rest keeps its derivatives."""
+    logits = plus_derivative(logits_of(output))
+    if isinstance(output, Tensor):
+        return logits
+    if isinstance(output, tuple):
+        return output._replace(logits=logits)  # type: ignore[attr-defined]
+    (output if isinstance(output, dict) else vars(output))["logits"] = logits
+    return output
+
+
+def _language_models_in(model: nn.Module) -> list[nn.Module]:
+    """Those of transformers and peft that can generate."""
+    return [m for m in model.modules() if hasattr(type(m), "prepare_inputs_for_generation")]
+
+
+def _is_random(posterior: CorrelatedPosterior) -> bool:
+    return posterior.hold is None or posterior.hold.kind != "mean"
+
+
+def _floats_in(output: Any) -> list[Tensor]:
+    return [tensor for tensor in tensors_in(output) if tensor.is_floating_point()]
 
 
 @contextmanager
-def _differentiable_forwards() -> Iterator[None]:
-    """Inference mode drops derivatives without a word, and fused attention has none."""
-    has_grad, was_fast = torch.is_grad_enabled(), torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)
+def _set_to(variable: ContextVar[nn.Module | None], model: nn.Module) -> Iterator[None]:
+    token = variable.set(model)
     try:
-        with (
-            torch.inference_mode(False),
-            torch.set_grad_enabled(has_grad),
-            sdpa_kernel(SDPBackend.MATH),
-            warnings.catch_warnings(),
-        ):
-            # Torch scripts some of its own forward derivatives.
-            warnings.filterwarnings("ignore", "`torch.jit.script` is deprecated")
-            yield
+        yield
     finally:
-        torch.backends.mha.set_fastpath_enabled(was_fast)
+        variable.reset(token)

@@ -21,6 +21,8 @@ class CorrelatedPosterior(Posterior):
     """The axes are buffers. Training moves `mean`, and `log_std` along each axis."""
 
     log_std: nn.Parameter
+    # Whether its draws suit only the model's linearisation, and not the network itself.
+    is_linearized = False
 
     @abstractmethod
     def total_variance(self) -> Tensor:

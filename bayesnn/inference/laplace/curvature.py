@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from bayesnn.errors import InputError
-from bayesnn.inference.laplace.taps import Call, gradients_at
+from bayesnn.inference.laplace.positions import Grouping, find_groupings
+from bayesnn.inference.laplace.taps import Calls, gradients_by_layer, patches_of
 from bayesnn.kernels.reference import at_least_float32
 from bayesnn.layers.correlated import Layout
 from bayesnn.posteriors.correlated import MAX_AXES
@@ -19,6 +20,11 @@ _MAX_FULL_VALUES, _MAX_FULL_WORK = 2**24, 2**34
 _MAX_PASSES = 64
 # A Kronecker factor is an average, so this many gradients over all the data are enough.
 _ENOUGH_GRADIENTS = 2**16
+# Where examples share positions, a full posterior takes a backward pass for each of the data's
+# values. These limit the passes, and their number times a batch's rows and the model's weights.
+_MAX_SHARED_PASSES, _MAX_SHARED_WORK = 2**13, 2**36
+# A Kronecker factor relates each pair of an example's positions, if it has at most this many.
+_MAX_RELATED_POSITIONS = 64
 
 
 class Curvature:
@@ -28,7 +34,7 @@ class Curvature:
         self.layouts = {layer: Layout.of(layer) for layer in layers}
         self.num_passes = num_passes
 
-    def add(self, whitened: Tensor, calls: Sequence[Call]) -> None:
+    def add(self, whitened: Tensor, calls: Calls) -> None:
         raise NotImplementedError
 
     @property
@@ -40,25 +46,32 @@ class Curvature:
         """Set the posteriors' axes, and return the curvature along each, in float64 on the CPU."""
         raise NotImplementedError
 
-    def _gradients(self, whitened: Tensor, calls: Sequence[Call]) -> Iterator[dict[int, Tensor]]:
-        """For each backward pass, the gradient at each call that it reaches, by index."""
-        for direction in _directions(whitened, self.num_passes):
-            grads = gradients_at([call.output for call in calls], whitened, direction)
-            yield {i: calls[i].by_group(grad) for i, grad in enumerate(grads) if grad is not None}
-
 
 def curvature_for(
-    layers: Sequence[nn.Module], num_examples: int | None, num_values: int, can_be_full: bool
+    layers: Sequence[nn.Module], whitened: Tensor, calls: Calls, num_examples: int | None, cost: int
 ) -> Curvature:
-    """A full one if that is small, for examples with `num_values` whitened values each."""
+    """A full one if that is small, judged on a trial. A backward pass takes `cost` products."""
+    groupings, num_values = find_groupings(whitened, calls), whitened.shape[1]
+    related = [
+        layer
+        for layer, grouping in groupings.items()
+        if isinstance(layer, nn.Linear) and grouping is not None
+        if 1 < grouping.positions.shape[1] <= _MAX_RELATED_POSITIONS
+    ]
     passes = min(num_values, _MAX_PASSES)
     if num_examples is None:
-        return KroneckerCurvature(layers, passes)
-    size, rows = sum(Layout.of(layer).size for layer in layers), num_examples * passes
+        return KroneckerCurvature(layers, passes, related)
+    is_shared = None in groupings.values()
+    full_passes = num_values if is_shared else passes
+    size, rows = sum(Layout.of(layer).size for layer in layers), num_examples * full_passes
     values = size * min(size, rows)
-    if can_be_full and values <= _MAX_FULL_VALUES and rows * values <= _MAX_FULL_WORK:
-        return FullCurvature(layers, passes)
-    return KroneckerCurvature(layers, min(passes, math.ceil(_ENOUGH_GRADIENTS / num_examples)))
+    is_small = values <= _MAX_FULL_VALUES and rows * values <= _MAX_FULL_WORK
+    is_slow = is_shared and (rows > _MAX_SHARED_PASSES or rows * cost > _MAX_SHARED_WORK)
+    is_one_tensor = len({(p.dtype, p.device) for layer in layers for p in layer.parameters()}) == 1
+    if is_small and is_one_tensor and not is_slow:
+        return FullCurvature(layers, full_passes)
+    passes = min(passes, math.ceil(_ENOUGH_GRADIENTS / num_examples))
+    return KroneckerCurvature(layers, passes, related)
 
 
 class FullCurvature(Curvature):
@@ -70,21 +83,23 @@ class FullCurvature(Curvature):
         self.rows: list[Tensor] = []
         self.matrix: Tensor | None = None
 
-    def add(self, whitened: Tensor, calls: Sequence[Call]) -> None:
-        patches = [_in_float64(call.patches()) for call in calls]
-        for grads in self._gradients(whitened, calls):
+    def add(self, whitened: Tensor, calls: Calls) -> None:
+        found, passes = find_groupings(whitened, calls), self.num_passes
+        # If examples share a position, no pass can tell them apart. The batch is then one example.
+        groupings: dict[nn.Module, Any] = found
+        if None in found.values():
+            groupings = dict.fromkeys(found, _as_one_example)
+            whitened, passes = whitened.reshape(1, -1), passes * len(whitened)
+        calls = {layer: calls[layer] for layer in groupings}
+        patches = {k: _in_float64(groupings[k](patches_of(own))) for k, own in calls.items()}
+        for direction in _directions(whitened, passes):
             blocks = {
                 layer: torch.zeros(len(whitened), layout.size, dtype=torch.float64, device="cpu")
                 for layer, layout in self.layouts.items()
             }
-            for index, grad in grads.items():
-                if len(grad) != len(whitened):
-                    raise InputError(
-                        "a layer gets only some of a batch's examples, which the first batch did "
-                        "not show; shuffle the loader, or give the data as tensors"
-                    )
-                own = torch.einsum("ntgo,ntgi->ngoi", _in_float64(grad), patches[index])
-                blocks[calls[index].layer] += own.flatten(1)
+            for layer, grad in gradients_by_layer(calls, whitened, direction):
+                grad = _in_float64(groupings[layer](grad))
+                blocks[layer] = torch.einsum("ntgo,ntgi->ngoi", grad, patches[layer]).flatten(1)
             self.rows.append(torch.cat(list(blocks.values()), 1))
         if self.matrix is not None or sum(map(len, self.rows)) >= self.size:
             jacobian, self.rows = torch.cat(self.rows), []
@@ -107,26 +122,41 @@ class FullCurvature(Curvature):
 class KroneckerCurvature(Curvature):
     """For each layer, the sum of ggᵀ over output gradients ⊗ the mean of aaᵀ over inputs.
 
-    Each position, such as a pixel or a token, counts as an example (Grosse and Martens 2016).
+    Each position, such as a pixel or a token, counts as an example (Grosse and Martens 2016). That
+    misses how an example's positions cancel, as a pair's do, or add up, as pooled ones do. So in
+    the `related` layers the mean is of a bᵀ over each two of them, weighted by their gradients' dot
+    product. It is exact for a layer with one output.
     """
 
-    def __init__(self, layers: Sequence[nn.Module], num_passes: int) -> None:
+    def __init__(
+        self, layers: Sequence[nn.Module], num_passes: int, related: Sequence[nn.Module]
+    ) -> None:
         super().__init__(layers, num_passes)
+        self.related = related
         self.outputs = {layer: _Products(layout.shape[0]) for layer, layout in self.layouts.items()}
         self.inputs = {layer: _Products(layout.shape[1]) for layer, layout in self.layouts.items()}
 
-    def add(self, whitened: Tensor, calls: Sequence[Call]) -> None:
+    def add(self, whitened: Tensor, calls: Calls) -> None:
+        related = {layer: calls[layer] for layer in self.related if layer in calls}
+        groupings = find_groupings(whitened, related) if related else {}
         # A position that reaches no output, such as padding, must not dilute the inputs' mean.
-        is_used: dict[int, Tensor] = {}
-        for grads in self._gradients(whitened, calls):
-            for index, grad in grads.items():
-                rows = grad.flatten(2).flatten(0, 1)
-                self.outputs[calls[index].layer].add(rows)
-                is_used[index] = (rows.abs().amax(1) > 0) | is_used.get(index, False)
-        for index, used in is_used.items():
-            patches = calls[index].patches().flatten(0, 1)
-            patches = patches if used.all() else patches[used]
-            self.inputs[calls[index].layer].add(patches.flatten(0, 1))
+        is_used: dict[nn.Module, Tensor] = {}
+        dots: dict[nn.Module, Tensor] = {}
+        for direction in _directions(whitened, self.num_passes):
+            for layer, grad in gradients_by_layer(calls, whitened, direction):
+                rows = _precise(grad.flatten(1))
+                self.outputs[layer].add(rows)
+                if layer in groupings:
+                    rows = _by_example(rows, groupings[layer])
+                    dots[layer] = rows @ rows.mT + dots.get(layer, 0)
+                else:
+                    is_used[layer] = (rows.abs().amax(1) > 0) | is_used.get(layer, False)
+        for layer, used in is_used.items():
+            patches = patches_of(calls[layer])
+            self.inputs[layer].add(_precise(patches if used.all() else patches[used]).flatten(0, 1))
+        for layer, weights in dots.items():
+            rows = _by_example(_precise(patches_of(calls[layer]).flatten(1)), groupings[layer])
+            self.inputs[layer].add_weighted(rows, weights)
 
     def decompose(self, posteriors: Sequence[Any]) -> list[Tensor]:
         found = []
@@ -146,22 +176,38 @@ class _Products:
     def __init__(self, size: int) -> None:
         self.shape = (size, size) if size <= MAX_AXES else (size,)
         self.sum: Tensor | None = None
-        self.count = 0
+        self.weight = 0.0
 
     def add(self, rows: Tensor) -> None:
-        rows = rows.to(at_least_float32(rows.dtype))
-        product = rows.T @ rows if len(self.shape) == 2 else rows.square().sum(0)
+        self._add(rows, rows, len(rows))
+
+    def add_weighted(self, rows: Tensor, weights: Tensor) -> None:
+        """Each two of an example's rows, by weights of shape (examples, rows, rows)."""
+        trace = weights.diagonal(0, 1, 2).sum().item()
+        self._add(rows.flatten(0, 1), (weights @ rows).flatten(0, 1), trace)
+
+    def _add(self, left: Tensor, right: Tensor, weight: float) -> None:
+        product = left.T @ right if len(self.shape) == 2 else (left * right).sum(0)
         if self.sum is None:
             self.sum = product if product.is_mps else product.double()
         else:
             self.sum += product
-        self.count += len(rows)
+        self.weight += weight
 
     def total(self) -> Tensor:
         return _in_float64(torch.zeros(self.shape) if self.sum is None else self.sum)
 
     def mean(self) -> Tensor:
-        return self.total() / max(self.count, 1)
+        return self.total() / (self.weight or 1)
+
+
+def _as_one_example(values: Tensor) -> Tensor:
+    return values[None]
+
+
+def _by_example(rows: Tensor, grouping: Grouping | None) -> Tensor:
+    """In shape (examples, positions, channels). Without a grouping, each row is an example."""
+    return rows[:, None] if grouping is None else grouping(rows[:, None])[:, :, 0]
 
 
 def _directions(values: Tensor, most: int) -> Iterator[Tensor]:
@@ -181,7 +227,7 @@ def _directions(values: Tensor, most: int) -> Iterator[Tensor]:
 def _eigenvalues(matrix: Tensor, axes: Tensor | None) -> Tensor:
     """Write the eigenvectors into `axes`. Without any, `matrix` is a diagonal."""
     if axes is None:
-        return _finite(matrix)
+        return _finite(matrix).clamp_min(0)
     values, vectors = torch.linalg.eigh(_finite(matrix))
     axes.copy_(vectors)
     return values.clamp_min(0)
@@ -191,6 +237,10 @@ def _finite(values: Tensor) -> Tensor:
     if not values.isfinite().all():
         raise InputError("the curvature is not finite; check the data and the weights for NaN")
     return values
+
+
+def _precise(values: Tensor) -> Tensor:
+    return values.to(at_least_float32(values.dtype))
 
 
 def _in_float64(values: Tensor) -> Tensor:

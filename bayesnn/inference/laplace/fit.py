@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Iterator
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -17,13 +18,16 @@ from bayesnn.inference.batches import Batches, Data
 from bayesnn.inference.cutting import can_cut
 from bayesnn.inference.laplace import layers as choice
 from bayesnn.inference.laplace.curvature import Curvature, curvature_for
-from bayesnn.inference.laplace.prior import PriorSearch, Residuals, Sample
+from bayesnn.inference.laplace.likelihood import LikelihoodFit
+from bayesnn.inference.laplace.linearity import is_linear_in
+from bayesnn.inference.laplace.prior import PriorSearch, Residuals
 from bayesnn.inference.laplace.taps import frozen, tapped_call
 from bayesnn.inference.laplace.whitening import whitened
 from bayesnn.inference.loaders import without_resampling
 from bayesnn.inference.predict import DEFAULT_BATCH_SIZE
-from bayesnn.inference.scoring import scoring_batches
+from bayesnn.inference.scoring import scoring_batches, value_per_example
 from bayesnn.inference.width import warn_if_degenerate
+from bayesnn.layers.derivatives import differentiable
 from bayesnn.likelihoods import (
     GaussianLikelihood,
     Likelihood,
@@ -61,9 +65,9 @@ def fit_posterior(
     Args:
         model: a trained model with no Bayesian layer. It is left as it is.
         data: its training data, as an (x, y) pair of tensors or arrays, a `Dataset` or a loader.
-        likelihood: categorical by default. A `GaussianLikelihood` that learns its noise has that
-            set in place.
-        val_data: held-out examples, whose NLL then chooses the prior's std and the noise.
+        likelihood: categorical by default. Its learnable parameters, such as a noise or a
+            dispersion, are fitted in place.
+        val_data: held-out examples, whose NLL then chooses the prior's std and those parameters.
         include: the linear and convolutional layers that get a posterior, as for `bayesianize`.
             `"*"` is all of them. By default it is the last layer, or each of several heads.
 
@@ -93,11 +97,14 @@ def fit_with_structure(
         raise InputError("data takes the inputs and the targets as one pair; pass (x, y)")
     if any(named_posteriors(model)):
         raise InputError("the model is Bayesian already; give to_deterministic(model)")
+    model = _without_mixed_precision(copy_of(model))
     given = own_or_assumed(model) if likelihood is None else as_likelihood(likelihood)
     if has_class_weights(given):
         raise InputError("fit_posterior takes no class_weights; leave them out of its likelihood")
-    model = copy_of(model)
+    learnable = [name for name, value in given.named_parameters() if value.requires_grad]
     own = copy.deepcopy(given).requires_grad_(False).to(device_of(model))
+    # A Gaussian's noise has a closed form.
+    learns_noise = _is_quadratic(own) and learnable == ["log_noise_std"]
     with seeded_generators(0, device_of(model)):
         with evaluating(model):
             batches = _batches(model, own, data)
@@ -106,31 +113,53 @@ def fit_with_structure(
             output = call_model(model, cloned(inputs))
             if likelihood is None:
                 _require_classes(output)
+            most = _SAMPLE_OUTPUTS * len(target) / output.numel()
             layers = choice.choose_layers(model, inputs, include)
-            is_linearized = not choice.is_affine_in(model, inputs, layers)
+            is_linearized = not is_linear_in(model, inputs, layers.values())
             if is_linearized:
                 choice.require_linearizable(model, inputs, layers)
             curvature = _empty_curvature(model, own, layers, batches, inputs, target)
-            if _learns_noise(given):
-                _start_from_residuals(model, own, batches)
-            count, residuals = _add_up(curvature, model, own, batches)
+            with differentiable(model) if is_linearized else nullcontext():
+                fit = None
+                if learns_noise:
+                    _start_from_residuals(model, own, batches)
+                elif learnable:
+                    fit = _likelihood_fit(model, own, learnable, batches, most)
+                    fit.to_means()
+            count, residuals = _add_up(curvature, model, own, batches, is_linearized)
         structure = Structure(tuple(layers), curvature.rank, is_linearized)
         posteriors = add_posteriors(model, structure)
-        errors = residuals if _learns_noise(given) else None
+        errors = residuals if learns_noise else None
         search = PriorSearch(model, own, posteriors, curvature.decompose(posteriors), errors)
-        most = _SAMPLE_OUTPUTS * len(target) / output.numel()
-        sample = _sample(batches, min(_TRAINING_SAMPLE, count / 8, most))
-        scale = search.by_evidence()
-        if not _is_quadratic(own):
-            scale = search.narrowed(scale, sample, count)
-        if val_batches is not None:
-            scale = search.by_validation(scale, _sample(val_batches, min(_VALIDATION_SAMPLE, most)))
+        sample = list(_sample(batches, min(_TRAINING_SAMPLE, count / 8, most)))
+        val_count = min(_VALIDATION_SAMPLE, most)
+        val_sample = None if val_batches is None else list(_sample(val_batches, val_count))
+        if fit is not None:
+            scale = search.with_likelihood(fit, sample, val_sample, count)
+        else:
+            scale = search.by_evidence()
+            if not _is_quadratic(own):
+                scale = search.narrowed(scale, sample, count)
+            if val_sample is not None:
+                scale = search.by_validation(scale, val_sample)
     search.apply(scale)
-    if _learns_noise(given):
-        _log_noise(given).data.copy_(_log_noise(own) + math.log(scale.noise))
+    if learns_noise:
+        _log_noise(own).add_(math.log(scale.noise))
+    for name in learnable:
+        given.get_parameter(name).data.copy_(own.get_parameter(name))
     remember(model, given)
     warn_if_degenerate(model, given, sample[0], count, stacklevel=5)
     return model, structure
+
+
+def _without_mixed_precision(model: Model) -> Model:
+    """Take off the `forward` that accelerate leaves, which autocasts and cannot be pickled."""
+    for module in model.modules():
+        if (original := vars(module).pop("_original_forward", None)) is not None:
+            del module.forward
+            if module.forward != original:
+                module.forward = original
+    return model
 
 
 def _batches(model: nn.Module, likelihood: Likelihood, data: Data) -> Batches:
@@ -166,25 +195,45 @@ def _empty_curvature(
     inputs: Any,
     target: Tensor,
 ) -> Curvature:
-    with frozen(model):
-        output, _ = tapped_call(model, inputs, list(layers.values()))
-    with torch.enable_grad():
+    with frozen(model), torch.enable_grad():
+        output, calls = tapped_call(model, inputs, layers.values())
         likelihood.log_prob(output, target)  # It checks the shapes, and for a final softmax.
-        num_values = whitened(likelihood, output, target).shape[1]
-    can_be_full = choice.has_a_row_per_example(model, inputs, layers)
-    return curvature_for(list(layers.values()), batches.num_examples, num_values, can_be_full)
+        values = whitened(likelihood, output, target)
+    count = batches.num_examples
+    rows = len(values) if batches.is_whole else min(count or 0, batches.batch_size)
+    cost = rows * sum(parameter.numel() for parameter in model.parameters())
+    return curvature_for(list(layers.values()), values, calls, count, cost)
+
+
+def _likelihood_fit(
+    model: nn.Module, likelihood: Likelihood, names: list[str], batches: Batches, count: float
+) -> LikelihoodFit:
+    outputs = [(call_model(model, cloned(x)), y) for x, y in _sample(batches, count)]
+    for output, target in outputs:
+        likelihood.check_target(output, target)
+    num_examples = batches.num_examples if value_per_example(model, likelihood, batches) else None
+    parameters = [likelihood.get_parameter(name) for name in names]
+    return LikelihoodFit(likelihood, parameters, outputs, num_examples)
 
 
 def _add_up(
-    curvature: Curvature, model: nn.Module, likelihood: Likelihood, batches: Batches
+    curvature: Curvature,
+    model: nn.Module,
+    likelihood: Likelihood,
+    batches: Batches,
+    is_linearized: bool,
 ) -> tuple[int, Residuals]:
     """Add every batch, and return the number of examples and any regression's residuals."""
     count, squares, values = 0, 0.0, 0
     with frozen(model), torch.enable_grad():
         for inputs, target in batches:
-            output, calls = tapped_call(model, inputs, list(curvature.layouts))
+            # With the kernels that the result will predict with.
+            output, calls = tapped_call(
+                model, inputs, curvature.layouts, keeps_kernels=not is_linearized
+            )
             likelihood.check_target(output, target)
-            curvature.add(whitened(likelihood, output, target), calls)
+            with torch.autocast(output.device.type, enabled=False):
+                curvature.add(whitened(likelihood, output, target), calls)
             count += len(target)
             if _is_quadratic(likelihood):
                 errors = _errors(likelihood, output.detach(), target)
@@ -194,12 +243,9 @@ def _add_up(
 
 def _is_quadratic(likelihood: Likelihood) -> bool:
     """Whether the Laplace approximation of the linearised model is exact."""
-    is_own = overrides(type(likelihood), GaussianLikelihood, "distribution", "forward", "log_prob")
+    methods = "distribution", "forward", "log_prob", "noise_std"
+    is_own = overrides(type(likelihood), GaussianLikelihood, *methods)
     return isinstance(likelihood, GaussianLikelihood) and not is_own
-
-
-def _learns_noise(likelihood: Likelihood) -> bool:
-    return _is_quadratic(likelihood) and _log_noise(likelihood).requires_grad
 
 
 def _log_noise(likelihood: Any) -> Tensor:
@@ -222,15 +268,11 @@ def _start_from_residuals(model: nn.Module, likelihood: Likelihood, batches: Bat
     log_std += (squares / squares.max()).nan_to_num(1).clamp_min(1e-30).log() / 2
 
 
-def _sample(batches: Batches, count: float) -> Sample:
+def _sample(batches: Batches, count: float) -> Iterator[tuple[Any, Tensor]]:
     """Batches in a random order where that is possible, until they hold `count` examples."""
-
-    def enough() -> Iterator[tuple[Any, Tensor]]:
-        taken, shuffled = 0, copy.copy(batches)
-        shuffled.shuffle = batches.loader is None
-        for inputs, target in shuffled:
-            yield inputs, target
-            if (taken := taken + len(target)) >= count:
-                return
-
-    return list(enough())
+    taken, shuffled = 0, copy.copy(batches)
+    shuffled.shuffle = batches.loader is None
+    for inputs, target in shuffled:
+        yield inputs, target
+        if (taken := taken + len(target)) >= count:
+            return

@@ -12,9 +12,9 @@ from bayesnn import _torch
 from bayesnn.convert.classes import LAYER_CLASSES
 from bayesnn.convert.selection import Selectors, matching, slots
 from bayesnn.errors import InputError
-from bayesnn.inference.laplace.taps import frozen, gradients_at, tapped_call
-from bayesnn.layers.linearized import first_order
-from bayesnn.sampling.calls import arguments_of, call_model, cloned, logits_of
+from bayesnn.inference.laplace.taps import frozen, gradients_at, gradients_by_layer, tapped_call
+from bayesnn.layers.derivatives import differentiable, first_order
+from bayesnn.sampling.calls import arguments_of, cloned, logits_of
 
 Layers = dict[str, nn.Module]
 
@@ -48,21 +48,6 @@ def choose_layers(model: nn.Module, inputs: Any, include: Selectors) -> Layers:
     return layers
 
 
-def is_affine_in(model: nn.Module, inputs: Any, layers: Layers) -> bool:
-    """Whether the output is a linear function of these weights, so that it needs no linearising."""
-    weights = _weights_of(layers)
-    steps = {name: 3 * torch.randn_like(w) * (w.abs().max() + 1) for name, w in weights.items()}
-    up, middle, down = (
-        _output_at(model, inputs, {name: w + sign * steps[name] for name, w in weights.items()})
-        for sign in (1, 0, -1)
-    )
-    is_masked = (up == middle) & (down == middle)  # Such as a logit of -inf.
-    bend, size = (
-        part.masked_fill(is_masked, 0).abs().max() for part in (up + down - 2 * middle, up)
-    )
-    return bool(size.isfinite() and bend <= max(1e-4, 8 * torch.finfo(up.dtype).eps) * size)
-
-
 def require_linearizable(model: nn.Module, inputs: Any, layers: Layers) -> None:
     if "forward" in vars(model):
         raise InputError(
@@ -72,27 +57,19 @@ def require_linearizable(model: nn.Module, inputs: Any, layers: Layers) -> None:
     weights = _weights_of(layers)
     points = list(weights.values())
 
-    def output_at(*values: Tensor) -> Tensor:
-        return _output_at(model, inputs, dict(zip(weights, values, strict=True)))
+    def output_at(*values: Tensor) -> list[Tensor]:
+        args, kwargs = arguments_of(cloned(inputs))
+        moved = dict(zip(weights, values, strict=True))
+        return [logits_of(functional_call(model, moved, args, kwargs, tie_weights=False))]
 
     try:
-        first_order(output_at, points, points)
+        with differentiable(model):
+            first_order(output_at, points, points)
     except (NotImplementedError, RuntimeError) as error:
         raise InputError(
             f"the model cannot be linearised in these layers ({str(error).splitlines()[0]}); "
             "include only layers that come after that operation"
         ) from None
-
-
-def has_a_row_per_example(model: nn.Module, inputs: Any, layers: Layers) -> bool:
-    """Whether each of the layers' rows serves just one of the model's, in the same order."""
-    with frozen(model):
-        output, calls = tapped_call(model, inputs, list(layers.values()))
-    direction = torch.zeros_like(output)
-    direction[0].normal_()
-    grads = gradients_at([call.output for call in calls], output, direction)
-    rows = [call.by_group(g) for call, g in zip(calls, grads, strict=True) if g is not None]
-    return all(len(grad) == len(output) and not grad[1:].any() for grad in rows)
 
 
 def _is_plain_layer(layer: nn.Module) -> bool:
@@ -113,17 +90,16 @@ def _included(model: nn.Module, include: Selectors) -> set[nn.Module]:
 
 def _reaching(model: nn.Module, inputs: Any, layers: Layers, directly: bool) -> Layers:
     """The layers that the output depends on; `directly` means with none of the others between."""
-    output, calls = tapped_call(model, inputs, list(layers.values()), cut=directly)
-    grads = gradients_at([call.output for call in calls], output, torch.ones_like(output))
-    reached = {call.layer for call, grad in zip(calls, grads, strict=True) if grad is not None}
+    output, calls = tapped_call(model, inputs, layers.values(), cut=directly)
+    reached = {layer for layer, _ in gradients_by_layer(calls, output, torch.ones_like(output))}
     return {name: layer for name, layer in layers.items() if layer in reached}
 
 
 def _used_only_by_calls(model: nn.Module, inputs: Any, layers: Layers) -> Layers:
     """A tap would miss any other use, such as a decoder's of `encoder.weight.T`."""
-    with ExitStack() as stack, torch.enable_grad():
+    with ExitStack() as stack:
         decoys = {name: stack.enter_context(_decoys(layer)) for name, layer in layers.items()}
-        output = call_model(model, cloned(inputs))
+        output, _ = tapped_call(model, inputs, [])
     ones = torch.ones_like(output)
     return {
         name: layer
@@ -155,8 +131,3 @@ def _weights_of(layers: Layers) -> dict[str, Tensor]:
         for prefix, layer in layers.items()
         for name, parameter in layer.named_parameters(prefix)
     }
-
-
-def _output_at(model: nn.Module, inputs: Any, weights: dict[str, Tensor]) -> Tensor:
-    args, kwargs = arguments_of(cloned(inputs))
-    return logits_of(functional_call(model, weights, args, kwargs, tie_weights=False))

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from bayesnn.inference.laplace.likelihood import LikelihoodFit
 from bayesnn.inference.spread import Spread
 from bayesnn.likelihoods import Likelihood
 from bayesnn.posteriors import GaussianPrior, kl_divergence
@@ -22,10 +23,15 @@ _TRAINING_DRAWS, _VALIDATION_DRAWS = 8, 16
 _LEAST_GAIN = 5e-4
 # Where every held-out example is easy, less doubt always scores better, down to none at all.
 _MAX_NARROWINGS = 2
+# A likelihood's parameters and the posterior are fitted in turn, until the stds move by this share.
+_MAX_TURNS, _SETTLED = 12, 0.02
 
 
 class Scale(NamedTuple):
-    """With the noise multiplied by `noise`, the prior's std is `noise / sqrt(precision)`."""
+    """With the curvature divided by `noise`², the prior's std is `noise / sqrt(precision)`.
+
+    For a Gaussian likelihood, `noise` is the factor on its std.
+    """
 
     precision: float
     noise: float = 1.0
@@ -59,13 +65,13 @@ class PriorSearch:
             posterior.set_stds(scale.noise * (curvature + scale.precision).rsqrt(), prior_std)
             posterior.prior = GaussianPrior(std=prior_std)
 
-    def by_evidence(self) -> Scale:
+    def by_evidence(self, noise: float = 1.0) -> Scale:
         """The maximum of the Laplace evidence. Its slope in log precision only falls."""
         curvature = torch.cat([values.flatten() for _, values in self.pairs])
         low, high = _LOG_PRECISIONS
         while high - low > 1e-6:
             middle = (low + high) / 2
-            scale = self._with_best_noise(math.exp(middle))
+            scale = self._with_best_noise(Scale(math.exp(middle), noise))
             num_determined = (curvature / (curvature + scale.precision)).sum().item()
             is_rising = num_determined > scale.precision * self.norm / scale.noise**2
             low, high = (middle, high) if is_rising else (low, middle)
@@ -79,35 +85,66 @@ class PriorSearch:
         """
 
         def loss(precision: float) -> float:
-            spreads = self._spreads(precision, sample, _TRAINING_DRAWS)
+            spreads = self._spreads(Scale(precision, scale.noise), sample, _TRAINING_DRAWS)
             excess = torch.cat([spread.excess_nll(self.likelihood) for spread in spreads])
             return num_data * excess.mean().item() + kl_divergence(self.model).item()
 
-        return Scale(_descend(loss, scale.precision, _STEP, 0.0))
+        return Scale(_descend(loss, scale.precision, _STEP, 0.0), scale.noise)
+
+    def with_likelihood(
+        self, fit: LikelihoodFit, sample: Sample, val_sample: Sample | None, num_data: int
+    ) -> Scale:
+        """Fit the likelihood's parameters too. The curvature follows their Fisher information."""
+        information = fit.information()
+
+        def settled(
+            noise: float, choose: Callable[[float], Scale], refit: Callable[[Scale], None]
+        ) -> Scale:
+            for _ in range(_MAX_TURNS):
+                refit(scale := choose(noise))
+                noise = math.sqrt(information / now) if (now := fit.information()) else 1.0
+                if abs(noise / scale.noise - 1) < _SETTLED:
+                    break
+            return Scale(scale.precision, noise)
+
+        start = settled(
+            1.0,
+            lambda noise: self.narrowed(self.by_evidence(noise), sample, num_data),
+            lambda scale: fit.to_training_draws(self._spreads(scale, sample, _TRAINING_DRAWS)),
+        )
+        if val_sample is None:
+            return start
+        return settled(
+            start.noise,
+            lambda noise: self.by_validation(Scale(start.precision, noise), val_sample),
+            lambda own: fit.to_validation_draws(self._spreads(own, val_sample, _VALIDATION_DRAWS)),
+        )
 
     def by_validation(self, start: Scale, sample: Sample) -> Scale:
         """From `start`, go the way in which the predictive NLL falls, until it hardly does."""
         found: dict[float, tuple[float, float]] = {}
+        noise = start.noise if self.residuals is None else 1.0  # Else `_score` finds it.
 
         def loss(precision: float) -> float:
             if precision not in found:
-                found[precision] = self._score(self._spreads(precision, sample, _VALIDATION_DRAWS))
+                spreads = self._spreads(Scale(precision, noise), sample, _VALIDATION_DRAWS)
+                found[precision] = self._score(spreads)
             return found[precision][0]
 
         precision = _descend(loss, start.precision, _STEP, _LEAST_GAIN, _MAX_NARROWINGS)
         if precision == start.precision:
             precision = _descend(loss, precision, 1 / _STEP, _LEAST_GAIN)
-        return Scale(precision, found[precision][1])
+        return Scale(precision, noise * found[precision][1])
 
-    def _with_best_noise(self, precision: float) -> Scale:
+    def _with_best_noise(self, scale: Scale) -> Scale:
         if self.residuals is None:
-            return Scale(precision)
+            return scale
         sum_of_squares, num_values = self.residuals
-        variance = (sum_of_squares + precision * self.norm) / num_values
-        return Scale(precision, math.sqrt(max(variance, 1e-30)))
+        variance = (sum_of_squares + scale.precision * self.norm) / num_values
+        return Scale(scale.precision, math.sqrt(max(variance, 1e-30)))
 
-    def _spreads(self, precision: float, sample: Sample, num_samples: int) -> list[Spread]:
-        self.apply(Scale(precision))
+    def _spreads(self, scale: Scale, sample: Sample, num_samples: int) -> list[Spread]:
+        self.apply(scale)
         return [
             Spread.of(self.model, *batch, num_samples, seed) for seed, batch in enumerate(sample)
         ]

@@ -165,8 +165,6 @@ def test_a_transformer_is_linearised_in_the_layers_that_it_calls(batch_first):
     plain, tokens = Text(batch_first).eval(), torch.randint(6, (20, 3))
     model = bnn.fit_posterior(plain, {"tokens": tokens, "labels": tokens.flip(1)}, include="*")
     assert layers_of(model) == ["into", "block.linear1", "block.linear2", "head"]
-    # Time comes first in some layers, so an example's own gradient is out of reach.
-    assert len(list(bnn.named_posteriors(model))) == (1 if batch_first else 4)
     with bnn.posterior_mean(model):
         assert_close(model(tokens), plain(tokens)["logits"])
     assert bnn.predict(model, tokens).epistemic.min() > 0

@@ -1,0 +1,94 @@
+"""`fit_posterior` against a Gauss–Newton matrix from finite differences, which use no autograd."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import bayesnn as bnn
+from bayesnn.inference.laplace import curvature
+from bayesnn.layers.correlated import CorrelatedLayer
+from bayesnn.sampling.holds import Hold, holding
+from tests.inference.laplace.zoo import ZOO, Net
+
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::bayesnn.PosteriorWarning"),
+    pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad"),
+    pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors"),
+]
+NOISE = 0.1
+
+
+@torch.no_grad()
+def jacobian(plain, names, x, step=1e-5):
+    """Of shape (all the outputs, all the weights of the named layers), in float64."""
+    plain, columns = copy.deepcopy(plain).double(), []
+    for parameter in nn.ModuleList(map(plain.get_submodule, names)).parameters():
+        for weight in parameter.view(-1):
+            weight += step
+            above = plain(x.double().clone())
+            weight -= 2 * step
+            columns.append((above - plain(x.double().clone())).flatten() / (2 * step))
+            weight += step
+    return torch.stack(columns, 1)
+
+
+@torch.no_grad()
+def covariances(plain, x, x_new, include):
+    """That of the result's outputs for `x_new`, and what it should be."""
+    likelihood, y = bnn.GaussianLikelihood(NOISE, learn_noise=False), plain(x.clone())
+    model = bnn.fit_posterior(plain, (x, y), likelihood, include=include)
+    ((_, q),) = bnn.named_posteriors(model)
+    # The outputs are linear in the noise, so one of each direction gives their covariance.
+    changes = []
+    for noise in torch.eye(q.mean.numel(), dtype=x.dtype):
+        with holding([(q, Hold("noise", noise.view_as(q.mean)))]):
+            changes.append((model(x_new.clone()) - plain(x_new.clone())).flatten())
+    names = [name for name, layer in model.named_modules() if isinstance(layer, CorrelatedLayer)]
+    train, new = jacobian(plain, names, x), jacobian(plain, names, x_new)
+    precision = train.T @ train / NOISE**2 + torch.eye(train.shape[1]) / q.prior.std.double() ** 2
+    changes = torch.stack(changes).double()
+    return changes.T @ changes, new @ torch.linalg.solve(precision, new.T)
+
+
+@pytest.mark.parametrize("include", [None, "*"], ids=["last layer", "every layer"])
+@pytest.mark.parametrize("name", ZOO)
+def test_the_covariance_is_that_of_brute_force(name, include):
+    plain, shape = ZOO[name]()
+    x, x_new = torch.randn(2, 12, *shape, dtype=torch.float64)
+    found, expected = covariances(plain.double(), x, x_new, include)
+    assert_close(found, expected, rtol=0, atol=1e-4 * expected.max().item())
+
+
+@pytest.mark.parametrize("name", ZOO)
+def test_each_predicts_in_float32_with_kronecker_factors_and_is_left_as_it_was(name, monkeypatch):
+    monkeypatch.setattr(curvature, "_MAX_FULL_VALUES", 0)
+    plain, shape = ZOO[name]()
+    x, state = torch.randn(12, *shape), copy.deepcopy(plain.state_dict())
+    model = bnn.fit_posterior(plain, (x, torch.arange(12) % 3), include="*")
+    assert bnn.Predictor(model, num_samples=4)(x[:2]).probs.isfinite().all()
+    with torch.no_grad():
+        assert not torch.equal(model(x.clone()), model(x.clone()))
+        with bnn.posterior_mean(model):
+            assert_close(model(x.clone()), plain(x.clone()))
+    assert_close(plain.state_dict(), state, rtol=0, atol=0)
+    assert torch.backends.cudnn.enabled
+    assert torch.backends.mha.get_fastpath_enabled()
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda net, x: net.score(x.flatten(0, 1)).view(-1, 2).diff(),
+        lambda net, x: net.score(x[:, 0]) - net.score(x[:, 1]),
+        lambda net, x: net.score(x.transpose(0, 1)).mean(0),
+    ],
+    ids=["folded", "called twice", "pooled"],
+)
+def test_kronecker_factors_are_exact_for_one_output_at_related_positions(function, monkeypatch):
+    monkeypatch.setattr(curvature, "_MAX_FULL_VALUES", 0)
+    x, x_new = torch.randn(2, 30, 1, 4).double() + 0.1 * torch.randn(2, 30, 2, 4)
+    found, expected = covariances(Net(function).double(), x, x_new, None)
+    assert_close(found, expected, rtol=0, atol=1e-4 * expected.max().item())
