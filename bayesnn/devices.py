@@ -1,7 +1,7 @@
 """What a device lacks, and so what runs on the CPU instead. Only Apple's GPU lacks anything."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -34,6 +34,14 @@ def in_float64(tensor: Tensor) -> Tensor:
 def narrowed_for(device: torch.device, tensor: Tensor) -> Tensor:
     """`tensor` where it is, but in float32 if it is float64 and `device` could not hold that."""
     return tensor.float() if tensor.dtype == torch.float64 and not has_float64(device) else tensor
+
+
+@contextlib.contextmanager
+def cpu_by_default() -> Iterator[None]:
+    """Set aside a user's default device, for code that keeps its own tensors on the CPU."""
+    # The context slows every operator, so it is entered only where it changes something.
+    with contextlib.nullcontext() if torch.empty(0).is_cpu else torch.device("cpu"):
+        yield
 
 
 def cpu_fallback(device: torch.device) -> contextlib.AbstractContextManager[Any]:

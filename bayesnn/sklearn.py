@@ -20,6 +20,7 @@ from bayesnn.data.frames import FrameForm
 from bayesnn.data.gap_codes import refuse_gap_codes
 from bayesnn.data.novelty import Novelty
 from bayesnn.data.parsing import gap_codes_of
+from bayesnn.devices import cpu_by_default
 from bayesnn.errors import InputError, require_samples
 from bayesnn.evaluation import Conformal
 from bayesnn.groups.finding import table_groups
@@ -170,6 +171,7 @@ class _TableEstimator(BaseEstimator):
         groups = table_groups(values, targets, len(schema.classes))
         return numbered(np.where(is_known, len(values) + groups.copies, groups.ids))
 
+    @cpu_by_default()
     def _fit(self, X: Any, y: np.ndarray, task: str, groups: Any) -> None:
         if hasattr(self, "model_"):  # A fit that fails must not leave it with new names or classes.
             del self.model_

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from bayesnn.devices import narrowed_for
 from bayesnn.evaluation.crps import lognormal_mixture_crps, mixture_crps, sampled_crps
 from bayesnn.evaluation.inputs import as_array, read_targets
 from bayesnn.evaluation.intervals import rate_interval, unbounded_mean_interval
@@ -46,7 +47,8 @@ def crps(prediction: NumericPrediction, targets: Any) -> Tensor:
     """The continuous ranked probability score of each target, in the shape of `prediction.mean`."""
     targets = read_targets(prediction, targets)
     (scores,) = _in_chunks(lambda part, y: [_crps(part, y)], prediction, targets)
-    return scores.reshape(targets.shape).to(prediction.means.device)
+    device = prediction.means.device
+    return narrowed_for(device, scores.reshape(targets.shape)).to(device)
 
 
 class RegressionScores(NamedTuple):

@@ -16,6 +16,7 @@ from bayesnn.convert.correlated import Structure
 from bayesnn.data.backbones import Extractor
 from bayesnn.data.schema import Schema
 from bayesnn.data.source import Source
+from bayesnn.devices import cpu_by_default
 from bayesnn.errors import InputError
 from bayesnn.inference.predict import predict_any
 from bayesnn.inference.width import why_degenerate
@@ -124,6 +125,7 @@ class FittedModel:
         """Whether two passes through a network differ."""
         return self.method.is_stochastic
 
+    @cpu_by_default()
     def predict(self, inputs: Tensor, num_samples: int = 32) -> ClassPrediction | NumericPrediction:
         """Predict with every member, and calibrate the result.
 
@@ -142,12 +144,14 @@ class FittedModel:
             return prediction
         return by_row(self.is_known(inputs), self.known.predict(inputs, num_samples), prediction)
 
+    @cpu_by_default()
     def is_known(self, inputs: Tensor) -> Tensor:
         """Whether each row is of a group that training saw, and that has a fit of its own."""
         if self.known_groups is None:
             return torch.zeros(len(inputs), dtype=torch.bool)
         return self.known_groups(torch.as_tensor(inputs).cpu())
 
+    @cpu_by_default()
     def conformal_bounds(self, inputs: Tensor, prediction: Any, level: float) -> Tensor:
         """For what `predict` gave: sets as booleans, or the lower and upper bounds stacked last."""
         is_class = self.schema.task == "classification"

@@ -9,6 +9,7 @@ from typing import Any
 import yaml
 from torch import nn
 
+from bayesnn.devices import cpu_by_default
 from bayesnn.errors import InputError
 from bayesnn.files import (
     FORMAT_VERSION,
@@ -112,6 +113,7 @@ def load(
     return run.model
 
 
+@cpu_by_default()
 def open_run(
     run_dir: str | os.PathLike[str], *, model: nn.Module | None = None, trust_code: bool = False
 ) -> Run:

@@ -6,6 +6,7 @@ Write it as any other, with the `device` fixture. `pretend.counting()` counts th
 import pytest
 import torch
 
+from bayesnn import devices
 from tests.devices import pretend
 from tests.devices.worker import FOLDER, Worker
 
@@ -16,6 +17,17 @@ worker = Worker()
 def device():
     """As strict as Apple's GPU: no float64, and only the operators that MPS has."""
     return torch.device("mps", 0)
+
+
+@pytest.fixture(params=["as_mps", "as_cuda"])
+def either_gpu(request, device, monkeypatch):
+    """`device`, and then the same with nothing lacking, so that precise work stays on it."""
+    if request.param == "as_mps":
+        yield device
+    else:
+        monkeypatch.setattr(devices, "_LIMITED", frozenset())
+        with pretend.without_mps_limits():
+            yield device
 
 
 @pytest.hookimpl(tryfirst=True)  # Before `-m` selects.

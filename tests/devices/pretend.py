@@ -18,8 +18,13 @@ SOURCE = Path(__file__).with_name("pretend.cpp")
 BUILD = Path(__file__).parents[2] / "build"
 # It uses torch's private C++, so another release needs a trial before it is named here.
 TORCH_RELEASE = "2.14"
-# MPS has these now, but not in every torch that bayesnn supports.
-ADDED_LATELY = {"poisson", "_standard_gamma"}
+# MPS has these now, but not in torch 2.7, the oldest that bayesnn supports.
+ADDED_LATELY = {
+    *("poisson", "binomial", "_standard_gamma", "_sample_dirichlet", "cauchy_", "log_normal_"),
+    *("erfc", "igamma", "igammac", "special_erfcx", "special_i0e", "special_i1e"),
+    *("kthvalue", "nanmedian", "unique_dim", "_logcumsumexp", "_cummax_helper", "_cummin_helper"),
+    *("_linalg_eigh", "linalg_qr", "linalg_lstsq", "cholesky_inverse", "_cholesky_solve_helper"),
+}
 
 _library = None
 
@@ -114,7 +119,7 @@ def _missing_on_mps():
         backends = " ".join([*row.get("dispatch", ()), *delegate.get("dispatch", ())])
         backends = backends.replace(",", " ").split()
         is_there = any(backend.startswith(("MPS", "Composite")) for backend in backends)
-        if name in ADDED_LATELY or ("CPU" in backends and not is_there):
+        if name.split(".")[0] in ADDED_LATELY or ("CPU" in backends and not is_there):
             yield name
 
 
