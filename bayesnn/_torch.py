@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch._C import _functorch
 from torch.autograd import forward_ad
-from torch.distributions import Distribution
+from torch.distributions import Chi2, Distribution, Gamma, StudentT
 from torch.nn.modules import batchnorm
 from torch.utils import _python_dispatch, _pytree, checkpoint
 
@@ -77,6 +77,16 @@ def without_subclass_dispatch() -> Any:
 def skip_validation(distribution: Distribution) -> None:
     """Validation reads values back from the device, and only a constructor can turn it off."""
     distribution._validate_args = False
+
+
+def student_t(df: Tensor, loc: Tensor, scale: Tensor) -> StudentT:
+    """`StudentT`, whose own constructor validates and uploads, and so makes a device wait."""
+    made, chi2 = StudentT.__new__(StudentT), Chi2.__new__(Chi2)
+    made.df, made.loc, made.scale = torch.broadcast_tensors(df, loc, scale)
+    Gamma.__init__(chi2, made.df / 2, df.new_full((), 0.5), validate_args=False)
+    Distribution.__init__(made, made.df.shape, validate_args=False)
+    made._chi2 = chi2
+    return made
 
 
 @contextlib.contextmanager

@@ -85,6 +85,15 @@ def test_skip_validation():
     assert distribution.log_prob(torch.tensor(torch.nan)).isnan()
 
 
+def test_student_t():
+    results, arguments = [], (torch.tensor(3.0), torch.randn(4, 2), torch.rand(2))
+    for make in _torch.student_t, torch.distributions.StudentT:
+        torch.manual_seed(0)
+        made = make(*arguments)
+        results.append((made.log_prob(made.sample((3,))), made.expand((5, 4, 2)).sample()))
+    torch.testing.assert_close(*results)
+
+
 def test_child_table_and_parameter_table():
     layer = nn.Linear(1, 1, bias=False)
     model = nn.Sequential(layer, layer)

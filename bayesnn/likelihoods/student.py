@@ -1,6 +1,5 @@
 """Real targets with heavy-tailed noise: the likelihood, and its prediction."""
 
-import contextlib
 import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -128,10 +127,7 @@ class StudentTLikelihood(Likelihood[StudentTPrediction]):
 
     def distribution(self, output: Tensor) -> StudentT:
         scale = self._per_output("scale", self.scale, output)
-        # Torch validates its inner Chi2 whatever it is told, and a device would wait for that.
-        can_wait = output.is_cpu or torch.compiler.is_compiling()
-        with contextlib.nullcontext() if can_wait else _torch.without_validation():
-            return StudentT(self.df.to(output.device), output, scale, validate_args=False)
+        return _torch.student_t(self.df.to(output.device), output, scale)
 
     def check_target(self, output: Tensor, target: Tensor) -> None:
         require_real_targets(target)

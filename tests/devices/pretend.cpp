@@ -8,6 +8,7 @@
 #include <ATen/detail/CUDAHooksInterface.h>
 #include <ATen/detail/MPSHooksInterface.h>
 #include <c10/core/CPUAllocator.h>
+#include <c10/core/InferenceMode.h>
 #include <c10/core/impl/alloc_cpu.h>
 #include <torch/library.h>
 
@@ -71,6 +72,7 @@ c10::DataPtr device_pointer(const c10::Storage& host) {
 }
 
 Tensor laid_out_as(const Tensor& like, c10::Storage storage, c10::DispatchKey key) {
+  c10::InferenceMode mode(like.is_inference());
   auto keys = c10::DispatchKeySet(key);
   if (like._is_zerotensor()) keys = keys.add(c10::DispatchKey::ZeroTensor);
   auto made = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), keys, like.dtype());
@@ -211,6 +213,7 @@ void run(const c10::OperatorHandle& op, c10::Stack* stack) {
       "The operator 'aten::", name, "' is not currently implemented for the MPS device.");
   if (is_any(op, {"_fused_adam"})) check_fused_adam(c10::ArrayRef(*stack).slice(first));
   const bool is_download = name == "copy_" && (*stack)[first].toTensor().is_cpu();
+  const bool is_upload = name == "copy_" && (*stack)[first + 1].toTensor().is_cpu();
   if (is_download) check_dtype((*stack)[first].toTensor());  // The device does the cast.
   bool waits = is_download || reads_values(op);
 
@@ -231,7 +234,7 @@ void run(const c10::OperatorHandle& op, c10::Stack* stack) {
   }
 
   std::lock_guard held(lock);
-  counts[name].first++;
+  counts[is_upload ? "upload" : name].first++;
   counts[name].second += waits;
   std::optional<DeviceRandomness> randomness;
   if (op.hasTag(at::Tag::nondeterministic_seeded)) randomness.emplace();
@@ -281,7 +284,8 @@ void add_missing_operator(const char* name) { missing_on_mps.insert(name); }
 const char* count_table() {
   static std::string text;
   text.clear();
-  for (auto& [name, count] : counts) text += c10::str(name, " ", count.first, " ", count.second, "\n");
+  for (auto& [name, count] : counts)
+    text += c10::str(name, " ", count.first, " ", count.second, "\n");
   return text.c_str();
 }
 

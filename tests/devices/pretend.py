@@ -70,7 +70,10 @@ def without_mps_limits():
 
 @dataclass
 class Counts:
-    """By operator: its calls on the device, and those that made the host wait for a value."""
+    """By operator: its calls on the device, and those that made the host wait for a value.
+
+    A copy from the host is listed under "upload".
+    """
 
     calls: Counter = field(default_factory=Counter)
     waits: Counter = field(default_factory=Counter)
@@ -140,6 +143,10 @@ def _patch_torch_mps():
     torch.mps.synchronize = torch.mps.empty_cache = lambda: None
     torch.mps.recommended_max_memory = lambda: 2**30
     torch.mps.current_allocated_memory = lambda: 0
+    # Unpickling calls this.
+    torch.UntypedStorage.mps = lambda storage: (
+        torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).to("mps").untyped_storage()
+    )
 
 
 def _patch_generators():

@@ -56,7 +56,7 @@ def test_arithmetic_and_uploads_do_not(device):
     with pretend.counting() as counts:
         x = torch.ones(3).to(device)
         (x * torch.tensor(2.0))[x.long()].exp()
-    assert counts.calls["exp"] == 1
+    assert counts.calls["exp"] == counts.calls["upload"] == 1
     assert not counts.waits
 
 
