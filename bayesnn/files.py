@@ -96,6 +96,15 @@ def checksum(content: Any, *tensors: Tensor) -> str:
     return digest.hexdigest()
 
 
+def file_checksum(path: Path) -> str:
+    """The SHA-256 of a file's bytes."""
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(2**20):
+            digest.update(block)
+    return digest.hexdigest()
+
+
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], notes: Any = None) -> None:
     """Save from any device. Tied tensors are stored under each of their names."""
     layout = torch.contiguous_format

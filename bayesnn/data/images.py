@@ -12,7 +12,7 @@ from typing import TypeVar
 import numpy as np
 import torch
 import torch.nn.functional as F  # noqa: N812
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 from torch import Tensor
 from tqdm.auto import tqdm
 
@@ -26,6 +26,16 @@ MAX_PIXELS = 80_000_000
 DEFAULT_SIZE, MAX_NATIVE_SIZE = 32, 64
 _IMAGES_AT_ONCE, _VALUES_AT_ONCE = 512, 2**24
 _LUMA = (0.299, 0.587, 0.114)
+# What undoes each EXIF orientation.
+_TRANSPOSES = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 T = TypeVar("T")
 
@@ -76,12 +86,7 @@ def each_readable(
 
 
 def readable(paths: Sequence[Path], progress: bool = False) -> list[Path]:
-    def check(path: Path) -> None:
-        with opened(path) as image:
-            image.load()
-            deep_pixels(image, path)
-
-    return [path for path, _ in each_readable(paths, check, progress)]
+    return [path for path, _ in each_readable(paths, lambda path: _decode(path, (1, 1)), progress)]
 
 
 def common_shape(paths: Sequence[Path], size: int | None) -> list[int]:
@@ -92,7 +97,7 @@ def common_shape(paths: Sequence[Path], size: int | None) -> list[int]:
         with suppress(InputError), opened(path) as image:
             # Turning an image decodes it, and a large one is made square anyway.
             is_small = max(image.size) <= MAX_NATIVE_SIZE
-            sizes.add((ImageOps.exif_transpose(image) if is_small else image).size[::-1])
+            sizes.add((upright(image) if is_small else image).size[::-1])
             is_grey &= Image.getmodebase(image.mode) == "L"
     return [1 if is_grey else 3, *fitted_size(sizes, size)]
 
@@ -126,17 +131,27 @@ def read_images(paths: Sequence[Path], shape: Sequence[int], white: int | None =
     white = white or fit_pixel_scale(stored_values(paths)).white
     images = torch.empty(len(paths), *shape)
     for index, path in enumerate(paths):
-        with opened(path) as image:
-            upright = ImageOps.exif_transpose(image)
-            if is_deep(upright):
-                pixels = deep_pixels(upright, path)
-            else:
-                size = shape[2], shape[1]
-                pixels = np.asarray(upright.convert("RGBA").resize(size, Image.Resampling.BILINEAR))
+        pixels = _decode(path, (shape[2], shape[1]))
         own_white = white_of_type(pixels.dtype) or white
         scaled = array_to_images(pixels[None], own_white, channels_last=True)
         images[index] = conform(scaled, shape)[0]
     return images
+
+
+def _decode(path: Path, size: tuple[int, int]) -> np.ndarray:
+    """RGBA pixels at `size`, or those of a deep image at its own."""
+    with opened(path) as stored:
+        image = upright(stored)
+        if is_deep(image):
+            return deep_pixels(image, path)
+        return np.asarray(image.convert("RGBA").resize(size, Image.Resampling.BILINEAR))
+
+
+def upright(image: Image.Image) -> Image.Image:
+    """Unlike `ImageOps.exif_transpose`, it does not rewrite the other tags, which can fail."""
+    image.load()  # This rotates a TIFF, and drops its tag.
+    transpose = _TRANSPOSES.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    return image if transpose is None else image.transpose(transpose)
 
 
 def array_chunks(array: np.ndarray, shape: Sequence[int], white: int) -> Iterator[Tensor]:
@@ -191,6 +206,7 @@ def is_deep(image: Image.Image) -> bool:
 
 @contextmanager
 def opened(path: Path) -> Iterator[Image.Image]:
+    """Any failure in the block, where Pillow decodes, becomes an error that names the file."""
     too_large = InputError(f"{path} has over {MAX_PIXELS:,} pixels; scale it down")
     try:
         with warnings.catch_warnings():
@@ -204,7 +220,9 @@ def opened(path: Path) -> Iterator[Image.Image]:
         raise too_large from None
     except UnidentifiedImageError:
         raise InputError(f"{path} is not a readable image; replace or remove it") from None
-    except (OSError, SyntaxError) as error:
+    except InputError:
+        raise
+    except Exception as error:  # Pillow's decoders raise every kind.
         raise InputError(
             f"{path} is not a readable image ({error}); replace or remove it"
         ) from None

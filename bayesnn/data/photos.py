@@ -5,13 +5,14 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import Image
 from torch import Tensor
 from tqdm.auto import tqdm
 
 from bayesnn.data import images
 from bayesnn.data.backbones import Extractor
 from bayesnn.data.scale import white_of_type
+from bayesnn.errors import InputError
 
 _THUMBNAIL_SIDE = 64
 
@@ -42,8 +43,11 @@ def features_of_array(
 def read_photo(path: Path, white: int, least_side: int = _THUMBNAIL_SIDE) -> Image.Image:
     """Upright, in RGB and on white. A large JPEG is decoded at no less than `least_side`."""
     with images.opened(path) as image:
+        # Preprocessing enlarges the short side to half of `least_side`, and crops only then.
+        if max(image.size) / min(image.size) * (least_side / 2) ** 2 > images.MAX_PIXELS:
+            raise InputError(f"{path} is too long and thin, at {image.size} pixels; crop it")
         image.draft(None, (least_side, least_side))
-        upright = ImageOps.exif_transpose(image)
+        upright = images.upright(image)
         if images.is_deep(upright):
             pixels = images.deep_pixels(upright, path)
             return next(array_photos(pixels[None], white_of_type(pixels.dtype) or white))

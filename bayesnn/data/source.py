@@ -6,6 +6,7 @@ from pathlib import Path
 
 from bayesnn.data.images import files_under, is_image
 from bayesnn.errors import InputError
+from bayesnn.files import file_checksum
 from bayesnn.training.growing import GrowingModel
 
 
@@ -44,19 +45,11 @@ def as_unicode(name: str) -> str:
 
 def _checksum(path: Path) -> str:
     if not path.is_dir():
-        return _checksum_of_file(path)
+        return file_checksum(path)
     digest = hashlib.sha256()
     for image in filter(is_image, files_under(path)):
         # One that cannot be opened is skipped in training too.
         if os.access(image, os.R_OK):
             name = os.fsencode(image.relative_to(path).as_posix())
-            digest.update(name + b"\0" + _checksum_of_file(image).encode())
-    return digest.hexdigest()
-
-
-def _checksum_of_file(path: Path) -> str:
-    digest = hashlib.sha256()
-    with path.open("rb") as file:
-        while block := file.read(2**20):
-            digest.update(block)
+            digest.update(name + b"\0" + file_checksum(image).encode())
     return digest.hexdigest()
