@@ -9,10 +9,9 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from bayesnn.data import pretrained
+from bayesnn.data import earlier_backbones, pretrained
 from bayesnn.data.wavelets import Wavelets
 from bayesnn.errors import InputError
-from bayesnn.files import checksum
 from bayesnn.training.growing import GrowingModel
 
 WAVELETS = "wavelets"
@@ -24,14 +23,17 @@ class Backbone(GrowingModel):
 
     name: str
     revision: str | None = None
-    checksum: str | None = None  # Of the weights and the preprocessing.
+    checksum: str | None = None  # Of the files of its weights and its preprocessing.
 
     @property
     def is_pretrained(self) -> bool:
         return self.name != WAVELETS
 
     def moved_to(self, name: str) -> "Backbone":
-        return self.model_copy(update={"name": name})
+        moved = self.model_copy(update={"name": name})
+        if moved.is_pretrained != self.is_pretrained:
+            raise _not_the_same(moved)
+        return moved
 
     def __str__(self) -> str:
         return f"{self.name} at {self.revision[:7]}" if self.revision else self.name
@@ -43,19 +45,9 @@ class Extractor:
     def __init__(self, wanted: Backbone, device: torch.device | str = "cpu") -> None:
         self.network: Any
         if wanted.is_pretrained:
-            folder, revision = pretrained.locate(wanted.name, wanted.revision)
-            self.network = pretrained.Pretrained(folder, wanted.name)
-            settings = [path.read_text("utf-8") for path in pretrained.settings_in(folder)]
-            found = checksum(settings, *self.network.state_dict().values())
-            name = wanted.name if revision else str(folder)
-            self.backbone = Backbone(name=name, revision=revision, checksum=found)
+            self.network, self.backbone = _open_pretrained(wanted)
         else:
             self.network, self.backbone = Wavelets(), Backbone(name=WAVELETS)
-        if wanted.checksum not in (None, self.backbone.checksum):
-            raise InputError(
-                f"{wanted.name} is not the backbone that this run was trained on; give that one "
-                "with --backbone"
-            )
         self.network.eval().requires_grad_(False)
         blank = self.network.prepare(Image.new("RGB", (64, 64)))
         self.width = self.network(blank[None]).shape[1]
@@ -80,3 +72,21 @@ class Extractor:
         if not features[:count].isfinite().all():
             raise InputError(f"backbone: {self.backbone} gives NaN; use another")
         return features[:count]
+
+
+def _open_pretrained(wanted: Backbone) -> tuple[pretrained.Pretrained, Backbone]:
+    folder, revision = pretrained.locate(wanted.name, wanted.revision)
+    network = pretrained.Pretrained(folder, wanted.name)
+    if wanted.checksum and wanted.checksum != network.checksum:
+        if not earlier_backbones.has_checksum(network, folder, wanted.checksum):
+            raise _not_the_same(wanted)
+        earlier_backbones.restore_features(network, wanted.name)
+    name = wanted.name if revision else str(folder)
+    return network, Backbone(name=name, revision=revision, checksum=network.checksum)
+
+
+def _not_the_same(wanted: Backbone) -> InputError:
+    return InputError(
+        f"{wanted.name} is not the backbone that this run was trained on; give that one with "
+        "--backbone (a run of an earlier bayesnn may also need the transformers that it had)"
+    )

@@ -16,6 +16,7 @@ from bayesnn.files import checksum, read_tensors, write_tensors
 log = logging.getLogger(__name__)
 
 MAX_BYTES = 2**31
+_VERSION = 2  # Raise it when the same files come to give other features.
 
 
 def fetch(content: str, backbone: Backbone) -> tuple[Tensor, Any] | None:
@@ -46,5 +47,5 @@ def store(content: str, backbone: Backbone, features: Tensor, notes: Any) -> Non
 
 
 def _path(content: str, backbone: Backbone) -> Path:
-    name = checksum([content, backbone.checksum or backbone.name])
+    name = checksum([_VERSION, content, backbone.checksum or backbone.name])
     return cache_dir() / "features" / f"{name}.safetensors"

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import safetensors.torch
 import torch
 from PIL import Image
 from sklearn.decomposition import PCA
@@ -20,10 +21,12 @@ from bayesnn.data import photos
 from bayesnn.data.backbones import Backbone, Extractor
 from bayesnn.data.mnist import load_images
 from bayesnn.data.wavelets import straightened
+from bayesnn.files import checksum
 from bayesnn.pipeline.unusual import FALSE_ALARMS, ClassGaussians, UnusualPhotos
 from tests.helpers import Z, write_photos
 
 TRAIN = "train", "--data=photos", "--out=run", "--epochs=20", "--beta=1", "--no-progress"
+PHOTO = Image.effect_mandelbrot((300, 200), (-2, -1, 1, 1), 50).convert("RGB")
 
 
 @pytest.fixture
@@ -43,6 +46,27 @@ def vit(transformers):
     for part in model, processor:
         part.save_pretrained("vit")
     return lambda photo: model.vit(**processor(photo, return_tensors="pt"))[0][:, 0]
+
+
+@pytest.fixture
+def save_tiny(transformers):
+    """Saves a network of some type in `tiny`, and gives it with the pixels of `PHOTO`."""
+
+    def save(kind, **options):
+        sizes = {"hidden_size": 8, "intermediate_size": 8, "image_size": 16, "patch_size": 4}
+        sizes |= {"num_hidden_layers": 2, "num_attention_heads": 1, "initializer_range": 0.2}
+        config = transformers.AutoConfig.for_model(kind, **sizes, **options)
+        model = transformers.AutoModel.from_config(config).eval()
+        processor = transformers.ViTImageProcessor(size={"height": 16, "width": 16})
+        for part in model, processor:
+            part.save_pretrained("tiny")
+        return model, processor(PHOTO, return_tensors="pt").pixel_values
+
+    return save
+
+
+def features_of(name):
+    return Extractor(Backbone(name=name)).features([PHOTO], 1)
 
 
 def test_a_folder_trains_and_predicts_by_the_networks_own_features(cli, vit):
@@ -106,6 +130,113 @@ def test_no_code_of_a_backbones_is_run(cli, vit):
     Path("vit/model.safetensors").rename("vit/pytorch_model.bin")
     cli(*TRAIN, "--backbone=vit", fails_with="pickles are not loaded")
     assert not Path("ran").exists()
+
+
+@pytest.mark.parametrize("shard_size", ["1GB", "2KB"])
+def test_the_checksum_is_of_the_files_that_are_read(shard_size, vit, transformers):
+    network = transformers.AutoModel.from_pretrained("vit")
+    network.save_pretrained("copy", max_shard_size=shard_size)
+    shutil.copy("vit/preprocessor_config.json", "copy")
+    recorded = Extractor(Backbone(name="copy")).backbone
+    shutil.copy("vit/model.safetensors", "copy/unused.safetensors")
+    Extractor(recorded)
+
+    settings = json.loads(Path("copy/preprocessor_config.json").read_text()) | {"resample": 0}
+    Path("copy/processor_config.json").write_text(json.dumps({"image_processor": settings}))
+    with pytest.raises(bnn.InputError, match="not the backbone"):
+        Extractor(recorded)
+    Path("copy/processor_config.json").unlink()
+    weights = max(Path("copy").glob("model*.safetensors"))
+    weights.write_bytes(weights.read_bytes()[:-4] + np.float32(7).tobytes())
+    with pytest.raises(bnn.InputError, match="not the backbone"):
+        Extractor(recorded)
+
+
+def test_a_run_on_wavelets_takes_no_other_backbone():
+    with pytest.raises(bnn.InputError, match="not the backbone"):
+        Backbone(name="wavelets").moved_to("vit")
+
+
+def test_a_masked_autoencoder_sees_the_whole_photo(save_tiny):
+    model, pixels = save_tiny("vit_mae")
+    model.config.mask_ratio = 0.0
+    extractor = Extractor(Backbone(name="tiny"))
+    found = extractor.features([PHOTO], 1)
+    assert_close(found, model(pixels).last_hidden_state[:, 0])
+    assert torch.equal(extractor.features([PHOTO], 1), found)
+
+
+def test_without_a_class_token_the_features_are_a_mean(save_tiny):
+    model, pixels = save_tiny("ijepa")
+    assert_close(features_of("tiny"), model(pixels).last_hidden_state.mean(1))
+    model, pixels = save_tiny("poolformer", hidden_sizes=[4] * 4, depths=[1] * 4, strides=[1] * 4)
+    assert_close(features_of("tiny"), model(pixels).last_hidden_state.mean((2, 3)))
+
+
+def test_runs_with_the_earlier_checksum_keep_their_features_or_are_refused(save_tiny):
+    def recorded(model):
+        files = "config.json", "preprocessor_config.json"
+        settings = [Path("tiny", name).read_text() for name in files]
+        return Backbone(name="tiny", checksum=checksum(settings, *model.state_dict().values()))
+
+    model, pixels = save_tiny("ijepa")
+    extractor = Extractor(recorded(model))
+    assert_close(extractor.features([PHOTO], 1), model(pixels).last_hidden_state[:, 0])
+    # Its features are cached apart from those of a new run.
+    assert extractor.backbone != Extractor(Backbone(name="tiny")).backbone
+    for layer in model.modules():  # As transformers 5.3 ordered them.
+        for name, child in list(layer.named_children()):
+            if name.startswith("layernorm_"):
+                delattr(layer, name)
+                setattr(layer, name, child)
+    Extractor(earlier := recorded(model))
+    save_tiny("ijepa")
+    with pytest.raises(bnn.InputError, match="not the backbone"):
+        Extractor(earlier)
+    with pytest.raises(bnn.InputError, match="trained on random features"):
+        Extractor(recorded(save_tiny("vit_mae")[0]))
+
+
+def test_only_weights_that_the_features_use_are_needed(save_tiny):
+    def remove(part):
+        tensors = safetensors.torch.load_file("tiny/model.safetensors")
+        kept = {name: tensor.clone() for name, tensor in tensors.items() if part not in name}
+        assert len(kept) < len(tensors)
+        safetensors.torch.save_file(kept, "tiny/model.safetensors")
+
+    model, pixels = save_tiny("dinov2")
+    remove("mask_token")
+    assert_close(features_of("tiny"), model(pixels).pooler_output)
+    remove("cls_token")
+    with pytest.raises(bnn.InputError, match=r"no weights for embeddings\.cls_token"):
+        features_of("tiny")
+
+
+@pytest.mark.parametrize(
+    ("change", "fault"), [(torch.rand_like, "other features each time"), (torch.zeros_like, "same")]
+)
+def test_features_that_say_nothing_are_refused(change, fault, vit, transformers, monkeypatch):
+    forward = transformers.ViTModel.forward
+    monkeypatch.setattr(
+        transformers.ViTModel,
+        "forward",
+        lambda self, pixel_values: forward(self, change(pixel_values)),
+    )
+    with pytest.raises(bnn.InputError, match=fault):
+        features_of("vit")
+
+
+@pytest.mark.parametrize("options", [{}, {"num_classes": 5, "global_pool": "max"}, {"in_chans": 1}])
+def test_what_timm_exports_gives_timms_features(options, transformers):
+    import timm
+
+    model = timm.create_model("test_resnet", **options).eval()
+    timm.models._hub.save_for_hf(model, "export", safe_serialization=True)
+    settings = json.loads(Path("export/config.json").read_text())["pretrained_cfg"]
+    prepare = timm.data.create_transform(**timm.data.resolve_data_config(settings))
+    pixels = prepare(PHOTO.convert("L" if "in_chans" in options else "RGB"))[None]
+    expected = model.forward_head(model.forward_features(pixels), pre_logits=True)
+    assert_close(features_of("export"), expected)
 
 
 def test_a_missing_package_is_named(cli, monkeypatch):
@@ -192,9 +323,7 @@ def test_a_real_timm_network(transformers, monkeypatch):
     monkeypatch.delenv("BAYESNN_OFFLINE")
     model = timm.create_model(f"hf-hub:{name}", pretrained=True, num_classes=0).eval()
     prepare = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
-    photo = Image.effect_mandelbrot((300, 200), (-2, -1, 1, 1), 50).convert("RGB")
-    found = Extractor(Backbone(name=name)).features([photo], 1)
-    assert_close(found, model(prepare(photo)[None]), rtol=1e-4, atol=1e-4)
+    assert_close(features_of(name), model(prepare(PHOTO)[None]), rtol=1e-4, atol=1e-4)
 
 
 def test_a_certificate_says_that_the_backbone_may_have_seen_the_photos(cli, vit):
