@@ -17,10 +17,13 @@ from bayesnn.convert.pretrained import (
 from bayesnn.errors import InputError
 from bayesnn.inference.batches import split_batch
 from bayesnn.inference.objectives import ELBOLoss
+from bayesnn.inference.prompts import aligned_after_prompt
 from bayesnn.likelihoods.function import LikelihoodLike
 from bayesnn.likelihoods.memory import attach, own_or_assumed
 from bayesnn.likelihoods.weights import values_of
 from bayesnn.optimizers.base import ELBOOptimizer
+from bayesnn.optimizers.second_kl import SecondKLWatch
+from bayesnn.posteriors import Posterior, named_posteriors
 from bayesnn.sampling.calls import is_encoder_decoder
 from bayesnn.training.guards import labels_are_tokens, refuse_copying
 
@@ -89,11 +92,12 @@ class ELBOTrainer(transformers.Trainer):
         elif not self._has_checked_labels:
             self._check_labels(arguments, values_of(target))
         output = model(**arguments)
+        scored = aligned_after_prompt(self.model, self.likelihood, output, target)
         if model.training:
             count = len(values_of(target))
-            loss = self.objective(output, target) * count / (num_items_in_batch or count)
+            loss = self.objective(*scored) * count / (num_items_in_batch or count)
         else:
-            loss = self.objective.nll(output, target)
+            loss = self.objective.nll(*scored)
         return (loss, output) if return_outputs else loss
 
     def get_decay_parameter_names(self, model: nn.Module) -> list[str]:
@@ -157,6 +161,30 @@ class ELBOTrainer(transformers.Trainer):
         for fault, applies in faults.items():
             if applies:
                 raise InputError(f"ELBOTrainer {fault}")
+
+
+def require_kl(trainer: transformers.Trainer) -> None:
+    """Make a running trainer refuse its first update if nothing trains the posteriors by the KL."""
+    if not any(isinstance(known, _KLCheck) for known in trainer.callback_handler.callbacks):
+        model: Any = trainer.model
+        posteriors = [q for _, q in named_posteriors(model)]
+        if trained := [q for q in posteriors if any(p.requires_grad for p in q.parameters())]:
+            trainer.add_callback(_KLCheck(trained))
+
+
+class _KLCheck(transformers.TrainerCallback):
+    def __init__(self, posteriors: list[Posterior]) -> None:
+        self._posteriors, self._watch = posteriors, SecondKLWatch(posteriors)
+
+    def on_pre_optimizer_step(self, *args: Any, optimizer: Any = None, **kwargs: Any) -> None:
+        holds_kl = isinstance(getattr(optimizer, "optimizer", optimizer), ELBOOptimizer)
+        # A gradient of 0 counts, as a schedule for beta may start there.
+        if not holds_kl and all(q.slot.kl_witness().grad is None for q in self._posteriors):
+            raise InputError(
+                "this Bayesian model is training without its KL, so its posterior would collapse; "
+                "use bayesnn.huggingface.ELBOTrainer, or give this trainer ELBOAdam or a loss "
+                "that uses ELBOLoss or kl_divergence"
+            )
 
 
 def _split(batch: Any) -> tuple[dict[str, Any], Tensor]:

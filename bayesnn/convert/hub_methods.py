@@ -6,6 +6,8 @@ Each is replaced on the object and not on its class, whose name those libraries 
 import functools
 import importlib
 import inspect
+import sys
+import traceback
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -43,6 +45,8 @@ class _Replacement:
 def adapt(model: nn.Module) -> None:
     """Replace those methods on each module that holds a posterior."""
     modules = [module for module in model.modules() if _is_from_hub(module)]
+    if modules and any(named_posteriors(model)):
+        _watch_for_trainer(model)
     modules = [module for module in modules if any(named_posteriors(module))]
     for module in modules:
         _replace_methods(module)
@@ -68,6 +72,22 @@ def _replace_methods(module: nn.Module) -> None:
     for name, wrapper in _WRAPPERS.items():
         if inspect.isfunction(getattr(type(module), name, None)):
             vars(module).setdefault(name, _Replacement(module, name, wrapper))
+
+
+def _watch_for_trainer(module: nn.Module) -> None:
+    vars(module).setdefault("train", _Replacement(module, "train", _training))
+
+
+def _training(module: nn.Module, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """A `transformers.Trainer` tells a model nothing of itself, but calls this before each step."""
+    result = method(*args, **kwargs)
+    if module.training and (trainers := sys.modules.get("transformers.trainer")):
+        for frame, _ in traceback.walk_stack(inspect.currentframe()):
+            is_method = frame.f_code.co_varnames[:1] == ("self",)
+            if is_method and isinstance(caller := frame.f_locals.get("self"), trainers.Trainer):
+                importlib.import_module("bayesnn.huggingface").require_kl(caller)
+                break
+    return result
 
 
 def _at_means(module: nn.Module, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -134,7 +154,7 @@ _WRAPPERS: dict[str, Callable[..., Any]] = {
 
 
 def _watch_for_kl(model: nn.Module, args: Any, output: Any) -> None:
-    """Such a model has a loss of its own and a trainer of its own, and neither knows of a KL."""
+    """Such a model has a loss of its own, which knows of no KL."""
     if not model.training or torch.compiler.is_compiling():
         return
     for tensor in tensors_in(output)[:2]:  # The loss, if there is one, and the logits.
@@ -148,17 +168,18 @@ def _warn_if_no_kl(model: nn.Module, grads: Any) -> None:
         slots[0].has_met_a_kl = True  # Once is enough.
         warnings.warn(
             "this Bayesian model is training without its KL, so its posterior will collapse; use "
-            "bayesnn.huggingface.ELBOTrainer in place of transformers.Trainer, or in your own "
-            "loop ELBOLoss or ELBOAdam",
+            "ELBOLoss or ELBOAdam",
             PosteriorWarning,
             stacklevel=1,
         )
 
 
 def _on_new_child(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-    """peft may wrap a layer that is Bayesian already, long after `adapt`."""
-    if name == "base_layer" and isinstance(child, BayesianModule) and _is_from_hub(parent):
-        _replace_methods(parent)
+    """A Bayesian layer may be put in by hand, or be wrapped by peft long after `adapt`."""
+    if isinstance(child, BayesianModule) and _is_from_hub(parent):
+        _watch_for_trainer(parent)
+        if name == "base_layer":
+            _replace_methods(parent)
 
 
 nn.modules.module.register_module_module_registration_hook(_on_new_child)

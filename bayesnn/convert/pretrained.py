@@ -1,17 +1,15 @@
 """A Bayesian model in a `save_pretrained` folder: the means for any reader, the rest beside."""
 
-import hashlib
-import mmap
 import os
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
 
-from bayesnn.convert import saved
+from bayesnn.convert import adapters, saved
 from bayesnn.convert.model import copy_of, make_plain
 from bayesnn.errors import InputError
-from bayesnn.files import read_tensors, under, write_tensors
+from bayesnn.files import file_checksum, read_tensors, under, write_tensors
 from bayesnn.posteriors import named_posteriors
 
 # In a folder of its own, as some servers read every safetensors file beside the config.
@@ -34,20 +32,24 @@ def save_pretrained(
     _at_means(model).save_pretrained(save_directory, *args, **kwargs)
     if not any(named_posteriors(model)) or not kwargs.get("is_main_process", True):
         return
-    is_whole = not _saves_adapters(model)
+    is_whole = not adapters.has_adapters(model)
+    if kwargs.get("selected_adapters") is not None:
+        model = adapters.with_only(model, kwargs["selected_adapters"])
     both = holder_of(model)
     elsewhere = saved.plain_parameters(model) if is_whole else saved.frozen_backbone(model)
     left_out = saved.checksums_of(both, elsewhere)
     notes = saved.notes_on(model, vars(model).get("likelihood"), left_out)
     state = {saved.PREFIX + k: v for k, v in both.state_dict().items() if k not in left_out}
-    notes |= {"is_whole": is_whole, "files": _digests(folder)}
+    if not is_whole:
+        notes["adapters"] = adapters.complete_folder(model, folder)
+    notes |= {"is_whole": is_whole, "files": _checksums(folder, notes)}
     write_tensors(folder / POSTERIOR_FILE, state, notes)
 
 
 def read_pretrained(folder: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """The state of the model and its likelihood, and the notes."""
     tensors, notes = read_tensors(folder / POSTERIOR_FILE, "save the model again")
-    for name, digest in _digests(folder).items():
+    for name, digest in _checksums(folder, notes).items():
         if notes["files"].get(name, digest) != digest:
             raise InputError(
                 f"{folder / name} has changed since the posterior was saved beside it; open it "
@@ -59,15 +61,14 @@ def read_pretrained(folder: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
 def with_saved_means(plain: Any, folder: Path, notes: dict[str, Any]) -> nn.Module:
     """A model like `plain` that holds what the folder's other files do. `plain` stays as it is."""
     if notes["is_whole"]:
-        if not hasattr(plain, "from_pretrained") or _saves_adapters(plain):
+        if not hasattr(plain, "from_pretrained") or adapters.has_adapters(plain):
             raise InputError(f"{folder} holds a whole transformers model; give one of its class")
         options = {"config": plain.config, "dtype": plain.dtype, "use_safetensors": True}
         return type(plain).from_pretrained(folder, **options).to(plain.device)
-    if _saves_adapters(plain):
+    if "adapters" not in notes and adapters.has_adapters(plain):
         return plain
-    from peft import PeftModel
-
-    return PeftModel.from_pretrained(copy_of(plain), folder)
+    described = notes.get("adapters") or adapters.found_in(folder, notes)
+    return adapters.with_adapters(plain, folder, described)
 
 
 def load_plain_weights(model: nn.Module, folder: Path, notes: dict[str, Any]) -> None:
@@ -87,15 +88,8 @@ def _at_means(model: nn.Module) -> Any:
     return make_plain(copy_of(model, shares_tensors=True))
 
 
-def _saves_adapters(model: nn.Module) -> bool:
-    is_peft_model = hasattr(type(model), "get_base_model")
-    return is_peft_model or getattr(model, "_hf_peft_config_loaded", False)
-
-
-def _digests(folder: Path) -> dict[str, str]:
-    found = {}
-    for path in folder.glob("*.safetensors"):
-        if path.stat().st_size:
-            with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as m:
-                found[path.name] = hashlib.sha256(m).hexdigest()
-    return found
+def _checksums(folder: Path, notes: dict[str, Any]) -> dict[str, str]:
+    """Of the files that hold the means."""
+    places = {"", *notes.get("adapters", {}).get("folders", {}).values()}
+    paths = [path for place in places for path in (folder / place).glob("*.safetensors")]
+    return {path.relative_to(folder).as_posix(): file_checksum(path) for path in sorted(paths)}

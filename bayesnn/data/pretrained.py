@@ -37,7 +37,7 @@ class Pretrained(nn.Module):
         _require_whole_model(folder, name)
         transformers = _transformers()
         try:
-            self.checksum = checksum({file: file_checksum(folder / file) for file in _used(folder)})
+            self.checksum = _checksum_of(folder)
             missing = self._load(transformers, folder)
             output = self._output(self._trial_batch())
             self.pooling = self._best_pooling(output)
@@ -165,18 +165,19 @@ def _require_whole_model(folder: Path, name: str) -> None:
         )
 
 
-def _used(folder: Path) -> list[str]:
-    """The files that transformers reads. A download may or may not hold the others."""
-    config = json.loads((folder / "config.json").read_bytes())
-    default = (
-        _INDEX if (folder / _INDEX).exists() and not (folder / _WEIGHTS).exists() else _WEIGHTS
-    )
-    weights = [config.get("transformers_weights") or default]
-    if weights[0].endswith(".json"):
-        weights += set(json.loads((folder / weights[0]).read_bytes())["weight_map"].values())
-    if pickles := [file for file in weights if not file.endswith((".safetensors", ".json"))]:
+def _checksum_of(folder: Path) -> str:
+    """Of only the files that transformers reads, as a download may or may not hold others."""
+
+    def parsed(name: str) -> Any:  # Git may change a text file's line endings.
+        return json.loads((folder / name).read_bytes())
+
+    settings = {name: parsed(name) for name in _SETTINGS if (folder / name).is_file()}
+    is_sharded = (folder / _INDEX).is_file() and not (folder / _WEIGHTS).is_file()
+    main = parsed("config.json").get("transformers_weights") or (_INDEX if is_sharded else _WEIGHTS)
+    weights = set(parsed(main)["weight_map"].values()) if main.endswith(".json") else {main}
+    if pickles := [name for name in weights if not name.endswith(".safetensors")]:
         raise InputError(f"{pickles[0]} is not safetensors")
-    return [file for file in _SETTINGS if (folder / file).is_file()] + weights
+    return checksum([settings, {name: file_checksum(folder / name) for name in weights}])
 
 
 def _transformers() -> Any:

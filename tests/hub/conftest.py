@@ -28,6 +28,13 @@ def gpt():
 
 
 @pytest.fixture
+def t5():
+    sizes = {"vocab_size": 30, "d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2}
+    config = transformers.T5Config(**sizes, decoder_start_token_id=0)
+    return transformers.T5ForConditionalGeneration(config).eval()
+
+
+@pytest.fixture
 def with_lora():
     def wrap(model, **options):
         options = {"r": 2, "target_modules": ["query", "value"], "task_type": "SEQ_CLS"} | options

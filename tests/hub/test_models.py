@@ -82,6 +82,51 @@ def test_adapters_are_saved_and_checkpointed_without_their_backbone(bert, with_l
         bnn.load("saved", model=bert(vocab_size=10_000))
 
 
+@pytest.mark.parametrize("is_wrapped", [True, False], ids=["PeftModel", "add_adapter"])
+@pytest.mark.parametrize("first", ["default", "first"])
+@pytest.mark.parametrize("active", [0, 1])
+def test_two_adapters_are_saved_with_the_one_in_use(active, first, is_wrapped, bert, tokens):
+    base, names = bert(), [first, "second"]
+    options = {"init_lora_weights": False, "task_type": "SEQ_CLS" if is_wrapped else None}
+    configs = [peft.LoraConfig(r=rank, **options) for rank in (2, 3)]
+    plain = copy.deepcopy(base)
+    if is_wrapped:
+        plain = peft.get_peft_model(plain, configs[0], first)
+        plain.add_adapter("second", configs[1])
+    else:
+        for config, name in zip(configs, names, strict=True):
+            plain.add_adapter(config, name)
+    plain.set_adapter(names[active])
+    model = bnn.bayesianize(plain, init_std=0.1)
+    model.save_pretrained("saved")
+    plain.set_adapter(names[1 - active])
+    for given in base, plain:
+        assert_same_posterior(loaded := bnn.load("saved", model=given), model)
+        assert_close(at_means(loaded, tokens), at_means(model, tokens))
+    loaded.set_adapter(names[1 - active])
+    assert_close(at_means(loaded, tokens), at_means(plain, tokens))
+
+
+def test_some_adapters_can_be_used_or_saved(bert, with_lora, tokens):
+    base = bert()
+    plain = with_lora(copy.deepcopy(base), task_type=None)
+    plain.add_adapter("second", peft.LoraConfig(init_lora_weights=False))
+    plain.base_model.set_adapter(["default", "second"])
+    model = bnn.bayesianize(plain, init_std=0.1)
+    model.save_pretrained("both")
+    assert_close(at_means(bnn.load("both", model=base), tokens), at_means(model, tokens))
+    model.save_pretrained("one", selected_adapters=["second"])
+    loaded = bnn.load("one", model=base)
+    assert list(loaded.peft_config) == ["second"]
+    assert model.active_adapters == ["default", "second"]
+    model.set_adapter("second")
+    assert_close(at_means(loaded, tokens), at_means(model, tokens))
+
+    shutil.copy("both/adapter_model.safetensors", "both/second")
+    with pytest.raises(bnn.InputError, match="has changed since"):
+        bnn.load("both", model=base)
+
+
 @pytest.mark.parametrize("options", [{}, {"use_dora": True}], ids=["LoRA", "DoRA"])
 @pytest.mark.parametrize("safe_merge", [False, True])
 @pytest.mark.parametrize("is_base_bayesian", [False, True])

@@ -1,7 +1,10 @@
 """`ELBOTrainer` against `ELBOLoss`."""
 
 import copy
+import functools
+import pickle
 
+import peft
 import pytest
 import torch
 import transformers
@@ -81,14 +84,114 @@ def test_it_keeps_the_best_posterior(bert, tokens):
 
 
 @pytest.mark.parametrize("has_lora", [False, True])
-def test_training_without_the_kl_is_warned_of(has_lora, bert, with_lora, tokens, recwarn):
-    plain, data = with_lora(bert()) if has_lora else bert(), rows(tokens, torch.arange(10) % 3)
-    ELBOTrainer(bnn.bayesianize(plain), arguments(), train_dataset=data).train()
-    model = bnn.bayesianize(plain, init_std=0.02)
-    bnn.Trainer(model, epochs=1).fit((tokens, torch.arange(10) % 3))
+def test_a_loop_without_the_kl_is_warned_of(has_lora, bert, with_lora, tokens, recwarn):
+    plain, labels = with_lora(bert()) if has_lora else bert(), torch.arange(10) % 3
+    ELBOTrainer(bnn.bayesianize(plain), arguments(), train_dataset=rows(tokens, labels)).train()
+    bnn.Trainer(bnn.bayesianize(plain, init_std=0.02), epochs=1).fit((tokens, labels))
     assert not [warning for warning in recwarn if "without its KL" in str(warning.message)]
-    with pytest.warns(bnn.PosteriorWarning, match="ELBOTrainer"):
-        transformers.Trainer(bnn.bayesianize(plain), arguments(), train_dataset=data).train()
+    with pytest.warns(bnn.PosteriorWarning, match="without its KL"):
+        bnn.bayesianize(plain).train()(**tokens, labels=labels).loss.backward()
+
+
+class Wrapper(torch.nn.Module):
+    def __init__(self, encoder):
+        super().__init__()
+        self.encoder, self.head = encoder.requires_grad_(False), torch.nn.Linear(3, 3)
+
+    def forward(self, input_ids, labels):
+        logits = self.head(self.encoder(input_ids).logits)
+        return {"loss": torch.nn.functional.cross_entropy(logits, labels), "logits": logits}
+
+
+@pytest.mark.parametrize("how", ["whole", "lora", "trained", "pickled", "by hand", "wrapped"])
+def test_a_trainer_without_the_kl_is_refused_before_it_updates(how, bert, with_lora, tokens):
+    data = rows(tokens, torch.arange(10) % 3)
+    if how == "by hand":
+        model = bert()
+        model.classifier = bnn.BayesianLinear(16, 3)
+    else:
+        model = bnn.bayesianize({"lora": with_lora, "wrapped": Wrapper}.get(how, copy.copy)(bert()))
+    if how == "trained":
+        ELBOTrainer(model, arguments(), train_dataset=data).train()
+    if how == "pickled":
+        model = pickle.loads(pickle.dumps(model))
+    bnn.kl_divergence(model)  # Only looked at.
+    before = copy.deepcopy(model.state_dict())
+    trainer = transformers.Trainer(model, arguments(), train_dataset=data)
+    for _ in range(2):
+        with pytest.raises(bnn.InputError, match=r"without its KL.*ELBOTrainer"):
+            trainer.train()
+    assert_close(model.state_dict(), before, rtol=0, atol=0)
+    assert trainer.evaluate(data)["eval_loss"] > 0
+    assert trainer.predict(data).predictions.shape == (10, 3)
+
+
+def test_a_subclass_without_the_kl_is_refused(t5, tokens):
+    options = transformers.Seq2SeqTrainingArguments("out", use_cpu=True, report_to=[])
+    data = rows(tokens, tokens.input_ids)
+    with pytest.raises(bnn.InputError, match="without its KL"):
+        transformers.Seq2SeqTrainer(bnn.bayesianize(t5), options, train_dataset=data).train()
+
+
+@pytest.mark.filterwarnings("error::bayesnn.PosteriorWarning")
+@pytest.mark.parametrize("how", ["optimiser", "loss", "annealed", "frozen"])
+def test_a_trainer_that_is_given_the_kl_or_needs_none_trains(how, bert, with_lora, tokens):
+    model = bnn.bayesianize(bert(), init_std=0.05)
+    model = with_lora(model, task_type=None) if how == "frozen" else model
+    criterion = bnn.ELBOLoss(model, bnn.CategoricalLikelihood(), 10)
+
+    def loss(output, labels, **_):
+        criterion.beta = trainer.state.global_step / 10 if how == "annealed" else 1
+        return criterion(output, labels)
+
+    options = {"compute_loss_func": loss} if how in ("loss", "annealed") else {}
+    if how == "optimiser":
+        options = {"optimizers": (bnn.ELBOAdam(model, num_data=10), None)}
+    data = rows(tokens, torch.arange(10) % 3)
+    trainer = transformers.Trainer(
+        model, arguments(label_names=["labels"]), train_dataset=data, **options
+    )
+    assert trainer.train().global_step == 3
+
+
+PROMPTS = {
+    "prompt": peft.PromptTuningConfig,
+    "p-tuning": functools.partial(peft.PromptEncoderConfig, encoder_hidden_size=4),
+    "prefix": functools.partial(
+        peft.PrefixTuningConfig, prefix_projection=True, encoder_hidden_size=4
+    ),
+}
+
+
+@pytest.mark.parametrize("task", ["CAUSAL_LM", "TOKEN_CLS", "SEQ_CLS", "SEQ_2_SEQ_LM"])
+@pytest.mark.parametrize("kind", PROMPTS)
+def test_a_learnt_prompt_has_transformers_own_loss_and_is_saved(kind, task, gpt, bert, t5, tokens):
+    base, labels = {
+        "CAUSAL_LM": (gpt, tokens.input_ids.clone()),
+        "TOKEN_CLS": (bert(transformers.BertForTokenClassification), tokens.input_ids % 3),
+        "SEQ_CLS": (bert(), torch.arange(10) % 3),
+        "SEQ_2_SEQ_LM": (t5, tokens.input_ids[:, :4].clone()),
+    }[task]
+    if labels.ndim > 1:
+        labels[::2, -1] = -100
+    config = PROMPTS[kind](task_type=task, num_virtual_tokens=2)
+    plain = peft.get_peft_model(copy.deepcopy(base), config).eval()
+    model = bnn.bayesianize(plain, init_std=1e-9)
+    trainer = ELBOTrainer(model, arguments(), train_dataset=rows(tokens, labels))
+
+    # peft pads the labels only for a language model.
+    is_short = task == "TOKEN_CLS" and kind != "prefix"
+    padded = torch.nn.functional.pad(labels, (2, 0), value=-100) if is_short else labels
+    # No logit predicts a text's first token, unless a prompt comes before it.
+    count = (labels != -100).sum() - 10 * ((task, kind) == ("CAUSAL_LM", "prefix"))
+    expected = plain(**tokens, labels=padded).loss * count / 10
+    assert_close(trainer.compute_loss(model.eval(), {**tokens, "labels": labels}), expected)
+
+    trainer.train()
+    model.save_pretrained("saved")
+    loaded = bnn.load("saved", model=base)
+    assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
+    assert_close(loaded(**tokens, labels=padded).loss, model.eval()(**tokens, labels=padded).loss)
 
 
 def test_another_objective_is_refused(bert):
@@ -147,11 +250,9 @@ def test_a_loaded_model_goes_on_with_its_likelihood(bert, tokens):
     assert again.likelihood.noise_std.item() == pytest.approx(0.3)
 
 
-def test_an_encoder_decoder_predicts_from_batches_with_labels(tokens):
-    sizes = {"vocab_size": 30, "d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2}
-    config = transformers.T5Config(**sizes, decoder_start_token_id=0)
-    plain, labels = transformers.T5ForConditionalGeneration(config).eval(), tokens.input_ids[:, :4]
+def test_an_encoder_decoder_predicts_from_batches_with_labels(t5, tokens):
+    labels = tokens.input_ids[:, :4]
     loader = torch.utils.data.DataLoader(rows(tokens, labels), 4)
-    found = bnn.predict(bnn.bayesianize(plain, init_std=1e-9), loader, num_samples=2)
-    expected = plain(tokens.input_ids, labels=labels.contiguous()).logits
+    found = bnn.predict(bnn.bayesianize(t5, init_std=1e-9), loader, num_samples=2)
+    expected = t5(tokens.input_ids, labels=labels.contiguous()).logits
     assert_close(found.probs, expected.softmax(-1))

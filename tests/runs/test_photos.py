@@ -139,6 +139,8 @@ def test_the_checksum_is_of_the_files_that_are_read(shard_size, vit, transformer
     shutil.copy("vit/preprocessor_config.json", "copy")
     recorded = Extractor(Backbone(name="copy")).backbone
     shutil.copy("vit/model.safetensors", "copy/unused.safetensors")
+    config = Path("copy/config.json")
+    config.write_bytes(config.read_bytes().replace(b"\n", b"\r\n"))
     Extractor(recorded)
 
     settings = json.loads(Path("copy/preprocessor_config.json").read_text()) | {"resample": 0}
