@@ -226,10 +226,13 @@ class OperatorMode(_python_dispatch.TorchDispatchMode):
         return False  # Skipping it would import it, which takes seconds.
 
 
+_CHECKPOINT_GENERATORS = [n for n in vars(checkpoint) if "_without_reentrant_generator" in n]
+
+
 @contextlib.contextmanager
 def without_checkpointing() -> Iterator[None]:
     """In this thread, `checkpoint(function, ...)` only calls the function. Torch has no switch."""
-    thread, names = threading.get_ident(), vars(checkpoint)
+    thread, reentrant = threading.get_ident(), checkpoint.CheckpointFunction
 
     def only_here(ours: Callable[..., Any], theirs: Callable[..., Any]) -> Callable[..., Any]:
         return lambda *a, **k: (ours if threading.get_ident() == thread else theirs)(*a, **k)
@@ -237,17 +240,15 @@ def without_checkpointing() -> Iterator[None]:
     def no_hooks(*args: Any, **kwargs: Any) -> Iterator[None]:
         yield
 
-    reentrant = checkpoint.CheckpointFunction
-    apply = only_here(lambda function, _, *args: function(*args), reentrant.apply)
-    changes: dict[str, Any] = {
-        name: only_here(no_hooks, value)
-        for name, value in names.items()
-        if name.startswith("_checkpoint_without_reentrant_generator")
-    }
-    changes["CheckpointFunction"] = type(reentrant.__name__, (reentrant,), {"apply": apply})
-    before = {name: names[name] for name in changes}
-    names.update(changes)
+    generators = {name: getattr(checkpoint, name) for name in _CHECKPOINT_GENERATORS}
+    is_nested, apply = "apply" in vars(reentrant), reentrant.apply
     try:
+        vars(checkpoint).update({name: only_here(no_hooks, f) for name, f in generators.items()})
+        reentrant.apply = only_here(lambda function, _, *args: function(*args), apply)  # type: ignore[method-assign]
         yield
     finally:
-        names.update(before)
+        vars(checkpoint).update(generators)
+        if is_nested:
+            reentrant.apply = apply  # type: ignore[method-assign]
+        else:
+            del reentrant.apply

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from bayesnn.devices import has_float64
 from bayesnn.errors import InputError
 from bayesnn.inference.laplace.positions import Grouping, find_groupings
 from bayesnn.inference.laplace.taps import Calls, gradients_by_layer, patches_of
@@ -100,7 +101,7 @@ class FullCurvature(Curvature):
             for layer, grad in gradients_by_layer(calls, whitened, direction):
                 grad = _in_float64(groupings[layer](grad))
                 blocks[layer] = torch.einsum("ntgo,ntgi->ngoi", grad, patches[layer]).flatten(1)
-            self.rows.append(torch.cat(list(blocks.values()), 1))
+            self.rows.append(_finite(torch.cat(list(blocks.values()), 1)))
         if self.matrix is not None or sum(map(len, self.rows)) >= self.size:
             jacobian, self.rows = torch.cat(self.rows), []
             product = jacobian.T @ jacobian
@@ -114,7 +115,7 @@ class FullCurvature(Curvature):
         (posterior,) = posteriors
         if self.matrix is not None:
             return [_eigenvalues(self.matrix, posterior.axes)]
-        axes, roots, _ = torch.linalg.svd(_finite(torch.cat(self.rows)).T, full_matrices=False)
+        axes, roots, _ = torch.linalg.svd(torch.cat(self.rows).T, full_matrices=False)
         posterior.axes.copy_(axes)
         return [roots.square()]
 
@@ -189,7 +190,7 @@ class _Products:
     def _add(self, left: Tensor, right: Tensor, weight: float) -> None:
         product = left.T @ right if len(self.shape) == 2 else (left * right).sum(0)
         if self.sum is None:
-            self.sum = product if product.is_mps else product.double()
+            self.sum = product.double() if has_float64(product.device) else product
         else:
             self.sum += product
         self.weight += weight

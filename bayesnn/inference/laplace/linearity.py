@@ -1,10 +1,12 @@
 """Whether an output is linear in some layers' weights, judged by the operators after them."""
 
 import re
+import sys
 from collections.abc import Iterable
 from contextlib import ExitStack
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -33,9 +35,11 @@ def is_linear_in(model: nn.Module, inputs: Any, layers: Iterable[nn.Module]) -> 
     def mark(layer: nn.Module, args: Any, output: Tensor) -> None:
         degrees.raise_to(output, degrees.of(output) + _LINEAR)
 
-    with ExitStack() as hooks, differentiable(model), degrees:
+    with ExitStack() as stack, differentiable(model), degrees:
+        if "torch._dynamo" in sys.modules:  # Compiled code would hide its operators.
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
         for layer in layers:
-            hooks.enter_context(layer.register_forward_hook(mark, prepend=True))
+            stack.enter_context(layer.register_forward_hook(mark, prepend=True))
         return degrees.of(call_model(model, cloned(inputs))) <= _LINEAR
 
 

@@ -3,6 +3,7 @@
 A position is one use of the layer's matrix: a row, a token or a pixel, in any of its calls.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -61,7 +62,9 @@ def find_groupings(values: Tensor, calls: Calls) -> dict[nn.Module, Grouping | N
     }
 
 
+@functools.cache
 def _halves(num_bits: int) -> Sequence[int]:
+    """The numbers that have half of their bits set."""
     return [code for code in range(2**num_bits) if code.bit_count() == num_bits // 2]
 
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Bernoulli, Categorical, Normal
 
+from bayesnn.devices import cpu_fallback
 from bayesnn.likelihoods import BernoulliLikelihood, CategoricalLikelihood, Likelihood
 from bayesnn.likelihoods.targets import is_ignored, matched_target
 
@@ -31,7 +32,9 @@ def whitened(likelihood: Likelihood, output: Tensor, target: Tensor) -> Tensor:
             parts.append(math.sqrt(2) * std.log())
         values = torch.stack(parts, -1)
     else:  # The Fisher information is the variance of the score.
-        scores = distribution.log_prob(distribution.sample((_SAMPLED_TARGETS,)))
+        with cpu_fallback(output.device):
+            targets = distribution.sample((_SAMPLED_TARGETS,))
+        scores = distribution.log_prob(targets)
         values = scores.movedim(0, -1) / math.sqrt(_SAMPLED_TARGETS)
     if (ignored := _ignored(likelihood, output, target, values.shape[:-1])) is not None:
         values = values.masked_fill(ignored[..., None], 0)
