@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from bayesnn.devices import has_float64
 from bayesnn.errors import InputError
 from bayesnn.inference.laplace.positions import Grouping, find_groupings
-from bayesnn.inference.laplace.taps import Calls, gradients_by_layer, patches_of
+from bayesnn.inference.laplace.taps import Call, Calls, gradients_by_layer, patches_of
 from bayesnn.kernels.reference import at_least_float32
 from bayesnn.layers.correlated import Layout
 from bayesnn.posteriors.correlated import MAX_AXES
@@ -24,8 +24,8 @@ _ENOUGH_GRADIENTS = 2**16
 # Where examples share positions, a full posterior takes a backward pass for each of the data's
 # values. These limit the passes, and their number times a batch's rows and the model's weights.
 _MAX_SHARED_PASSES, _MAX_SHARED_WORK = 2**13, 2**36
-# A Kronecker factor relates each pair of an example's positions, if it has at most this many.
-_MAX_RELATED_POSITIONS = 64
+# So few positions in an example may be a pair or some choices, on an axis of their own.
+_FEW_POSITIONS = 64
 
 
 class Curvature:
@@ -53,12 +53,7 @@ def curvature_for(
 ) -> Curvature:
     """A full one if that is small, judged on a trial. A backward pass takes `cost` products."""
     groupings, num_values = find_groupings(whitened, calls), whitened.shape[1]
-    related = [
-        layer
-        for layer, grouping in groupings.items()
-        if isinstance(layer, nn.Linear) and grouping is not None
-        if 1 < grouping.positions.shape[1] <= _MAX_RELATED_POSITIONS
-    ]
+    related = [layer for layer, own in groupings.items() if _has_parts(calls[layer], own)]
     passes = min(num_values, _MAX_PASSES)
     if num_examples is None:
         return KroneckerCurvature(layers, passes, related)
@@ -73,6 +68,16 @@ def curvature_for(
         return FullCurvature(layers, full_passes)
     passes = min(passes, math.ceil(_ENOUGH_GRADIENTS / num_examples))
     return KroneckerCurvature(layers, passes, related)
+
+
+def _has_parts(calls: Sequence[Call], grouping: Grouping | None) -> bool:
+    """Whether an example comes to a layer in several parts, and not as one image or long text."""
+    if grouping is None:
+        return False
+    num_examples, num_positions = grouping.positions.shape
+    is_folded = sum(len(call.output) for call in calls) != num_examples
+    is_short = isinstance(calls[0].layer, nn.Linear) and num_positions <= _FEW_POSITIONS
+    return num_positions > 1 and (is_folded or is_short)
 
 
 class FullCurvature(Curvature):
@@ -142,22 +147,19 @@ class KroneckerCurvature(Curvature):
         groupings = find_groupings(whitened, related) if related else {}
         # A position that reaches no output, such as padding, must not dilute the inputs' mean.
         is_used: dict[nn.Module, Tensor] = {}
-        dots: dict[nn.Module, Tensor] = {}
         for direction in _directions(whitened, self.num_passes):
             for layer, grad in gradients_by_layer(calls, whitened, direction):
-                rows = _precise(grad.flatten(1))
+                rows = grad.flatten(1)
                 self.outputs[layer].add(rows)
                 if layer in groupings:
-                    rows = _by_example(rows, groupings[layer])
-                    dots[layer] = rows @ rows.mT + dots.get(layer, 0)
+                    # Examples may share a position here, though none did in the trial.
+                    group = groupings[layer] or _each_as_an_example
+                    self.inputs[layer].add_related(group(patches_of(calls[layer])), group(grad))
                 else:
                     is_used[layer] = (rows.abs().amax(1) > 0) | is_used.get(layer, False)
         for layer, used in is_used.items():
             patches = patches_of(calls[layer])
-            self.inputs[layer].add(_precise(patches if used.all() else patches[used]).flatten(0, 1))
-        for layer, weights in dots.items():
-            rows = _by_example(_precise(patches_of(calls[layer]).flatten(1)), groupings[layer])
-            self.inputs[layer].add_weighted(rows, weights)
+            self.inputs[layer].add((patches if used.all() else patches[used]).flatten(0, 1))
 
     def decompose(self, posteriors: Sequence[Any]) -> list[Tensor]:
         found = []
@@ -180,12 +182,18 @@ class _Products:
         self.weight = 0.0
 
     def add(self, rows: Tensor) -> None:
+        rows = rows.to(at_least_float32(rows.dtype))
         self._add(rows, rows, len(rows))
 
-    def add_weighted(self, rows: Tensor, weights: Tensor) -> None:
-        """Each two of an example's rows, by weights of shape (examples, rows, rows)."""
-        trace = weights.diagonal(0, 1, 2).sum().item()
-        self._add(rows.flatten(0, 1), (weights @ rows).flatten(0, 1), trace)
+    def add_related(self, patches: Tensor, grads: Tensor) -> None:
+        """Aᵀ G Gᵀ A for each example, from shapes (examples, positions, groups, channels)."""
+        dtype = at_least_float32(patches.dtype)
+        patches, grads = (own.to(dtype).transpose(1, 2) for own in (patches, grads))
+        if grads.shape[2] < grads.shape[3]:  # Whichever order takes less room.
+            left, right = patches, (grads @ grads.mT) @ patches
+        else:
+            left = right = grads.mT @ patches
+        self._add(left.flatten(0, 2), right.flatten(0, 2), grads.square().sum().item())
 
     def _add(self, left: Tensor, right: Tensor, weight: float) -> None:
         product = left.T @ right if len(self.shape) == 2 else (left * right).sum(0)
@@ -206,9 +214,8 @@ def _as_one_example(values: Tensor) -> Tensor:
     return values[None]
 
 
-def _by_example(rows: Tensor, grouping: Grouping | None) -> Tensor:
-    """In shape (examples, positions, channels). Without a grouping, each row is an example."""
-    return rows[:, None] if grouping is None else grouping(rows[:, None])[:, :, 0]
+def _each_as_an_example(values: Tensor) -> Tensor:
+    return values[:, None]
 
 
 def _directions(values: Tensor, most: int) -> Iterator[Tensor]:
@@ -238,10 +245,6 @@ def _finite(values: Tensor) -> Tensor:
     if not values.isfinite().all():
         raise InputError("the curvature is not finite; check the data and the weights for NaN")
     return values
-
-
-def _precise(values: Tensor) -> Tensor:
-    return values.to(at_least_float32(values.dtype))
 
 
 def _in_float64(values: Tensor) -> Tensor:

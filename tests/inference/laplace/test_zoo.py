@@ -83,12 +83,15 @@ def test_each_predicts_in_float32_with_kronecker_factors_and_is_left_as_it_was(n
     [
         lambda net, x: net.score(x.flatten(0, 1)).view(-1, 2).diff(),
         lambda net, x: net.score(x[:, 0]) - net.score(x[:, 1]),
-        lambda net, x: net.score(x.transpose(0, 1)).mean(0),
+        lambda net, x: net.score(x).mean(1),
+        lambda net, x: net.conv(x.reshape(-1, 1, 4)).view(-1, 2, 3).sum(2).diff(),
+        lambda net, x: net.head(x.flatten(0, 1)).view(-1, 2, 3).diff(dim=1)[:, 0],
     ],
-    ids=["folded", "called twice", "pooled"],
+    ids=["folded", "called twice", "pooled", "convolved", "three outputs"],
 )
-def test_kronecker_factors_are_exact_for_one_output_at_related_positions(function, monkeypatch):
+def test_kronecker_factors_are_exact_for_a_linear_model_of_pairs(function, monkeypatch):
     monkeypatch.setattr(curvature, "_MAX_FULL_VALUES", 0)
     x, x_new = torch.randn(2, 30, 1, 4).double() + 0.1 * torch.randn(2, 30, 2, 4)
-    found, expected = covariances(Net(function).double(), x, x_new, None)
+    plain = Net(function, conv=lambda: nn.Conv1d(1, 1, 2)).double()
+    found, expected = covariances(plain, x, x_new, None)
     assert_close(found, expected, rtol=0, atol=1e-4 * expected.max().item())
