@@ -21,34 +21,46 @@ class PosteriorWarning(UserWarning):
     """A posterior is no wider than a point, or has fallen back to its prior."""
 
 
+def shown(value: object) -> str:
+    """A wrong argument, for a message. What may hold a data set is given by its type alone."""
+    is_short = isinstance(value, list | tuple) and len(value) <= 4 and all(map(_is_setting, value))
+    if not is_short and not _is_setting(value):
+        return f"a {type(value).__name__}"
+    return text if len(text := repr(value)) <= 100 else f"{text[:100]}..."
+
+
+def _is_setting(value: object) -> bool:
+    return value is None or isinstance(value, numbers.Number | str | type)
+
+
 def require_positive(name: str, value: float | Tensor) -> None:
     if isinstance(value, Tensor):
         if not value.is_meta and not bool((torch.isfinite(value) & (value > 0)).all()):
             raise InputError(f"{name} must be positive and finite, but holds {value.min():g}")
     elif not isinstance(value, numbers.Real) or not 0 < value < math.inf:
-        raise InputError(f"{name} must be positive and finite, got {value!r}")
+        raise InputError(f"{name} must be positive and finite, got {shown(value)}")
 
 
 def require_non_negative(name: str, value: float | Tensor) -> None:
     """A tensor passes unread, since a schedule sets one in every step."""
     is_valid = isinstance(value, numbers.Real) and 0 <= value < math.inf
     if not is_valid and not isinstance(value, Tensor):
-        raise InputError(f"{name} must be zero or positive, got {value!r}")
+        raise InputError(f"{name} must be zero or positive, got {shown(value)}")
 
 
 def require_decay_rate(name: str, value: float) -> None:
     if not isinstance(value, numbers.Real) or not 0 <= value < 1:
-        raise InputError(f"{name} must be at least 0 and below 1, got {value!r}")
+        raise InputError(f"{name} must be at least 0 and below 1, got {shown(value)}")
 
 
 def require_count(name: str, value: int) -> None:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < 1:
-        raise InputError(f"{name} must be a positive integer, got {value!r}")
+        raise InputError(f"{name} must be a positive integer, got {shown(value)}")
 
 
 def require_fraction(name: str, value: float) -> None:
     if not isinstance(value, numbers.Real) or not 0 < value < 1:
-        raise InputError(f"{name} must lie strictly between 0 and 1, got {value!r}")
+        raise InputError(f"{name} must lie strictly between 0 and 1, got {shown(value)}")
 
 
 def require_samples(num_samples: int) -> None:

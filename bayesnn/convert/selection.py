@@ -10,7 +10,7 @@ from torch.nn.utils import parametrize
 
 from bayesnn import _torch
 from bayesnn.convert.classes import LAYER_CLASSES
-from bayesnn.errors import InputError
+from bayesnn.errors import InputError, shown
 from bayesnn.layers.base import SUFFIX, BayesianModule
 from bayesnn.posteriors import Posterior
 
@@ -95,15 +95,15 @@ def matching(every: list[Slot], selectors: Selectors, option: str) -> list[Slot]
             selector, nn.Module
         ):
             raise InputError(
-                f"{option} takes name patterns, module types and predicates, got {selector!r}"
+                f"{option} takes name patterns, module types and predicates, got {shown(selector)}"
             )
         matched = [slot for slot in every if _matches(selector, slot)]
         if not matched:
             names = list(dict.fromkeys(slot.lineage[-1][0] or slot.name for slot in every))
-            shown = names if len(names) <= 8 else [*names[:4], "...", *names[-4:]]
+            listed = names if len(names) <= 8 else [*names[:4], "...", *names[-4:]]
             raise InputError(
                 f"{option}={selector!r} matches no parameter; the model's layers are named "
-                + ", ".join(shown)
+                + ", ".join(listed)
             )
         if option == "include":
             matched = [s for s in matched if not _is_normalization(s.module) or _names(selector, s)]

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from bayesnn.convert.model import Model, copy_of
-from bayesnn.errors import InputError
+from bayesnn.errors import InputError, shown
 from bayesnn.kernels.reference import at_least_float32
 from bayesnn.posteriors import Posterior, require_posteriors
 
@@ -51,7 +51,7 @@ def prune(model: Model, fraction: float) -> Model:
         A pruned copy.
     """
     if not 0 <= fraction <= 1:
-        raise InputError(f"fraction must be from 0 to 1, got {fraction!r}")
+        raise InputError(f"fraction must be from 0 to 1, got {shown(fraction)}")
     model = copy_of(model)
     posteriors = require_posteriors(model)
     ratios = [signal_to_noise(posterior).flatten().cpu() for posterior in posteriors]

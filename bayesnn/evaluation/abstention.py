@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bayesnn.errors import InputError, require_fraction
+from bayesnn.errors import InputError, require_fraction, shown
 from bayesnn.evaluation.inputs import read_outcomes
 from bayesnn.evaluation.intervals import highest_rate
 from bayesnn.likelihoods.targets import IGNORE_INDEX
@@ -73,7 +73,7 @@ def abstention_threshold(
         infinite, so that nothing is answered, and a warning says why.
     """
     if not isinstance(target_error, numbers.Real) or not 0 <= target_error <= 1:
-        raise InputError(f"target_error must be a fraction from 0 to 1, got {target_error!r}")
+        raise InputError(f"target_error must be a fraction from 0 to 1, got {shown(target_error)}")
     delta = DELTA if delta is None else delta
     require_fraction("delta", delta)
     confidence, correct = read_outcomes(confidence, correct, ignore_index)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from bayesnn import kernels
-from bayesnn.errors import InputError
+from bayesnn.errors import InputError, shown
 from bayesnn.kernels.dispatch import takes_fast_path
 from bayesnn.posteriors import Posterior
 
@@ -27,7 +27,9 @@ _MIN_POSITIONS, _MAX_OWN_WEIGHTS = 128, 2**23
 
 def require_estimator(estimator: str) -> None:
     if estimator not in ("weight", "local", "flipout"):
-        raise InputError(f"estimator must be 'weight', 'local' or 'flipout', got {estimator!r}")
+        raise InputError(
+            f"estimator must be 'weight', 'local' or 'flipout', got {shown(estimator)}"
+        )
 
 
 def local_reparameterization(

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from bayesnn.errors import InputError, require_decay_rate, require_non_negative
+from bayesnn.errors import InputError, require_decay_rate, require_non_negative, shown
 from bayesnn.kernels.reference import AdamRates
 from bayesnn.kernels.updates import fused_adam
 from bayesnn.kernels.updates.jobs import AdamState, Fusable
@@ -59,8 +59,8 @@ class ELBOAdam(ELBOOptimizer):
         require_non_negative("eps", group["eps"])
         if not isinstance(group["betas"], tuple | list) or len(group["betas"]) != 2:
             raise InputError(
-                f"betas must be Adam's two decay rates, got {group['betas']!r}; the KL's weight "
-                "is beta"
+                f"betas must be Adam's two decay rates, got {shown(group['betas'])}; the KL's "
+                "weight is beta"
             )
         for rate in group["betas"]:
             require_decay_rate("each of betas", rate)

@@ -170,6 +170,8 @@ class ELBOOptimizer(torch.optim.Optimizer):
         if not state:
             state["step"] = torch.zeros((), dtype=torch.float32, device=parameter.device)
             state.update({name: torch.zeros_like(parameter) for name in names})
+        for name in names:
+            state[name] = in_layout_of(parameter, state[name])  # `model.to` may have changed it.
         return state
 
     def _adam(
@@ -192,7 +194,7 @@ class ELBOOptimizer(torch.optim.Optimizer):
             elif any(grad.is_sparse for grad in grads):
                 raise InputError("a plain parameter's gradient is sparse; set sparse=False on it")
             else:
-                adam_step(alike, grads, lists, rates, weight_decay)
+                adam_step(alike, list(map(in_layout_of, alike, grads)), lists, rates, weight_decay)
 
     # The rest.
 
@@ -251,6 +253,12 @@ class ELBOOptimizer(torch.optim.Optimizer):
                 "backward() on the mean NLL alone, such as F.cross_entropy or NLLLoss, or use "
                 "ELBOLoss with an optimiser of torch's"
             )
+
+
+def in_layout_of(parameter: Tensor, values: Tensor) -> Tensor:
+    """A fused step pairs values by their place in memory, so all need the same strides."""
+    is_alike = values.stride() == parameter.stride()
+    return values if is_alike else torch.empty_like(parameter).copy_(values)
 
 
 def whole_gradients(params: Sequence[Tensor], kl_grads: dict[Tensor, Tensor]) -> list[Tensor]:

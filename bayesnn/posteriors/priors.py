@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.distributions import Distribution, Normal, Transform, constraints
 
 from bayesnn import _torch, kernels
-from bayesnn.errors import InputError, overrides, require_fraction, require_positive
+from bayesnn.errors import InputError, overrides, require_fraction, require_positive, shown
 from bayesnn.kernels import reference
 from bayesnn.kernels.reference import at_least_float32
 from bayesnn.kernels.sharding import gathered, matched
@@ -289,5 +289,5 @@ def as_prior(prior: PriorLike) -> Prior:
         return DistributionPrior(prior)
     raise InputError(
         f"prior must be an object such as GaussianPrior(std=0.1) or torch.distributions."
-        f"Laplace(0.0, 0.1), got {prior!r}"
+        f"Laplace(0.0, 0.1), got {shown(prior)}"
     )

@@ -13,7 +13,7 @@ from pydantic import (
     model_validator,
 )
 
-from bayesnn.errors import InputError
+from bayesnn.errors import InputError, shown
 from bayesnn.optimizers.natural import DEFAULT_LR
 from bayesnn.training.growing import GrowingModel
 
@@ -59,7 +59,7 @@ class Options(GrowingModel):
         if problem["type"] == "too_long":
             return f"{key}: the list is over the limit of {problem['ctx']['max_length']:,} values"
         if problem["type"] not in ("extra_forbidden", "invalid_key"):
-            return f"{key}: {message}, got {problem['input']!r}"
+            return f"{key}: {message}, got {shown(problem['input'])}"
         close = difflib.get_close_matches(key.lower(), cls.model_fields, n=1)
         hint = f"did you mean {close[0]!r}?" if close else f"use {', '.join(cls.model_fields)}"
         return f"unknown option {key!r}: {hint}"

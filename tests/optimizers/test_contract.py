@@ -267,3 +267,21 @@ def test_a_bfloat16_model_learns(kind):
 def test_bad_arguments_are_named(kind, options, message):
     with pytest.raises(bnn.InputError, match=message):
         kind(**{"model": bnn.BayesianLinear(1, 1), "num_data": 5} | options)
+
+
+@pytest.mark.parametrize("first", [torch.contiguous_format, torch.channels_last])
+def test_a_change_of_memory_format_changes_no_step(kind, first):
+    x, y = torch.randn(16, 3, 4, 4), torch.randint(2, (16,))
+    layers = nn.Conv2d(3, 3, 2), bnn.BayesianConv2d(3, 2, 3), nn.Flatten()
+    model = nn.Sequential(*layers).to(memory_format=first)
+    twin = copy.deepcopy(model)
+    other = torch.channels_last if first is torch.contiguous_format else torch.contiguous_format
+    for own, second in (model, first), (twin, other):
+        optimizer = kind(own, 16, lr=0.01)
+        for step in range(10):
+            own.to(memory_format=first if step < 5 else second)
+            optimizer.zero_grad()
+            with bnn.posterior_mean(own):
+                nn.functional.cross_entropy(own(x), y).backward()
+            optimizer.step()
+    assert_close(model.state_dict(), twin.state_dict(), check_stride=False, atol=1e-4, rtol=0)
