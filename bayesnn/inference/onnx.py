@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from bayesnn import _torch
 from bayesnn.errors import InputError
@@ -56,9 +57,9 @@ def write_onnx(
     require_own(path, _MARKER)
     require_size(sum(tensor.nbytes for tensor in served.state_dict().values()))
     # Torch would take a dimension of 1 for a constant.
-    traced, other = (_with_rows(example, count) for count in (2, 5))
+    traced, several, single = (_with_rows(example, count) for count in (2, 5, 1))
     with torch.no_grad():
-        expected = served.eval()(*other.values())
+        expected = served.eval()(*several.values())
         program = _exported(served, traced, list(expected))
     # An output's name, such as "mean", may be one that the exporter gave to a step on the way.
     importlib.import_module("onnx_ir.passes.common").NameFixPass()(program.model)
@@ -68,8 +69,9 @@ def write_onnx(
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # Stack traces, with the paths of the exporter's machine.
     with replacing(path) as scratch:
-        program.save(scratch, external_data=False)
-        _require_same(runtime, scratch, other, expected)
+        # The program's own `save` moves large weights into a second file, whatever it is told.
+        importlib.import_module("onnx_ir").save(program.model, scratch, format="protobuf")
+        _require_same(runtime, scratch, [(several, expected), (single, _try(served, single))])
 
 
 def require_size(num_bytes: int) -> None:
@@ -115,7 +117,9 @@ def _exported(served: Served, example: dict[str, Tensor], outputs: list[str]) ->
     try:
         with _quietly(), _torch.without_validation():  # Validation branches on the values.
             shapes = (tuple(map(dimensions, inputs)),)
-            program = torch.export.export(served, inputs, dynamic_shapes=shapes, strict=False)
+            with _SqueezeFixedDims():
+                program = torch.export.export(served, inputs, dynamic_shapes=shapes, strict=False)
+            _require_any_batch_size(program)
             names: dict[str, Any] = {"input_names": list(example), "output_names": outputs}
             # The runtime optimises it. The exporter's own pass breaks two clips of one input.
             return torch.onnx.export(program, dynamo=True, verbose=False, optimize=False, **names)
@@ -126,24 +130,63 @@ def _exported(served: Served, example: dict[str, Tensor], outputs: list[str]) ->
         ) from error
 
 
+class _SqueezeFixedDims(TorchFunctionMode):
+    """In ONNX, a bare `squeeze()` would drop the dimension of a batch of one too."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (torch.squeeze, Tensor.squeeze) and len(args) == 1 and not kwargs:
+            return args[0].reshape([size for size in args[0].shape if not _is_fixed_one(size)])
+        return func(*args, **kwargs or {})
+
+
+def _is_fixed_one(size: int | torch.SymInt) -> bool:
+    return isinstance(size, int) and size == 1
+
+
+def _require_any_batch_size(program: torch.export.ExportedProgram) -> None:
+    """Torch exports one side of a branch on the size, and notes a limit that ONNX then loses."""
+    for name in program.graph_signature.user_inputs:
+        (node,) = program.graph.find_nodes(op="placeholder", target=name)
+        most = program.range_constraints[node.meta["val"].shape[0].node.expr].upper
+        if most < 2**31 - 2:  # Some operators note the limit of their own indices.
+            raise ValueError(f"it treats batches of over {most} rows differently")
+
+
+def _try(served: Served, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The results, or none if the model itself fails, as `squeeze()` may make it on one row."""
+    with torch.no_grad(), contextlib.suppress(RuntimeError, IndexError, ValueError):
+        return served(*inputs.values())
+    return {}
+
+
 def _require_same(
-    runtime: Any, path: Path, inputs: dict[str, Tensor], expected: dict[str, Tensor]
+    runtime: Any, path: Path, trials: list[tuple[dict[str, Tensor], dict[str, Tensor]]]
 ) -> None:
+    """Each trial is inputs, and the results that torch gives for them."""
     try:
         session = runtime.InferenceSession(path, providers=["CPUExecutionProvider"])
-        found = session.run(list(expected), {name: own.numpy() for name, own in inputs.items()})
+        names = [output.name for output in session.get_outputs()]
+        arrays = ({name: own.numpy() for name, own in inputs.items()} for inputs, _ in trials)
+        results = [dict(zip(names, session.run(names, each), strict=True)) for each in arrays]
     except Exception as error:  # Its errors have no base class of their own.
         raise InputError(
             f"ONNX Runtime cannot run this model ({_first_line(error)}); convert it to float32, "
             "and check that the plain model runs there"
         ) from error
-    for (name, wanted), own in zip(expected.items(), found, strict=True):
-        scale = wanted.nan_to_num(0, 0, 0).abs().max().clamp_min(1).item()
-        if not torch.allclose(torch.from_numpy(own).to(wanted), wanted, 0, _TOLERANCE * scale):
-            raise InputError(
-                f"ONNX Runtime gives another {name} than torch, so nothing was written; check "
-                "that the model draws no random numbers in eval mode, and the example for NaN"
-            )
+    for (_, expected), found in zip(trials, results, strict=True):
+        for name, wanted in expected.items():
+            if not _are_close(torch.from_numpy(found[name]).to(wanted), wanted):
+                raise InputError(
+                    f"ONNX Runtime gives another {name} than torch, so nothing was written; check "
+                    "that the model draws no random numbers in eval mode and treats every batch "
+                    "size alike, and the example for NaN"
+                )
+
+
+def _are_close(found: Tensor, wanted: Tensor) -> bool:
+    scale = wanted.nan_to_num(0, 0, 0).abs().max().clamp_min(1).item()
+    is_same_size = found.numel() == wanted.numel()
+    return is_same_size and torch.allclose(found.flatten(), wanted.flatten(), 0, _TOLERANCE * scale)
 
 
 def _first_line(error: Exception) -> str:
