@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch._C import _functorch
 from torch.autograd import forward_ad
 from torch.distributions import Chi2, Distribution, Gamma, StudentT
-from torch.nn.modules import batchnorm
+from torch.nn.modules import batchnorm, conv
 from torch.utils import _python_dispatch, _pytree, checkpoint
 
 # Inputs are nests of tensors. This is how torch.export and vmap walk them; it has no public name.
@@ -22,6 +22,9 @@ tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
 
 # The one base of every BatchNorm, lazy and synchronised ones included.
 BatchNorm = batchnorm._BatchNorm
+
+# And of every convolution, transposed ones included.
+Convolution = conv._ConvNd
 
 # `nn.Parameter(tensor)` sets this attribute on a tensor subclass, in place of changing its type.
 PARAMETER_FLAG = "_is_param"
@@ -111,6 +114,11 @@ def child_table(module: nn.Module) -> dict[str, Any]:
 def parameter_table(module: nn.Module) -> dict[str, Any]:
     """The live table of the module's own parameters."""
     return module._parameters
+
+
+def buffer_table(module: nn.Module) -> dict[str, Any]:
+    """The live table of the module's own buffers, with those that are None."""
+    return module._buffers
 
 
 def set_parameter_table(module: nn.Module, table: dict[str, Any]) -> None:

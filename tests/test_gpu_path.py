@@ -77,8 +77,8 @@ def test_a_step_and_a_prediction_never_touch_the_host(estimator, prior):
             assert step.optimizer.state
         assert bnn.predict(model, x, num_samples=4).epistemic.shape == (4,)
         assert bnn.Predictor(model, num_samples=4)(x).probs.shape == (4, 200)
-        with pytest.warns(UserWarning, match="trained with a CategoricalLikelihood"):
-            assert bnn.predict(model, x, bnn.HeteroscedasticGaussianLikelihood()).std.is_meta
+        numbers = bnn.ELBOLoss(model, bnn.HeteroscedasticGaussianLikelihood(), 4).likelihood
+        assert bnn.predict(model, x, numbers).std.is_meta
 
 
 def launches(job):

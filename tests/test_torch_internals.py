@@ -59,6 +59,19 @@ def test_each_acts_on_every_tensor():
     assert list(_torch.each.add([torch.ones(()), torch.zeros(())], 2)) == [3, 2]
 
 
+def test_convolution():
+    kinds = nn.Conv1d, nn.ConvTranspose3d, nn.LazyConv2d
+    assert all(issubclass(kind, _torch.Convolution) for kind in kinds)
+
+
+def test_buffer_table():
+    module = nn.Module()
+    module.register_buffer("cache", None)
+    assert _torch.buffer_table(module) == {"cache": None}
+    _torch.buffer_table(module)["cache"] = cache = torch.ones(1)
+    assert module.cache is cache
+
+
 def test_batch_norm():
     kinds = nn.BatchNorm1d, nn.BatchNorm3d, nn.LazyBatchNorm2d, nn.SyncBatchNorm
     assert all(issubclass(kind, _torch.BatchNorm) for kind in kinds)

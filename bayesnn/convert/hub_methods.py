@@ -19,6 +19,7 @@ from bayesnn import _torch
 from bayesnn.errors import InputError, PosteriorWarning
 from bayesnn.layers.base import BayesianModule
 from bayesnn.posteriors import named_posteriors
+from bayesnn.posteriors.base import TRAIN_HOOKS
 from bayesnn.sampling.calls import tensors_in
 from bayesnn.sampling.holds import held_noise, holding, is_free
 from bayesnn.sampling.modes import posterior_mean
@@ -45,8 +46,6 @@ class _Replacement:
 def adapt(model: nn.Module) -> None:
     """Replace those methods on each module that holds a posterior."""
     modules = [module for module in model.modules() if _is_from_hub(module)]
-    if modules and any(named_posteriors(model)):
-        _watch_for_trainer(model)
     modules = [module for module in modules if any(named_posteriors(module))]
     for module in modules:
         _replace_methods(module)
@@ -72,22 +71,6 @@ def _replace_methods(module: nn.Module) -> None:
     for name, wrapper in _WRAPPERS.items():
         if inspect.isfunction(getattr(type(module), name, None)):
             vars(module).setdefault(name, _Replacement(module, name, wrapper))
-
-
-def _watch_for_trainer(module: nn.Module) -> None:
-    vars(module).setdefault("train", _Replacement(module, "train", _training))
-
-
-def _training(module: nn.Module, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """A `transformers.Trainer` tells a model nothing of itself, but calls this before each step."""
-    result = method(*args, **kwargs)
-    if module.training and (trainers := sys.modules.get("transformers.trainer")):
-        for frame, _ in traceback.walk_stack(inspect.currentframe()):
-            is_method = frame.f_code.co_varnames[:1] == ("self",)
-            if is_method and isinstance(caller := frame.f_locals.get("self"), trainers.Trainer):
-                importlib.import_module("bayesnn.huggingface").require_kl(caller)
-                break
-    return result
 
 
 def _at_means(module: nn.Module, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -174,12 +157,21 @@ def _warn_if_no_kl(model: nn.Module, grads: Any) -> None:
         )
 
 
+def _watch_for_trainer() -> None:
+    """A `transformers.Trainer` tells a model nothing of itself, but calls `train` at each step."""
+    if trainers := sys.modules.get("transformers.trainer"):
+        for frame, _ in traceback.walk_stack(inspect.currentframe()):
+            is_method = frame.f_code.co_varnames[:1] == ("self",)
+            if is_method and isinstance(caller := frame.f_locals.get("self"), trainers.Trainer):
+                importlib.import_module("bayesnn.huggingface").require_kl(caller)
+                return
+
+
 def _on_new_child(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-    """A Bayesian layer may be put in by hand, or be wrapped by peft long after `adapt`."""
-    if isinstance(child, BayesianModule) and _is_from_hub(parent):
-        _watch_for_trainer(parent)
-        if name == "base_layer":
-            _replace_methods(parent)
+    """peft may wrap a layer that is Bayesian already, long after `adapt`."""
+    if name == "base_layer" and isinstance(child, BayesianModule) and _is_from_hub(parent):
+        _replace_methods(parent)
 
 
 nn.modules.module.register_module_module_registration_hook(_on_new_child)
+TRAIN_HOOKS.append(_watch_for_trainer)

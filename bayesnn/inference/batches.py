@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from bayesnn._torch import tree_map_only
+from bayesnn.devices import narrowed_for
 from bayesnn.errors import InputError
 from bayesnn.inference import loaders
 from bayesnn.inference.cutting import num_rows
@@ -154,12 +155,12 @@ class Batches:
     def epoch(self, index: int, seed: int) -> Iterator[tuple[Any, Tensor]]:
         """One pass, in an order that `seed` decides. Every rank must give the same seed."""
         for batch in self._raw_batches(index, seed):
-            if self._check is not None and values_of(batch[1]).is_cpu:
+            if self._check is not None:
                 self._check(batch[1])
             yield to_device(batch, self.device)
 
     def guard_targets(self, check: Callable[[Any], None]) -> None:
-        """Run `check` on every target, at a moment when no step has to wait for it."""
+        """Run `check` on every target: now on those in memory, and on others as they come."""
         if self.tensors is None:
             self._check = check
         else:
@@ -218,7 +219,7 @@ class Batches:
             device = torch.device("cpu")
         if num_rows(inputs) is None:
             return to_device(pair, device)
-        return tree_map_only(Tensor, lambda tensor: tensor.to(device), pair)
+        return tree_map_only(Tensor, lambda t: narrowed_for(device, t).to(device), pair)
 
     def _labelled(self, batch: Any) -> tuple[Any, Tensor]:
         inputs, target = (from_arrays(part, self._dtype) for part in split_batch(batch))

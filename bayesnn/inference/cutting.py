@@ -1,19 +1,20 @@
 """Whether a model's inputs may be cut into batches along their first dimension.
 
-Shapes cannot tell: a graph's nodes and a series' time steps look just like examples. So the model
-is tried on a few rows, under one draw, with no effect on any later draw.
+Shapes cannot tell: a graph's nodes and a series' time steps look just like examples. So inputs run
+whole if they fit in memory. Before any cut, the model is tried on some of the rows, under one draw,
+with no effect on any later draw.
 """
 
 from collections.abc import Iterator, Sized
-from contextlib import contextmanager
-from typing import Any
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from bayesnn import _torch
-from bayesnn.errors import InputError
+from bayesnn.errors import InputError, require_count
 from bayesnn.sampling.calls import (
     call_model,
     cloned,
@@ -25,11 +26,20 @@ from bayesnn.sampling.calls import (
     to_device,
 )
 from bayesnn.sampling.draws import free_posteriors
-from bayesnn.sampling.evaluating import evaluating, same_attributes, same_random_state
+from bayesnn.sampling.evaluating import evaluating, same_random_state
 from bayesnn.sampling.holds import held_noise, holding
+from bayesnn.sampling.memory import free_bytes
 from bayesnn.sampling.turns import turns_of
 
-_MIN_TRIAL_ROWS, _MAX_TRIAL_ROWS = 6, 512
+BatchSize = int | Literal["auto"] | None
+DEFAULT_BATCH_SIZE = 512
+
+# Inputs within both limits fit in memory without a measurement: they are a few ordinary batches.
+_SMALL_ROWS, _SMALL_BYTES = 8 * DEFAULT_BATCH_SIZE, 2**20
+# Others fit if no layer takes or gives more than this, or on a GPU this share of its free memory.
+_MAX_ACTIVATION_BYTES, _SHARE_OF_FREE_MEMORY = 2**28, 1 / 16
+# The longest trial covers a year of hours, and leaves room for a value for each pair of rows.
+_MIN_TRIAL_ROWS, MAX_TRIAL_ROWS = 6, 10_000
 _LARGEST_UNMASKED = 100
 # Larger inputs run whole only on request, as the activations may not fit in memory.
 _MAX_WHOLE_BYTES = 2**26
@@ -53,16 +63,50 @@ def num_rows(inputs: Any) -> int | None:
     return None if any(map(is_uncut, _torch.tree_leaves(inputs, is_uncut))) else length
 
 
-def can_cut(model: nn.Module, inputs: Any, batch_size: int) -> bool:
-    """Whether the outputs for batches of `inputs`, joined, are the output for all of them."""
+def require_batch_size(batch_size: BatchSize) -> None:
+    if batch_size is not None and not (isinstance(batch_size, str) and batch_size == "auto"):
+        require_count("batch_size", batch_size)
+
+
+def rows_at_once(
+    model: nn.Module, inputs: Any, batch_size: BatchSize, reach: int = 0
+) -> int | None:
+    """The size of the batches, or None if the inputs run whole.
+
+    A user's `batch_size` bounds the memory, so the trial keeps to it unless `reach` is longer.
+    """
+    length = num_rows(inputs)
+    if batch_size is None or length is None:
+        return None
+    if batch_size != "auto":
+        return batch_size if can_cut(model, inputs, batch_size, reach) else None
+    if length <= DEFAULT_BATCH_SIZE or (
+        length <= _SMALL_ROWS and num_bytes(inputs) <= _SMALL_BYTES
+    ):
+        return None
+    # Plain layers are safe to cut, and batches that stay in the cache are faster.
+    if _may_mix_rows(model):
+        with _trial(model, inputs) as run, suppress(Exception):  # `can_cut` explains a failure.
+            if length <= run.rows_that_fit():
+                return None
+    reach = min(length // 16, MAX_TRIAL_ROWS)  # The trial then costs a small part of one pass.
+    return DEFAULT_BATCH_SIZE if can_cut(model, inputs, DEFAULT_BATCH_SIZE, reach) else None
+
+
+def can_cut(model: nn.Module, inputs: Any, batch_size: int, reach: int = MAX_TRIAL_ROWS) -> bool:
+    """Whether the outputs for batches of `inputs`, joined, are the output for all of them.
+
+    It finds rows that interact within a batch, or up to `reach` apart if so many fit in memory.
+    """
     length = num_rows(inputs)
     if length is None or length <= batch_size:
         return False
     # Torch's plain layers mix all rows or none. Other code may reach over any distance.
-    reach = min(batch_size, _MAX_TRIAL_ROWS) if _may_mix_rows(model) else 0
+    first, reach = (min(batch_size, DEFAULT_BATCH_SIZE), reach) if _may_mix_rows(model) else (0, 0)
     try:
         with _trial(model, inputs) as run:
-            if _rows_stand_alone(run, min(max(reach, _MIN_TRIAL_ROWS), length), length):
+            counts = run.sizes(min(max(first, _MIN_TRIAL_ROWS), length), min(reach, length))
+            if all(_rows_stand_alone(run, count, length) for count in counts):
                 return True
         reason = "a row's output depends on the other rows"
     except InputError:
@@ -86,7 +130,8 @@ def can_shuffle(model: nn.Module, inputs: Any, batch_size: int) -> bool:
         return True
     with _trial(model, inputs) as run:
         try:
-            return _ignores_order(run, min(max(batch_size, 3), length))
+            counts = run.sizes(min(max(batch_size, 3), length), min(MAX_TRIAL_ROWS, length))
+            return all(_ignores_order(run, count) for count in counts)
         except Exception:  # Unless all the rows together do work, the step will raise it.
             return num_bytes(inputs) > _MAX_WHOLE_BYTES or run.fails_on_all_rows()
 
@@ -106,6 +151,28 @@ class _Trial:
         with same_random_state(self.model):
             return not _are_close(self._run(rows), self._run(rows), _SAME_SHAPE)
 
+    def sizes(self, first: int, reach: int) -> Iterator[int]:
+        """How many rows to try: `first`, and then as many more as fit, up to `reach`."""
+        yield first
+        if reach > first and (most := min(reach, self.rows_that_fit())) > first:
+            yield most
+
+    def rows_that_fit(self) -> int:
+        """Judged by the most that any layer takes or gives for a few rows."""
+        sizes = [1]
+
+        def measure(module: nn.Module, args: Any, output: Any) -> None:
+            sizes.extend([num_bytes(args), num_bytes(output)])
+
+        with ExitStack() as hooks:
+            for module in self.model.modules():
+                if not isinstance(module, torch.jit.ScriptModule):  # Those take no hooks.
+                    hooks.enter_context(module.register_forward_hook(measure))
+            self(slice(_MIN_TRIAL_ROWS))
+        free = free_bytes(device_of(self.model))
+        room = _MAX_ACTIVATION_BYTES if free is None else free * _SHARE_OF_FREE_MEMORY
+        return int(_MIN_TRIAL_ROWS * room / max(sizes))
+
     def fails_on_all_rows(self) -> bool:
         try:
             self(slice(None))
@@ -123,7 +190,6 @@ def _trial(model: nn.Module, inputs: Any) -> Iterator[_Trial]:
     with (
         evaluating(model),
         same_random_state(model),
-        same_attributes(model.modules()),
         holding([(q, held_noise(q)) for q in free_posteriors(model)]),
         turns_of(model)[0].taken(),
     ):

@@ -9,17 +9,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bayesnn.errors import InputError, require_count, require_samples
+from bayesnn.errors import InputError, require_samples
 from bayesnn.inference.batches import Batches, Data
+from bayesnn.inference.cutting import BatchSize, require_batch_size
 from bayesnn.inference.loaders import without_resampling
-from bayesnn.inference.predict import DEFAULT_BATCH_SIZE
+from bayesnn.inference.prompts import aligned_after_prompt
 from bayesnn.inference.scoring import scoring_batches
 from bayesnn.likelihoods import Likelihood, LikelihoodLike, as_likelihood
-from bayesnn.likelihoods.heads import require_logits_of
+from bayesnn.likelihoods.heads import require_suitable_output
+from bayesnn.likelihoods.memory import given_or_default
 from bayesnn.likelihoods.targets import require_present
 from bayesnn.likelihoods.weights import has_class_weights
 from bayesnn.posteriors import Posterior, require_posteriors
-from bayesnn.sampling.draws import InputGuard
+from bayesnn.sampling.draws import DrawGuard
 from bayesnn.sampling.evaluating import evaluating
 from bayesnn.sampling.holds import Hold, holding
 from bayesnn.sampling.turns import samples_each, turns_of
@@ -63,7 +65,7 @@ def estimate_evidence(
     data: Data,
     *,
     num_samples: int = 32,
-    batch_size: int | None = DEFAULT_BATCH_SIZE,
+    batch_size: BatchSize = "auto",
 ) -> Evidence:
     """Estimate the ELBO and a tighter bound. Each draw of the weights serves all of the data.
 
@@ -77,16 +79,16 @@ def estimate_evidence(
     Returns:
         The bounds, as totals over the data. For a `Mixture`, each is the mean of its components'.
     """
-    likelihood = as_likelihood(likelihood)
+    likelihood = given_or_default(model, as_likelihood(likelihood))
+    likelihood.require_set()
     require_samples(num_samples)
-    if batch_size is not None:
-        require_count("batch_size", batch_size)
+    require_batch_size(batch_size)
     if num_samples < 2:
         raise InputError("num_samples must be at least 2, to give a standard error")
     require_posteriors(model)
     if has_class_weights(likelihood):
         raise InputError("the evidence counts each example once; leave class_weights out")
-    batches = scoring_batches(model, likelihood, without_resampling(data), batch_size)
+    batches = scoring_batches(model, likelihood, without_resampling(data), batch_size, reach=0)
     turns, found = turns_of(model), []
     count = max(samples_each(num_samples, len(turns)), 2)
     for turn in turns:
@@ -114,8 +116,8 @@ def _evidence(
     num_samples: int,
 ) -> Evidence:
     rows: list[tuple[float, float, float]] = []
-    guard = InputGuard()
-    with evaluating(model):
+    with evaluating(model) as state:
+        guard = DrawGuard(state)
         precise = [in_float64(posterior) for posterior in posteriors]
         entropy = sum(q.entropy().item() for q in precise)
         exact_kl = sum(q.kl().item() for q in precise if q.has_exact_kl)
@@ -131,15 +133,17 @@ def _evidence(
             with holding(holds):
                 for inputs, target in batches:
                     output = guard.call(model, inputs)
-                    if likelihood.takes_logits and not rows and not per_example:
-                        require_logits_of(model, inputs, output)
-                    per_example.append(likelihood.log_prob(output, target))
+                    if not rows and not per_example:
+                        require_suitable_output(model, inputs, output, likelihood, has_targets=True)
+                    output, scored = aligned_after_prompt(model, likelihood, output, target)
+                    per_example.append(likelihood.log_prob(output, scored))
                     if not rows and per_example[-1].isnan().any():
                         require_present(target)  # A caller's own likelihood may check nothing.
+            guard.end_draw()
             log_probs = torch.cat([part.flatten() for part in per_example]).cpu().double()
             rows.append((log_probs.sum().item(), kl, log_ratio))
 
-    log_likelihoods, kls, log_ratios = torch.tensor(rows, dtype=torch.float64).T
+    log_likelihoods, kls, log_ratios = torch.tensor(rows, dtype=torch.float64, device="cpu").T
     log_weights = log_likelihoods + log_ratios
     return Evidence(
         *_mean_and_error(log_likelihoods - kls),

@@ -20,6 +20,7 @@ from torch.utils.data import (
 )
 
 from bayesnn.sampling.calls import is_batch_object
+from bayesnn.sampling.evaluating import seeded_generators
 
 
 def is_loader(data: Any) -> bool:
@@ -37,12 +38,20 @@ def sampler_of(loader: Any) -> Any:
 
 
 def shuffles(loader: Any) -> bool:
-    """Whether one of torch's samplers gives the loader a random order."""
+    """Whether the loader's order is random."""
     sampler = sampler_of(loader)
     sampler = getattr(sampler, "sampler", None) if isinstance(sampler, BatchSampler) else sampler
     if isinstance(sampler, DistributedSampler):
         return sampler.shuffle
-    return isinstance(sampler, RandomSampler | SubsetRandomSampler | WeightedRandomSampler)
+    if isinstance(sampler, RandomSampler | SubsetRandomSampler | WeightedRandomSampler):
+        return True
+    if not isinstance(loader, DataLoader) or type(sampler) is SequentialSampler:
+        return False
+    # Any other sampler shows it by giving two orders.
+    is_batched = loader.batch_sampler is not None
+    source = loader.batch_sampler if is_batched else loader.sampler
+    with seeded_generators(None, None):
+        return _one_pass(source, is_batched) != _one_pass(source, is_batched)
 
 
 def keeping_last_batch(loader: Any) -> Any:
@@ -99,7 +108,7 @@ def num_examples_sampled(loader: DataLoader, is_shared: bool) -> int:
     # What is left out of every pass is no part of the data. What is left out by chance still is.
     for source in loader.batch_sampler, sampler:
         first, second = (_one_pass(source, source is not sampler) for _ in range(2))
-        if first is not None and first == second:
+        if first is not None and sorted(first) == sorted(second or ()):
             return min(len(first), size)
     return size
 
@@ -110,6 +119,6 @@ def _one_pass(source: Any, gives_batches: bool) -> list[int] | None:
     # A copy, because some samplers count their passes.
     items: Any = itertools.islice(copy.copy(source), len(source))  # type: ignore[call-overload]
     try:
-        return sorted(map(operator.index, itertools.chain(*items) if gives_batches else items))
+        return list(map(operator.index, itertools.chain(*items) if gives_batches else items))
     except TypeError:  # Its keys are not numbers.
         return None

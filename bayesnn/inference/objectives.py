@@ -6,9 +6,11 @@ from torch import Tensor, nn
 
 from bayesnn.errors import require_non_negative, require_positive
 from bayesnn.likelihoods import LikelihoodLike, as_likelihood
+from bayesnn.likelihoods.heads import require_classes_last
 from bayesnn.likelihoods.memory import remember
 from bayesnn.likelihoods.weights import Target
 from bayesnn.posteriors import kl_divergence, require_posteriors
+from bayesnn.sampling.calls import logits_of
 
 
 class LossTerms(NamedTuple):
@@ -57,6 +59,8 @@ class Objective(nn.Module):
 
     def nll(self, output: Any, target: Target) -> Tensor:
         """The negative log likelihood, averaged over the batch."""
+        if getattr(self.likelihood, "is_class_dim_assumed", False):
+            require_classes_last(self.model, logits_of(output).shape, has_targets=True)
         return -self.likelihood.log_prob(output, target).mean()
 
     def forward(self, output: Any, target: Target) -> Tensor:

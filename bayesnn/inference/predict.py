@@ -3,7 +3,6 @@
 import inspect
 import itertools
 import math
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, overload
 
@@ -12,10 +11,15 @@ from torch import Tensor, nn
 from torch.distributions import Distribution
 from torch.utils.data import DataLoader, Dataset
 
-from bayesnn.errors import InputError, require_count, require_samples
+from bayesnn.errors import InputError, require_samples
 from bayesnn.inference import loaders
 from bayesnn.inference.batches import batch_sizes, plain_inputs, split_batch
-from bayesnn.inference.cutting import can_cut
+from bayesnn.inference.cutting import (
+    DEFAULT_BATCH_SIZE,
+    BatchSize,
+    require_batch_size,
+    rows_at_once,
+)
 from bayesnn.inference.width import warn_if_never_fitted
 from bayesnn.likelihoods import (
     ClassPrediction,
@@ -26,7 +30,7 @@ from bayesnn.likelihoods import (
     Prediction,
 )
 from bayesnn.likelihoods.base import PredictionT
-from bayesnn.likelihoods.heads import require_logits_of
+from bayesnn.likelihoods.heads import require_suitable_output
 from bayesnn.likelihoods.memory import given_or_default
 from bayesnn.posteriors import require_posteriors
 from bayesnn.sampling.calls import (
@@ -49,7 +53,6 @@ from bayesnn.sampling.draws import (
 from bayesnn.sampling.evaluating import evaluating
 from bayesnn.sampling.memory import free_bytes
 
-DEFAULT_BATCH_SIZE = 512
 # Beyond this many bytes of inputs and stacked outputs, a new block starts, with its own draws.
 _BLOCK_BYTES = 2**29
 _BLOCKS_IN_FREE_MEMORY = 8  # The limit on a GPU.
@@ -62,7 +65,7 @@ def predict(
     likelihood: None = None,
     *,
     num_samples: int = ...,
-    batch_size: int | None = ...,
+    batch_size: BatchSize = ...,
     has_targets: bool | None = ...,
 ) -> ClassPrediction: ...
 
@@ -74,7 +77,7 @@ def predict(
     likelihood: Likelihood[PredictionT],
     *,
     num_samples: int = ...,
-    batch_size: int | None = ...,
+    batch_size: BatchSize = ...,
     has_targets: bool | None = ...,
 ) -> PredictionT: ...
 
@@ -86,7 +89,7 @@ def predict(
     likelihood: Callable[[Tensor], Distribution],
     *,
     num_samples: int = ...,
-    batch_size: int | None = ...,
+    batch_size: BatchSize = ...,
     has_targets: bool | None = ...,
 ) -> Any: ...
 
@@ -97,7 +100,7 @@ def predict(
     likelihood: Likelihood[PredictionT] | LikelihoodLike | None = None,
     *,
     num_samples: int = 32,
-    batch_size: int | None = DEFAULT_BATCH_SIZE,
+    batch_size: BatchSize = "auto",
     has_targets: bool | None = None,
 ) -> PredictionT | Prediction:
     """Average the model's predictions over `num_samples` draws of its weights.
@@ -112,8 +115,8 @@ def predict(
             is the one that `load` restored, or else categorical.
         num_samples: draws of the weights. For a `Mixture` it is rounded up to a multiple of the
             components.
-        batch_size: how many rows run at once. With `None`, or where a cut would change the
-            outputs, as for a graph's nodes, the inputs run whole.
+        batch_size: how many rows run at once. By default, all if they fit in memory. With `None`,
+            or where a cut would change the outputs, as for a graph's nodes, the inputs run whole.
         has_targets: whether a data set's items end with a target, to be ignored. It is needed
             only if the model could take that item as an optional argument.
 
@@ -139,25 +142,26 @@ def predict_any(
     likelihood: LikelihoodLike | None = None,
     *,
     num_samples: int,
-    batch_size: int | None = DEFAULT_BATCH_SIZE,
+    batch_size: BatchSize = "auto",
     has_targets: bool | None = None,
 ) -> Prediction:
     """`predict` for any model, Bayesian or not: it averages `num_samples` passes."""
     likelihood = given_or_default(model, likelihood)
+    likelihood.require_set()
     require_samples(num_samples)
-    if batch_size is not None:
-        require_count("batch_size", batch_size)
+    require_batch_size(batch_size)
     if isinstance(inputs, Dataset):
-        inputs = DataLoader(inputs, batch_size or DEFAULT_BATCH_SIZE)
+        inputs = DataLoader(
+            inputs, DEFAULT_BATCH_SIZE if batch_size in ("auto", None) else batch_size
+        )
     parts: list[Any] = []
-    with evaluating(model):
+    with evaluating(model) as state:
         for block in _blocks(model, _batches(model, inputs, batch_size, has_targets)):
-            outputs = sample_outputs(model, block, num_samples)
+            outputs = sample_outputs(model, block, num_samples, state)
             if not parts:
                 first = next(outputs)
                 _require_examples_first(inputs, block, first[0])
-                if likelihood.takes_logits:
-                    require_logits_of(model, block[0], first)
+                require_suitable_output(model, block[0], first[0], likelihood)
                 outputs = itertools.chain([first], outputs)
                 del first
             parts.append(likelihood.combine(outputs))
@@ -165,13 +169,13 @@ def predict_any(
 
 
 def _batches(
-    model: nn.Module, inputs: Any, batch_size: int | None, has_targets: bool | None
+    model: nn.Module, inputs: Any, batch_size: BatchSize, has_targets: bool | None
 ) -> Iterable[Any]:
     if loaders.is_loader(inputs):
         if loaders.shuffles(inputs):
-            warnings.warn(
-                "the loader shuffles, so the predictions are in an unknown order; give its dataset",
-                stacklevel=4,
+            raise InputError(
+                "the loader shuffles, so the predictions would be in an unknown order; give "
+                "loader.dataset, or a loader with shuffle=False"
             )
         batches = loaders.keeping_last_batch(inputs)
         return (as_inputs(model, _inputs_of(model, batch, has_targets)) for batch in batches)
@@ -180,9 +184,9 @@ def _batches(
     inputs = as_inputs(model, inputs)
     # A lone vector may be one example without a batch dimension.
     is_vector = all(tensor.ndim == 1 for tensor in tensors_in(inputs))
-    if batch_size is None or is_vector or not can_cut(model, inputs, batch_size):
+    if is_vector or (size := rows_at_once(model, inputs, batch_size)) is None:
         return [inputs]
-    ends = itertools.accumulate(batch_sizes(common_length(inputs) or 0, batch_size), initial=0)
+    ends = itertools.accumulate(batch_sizes(common_length(inputs) or 0, size), initial=0)
     return (take(inputs, slice(start, end)) for start, end in itertools.pairwise(ends))
 
 

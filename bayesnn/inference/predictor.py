@@ -1,21 +1,23 @@
 """`Predictor`: a fixed set of draws, for serving."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from bayesnn.convert.model import copy_of
-from bayesnn.errors import require_samples
+from bayesnn.errors import InputError, require_samples
 from bayesnn.inference.width import warn_if_never_fitted
 from bayesnn.likelihoods import Likelihood, LikelihoodLike, Prediction
-from bayesnn.likelihoods.heads import require_logits_of
+from bayesnn.likelihoods.heads import require_suitable_output
 from bayesnn.likelihoods.memory import given_or_default
 from bayesnn.posteriors import require_posteriors
-from bayesnn.sampling.calls import Arguments, as_inputs
-from bayesnn.sampling.draws import InputGuard, call_with_draws, draw_weights, draws_at_once
-from bayesnn.sampling.evaluating import lock_of
+from bayesnn.sampling.calls import Arguments, as_inputs, device_of, has_tensors, to_device
+from bayesnn.sampling.draws import DrawGuard, call_with_draws, draw_weights, draws_at_once
+from bayesnn.sampling.evaluating import lock_of, random_state, seeded_generators
+from bayesnn.sampling.state import SavedState
 from bayesnn.sampling.turns import Turn, samples_each, turns_of
 
 
@@ -34,6 +36,8 @@ class Predictor(nn.Module):
     model: nn.Module
     likelihood: Likelihood
     _is_head_checked = False
+    _fault: str | None = None  # It waits for the first call, as a state dict may yet mend it.
+    _has_own_noise: bool | None = None  # As dropout that stays on has. The first call shows it.
     _turns: Sequence[Turn] = ()  # Only a mixture has any.
 
     def __init__(
@@ -44,7 +48,7 @@ class Predictor(nn.Module):
         warn_if_never_fitted(model, stacklevel=3)
         both: Any = nn.ModuleList([model, given_or_default(model, likelihood)])
         self.model, self.likelihood = copy_of(both)
-        self.num_samples = num_samples
+        self.num_samples, self._fault = num_samples, self.likelihood.why_unset()
         self.requires_grad_(False).eval()
         self._posteriors = require_posteriors(self.model)
         if len(turns := turns_of(self.model)) > 1:
@@ -59,12 +63,35 @@ class Predictor(nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Prediction:
         """The likelihood's prediction for the model's own arguments, with a row per example."""
+        if self._fault:
+            raise InputError(self._fault)
         is_dict = len(args) == 1 and not kwargs and isinstance(args[0], Mapping)
         inputs = Arguments((), dict(args[0])) if is_dict else Arguments(args, kwargs)
         if torch.compiler.is_compiling():
             return self.likelihood.combine([self._call(inputs, *each) for each in self._draws()])
-        with lock_of(self.model):
-            return self.likelihood.combine(self._outputs(as_inputs(self.model, inputs)))
+        if not has_tensors(inputs):  # Arrays have no device. Tensors stay where they were put.
+            inputs = to_device(as_inputs(self.model, inputs), device_of(self.model))
+        with lock_of(self.model), self._same_noise():
+            state = SavedState(self.model)
+            try:
+                return self.likelihood.combine(self._outputs(inputs, state))
+            finally:
+                state.restore()
+
+    def _load_from_state_dict(self, *args: Any) -> None:
+        self._fault = None
+        super()._load_from_state_dict(*args)
+
+    @contextmanager
+    def _same_noise(self) -> Iterator[None]:
+        if self._has_own_noise is False:
+            yield
+            return
+        device = device_of(self.model)
+        with seeded_generators(0, device):
+            before = random_state(device)
+            yield
+            self._has_own_noise = not torch.equal(before, random_state(device))
 
     def _draws(self) -> list[tuple[Turn, list[Tensor]]]:
         """Each turn, with the draws of its posteriors."""
@@ -75,18 +102,19 @@ class Predictor(nn.Module):
         return [(turn, [by_posterior[q] for q in turn.posteriors]) for turn in self._turns]
 
     def _call(
-        self, inputs: Any, turn: Turn, draws: Sequence[Tensor], guard: InputGuard | None = None
+        self, inputs: Any, turn: Turn, draws: Sequence[Tensor], guard: DrawGuard | None = None
     ) -> Tensor:
         with turn.taken():
             return call_with_draws(self.model, inputs, turn.posteriors, draws, guard)
 
-    def _outputs(self, inputs: Any) -> Iterator[Tensor]:
-        guard = InputGuard()
+    def _outputs(self, inputs: Any, state: SavedState) -> Iterator[Tensor]:
+        guard = DrawGuard(state)
         for turn, draws in self._draws():
             size = draws_at_once(turn.network, turn.posteriors, inputs, held=True)
             for chunk in zip(*(stack.split(size) for stack in draws), strict=True):
                 outputs = self._call(inputs, turn, chunk, guard)
-                if self.likelihood.takes_logits and not self._is_head_checked:
-                    require_logits_of(self.model, inputs, outputs)
+                guard.end_draw()
+                if not self._is_head_checked:
+                    require_suitable_output(self.model, inputs, outputs[0], self.likelihood)
                     self._is_head_checked = True
                 yield outputs

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from bayesnn.errors import InputError
 from bayesnn.inference.batches import Batches, Data
-from bayesnn.inference.cutting import can_cut
+from bayesnn.inference.cutting import DEFAULT_BATCH_SIZE, MAX_TRIAL_ROWS, BatchSize, rows_at_once
 from bayesnn.likelihoods import Likelihood
 from bayesnn.likelihoods.weights import values_of
 from bayesnn.sampling.calls import device_of, dtype_of
@@ -16,20 +16,21 @@ def scoring_batches(
     model: nn.Module,
     likelihood: Likelihood,
     data: Data,
-    batch_size: int | None,
+    batch_size: BatchSize,
     *,
     takes_weights: bool = False,
+    reach: int = MAX_TRIAL_ROWS,
 ) -> Batches:
     """Every example once. Tensors stay whole where a cut would change their scores."""
     batches = Batches(
         data,
-        batch_size or 2**62,
+        DEFAULT_BATCH_SIZE if batch_size == "auto" else batch_size or 2**62,
         device_of(model),
         dtype=dtype_of(model),
         takes_weights=takes_weights,
     )
     if batches.tensors is not None:
-        batches.is_whole = not can_cut(model, batches.tensors[0], batches.batch_size)
+        batches.is_whole = rows_at_once(model, batches.tensors[0], batch_size, reach) is None
     keep_values_with_examples(model, likelihood, batches)
     return batches
 

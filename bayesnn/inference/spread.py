@@ -24,10 +24,11 @@ class Spread(NamedTuple):
         cls, model: nn.Module, inputs: Any, target: Tensor, num_samples: int, seed: int = 0
     ) -> "Spread":
         """The noise comes from `seed`, and no later draw feels it."""
-        with evaluating(model), seeded_generators(seed, device_of(model)):
+        with evaluating(model) as state, seeded_generators(seed, device_of(model)):
             with posterior_mean(model):
-                centre = call_model(model, cloned(inputs))
-            outputs = torch.cat(list(sample_outputs(model, [inputs], num_samples)))
+                centre = call_model(model, cloned(inputs)).clone()
+            state.restore()
+            outputs = torch.cat(list(sample_outputs(model, [inputs], num_samples, state)))
         changes = (outputs - centre).masked_fill(outputs == centre, 0)  # A logit may be -inf.
         return cls(centre, changes, target)
 

@@ -17,7 +17,7 @@ from bayesnn.posteriors import GaussianPosterior, Posterior, RelativeStd, named_
 from bayesnn.posteriors.correlated import CorrelatedPosterior
 from bayesnn.posteriors.kl import summed_kl
 from bayesnn.sampling.calls import call_model, cloned, device_of
-from bayesnn.sampling.evaluating import evaluating, same_attributes, seeded_generators
+from bayesnn.sampling.evaluating import evaluating, seeded_generators
 from bayesnn.sampling.turns import turns_of
 
 _DRAWS = 8
@@ -69,7 +69,6 @@ def why_degenerate(
     with (
         turn.taken(),
         evaluating(model),
-        same_attributes(model.modules()),
         seeded_generators(0, device_of(model)),
         # In eval mode a model may return something else. That must not cost the user their fit.
         contextlib.suppress(RuntimeError, TypeError, ValueError),

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
+from bayesnn.devices import cpu_fallback
 from bayesnn.errors import InputError, require_positive
-from bayesnn.kernels.dispatch import takes_fast_path
 from bayesnn.kernels.reference import at_least_float32
-from bayesnn.likelihoods.heads import require_logits
-from bayesnn.likelihoods.targets import matched_target
+from bayesnn.likelihoods.targets import can_read, matched_target
+from bayesnn.likelihoods.watch import check_scoring
 from bayesnn.likelihoods.weights import Target, Weighted, aligned_weight, require_weights, values_of
 from bayesnn.sampling.calls import from_arrays, logits_of
 
@@ -31,6 +31,8 @@ class Likelihood(nn.Module, Generic[PredictionT]):
     takes_logits: ClassVar[bool] = False
     # Whether an objective has paired it with a model.
     has_met_a_model = False
+    # Each learnt noise that was given no value: its key, its argument's name, and where it starts.
+    _unset: tuple[tuple[str, str, float], ...] = ()
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -48,14 +50,35 @@ class Likelihood(nn.Module, Generic[PredictionT]):
         return importlib.import_module("bayesnn.likelihoods.function").prediction_of(self, outputs)
 
     def check_target(self, output: Tensor, target: Tensor) -> None:
-        """Raise if `target` holds impossible values. It reads them, so a device would wait."""
+        """Raise if `target` holds impossible values. Only the shape of `output` counts."""
 
-    def check_weighted(self, output: Tensor, target: Weighted) -> None:
-        """`check_target` for what is not masked. `output` may be of another batch."""
-        require_weights("weights", target.weight)
+    def check_values(self, output: Tensor, target: Tensor, weight: Tensor | None) -> None:
+        """`check_target`, and the same for any weights."""
+        if weight is not None:
+            require_weights("weights", weight)
+        self.check_target(output, target)
+
+    def why_unset(self) -> str | None:
+        """The fault, if a noise is still at a start that neither the user nor training chose."""
+        for key, name, start in self._unset:
+            log = getattr(self, key)
+            if log.requires_grad and can_read(log) and (log == _log_of(start).to(log)).all():
+                return (
+                    f"this {type(self).__name__}'s {name} was never trained or set; pass the one "
+                    "that was trained, such as trainer.likelihood or ELBOAdam's likelihood=, or "
+                    f"give {name} a value"
+                )
+        return None
+
+    def require_set(self) -> None:
+        if fault := self.why_unset():
+            raise InputError(fault)
+
+    def unmasked(self, output: Tensor, target: Weighted) -> Iterator[tuple[Tensor, Tensor | None]]:
+        """Runs of the values to check, with their weights. `output` may be of another batch."""
         rows = output[:1].expand(len(target.target), *output.shape[1:])
         for part, *own in zip(*(each.split(len(output)) for each in (rows, *target)), strict=True):
-            self.check_target(part, self._prepared(self(part), part, Weighted(*own))[0])
+            yield self._prepared(self(part), part, Weighted(*own))
 
     def forward(self, output: Any) -> Distribution:
         output = logits_of(output)
@@ -73,14 +96,9 @@ class Likelihood(nn.Module, Generic[PredictionT]):
             A tensor of shape (examples,).
         """
         output = logits_of(output)
-        if self.takes_logits:
-            require_logits(output)
         distribution = self(output)
         target, weight = self._prepared(distribution, output, target)
-        if target.is_cpu and takes_fast_path(target):
-            self.check_target(output, target)
-            if weight is not None:
-                require_weights("weights", weight)
+        check_scoring(self, output, target, weight)
         log_prob = self._score(distribution, target)
         if weight is not None:
             log_prob = self._weighted(log_prob, weight)
@@ -109,7 +127,8 @@ class Likelihood(nn.Module, Generic[PredictionT]):
     def _without_masked(self, distribution: Distribution, target: Tensor, weight: Tensor) -> Tensor:
         """A possible value wherever the weight is 0, as a NaN would reach the gradient."""
         is_kept = aligned_weight(weight, target.shape) != 0
-        return target.where(is_kept, self._stand_in(distribution).to(target))
+        with cpu_fallback(target.device):  # A stand-in may be a sample.
+            return target.where(is_kept, self._stand_in(distribution).to(target))
 
     def _stand_in(self, distribution: Distribution) -> Tensor:
         return torch.zeros(())
@@ -117,12 +136,16 @@ class Likelihood(nn.Module, Generic[PredictionT]):
     def _weighted(self, log_prob: Tensor, weight: Tensor) -> Tensor:
         return log_prob.masked_fill(weight == 0, 0) * weight.to(log_prob.dtype)
 
-    def _add_positive(self, key: str, name: str, value: Any, is_learnt: bool) -> None:
+    def _add_positive(
+        self, key: str, name: str, value: Any, is_learnt: bool, start: float = 1.0
+    ) -> None:
         """Keep the logarithm of the argument `name` under `key`, as a parameter or a buffer."""
+        if value is None:
+            value, self._unset = start, (*self._unset, (key, name, start))
         if getattr(value, "ndim", 0):
             value = from_arrays(value, torch.get_default_dtype())
         require_positive(name, value)
-        log = value.detach().log() if isinstance(value, Tensor) else torch.tensor(math.log(value))
+        log = value.detach().log() if isinstance(value, Tensor) else _log_of(value)
         if is_learnt:
             self.register_parameter(key, nn.Parameter(log))
         else:
@@ -147,3 +170,7 @@ class Likelihood(nn.Module, Generic[PredictionT]):
                         f"prediction that it inherits is for a {kind.__name__}; define combine()"
                     )
                 yield distribution
+
+
+def _log_of(value: float) -> Tensor:
+    return torch.tensor(math.log(value))

@@ -14,7 +14,6 @@ from bayesnn import _torch
 from bayesnn.errors import InputError, overrides
 from bayesnn.kernels.reference import at_least_float32
 from bayesnn.likelihoods.base import Likelihood
-from bayesnn.likelihoods.heads import require_logits
 from bayesnn.likelihoods.targets import (
     IGNORE_INDEX,
     as_target,
@@ -24,6 +23,7 @@ from bayesnn.likelihoods.targets import (
     require_labels,
     require_soft_labels,
 )
+from bayesnn.likelihoods.watch import check_scoring
 from bayesnn.likelihoods.weights import (
     Target,
     Weighted,
@@ -91,7 +91,8 @@ class CategoricalLikelihood(Likelihood[ClassPrediction]):
     A target in the shape of the logits is a soft label: a probability for each class.
 
     Args:
-        class_dim: where the classes are: last by default, and 1 for a segmentation map.
+        class_dim: where the classes are: 1 for a segmentation map. By default they are last, if
+            the targets or the model's last layer bear that out.
         ignore_index: a label that adds nothing to the likelihood, such as padding's.
         next_token: score each position against the next one's label, as a causal language model
             does when its labels are its inputs.
@@ -100,17 +101,20 @@ class CategoricalLikelihood(Likelihood[ClassPrediction]):
 
     takes_logits = True
     class_weights: Tensor | None
+    is_class_dim_assumed = False
 
     def __init__(
         self,
-        class_dim: int = -1,
+        class_dim: int | None = None,
         *,
         ignore_index: int = IGNORE_INDEX,
         next_token: bool = False,
         class_weights: Sequence[float] | Tensor | None = None,
     ) -> None:
         super().__init__()
-        self.class_dim, self.ignore_index, self.next_token = class_dim, ignore_index, next_token
+        self.class_dim = -1 if class_dim is None else class_dim
+        self.is_class_dim_assumed = class_dim is None and not next_token
+        self.ignore_index, self.next_token = ignore_index, next_token
         self.register_buffer("class_weights", as_class_weights(class_weights))
 
     def distribution(self, output: Tensor) -> Categorical:
@@ -138,9 +142,11 @@ class CategoricalLikelihood(Likelihood[ClassPrediction]):
         logits = logits_of(output)
         if isinstance(target, Weighted) or not self._suits_cross_entropy(logits, target):
             return super().mean_nll(logits, target)
-        require_logits(logits)
+        # On a CPU, `cross_entropy` checks the labels at no cost.
+        check_scoring(self, logits, None if target.is_cpu else target)
+        labels = self._in_range(target, logits.shape[1])
         try:
-            total = F.cross_entropy(logits, target, ignore_index=self.ignore_index, reduction="sum")
+            total = F.cross_entropy(logits, labels, ignore_index=self.ignore_index, reduction="sum")
         except IndexError:
             self.check_target(logits, target)
             raise
@@ -160,6 +166,12 @@ class CategoricalLikelihood(Likelihood[ClassPrediction]):
         is_labels = target.dtype == torch.int64 and target.shape == logits.shape[:1]
         return is_plain and is_table and is_labels and logits.dtype.itemsize >= 4
 
+    def _in_range(self, labels: Tensor, num_classes: int) -> Tensor:
+        """On a device a wrong label is ignored until its check, as a GPU would abort on it."""
+        if labels.is_cpu:
+            return labels
+        return labels.masked_fill(labels.clamp(0, num_classes - 1) != labels, self.ignore_index)
+
     def _matched(self, distribution: Distribution, output: Tensor, target: Tensor) -> Tensor:
         if target.shape == output.shape and not self.next_token:
             return target
@@ -175,7 +187,7 @@ class CategoricalLikelihood(Likelihood[ClassPrediction]):
             soft = target.movedim(self.class_dim, -1)
             soft = soft if weights is None else soft * weights
             return class_log_prob(distribution.logits, soft, self.ignore_index)
-        labels = self.aligned(target.long())
+        labels = self._in_range(self.aligned(target.long()), distribution.param_shape[-1])
         ignored = labels == self.ignore_index
         labels = labels.masked_fill(ignored, 0)
         scores = distribution.log_prob(labels).masked_fill(ignored, 0)

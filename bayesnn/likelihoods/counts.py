@@ -114,15 +114,17 @@ class NegativeBinomialLikelihood(_CountLikelihood):
 
     Args:
         dispersion: the variance is mean + dispersion × mean². A number, or a tensor of shape
-            (outputs,).
+            (outputs,). Without one it starts at 0.5, and must be trained before it predicts.
         learn_dispersion: whether it is trained, from that start, or stays fixed.
     """
 
     log_dispersion: Tensor
 
-    def __init__(self, dispersion: float | Tensor = 0.5, learn_dispersion: bool = True) -> None:
+    def __init__(
+        self, dispersion: float | Tensor | None = None, learn_dispersion: bool = True
+    ) -> None:
         super().__init__()
-        self._add_positive("log_dispersion", "dispersion", dispersion, learn_dispersion)
+        self._add_positive("log_dispersion", "dispersion", dispersion, learn_dispersion, 0.5)
 
     @property
     def dispersion(self) -> Tensor:

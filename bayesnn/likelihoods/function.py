@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, distributions
 from torch.distributions import Distribution
 
-from bayesnn.errors import InputError, require_count, require_fraction
+from bayesnn.devices import cpu_fallback
+from bayesnn.errors import InputError, require_count, require_fraction, shown
 from bayesnn.likelihoods.base import Likelihood
 from bayesnn.likelihoods.bernoulli import BinaryPrediction
 from bayesnn.likelihoods.categorical import ClassPrediction
@@ -74,7 +75,7 @@ def as_likelihood(likelihood: LikelihoodLike) -> Likelihood:
     if is_other_class or not _takes_one_argument(likelihood):
         raise InputError(
             "likelihood must be an object such as CategoricalLikelihood(), or a function from "
-            f"the model's output to a torch.distributions object, got {likelihood!r}"
+            f"the model's output to a torch.distributions object, got {shown(likelihood)}"
         )
     return FunctionLikelihood(likelihood)
 
@@ -169,7 +170,7 @@ class DistributionPrediction:
         return len(self.outputs)
 
     def _each(self, read: Callable[[Any], Tensor]) -> Tensor:
-        with torch.set_grad_enabled(self.outputs.requires_grad):
+        with torch.set_grad_enabled(self.outputs.requires_grad), cpu_fallback(self.outputs.device):
             return torch.stack([read(self.likelihood(output)) for output in self.outputs])
 
     def _matched(self, target: Tensor) -> Tensor:
@@ -197,4 +198,6 @@ class DistributionPrediction:
         for index, outputs in enumerate(self.outputs.split(rows, 1)):
             with seeded_generators(index, outputs.device):
                 samples = DistributionPrediction(outputs, self.likelihood).sample(count)
-            yield samples.kthvalue(math.ceil(level * count), 0).values
+            with cpu_fallback(samples.device):
+                quantiles = samples.kthvalue(math.ceil(level * count), 0).values
+            yield quantiles

@@ -92,13 +92,14 @@ class GaussianLikelihood(_NormalLikelihood):
 
     Args:
         noise_std: the noise's std: a number, a tensor of shape (outputs,), or one in the shape of
-            all the targets, which then train as one batch.
+            all the targets, which then train as one batch. Without one it starts at 1, and must be
+            trained before it predicts.
         learn_noise: whether the std is trained, from that start, or stays fixed.
     """
 
     log_noise_std: Tensor
 
-    def __init__(self, noise_std: float | Tensor = 1.0, learn_noise: bool = True) -> None:
+    def __init__(self, noise_std: float | Tensor | None = None, learn_noise: bool = True) -> None:
         super().__init__()
         self._add_positive("log_noise_std", "noise_std", noise_std, learn_noise)
 

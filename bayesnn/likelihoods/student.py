@@ -92,7 +92,8 @@ class StudentTLikelihood(Likelihood[StudentTPrediction]):
 
     Args:
         df: the degrees of freedom. The fewer, the heavier the tails.
-        scale: the noise's scale: a number, or a tensor of shape (outputs,).
+        scale: the noise's scale: a number, or a tensor of shape (outputs,). Without one it starts
+            at 1, and must be trained before it predicts.
         learn_scale: whether the scale is trained, from that start, or stays fixed.
         learn_df: likewise. A learnt one stays above 2, so that the noise has a std.
     """
@@ -104,7 +105,7 @@ class StudentTLikelihood(Likelihood[StudentTPrediction]):
     def __init__(
         self,
         df: float = 4.0,
-        scale: float | Tensor = 1.0,
+        scale: float | Tensor | None = None,
         *,
         learn_scale: bool = True,
         learn_df: bool = False,

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from bayesnn.devices import narrowed_for
 from bayesnn.errors import InputError
 from bayesnn.kernels.dispatch import takes_fast_path
 from bayesnn.sampling.calls import from_arrays
@@ -17,11 +18,11 @@ IGNORE_INDEX = -100
 
 
 def as_target(target: Any, like: Tensor) -> Tensor:
-    """A tensor as it is, or an array as a tensor, with floats as precise as `like`."""
+    """A tensor that can go to `like`'s device. An array's floats become as precise as `like`."""
     target = target if isinstance(target, Tensor) else from_arrays(target, like.dtype)
     if not isinstance(target, Tensor):
         raise InputError(f"targets must be a tensor or an array, got a {type(target).__name__}")
-    return target
+    return narrowed_for(like.device, target)
 
 
 def matched_target(target: Tensor, shape: torch.Size) -> Tensor:

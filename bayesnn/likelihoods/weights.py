@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from bayesnn.errors import InputError
+from bayesnn.errors import InputError, shown
 
 
 class Weighted(NamedTuple):
@@ -54,7 +54,7 @@ def require_weights(name: str, weight: Tensor) -> None:
 def as_class_weights(weights: Any) -> Tensor | None:
     if weights is None:
         return None
-    fault = f"class_weights must be a list with one number for each class, got {weights!r}"
+    fault = f"class_weights must be a list with one number for each class, got {shown(weights)}"
     if isinstance(weights, str | Mapping):
         raise InputError(fault)
     found = torch.as_tensor(weights, dtype=torch.get_default_dtype()).detach().clone()

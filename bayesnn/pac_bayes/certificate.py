@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 from bayesnn.errors import InputError, require_count
 from bayesnn.inference.batches import Batches, Data
 from bayesnn.inference.evidence import in_float64
+from bayesnn.likelihoods import BernoulliLikelihood
 from bayesnn.likelihoods.heads import require_logits_of
 from bayesnn.likelihoods.targets import IGNORE_INDEX, is_ignored, require_labels
 from bayesnn.pac_bayes.bounds import DELTA, DELTA_MC, MIN_EXAMPLES, require_confidence, risk_bound
@@ -28,7 +29,7 @@ from bayesnn.pac_bayes.soundness import (
 )
 from bayesnn.posteriors import require_posteriors
 from bayesnn.sampling.calls import take
-from bayesnn.sampling.evaluating import evaluating, same_random_state
+from bayesnn.sampling.evaluating import same_random_state
 
 DEFAULT_NUM_DRAWS = 150_000
 MAX_PASSES = 1_000_000
@@ -229,8 +230,7 @@ def count_errors(
         if not errors:
             require_nothing_else_trainable(model, take(inputs, slice(0, 1)))
             if passes.shape[-1] == 1:  # A softmax, unlike a sigmoid, keeps the answer.
-                with evaluating(model):
-                    require_logits_of(model, inputs, passes)
+                require_logits_of(model, inputs, passes, BernoulliLikelihood())
         errors.append(wrong.cpu())
         if finder is not None:
             finder.add(inputs, target)

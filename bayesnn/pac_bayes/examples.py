@@ -12,8 +12,7 @@ from bayesnn import _torch
 from bayesnn.errors import InputError
 from bayesnn.inference import loaders
 from bayesnn.inference.batches import Batches, Data
-from bayesnn.inference.cutting import num_rows
-from bayesnn.inference.predict import DEFAULT_BATCH_SIZE
+from bayesnn.inference.cutting import DEFAULT_BATCH_SIZE, num_rows
 from bayesnn.sampling.calls import device_of, dtype_of, tensors_in
 from bayesnn.sampling.evaluating import same_random_state
 

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from bayesnn.errors import InputError, require_fraction, require_positive
 from bayesnn.inference.objectives import LossTerms, Objective
 from bayesnn.likelihoods import BernoulliLikelihood, CategoricalLikelihood, Likelihood
-from bayesnn.likelihoods.heads import require_logits
 from bayesnn.likelihoods.targets import is_ignored
+from bayesnn.likelihoods.watch import check_scoring
 from bayesnn.likelihoods.weights import Target, Weighted, has_class_weights
 from bayesnn.pac_bayes.bounds import DELTA, confidence_cost
 from bayesnn.pac_bayes.gibbs import is_wrong
@@ -65,8 +65,7 @@ class PACBayesLoss(Objective):
         if isinstance(target, Weighted) or has_class_weights(self.likelihood):
             raise InputError("the bound counts each example once; leave the weights out")
         logits, kl = logits_of(output), kl_divergence(self.model)
-        if self.likelihood.takes_logits:
-            require_logits(logits)
+        check_scoring(self.likelihood, logits)  # Before they are sharpened.
         smooth_error = 1 - self.likelihood.log_prob(self.sharpness * logits, target).exp().mean()
         complexity = (kl + confidence_cost(self.num_data, self.delta)) / self.num_data
         with torch.no_grad():

@@ -17,7 +17,7 @@ from scipy.optimize import minimize_scalar
 from torch import Tensor
 
 from bayesnn.errors import InputError
-from bayesnn.inference.predict import DEFAULT_BATCH_SIZE
+from bayesnn.inference.cutting import DEFAULT_BATCH_SIZE
 from bayesnn.likelihoods import ClassPrediction
 from bayesnn.pipeline.fitted import VALUES_AT_ONCE, FittedModel, rescaled
 from bayesnn.pipeline.splits import Pair
@@ -148,8 +148,8 @@ def class_logits(fitted: FittedModel, x: Tensor) -> Iterator[Tensor]:
     """Every member's logits on the CPU, a few draws at a time."""
     for member in fitted.members:
         batches = x.to(device_of(member)).split(DEFAULT_BATCH_SIZE)
-        with evaluating(member.model):
-            for chunk in sample_outputs(member.model, batches, fitted.passes(NUM_SAMPLES)):
+        with evaluating(member.model) as state:
+            for chunk in sample_outputs(member.model, batches, fitted.passes(NUM_SAMPLES), state):
                 yield chunk.cpu()
 
 

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -21,6 +21,10 @@ from bayesnn.posteriors.priors import (
     as_prior,
 )
 from bayesnn.posteriors.slot import HoldSlot, witnessed
+from bayesnn.posteriors.trained_with import TrainedWith, after_loading, as_tensor
+
+# Called whenever a posterior is put in training mode.
+TRAIN_HOOKS: list[Callable[[], None]] = []
 
 
 class Posterior(nn.Module, ABC):
@@ -44,8 +48,8 @@ class Posterior(nn.Module, ABC):
     has_fixed_rows: ClassVar[bool] = False
     # Whether its layer turns held noise into outputs, which is cheaper than into weights.
     is_drawn_on_outputs = False
-    # Plain values that describe the likelihood it was trained with; see `likelihoods.memory`.
-    trained_with: dict[str, Any] | None = None
+    # The kind of likelihood that it was trained with; see `likelihoods.memory`.
+    trained_with: TrainedWith | None = None
 
     def __init__(self, mean: Tensor, *, prior: PriorLike = None) -> None:
         super().__init__()
@@ -163,7 +167,14 @@ class Posterior(nn.Module, ABC):
         raise self._lacks("prune_")
 
     def extra_repr(self) -> str:
-        return f"shape={tuple(self.mean.shape)}"
+        kind = f", trained_with={self.trained_with['name']}" if self.trained_with else ""
+        return f"shape={tuple(self.mean.shape)}{kind}"
+
+    def get_extra_state(self) -> Tensor:
+        return as_tensor(self.trained_with, self.mean)
+
+    def set_extra_state(self, state: Tensor) -> None:
+        self.trained_with = after_loading(self.trained_with, state)
 
     def _lacks(self, method: str) -> InputError:
         return InputError(f"{type(self).__name__} does not support this; define its {method}()")
@@ -184,6 +195,11 @@ class Posterior(nn.Module, ABC):
             if is_centred_on_training:
                 value.mark_as_from_data()
         super().__setattr__(name, value)
+
+    def train(self, mode: bool = True) -> "Posterior":
+        for hook in TRAIN_HOOKS if mode else ():
+            hook()
+        return super().train(mode)
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy made inside a `with` block would otherwise stay held for ever.
@@ -214,6 +230,7 @@ class Posterior(nn.Module, ABC):
             self.prior.mark_as_from_data()
         elif self.prior.is_from_data:
             state_dict[mark] = self.prior.get_buffer(FROM_DATA)
+        state_dict.setdefault(f"{prefix}_extra_state", self.get_extra_state())  # Format 1 has none.
         super()._load_from_state_dict(state_dict, prefix, *args)
 
 

@@ -50,7 +50,7 @@ def load_trained(
         for name, parameter in model.named_parameters():
             parameter.requires_grad_(name not in frozen)
     for _, posterior in named_posteriors(model):
-        posterior.trained_with = notes.get("trained_with")
+        posterior.trained_with = posterior.trained_with or notes.get("trained_with")  # Format 1.
     if own is not None:
         attach(model, own.eval())
     return model.eval()

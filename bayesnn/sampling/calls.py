@@ -13,6 +13,7 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.utils.data import Dataset
 
 from bayesnn._torch import tree_leaves, tree_map_only
+from bayesnn.devices import narrowed_for
 from bayesnn.errors import InputError
 
 
@@ -146,7 +147,7 @@ def to_device(tree: Any, device: torch.device) -> Any:
             return copy.copy(leaf).to(device) if is_batch_object(leaf) else leaf
         if device.type == "cuda" and leaf.is_cpu and is_dense(leaf):
             return leaf.contiguous().pin_memory().to(device, non_blocking=True)
-        return leaf.to(device)
+        return narrowed_for(device, leaf).to(device)
 
     return tree_map_only(object, move, tree, lambda node: isinstance(node, PackedSequence))
 

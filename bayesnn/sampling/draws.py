@@ -15,6 +15,7 @@ from bayesnn.posteriors import Posterior, named_posteriors
 from bayesnn.sampling.calls import call_model, cloned, common_length, is_dense, tensors_in
 from bayesnn.sampling.holds import Hold, holding, is_free
 from bayesnn.sampling.memory import free_bytes, is_out_of_memory
+from bayesnn.sampling.state import SavedState
 from bayesnn.sampling.turns import samples_each, turns_of
 
 # Bounds on the draws that run together, which keep memory from growing with their number.
@@ -37,15 +38,24 @@ def draw_weights(posterior: Posterior, count: int) -> Tensor:
     return posterior.noise(count) if posterior.is_drawn_on_outputs else posterior.draws(count)
 
 
-class InputGuard:
-    """Gives a model copies of its inputs, until one call shows that it does not write to them."""
+class DrawGuard:
+    """Keeps one draw's pass from changing the next one's inputs, or the model's state.
 
-    def __init__(self) -> None:
-        self._only_reads = False
+    The model gets copies of its inputs, until one call shows that it does not write to them.
+    """
+
+    def __init__(self, state: SavedState) -> None:
+        self.state, self._only_reads = state, False
+
+    def end_draw(self) -> None:
+        self.state.restore_between_draws()
 
     def call(self, model: nn.Module, inputs: Any) -> Tensor:
-        if self._only_reads:
-            return call_model(model, inputs)
+        output = call_model(model, inputs) if self._only_reads else self._on_copies(model, inputs)
+        # It may be a hidden state that is about to be put back.
+        return output.clone() if self.state.may_change else output
+
+    def _on_copies(self, model: nn.Module, inputs: Any) -> Tensor:
         copies = cloned(inputs)
         output = call_model(model, copies)
         # An object such as a graph may have had a field replaced, which no count shows.
@@ -59,7 +69,7 @@ def call_with_draws(
     inputs: Any,
     posteriors: Sequence[Posterior],
     draws: Sequence[Tensor],
-    guard: InputGuard | None = None,
+    guard: DrawGuard | None = None,
 ) -> Tensor:
     """The outputs under each of the stacked `draws`, stacked.
 
@@ -75,15 +85,23 @@ def call_with_draws(
             return guard.call(model, inputs) if guard else call_model(model, cloned(inputs))
 
     def looped() -> Tensor:
-        return torch.stack([call(*weights) for weights in zip(*draws, strict=True)])
+        outputs = []
+        for weights in zip(*draws, strict=True):
+            outputs.append(call(*weights))
+            if guard:
+                guard.end_draw()
+        return torch.stack(outputs)
 
     if not draws or len(draws[0]) == 1:
         return call(*(draw[0] for draw in draws)).unsqueeze(0)
     is_exporting = torch.compiler.is_exporting()
     if torch.compiler.is_dynamo_compiling() or (is_exporting and not _exports_stacked(model)):
         return looped()
-    if model not in _cannot_vectorise and (outputs := _vectorised(call, draws)) is not None:
-        return outputs
+    if model not in _cannot_vectorise:
+        if (outputs := _vectorised(call, draws)) is not None:
+            return outputs
+        if guard:
+            guard.state.restore()
     outputs = looped()  # A fault of the model's own is raised here.
     _cannot_vectorise.add(model)
     return outputs
@@ -133,13 +151,16 @@ def _exports_stacked(model: nn.Module) -> bool:
     return not isinstance(layers[0], Posterior) and is_dense_head and not has_norm
 
 
-def sample_outputs(model: nn.Module, batches: Sequence[Any], num_samples: int) -> Iterator[Tensor]:
+def sample_outputs(
+    model: nn.Module, batches: Sequence[Any], num_samples: int, state: SavedState
+) -> Iterator[Tensor]:
     """Run the model under `num_samples` draws, and yield outputs of shape (draws, examples, ...).
 
-    Call it inside `evaluating`. An enclosing `posterior_mean` or `fixed_sample` is respected. A
-    mixture's components take turns, and each gets as many draws.
+    Call it inside `evaluating`, which gives the `state` that each draw starts from. An enclosing
+    `posterior_mean` or `fixed_sample` is respected. A mixture's components take turns, and each
+    gets as many draws.
     """
-    turns, guard = turns_of(model), InputGuard()
+    turns, guard = turns_of(model), DrawGuard(state)
     count = samples_each(num_samples, len(turns))
     size = min(draws_at_once(t.network, t.free_posteriors, b) for t in turns for b in batches)
     shapes = set()
@@ -148,6 +169,7 @@ def sample_outputs(model: nn.Module, batches: Sequence[Any], num_samples: int) -
         draws = [draw_weights(q, min(size, count - start)) for q in posteriors]
         with turn.taken():
             outputs = [call_with_draws(model, batch, posteriors, draws, guard) for batch in batches]
+        guard.end_draw()
         if len(turns) > 1:
             shapes.add(tuple(outputs[0].shape[1:]))
         if len(shapes) > 1:

@@ -2,18 +2,18 @@
 
 import threading
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.lazy import LazyModuleMixin
 
 from bayesnn import _torch
-from bayesnn.posteriors import Prior, named_posteriors
-from bayesnn.sampling.calls import call_model, cloned, device_of, is_dense
+from bayesnn.posteriors import named_posteriors
+from bayesnn.sampling.calls import call_model, cloned, device_of
 from bayesnn.sampling.holds import Hold, holding
+from bayesnn.sampling.state import SavedState
 
 _locks: weakref.WeakKeyDictionary[nn.Module, Any] = weakref.WeakKeyDictionary()
 
@@ -24,33 +24,26 @@ def lock_of(model: nn.Module) -> Any:
 
 
 @contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    """`eval()` and `no_grad()`, then each submodule's own mode and buffers back."""
+def evaluating(model: nn.Module) -> Iterator[SavedState]:
+    """`eval()` and `no_grad()`, then each submodule's own mode, buffers and attributes back."""
     with lock_of(model), torch.no_grad():
-        states = [(module, module.training) for module in model.modules()]
-        holders = buffer_holders(model)
-        buffers = SavedBuffers(holders)
+        modes = [(module, module.training) for module in model.modules()]
         model.eval()
+        state = SavedState(model)
         try:
-            # An attribute may describe a buffer, as a cache's length does, so both go back.
-            with same_attributes(holders):
-                yield
+            yield state
         finally:
-            buffers.restore()
-            for module, training in states:  # Parents come first, and `train` may be overridden.
+            state.restore()
+            for module, training in modes:  # Parents come first, and `train` may be overridden.
                 if module.training != training:
                     module.train(training)
 
 
-@contextmanager
-def same_attributes(modules: Iterable[nn.Module]) -> Iterator[None]:
-    """Put back the plain attributes that the block assigns to. A lazy module keeps its sizes."""
-    saved = [(vars(m), dict(vars(m))) for m in modules if not isinstance(m, LazyModuleMixin)]
-    try:
-        yield
-    finally:
-        for now, before in saved:
-            now.update({name: before[name] for name in before.keys() & now.keys() - {"training"}})
+def random_state(device: torch.device) -> Tensor:
+    """The state of the generators that a model on `device` may draw from."""
+    if device.type in ("cpu", "meta"):
+        return torch.get_rng_state()
+    return torch.cat([torch.get_rng_state(), torch.get_device_module(device).get_rng_state(device)])
 
 
 def same_random_state(model: nn.Module) -> AbstractContextManager[None]:
@@ -81,33 +74,3 @@ def call_with_gradients(model: nn.Module, inputs: Any, through_weights: bool) ->
                 return call_model(model, inputs)
             except RuntimeError:
                 return None
-
-
-def buffer_holders(model: nn.Module) -> list[nn.Module]:
-    """The modules with buffers that a forward pass might change. A prior's never do."""
-    holders = (module for module in model.modules() if not isinstance(module, Prior))
-    return [module for module in holders if next(module.buffers(recurse=False), None) is not None]
-
-
-class SavedBuffers:
-    """A copy of some modules' buffers, such as running statistics."""
-
-    def __init__(self, holders: Sequence[nn.Module]) -> None:
-        self._saved: list[tuple[nn.Module, str, Tensor, Tensor]] = [
-            (module, name, buffer, buffer.detach().clone())
-            for module in holders
-            for name, buffer in module.named_buffers(recurse=False)
-            if not nn.parameter.is_lazy(buffer)  # type: ignore[attr-defined]
-        ]
-
-    def restore(self) -> None:
-        for module, name, buffer, values in self._saved:
-            if getattr(module, name) is not buffer:
-                setattr(module, name, buffer)
-            is_writable = is_dense(buffer) and 0 not in buffer.stride()
-            if is_writable and buffer.shape != values.shape:  # Resized, as by an observer.
-                buffer.data = values
-            elif is_writable:
-                # Through `data`, as a graph that awaits its backward may have saved the buffer.
-                with torch.inference_mode(buffer.is_inference()):
-                    buffer.data.copy_(values)

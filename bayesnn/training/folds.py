@@ -11,6 +11,7 @@ from bayesnn.convert.model import copy_of
 from bayesnn.inference.objectives import ELBOLoss, Objective
 from bayesnn.layers import BayesianLinear
 from bayesnn.likelihoods.weights import Target
+from bayesnn.posteriors import require_posteriors
 from bayesnn.sampling.one_draw import OneDrawPerCall
 from bayesnn.training.optimizer import OptimizerFactory
 from bayesnn.training.options import TrainerOptions
@@ -49,6 +50,8 @@ class Folded(nn.Module):
         for index, network in enumerate(networks):
             for stacked, own in zip(self.stack.parameters(), network.parameters(), strict=True):
                 own.data = stacked.detach()[index].clone()
+            for posterior in require_posteriors(network):
+                posterior.trained_with = require_posteriors(self.stack)[0].trained_with
 
 
 class FoldedStep(Step):

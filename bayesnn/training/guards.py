@@ -13,8 +13,9 @@ from bayesnn.inference.cutting import can_shuffle
 from bayesnn.inference.objectives import Objective
 from bayesnn.inference.scoring import keep_values_with_examples
 from bayesnn.likelihoods import CategoricalLikelihood, Likelihood
+from bayesnn.likelihoods.deferred import DeferredCheck
 from bayesnn.likelihoods.function import FunctionLikelihood
-from bayesnn.likelihoods.heads import require_logits_of
+from bayesnn.likelihoods.heads import require_suitable_output
 from bayesnn.likelihoods.targets import IGNORE_INDEX
 from bayesnn.likelihoods.weights import Target, Weighted, values_of
 from bayesnn.sampling.calls import call_model, cloned, to_device
@@ -62,34 +63,54 @@ def keep_examples_intact(
 
 def guard_targets(
     step: Step, objective: Objective, augment: Callable[[Any], Any] | None, *data: Batches | None
-) -> None:
+) -> Callable[[], None]:
     """Check the labels outside the step, where a GPU or a compiled step cannot look at them.
 
     Missing ones are looked for everywhere, so that they are refused before the model has changed.
-    A loss of the caller's own may mask them, and is left to do so.
+    A loss of the caller's own may mask them, and is left to do so. The result checks those that a
+    loader has given on a device since its last call.
     """
-    may_mask = _has_own_loss(objective)
+    may_mask, likelihood = _has_own_loss(objective), objective.likelihood
     present = [batches for batches in data if batches is not None]
     is_complete = all(b.tensors is None or _is_plain_and_finite(b.tensors[1]) for b in present)
     if step.device.type == "cpu" and not step.options.compile and (is_complete or may_mask):
-        return
+        return lambda: None
     with seeded(0, step.device), evaluating(objective.model), step.autocast():
         inputs = next(iter(present[0]), (None,))[0]
         if inputs is None:
-            return
-        inputs = augment(inputs) if augment else inputs
-        output = call_model(objective.model, cloned(inputs))
-        if objective.likelihood.takes_logits:
-            require_logits_of(objective.model, inputs, output)
+            return lambda: None
+        output = call_model(objective.model, cloned(augment(inputs) if augment else inputs))
+
+    def check_on_host(values: Tensor, weight: Tensor | None) -> None:
+        if weight is not None or not may_mask or values.isfinite().all():
+            likelihood.check_values(output, values, weight)
+
+    deferred = DeferredCheck(check_on_host)
 
     def check(target: Target) -> None:
-        if isinstance(target, Weighted):
-            objective.likelihood.check_weighted(output, to_device(target, output.device))
-        elif not may_mask or target.isfinite().all():
-            objective.likelihood.check_target(output, target)
+        if not isinstance(target, Weighted):
+            deferred(target, None)
+            return
+        for values, weight in likelihood.unmasked(output, to_device(target, output.device)):
+            deferred(values, weight)
 
     for batches in present:
         batches.guard_targets(check)
+    deferred.flush()
+    return deferred.flush
+
+
+def guard_output(step: Step, objective: Objective, inputs: Any) -> None:
+    """Look at an output in eval mode, where no dropout hides a final softmax."""
+    model = objective.model
+    if not objective.likelihood.takes_logits:
+        return
+    with seeded(0, step.device), evaluating(model), step.autocast():
+        try:
+            output = call_model(model, cloned(inputs))
+        except Exception:  # The step will raise it, unless it is a fault of eval mode alone.
+            return
+        require_suitable_output(model, inputs, output, objective.likelihood, has_targets=True)
 
 
 def refuse_copying(objective: Objective, inputs: Any, target: Tensor) -> None:

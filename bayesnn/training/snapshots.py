@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from bayesnn import _torch
 from bayesnn.sampling.calls import is_dense
-from bayesnn.sampling.evaluating import SavedBuffers, buffer_holders
+from bayesnn.sampling.state import SavedState, stateful_modules
 
 # Larger buffers, such as masks, are constants as a rule, and too dear to copy in every step.
 _MAX_STATISTICS = 2**14
@@ -24,7 +24,7 @@ class Snapshot:
     @classmethod
     def of_statistics(cls, module: nn.Module) -> "Snapshot":
         """Of the small buffers, which a forward pass may update."""
-        buffers = [b for holder in buffer_holders(module) for b in holder.buffers(recurse=False)]
+        buffers = [b for part in stateful_modules(module) for b in part.buffers(recurse=False)]
         return cls([b for b in buffers if _is_statistic(b)])
 
     def save(self) -> None:
@@ -40,7 +40,7 @@ def undone_if_ruined(module: nn.Module, parameters: Sequence[Tensor]) -> Iterato
 
     A step cannot see this coming on a GPU, or where only a gradient is NaN, without a cost.
     """
-    weights, buffers = Snapshot(parameters), SavedBuffers(buffer_holders(module))
+    weights, state = Snapshot(parameters), SavedState(module)
     try:
         yield
     except Exception:
@@ -48,7 +48,7 @@ def undone_if_ruined(module: nn.Module, parameters: Sequence[Tensor]) -> Iterato
         has_nan = any(is_dense(b) and b.isnan().any() for b in module.buffers() if _has_values(b))
         if has_nan or not are_finite(parameters):
             weights.restore()
-            buffers.restore()
+            state.restore()
         raise
 
 

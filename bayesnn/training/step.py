@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from bayesnn.errors import overrides
 from bayesnn.inference.objectives import Objective
+from bayesnn.inference.prompts import aligned_after_prompt
 from bayesnn.likelihoods.weights import Target, values_of
 from bayesnn.optimizers.base import ELBOOptimizer
 from bayesnn.posteriors import require_posteriors
@@ -53,6 +54,7 @@ class _Loss(nn.Module):
     def forward(self, inputs: Any, target: Target) -> tuple[Tensor, Tensor]:
         objective = self.objective
         output = call_model(objective.model, inputs)
+        output, target = aligned_after_prompt(objective.model, objective.likelihood, output, target)
         if self.is_nll_alone:
             nll = objective.likelihood.mean_nll(output, target)
             loss = _Reaching.apply(nll, *self.reached) if self.reached else nll

@@ -13,20 +13,22 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from bayesnn.convert import saved
-from bayesnn.errors import InputError, NonFiniteLossError
+from bayesnn.errors import InputError, NonFiniteLossError, shown
 from bayesnn.inference.batches import Batches, Data
+from bayesnn.inference.cutting import DEFAULT_BATCH_SIZE
 from bayesnn.inference.objectives import ELBOLoss, Objective
-from bayesnn.inference.predict import DEFAULT_BATCH_SIZE
 from bayesnn.inference.width import warn_if_degenerate
 from bayesnn.kernels.sharding import is_sharded
 from bayesnn.likelihoods import LikelihoodLike, as_likelihood
-from bayesnn.likelihoods.memory import own_or_assumed
+from bayesnn.likelihoods.memory import forgotten_if_refused, own_or_assumed
+from bayesnn.likelihoods.watch import watch_of
 from bayesnn.likelihoods.weights import Target, values_of
 from bayesnn.sampling.calls import dtype_of
 from bayesnn.training import environment as env
 from bayesnn.training.checkpoint import Record, TrainingState, require_own_history, write_history
 from bayesnn.training.folds import Folded, FoldedStep
 from bayesnn.training.guards import (
+    guard_output,
     guard_targets,
     keep_examples_intact,
     refuse_copying,
@@ -143,10 +145,13 @@ class Trainer:
                 num_data = batches.num_examples
         if num_data is None:
             raise InputError("the data has no length; pass fit(..., num_data=...)")
-        objective = self._objective(self.model, self.likelihood, num_data, beta=options.beta)
-        step = _step_for(objective)(objective.to(self.device), options, self.device, self._factory)
-        with step.running():
-            history = self._train(objective, step, batches, val_data, resume)
+        self._has_stepped = False
+        with forgotten_if_refused(self.model, lambda: self._has_stepped):
+            objective = self._objective(self.model, self.likelihood, num_data, beta=options.beta)
+            objective = objective.to(self.device)
+            step = _step_for(objective)(objective, options, self.device, self._factory)
+            with step.running(), watch_of(self.likelihood).trusting_devices():
+                history = self._train(objective, step, batches, val_data, resume)
         if type(objective) is ELBOLoss and self._first_batch is not None:
             batch, beta = self._first_batch, float(objective.beta)
             with step.autocast():
@@ -164,7 +169,7 @@ class Trainer:
         if val_data is not None:
             size = max(options.batch_size, DEFAULT_BATCH_SIZE)
             val_batches = validation_batches(objective, batches, val_data, size)
-        guard_targets(step, objective, self._augment, batches, val_batches)
+        check_targets = guard_targets(step, objective, self._augment, batches, val_batches)
 
         steps = self._steps_in(batches, objective)
         with tqdm(
@@ -177,12 +182,13 @@ class Trainer:
             while len(state.history) < options.epochs and not self._has_stalled(state.history):
                 started = time.perf_counter()
                 with undone_if_ruined(objective, step.parameters):
-                    record = self._train_epoch(objective, step, batches, state, bar)
+                    record = self._train_epoch(objective, step, batches, state, bar, check_targets)
                 if val_batches is not None and env.rank() == 0 and self._is_checked(record):
                     with env.seeded(env.derive_seed(state.seed), self.device):
                         record |= validate(
                             self.model, self.likelihood, val_batches, options.val_samples
                         )
+                    check_targets()
                 record = env.from_first_rank(record | {"seconds": time.perf_counter() - started})
                 schedule.after_epoch(record.get("val_nll"))
                 self._finish_epoch(state, record)
@@ -231,7 +237,13 @@ class Trainer:
         return {parameter for parameter in plain if not parameter.requires_grad}
 
     def _train_epoch(
-        self, objective: Objective, step: Step, batches: Batches, state: TrainingState, bar: Any
+        self,
+        objective: Objective,
+        step: Step,
+        batches: Batches,
+        state: TrainingState,
+        bar: Any,
+        check_targets: Callable[[], None],
     ) -> Record:
         epoch, steps = len(state.history), self._steps_in(batches, objective)
         rows, sizes = [], []
@@ -250,13 +262,17 @@ class Trainer:
                     group = [(self._augment(inputs), target) for inputs, target in group]
                 if index == 0:
                     self._first_batch = group[0]
+                    if epoch == 0:
+                        guard_output(step, objective, group[0][0])
                 lr = step.optimizer.param_groups[0]["lr"]
                 rows.append(step(*group[0], *group[1:]))
+                self._has_stepped = True
                 sizes.append(sum(len(values_of(target)) for _, target in group))
                 bar.update()
                 if step.has_failed(rows[-1]):
                     break
                 state.schedule.after_step()
+        check_targets()
         if not rows:
             raise InputError("the data gave no batch; check its batch_size and drop_last")
         terms = torch.stack(rows)
@@ -347,7 +363,7 @@ def _check_factories(optimizer: Any, scheduler: Any, every: str, options: dict[s
             "scheduler takes a function, such as lambda optimizer: StepLR(optimizer, 9)"
         )
     if every not in ("step", "epoch"):
-        raise InputError(f"scheduler_every should be 'step' or 'epoch', got {every!r}")
+        raise InputError(f"scheduler_every should be 'step' or 'epoch', got {shown(every)}")
     if callable(optimizer) and (given := options.keys() & {"lr", "weight_decay"}):
         raise InputError(f"{min(given)} has no effect on your own optimiser; set it there")
     if scheduler is not None and options.get("schedule") == "cosine":

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from bayesnn.errors import InputError, overrides
 from bayesnn.inference.batches import Batches, Data
 from bayesnn.inference.objectives import Objective
+from bayesnn.inference.prompts import aligned_after_prompt
 from bayesnn.inference.scoring import scoring_batches, value_per_example
 from bayesnn.likelihoods import BernoulliLikelihood, CategoricalLikelihood, Likelihood
 from bayesnn.likelihoods.targets import is_ignored, matched_target
@@ -40,11 +41,16 @@ def validate(
     model: nn.Module, likelihood: Likelihood, batches: Batches, num_samples: int
 ) -> Record:
     nlls, hits = [], []
-    with evaluating(model):
-        for inputs, target in batches:
-            outputs = torch.cat(list(sample_outputs(model, [inputs], num_samples)))
-            is_weighted = isinstance(target, Weighted) or has_class_weights(likelihood)
-            nlls.append((_weighted_nll if is_weighted else _nll)(likelihood, outputs, target))
+    with evaluating(model) as state:
+        for inputs, given in batches:
+            outputs = torch.cat(list(sample_outputs(model, [inputs], num_samples, state)))
+            first, target = aligned_after_prompt(model, likelihood, outputs[0], given)
+            if first.shape != outputs.shape[1:]:
+                outputs = outputs[:, :, -first.shape[1] :]
+            if isinstance(target, Weighted) or has_class_weights(likelihood):
+                nlls.append(_weighted_nll(likelihood, outputs, target))
+            else:
+                nlls.append(_nll(likelihood, outputs, target))
             if isinstance(likelihood, CategoricalLikelihood):
                 hits.append(_hits(likelihood, outputs, target))
     scores = {"val_nll": torch.cat(nlls).mean().item()}

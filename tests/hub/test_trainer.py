@@ -96,10 +96,10 @@ def test_a_loop_without_the_kl_is_warned_of(has_lora, bert, with_lora, tokens, r
 class Wrapper(torch.nn.Module):
     def __init__(self, encoder):
         super().__init__()
-        self.encoder, self.head = encoder.requires_grad_(False), torch.nn.Linear(3, 3)
+        self.embedding, self.head = encoder.get_input_embeddings(), torch.nn.Linear(16, 3)
 
     def forward(self, input_ids, labels):
-        logits = self.head(self.encoder(input_ids).logits)
+        logits = self.head(self.embedding(input_ids).mean(1))
         return {"loss": torch.nn.functional.cross_entropy(logits, labels), "logits": logits}
 
 
@@ -186,6 +186,14 @@ def test_a_learnt_prompt_has_transformers_own_loss_and_is_saved(kind, task, gpt,
     count = (labels != -100).sum() - 10 * ((task, kind) == ("CAUSAL_LM", "prefix"))
     expected = plain(**tokens, labels=padded).loss * count / 10
     assert_close(trainer.compute_loss(model.eval(), {**tokens, "labels": labels}), expected)
+    if task != "SEQ_2_SEQ_LM":
+        own = bnn.Trainer(
+            copy.deepcopy(model), trainer.likelihood, epochs=1, lr=1e-9, progress=False
+        )
+        data = dict(tokens), labels
+        assert own.fit(data, data)[0]["val_nll"] == pytest.approx(expected.item(), rel=1e-4)
+        evidence = bnn.estimate_evidence(model, trainer.likelihood, data, num_samples=2)
+        assert evidence.expected_log_likelihood == pytest.approx(-10 * expected.item(), rel=1e-4)
 
     trainer.train()
     model.save_pretrained("saved")

@@ -129,12 +129,14 @@ def test_training_keeps_such_rows_whole_and_in_order(recwarn, case, batch_size):
     ],
 )
 def test_rows_that_stand_alone_are_cut(function):
-    model, sizes = bnn.bayesianize(Net(function)), []
+    model, sizes, steps = bnn.bayesianize(Net(function)), [], []
     model.register_forward_pre_hook(lambda _, args: sizes.append(len(args[0])))
     x = torch.randn(97, 4)
     assert bnn.predict(model, x, num_samples=2, batch_size=16).probs.shape == (97, 3)
-    bnn.Trainer(model, epochs=1, batch_size=16, **QUIET).fit((x, torch.zeros(97)))
     assert max(sizes) == 17
+    model.register_forward_pre_hook(lambda net, args: steps.append(net.training * len(args[0])))
+    bnn.Trainer(model, epochs=1, batch_size=16, **QUIET).fit((x, torch.zeros(97)))
+    assert max(steps) == 17
 
 
 def test_time_is_not_cut_into_batches():
@@ -223,6 +225,48 @@ def test_neither_a_mask_nor_a_long_lag_hides_that_rows_interact(function):
     model, x = bnn.bayesianize(Net(function)), torch.randn(1100, 4)
     with bnn.posterior_mean(model):
         assert_close(bnn.predict(model, x, num_samples=1).probs, model(x).softmax(1))
+
+
+def lagged(lag):
+    def function(net, x):
+        return net.dense(x + nn.functional.pad(x, (0, 0, lag, 0))[: len(x)])
+
+    return bnn.bayesianize(Net(function), init_std=1e-12)
+
+
+@pytest.mark.parametrize(("rows", "lag"), [(3000, 720), (100_000, 60_000)])
+def test_what_fits_in_memory_is_not_cut(rows, lag):
+    model, x, y = lagged(lag), torch.randn(rows, 4), torch.randint(3, (rows,))
+    expected = model(x).log_softmax(1).detach()
+    assert_close(bnn.predict(model, x, num_samples=1).log_probs, expected)
+    evidence = bnn.estimate_evidence(model, bnn.CategoricalLikelihood(), (x, y), num_samples=2)
+    total = expected[range(rows), y].sum().item()
+    assert evidence.expected_log_likelihood == pytest.approx(total, rel=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore:the rows of this data")
+def test_a_long_lag_is_kept_in_training_and_validation():
+    model, x, y = lagged(720), torch.randn(3000, 4), torch.randint(3, (3000,))
+    expected = nn.functional.cross_entropy(model(x), y).item()
+    (record,) = bnn.Trainer(model, epochs=1, lr=1e-9, **QUIET).fit((x, y), (x, y))
+    assert (record["nll"], record["val_nll"]) == pytest.approx((expected, expected), rel=1e-5)
+
+
+def test_small_inputs_are_spared_the_trial():
+    model, sizes = lagged(0), []
+    model.register_forward_pre_hook(lambda _, args: sizes.append(len(args[0])))
+    bnn.predict(model, torch.randn(1000, 4), num_samples=1)
+    assert sizes == [1000]
+
+
+@pytest.mark.parametrize(("lag", "largest_pass"), [(0, 1000), (720, 20_000)])
+def test_what_does_not_fit_is_cut_after_a_long_trial(monkeypatch, lag, largest_pass):
+    monkeypatch.setattr("bayesnn.inference.cutting._MAX_ACTIVATION_BYTES", 1000 * 4 * 4)
+    model, x, sizes = lagged(lag), torch.randn(20_000, 4), []
+    expected = model(x).softmax(1).detach()
+    model.register_forward_pre_hook(lambda _, args: sizes.append(len(args[0])))
+    assert_close(bnn.predict(model, x, num_samples=1).probs, expected)
+    assert max(sizes) == largest_pass
 
 
 def test_an_objectives_own_weights_stay_with_their_examples():

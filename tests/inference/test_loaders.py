@@ -69,9 +69,32 @@ def test_no_result_loses_a_last_batch():
     assert len(loader) == 3
 
 
-def test_predicting_in_a_shuffled_order_is_warned_of():
-    with pytest.warns(UserWarning, match="unknown order"):
-        bnn.predict(mlp(4, 3), DataLoader(DATASET, 16, shuffle=True))
+class Shuffling(torch_data.Sampler):
+    def __iter__(self):
+        return iter(torch.randperm(len(self)).tolist())
+
+    def __len__(self):
+        return len(DATASET)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"shuffle": True},
+        {"sampler": Shuffling()},
+        {"batch_sampler": torch_data.BatchSampler(Shuffling(), 16, False)},
+    ],
+)
+def test_predicting_in_a_shuffled_order_is_refused(options):
+    with pytest.raises(bnn.InputError, match="unknown order"):
+        bnn.predict(mlp(4, 3), DataLoader(DATASET, **options))
+
+
+def test_a_fixed_order_of_the_users_own_is_kept():
+    model, order = mlp(4, 3), [7, 2, 5]
+    with bnn.posterior_mean(model):
+        found = bnn.predict(model, DataLoader(DATASET, 2, sampler=order)).probs
+        torch.testing.assert_close(found, model(DATASET.tensors[0][order]).softmax(1))
 
 
 def test_data_that_one_epoch_would_use_up_is_refused():
@@ -102,7 +125,7 @@ def test_a_shuffled_sampler_of_whole_batches_draws_from_every_example():
     loader, model = DataLoader(DATASET, None, sampler=sampler), mlp(4, 3)
     (record,) = bnn.Trainer(model, epochs=1, progress=False).fit(loader)
     assert record["elbo"] == pytest.approx(-50 * record["nll"] - record["kl"])
-    with pytest.warns(UserWarning, match="shuffles"):
+    with pytest.raises(bnn.InputError, match="shuffles"):
         bnn.predict(model, loader)
 
 

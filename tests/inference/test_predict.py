@@ -99,7 +99,7 @@ def test_every_form_of_input_gets_the_same_draws():
         assert_close(result, results[0])
 
 
-@pytest.mark.parametrize("likelihood", [bnn.CategoricalLikelihood(), bnn.GaussianLikelihood()])
+@pytest.mark.parametrize("likelihood", [bnn.CategoricalLikelihood(), bnn.GaussianLikelihood(1)])
 def test_large_inputs_are_predicted_in_blocks_and_in_order(monkeypatch, likelihood):
     model, x = mlp(3, 4), torch.randn(10, 3)
     with bnn.fixed_sample(model):
@@ -118,10 +118,10 @@ class Headed(nn.Module):
     def __init__(self, branches=False):
         super().__init__()
         self.backbone, self.head = nn.Linear(30, 8), bnn.BayesianLinear(8, 3, init_std=0.5)
-        self.branches, self.passes = branches, 0
+        self.branches, self.passes = branches, []
 
     def forward(self, x, shift=0):
-        self.passes += 1
+        self.passes.append(len(x))
         logits = self.head(self.backbone(x + shift))
         return SimpleNamespace(
             logits=logits * (1 if not self.branches or logits.sum() < 1e9 else 0)
@@ -132,11 +132,11 @@ def test_a_deterministic_backbone_runs_once_and_changes_nothing():
     model, x = Headed(), torch.randn(6, 30)
     torch.manual_seed(1)
     together = bnn.predict(model, {"x": x, "shift": x, "labels": torch.zeros(6)})
-    assert model.passes == 1
+    assert len(model.passes) == 1
     model.branches = True  # Which cannot be vectorised.
     torch.manual_seed(1)
     assert_close(bnn.predict(model, (x, x)), together)
-    assert model.passes > 32
+    assert len(model.passes) > 32
 
 
 def test_threads_can_share_a_model():

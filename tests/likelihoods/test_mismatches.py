@@ -1,8 +1,5 @@
 """A likelihood that does not suit the model, and a subclass that a shortcut could pass over."""
 
-import copy
-import pickle
-
 import pytest
 import torch
 from torch import distributions, nn
@@ -14,43 +11,32 @@ from tests.helpers import blobs, mlp
 QUIET = {"progress": False, "epochs": 1}
 
 
-@pytest.mark.parametrize("likelihood", [bnn.GaussianLikelihood(), bnn.BernoulliLikelihood()])
-def test_a_model_is_not_taken_for_a_classifier_of_another_kind(likelihood):
-    model = mlp(4, 3)
-    bnn.ELBOLoss(model, likelihood, num_data=10)
-    for twin in model, copy.deepcopy(model), pickle.loads(pickle.dumps(model)):
-        for call in lambda m: bnn.predict(m, torch.ones(1, 4)), bnn.Predictor:
-            with pytest.raises(bnn.InputError, match=type(likelihood).__name__):
-                call(twin)
-
-
-def test_a_new_likelihood_in_place_of_the_trained_one_is_noticed(recwarn):
-    model, (x, _) = mlp(4, 1), blobs()
-    trainer = bnn.Trainer(model, bnn.GaussianLikelihood(), **QUIET)
-    bnn.ELBOLoss(model, trainer.likelihood, num_data=10)
-    for suitable in trainer.likelihood, bnn.GaussianLikelihood(0.2):
-        bnn.predict(model, x, suitable)
-    assert not recwarn
-    trainer.fit((x, x[:, 0]))
-    with pytest.warns(UserWarning, match="still the default of 1.*trainer.likelihood"):
-        bnn.predict(model, x, bnn.GaussianLikelihood())
-    with pytest.warns(UserWarning, match="GaussianLikelihood, not a BernoulliLikelihood"):
-        bnn.Predictor(model, bnn.BernoulliLikelihood())
-
-
-def test_the_dimension_of_the_classes_is_remembered():
-    model, x = bnn.BayesianConv1d(2, 3, 1), torch.randn(4, 2, 3)
-    bnn.ELBOLoss(model, bnn.CategoricalLikelihood(class_dim=1), num_data=10)
-    with bnn.posterior_mean(model):
-        assert_close(bnn.predict(model, x).probs, model(x).softmax(1).movedim(1, -1))
-
-
 class Functional(nn.Module):
     def forward(self, x):
         return torch.sigmoid(x).unsqueeze(0).squeeze(0)
 
 
-@pytest.mark.parametrize("head", [nn.Softmax(1), nn.Sigmoid(), Functional()])
+class Head(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+@pytest.mark.parametrize(
+    "head",
+    [
+        nn.Softmax(1),
+        nn.Sigmoid(),
+        Functional(),
+        nn.Sequential(nn.Softmax(1), nn.Dropout(0.5)),
+        Head(lambda h: h.softmax(1) + 1e-8),
+        Head(lambda h: 0.998 * h.sigmoid() + 0.001),
+        Head(lambda h: h.exp() / h.exp().sum(1, keepdim=True)),
+    ],
+)
 @pytest.mark.parametrize(
     "use",
     [
@@ -69,12 +55,45 @@ def test_a_head_that_would_be_applied_twice_is_refused(use, head):
         use(nn.Sequential(mlp(4, 3), head), *blobs())
 
 
+@pytest.mark.parametrize(
+    "function",
+    [lambda h: 1 / (1 + (-h).exp()), lambda h: (h.tanh() + 1) / 2, lambda h: h.sigmoid().detach()],
+)
+@pytest.mark.parametrize("rows", [1, 20])
+def test_a_sigmoid_written_by_hand_is_found_by_its_values(function, rows):
+    model, x = nn.Sequential(mlp(4, 1), Head(function)), torch.randn(rows, 4)
+    with pytest.raises(bnn.InputError, match="applied twice"):
+        bnn.predict(model, x, bnn.BernoulliLikelihood())
+    with pytest.raises(bnn.InputError, match="applied twice"):
+        bnn.Trainer(model, bnn.BernoulliLikelihood(), **QUIET).fit((x, x[:, :1] > 0))
+
+
+@pytest.mark.parametrize("hidden", [nn.Identity(), nn.Sigmoid(), nn.Softmax(1), nn.LayerNorm(4)])
+@pytest.mark.parametrize("last", [nn.Identity(), nn.ReLU(), Head(lambda h: 30 * (h / 30).tanh())])
+@pytest.mark.parametrize("likelihood", [bnn.BernoulliLikelihood, bnn.CategoricalLikelihood])
+def test_small_logits_that_look_like_probabilities_are_accepted(hidden, last, likelihood):
+    layer, x = bnn.BayesianLinear(4, 2, init_std=1e-6), torch.randn(20, 4)
+    nn.init.zeros_(layer.weight), nn.init.constant_(layer.bias, 0.4)
+    model = nn.Sequential(mlp(4, 4), hidden, layer, last)
+    expected = torch.sigmoid(torch.tensor(0.4 if likelihood is bnn.BernoulliLikelihood else 0))
+    assert_close(bnn.predict(model, x, likelihood()).probs[0, 0], expected, atol=1e-3, rtol=0)
+    bnn.Trainer(model, likelihood(), **QUIET).fit((x, torch.full((20, 2), 0.5)))
+
+
+def test_a_softmax_is_found_when_it_is_added_later():
+    model, x = mlp(4, 2), torch.zeros(1, 4)
+    nn.init.constant_(model[0].bias, 0.5)
+    bnn.predict(model, x)
+    with pytest.raises(bnn.InputError, match="applied twice"):
+        bnn.predict(model.append(nn.Softmax(1)), x)
+
+
 def test_heads_that_do_no_harm_are_accepted():
     inner, (x, _) = mlp(4, 3), blobs()
     with bnn.posterior_mean(inner):
         found = bnn.predict(nn.Sequential(inner, nn.LogSoftmax(1)), x)
         assert_close(found.probs, inner(x).softmax(1))
-        found = bnn.predict(nn.Sequential(inner, nn.Sigmoid()), x, bnn.GaussianLikelihood())
+        found = bnn.predict(nn.Sequential(inner, nn.Sigmoid()), x, bnn.GaussianLikelihood(1))
         assert_close(found.mean, inner(x).sigmoid())
 
 
@@ -95,7 +114,11 @@ class Positive(bnn.GaussianLikelihood):
 
 @pytest.mark.parametrize(
     ("likelihood", "y"),
-    [(Tempered(), torch.ones(64)), (Shifted(), torch.ones(64, 3)), (Positive(), torch.ones(64, 3))],
+    [
+        (Tempered(), torch.ones(64)),
+        (Shifted(), torch.ones(64, 3)),
+        (Positive(1), torch.ones(64, 3)),
+    ],
 )
 def test_prediction_follows_a_subclass_distribution(likelihood, y):
     model, (x, _) = mlp(4, 3), blobs()
@@ -110,7 +133,7 @@ def test_a_distribution_that_the_inherited_prediction_cannot_hold_is_refused():
             return distributions.StudentT(3.0, output, 1.0)
 
     with pytest.raises(bnn.InputError, match="define combine"):
-        bnn.predict(mlp(4, 3), blobs()[0], Heavy())
+        bnn.predict(mlp(4, 3), blobs()[0], Heavy(1))
 
 
 def test_the_trainer_minimises_an_objectives_own_forward():
@@ -155,10 +178,3 @@ def test_a_subclass_may_take_probabilities():
     bnn.Trainer(model, OfProbabilities(), **QUIET).fit((x, y))
     with bnn.posterior_mean(model):
         assert_close(bnn.predict(model, x, OfProbabilities()).probs, model(x))
-
-
-def test_another_class_dim_than_in_training_is_warned_of():
-    model = bnn.BayesianConv1d(2, 3, 1)
-    bnn.ELBOLoss(model, bnn.CategoricalLikelihood(class_dim=1), 1)
-    with pytest.warns(UserWarning, match="trained with class_dim=1"):
-        bnn.predict(model, torch.randn(4, 2, 5), bnn.CategoricalLikelihood())

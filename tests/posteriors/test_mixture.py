@@ -33,7 +33,7 @@ def test_a_call_runs_one_component_at_random_for_the_whole_batch():
 def test_predictions_weigh_the_components_equally(wrap, num_samples, each):
     model, likelihood, x = (
         wrap(constants(0.0, 1.0, 5.0)),
-        bnn.GaussianLikelihood(),
+        bnn.GaussianLikelihood(1),
         torch.ones(9, 1),
     )
     for found in (
@@ -47,7 +47,7 @@ def test_predictions_weigh_the_components_equally(wrap, num_samples, each):
 
 def test_the_epistemic_variance_has_a_part_within_and_a_part_between_components():
     mixture, x = constants(-1.0, 1.0, std=0.5), torch.ones(1, 1)
-    found = bnn.predict(mixture, x, bnn.GaussianLikelihood(), num_samples=4000)
+    found = bnn.predict(mixture, x, bnn.GaussianLikelihood(1), num_samples=4000)
     assert_mean(found.means**2, 1 + 0.25)
 
 
@@ -55,13 +55,13 @@ def test_the_modes():
     mixture, x = constants(0.0, 3.0, std=0.1), torch.ones(1, 1)
     with bnn.posterior_mean(mixture):
         assert mixture(x).item() == 1.5
-        found = bnn.predict(mixture, x, bnn.GaussianLikelihood(), num_samples=2)
+        found = bnn.predict(mixture, x, bnn.GaussianLikelihood(1), num_samples=2)
         assert found.means.flatten().tolist() == [0, 3]
     seen = set()
     for _ in range(20):
         with bnn.fixed_sample(mixture):
             (output,) = {mixture(x).item() for _ in range(5)}
-            assert (bnn.predict(mixture, x, bnn.GaussianLikelihood()).means == output).all()
+            assert (bnn.predict(mixture, x, bnn.GaussianLikelihood(1)).means == output).all()
             twin = copy.deepcopy(mixture)
         seen.add(output > 1.5)
     assert seen == {twin(x).item() > 1.5 for _ in range(20)} == {False, True}

@@ -28,7 +28,7 @@ def test_a_posteriors_own_noise_reaches_layers_and_prediction(estimator):
     layer, x = bnn.BayesianLinear(1, 1, bias=False, estimator=estimator), torch.ones(20, 1)
     layer.weight_posterior = Above(torch.zeros(1, 1))
     assert min(layer(x).min() for _ in range(20)) > 0
-    assert bnn.predict(layer, x, bnn.GaussianLikelihood()).means.min() > 0
+    assert bnn.predict(layer, x, bnn.GaussianLikelihood(1)).means.min() > 0
     assert not layer.weight_posterior.has_exact_kl
 
 

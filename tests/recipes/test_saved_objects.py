@@ -64,4 +64,6 @@ def test_a_pickled_model_keeps_its_ties_and_converts_back():
 @pytest.mark.parametrize("resume", [True, False], ids=["from a checkpoint", "from the seed"])
 def test_training_ends_where_the_releases_did(resume):
     out = shutil.copytree(saved.FOLDER / "half_trained", "run") if resume else None
-    assert_close(saved.fit(saved.trainer(out), resume=resume), EXPECTED["trained"], **CLOSE)
+    state, elbos = saved.fit(saved.trainer(out), resume=resume)
+    weights = {name: value for name, value in state.items() if not name.endswith("_extra_state")}
+    assert_close((weights, elbos), EXPECTED["trained"], **CLOSE)

@@ -127,3 +127,45 @@ def test_mistakes_are_named_and_nothing_is_lost(tmp_path):
     with pytest.raises(bnn.InputError, match="lower num_samples"):
         bnn.export_onnx(mlp(100, 100), "new.onnx", torch.ones(1, 100), num_samples=10**6)
     assert [path.name for path in tmp_path.glob("*onnx*")] == ["mine.onnx"]
+
+
+class Sized(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.dense, self.function = bnn.BayesianLinear(4, 1, init_std=0.5), function
+
+    def forward(self, x):
+        return self.function(self.dense(x))
+
+
+def test_a_model_that_squeezes_its_output_serves_one_row():
+    predictor = bnn.Predictor(
+        Sized(lambda h: h.squeeze()), bnn.GaussianLikelihood(1), num_samples=2
+    )
+    x = torch.randn(3, 4)
+    bnn.export_onnx(predictor, "model.onnx", x)
+    assert_close(served("model.onnx", inputs=x[:1])["mean"], predictor(x).mean[:1])
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda h: h if h.shape[0] < 100 else 2 * h,
+        lambda h: h if h.shape[0] > 1 else 2 * h,
+        lambda h: torch.cat([part.tanh() for part in h.split(64)]),
+    ],
+)
+def test_a_model_that_treats_batch_sizes_differently_is_refused(function, tmp_path):
+    likelihood, x = bnn.GaussianLikelihood(1), torch.randn(3, 4)
+    with pytest.raises(bnn.InputError, match="batch size"):
+        bnn.export_onnx(Sized(function), "model.onnx", x, likelihood, num_samples=2)
+    assert not list(tmp_path.glob("*onnx*"))
+
+
+def test_large_weights_stay_in_the_one_file(monkeypatch, tmp_path):
+    monkeypatch.setattr("torch.onnx._internal.exporter._onnx_program._LARGE_MODEL_THRESHOLD", 1000)
+    (folder := tmp_path / "out").mkdir()
+    x = torch.randn(4, 64)
+    bnn.export_onnx(bnn.BayesianLinear(64, 8), folder / "model.onnx", x, num_samples=2)
+    assert [path.name for path in folder.iterdir()] == ["model.onnx"]
+    assert served((folder / "model.onnx").read_bytes(), inputs=x)["probs"].shape == (4, 8)

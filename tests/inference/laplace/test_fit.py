@@ -292,7 +292,7 @@ def test_mistakes_are_named():
         "Bayesian already": (bnn.bayesianize(classifier()), (x, y)),
         "takes a torch model": ("model.pt", (x, y)),
         "needs a likelihood": (nn.Linear(4, 1), (x, x[:, :1])),
-        "ends in a Softmax": (nn.Sequential(nn.Linear(4, 3), nn.Softmax(1)), (x, y)),
+        "ends in a softmax": (nn.Sequential(nn.Linear(4, 3), nn.Softmax(1)), (x, y)),
         "no such last layer": (nn.Sequential(nn.LayerNorm(4)), (x, y)),
         "not finite": (nn.Linear(4, 3), (x.index_fill(0, torch.tensor(40), torch.nan), y)),
         "label": (nn.Linear(4, 3), (x, y.index_fill(0, torch.tensor(40), 7))),
