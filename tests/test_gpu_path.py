@@ -1,4 +1,4 @@
-"""What can be shown about a GPU without one: on meta tensors, and with stand-ins for CUDA."""
+"""What the pretend GPU in devices/ cannot show: launches, memory, and CUDA's own branches."""
 
 import copy
 import importlib
@@ -16,7 +16,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import bayesnn as bnn
-from bayesnn.pac_bayes.objective import slope_ratio
 from bayesnn.sampling import draws, memory, pass_noise
 from bayesnn.sampling.calls import tensors_in
 from bayesnn.training import environment as env
@@ -50,11 +49,6 @@ def _adam_on_meta(monkeypatch):
     monkeypatch.setattr(adam, "_device_dtype_check_for_fused", lambda _: None)
 
 
-def cnn(**options):
-    layers = nn.Conv2d(2, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.Flatten(), nn.Linear(16, 200)
-    return bnn.bayesianize(nn.Sequential(*layers), init_std=0.1, **options)
-
-
 def step_of(model, device=META, **options):
     objective = bnn.ELBOLoss(model, bnn.CategoricalLikelihood(), 100)
     return Step(objective, TrainerOptions(**options), device)
@@ -62,23 +56,6 @@ def step_of(model, device=META, **options):
 
 def meta_batch(*shape):
     return torch.empty(4, *shape, device=META), torch.empty(4, dtype=torch.long, device=META)
-
-
-@pytest.mark.parametrize("estimator", ["weight", "local", "flipout"])
-@pytest.mark.parametrize("prior", [None, bnn.LearnedPrior(), bnn.ScaleMixturePrior(0.5, 1, 0.1)])
-def test_a_step_and_a_prediction_never_touch_the_host(estimator, prior):
-    model, (x, y) = cnn(estimator=estimator, prior=prior).to(META), meta_batch(2, 4, 4)
-    choices = {}, {"optimizer": "natural"}, {"train_samples": 2, "max_grad_norm": 1}
-    steps = [step_of(model, **options) for options in choices]
-    with DeviceOnly():
-        for step in steps:
-            step.set_beta(0.5)
-            assert step(x, y).shape == (3,)
-            assert step.optimizer.state
-        assert bnn.predict(model, x, num_samples=4).epistemic.shape == (4,)
-        assert bnn.Predictor(model, num_samples=4)(x).probs.shape == (4, 200)
-        numbers = bnn.ELBOLoss(model, bnn.HeteroscedasticGaussianLikelihood(), 4).likelihood
-        assert bnn.predict(model, x, numbers).std.is_meta
 
 
 def launches(job):
@@ -253,11 +230,6 @@ def test_a_lone_run_makes_its_gpu_the_current_one(monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         bnn.Trainer(mlp(4, 3), device="cuda:1").fit(blobs())
     torch.cuda.set_device.assert_called_once_with(torch.device("cuda:1"))
-
-
-def test_the_bounds_objective_needs_no_logspace():
-    found = launches(lambda: slope_ratio(*torch.empty(2, device=META)))
-    assert not [name for name in found if "logspace" in name]
 
 
 @pytest.mark.parametrize(("platform", "has_openmp"), [("linux", True), ("darwin", False)])
