@@ -20,10 +20,9 @@ T = TypeVar("T")
 
 def pick_device(name: str) -> torch.device:
     available = {"cuda": torch.cuda.is_available(), "mps": torch.mps.is_available(), "cpu": True}
-    is_alone = world_size() == 1 and not _is_under_torchrun()
-    usable = [
-        k for k in available if available[k] and (is_alone or has_collectives(torch.device(k)))
-    ]
+    usable = [kind for kind, is_there in available.items() if is_there]
+    if _is_under_torchrun() or world_size() > 1:
+        usable = [kind for kind in usable if has_collectives(torch.device(kind))]
     if name == "auto":
         name = usable[0]
     kind, _, index = name.partition(":")
