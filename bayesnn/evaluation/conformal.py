@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bayesnn.devices import float64_device, in_float64, narrowed_for
+from bayesnn.devices import float64_device, in_float64
 from bayesnn.errors import InputError, require_fraction
 from bayesnn.evaluation.inputs import as_array, read_targets
 from bayesnn.groups.ids import group_sizes, read_groups
@@ -190,7 +190,7 @@ def _scores(prediction: NumericPrediction | ClassPrediction, targets: Any) -> Te
         raise InputError("conformal sets need one row of classes and one label for each example")
     if (labels < 0).any():
         raise InputError("a held-out example has no label; leave it out")
-    return -prediction.log_prob(narrowed_for(prediction.probs.device, labels)).cpu().double()
+    return -prediction.log_prob(labels).cpu().double()
 
 
 def _normal(prediction: RegressionPrediction) -> RegressionPrediction:

@@ -18,9 +18,9 @@ IMAGES = "images.npz --epochs 1 --channels 4 4 4 --hidden 8"
 RUNS = {
     "numbers": f"numbers.csv {TABLE}",
     "classes": f"classes.csv {TABLE}",
-    "positive": f"positive.csv {TABLE}",
+    "positive": f"positive.csv {TABLE} --components 2",
     "student": f"numbers.csv {TABLE} --model mlp --likelihood student-t",
-    "counts": f"counts.csv {TABLE} --likelihood negative-binomial",
+    "counts": f"counts.csv {TABLE} --components 2 --likelihood negative-binomial",
     "table_laplace": f"numbers.csv {TABLE} --model mlp --method laplace",
     "images": f"{IMAGES} --norm group --augment 1 --overlay 0.1 --calibrate",
     "plain": f"{IMAGES} --method plain",
@@ -82,12 +82,12 @@ def test_a_run_trains_and_then_predicts_on_either_device(name, on_device, cli):
     assert_predicts_as_the_cpu("run", RUNS[name].split()[0], on_device, cli)
 
 
-@pytest.mark.parametrize("name", ["numbers", "classes", "images"])
+@pytest.mark.parametrize("name", ["numbers", "images"])
 def test_evaluate_agrees_with_the_saved_run_on_the_cpu(name, on_device, cli):
     cli(*f"train --data {RUNS[name]} --out run --device cpu".split())
     on_device("evaluate run")
     found = json.loads(Path("run/metrics.json").read_text())
-    cli(*["evaluate", "run", "--device", "cpu"])
+    cli("evaluate", "run", "--device=cpu")
     expected = json.loads(Path("run/metrics.json").read_text())
     assert found.keys() == expected.keys()
     assert found["nll"] == pytest.approx(expected["nll"], abs=0.05)

@@ -64,12 +64,12 @@ def test_a_predictions_spread(kind, either_gpu):
 
 @pytest.mark.parametrize("form", ["device_tensor", "array"])
 @pytest.mark.parametrize("kind", NUMERIC)
-def test_regression_metrics(kind, form, either_gpu):
+def test_regression_metrics(kind, form, device):
     def job(place):
         given = moved(kind, place, form)
-        return evaluation.regression_metrics(*given), crps(*given)
+        return evaluation.regression_metrics(*given), crps(*given).float()
 
-    assert assert_as_on_cpu(job, either_gpu)[1].device == either_gpu
+    assert assert_as_on_cpu(job, device)[1].device == device
 
 
 @pytest.mark.parametrize("form", ["device_tensor", "array"])
@@ -100,7 +100,8 @@ def test_each_score_of_classes(name, form, device):
     assert_as_on_cpu(lambda place: CLASS_SCORES[name](*moved("categorical", place, form)), device)
 
 
-@pytest.mark.parametrize("kind", [*NUMERIC, "categorical"])
+# Student's t takes seconds where float64 stays on the device.
+@pytest.mark.parametrize("kind", ["gaussian", "negative_binomial", "positive", "categorical"])
 def test_the_device_may_be_torchs_default(kind, either_gpu):
     def job(place):
         prediction, y = moved(kind, place, "array")

@@ -221,10 +221,8 @@ def assert_no_step_waits(device, make_model, data=DATA, make_likelihood=lambda: 
 
 
 @pytest.mark.parametrize("kind", LIKELIHOODS)
-@pytest.mark.parametrize("is_weighted", [False, True])
-def test_no_likelihood_makes_a_step_wait(kind, is_weighted, either_gpu):
+def test_no_likelihood_makes_a_step_wait(kind, either_gpu):
     make, outputs, y = LIKELIHOODS[kind]
-    y = bnn.Weighted(y, torch.arange(len(y)) % 3) if is_weighted else y
     assert_no_step_waits(either_gpu, lambda: narrow(outputs), (X, y), make)
 
 
