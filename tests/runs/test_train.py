@@ -197,7 +197,7 @@ def test_an_own_model_that_ends_in_a_softmax_is_refused(cli):
     )
     for method in "bayesian", "plain":
         flags = "--model=nets.py:build", f"--method={method}", "--out=run"
-        cli("train", *SMALL, *flags, fails_with="remove the final Softmax")
+        cli("train", *SMALL, *flags, fails_with="would be applied twice")
     assert not Path("run").exists()
 
 
