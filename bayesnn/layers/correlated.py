@@ -12,7 +12,7 @@ from bayesnn.errors import InputError
 from bayesnn.layers.affine import AffineLayer
 from bayesnn.layers.draw import writable_draw
 from bayesnn.layers.linearized import require_linearizing
-from bayesnn.posteriors.correlated import CorrelatedPosterior
+from bayesnn.posteriors.correlated import CorrelatedPosterior, KroneckerPosterior
 
 
 class Layout(NamedTuple):
@@ -91,6 +91,17 @@ class CorrelatedLayer(AffineLayer):
         mean = F.linear(x, *self.parts_of(posterior.mean))
         rows = F.pad(x, (0, 1), value=1.0) if self.layout.has_bias else x
         return mean + posterior.offset_outputs(rows, hold.noise).to(mean.dtype)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any) -> None:
+        # Format 1 kept Kronecker factors for some models that now get a full covariance.
+        saved, own = state_dict.get(f"{prefix}posterior.mean"), self.posterior
+        if saved is not None and saved.shape == self.layout.shape and own.mean.ndim == 1:
+            self.posterior = KroneckerPosterior(saved.to(own.mean)).train(self.training)
+            self.posterior.is_linearized, self.start = own.is_linearized, 0
+            self.posterior.is_drawn_on_outputs = (
+                isinstance(self, nn.Linear) and not own.is_linearized
+            )
+        super()._load_from_state_dict(state_dict, prefix, *args)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         # Pickle cannot find a class made at run time by its name.

@@ -25,6 +25,13 @@ def test_a_pickle_and_a_state_dict_give_the_same_outputs_and_go_on_training(name
         assert_close((outputs(model, X), predictions(predictor)), EXPECTED[name], **CLOSE)
 
 
+@pytest.mark.parametrize("suffix", ["", "_linearized"])
+def test_kronecker_factors_load_into_a_fit_that_now_has_a_full_covariance(suffix):
+    model = saved.build(f"full{suffix}")
+    model.load_state_dict(torch.load(saved.FOLDER / f"kronecker{suffix}_state.pt"))
+    assert_close(outputs(model, X), EXPECTED[f"kronecker{suffix}"][0], **CLOSE)
+
+
 @pytest.mark.parametrize("name", saved.RUNS)
 def test_a_run_predicts_as_it_did_and_resumes(name, cli):
     shutil.copytree(saved.FOLDER / name, "run")
