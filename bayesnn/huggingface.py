@@ -19,7 +19,7 @@ from bayesnn.inference.batches import split_batch
 from bayesnn.inference.objectives import ELBOLoss
 from bayesnn.inference.prompts import aligned_after_prompt
 from bayesnn.likelihoods.function import LikelihoodLike
-from bayesnn.likelihoods.memory import attach, own_or_assumed
+from bayesnn.likelihoods.pairing import attach, own_or_assumed
 from bayesnn.likelihoods.weights import values_of
 from bayesnn.optimizers.base import ELBOOptimizer
 from bayesnn.optimizers.second_kl import SecondKLWatch
@@ -146,6 +146,9 @@ class ELBOTrainer(transformers.Trainer):
             "needs a transformers or peft model; use bayesnn.Trainer": (
                 not hasattr(self.model, "save_pretrained")
             ),
+            "finds no posterior in the active adapter; call set_adapter before bayesianize": (
+                hasattr(self.model, "peft_config") and not _trained_posteriors(self.model)
+            ),
             "takes no model_init; pass the model": self.model_init is not None,
             "takes no label smoothing; give soft labels": self.args.label_smoothing_factor,
             "takes no compute_loss_func; pass likelihood=": self.compute_loss_func is not None,
@@ -165,11 +168,13 @@ class ELBOTrainer(transformers.Trainer):
 
 def require_kl(trainer: transformers.Trainer) -> None:
     """Make a running trainer refuse its first update if nothing trains the posteriors by the KL."""
-    if not any(isinstance(known, _KLCheck) for known in trainer.callback_handler.callbacks):
-        model: Any = trainer.model
-        posteriors = [q for _, q in named_posteriors(model)]
-        if trained := [q for q in posteriors if any(p.requires_grad for p in q.parameters())]:
-            trainer.add_callback(_KLCheck(trained))
+    is_checked = any(isinstance(known, _KLCheck) for known in trainer.callback_handler.callbacks)
+    if not is_checked and (trained := _trained_posteriors(trainer.model)):
+        trainer.add_callback(_KLCheck(trained))
+
+
+def _trained_posteriors(model: Any) -> list[Posterior]:
+    return [q for _, q in named_posteriors(model) if any(p.requires_grad for p in q.parameters())]
 
 
 class _KLCheck(transformers.TrainerCallback):
@@ -183,7 +188,7 @@ class _KLCheck(transformers.TrainerCallback):
             raise InputError(
                 "this Bayesian model is training without its KL, so its posterior would collapse; "
                 "use bayesnn.huggingface.ELBOTrainer, or give this trainer ELBOAdam or a loss "
-                "that uses ELBOLoss or kl_divergence"
+                "that uses ELBOLoss or kl_divergence in every step, if only times zero"
             )
 
 

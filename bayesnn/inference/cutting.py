@@ -6,7 +6,7 @@ with no effect on any later draw.
 """
 
 from collections.abc import Iterator, Sized
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from typing import Any, Literal
 
 import torch
@@ -23,12 +23,15 @@ from bayesnn.sampling.calls import (
     is_batch_object,
     num_bytes,
     take,
+    tensors_in,
     to_device,
 )
 from bayesnn.sampling.draws import free_posteriors
-from bayesnn.sampling.evaluating import evaluating, same_random_state
+from bayesnn.sampling.evaluating import evaluating, same_random_state, uncompiled
 from bayesnn.sampling.holds import held_noise, holding
 from bayesnn.sampling.memory import free_bytes
+from bayesnn.sampling.one_draw import OneDrawPerCall
+from bayesnn.sampling.state import has_own_code
 from bayesnn.sampling.turns import turns_of
 
 BatchSize = int | Literal["auto"] | None
@@ -36,8 +39,10 @@ DEFAULT_BATCH_SIZE = 512
 
 # Inputs within both limits fit in memory without a measurement: they are a few ordinary batches.
 _SMALL_ROWS, _SMALL_BYTES = 8 * DEFAULT_BATCH_SIZE, 2**20
-# Others fit if no layer takes or gives more than this, or on a GPU this share of its free memory.
+# Others fit if the model makes no larger tensor than this, or this share of a GPU's free memory.
 _MAX_ACTIVATION_BYTES, _SHARE_OF_FREE_MEMORY = 2**28, 1 / 16
+# A prime, so that a tensor's size shows whether it has a part for each row, or is a weight.
+_MEASURED_ROWS = 13
 # The longest trial covers a year of hours, and leaves room for a value for each pair of rows.
 _MIN_TRIAL_ROWS, MAX_TRIAL_ROWS = 6, 10_000
 _LARGEST_UNMASKED = 100
@@ -85,7 +90,7 @@ def rows_at_once(
     ):
         return None
     # Plain layers are safe to cut, and batches that stay in the cache are faster.
-    if _may_mix_rows(model):
+    if _may_mix_rows(model) or _has_hooks(model):
         with _trial(model, inputs) as run, suppress(Exception):  # `can_cut` explains a failure.
             if length <= run.rows_that_fit():
                 return None
@@ -158,20 +163,12 @@ class _Trial:
             yield most
 
     def rows_that_fit(self) -> int:
-        """Judged by the most that any layer takes or gives for a few rows."""
-        sizes = [1]
-
-        def measure(module: nn.Module, args: Any, output: Any) -> None:
-            sizes.extend([num_bytes(args), num_bytes(output)])
-
-        with ExitStack() as hooks:
-            for module in self.model.modules():
-                if not isinstance(module, torch.jit.ScriptModule):  # Those take no hooks.
-                    hooks.enter_context(module.register_forward_hook(measure))
-            self(slice(_MIN_TRIAL_ROWS))
+        """Judged by the largest tensor that the model makes for a few rows."""
+        with _LargestTensor() as largest:
+            self(slice(_MEASURED_ROWS))
         free = free_bytes(device_of(self.model))
         room = _MAX_ACTIVATION_BYTES if free is None else free * _SHARE_OF_FREE_MEMORY
-        return int(_MIN_TRIAL_ROWS * room / max(sizes))
+        return int(_MEASURED_ROWS * room / largest.num_bytes)
 
     def fails_on_all_rows(self) -> bool:
         try:
@@ -185,11 +182,24 @@ class _Trial:
         return call_model(self.model, cloned(batch))
 
 
+class _LargestTensor(_torch.OperatorMode):
+    num_bytes = 1
+
+    def __torch_dispatch__(
+        self, operator: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        output = operator(*args, **kwargs or {})
+        by_row = [tensor for tensor in tensors_in(output) if tensor.numel() % _MEASURED_ROWS == 0]
+        self.num_bytes = max([self.num_bytes, *map(num_bytes, by_row)])
+        return output
+
+
 @contextmanager
 def _trial(model: nn.Module, inputs: Any) -> Iterator[_Trial]:
     with (
         evaluating(model),
         same_random_state(model),
+        uncompiled(),
         holding([(q, held_noise(q)) for q in free_posteriors(model)]),
         turns_of(model)[0].taken(),
     ):
@@ -233,12 +243,12 @@ def _are_close(found: Tensor, expected: Tensor, tolerance: float) -> bool:
 
 
 def _may_mix_rows(model: nn.Module) -> bool:
-    return not all(map(_is_plain_layer, model.modules()))
+    return any(has_own_code(m) or isinstance(m, _MIXING_LAYERS) for m in model.modules())
 
 
-def _is_plain_layer(module: nn.Module) -> bool:
-    home = getattr(module, "plain_class", type(module)).__module__
-    return home.startswith(("torch.nn.", "bayesnn.")) and not isinstance(module, _MIXING_LAYERS)
+def _has_hooks(model: nn.Module) -> bool:
+    hooks = (hook for module in model.modules() for hook in _torch.hooks_of(module))
+    return not all(map(OneDrawPerCall.owns, hooks))
 
 
 def _is_lazy(model: nn.Module) -> bool:

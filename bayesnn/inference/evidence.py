@@ -17,7 +17,7 @@ from bayesnn.inference.prompts import aligned_after_prompt
 from bayesnn.inference.scoring import scoring_batches
 from bayesnn.likelihoods import Likelihood, LikelihoodLike, as_likelihood
 from bayesnn.likelihoods.heads import require_suitable_output
-from bayesnn.likelihoods.memory import given_or_default
+from bayesnn.likelihoods.pairing import given_or_default
 from bayesnn.likelihoods.targets import require_present
 from bayesnn.likelihoods.weights import has_class_weights
 from bayesnn.posteriors import Posterior, require_posteriors

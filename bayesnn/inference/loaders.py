@@ -3,7 +3,7 @@
 import copy
 import itertools
 import operator
-from collections.abc import Iterable, Mapping, Sized
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch.utils.data import (
@@ -114,11 +114,9 @@ def num_examples_sampled(loader: DataLoader, is_shared: bool) -> int:
 
 
 def _one_pass(source: Any, gives_batches: bool) -> list[int] | None:
-    if not isinstance(source, Sized):
-        return None
-    # A copy, because some samplers count their passes.
-    items: Any = itertools.islice(copy.copy(source), len(source))  # type: ignore[call-overload]
     try:
+        # A copy, because some samplers count their passes.
+        items: Any = itertools.islice(copy.copy(source), len(source))
         return list(map(operator.index, itertools.chain(*items) if gives_batches else items))
-    except TypeError:  # Its keys are not numbers.
+    except TypeError:  # It has no length, or its keys are not numbers.
         return None

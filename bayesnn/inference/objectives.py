@@ -6,8 +6,8 @@ from torch import Tensor, nn
 
 from bayesnn.errors import require_non_negative, require_positive
 from bayesnn.likelihoods import LikelihoodLike, as_likelihood
-from bayesnn.likelihoods.heads import require_classes_last
-from bayesnn.likelihoods.memory import remember
+from bayesnn.likelihoods.heads import require_classes_last_in_loop
+from bayesnn.likelihoods.pairing import pair
 from bayesnn.likelihoods.weights import Target
 from bayesnn.posteriors import kl_divergence, require_posteriors
 from bayesnn.sampling.calls import logits_of
@@ -47,7 +47,7 @@ class Objective(nn.Module):
         likelihood = as_likelihood(likelihood)
         require_positive("num_data", num_data)
         require_non_negative("beta", beta)
-        remember(model, likelihood)
+        pair(model, likelihood)
         self.model, self.likelihood = model, likelihood
         self.num_data = num_data
         # A schedule may set a tensor here, which a compiled step reads without recompiling.
@@ -59,8 +59,11 @@ class Objective(nn.Module):
 
     def nll(self, output: Any, target: Target) -> Tensor:
         """The negative log likelihood, averaged over the batch."""
-        if getattr(self.likelihood, "is_class_dim_assumed", False):
-            require_classes_last(self.model, logits_of(output).shape, has_targets=True)
+        if (
+            getattr(self.likelihood, "is_class_dim_assumed", False)
+            and self.likelihood.class_dim == -1
+        ):
+            require_classes_last_in_loop(self.model, logits_of(output).shape)
         return -self.likelihood.log_prob(output, target).mean()
 
     def forward(self, output: Any, target: Target) -> Tensor:

@@ -126,7 +126,8 @@ def _exported(served: Served, example: dict[str, Tensor], outputs: list[str]) ->
     except Exception as error:  # The exporters raise errors of many kinds.
         raise InputError(
             f"torch cannot export this model with any batch size ({_first_line(error)}); check "
-            "that the plain model exports, and give fit_posterior only the last layer"
+            "that the plain model exports, with x.shape[0] for len(x), and give fit_posterior only "
+            "the last layer, with nothing such as a log_softmax after it"
         ) from error
 
 

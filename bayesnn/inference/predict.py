@@ -9,7 +9,7 @@ from typing import Any, overload
 import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 from bayesnn.errors import InputError, require_samples
 from bayesnn.inference import loaders
@@ -31,7 +31,7 @@ from bayesnn.likelihoods import (
 )
 from bayesnn.likelihoods.base import PredictionT
 from bayesnn.likelihoods.heads import require_suitable_output
-from bayesnn.likelihoods.memory import given_or_default
+from bayesnn.likelihoods.pairing import given_or_default
 from bayesnn.posteriors import require_posteriors
 from bayesnn.sampling.calls import (
     as_inputs,
@@ -150,7 +150,9 @@ def predict_any(
     likelihood.require_set()
     require_samples(num_samples)
     require_batch_size(batch_size)
-    if isinstance(inputs, Dataset):
+    if type(inputs) is TensorDataset:  # Its rows may be a series too.
+        inputs = _inputs_of(model, list(inputs.tensors), has_targets)
+    elif isinstance(inputs, Dataset):
         inputs = DataLoader(
             inputs, DEFAULT_BATCH_SIZE if batch_size in ("auto", None) else batch_size
         )

@@ -12,7 +12,7 @@ from bayesnn.errors import InputError, require_samples
 from bayesnn.inference.width import warn_if_never_fitted
 from bayesnn.likelihoods import Likelihood, LikelihoodLike, Prediction
 from bayesnn.likelihoods.heads import require_suitable_output
-from bayesnn.likelihoods.memory import given_or_default
+from bayesnn.likelihoods.pairing import given_or_default
 from bayesnn.posteriors import require_posteriors
 from bayesnn.sampling.calls import Arguments, as_inputs, device_of, has_tensors, to_device
 from bayesnn.sampling.draws import DrawGuard, call_with_draws, draw_weights, draws_at_once
@@ -37,7 +37,8 @@ class Predictor(nn.Module):
     likelihood: Likelihood
     _is_head_checked = False
     _fault: str | None = None  # It waits for the first call, as a state dict may yet mend it.
-    _has_own_noise: bool | None = None  # As dropout that stays on has. The first call shows it.
+    # Undoing either has a cost, which is paid until a call shows that the model does neither.
+    _may_draw_noise = _may_keep_state = True
     _turns: Sequence[Turn] = ()  # Only a mixture has any.
 
     def __init__(
@@ -71,27 +72,32 @@ class Predictor(nn.Module):
             return self.likelihood.combine([self._call(inputs, *each) for each in self._draws()])
         if not has_tensors(inputs):  # Arrays have no device. Tensors stay where they were put.
             inputs = to_device(as_inputs(self.model, inputs), device_of(self.model))
-        with lock_of(self.model), self._same_noise():
-            state = SavedState(self.model)
-            try:
-                return self.likelihood.combine(self._outputs(inputs, state))
-            finally:
-                state.restore()
+        with lock_of(self.model), self._same_noise(), self._same_state() as state:
+            return self.likelihood.combine(self._outputs(inputs, state))
 
     def _load_from_state_dict(self, *args: Any) -> None:
         self._fault = None
         super()._load_from_state_dict(*args)
 
     @contextmanager
+    def _same_state(self) -> Iterator[SavedState]:
+        state = SavedState(self.model if self._may_keep_state else None)
+        try:
+            yield state
+            self._may_keep_state = state.may_change
+        finally:
+            state.restore()
+
+    @contextmanager
     def _same_noise(self) -> Iterator[None]:
-        if self._has_own_noise is False:
+        if not self._may_draw_noise:
             yield
             return
         device = device_of(self.model)
         with seeded_generators(0, device):
             before = random_state(device)
             yield
-            self._has_own_noise = not torch.equal(before, random_state(device))
+            self._may_draw_noise = not torch.equal(before, random_state(device))
 
     def _draws(self) -> list[tuple[Turn, list[Tensor]]]:
         """Each turn, with the draws of its posteriors."""

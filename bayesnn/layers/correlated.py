@@ -96,7 +96,8 @@ class CorrelatedLayer(AffineLayer):
         # Format 1 kept Kronecker factors for some models that now get a full covariance.
         saved, own = state_dict.get(f"{prefix}posterior.mean"), self.posterior
         if saved is not None and saved.shape == self.layout.shape and own.mean.ndim == 1:
-            self.posterior = KroneckerPosterior(saved.to(own.mean)).train(self.training)
+            self.posterior = KroneckerPosterior(saved.to(own.mean))
+            self.posterior.train(self.training)
             self.posterior.is_linearized, self.start = own.is_linearized, 0
             self.posterior.is_drawn_on_outputs = (
                 isinstance(self, nn.Linear) and not own.is_linearized

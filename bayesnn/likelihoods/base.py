@@ -29,8 +29,6 @@ class Likelihood(nn.Module, Generic[PredictionT]):
 
     # Whether the output is logits, so that a final softmax or sigmoid in the model is a mistake.
     takes_logits: ClassVar[bool] = False
-    # Whether an objective has paired it with a model.
-    has_met_a_model = False
     # Each learnt noise that was given no value: its key, its argument's name, and where it starts.
     _unset: tuple[tuple[str, str, float], ...] = ()
 
@@ -128,10 +126,10 @@ class Likelihood(nn.Module, Generic[PredictionT]):
         """A possible value wherever the weight is 0, as a NaN would reach the gradient."""
         is_kept = aligned_weight(weight, target.shape) != 0
         with cpu_fallback(target.device):  # A stand-in may be a sample.
-            return target.where(is_kept, self._stand_in(distribution).to(target))
+            return target.where(is_kept, self._stand_in(distribution, target))
 
-    def _stand_in(self, distribution: Distribution) -> Tensor:
-        return torch.zeros(())
+    def _stand_in(self, distribution: Distribution, target: Tensor) -> Tensor:
+        return target.new_zeros(())
 
     def _weighted(self, log_prob: Tensor, weight: Tensor) -> Tensor:
         return log_prob.masked_fill(weight == 0, 0) * weight.to(log_prob.dtype)

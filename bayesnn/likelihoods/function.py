@@ -57,8 +57,8 @@ class FunctionLikelihood(Likelihood[Any]):
     def check_target(self, output: Tensor, target: Tensor) -> None:
         require_real_targets(target)
 
-    def _stand_in(self, distribution: Distribution) -> Tensor:
-        return distribution.sample().nan_to_num()  # Zero may lie outside the support.
+    def _stand_in(self, distribution: Distribution, target: Tensor) -> Tensor:
+        return distribution.sample().nan_to_num().to(target)  # Zero may lie outside the support.
 
     def _score(self, distribution: Distribution, target: Tensor) -> Tensor:
         # torch's Bernoulli takes no integers, and all its other distributions take floats.

@@ -1,12 +1,11 @@
-"""Whether a model's output is what a likelihood takes for it: logits, with the classes in place.
+"""Whether a model's output is what a likelihood takes it for: logits, with the classes in place.
 
-A model that ends in a softmax or a sigmoid would have it applied twice. Its values show that, but
-small logits can look like probabilities, so a suspicion is confirmed before it is an error.
+Small logits can look like probabilities, and a shape does not say which dimension is which. Where
+there is doubt, the model runs again with every layer giving extreme values, which shows both.
 """
 
 import contextlib
-import functools
-import weakref
+import re
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -19,75 +18,152 @@ from bayesnn.errors import InputError
 from bayesnn.likelihoods.targets import can_read
 from bayesnn.posteriors import named_posteriors
 from bayesnn.sampling.calls import call_model, cloned
-from bayesnn.sampling.evaluating import call_with_gradients, evaluating, same_random_state
+from bayesnn.sampling.evaluating import evaluating, seeded_generators, uncompiled
 from bayesnn.sampling.modes import posterior_mean
 
 _SLACK = 0.01  # For rounding in half precision, and for an epsilon that guards a logarithm.
 _EXTREME_LOGIT = 30.0
 # Logits that sum to 1 in so many rows are no coincidence.
 _ROWS_FOR_PROOF = 8
-_SQUASHING = ("Softmax", "Sigmoid", "LogSoftmax", "LogSigmoid", "Hardsigmoid")
-
-# Each model that was found to give logits, and the kinds of layer that it had then.
-_cleared: weakref.WeakKeyDictionary[nn.Module, list[type]] = weakref.WeakKeyDictionary()
+# Autograd's nodes that give probabilities, and those that make new logits of their inputs.
+_SQUASHING = re.compile(r"(Softmax|LogSoftmax|Sigmoid|Hardsigmoid)Backward")
+_WEIGHING = re.compile(r"(?i)(\w*(mm|mv|dot|linear|convolution|norm)|sum)Backward|.*AccumulateGrad")
 
 
 def require_suitable_output(
     model: nn.Module, inputs: Any, output: Tensor, likelihood: Any, *, has_targets: bool = False
 ) -> None:
-    """All the checks, on one draw's output for `inputs`."""
-    if getattr(likelihood, "is_class_dim_assumed", False):
-        has_met_targets = has_targets or any(q.trained_with for _, q in named_posteriors(model))
-        require_classes_last(model, output.shape, has_targets=has_met_targets)
-    require_logits_of(model, inputs, output, likelihood)
-
-
-def require_logits_of(model: nn.Module, inputs: Any, output: Tensor, likelihood: Any) -> None:
-    """If `output` could be probabilities, run the model again to find out."""
+    """Check one draw's output for `inputs`."""
     if not likelihood.takes_logits or not can_read(output):
         return
-    if not _could_be_probabilities(output, likelihood):
-        return
-    if _cleared.get(model) == (layers := [type(module) for module in model.modules()]):
-        return
-    with evaluating(model), same_random_state(model):
-        if _stays_within_bounds(model, inputs):
+    if _could_be_probabilities(output):
+        extremes = [_extreme_output(model, inputs, sign, output) for sign in (1, -1, None)]
+        if _are_bounded(extremes) or _sum_to_one([output, *extremes], likelihood):
             raise _applied_twice()
-        traced = call_with_gradients(model, inputs, through_weights=True)
-    if traced is not None:
-        require_logits(traced, likelihood)
-    _cleared[model] = layers
+    if output.ndim < 3 or not getattr(likelihood, "is_class_dim_assumed", False):
+        return
+    if _may_be_misplaced(model, output.shape, assumed := likelihood.class_dim % output.ndim):
+        dim = _dim_of_units(_extreme_output(model, inputs, 1, output))
+        # Where the model does not show it, the shape of any targets has.
+        has_targets = has_targets or any(q.trained_with for _, q in named_posteriors(model))
+        if dim != assumed and (dim is not None or not has_targets):
+            raise _unknown_class_dim(output.shape)
 
 
-def require_logits(output: Tensor, likelihood: Any) -> None:
-    """The check for a training loop, where only the output and its graph are at hand."""
-    values = output.detach()
-    if _could_be_probabilities(values, likelihood) and (
-        _rows_sum_to_one(values, getattr(likelihood, "class_dim", -1)) or is_squashed(output)
+def require_logits_in_loop(output: Tensor, likelihood: Any) -> None:
+    """The check where only the output and its graph are at hand."""
+    values, name = output.detach(), output.grad_fn.name() if output.grad_fn else ""
+    if name.startswith("LogSigmoid") or (
+        _could_be_probabilities(values)
+        and (is_squashed(output) or _sum_to_one([values], likelihood))
     ):
         raise _applied_twice()
 
 
-def require_classes_last(model: nn.Module, shape: torch.Size, *, has_targets: bool) -> None:
-    """Refuse to take the last dimension for the classes, unless the last layer bears that out.
+def require_classes_last_in_loop(model: nn.Module, shape: torch.Size) -> None:
+    """Targets show a wrong dimension by their own shape, except where the sizes are equal."""
+    if len(shape) > 2 and shape[1] == shape[-1]:
+        dense, channels = _widths_in(model)
+        if shape[1] in channels - dense:
+            raise _unknown_class_dim(shape)
 
-    Targets bear it out by their shape, so with them the last layer need only not contradict it.
+
+def is_squashed(output: Tensor) -> bool:
+    """Whether all of the output comes from a softmax or a sigmoid, with no layer after it."""
+    nodes = nodes_behind(output, stops=lambda node: bool(_SQUASHING.match(node.name())))
+    return output.grad_fn is not None and not any(_WEIGHING.match(node.name()) for node in nodes)
+
+
+def nodes_behind(
+    output: Tensor, stops: Callable[[Any], bool] = lambda node: False
+) -> Iterator[Any]:
+    """The nodes of an output's graph, nearest first, as far as one that `stops`."""
+    nodes: deque[Any] = deque([output.grad_fn])
+    seen: set[Any] = {None}
+    while nodes:
+        if (node := nodes.popleft()) not in seen and not stops(node):
+            yield node
+            seen.add(node)
+            nodes.extend(source for source, _ in node.next_functions)
+
+
+def _could_be_probabilities(values: Tensor) -> bool:
+    """Dropout may raise some above 1, but keeps their mean."""
+    if not values.numel():
+        return False
+    low, mean = torch.stack([values.min().float(), values.float().mean()]).tolist()
+    return low >= -_SLACK and mean <= 1 + _SLACK
+
+
+def _sum_to_one(outputs: list[Tensor], likelihood: Any) -> bool:
+    class_dim = getattr(likelihood, "class_dim", -1)
+    if not outputs[0].ndim or (width := outputs[0].shape[class_dim]) < 2:
+        return False
+    rows = torch.cat([own.movedim(class_dim, -1).reshape(-1, width) for own in outputs]).float()
+    tolerance = max(1e-3, 2 * torch.finfo(outputs[0].dtype).eps)
+    is_enough = len(outputs) > 1 or len(rows) >= _ROWS_FOR_PROOF
+    if not is_enough or not ((rows.sum(1) - 1).abs() < tolerance).all():
+        return False
+    # Constant or one-hot rows may be the logits of a layer that was set by hand.
+    return bool((rows != rows[0]).any() and (rows != rows.round()).any())
+
+
+def _are_bounded(extremes: list[Tensor]) -> bool:
+    """Whether they cross most of [0, 1], or stop at its end, and go no further."""
+    low, high = torch.stack(torch.cat([own.flatten() for own in extremes]).aminmax()).tolist()
+    return low >= -_SLACK and high <= 1 + _SLACK and (high - low > 0.5 or high == 1)
+
+
+def _may_be_misplaced(model: nn.Module, shape: torch.Size, class_dim: int) -> bool:
+    """Not if that dimension alone is as long as a layer is wide, and is where it puts its units."""
+    dense, channels = _widths_in(model)
+    fits = [dim for dim in range(1, len(shape)) if shape[dim] in dense | channels]
+    return fits != [class_dim] or shape[class_dim] not in (channels if class_dim == 1 else dense)
+
+
+def _dim_of_units(extreme: Tensor) -> int | None:
+    """The dimension along which it varies far more than along any other, if there is one."""
+    values = extreme.float().nan_to_num(0, 0, 0).clamp(-100, 100)  # A mask may be -1e9.
+    spreads = [values.std(dim, correction=0).mean().item() for dim in range(1, values.ndim)]
+    second, most = sorted(spreads)[-2:]
+    return 1 + spreads.index(most) if most > 4 * second else None
+
+
+def _widths_in(model: nn.Module) -> tuple[set[int], set[int]]:
+    """Of the linear layers' outputs, and of the convolutions'."""
+    layers = list(model.modules())
+    dense = {layer.out_features for layer in layers if isinstance(layer, nn.Linear)}
+    return dense, {layer.out_channels for layer in layers if isinstance(layer, _torch.Convolution)}
+
+
+def _extreme_output(model: nn.Module, inputs: Any, sign: int | None, like: Tensor) -> Tensor:
+    """The output if each layer gave its first unit a huge value, and the others its negative.
+
+    With no `sign` each value gets a random one, so that a difference of two scores moves too. The
+    output is NaN, which shows nothing, if the model refuses such values.
     """
-    if len(shape) < 3:
-        return
-    head = next((m for m in reversed(list(model.modules())) if _num_outputs(m)), None)
-    fits = [dim for dim in range(1, len(shape)) if shape[dim] == _num_outputs(head)]
-    has_channels_first = isinstance(head, _torch.Convolution) and 1 in fits
-    if fits == [len(shape) - 1] or (has_targets and not has_channels_first):
-        return
-    raise InputError(
-        f"logits of shape {tuple(shape)} do not show where their classes are; pass "
-        "CategoricalLikelihood(class_dim=1) for (N, C, ...), or class_dim=-1 if they are last"
-    )
 
+    def replace(layer: nn.Module, args: Any, output: Tensor) -> Tensor:
+        if sign is None:
+            return _EXTREME_LOGIT * torch.randn_like(output).sign()
+        extreme = torch.full_like(output, -sign * _EXTREME_LOGIT)
+        extreme.select(-1 - len(getattr(layer, "kernel_size", ())), 0).neg_()
+        return extreme
 
-def _num_outputs(layer: nn.Module | None) -> int | None:
-    return getattr(layer, "out_features", None) or getattr(layer, "out_channels", None)
+    with (
+        evaluating(model),
+        seeded_generators(0, like.device),
+        uncompiled(),
+        posterior_mean(model),
+        contextlib.ExitStack() as hooks,
+        contextlib.suppress(RuntimeError, ValueError, AssertionError),
+    ):
+        for layer in model.modules():
+            if isinstance(layer, nn.Linear | nn.Bilinear | nn.Embedding | _torch.Convolution):
+                hooks.enter_context(layer.register_forward_hook(replace))
+        if (found := call_model(model, cloned(inputs))).shape[1:] == like.shape[1:]:
+            return found.clone()
+    return torch.full_like(like, torch.nan)
 
 
 def _applied_twice() -> InputError:
@@ -97,67 +173,8 @@ def _applied_twice() -> InputError:
     )
 
 
-def _could_be_probabilities(values: Tensor, likelihood: Any) -> bool:
-    """Dropout keeps their mean. Their logarithms are right as class logits, but not as binary."""
-    if not values.numel():
-        return False
-    low, high, mean = torch.stack([*values.aminmax(), values.float().mean()]).tolist()
-    is_binary = not hasattr(likelihood, "class_dim")
-    return (low >= -_SLACK and mean <= 1 + _SLACK) or (is_binary and high <= 0)
-
-
-def _rows_sum_to_one(values: Tensor, class_dim: int) -> bool:
-    if not values.ndim or values.shape[class_dim] < 2:
-        return False
-    rows = values.movedim(class_dim, -1).reshape(-1, values.shape[class_dim]).float()
-    tolerance = max(1e-3, 2 * torch.finfo(values.dtype).eps)
-    if len(rows) < _ROWS_FOR_PROOF or not ((rows.sum(1) - 1).abs() < tolerance).all():
-        return False
-    # Constant or one-hot rows may be the logits of a layer that was set by hand.
-    return bool((rows != rows[0]).any() and (rows != rows.round()).any())
-
-
-def _stays_within_bounds(model: nn.Module, inputs: Any) -> bool:
-    """Whether extreme outputs of its layers move the model's across [0, 1], and no further."""
-    layers = [m for m in model.modules() if isinstance(m, nn.Linear | _torch.Convolution)]
-    outputs = []
-    for logit in _EXTREME_LOGIT, -_EXTREME_LOGIT:
-        with contextlib.ExitStack() as hooks, posterior_mean(model):
-            for layer in layers:
-                hooks.enter_context(layer.register_forward_hook(functools.partial(_extreme, logit)))
-            try:
-                outputs.append(call_model(model, cloned(inputs)).flatten())
-            except (RuntimeError, ValueError, AssertionError):  # It may check its own values.
-                return False
-    low, high = torch.stack(torch.cat(outputs).aminmax()).tolist()
-    has_moved = outputs[0].shape != outputs[1].shape or not torch.equal(*outputs)
-    return has_moved and -_SLACK <= low < 0.25 and 0.75 < high <= 1 + _SLACK
-
-
-def _extreme(logit: float, layer: Any, args: Any, output: Tensor) -> Tensor:
-    """`logit` for the first unit, and its negative for the others."""
-    unit_dim = -1 - len(getattr(layer, "kernel_size", ()))
-    extreme = torch.full_like(output, -logit)
-    extreme.select(unit_dim, 0).fill_(logit)
-    return extreme
-
-
-def is_squashed(output: Tensor) -> bool:
-    """Whether every path from the weights to the output passes a softmax or a sigmoid."""
-
-    def squashes(node: Any) -> bool:
-        return node.name().partition("Backward")[0] in _SQUASHING
-
-    return output.grad_fn is not None and next(leaves_of(output, squashes), None) is None
-
-
-def leaves_of(output: Tensor, stops: Callable[[Any], bool] = lambda node: False) -> Iterator[Any]:
-    """The leaves of an output's graph, nearest first, but none behind a node that `stops`."""
-    nodes: deque[Any] = deque([output.grad_fn])
-    seen: set[Any] = {None}
-    while nodes:
-        if (node := nodes.popleft()) not in seen and not stops(node):
-            seen.add(node)
-            nodes.extend(source for source, _ in node.next_functions)
-            if hasattr(node, "variable"):
-                yield node.variable
+def _unknown_class_dim(shape: torch.Size) -> InputError:
+    return InputError(
+        f"logits of shape {tuple(shape)} may not have their classes where assumed; pass "
+        "CategoricalLikelihood(class_dim=1) for (N, C, ...), or class_dim=-1 if they are last"
+    )

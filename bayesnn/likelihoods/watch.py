@@ -1,22 +1,24 @@
 """The checks that a likelihood makes in a training loop, without slowing each step."""
 
 import contextlib
+import gc
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from bayesnn import _torch
 from bayesnn.errors import InputError
 from bayesnn.likelihoods.deferred import DeferredCheck
-from bayesnn.likelihoods.heads import is_squashed, leaves_of, require_logits
+from bayesnn.likelihoods.heads import is_squashed, nodes_behind, require_logits_in_loop
 from bayesnn.likelihoods.targets import can_read
+from bayesnn.posteriors import Posterior
+from bayesnn.posteriors.trained_with import TrainedWith
 
 _STEPS_BETWEEN_CHECKS = 100
-# A warm-up may start from a learning rate of zero, so the first few steps prove nothing.
-_STEPS_FOR_PROOF = 10
+# By then, most parameters that are being trained have moved.
+_STEPS_BEFORE_LOOKING = 10
 
 # Kept beside the likelihoods, so that no copy or pickle carries one.
 _watches: "weakref.WeakKeyDictionary[nn.Module, Watch]" = weakref.WeakKeyDictionary()
@@ -24,6 +26,12 @@ _watches: "weakref.WeakKeyDictionary[nn.Module, Watch]" = weakref.WeakKeyDiction
 
 def watch_of(likelihood: nn.Module) -> "Watch":
     return _watches.get(likelihood) or _watches.setdefault(likelihood, Watch(likelihood))
+
+
+def finish_checks() -> None:
+    """Check the targets of any loop's last steps."""
+    for watch in list(_watches.values()):
+        watch.flush()
 
 
 def check_scoring(
@@ -45,10 +53,11 @@ class Watch:
         self._likelihood: Any = weakref.proxy(likelihood)
         self._targets = DeferredCheck(self._check_target, _STEPS_BETWEEN_CHECKS)
         self._checks_devices = True
-        self.restart()
+        self.start((), None)
 
-    def restart(self) -> None:
-        """For another model, or another optimiser."""
+    def start(self, posteriors: Iterable[Posterior], kind: TrainedWith | None) -> None:
+        """For a model that is about to train. Its first step records the kind."""
+        self.posteriors, self._kind = weakref.WeakSet(posteriors), kind
         self._parameters: _ParameterWatch | None = None
         self._has_seen_target = False
 
@@ -58,9 +67,12 @@ class Watch:
             return
         is_first, likelihood = self._parameters is None, self._likelihood
         if likelihood.takes_logits and (is_first or (output.is_cpu and is_squashed(output))):
-            require_logits(output, likelihood)
-        self._parameters = self._parameters or _ParameterWatch(likelihood, output)
-        self._parameters.see_step()
+            require_logits_in_loop(output, likelihood)
+        if is_first:
+            for posterior in self.posteriors:
+                posterior.trained_with = self._kind
+        self._parameters = self._parameters or _ParameterWatch(likelihood)
+        self._parameters.see_step(output)
 
     def see_target(self, output: Tensor, target: Tensor, weight: Tensor | None) -> None:
         """On a device, only the first step of a loop and every hundredth wait for the check."""
@@ -89,44 +101,33 @@ class Watch:
 
 
 class _ParameterWatch:
-    """Refuses a parameter of the likelihood that no optimiser holds, while the model trains."""
+    """Refuses a parameter of the likelihood that no optimiser holds, where one holds the model."""
 
-    def __init__(self, likelihood: nn.Module, output: Tensor) -> None:
+    def __init__(self, likelihood: nn.Module) -> None:
         self._learnt = {name: p for name, p in likelihood.named_parameters() if p.requires_grad}
         self._starts = {name: p.detach().clone() for name, p in self._learnt.items()}
-        self._grads: dict[str, Tensor] = {}
-        weights = (leaf for leaf in leaves_of(output) if isinstance(leaf, nn.Parameter))
-        weight = next(weights, None) if self._learnt else None
-        self._weight = None if weight is None else weakref.ref(weight)
-        self._steps = 0
-        self._version: int | None = None
-        self._weight_grad: Callable[[], Tensor | None] = lambda: None
+        self._steps_left = _STEPS_BEFORE_LOOKING
 
-    def see_step(self) -> None:
-        if self._weight is None or (weight := self._weight()) is None:
-            return
-        grads = {name: p.grad for name, p in self._learnt.items() if p.grad is not None}
-        self._grads = self._grads or grads
-        self._steps += bool(grads) and self._has_stepped(weight)
-        if self._steps < _STEPS_FOR_PROOF:
-            return
-        # An optimiser replaces the gradient, even in steps that leave the value as it is.
-        for name, grad in self._grads.items():
-            parameter = self._learnt[name]
-            is_neglected = parameter.requires_grad and grads.get(name) is grad
-            if is_neglected and torch.equal(parameter, self._starts[name].to(parameter)):
-                raise InputError(
-                    f"the model is training, but no optimiser holds the likelihood's {name}; pass "
-                    "ELBOAdam(..., likelihood=likelihood) or Adam(criterion.parameters()), or keep "
-                    "it fixed with likelihood.requires_grad_(False)"
-                )
-        self._weight = None
+    def see_step(self, output: Tensor) -> None:
+        if self._steps_left == 1:
+            self._require_held(output)
+        self._steps_left -= 1
 
-    def _has_stepped(self, weight: Tensor) -> bool:
-        """A fused optimiser counts no write, but `zero_grad` shows its steps too."""
-        version, grad = _torch.write_count(weight), weight.grad
-        has_stepped = version != self._version or grad is None or grad is not self._weight_grad()
-        self._version = version
-        if grad is not None:
-            self._weight_grad = weakref.ref(grad)
-        return has_stepped
+    def _require_held(self, output: Tensor) -> None:
+        for name, parameter in self._learnt.items():
+            if parameter.requires_grad and torch.equal(parameter, self._starts[name].to(parameter)):
+                held = _held_by_optimizers()
+                leaves = (getattr(node, "variable", None) for node in nodes_behind(output))
+                if parameter not in held and any(leaf in held for leaf in leaves):
+                    raise InputError(
+                        f"the model is training, but no optimiser holds the likelihood's {name}; "
+                        "use ELBOAdam(..., likelihood=likelihood) or Adam(criterion.parameters()), "
+                        "or keep it fixed with likelihood.requires_grad_(False)"
+                    )
+
+
+def _held_by_optimizers() -> set[Tensor]:
+    """Torch keeps no list of optimisers. The search is slow, so it is only made on suspicion."""
+    optimizers = (own for own in gc.get_objects() if issubclass(type(own), torch.optim.Optimizer))
+    groups = (group for own in optimizers for group in getattr(own, "param_groups", ()))
+    return {parameter for group in groups for parameter in group["params"]}

@@ -16,7 +16,7 @@ from bayesnn.kernels.reference import AdamRates
 from bayesnn.kernels.updates.foreach import adam_step
 from bayesnn.kernels.updates.jobs import Fusable
 from bayesnn.likelihoods import LikelihoodLike, as_likelihood
-from bayesnn.likelihoods.memory import remember
+from bayesnn.likelihoods.pairing import pair, pair_with_any_loss, remember
 from bayesnn.optimizers.kl_gradient import (
     Group,
     are_separable,
@@ -76,9 +76,12 @@ class ELBOOptimizer(torch.optim.Optimizer):
             raise InputError(
                 "none of params is the model's; take them from the model that bayesianize returned"
             )
-        if likelihood is not None:
+        if likelihood is None:
+            pair_with_any_loss(model)
+        else:
             likelihood = as_likelihood(likelihood)
-            remember(model, likelihood)
+            pair(model, likelihood)
+            remember(model, likelihood)  # Its loss may be torch's, which records nothing.
             if own := [(name, p) for name, p in likelihood.named_parameters() if p not in known]:
                 is_named = "param_names" in self.param_groups[0]
                 group = {"params": own if is_named else [parameter for _, parameter in own]}

@@ -14,7 +14,7 @@ from bayesnn.errors import InputError, require_count
 from bayesnn.inference.batches import Batches, Data
 from bayesnn.inference.evidence import in_float64
 from bayesnn.likelihoods import BernoulliLikelihood
-from bayesnn.likelihoods.heads import require_logits_of
+from bayesnn.likelihoods.heads import require_suitable_output
 from bayesnn.likelihoods.targets import IGNORE_INDEX, is_ignored, require_labels
 from bayesnn.pac_bayes.bounds import DELTA, DELTA_MC, MIN_EXAMPLES, require_confidence, risk_bound
 from bayesnn.pac_bayes.examples import examples, shapes_of
@@ -230,7 +230,7 @@ def count_errors(
         if not errors:
             require_nothing_else_trainable(model, take(inputs, slice(0, 1)))
             if passes.shape[-1] == 1:  # A softmax, unlike a sigmoid, keeps the answer.
-                require_logits_of(model, inputs, passes, BernoulliLikelihood())
+                require_suitable_output(model, inputs, passes, BernoulliLikelihood())
         errors.append(wrong.cpu())
         if finder is not None:
             finder.add(inputs, target)

@@ -92,7 +92,7 @@ def require_data_free_prior(model: nn.Module) -> None:
 def require_nothing_else_trainable(model: nn.Module, example: Any) -> None:
     """Refuse a trainable tensor that `parameters()` does not list, but that reaches the output."""
     with evaluating(model):
-        output = call_with_gradients(model, example, through_weights=False)
+        output = call_with_gradients(model, example)
     if output is not None and output.requires_grad:
         raise _refusal(
             "the output depends on a trainable tensor that is not among the model's parameters, "

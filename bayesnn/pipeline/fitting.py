@@ -14,7 +14,7 @@ import torch
 from bayesnn.data import transforms
 from bayesnn.errors import InputError, PosteriorWarning
 from bayesnn.groups.ids import balanced_rows
-from bayesnn.likelihoods.heads import require_logits_of
+from bayesnn.likelihoods.heads import require_suitable_output
 from bayesnn.pipeline.calibration import NUM_SAMPLES, calibrate
 from bayesnn.pipeline.config import RunConfig
 from bayesnn.pipeline.fitted import FitInfo, FittedModel
@@ -80,7 +80,7 @@ def check_recipe(config: RunConfig, splits: Splits) -> None:
             ) from None
         if member.likelihood.takes_logits:
             # The temperature comes last, and would hide the network's own final softmax.
-            require_logits_of(member.model[:-1], x, output, member.likelihood)
+            require_suitable_output(member.model[:-1], x, output, member.likelihood)
         member.likelihood.log_prob(output, y)
     method_of(config).check(member.model, not torch.equal(random_state, torch.get_rng_state()))
     if splits.schema.classes and output.shape[-1] != len(splits.schema.classes):

@@ -21,7 +21,7 @@ from bayesnn.posteriors.priors import (
     as_prior,
 )
 from bayesnn.posteriors.slot import HoldSlot, witnessed
-from bayesnn.posteriors.trained_with import TrainedWith, after_loading, as_tensor
+from bayesnn.posteriors.trained_with import TrainedWith, decoded, encoded, merged
 
 # Called whenever a posterior is put in training mode.
 TRAIN_HOOKS: list[Callable[[], None]] = []
@@ -48,14 +48,14 @@ class Posterior(nn.Module, ABC):
     has_fixed_rows: ClassVar[bool] = False
     # Whether its layer turns held noise into outputs, which is cheaper than into weights.
     is_drawn_on_outputs = False
-    # The kind of likelihood that it was trained with; see `likelihoods.memory`.
-    trained_with: TrainedWith | None = None
+    likelihood_kind: Tensor
 
     def __init__(self, mean: Tensor, *, prior: PriorLike = None) -> None:
         super().__init__()
         if not mean.is_floating_point():
             raise InputError(f"Bayesian weights must be real floating point, got {mean.dtype}")
         self.mean = mean if isinstance(mean, nn.Parameter) else nn.Parameter(mean.detach().clone())
+        self.register_buffer("likelihood_kind", encoded(None, self.mean))
         self.prior = prior  # type: ignore[assignment]  # __setattr__ converts it.
         self.slot = HoldSlot()
 
@@ -97,6 +97,15 @@ class Posterior(nn.Module, ABC):
         """A differentiable draw: fresh, unless `posterior_mean` or `fixed_sample` holds one."""
         hold = self.current_hold()
         return self.draw() if hold is None else hold.weights(self)
+
+    @property
+    def trained_with(self) -> TrainedWith | None:
+        """The kind of likelihood that it was trained with; see `likelihoods.pairing`."""
+        return decoded(self.likelihood_kind)
+
+    @trained_with.setter
+    def trained_with(self, kind: TrainedWith | None) -> None:
+        self.likelihood_kind = encoded(kind, self.likelihood_kind)
 
     @property
     def hold(self) -> Any:
@@ -170,12 +179,6 @@ class Posterior(nn.Module, ABC):
         kind = f", trained_with={self.trained_with['name']}" if self.trained_with else ""
         return f"shape={tuple(self.mean.shape)}{kind}"
 
-    def get_extra_state(self) -> Tensor:
-        return as_tensor(self.trained_with, self.mean)
-
-    def set_extra_state(self, state: Tensor) -> None:
-        self.trained_with = after_loading(self.trained_with, state)
-
     def _lacks(self, method: str) -> InputError:
         return InputError(f"{type(self).__name__} does not support this; define its {method}()")
 
@@ -205,6 +208,19 @@ class Posterior(nn.Module, ABC):
         # A copy made inside a `with` block would otherwise stay held for ever.
         return {**super().__getstate__(), "slot": HoldSlot()}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        kind = state.pop("trained_with", None)  # Format 1 kept it as a plain attribute.
+        super().__setstate__(state)
+        if not hasattr(self, "likelihood_kind"):
+            self.register_buffer("likelihood_kind", encoded(kind, self.mean))
+
+    def _apply(self, *args: Any, **kwargs: Any) -> "Posterior":
+        kind, before = self.trained_with, self.likelihood_kind
+        super()._apply(*args, **kwargs)
+        if self.likelihood_kind is not before:  # `to_empty` leaves it undefined.
+            self.trained_with = kind
+        return self
+
     def __prepare_scriptable__(self) -> None:
         raise _cannot_trace("torch.jit.script")
 
@@ -230,7 +246,9 @@ class Posterior(nn.Module, ABC):
             self.prior.mark_as_from_data()
         elif self.prior.is_from_data:
             state_dict[mark] = self.prior.get_buffer(FROM_DATA)
-        state_dict.setdefault(f"{prefix}_extra_state", self.get_extra_state())  # Format 1 has none.
+        loaded = state_dict.get(key := f"{prefix}likelihood_kind")  # Format 1 has none.
+        kind = merged(self.trained_with, None if loaded is None else decoded(loaded))
+        state_dict[key] = encoded(kind, state_dict.get(f"{prefix}mean", self.mean))
         super()._load_from_state_dict(state_dict, prefix, *args)
 
 

@@ -1,15 +1,17 @@
-"""The kind of likelihood that a posterior was trained with, and its form in a state dict."""
+"""The kind of likelihood that a posterior was trained with, and its form as a buffer."""
 
 from typing import TypedDict
 
 import torch
 from torch import Tensor
 
-OWN, UNCLEAR = "likelihood of your own", "different likelihood than the state dict that it loaded"
+from bayesnn.kernels.dispatch import takes_fast_path
+
+OWN = "custom likelihood"
 # A state dict holds the position, so new names go at the end.
 _NAMES = (
     OWN,
-    UNCLEAR,
+    "unclear",
     "CategoricalLikelihood",
     "BernoulliLikelihood",
     "GaussianLikelihood",
@@ -25,28 +27,35 @@ class TrainedWith(TypedDict):
     class_dim: int
 
 
-def as_tensor(kind: TrainedWith | None, like: Tensor) -> Tensor:
+UNCLEAR = TrainedWith(name="unclear", class_dim=-1)
+
+
+def encoded(kind: TrainedWith | None, like: Tensor) -> Tensor:
     """(1, the name's position, class_dim), or zeros before training.
 
-    State dicts get averaged, so it is always there, in the weights' dtype, and its first number
-    shows what it was multiplied by.
+    Weights get averaged with their buffers, so it is in their dtype, and its first number shows
+    what it was multiplied by.
     """
-    return torch.tensor(_numbers(kind), dtype=like.dtype, device=like.device)
+    numbers = [0, 0, 0]
+    if kind is not None:
+        name = kind["name"] if kind["name"] in _NAMES else OWN
+        numbers = [1, _NAMES.index(name), kind["class_dim"]]
+    with torch.inference_mode(False):
+        return torch.tensor(numbers, dtype=like.dtype, device=like.device)
 
 
-def after_loading(kind: TrainedWith | None, saved: Tensor) -> TrainedWith | None:
-    """If the two differ, only the user knows whether training will go on with the first."""
-    scale, *scaled = [0] if saved.is_meta else saved.tolist()
+def decoded(numbers: Tensor) -> TrainedWith | None:
+    scale, *scaled = (
+        numbers.tolist() if takes_fast_path(numbers.data) and not numbers.is_meta else [0]
+    )
     if not scale:
-        return kind
-    index, class_dim = (round(number / scale) for number in scaled)
-    is_known = 0 <= index < len(_NAMES) and abs(scaled[0] / scale - index) < 0.1
-    if not is_known or (kind is not None and _numbers(kind) != [1, index, class_dim]):
-        return TrainedWith(name=UNCLEAR, class_dim=-1)
-    return TrainedWith(name=_NAMES[index], class_dim=class_dim)
+        return None
+    position, class_dim = (number / scale for number in scaled)
+    names = (name for index, name in enumerate(_NAMES) if abs(position - index) < 0.1)
+    name = next(names, None) if abs(class_dim) < 100 else None
+    return UNCLEAR if name is None else TrainedWith(name=name, class_dim=round(class_dim))
 
 
-def _numbers(kind: TrainedWith | None) -> list[int]:
-    if kind is None:
-        return [0, 0, 0]
-    return [1, _NAMES.index(kind["name"] if kind["name"] in _NAMES else OWN), kind["class_dim"]]
+def merged(first: TrainedWith | None, second: TrainedWith | None) -> TrainedWith | None:
+    """If they differ, only the user knows which one the weights will end up with."""
+    return UNCLEAR if first and second and first != second else first or second

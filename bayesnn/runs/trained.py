@@ -18,7 +18,7 @@ from bayesnn.convert.pretrained import (
 from bayesnn.errors import InputError
 from bayesnn.files import read_tensors, under
 from bayesnn.likelihoods.function import LikelihoodLike, as_likelihood
-from bayesnn.likelihoods.memory import attach
+from bayesnn.likelihoods.pairing import attach
 from bayesnn.posteriors import named_posteriors
 from bayesnn.training.environment import seeded
 from bayesnn.training.trainer import CHECKPOINT_FILE

@@ -1,9 +1,10 @@
 """Running a model without leaving a trace on it."""
 
+import sys
 import threading
 import weakref
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -39,6 +40,12 @@ def evaluating(model: nn.Module) -> Iterator[SavedState]:
                     module.train(training)
 
 
+def uncompiled() -> AbstractContextManager[Any]:
+    """For a trial call: compiled code ignores new hooks, and would compile again for its shape."""
+    is_in_use = "torch._dynamo" in sys.modules  # Importing it takes seconds.
+    return torch.compiler.set_stance("force_eager") if is_in_use else nullcontext()
+
+
 def random_state(device: torch.device) -> Tensor:
     """The state of the generators that a model on `device` may draw from."""
     if device.type in ("cpu", "meta"):
@@ -64,12 +71,12 @@ def seeded_generators(seed: int | None, device: torch.device | None) -> Iterator
         yield
 
 
-def call_with_gradients(model: nn.Module, inputs: Any, through_weights: bool) -> Tensor | None:
-    """An output at the means, for a look at its graph, or None if the model cannot give one."""
+def call_with_gradients(model: nn.Module, inputs: Any) -> Tensor | None:
+    """An output with only the plain parameters in its graph, or None if it cannot give one."""
     with torch.inference_mode(False), torch.enable_grad(), same_random_state(model):
-        means = [(q, q.mean.detach().clone()) for _, q in named_posteriors(model)]
+        holds = [(q, Hold("weights", q.mean.detach().clone())) for _, q in named_posteriors(model)]
         inputs = cloned(_torch.tree_map_only(Tensor, Tensor.detach, inputs))
-        with holding([(q, Hold("weights", w.requires_grad_(through_weights))) for q, w in means]):
+        with holding(holds):
             try:
                 return call_model(model, inputs)
             except RuntimeError:

@@ -1,7 +1,11 @@
 """What a forward pass may change on a model, kept so that it can be put back."""
 
 import copy
+import dataclasses
 import operator
+from collections import deque
+from collections.abc import Iterable
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -10,10 +14,13 @@ from torch.nn.modules.lazy import LazyModuleMixin
 
 from bayesnn import _torch
 from bayesnn.posteriors import Posterior, Prior
-from bayesnn.sampling.calls import is_dense, tensors_in
+from bayesnn.sampling.calls import is_dense
 
 # The mode and the tables of children, parameters, buffers and hooks.
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
+_CONTAINERS = list, dict, set, deque
+# Larger attributes are constants as a rule, such as a graph or a vocabulary, and dear to copy.
+_MAX_VALUES, _MAX_ITEMS = 2**20, 2**10
 
 
 def stateful_modules(model: nn.Module) -> list[nn.Module]:
@@ -21,58 +28,72 @@ def stateful_modules(model: nn.Module) -> list[nn.Module]:
     return [module for module in model.modules() if not isinstance(module, Posterior | Prior)]
 
 
+def has_own_code(module: nn.Module) -> bool:
+    """Whether it is anything but a layer of torch's or of bayesnn's."""
+    home = getattr(module, "plain_class", type(module)).__module__
+    return not home.startswith(("torch.nn.", "bayesnn."))
+
+
 class SavedState:
     """A model's buffers and attributes, such as running statistics, a cache or a hidden state."""
 
-    def __init__(self, model: nn.Module) -> None:
-        # A lazy module keeps the sizes that its first call gives it.
-        modules = [m for m in stateful_modules(model) if not isinstance(m, LazyModuleMixin)]
-        self._modules = [_SavedModule(module) for module in modules]
-        self.may_change = True
+    def __init__(self, model: nn.Module | None) -> None:
+        seen: set[int] = set()
+        modules = [] if model is None else stateful_modules(model)
+        self._modules = [_SavedModule(module, seen) for module in modules if _may_change(module)]
+        self.may_change = bool(self._modules)
 
     def restore(self) -> None:
         for saved in self._modules:
-            saved.restore()
+            saved.restore(trusts_versions=not self.may_change)
 
     def restore_between_draws(self) -> None:
         """`restore`, until one draw shows that the model keeps no state."""
         if self.may_change:
-            self.may_change = any(saved.has_changed() for saved in self._modules)
+            self.may_change = self._has_changed()
+        if self.may_change:
             self.restore()
+
+    def _has_changed(self) -> bool:
+        if any(saved.has_other_objects() or saved.is_written() for saved in self._modules):
+            return True
+        # A write through `data`, or by a kernel such as BatchNorm's, shows only in the values.
+        pairs = [(now, before) for saved in self._modules for now, before, _ in saved.tensors]
+        changes = [(now != before).any() for now, before in pairs if not now.is_meta]
+        return bool(changes) and bool(torch.stack([c.to(changes[0].device) for c in changes]).any())
 
 
 class _SavedModule:
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module, seen: set[int]) -> None:
         self._module, self._size = module, _num_parts(module)
-        self._attributes, self._buffers = _attributes_of(module), dict(_torch.buffer_table(module))
-        values = [*self._attributes.values(), *self._buffers.values()]
-        self._containers = [(v, copy.copy(v)) for v in values if type(v) in (list, dict)]
-        self._tensors = [
-            (v, v.detach().clone(), _torch.write_count(v)) for v in values if _is_writable(v)
-        ]
+        self._attributes, self._buffers = _attributes_of(module), _buffers_of(module)
+        self._containers: list[tuple[Any, Any]] = []
+        self.tensors: list[tuple[Tensor, Tensor, int | None]] = []
+        for buffer in self._buffers.values():
+            self._save_values(buffer)
+        self._save_all(self._attributes.values(), seen)
 
-    def has_changed(self) -> bool:
-        return (
-            not _same_items(_attributes_of(self._module), self._attributes)
-            or not _same_items(_torch.buffer_table(self._module), self._buffers)
-            or not all(_same_items(now, before) for now, before in self._containers)
-            or any(_torch.write_count(tensor) != count for tensor, _, count in self._tensors)
+    def has_other_objects(self) -> bool:
+        if not _same_items(_attributes_of(self._module), self._attributes):
+            return True
+        # Plain values that are only collected are a log, which is the user's to keep.
+        changed = [pair for pair in self._containers if not _same_items(*pair)]
+        has_tensors = any(_holds_tensors(each) for pair in changed for each in pair)
+        return has_tensors or not _same_items(_buffers_of(self._module), self._buffers)
+
+    def is_written(self) -> bool:
+        return any(
+            _torch.write_count(now) != count or now.shape != before.shape
+            for now, before, count in self.tensors
         )
 
-    def restore(self) -> None:
-        module = self._module
-        if _num_parts(module) != self._size:  # It built a layer, and must remember that.
+    def restore(self, trusts_versions: bool) -> None:
+        if _num_parts(self._module) != self._size:  # It built a layer, and must remember that.
             return
-        for name in vars(module).keys() - self._attributes.keys() - _OF_EVERY_MODULE:
-            del vars(module)[name]
-        vars(module).update(self._attributes)
-        if not _same_items(buffers := _torch.buffer_table(module), self._buffers):
-            _refill(buffers, self._buffers)
-        for now, before in self._containers:
-            # A list of plain values is a log, which is the user's to keep.
-            if not _same_items(now, before) and tensors_in([now, before]):
-                _refill(now, before)
-        for tensor, values, _ in self._tensors:
+        is_written = self.is_written()
+        if is_written or self.has_other_objects():
+            self._restore_objects()
+        for tensor, values, _ in self.tensors if is_written or not trusts_versions else ():
             if tensor.shape != values.shape:  # Resized, as by an observer.
                 tensor.data = values.clone()
             else:
@@ -80,26 +101,76 @@ class _SavedModule:
                 with torch.inference_mode(tensor.is_inference()):
                     tensor.data.copy_(values)
 
+    def _restore_objects(self) -> None:
+        """All of them, as one may describe another, like a cache's length."""
+        module, buffers = self._module, _torch.buffer_table(self._module)
+        for name in _attributes_of(module).keys() - self._attributes.keys():
+            del vars(module)[name]
+        vars(module).update(self._attributes)
+        for name in _buffers_of(module).keys() - self._buffers.keys():
+            del buffers[name]
+        for name, buffer in self._buffers.items():
+            buffers[name] = buffer
+        for now, before in self._containers:
+            if not _same_items(now, before):
+                now.clear()
+                (now.update if isinstance(now, dict | set) else now.extend)(before)
+
+    def _save_all(self, values: Iterable[Any], seen: set[int]) -> None:
+        for value in values:
+            if isinstance(value, Tensor):
+                if value.numel() <= _MAX_VALUES:
+                    self._save_values(value)
+            elif (contents := _contents_of(value)) is not None and id(contents) not in seen:
+                seen.add(id(contents))
+                if not isinstance(contents, tuple):
+                    self._containers.append((contents, copy.copy(contents)))
+                self._save_all(_items_in(contents), seen)
+
+    def _save_values(self, tensor: Tensor | None) -> None:
+        if tensor is not None and is_dense(tensor) and 0 not in tensor.stride():
+            self.tensors.append((tensor, tensor.detach().clone(), _torch.write_count(tensor)))
+
+
+def _may_change(module: nn.Module) -> bool:
+    if isinstance(module, LazyModuleMixin):  # It keeps the sizes that its first call gives it.
+        return False
+    return has_own_code(module) or bool(_buffers_of(module)) or bool(_torch.hooks_of(module))
+
 
 def _attributes_of(module: nn.Module) -> dict[str, Any]:
     return {name: vars(module)[name] for name in vars(module).keys() - _OF_EVERY_MODULE}
+
+
+def _buffers_of(module: nn.Module) -> dict[str, Any]:
+    return dict(_torch.buffer_table(module).items())  # A scripted module's table is no dict.
 
 
 def _num_parts(module: nn.Module) -> int:
     return len(_torch.child_table(module)) + len(_torch.parameter_table(module))
 
 
-def _is_writable(value: Any) -> bool:
-    return isinstance(value, Tensor) and is_dense(value) and 0 not in value.stride()
+def _contents_of(value: Any) -> Any:
+    """A container, or the attributes of a record. Any other object is left as it is."""
+    if isinstance(value, (*_CONTAINERS, tuple)):
+        return value if len(value) <= _MAX_ITEMS else None
+    is_record = isinstance(value, SimpleNamespace) or dataclasses.is_dataclass(type(value))
+    return getattr(value, "__dict__", None) if is_record else None
+
+
+def _items_in(container: Any) -> Iterable[Any]:
+    return container.values() if isinstance(container, dict) else container
+
+
+def _holds_tensors(container: Any) -> bool:
+    leaves = _torch.tree_leaves(list(_items_in(container)))
+    return any(isinstance(leaf, Tensor) for leaf in leaves)
 
 
 def _same_items(now: Any, before: Any) -> bool:
-    """Whether two lists, or two dicts, hold the very same objects."""
+    """Whether two containers of one kind hold the very same objects."""
+    if isinstance(now, set):
+        return now == before
     if isinstance(now, dict):
         return now.keys() == before.keys() and all(now[key] is before[key] for key in now)
     return len(now) == len(before) and all(map(operator.is_, now, before))
-
-
-def _refill(container: Any, items: Any) -> None:
-    container.clear()
-    (container.update if isinstance(container, dict) else container.extend)(items)

@@ -19,7 +19,7 @@ from bayesnn.likelihoods.heads import require_suitable_output
 from bayesnn.likelihoods.targets import IGNORE_INDEX
 from bayesnn.likelihoods.weights import Target, Weighted, values_of
 from bayesnn.sampling.calls import call_model, cloned, to_device
-from bayesnn.sampling.evaluating import evaluating
+from bayesnn.sampling.evaluating import evaluating, uncompiled
 from bayesnn.training.environment import seeded
 from bayesnn.training.step import Step
 
@@ -105,7 +105,7 @@ def guard_output(step: Step, objective: Objective, inputs: Any) -> None:
     model = objective.model
     if not objective.likelihood.takes_logits:
         return
-    with seeded(0, step.device), evaluating(model), step.autocast():
+    with seeded(0, step.device), evaluating(model), step.autocast(), uncompiled():
         try:
             output = call_model(model, cloned(inputs))
         except Exception:  # The step will raise it, unless it is a fault of eval mode alone.

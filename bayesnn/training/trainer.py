@@ -20,7 +20,7 @@ from bayesnn.inference.objectives import ELBOLoss, Objective
 from bayesnn.inference.width import warn_if_degenerate
 from bayesnn.kernels.sharding import is_sharded
 from bayesnn.likelihoods import LikelihoodLike, as_likelihood
-from bayesnn.likelihoods.memory import forgotten_if_refused, own_or_assumed
+from bayesnn.likelihoods.pairing import forgotten_if_refused, own_or_assumed, remember
 from bayesnn.likelihoods.watch import watch_of
 from bayesnn.likelihoods.weights import Target, values_of
 from bayesnn.sampling.calls import dtype_of
@@ -150,6 +150,7 @@ class Trainer:
             objective = self._objective(self.model, self.likelihood, num_data, beta=options.beta)
             objective = objective.to(self.device)
             step = _step_for(objective)(objective, options, self.device, self._factory)
+            remember(self.model, self.likelihood)
             with step.running(), watch_of(self.likelihood).trusting_devices():
                 history = self._train(objective, step, batches, val_data, resume)
         if type(objective) is ELBOLoss and self._first_batch is not None:

@@ -54,10 +54,14 @@ def test_the_trainer_and_the_evidence_refuse_a_bad_target(device, case, form):
 @pytest.mark.parametrize(("steps", "bad_step"), [(1, 0), (101, 3), (5, 3)])
 def test_so_does_a_loop_of_the_users_or_the_prediction_after_it(device, case, steps, bad_step):
     model, likelihood, x, y, message = problem(case, device, 2 * steps, 2 * bad_step)
+
+    def finish(model, x):
+        return bnn.predict(model, x, bnn.GaussianLikelihood(1))
+
     if steps == 5:
         loop(model, likelihood.mean_nll, x, y)
     with pytest.raises(bnn.InputError, match=message):
-        bnn.predict(model, x, likelihood) if steps == 5 else loop(model, likelihood.mean_nll, x, y)
+        finish(model, x) if steps == 5 else loop(model, likelihood.mean_nll, x, y)
 
 
 def test_weights_are_checked_and_a_masked_target_is_not(device):

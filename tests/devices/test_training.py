@@ -226,6 +226,10 @@ def test_no_likelihood_makes_a_step_wait(kind, either_gpu):
     assert_no_step_waits(either_gpu, lambda: narrow(outputs), (X, y), make)
 
 
+def test_no_weight_makes_a_step_wait(either_gpu):
+    assert_no_step_waits(either_gpu, narrow, (X, bnn.Weighted(LABELS, torch.arange(len(X)) % 3)))
+
+
 @pytest.mark.parametrize("name", OPTIONS)
 def test_no_option_makes_a_step_wait(name, device):
     assert_no_step_waits(device, narrow, **OPTIONS[name])

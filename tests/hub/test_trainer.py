@@ -202,6 +202,15 @@ def test_a_learnt_prompt_has_transformers_own_loss_and_is_saved(kind, task, gpt,
     assert_close(loaded(**tokens, labels=padded).loss, model.eval()(**tokens, labels=padded).loss)
 
 
+def test_an_adapter_that_was_idle_when_converted_is_refused(bert):
+    plain = peft.get_peft_model(bert(), peft.LoraConfig(task_type="SEQ_CLS"))
+    plain.add_adapter("second", peft.LoraConfig(task_type="SEQ_CLS"))
+    model = bnn.bayesianize(plain)
+    model.set_adapter("second")
+    with pytest.raises(bnn.InputError, match="set_adapter before bayesianize"):
+        ELBOTrainer(model, arguments(), num_data=10)
+
+
 def test_another_objective_is_refused(bert):
     model = bnn.bayesianize(bert())
     with pytest.raises(bnn.InputError, match="no label smoothing"):

@@ -238,7 +238,8 @@ def lagged(lag):
 def test_what_fits_in_memory_is_not_cut(rows, lag):
     model, x, y = lagged(lag), torch.randn(rows, 4), torch.randint(3, (rows,))
     expected = model(x).log_softmax(1).detach()
-    assert_close(bnn.predict(model, x, num_samples=1).log_probs, expected)
+    for inputs in x, TensorDataset(x, y):
+        assert_close(bnn.predict(model, inputs, num_samples=1).log_probs, expected)
     evidence = bnn.estimate_evidence(model, bnn.CategoricalLikelihood(), (x, y), num_samples=2)
     total = expected[range(rows), y].sum().item()
     assert evidence.expected_log_likelihood == pytest.approx(total, rel=1e-5)
@@ -250,6 +251,14 @@ def test_a_long_lag_is_kept_in_training_and_validation():
     expected = nn.functional.cross_entropy(model(x), y).item()
     (record,) = bnn.Trainer(model, epochs=1, lr=1e-9, **QUIET).fit((x, y), (x, y))
     assert (record["nll"], record["val_nll"]) == pytest.approx((expected, expected), rel=1e-5)
+
+
+def test_a_wide_step_outside_any_layer_counts_against_the_memory(monkeypatch):
+    monkeypatch.setattr("bayesnn.inference.cutting._MAX_ACTIVATION_BYTES", 2**20)
+    model, sizes = bnn.bayesianize(Net(lambda net, x: net.dense(x.repeat(1, 50)[:, :4] + 0))), []
+    model.register_forward_pre_hook(lambda _, args: sizes.append(len(args[0])))
+    bnn.predict(model, torch.randn(5000, 4), num_samples=1)
+    assert max(sizes) == 512
 
 
 def test_small_inputs_are_spared_the_trial():

@@ -90,6 +90,15 @@ def test_predicting_in_a_shuffled_order_is_refused(options):
         bnn.predict(mlp(4, 3), DataLoader(DATASET, **options))
 
 
+def test_a_stream_is_predicted_in_its_order():
+    class Stream(torch_data.IterableDataset):
+        def __iter__(self):
+            return iter(DATASET)
+
+    for source in Stream(), DataLoader(Stream(), 8):
+        assert bnn.predict(mlp(4, 3), source).probs.shape == (len(DATASET), 3)
+
+
 def test_a_fixed_order_of_the_users_own_is_kept():
     model, order = mlp(4, 3), [7, 2, 5]
     with bnn.posterior_mean(model):

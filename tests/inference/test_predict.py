@@ -92,7 +92,7 @@ def test_every_form_of_input_gets_the_same_draws():
     results = []
     for inputs, size in (x, None), (x, 3), ((x,), 4), (dataset, 4), (DataLoader(dataset, 7), 2):
         torch.manual_seed(1)
-        if isinstance(inputs, torch.Tensor | tuple):  # A DataLoader takes one number for itself.
+        if not isinstance(inputs, DataLoader):  # A DataLoader takes one number for itself.
             next(iter(DataLoader(dataset)))
         results.append(bnn.predict(model, inputs, num_samples=3, batch_size=size))
     for result in results[1:]:

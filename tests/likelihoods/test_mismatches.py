@@ -80,6 +80,27 @@ def test_small_logits_that_look_like_probabilities_are_accepted(hidden, last, li
     bnn.Trainer(model, likelihood(), **QUIET).fit((x, torch.full((20, 2), 0.5)))
 
 
+@pytest.mark.parametrize("bias", [-3, 0.4])
+def test_a_frozen_layer_after_a_sigmoid_gives_logits(bias):
+    last = nn.Linear(4, 1).requires_grad_(False)
+    nn.init.constant_(last.weight, 0.01), nn.init.constant_(last.bias, bias)
+    model, x = nn.Sequential(mlp(4, 4), nn.Sigmoid(), last), torch.randn(20, 4)
+    bnn.Trainer(model, bnn.BernoulliLikelihood(), **QUIET).fit((x, x[:, :1] > 2))
+    assert bnn.Predictor(model)(x).logits.mean().item() == pytest.approx(bias, abs=0.04)
+
+
+def test_a_sigmoid_of_a_difference_of_scores_is_found():
+    model = nn.Sequential(mlp(4, 1), Head(lambda scores: scores.diff(dim=1)[:, 0].sigmoid()))
+    with pytest.raises(bnn.InputError, match="applied twice"):
+        bnn.predict(model, torch.randn(9, 2, 4), bnn.BernoulliLikelihood())
+
+
+def test_a_sigmoid_of_two_embeddings_is_found():
+    tables = nn.Sequential(nn.Embedding(9, 4), Head(lambda pair: pair.prod(1).sum(1).sigmoid()))
+    with pytest.raises(bnn.InputError, match="applied twice"):
+        bnn.predict(bnn.bayesianize(tables), torch.randint(9, (5, 2)), bnn.BernoulliLikelihood())
+
+
 def test_a_softmax_is_found_when_it_is_added_later():
     model, x = mlp(4, 2), torch.zeros(1, 4)
     nn.init.constant_(model[0].bias, 0.5)

@@ -77,6 +77,14 @@ def test_a_fused_optimiser_is_seen_to_step():
         steps()
 
 
+def test_its_optimiser_may_step_rarely():
+    model, likelihood = bnn.BayesianLinear(3, 1), bnn.GaussianLikelihood()
+    rare = torch.optim.Adam(likelihood.parameters())
+    train(model, likelihood.mean_nll, bnn.ELBOAdam(model, 20))
+    rare.step()
+    assert likelihood.noise_std != 1
+
+
 def test_it_may_wait_at_a_rate_of_zero():
     model, likelihood = bnn.BayesianLinear(3, 1), bnn.GaussianLikelihood()
     optimizer = bnn.ELBOAdam(model, 20, likelihood=likelihood)

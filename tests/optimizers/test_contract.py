@@ -20,7 +20,7 @@ pytestmark = pytest.mark.parametrize("kind", [bnn.ELBOAdam, bnn.NaturalGradient]
 
 
 def assert_same(model, twin):
-    assert_close(model.state_dict(), twin.state_dict(), rtol=0, atol=0)
+    assert_close(dict(model.named_parameters()), dict(twin.named_parameters()), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("estimator", ["weight", "local"])

@@ -125,7 +125,7 @@ DATASET, UNLISTED = TensorDataset(*blobs()), torch.ones(1, requires_grad=True)
         (mlp(4, 1), (blobs()[0], torch.full((64,), 0.3)), "a classifier's whole labels"),
         (mlp(4, 3), (blobs()[0], torch.full((64,), -100)), "no example with a label"),
         (mlp(4, 3), (blobs()[0].to_sparse(), blobs()[1]), "dense"),
-        (nn.Sequential(mlp(4, 1), nn.Sigmoid()), (blobs()[0], torch.ones(64)), "Sigmoid"),
+        (nn.Sequential(mlp(4, 1), nn.Sigmoid()), (blobs()[0], torch.ones(64)), "sigmoid"),
         (
             Using(mlp(4, 1), lambda f, x: f(x) * UNLISTED),
             (blobs()[0], torch.ones(64)),

@@ -65,5 +65,5 @@ def test_a_pickled_model_keeps_its_ties_and_converts_back():
 def test_training_ends_where_the_releases_did(resume):
     out = shutil.copytree(saved.FOLDER / "half_trained", "run") if resume else None
     state, elbos = saved.fit(saved.trainer(out), resume=resume)
-    weights = {name: value for name, value in state.items() if not name.endswith("_extra_state")}
+    weights = {name: value for name, value in state.items() if not name.endswith("likelihood_kind")}
     assert_close((weights, elbos), EXPECTED["trained"], **CLOSE)

@@ -50,7 +50,9 @@ def test_a_predictor_keeps_its_draws_for_any_batch_and_length():
 
 
 @pytest.mark.parametrize(
-    "likelihood", [bnn.StudentTLikelihood(), lambda output: Laplace(output, 2.0)], ids=["t", "own"]
+    "likelihood",
+    [bnn.StudentTLikelihood(scale=1), lambda output: Laplace(output, 2.0)],
+    ids=["t", "own"],
 )
 def test_distributions_that_validate_their_arguments(likelihood, monkeypatch):
     monkeypatch.setattr(Distribution, "_validate_args", True)

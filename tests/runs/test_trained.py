@@ -89,7 +89,7 @@ def test_the_users_own_parts_must_be_given():
     for message, model in faults.items():
         with pytest.raises(bnn.InputError, match=message):
             bnn.load("run", model=model)
-    with pytest.raises(bnn.InputError, match="trained with a FunctionLikelihood"):
+    with pytest.raises(bnn.InputError, match="trained with a custom likelihood"):
         bnn.predict(bnn.load("run", model=mlp(4, 3, prior=prior)), x)
     loaded = bnn.load("run", model=mlp(4, 3, prior=prior), likelihood=OwnNoise())
     assert loaded.likelihood.function.log_scale == noise.log_scale != 0

@@ -1,6 +1,8 @@
 """A prediction starts each draw from the model as it was found, and leaves it so."""
 
+import collections
 import copy
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -17,6 +19,8 @@ class Stateful(nn.Module):
         self.register_buffer("buffer", torch.zeros(3))
         self.register_buffer("cache", None)
         self.tensor, self.hidden, self.count, self.seen = torch.zeros(3), None, 0, []
+        self.queue, self.pair = collections.deque(maxlen=2), (torch.zeros(3), torch.zeros(3))
+        self.lengths, self.masks, self.notes = set(), {}, SimpleNamespace(has_mask=False)
 
     def forward(self, x):
         return self.update(self, self.head(self.body(x)))
@@ -59,7 +63,31 @@ def in_list(net, h):
     return sum(net.seen)
 
 
+def in_queue(net, h):
+    net.queue.append(h)
+    return sum(net.queue)
+
+
+def in_pair(net, h):
+    return h + net.pair[0].add_(h.mean(0))
+
+
+def through_data(net, h):
+    net.buffer.data.add_(torch.arange(3))
+    return h + net.buffer
+
+
+def in_indexed_cache(net, h):
+    if len(h) not in net.lengths:
+        net.lengths.add(len(h))
+        net.masks[len(h)] = torch.ones(len(h), 1)
+    if not net.notes.has_mask:
+        net.notes.has_mask, net.hidden = True, torch.ones(3)
+    return h * net.masks[len(h)] * net.hidden
+
+
 UPDATES = [
+    *(in_queue, in_pair, through_data, in_indexed_cache),
     *(in_buffer, in_tensor, as_output, in_attribute),
     *(in_empty_buffer, in_new_attribute, in_number, in_list),
 ]
@@ -90,6 +118,13 @@ def test_a_predictor_repeats_the_models_own_noise():
     first, second, third = (predictor(x) for _ in range(3))
     assert_close((first, first), (second, third), rtol=0, atol=0)
     assert torch.equal(torch.get_rng_state(), before)
+
+
+@pytest.mark.filterwarnings("ignore:.*jit")
+def test_a_scripted_backbone_keeps_its_statistics():
+    backbone, x = torch.jit.script(nn.BatchNorm1d(3)), torch.randn(5, 3)
+    model = nn.Sequential(backbone, bnn.BayesianLinear(3, 2, init_std=1e-9))
+    assert_close(bnn.predict(model, x).probs, model.eval()(x).softmax(1))
 
 
 def test_a_layer_that_the_first_call_builds_is_kept():

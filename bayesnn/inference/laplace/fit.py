@@ -34,7 +34,7 @@ from bayesnn.likelihoods import (
     LikelihoodLike,
     as_likelihood,
 )
-from bayesnn.likelihoods.memory import own_or_assumed, remember
+from bayesnn.likelihoods.pairing import own_or_assumed, remember
 from bayesnn.likelihoods.targets import matched_target
 from bayesnn.likelihoods.weights import has_class_weights
 from bayesnn.posteriors import named_posteriors

@@ -1,6 +1,7 @@
 """A model is read by the likelihood that it was trained with, or not at all."""
 
 import copy
+import itertools
 import pickle
 
 import pytest
@@ -33,12 +34,27 @@ def averaged(model):
     return loaded({key: torch.stack([own[key] for own in states]).mean(0) for key in states[0]})
 
 
+def moving_average(model):
+    average = torch.optim.swa_utils.AveragedModel(mlp(4, 2))
+    average.update_parameters(model)
+    return average
+
+
+def written_in_place(model):
+    average = mlp(4, 2)
+    for own, new in zip(average.state_dict().values(), model.state_dict().values(), strict=True):
+        own.lerp_(new, 0.01)
+    return average
+
+
 COPIES = [
     lambda model: model,
     copy.deepcopy,
     lambda model: pickle.loads(pickle.dumps(model)),
     lambda model: loaded(safetensors.torch.load(safetensors.torch.save(model.state_dict()))),
     averaged,
+    moving_average,
+    written_in_place,
 ]
 
 
@@ -65,13 +81,13 @@ class Tempered(bnn.CategoricalLikelihood):
 def test_any_other_must_be_given(copied, kind):
     model = copied(paired(kind()))
     for call in lambda: bnn.predict(model, torch.ones(1, 4)), lambda: bnn.Predictor(model):
-        with pytest.raises(bnn.InputError, match="your own" if kind is Tempered else kind.__name__):
+        with pytest.raises(bnn.InputError, match="custom" if kind is Tempered else kind.__name__):
             call()
 
 
 def test_a_state_dict_with_no_kind_loads_and_changes_none():
     model = paired(bnn.BernoulliLikelihood())
-    state = {key: value for key, value in mlp(4, 2).state_dict().items() if "extra" not in key}
+    state = {key: value for key, value in mlp(4, 2).state_dict().items() if "kind" not in key}
     for own in state, mlp(4, 2).state_dict(), nn.Sequential(nn.Linear(4, 2)).state_dict():
         model.load_state_dict(own)
         assert isinstance(bnn.predict(model, torch.ones(1, 4)), bnn.BinaryPrediction)
@@ -93,6 +109,38 @@ def test_a_fit_that_is_refused_changes_no_kind():
             (torch.ones(3, 4), -torch.ones(3, 2))
         )
     assert isinstance(bnn.predict(model, torch.ones(1, 4)), bnn.BinaryPrediction)
+
+
+def test_only_a_step_replaces_the_kind():
+    model, x = paired(bnn.BernoulliLikelihood()), torch.ones(1, 4)
+    criterion = bnn.ELBOLoss(model, bnn.PoissonLikelihood(), 1)
+    with pytest.raises(bnn.InputError, match="more than one kind of loss"):
+        bnn.predict(model, x)
+    criterion(model(x), torch.ones(1, 2)).backward()
+    assert isinstance(bnn.predict(model, x), bnn.CountPrediction)
+
+
+def test_a_loop_on_any_loss_outdates_the_kind():
+    x = torch.ones(1, 4)
+    binary, classes = paired(bnn.BernoulliLikelihood()), paired(bnn.CategoricalLikelihood())
+    bnn.ELBOAdam(binary, 1), bnn.ELBOAdam(classes, 1)
+    with pytest.raises(bnn.InputError, match="needs a likelihood"):
+        bnn.predict(binary, x)
+    assert isinstance(bnn.predict(classes, x), bnn.ClassPrediction)
+    assert isinstance(bnn.predict(classes, x, bnn.BernoulliLikelihood()), bnn.BinaryPrediction)
+
+
+def test_another_models_likelihood_is_refused_until_the_user_pairs_them():
+    other, model = bnn.CategoricalLikelihood(), paired(bnn.BernoulliLikelihood())
+    paired(other)
+    with pytest.raises(bnn.InputError, match="say so with ELBOLoss"):
+        bnn.predict(model, torch.ones(1, 4), other)
+    assert bnn.predict(paired(other, model), torch.ones(1, 4), other).probs.shape == (1, 2)
+
+
+def test_a_model_from_the_meta_device_has_no_kind():
+    model = mlp(4, 2, device="meta").to_empty(device="cpu")
+    assert model[0].weight_posterior.trained_with is None
 
 
 def test_a_new_head_does_not_inherit_the_backbones_kind():
@@ -136,9 +184,17 @@ def test_the_dimension_of_the_classes_comes_from_training():
     trained = paired(bnn.CategoricalLikelihood(class_dim=1), copy.deepcopy(model))
     model.load_state_dict(trained.state_dict())
     with bnn.posterior_mean(model):
-        assert_close(bnn.predict(model, x).probs, model(x).softmax(1).movedim(1, -1))
-    with pytest.raises(bnn.InputError, match=r"trained with a \w+\(class_dim=1\)"):
-        bnn.predict(model, x, bnn.CategoricalLikelihood())
+        for given in None, bnn.CategoricalLikelihood():
+            assert_close(bnn.predict(model, x, given).probs, model(x).softmax(1).movedim(1, -1))
+
+
+def test_the_loss_may_have_seen_the_logits_transposed():
+    tagger, x = paired(bnn.CategoricalLikelihood(class_dim=1), mlp(4, 3)), torch.randn(2, 6, 4)
+    with pytest.raises(bnn.InputError, match="class_dim=-1 if they are last"):
+        bnn.predict(tagger, x)
+    with bnn.posterior_mean(tagger):
+        found = bnn.predict(tagger, x, bnn.CategoricalLikelihood(-1))
+        assert_close(found.probs, tagger(x).softmax(-1))
 
 
 class Transposed(nn.Module):
@@ -166,6 +222,30 @@ def test_without_training_it_is_not_guessed(model, shape):
         for dim in 1, -1:
             found = bnn.predict(model, x, bnn.CategoricalLikelihood(dim)).probs
             assert_close(found, model(x).softmax(dim).movedim(dim, -1))
+
+
+class HeadFirst(nn.Module):
+    def __init__(self, head, body):
+        super().__init__()
+        self.head, self.body = head, body
+
+    def forward(self, x):
+        return self.head(self.body(x))
+
+
+def test_the_layer_that_runs_last_decides_whatever_the_sizes():
+    unet = HeadFirst(bnn.BayesianConv2d(8, 3, 1), nn.Conv2d(1, 8, 1))
+    transposed = paired(bnn.CategoricalLikelihood(), nn.Sequential(mlp(4, 3), Transposed()))
+    for model, x in (unet, torch.randn(2, 1, 4, 8)), (transposed, torch.randn(2, 6, 4)):
+        with pytest.raises(bnn.InputError, match="class_dim=1"):
+            bnn.predict(model, x)
+        assert bnn.predict(model, x, bnn.CategoricalLikelihood(1)).probs.shape[-1] == 3
+    tagger = HeadFirst(bnn.BayesianLinear(8, 3), nn.Linear(4, 8))
+    permuted = nn.Sequential(Transposed(), bnn.BayesianConv1d(4, 3, 1), Transposed())
+    for model, length in itertools.product([tagger, permuted], [1, 3, 8]):
+        x = torch.randn(2, length, 4)
+        with bnn.posterior_mean(model):
+            assert_close(bnn.predict(model, x).probs, model(x).softmax(-1))
 
 
 def test_as_many_classes_as_positions_do_not_hide_it_in_training():

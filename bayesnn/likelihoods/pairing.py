@@ -1,6 +1,7 @@
 """A model remembers its kind of likelihood, so that its outputs are never read as another's."""
 
 import contextlib
+import copy
 from collections.abc import Callable, Iterator
 
 from torch import nn
@@ -14,9 +15,9 @@ from bayesnn.likelihoods import (
     PoissonLikelihood,
 )
 from bayesnn.likelihoods.function import LikelihoodLike, as_likelihood
-from bayesnn.likelihoods.watch import watch_of
+from bayesnn.likelihoods.watch import finish_checks, watch_of
 from bayesnn.posteriors import named_posteriors
-from bayesnn.posteriors.trained_with import OWN, TrainedWith
+from bayesnn.posteriors.trained_with import OWN, UNCLEAR, TrainedWith, merged
 
 _CATEGORICAL = CategoricalLikelihood.__name__
 _BUILT_IN = {kind.__name__ for kind in BUILT_IN}
@@ -29,14 +30,28 @@ _FIX = "pass the one that it was trained with, such as trainer.likelihood"
 
 
 def remember(model: nn.Module, likelihood: Likelihood) -> None:
-    """Record the likelihood's kind on each posterior, where a copy or a state dict keeps it."""
+    """Record on each posterior that it has been fitted with this kind of likelihood."""
     kind = _kind_of(likelihood)
     for _, posterior in named_posteriors(model):
         posterior.trained_with = kind
-    likelihood.has_met_a_model = True
-    watch_of(likelihood).restart()
+
+
+def pair(model: nn.Module, likelihood: Likelihood) -> None:
+    """For a loss or an optimiser. Only a step shows that it replaces an earlier kind."""
+    kind, posteriors = _kind_of(likelihood), [q for _, q in named_posteriors(model)]
+    for posterior in posteriors:
+        posterior.trained_with = merged(posterior.trained_with, kind)
+    watch_of(likelihood).start(posteriors, kind)
     if _attached_to(model) is not None:
         attach(model, likelihood)
+
+
+def pair_with_any_loss(model: nn.Module) -> None:
+    """For an optimiser that is told no likelihood, after which the recorded one may be outdated."""
+    for _, posterior in named_posteriors(model):
+        # With no record, the default is the same as with that one.
+        is_default = posterior.trained_with in (None, _kind_of(CategoricalLikelihood()))
+        posterior.trained_with = None if is_default else UNCLEAR
 
 
 @contextlib.contextmanager
@@ -53,7 +68,6 @@ def forgotten_if_refused(model: nn.Module, has_trained: Callable[[], bool]) -> I
 
 def attach(model: nn.Module, likelihood: Likelihood) -> None:
     """Make it `model.likelihood`, but no child, which a `Sequential` would call."""
-    likelihood.has_met_a_model = True
     if _attached_to(model) is not None or not hasattr(model, "likelihood"):
         vars(model)["likelihood"] = likelihood
 
@@ -82,21 +96,25 @@ def given_or_default(model: nn.Module, likelihood: LikelihoodLike | None) -> Lik
         likelihood = own_or_assumed(model)
         others = [kind for kind in kinds if kind and kind != _kind_of(likelihood)]
         if others and _attached_to(model) is None:
+            cause = f"was trained with a {others[-1]['name']}"
+            cause = "has met more than one kind of loss" if others[-1] == UNCLEAR else cause
             raise InputError(
-                f"the model was trained with a {_described(others[-1])}, so it needs a "
-                f"likelihood; {_FIX} (for a run, use open_run(...).predict)"
+                f"the model {cause}, so it needs a likelihood; {_FIX} (for a run, use "
+                "open_run(...).predict)"
             )
     else:
-        likelihood = as_likelihood(likelihood)
+        likelihood = _with_class_dim(as_likelihood(likelihood), kinds)
         # A new head has no kind yet, and a shared backbone has that of its latest head.
         given = _kind_of(likelihood)
         others = [kind for kind in kinds if kind and _clash(kind, given)]
-        if others and others == kinds and not likelihood.has_met_a_model:
+        has_met = any(q in watch_of(likelihood).posteriors for _, q in named_posteriors(model))
+        if others and others == kinds and not has_met:
             raise InputError(
-                f"the model was trained with a {_described(others[-1])}, not a "
-                f"{_described(given)}; {_FIX}"
+                f"the model was trained with a {others[-1]['name']}, not a "
+                f"{given['name']}; {_FIX}. If it has been trained with this one since, say so "
+                "with ELBOLoss(model, likelihood, num_data)"
             )
-    watch_of(likelihood).flush()
+    finish_checks()
     return likelihood
 
 
@@ -125,17 +143,20 @@ def _rebuilt(kind: TrainedWith | None, next_token: bool) -> Likelihood | None:
     if kind is None:
         return None
     if kind["name"] == _CATEGORICAL:
-        class_dim = None if kind["class_dim"] == -1 else kind["class_dim"]  # It may be the default.
-        return CategoricalLikelihood(class_dim, next_token=next_token)
+        return _with_class_dim(CategoricalLikelihood(next_token=next_token), [kind])
     without_noise = BernoulliLikelihood, PoissonLikelihood
     return next((base() for base in without_noise if base.__name__ == kind["name"]), None)
 
 
+def _with_class_dim(likelihood: Likelihood, kinds: list[TrainedWith | None]) -> Likelihood:
+    """One that was given no `class_dim` takes that of training, which is still an assumption."""
+    dims = {kind["class_dim"] for kind in kinds if kind} - {-1}
+    if len(dims) == 1 and getattr(likelihood, "is_class_dim_assumed", False):
+        likelihood = copy.copy(likelihood)
+        vars(likelihood)["class_dim"] = dims.pop()
+    return likelihood
+
+
 def _clash(trained: TrainedWith, given: TrainedWith) -> bool:
     names = {trained["name"], given["name"]}
-    return trained != given and names <= _BUILT_IN and names not in _SAME_OUTPUT
-
-
-def _described(kind: TrainedWith) -> str:
-    name, class_dim = kind["name"], kind["class_dim"]
-    return f"{name}(class_dim={class_dim})" if name == _CATEGORICAL else name
+    return len(names) > 1 and names <= _BUILT_IN and names not in _SAME_OUTPUT
