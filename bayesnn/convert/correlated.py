@@ -10,7 +10,7 @@ from bayesnn import _torch
 from bayesnn.convert import hub_methods
 from bayesnn.convert.classes import LAYER_CLASSES
 from bayesnn.layers.correlated import Layout, correlated_class
-from bayesnn.layers.linearized import linearized_class
+from bayesnn.layers.linearized import generate_by_step, is_hub_generate, linearized_class
 from bayesnn.posteriors.correlated import CorrelatedPosterior, FullPosterior, KroneckerPosterior
 from bayesnn.sampling.one_draw import OneDrawPerCall
 
@@ -51,6 +51,11 @@ def add_posteriors(model: nn.Module, structure: Structure) -> list[CorrelatedPos
     if structure.is_linearized:
         for posterior in posteriors:
             posterior.is_linearized = True
+        for part in list(model.modules())[1:]:
+            if is_hub_generate(getattr(type(part), "generate", None)):
+                vars(part)["generate"] = hub_methods._Replacement(
+                    part, "generate", generate_by_step
+                )
         plain_class: Any = type(model)
         model.__class__ = linearized_class(plain_class)
     elif model not in layers:

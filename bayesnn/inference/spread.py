@@ -32,7 +32,6 @@ class Spread(NamedTuple):
         changes = (outputs - centre).masked_fill(outputs == centre, 0)  # A logit may be -inf.
         return cls(centre, changes, target)
 
-    @torch.no_grad()
     def log_probs(self, likelihood: Likelihood) -> Tensor:
         """Of shape (2 × draws, examples). Each change is also mirrored, to cancel noise."""
         outputs = self.centre + torch.cat([self.changes, -self.changes])

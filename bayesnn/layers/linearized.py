@@ -17,13 +17,19 @@ from torch import Tensor, nn
 
 from bayesnn import _torch
 from bayesnn.errors import InputError
-from bayesnn.layers.derivatives import differentiable, first_order, plus_derivative
+from bayesnn.layers.derivatives import (
+    differentiable,
+    first_order,
+    outside_inference_mode,
+    plus_derivative,
+)
 from bayesnn.posteriors import named_posteriors
 from bayesnn.posteriors.correlated import CorrelatedPosterior
-from bayesnn.sampling.calls import logits_of, tensors_in
+from bayesnn.sampling.calls import cloned, logits_of, tensors_in
 from bayesnn.sampling.holds import Hold, holding
 
-# The model whose weights now carry derivatives, and the one that is in a method of its own.
+# The model whose weights now carry derivatives, and the one that is in a method of its own but
+# not in its `forward`.
 _linearizing: ContextVar[nn.Module | None] = ContextVar("linearizing", default=None)
 _in_method: ContextVar[nn.Module | None] = ContextVar("in_method", default=None)
 
@@ -44,17 +50,37 @@ class Linearized(nn.Module):
         return MethodType(_linearized_method(name, lambda _, *a, **k: value(*a, **k)), self)
 
 
-class NotLinearizedError(InputError):
-    """A layer was about to use a draw as its weights. A method of the model catches this."""
-
-
 def require_linearizing(posterior: CorrelatedPosterior) -> None:
-    if _is_random(posterior) and (_linearizing.get() is None or torch.is_inference_mode_enabled()):
-        raise NotLinearizedError(
+    is_outside = _linearizing.get() is None or _in_method.get() is not None
+    if _is_random(posterior) and (is_outside or torch.is_inference_mode_enabled()):
+        raise InputError(
             "a layer of a linearised model was called outside its linearisation, where a draw "
-            "would wreck the output; call the model, or a method of it that returns floating-point "
-            "tensors without inference_mode, or run this under posterior_mean(model)"
+            "would wreck the output; call the model itself, as self(x) in a method, or run this "
+            "under posterior_mean(model)"
         )
+
+
+def is_hub_generate(function: Any) -> bool:
+    """Whether it is transformers' or peft's own, which reads its logits from a module's output."""
+    package = str(getattr(function, "__module__", "")).partition(".")[0]
+    return package in ("transformers", "peft") and function.__name__ == "generate"
+
+
+def generate_by_step(
+    module: nn.Module, method: Callable[..., Any], *args: Any, **kwargs: Any
+) -> Any:
+    """Such a `generate`, in a linearised model's method. Tokens come from linearised logits."""
+    call, model = functools.partial(method, *args, **kwargs), _in_method.get()
+    if model is None:
+        return call()
+
+    def finish_step(module: nn.Module, args: Any, output: Any) -> Any:
+        return _with_final_logits(output) if _linearizing.get() is model else output
+
+    with ExitStack() as hooks, _set_to(_in_method, None):
+        for language_model in _language_models_in(module):
+            hooks.enter_context(language_model.register_forward_hook(finish_step))
+        return _linearized(model, call)
 
 
 @functools.cache
@@ -76,51 +102,46 @@ def new_linearized(plain_class: Any) -> nn.Module:
 def _linearized_forward(plain: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(plain)
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        call = functools.partial(plain, self, *args, **kwargs)
-        if _linearizing.get() is self:
-            return _with_final_logits(call())
-        # The model's own methods expect all of its output.
-        return _linearized(self, call if _in_method.get() is self else lambda: logits_of(call()))
+        is_in_method = _in_method.get() is self
+        with _set_to(_in_method, None):
+            if _linearizing.get() is self:
+                return _linearized(self, lambda: _with_final_logits(plain(self, *args, **kwargs)))
+
+            # `first_order` may start again, after the model has written into its inputs.
+            attempts = iter([(args, kwargs), cloned((args, kwargs))])
+
+            def call() -> Any:
+                own_args, own_kwargs = next(attempts)
+                output = plain(self, *own_args, **own_kwargs)
+                # The model's own methods expect all of its output.
+                return output if is_in_method else logits_of(output)
+
+            return _linearized(self, call)
 
     return forward
 
 
 def _linearized_method(name: str, plain: Callable[..., Any]) -> Callable[..., Any]:
-    """A method that turns out to call layers itself starts again, and is linearised as a whole."""
-
     def method(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         call = functools.partial(plain, self, *args, **kwargs)
         if _linearizing.get() is not None:
             return call()
         with _set_to(_in_method, self):
-            # One linearisation spans all its steps, so that the cache keeps its derivatives.
-            if name == "generate" and _language_models_in(self):
-                return _linearized_by_step(self, call)
-            try:
+            if name != "generate" or not _language_models_in(self):
                 return call()
-            except NotLinearizedError:
-                output = _linearized_by_step(self, call)
-                if not _floats_in(output) and not _language_models_in(self):
-                    raise  # Anything else, such as an argmax, is that of the means.
-                return output
+            if is_hub_generate(plain):
+                return generate_by_step(self, call)
+            # One linearisation spans all the steps, so that a cache keeps its derivatives.
+            return _linearized(self, call)
 
     return method
 
 
-def _linearized_by_step(model: nn.Module, call: Callable[[], Any]) -> Any:
-    """`_linearized`, where a language model chooses each token from its linearised logits."""
-
-    def finish_step(module: nn.Module, args: Any, output: Any) -> Any:
-        return _with_final_logits(output) if _linearizing.get() is model else output
-
-    with ExitStack() as hooks:
-        for module in _language_models_in(model):
-            hooks.enter_context(module.register_forward_hook(finish_step))
-        return _linearized(model, call)
-
-
 def _linearized(model: nn.Module, call: Callable[[], Any]) -> Any:
     """The call's output, with each floating-point tensor to first order in one draw."""
+    if _linearizing.get() is model:
+        with outside_inference_mode():
+            return call()
     found = [q for _, q in named_posteriors(model) if isinstance(q, CorrelatedPosterior)]
     random, output = list(filter(_is_random, found)), None
 
@@ -129,7 +150,7 @@ def _linearized(model: nn.Module, call: Callable[[], Any]) -> Any:
         holds = [(q, Hold("weights", w)) for q, w in zip(random, weights, strict=True)]
         with holding(holds), _set_to(_linearizing, model):
             output = call()
-        return _floats_in(output)
+        return [tensor for tensor in tensors_in(output) if tensor.is_floating_point()]
 
     # At the means too, as a fused transformer puts out other values for padding.
     with differentiable(model):
@@ -162,12 +183,8 @@ def _is_random(posterior: CorrelatedPosterior) -> bool:
     return posterior.hold is None or posterior.hold.kind != "mean"
 
 
-def _floats_in(output: Any) -> list[Tensor]:
-    return [tensor for tensor in tensors_in(output) if tensor.is_floating_point()]
-
-
 @contextmanager
-def _set_to(variable: ContextVar[nn.Module | None], model: nn.Module) -> Iterator[None]:
+def _set_to(variable: ContextVar[nn.Module | None], model: nn.Module | None) -> Iterator[None]:
     token = variable.set(model)
     try:
         yield

@@ -1,16 +1,16 @@
 """Summing the Gauss–Newton matrix over the data: in full, or as each layer's Kronecker factors."""
 
 import math
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from bayesnn.devices import has_float64
 from bayesnn.errors import InputError
-from bayesnn.inference.laplace.positions import Grouping, find_groupings
-from bayesnn.inference.laplace.taps import Call, Calls, gradients_by_layer, patches_of
+from bayesnn.inference.laplace.positions import find_groupings
+from bayesnn.inference.laplace.taps import Calls, gradients_by_layer, patches_of
 from bayesnn.kernels.reference import at_least_float32
 from bayesnn.layers.correlated import Layout
 from bayesnn.posteriors.correlated import MAX_AXES
@@ -24,8 +24,6 @@ _ENOUGH_GRADIENTS = 2**16
 # Where examples share positions, a full posterior takes a backward pass for each of the data's
 # values. These limit the passes, and their number times a batch's rows and the model's weights.
 _MAX_SHARED_PASSES, _MAX_SHARED_WORK = 2**13, 2**36
-# So few positions in an example may be a pair or some choices, on an axis of their own.
-_FEW_POSITIONS = 64
 
 
 class Curvature:
@@ -48,16 +46,47 @@ class Curvature:
         raise NotImplementedError
 
 
+class Usage(NamedTuple):
+    """What a trial shows of how a model uses its layers.
+
+    Attributes:
+        num_values: the whitened outputs of an example.
+        is_shared: whether a position of some layer serves several examples.
+        pooled: the layers in which one output value draws on several positions.
+    """
+
+    num_values: int
+    is_shared: bool
+    pooled: set[nn.Module]
+
+    @classmethod
+    def of(cls, whitened: Tensor, calls: Calls, last: Collection[nn.Module]) -> "Usage":
+        groupings, pooled = find_groupings(whitened, calls), set()
+        # One value of each example. Those of ignored targets are zero.
+        largest = whitened.abs().argmax(1, keepdim=True)
+        direction = torch.zeros_like(whitened).scatter_(1, largest, 1)
+        for layer, grad in gradients_by_layer(calls, whitened, direction):
+            if (grouping := groupings.get(layer)) is None or grouping.positions.shape[1] == 1:
+                continue
+            is_folded = sum(len(call.output) for call in calls[layer]) != len(whitened)
+            # A hidden convolution keeps the usual factors, unless an example is several images.
+            if isinstance(layer, nn.Linear) or layer in last or is_folded:
+                num_reached = (grouping(grad).flatten(2) != 0).any(2).sum(1)
+                if num_reached.max() != 1:  # With none, other values may yet pool them.
+                    pooled.add(layer)
+        return cls(whitened.shape[1], None in groupings.values(), pooled)
+
+
 def curvature_for(
-    layers: Sequence[nn.Module], whitened: Tensor, calls: Calls, num_examples: int | None, cost: int
+    layers: Sequence[nn.Module], usages: Sequence[Usage], num_examples: int | None, cost: int
 ) -> Curvature:
-    """A full one if that is small, judged on a trial. A backward pass takes `cost` products."""
-    groupings, num_values = find_groupings(whitened, calls), whitened.shape[1]
-    related = [layer for layer, own in groupings.items() if _has_parts(calls[layer], own)]
+    """A full one if that is small. A backward pass takes `cost` products."""
+    num_values = max(usage.num_values for usage in usages)
+    pooled = {layer for usage in usages for layer in usage.pooled}
     passes = min(num_values, _MAX_PASSES)
     if num_examples is None:
-        return KroneckerCurvature(layers, passes, related)
-    is_shared = None in groupings.values()
+        return KroneckerCurvature(layers, passes, pooled)
+    is_shared = any(usage.is_shared for usage in usages)
     full_passes = num_values if is_shared else passes
     size, rows = sum(Layout.of(layer).size for layer in layers), num_examples * full_passes
     values = size * min(size, rows)
@@ -67,17 +96,7 @@ def curvature_for(
     if is_small and is_one_tensor and not is_slow:
         return FullCurvature(layers, full_passes)
     passes = min(passes, math.ceil(_ENOUGH_GRADIENTS / num_examples))
-    return KroneckerCurvature(layers, passes, related)
-
-
-def _has_parts(calls: Sequence[Call], grouping: Grouping | None) -> bool:
-    """Whether an example comes to a layer in several parts, and not as one image or long text."""
-    if grouping is None:
-        return False
-    num_examples, num_positions = grouping.positions.shape
-    is_folded = sum(len(call.output) for call in calls) != num_examples
-    is_short = isinstance(calls[0].layer, nn.Linear) and num_positions <= _FEW_POSITIONS
-    return num_positions > 1 and (is_folded or is_short)
+    return KroneckerCurvature(layers, passes, pooled)
 
 
 class FullCurvature(Curvature):
@@ -129,22 +148,22 @@ class KroneckerCurvature(Curvature):
     """For each layer, the sum of ggᵀ over output gradients ⊗ the mean of aaᵀ over inputs.
 
     Each position, such as a pixel or a token, counts as an example (Grosse and Martens 2016). That
-    misses how an example's positions cancel, as a pair's do, or add up, as pooled ones do. So in
-    the `related` layers the mean is of a bᵀ over each two of them, weighted by their gradients' dot
+    misses how an example's positions cancel, as a pair's do, or add up, as averaged ones do. So in
+    the `pooled` layers the mean is of a bᵀ over each two of them, weighted by their gradients' dot
     product. It is exact for a layer with one output.
     """
 
     def __init__(
-        self, layers: Sequence[nn.Module], num_passes: int, related: Sequence[nn.Module]
+        self, layers: Sequence[nn.Module], num_passes: int, pooled: Collection[nn.Module]
     ) -> None:
         super().__init__(layers, num_passes)
-        self.related = related
+        self.pooled = pooled
         self.outputs = {layer: _Products(layout.shape[0]) for layer, layout in self.layouts.items()}
         self.inputs = {layer: _Products(layout.shape[1]) for layer, layout in self.layouts.items()}
 
     def add(self, whitened: Tensor, calls: Calls) -> None:
-        related = {layer: calls[layer] for layer in self.related if layer in calls}
-        groupings = find_groupings(whitened, related) if related else {}
+        pooled = {layer: own for layer, own in calls.items() if layer in self.pooled}
+        groupings = find_groupings(whitened, pooled) if pooled else {}
         # A position that reaches no output, such as padding, must not dilute the inputs' mean.
         is_used: dict[nn.Module, Tensor] = {}
         for direction in _directions(whitened, self.num_passes):
@@ -154,7 +173,7 @@ class KroneckerCurvature(Curvature):
                 if layer in groupings:
                     # Examples may share a position here, though none did in the trial.
                     group = groupings[layer] or _each_as_an_example
-                    self.inputs[layer].add_related(group(patches_of(calls[layer])), group(grad))
+                    self.inputs[layer].add_pairs(group(patches_of(calls[layer])), group(grad))
                 else:
                     is_used[layer] = (rows.abs().amax(1) > 0) | is_used.get(layer, False)
         for layer, used in is_used.items():
@@ -185,7 +204,7 @@ class _Products:
         rows = rows.to(at_least_float32(rows.dtype))
         self._add(rows, rows, len(rows))
 
-    def add_related(self, patches: Tensor, grads: Tensor) -> None:
+    def add_pairs(self, patches: Tensor, grads: Tensor) -> None:
         """Aᵀ G Gᵀ A for each example, from shapes (examples, positions, groups, channels)."""
         dtype = at_least_float32(patches.dtype)
         patches, grads = (own.to(dtype).transpose(1, 2) for own in (patches, grads))

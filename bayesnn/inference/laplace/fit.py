@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -15,16 +15,16 @@ from bayesnn.convert.model import Model, copy_of, require_convertible
 from bayesnn.convert.selection import Selectors
 from bayesnn.errors import InputError, overrides
 from bayesnn.inference.batches import Batches, Data
-from bayesnn.inference.cutting import can_cut
+from bayesnn.inference.cutting import DEFAULT_BATCH_SIZE
 from bayesnn.inference.laplace import layers as choice
-from bayesnn.inference.laplace.curvature import Curvature, curvature_for
+from bayesnn.inference.laplace.curvature import Curvature, Usage, curvature_for
 from bayesnn.inference.laplace.likelihood import LikelihoodFit
 from bayesnn.inference.laplace.linearity import is_linear_in
 from bayesnn.inference.laplace.prior import PriorSearch, Residuals
 from bayesnn.inference.laplace.taps import frozen, tapped_call
+from bayesnn.inference.laplace.trials import Batch, find_trials
 from bayesnn.inference.laplace.whitening import whitened
 from bayesnn.inference.loaders import without_resampling
-from bayesnn.inference.predict import DEFAULT_BATCH_SIZE
 from bayesnn.inference.scoring import scoring_batches, value_per_example
 from bayesnn.inference.width import warn_if_degenerate
 from bayesnn.layers.derivatives import differentiable
@@ -39,12 +39,11 @@ from bayesnn.likelihoods.targets import matched_target
 from bayesnn.likelihoods.weights import has_class_weights
 from bayesnn.posteriors import named_posteriors
 from bayesnn.posteriors.mixture import refuse_mixture
-from bayesnn.sampling.calls import call_model, cloned, device_of, dtype_of, take, tensors_in
+from bayesnn.sampling.calls import call_model, cloned, device_of, dtype_of, tensors_in
 from bayesnn.sampling.evaluating import evaluating, seeded_generators
 
 # Activations grow with the inputs, so large images go in small batches.
 _INPUT_VALUES_AT_ONCE = 2**21
-_TRIALS_PER_BATCH, _LEAST_TRIAL_ROWS = 8, 3
 # The examples on which priors are tried. Each draw's outputs are held, so those have a limit too.
 _TRAINING_SAMPLE, _VALIDATION_SAMPLE, _SAMPLE_OUTPUTS = 1024, 4096, 2**21
 
@@ -109,16 +108,19 @@ def fit_with_structure(
         with evaluating(model):
             batches = _batches(model, own, data)
             val_batches = None if val_data is None else _batches(model, own, val_data)
-            inputs, target = _few_examples(model, batches)
-            output = call_model(model, cloned(inputs))
+            candidates = choice.candidates(model, include).values()
+            trials = find_trials(model, candidates, batches, next(_sample(batches, 1)))
+            inputs = [x for x, _ in trials]
+            output = call_model(model, cloned(inputs[0]))
             if likelihood is None:
                 _require_classes(output)
-            most = _SAMPLE_OUTPUTS * len(target) / output.numel()
+            most = _SAMPLE_OUTPUTS * len(trials[0][1]) / output.numel()
             layers = choice.choose_layers(model, inputs, include)
-            is_linearized = not is_linear_in(model, inputs, layers.values())
-            if is_linearized:
-                choice.require_linearizable(model, inputs, layers)
-            curvature = _empty_curvature(model, own, layers, batches, inputs, target)
+            is_linearized = not all(is_linear_in(model, x, layers.values()) for x in inputs)
+            for x in inputs if is_linearized else ():
+                choice.require_linearizable(model, x, layers)
+            last = layers if include is None else choice.last_layers(model, inputs)
+            curvature = _empty_curvature(model, own, layers, last, batches, trials)
             with differentiable(model) if is_linearized else nullcontext():
                 fit = None
                 if learns_noise:
@@ -170,15 +172,6 @@ def _batches(model: nn.Module, likelihood: Likelihood, data: Data) -> Batches:
     return scoring_batches(model, likelihood, data, size)
 
 
-def _few_examples(model: nn.Module, batches: Batches) -> tuple[Any, Tensor]:
-    """Examples from all over the data. A trial keeps every layer's activations, so they are few."""
-    ((inputs, target),) = _sample(batches, 1)
-    count = max(batches.batch_size // _TRIALS_PER_BATCH, _LEAST_TRIAL_ROWS)
-    if not batches.is_whole and can_cut(model, inputs, count):
-        return take((inputs, target), slice(count))
-    return inputs, target
-
-
 def _require_classes(output: Tensor) -> None:
     if output.shape[-1:] == (1,) or output.ndim == 1:
         raise InputError(
@@ -191,18 +184,21 @@ def _empty_curvature(
     model: nn.Module,
     likelihood: Likelihood,
     layers: choice.Layers,
+    last: choice.Layers,
     batches: Batches,
-    inputs: Any,
-    target: Tensor,
+    trials: Sequence[Batch],
 ) -> Curvature:
+    usages = []
     with frozen(model), torch.enable_grad():
-        output, calls = tapped_call(model, inputs, layers.values())
-        likelihood.log_prob(output, target)  # It checks the shapes, and for a final softmax.
-        values = whitened(likelihood, output, target)
+        for inputs, target in trials:
+            output, calls = tapped_call(model, inputs, layers.values())
+            likelihood.log_prob(output, target)  # It checks the shapes, and for a final softmax.
+            values = whitened(likelihood, output, target)
+            usages.append(Usage.of(values, calls, last.values()))
     count = batches.num_examples
     rows = len(values) if batches.is_whole else min(count or 0, batches.batch_size)
     cost = rows * sum(parameter.numel() for parameter in model.parameters())
-    return curvature_for(list(layers.values()), values, calls, count, cost)
+    return curvature_for(list(layers.values()), usages, count, cost)
 
 
 def _likelihood_fit(
@@ -268,7 +264,7 @@ def _start_from_residuals(model: nn.Module, likelihood: Likelihood, batches: Bat
     log_std += (squares / squares.max()).nan_to_num(1).clamp_min(1e-30).log() / 2
 
 
-def _sample(batches: Batches, count: float) -> Iterator[tuple[Any, Tensor]]:
+def _sample(batches: Batches, count: float) -> Iterator[Batch]:
     """Batches in a random order where that is possible, until they hold `count` examples."""
     taken, shuffled = 0, copy.copy(batches)
     shuffled.shuffle = batches.loader is None

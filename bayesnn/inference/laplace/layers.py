@@ -1,6 +1,6 @@
-"""Which layers get a posterior, found by trying the model on a few examples."""
+"""Which layers get a posterior, found by trying the model on a few examples of each branch."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -24,15 +24,22 @@ _SUITABLE = (
 )
 
 
-def choose_layers(model: nn.Module, inputs: Any, include: Selectors) -> Layers:
+def candidates(model: nn.Module, include: Selectors) -> Layers:
+    """The layers of a suitable type that `include` matches, or all of them."""
+    wanted = set(model.modules()) if include is None else _included(model, include)
+    return {
+        name: layer
+        for name, layer in model.named_modules()
+        if layer in wanted and _is_supported_type(layer)
+    }
+
+
+def choose_layers(model: nn.Module, trials: Sequence[Any], include: Selectors) -> Layers:
     """The suitable layers that `include` matches, or else those that come last."""
-    layers = {name: layer for name, layer in model.named_modules() if _is_plain_layer(layer)}
-    if include is not None:
-        wanted = _included(model, include)
-        layers = {name: layer for name, layer in layers.items() if layer in wanted}
+    layers = _reaching(model, trials, candidates(model, include), directly=include is None)
     with frozen(model):
-        layers = _reaching(model, inputs, layers, directly=include is None)
-        layers = _used_only_by_calls(model, inputs, layers)
+        for inputs in trials:
+            layers = _used_only_by_calls(model, inputs, layers)
     selectors = include if isinstance(include, list | tuple | set) else [include]
     for name, module in model.named_modules():
         if name in selectors and _is_leaf(module) and name not in layers:
@@ -46,6 +53,10 @@ def choose_layers(model: nn.Module, inputs: Any, include: Selectors) -> Layers:
             f"{_SUITABLE}, and {cause}; name another with include=, or use bayesianize"
         )
     return layers
+
+
+def last_layers(model: nn.Module, trials: Sequence[Any]) -> Layers:
+    return _reaching(model, trials, candidates(model, None), directly=True)
 
 
 def require_linearizable(model: nn.Module, inputs: Any, layers: Layers) -> None:
@@ -64,7 +75,7 @@ def require_linearizable(model: nn.Module, inputs: Any, layers: Layers) -> None:
 
     try:
         with differentiable(model):
-            first_order(output_at, points, points)
+            first_order(output_at, points, points, check=True)
     except (NotImplementedError, RuntimeError) as error:
         raise InputError(
             f"the model cannot be linearised in these layers ({str(error).splitlines()[0]}); "
@@ -72,7 +83,7 @@ def require_linearizable(model: nn.Module, inputs: Any, layers: Layers) -> None:
         ) from None
 
 
-def _is_plain_layer(layer: nn.Module) -> bool:
+def _is_supported_type(layer: nn.Module) -> bool:
     """A subclass may compute something else, and `weight_norm` replaces the weight."""
     return type(layer) in LAYER_CLASSES and "weight" in _torch.parameter_table(layer)
 
@@ -88,10 +99,13 @@ def _included(model: nn.Module, include: Selectors) -> set[nn.Module]:
     return {slot.module for slot in trainable or matched}
 
 
-def _reaching(model: nn.Module, inputs: Any, layers: Layers, directly: bool) -> Layers:
-    """The layers that the output depends on; `directly` means with none of the others between."""
-    output, calls = tapped_call(model, inputs, layers.values(), cut=directly)
-    reached = {layer for layer, _ in gradients_by_layer(calls, output, torch.ones_like(output))}
+def _reaching(model: nn.Module, trials: Sequence[Any], layers: Layers, directly: bool) -> Layers:
+    """The layers that an output depends on; `directly` means with none of the others between."""
+    reached: set[nn.Module] = set()
+    with frozen(model):
+        for inputs in trials:
+            output, calls = tapped_call(model, inputs, layers.values(), cut=directly)
+            reached |= dict(gradients_by_layer(calls, output, torch.ones_like(output))).keys()
     return {name: layer for name, layer in layers.items() if layer in reached}
 
 

@@ -66,12 +66,7 @@ class LikelihoodFit:
         return -torch.cat(log_probs).mean()
 
     def _log_probs(self, spreads: Sequence[Spread]) -> Tensor:
-        """`Spread.log_probs` of them all, with gradients."""
-        parts = [
-            [self.likelihood.log_prob(centre + change, target) for change in (*changes, *-changes)]
-            for centre, changes, target in spreads
-        ]
-        return torch.cat([torch.stack(part).flatten(1) for part in parts], 1)
+        return torch.cat([spread.log_probs(self.likelihood).flatten(1) for spread in spreads], 1)
 
     def _minimize(self, loss: Callable[[], Tensor]) -> None:
         """Rprop (Riedmiller and Braun 1993). It reads only signs, so it suits any units."""

@@ -149,6 +149,7 @@ class PriorSearch:
             Spread.of(self.model, *batch, num_samples, seed) for seed, batch in enumerate(sample)
         ]
 
+    @torch.no_grad()
     def _score(self, spreads: Sequence[Spread]) -> tuple[float, float]:
         """The NLL of each example, up to a constant, and the factor on the noise that gives it."""
         if self.residuals is None:

@@ -14,6 +14,7 @@ import bayesnn as bnn
 from bayesnn.inference.laplace import curvature
 from bayesnn.layers.correlated import CorrelatedLayer
 from tests.helpers import blobs
+from tests.inference.laplace.zoo import Net
 
 pytestmark = pytest.mark.filterwarnings("ignore::bayesnn.PosteriorWarning")  # Some are untrained.
 QUIET = {"progress": False, "device": "cpu", "seed": 0}
@@ -274,6 +275,29 @@ def test_the_first_rows_do_not_decide_the_structure():
     x[:100] = 0
     plain = nn.Sequential(nn.Linear(4, 8, bias=False), nn.Tanh(), nn.Linear(8, 3, bias=False))
     assert type(bnn.fit_posterior(plain, (x, y), include="*")).__name__ == "LinearizedSequential"
+
+
+def test_heads_that_all_run_are_found_where_a_loader_picks_one_for_each_batch():
+    plain = Net(lambda net, x: [net.a(x), net.b(x)][int(x[0, 0])])
+    x = torch.randn(40, 4).index_fill(1, torch.tensor(0), 0)
+    x[32:, 0] = 1
+    loader = DataLoader(TensorDataset(x, torch.arange(40) % 4), 8)
+    assert layers_of(bnn.fit_posterior(plain, loader)) == ["a", "b"]
+    assert layers_of(bnn.fit_posterior(plain, loader, include="b")) == ["b"]
+
+
+@pytest.mark.parametrize("has_gradients", [True, False])
+def test_a_model_without_branches_sees_the_last_batch_once(has_gradients):
+    seen = []
+
+    def function(net, x):
+        seen.append(len(x))
+        with torch.set_grad_enabled(has_gradients and torch.is_grad_enabled()):
+            h = net.b(net.a(x))
+        return net.head(h) + net.score(h)
+
+    bnn.fit_posterior(Net(function), DataLoader(TensorDataset(*blobs(69)), 16))
+    assert seen.count(69 % 16) == 1
 
 
 def test_linearised_models_predict_in_several_threads():

@@ -2,18 +2,20 @@
 
 import copy
 import pickle
+from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F  # noqa: N812
 from torch import nn
 from torch.autograd import forward_ad
+from torch.autograd.function import once_differentiable
 from torch.testing import assert_close
 
 import bayesnn as bnn
 from bayesnn.layers.linearized import Linearized
 from tests.helpers import blobs
-from tests.inference.laplace.zoo import ZOO, Net
+from tests.inference.laplace.zoo import ZOO, Net, Swish
 
 pytestmark = pytest.mark.filterwarnings("ignore::bayesnn.PosteriorWarning")
 
@@ -66,6 +68,10 @@ class WithMethods(nn.Module):
     def probabilities(self, x):
         return self(x)["logits"].softmax(1)
 
+    def halved(self, x):
+        x /= 2
+        return self.forward(x)["logits"]
+
     def label(self, x):
         return self.head(self.body(x)).argmax(1)
 
@@ -78,9 +84,10 @@ def test_a_models_methods_agree_with_calling_it():
     (x, y), plain = blobs(), WithMethods()
     model = pickle.loads(pickle.dumps(bnn.fit_posterior(plain, (x, y), include="*")))
     with bnn.fixed_sample(model):
-        assert_close(model.score(x), model(x))
+        assert_close(model.halved(own := x.clone()), model(x / 2))
+        assert_close(own, x / 2)
         assert_close(model.probabilities(x), model(x).softmax(1))
-    for unlinearised in model.body, model.label, model.serve:
+    for unlinearised in model.body, model.score, model.label, model.serve:
         with pytest.raises(bnn.InputError, match="outside its linearisation"):
             unlinearised(x)
     with bnn.posterior_mean(model):
@@ -121,20 +128,83 @@ def test_accelerates_mixed_precision_is_taken_off_the_copy(include):
     assert "forward" in vars(prepared)
 
 
-@pytest.mark.parametrize("adapters", [None, {}, {"task_type": "CAUSAL_LM"}])
-def test_generate_chooses_from_the_logits_of_a_call(adapters):
-    transformers, peft = map(pytest.importorskip, ("transformers", "peft"))
+def llama(subclass=lambda base: base):
+    transformers = pytest.importorskip("transformers")
     sizes = {"vocab_size": 20, "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 2}
     config = transformers.LlamaConfig(**sizes, num_attention_heads=2, initializer_range=0.3)
-    plain, tokens = transformers.LlamaForCausalLM(config), torch.randint(3, 20, (8, 4))
-    plain.generation_config.eos_token_id = None
-    if adapters is not None:
-        plain = peft.get_peft_model(plain, peft.LoraConfig(init_lora_weights=False, **adapters))
-    likelihood = bnn.CategoricalLikelihood(next_token=True)
-    model = bnn.fit_posterior(plain, (tokens, tokens), likelihood, include="*").eval()
+    model = subclass(transformers.LlamaForCausalLM)(config)
+    model.generation_config.eos_token_id = None
+    return model
+
+
+def fitted_to_tokens(plain):
+    tokens, likelihood = torch.randint(3, 20, (8, 4)), bnn.CategoricalLikelihood(next_token=True)
+    return bnn.fit_posterior(plain, (tokens, tokens), likelihood, include="*").eval(), tokens
+
+
+def assert_generates_from_its_logits(model, generate, tokens):
     options = {"max_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True}
     with bnn.fixed_sample(model), torch.inference_mode():
-        found = model.generate(input_ids=tokens, **options)
+        found = generate(input_ids=tokens, **options)
         expected = model(found.sequences[:, :-1])[:, -3:]
     assert_close(torch.stack(found.logits, 1), expected, rtol=1e-4, atol=1e-4)
     assert torch.equal(found.sequences[:, -3:], expected.argmax(-1))
+
+
+@pytest.mark.parametrize("adapters", [None, {}, {"task_type": "CAUSAL_LM"}])
+def test_generate_chooses_from_the_logits_of_a_call(adapters):
+    plain, peft = llama(), pytest.importorskip("peft")
+    if adapters is not None:
+        plain = peft.get_peft_model(plain, peft.LoraConfig(init_lora_weights=False, **adapters))
+    model, tokens = fitted_to_tokens(plain)
+    assert_generates_from_its_logits(model, model.generate, tokens)
+
+
+class Chat(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lm = llama()
+
+    def forward(self, tokens):
+        return self.lm(tokens).logits
+
+    def reply(self, **options):
+        return self.lm.generate(**options)
+
+    @torch.inference_mode()
+    def generate(self, input_ids, by_hand=False, **options):
+        if by_hand:
+            return self.lm.lm_head(self.lm.model(input_ids).last_hidden_state).argmax(-1)
+        return self.reply(input_ids=input_ids, **options)
+
+
+def test_a_wrapper_may_call_generate_but_not_the_layers():
+    model, tokens = fitted_to_tokens(Chat())
+    model = pickle.loads(pickle.dumps(model))
+    for method in model.reply, model.generate:
+        assert_generates_from_its_logits(model, method, tokens)
+    for unlinearised in model.lm.generate, partial(model.generate, by_hand=True):
+        with pytest.raises(bnn.InputError, match="outside its linearisation"):
+            unlinearised(tokens, max_new_tokens=1)
+    assert b"bayesnn" not in pickle.dumps(bnn.to_deterministic(model))
+
+
+def test_a_subclass_may_extend_generate_and_its_cache_keeps_the_draw():
+    def extended(base):
+        class Extended(base):
+            def generate(self, **options):
+                return super().generate(use_cache=True, **options)
+
+        return Extended
+
+    model, tokens = fitted_to_tokens(llama(extended))
+    assert_generates_from_its_logits(model, model.generate, tokens)
+
+
+def test_a_backward_that_cannot_be_differentiated_is_refused():
+    class Once(Swish):
+        backward = staticmethod(once_differentiable(Swish.backward))
+
+    plain = Net(lambda net, x: net.head((h := net.a(x)) + Once.apply(h)))
+    with pytest.raises(bnn.InputError, match="no differentiable backward"):
+        bnn.fit_posterior(plain, blobs(), include="*")

@@ -78,6 +78,51 @@ def test_each_predicts_in_float32_with_kronecker_factors_and_is_left_as_it_was(n
     assert torch.backends.mha.get_fastpath_enabled()
 
 
+@pytest.mark.parametrize("include", [None, "*"], ids=["last layer", "every layer"])
+@pytest.mark.parametrize("length", [49, 100])
+@pytest.mark.parametrize(
+    "function",
+    [lambda net, x: net.head(x).mean(1), lambda net, x: net.conv(x.mT).mean(2)],
+    ids=["linear", "convolution"],
+)
+def test_kronecker_factors_are_exact_for_a_pooled_last_layer(
+    function, length, include, monkeypatch
+):
+    monkeypatch.setattr(curvature, "_MAX_FULL_VALUES", 0)
+    x, x_new = torch.randn(2, 30, 1, 4).double() + 0.3 * torch.randn(2, 30, length, 4)
+    plain = Net(function, conv=lambda: nn.Conv1d(4, 3, 1)).double()
+    found, expected = covariances(plain, x, x_new, include)
+    assert_close(found, expected, rtol=0, atol=1e-4 * expected.max().item())
+
+
+def task_heads(net, x):
+    output = x.new_zeros(len(x), 1)
+    for task in x[:, 0].long().unique():
+        output[x[:, 0] == task] = net.heads[task](x[x[:, 0] == task, 1:])
+    return output
+
+
+def rare_expert(net, x):
+    output, is_rare = net.heads[0](x[:, 1:]), x[:, 0] == 1
+    if is_rare.any():
+        output[is_rare] = net.heads[1](x[is_rare, 1:]).tanh()
+    return output
+
+
+@pytest.mark.parametrize(
+    ("function", "tasks"),
+    [(task_heads, torch.arange(600) // 15), (rare_expert, torch.arange(3000) == 1234)],
+    ids=["forty heads", "a rare and nonlinear expert"],
+)
+def test_every_branch_that_the_data_takes_gets_its_covariance(function, tasks):
+    plain = Net(function, heads=lambda: nn.ModuleList(nn.Linear(1, 1) for _ in range(40))).double()
+    x = torch.stack([tasks, torch.randn(len(tasks))], 1).double()
+    x_new = torch.stack([tasks.unique(), torch.ones(len(tasks.unique()))], 1).double()
+    found, expected = covariances(plain, x, x_new, None)
+    assert expected.diag().min() > 0
+    assert_close(found, expected, rtol=0, atol=1e-4 * expected.max().item())
+
+
 @pytest.mark.parametrize(
     "function",
     [

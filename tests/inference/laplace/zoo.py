@@ -174,6 +174,23 @@ def upsamples_to_a_given_size(net, x):
     return net.head(net.up(x, output_size=[4]).tanh()[:, 0])
 
 
+class Swish(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return F.silu(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        (x,) = ctx.saved_tensors
+        return grad * x.sigmoid() * (1 + x - F.silu(x))
+
+
+@model(4)
+def own_function_without_a_jvp(net, x):
+    return net.head(Swish.apply(net.a(x.mul_(2))))
+
+
 @model(4)
 def tiny_outputs_far_from_zero(net, x):
     return 1e-5 * net.head(net.a(x).tanh()) + 10
