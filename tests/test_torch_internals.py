@@ -271,7 +271,8 @@ def test_operator_mode_sees_inside_torchs_functions():
 def test_each_function_has_a_test_here():
     tests = " ".join(name for name in globals() if name.startswith("test_"))
     functions = inspect.getmembers(_torch, inspect.isfunction)
-    assert [name for name, _ in functions if name not in tests] == []
+    # torch.compile leaves functions of its own in the modules that it has met.
+    assert [name for name, _ in functions if name not in tests and name[:2] != "__"] == []
 
 
 def private_uses(path):

@@ -53,9 +53,7 @@ def add_posteriors(model: nn.Module, structure: Structure) -> list[CorrelatedPos
             posterior.is_linearized = True
         for part in list(model.modules())[1:]:
             if is_hub_generate(getattr(type(part), "generate", None)):
-                vars(part)["generate"] = hub_methods._Replacement(
-                    part, "generate", generate_by_step
-                )
+                hub_methods.replace_method(part, "generate", generate_by_step)
         plain_class: Any = type(model)
         model.__class__ = linearized_class(plain_class)
     elif model not in layers:

@@ -62,6 +62,10 @@ def restore(model: nn.Module) -> None:
         _torch.remove_forward_hooks(module, lambda hook: hook is _watch_for_kl)
 
 
+def replace_method(module: nn.Module, name: str, wrapper: Callable[..., Any]) -> None:
+    vars(module)[name] = _Replacement(module, name, wrapper)
+
+
 def _is_from_hub(module: nn.Module) -> bool:
     packages = {kind.__module__.partition(".")[0] for kind in type(module).__mro__}
     return not packages.isdisjoint({"transformers", "peft"})
@@ -69,8 +73,8 @@ def _is_from_hub(module: nn.Module) -> bool:
 
 def _replace_methods(module: nn.Module) -> None:
     for name, wrapper in _WRAPPERS.items():
-        if inspect.isfunction(getattr(type(module), name, None)):
-            vars(module).setdefault(name, _Replacement(module, name, wrapper))
+        if inspect.isfunction(getattr(type(module), name, None)) and name not in vars(module):
+            replace_method(module, name, wrapper)
 
 
 def _at_means(module: nn.Module, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

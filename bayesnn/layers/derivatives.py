@@ -5,20 +5,16 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
-from torch.autograd.functional import jvp, vjp
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from bayesnn import _torch
 
 # Torch has one level of forward derivatives, and one choice of kernels, for all threads.
 _LOCK = threading.RLock()
-# A wrong derivative can look right along one random direction.
-_NUM_PROBES = 8
 
 Function = Callable[..., list[Tensor]]
 
@@ -51,12 +47,9 @@ def outside_inference_mode() -> Iterator[None]:
 
 
 def first_order(
-    function: Function, points: Sequence[Tensor], steps: Sequence[Tensor], *, check: bool = False
+    function: Function, points: Sequence[Tensor], steps: Sequence[Tensor]
 ) -> list[Tensor]:
-    """Each of the function's values at `points`, plus its derivative along `steps`.
-
-    With `check`, a derivative that has to be taken by backward passes is tested.
-    """
+    """Each of the function's values at `points`, plus its derivative along `steps`."""
     with (
         _LOCK,
         outside_inference_mode(),
@@ -76,7 +69,7 @@ def first_order(
         except NotImplementedError as error:
             if not re.search("forward (mode )?AD", str(error)):
                 raise
-        return _by_two_backward_passes(function, points, steps, check)
+        return _by_two_backward_passes(function, points, steps)
 
 
 def plus_derivative(dual: Tensor) -> Tensor:
@@ -88,32 +81,13 @@ def plus_derivative(dual: Tensor) -> Tensor:
 
 
 def _by_two_backward_passes(
-    function: Function, points: Sequence[Tensor], steps: Sequence[Tensor], check: bool
+    function: Function, points: Sequence[Tensor], steps: Sequence[Tensor]
 ) -> list[Tensor]:
     """For what has no forward derivative: CUDA's recurrent cells, or a user's own `Function`."""
-
-    def values_at(*weights: Tensor) -> tuple[Tensor, ...]:
-        return tuple(function(*weights))
-
-    values, changes = jvp(values_at, tuple(points), tuple(steps), torch.is_grad_enabled())
-    if check:
-        _require_agreement(values_at, points, steps, changes)
+    values, changes = torch.autograd.functional.jvp(
+        lambda *weights: tuple(function(*weights)),
+        tuple(points),
+        tuple(steps),
+        create_graph=torch.is_grad_enabled(),
+    )
     return list(map(torch.add, values, changes))
-
-
-def _require_agreement(
-    function: Callable[..., Any],
-    points: Sequence[Tensor],
-    steps: Sequence[Tensor],
-    changes: Sequence[Tensor],
-) -> None:
-    """Torch takes a backward that it cannot differentiate for zero. Then u·(Jv) is not (Jᵀu)·v."""
-    tolerance = max(torch.finfo(tensor.dtype).eps for tensor in (*changes, *steps)) ** (1 / 3)
-    for _ in range(_NUM_PROBES):
-        probes = tuple(map(torch.randn_like, changes))
-        _, grads = vjp(function, tuple(points), probes)
-        pairs = zip((*probes, *map(torch.neg, grads)), (*changes, *steps), strict=True)
-        terms = [a.float() * b.float() for a, b in pairs]
-        gap, size = (sum(total(term).item() for term in terms) for total in (torch.sum, torch.norm))
-        if abs(gap) > tolerance * size:
-            raise NotImplementedError("an operation has no jvp, and no differentiable backward")

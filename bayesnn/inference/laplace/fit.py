@@ -19,7 +19,7 @@ from bayesnn.inference.cutting import DEFAULT_BATCH_SIZE
 from bayesnn.inference.laplace import layers as choice
 from bayesnn.inference.laplace.curvature import Curvature, Usage, curvature_for
 from bayesnn.inference.laplace.likelihood import LikelihoodFit
-from bayesnn.inference.laplace.linearity import is_linear_in
+from bayesnn.inference.laplace.linearity import is_linear_in, require_linearizable
 from bayesnn.inference.laplace.prior import PriorSearch, Residuals
 from bayesnn.inference.laplace.taps import frozen, tapped_call
 from bayesnn.inference.laplace.trials import Batch, find_trials
@@ -118,7 +118,7 @@ def fit_with_structure(
             layers = choice.choose_layers(model, inputs, include)
             is_linearized = not all(is_linear_in(model, x, layers.values()) for x in inputs)
             for x in inputs if is_linearized else ():
-                choice.require_linearizable(model, x, layers)
+                require_linearizable(model, x, layers)
             last = layers if include is None else choice.last_layers(model, inputs)
             curvature = _empty_curvature(model, own, layers, last, batches, trials)
             with differentiable(model) if is_linearized else nullcontext():

@@ -6,15 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.func import functional_call
 
 from bayesnn import _torch
 from bayesnn.convert.classes import LAYER_CLASSES
 from bayesnn.convert.selection import Selectors, matching, slots
 from bayesnn.errors import InputError
 from bayesnn.inference.laplace.taps import frozen, gradients_at, gradients_by_layer, tapped_call
-from bayesnn.layers.derivatives import differentiable, first_order
-from bayesnn.sampling.calls import arguments_of, cloned, logits_of
 
 Layers = dict[str, nn.Module]
 
@@ -57,30 +54,6 @@ def choose_layers(model: nn.Module, trials: Sequence[Any], include: Selectors) -
 
 def last_layers(model: nn.Module, trials: Sequence[Any]) -> Layers:
     return _reaching(model, trials, candidates(model, None), directly=True)
-
-
-def require_linearizable(model: nn.Module, inputs: Any, layers: Layers) -> None:
-    if "forward" in vars(model):
-        raise InputError(
-            "the model's forward has been replaced, as torch.compile does, so it cannot be "
-            "linearised; give the model from before that"
-        )
-    weights = _weights_of(layers)
-    points = list(weights.values())
-
-    def output_at(*values: Tensor) -> list[Tensor]:
-        args, kwargs = arguments_of(cloned(inputs))
-        moved = dict(zip(weights, values, strict=True))
-        return [logits_of(functional_call(model, moved, args, kwargs, tie_weights=False))]
-
-    try:
-        with differentiable(model):
-            first_order(output_at, points, points, check=True)
-    except (NotImplementedError, RuntimeError) as error:
-        raise InputError(
-            f"the model cannot be linearised in these layers ({str(error).splitlines()[0]}); "
-            "include only layers that come after that operation"
-        ) from None
 
 
 def _is_supported_type(layer: nn.Module) -> bool:
@@ -137,11 +110,3 @@ def _decoys(layer: nn.Module) -> Iterator[list[Tensor]]:
             yield list(decoys.values())
         finally:
             table.update(real)
-
-
-def _weights_of(layers: Layers) -> dict[str, Tensor]:
-    return {
-        name: parameter.detach()
-        for prefix, layer in layers.items()
-        for name, parameter in layer.named_parameters(prefix)
-    }

@@ -117,6 +117,7 @@ def test_recurrent_layers_do_without_cudnn_and_without_a_forward_derivative():
 def test_accelerates_mixed_precision_is_taken_off_the_copy(include):
     accelerate = pytest.importorskip("accelerate")
     data, plain = blobs(), WithMethods()
+    accelerate.state.AcceleratorState._reset_state(True)  # An earlier Trainer may have set it.
     try:
         prepared = accelerate.Accelerator(mixed_precision="bf16", cpu=True).prepare(
             copy.deepcopy(plain)
@@ -206,5 +207,23 @@ def test_a_backward_that_cannot_be_differentiated_is_refused():
         backward = staticmethod(once_differentiable(Swish.backward))
 
     plain = Net(lambda net, x: net.head((h := net.a(x)) + Once.apply(h)))
-    with pytest.raises(bnn.InputError, match="no differentiable backward"):
+    with pytest.raises(bnn.InputError, match="gives another derivative"):
         bnn.fit_posterior(plain, blobs(), include="*")
+
+
+def test_a_burn_in_under_no_grad_is_refused_and_a_detached_one_is_not():
+    def burn_in(net, x, detach=False):
+        with torch.set_grad_enabled(detach and torch.is_grad_enabled()):
+            state = net.a(x).tanh()
+        return net.head(net.a(x + (state.detach() if detach else state)).tanh())
+
+    with pytest.raises(bnn.InputError, match="a part runs under no_grad"):
+        bnn.fit_posterior(Net(burn_in), blobs(), include="*")
+    assert isinstance(bnn.fit_posterior(Net(burn_in), blobs()), Net)
+    detached = Net(partial(burn_in, detach=True))
+    assert isinstance(bnn.fit_posterior(detached, blobs(), include="*"), Linearized)
+
+
+def test_a_model_that_is_random_in_eval_mode_is_linearised():
+    plain = Net(lambda net, x: net.head(F.dropout(net.a(x).tanh())))
+    assert isinstance(bnn.fit_posterior(plain, blobs(), include="*"), Linearized)
