@@ -207,7 +207,7 @@ def test_a_compiled_step_traces_on_the_device(device, monkeypatch):
 
 
 def assert_no_step_waits(device, make_model, data=DATA, make_likelihood=lambda: None, **options):
-    """In the second epoch, four times the steps read no more values back, and upload no more."""
+    """In the second epoch, six times the steps read no more values back, and upload no more."""
 
     def transfers(batch_size):
         counts = []
@@ -217,7 +217,8 @@ def assert_no_step_waits(device, make_model, data=DATA, make_likelihood=lambda: 
             fit(device, make_model(), data, make_likelihood(), **more)
         return counts[0].waits, counts[0].calls["upload"]
 
-    assert transfers(24) == transfers(6)
+    # The tenth step checks a likelihood's parameters, once. It is in neither count.
+    assert transfers(24) == transfers(4)
 
 
 @pytest.mark.parametrize("kind", LIKELIHOODS)
