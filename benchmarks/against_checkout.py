@@ -1,6 +1,6 @@
 """This checkout's training step and bulk prediction, over those of another checkout.
 
-    git worktree add ../released 88c339c
+    git worktree add ../released 595e897
     (cd ../released && python setup.py build_ext --inplace)
     python benchmarks/against_checkout.py ../released
 
@@ -42,6 +42,14 @@ def start(checkout, threads):
     build, shape = contenders.NETWORKS["784-400-400-10"]
     model, many = contenders.ours(build)[0], torch.randn(2000, *shape)
     jobs["Bulk prediction"] = lambda: bnn.predict(model, many, num_samples=4)
+
+    class Own(torch.nn.Sequential):
+        """Of a user's own class, which might mix the rows."""
+
+    pooled = bnn.BayesianConv2d(1, 16, 3), torch.nn.ReLU(), torch.nn.AvgPool2d(26)
+    own = Own(*pooled, torch.nn.Flatten(), bnn.BayesianLinear(16, 10))
+    images = torch.randn(1000, 1, 28, 28)
+    jobs["Bulk prediction, a CNN's class"] = lambda: bnn.predict(own, images, num_samples=4)
     return list(jobs)
 
 

@@ -5,6 +5,7 @@ whole if they fit in memory. Before any cut, the model is tried on some of the r
 with no effect on any later draw.
 """
 
+import re
 from collections.abc import Iterator, Sized
 from contextlib import contextmanager, suppress
 from typing import Any, Literal
@@ -41,6 +42,13 @@ DEFAULT_BATCH_SIZE = 512
 _SMALL_ROWS, _SMALL_BYTES = 8 * DEFAULT_BATCH_SIZE, 2**20
 # Others fit if the model makes no larger tensor than this, or this share of a GPU's free memory.
 _MAX_ACTIVATION_BYTES, _SHARE_OF_FREE_MEMORY = 2**28, 1 / 16
+# Larger tensors come from the system as fresh pages, which makes a CNN on a CPU twice as slow.
+_MAX_FAST_BYTES = 2**25
+# The operators of plain layers, besides the pointwise ones. Each mixes all rows or none.
+_PLAIN_OPERATORS = re.compile(
+    r"(add)?mm|linear|convolution|\w+_pool\dd\w*|upsample_\w+|\w+_norm\w*|_?(unsafe_)?view|mean"
+    r"|_(log_)?softmax|_to_copy|cat|detach|embedding|(\w*elu|silu|hard\w+)_?"
+)
 # A prime, so that a tensor's size shows whether it has a part for each row, or is a weight.
 _MEASURED_ROWS = 13
 # The longest trial covers a year of hours, and leaves room for a value for each pair of rows.
@@ -92,7 +100,7 @@ def rows_at_once(
     # Plain layers are safe to cut, and batches that stay in the cache are faster.
     if _may_mix_rows(model) or _has_hooks(model):
         with _trial(model, inputs) as run, suppress(Exception):  # `can_cut` explains a failure.
-            if length <= run.rows_that_fit():
+            if length <= run.rows_that_fit(for_speed=True):
                 return None
     reach = min(length // 16, MAX_TRIAL_ROWS)  # The trial then costs a small part of one pass.
     return DEFAULT_BATCH_SIZE if can_cut(model, inputs, DEFAULT_BATCH_SIZE, reach) else None
@@ -162,13 +170,18 @@ class _Trial:
         if reach > first and (most := min(reach, self.rows_that_fit())) > first:
             yield most
 
-    def rows_that_fit(self) -> int:
-        """Judged by the largest tensor that the model makes for a few rows."""
-        with _LargestTensor() as largest:
-            self(slice(_MEASURED_ROWS))
-        free = free_bytes(device_of(self.model))
-        room = _MAX_ACTIVATION_BYTES if free is None else free * _SHARE_OF_FREE_MEMORY
-        return int(_MEASURED_ROWS * room / largest.num_bytes)
+    def rows_that_fit(self, for_speed: bool = False) -> int:
+        """Judged by the largest tensor that the model makes for a few rows.
+
+        `for_speed` lowers the limit for a model that only does what plain layers do.
+        """
+        batch = self._batch(slice(_MEASURED_ROWS))
+        with same_random_state(self.model), _Operators() as seen:
+            call_model(self.model, batch)
+        room: float = _MAX_FAST_BYTES if for_speed and seen.are_plain else _MAX_ACTIVATION_BYTES
+        if (free := free_bytes(device_of(self.model))) is not None:
+            room = free * _SHARE_OF_FREE_MEMORY
+        return int(_MEASURED_ROWS * room / max(seen.most_bytes, num_bytes(batch), 1))
 
     def fails_on_all_rows(self) -> bool:
         try:
@@ -178,19 +191,28 @@ class _Trial:
         return False
 
     def _run(self, rows: Tensor | slice) -> Tensor:
-        batch = to_device(take(self.inputs, rows), device_of(self.model))
-        return call_model(self.model, cloned(batch))
+        return call_model(self.model, self._batch(rows))
+
+    def _batch(self, rows: Tensor | slice) -> Any:
+        return cloned(to_device(take(self.inputs, rows), device_of(self.model)))
 
 
-class _LargestTensor(_torch.OperatorMode):
-    num_bytes = 1
+class _Operators(_torch.OperatorMode):
+    """What a model does to the measured rows."""
+
+    most_bytes, are_plain = 0, True
 
     def __torch_dispatch__(
         self, operator: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         output = operator(*args, **kwargs or {})
         by_row = [tensor for tensor in tensors_in(output) if tensor.numel() % _MEASURED_ROWS == 0]
-        self.num_bytes = max([self.num_bytes, *map(num_bytes, by_row)])
+        self.most_bytes = max([self.most_bytes, *map(num_bytes, by_row)])
+        if any(tensor.shape[:1] == (_MEASURED_ROWS,) for tensor in tensors_in((args, output))):
+            name = operator.__name__.partition(".")[0]
+            is_plain = torch.Tag.pointwise in operator.tags or _PLAIN_OPERATORS.fullmatch(name)
+            keeps_rows = all(t.shape[:1] == (_MEASURED_ROWS,) for t in tensors_in(output)[:1])
+            self.are_plain &= bool(is_plain) and keeps_rows
         return output
 
 

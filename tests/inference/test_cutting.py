@@ -261,6 +261,31 @@ def test_a_wide_step_outside_any_layer_counts_against_the_memory(monkeypatch):
     assert max(sizes) == 512
 
 
+def as_a_cnn(net, x):
+    images = nn.functional.conv2d(x.view(len(x), 1, 2, 2), torch.ones(4, 1, 1, 1))
+    images = nn.functional.batch_norm(images, torch.zeros(4), torch.ones(4)).relu_()
+    return net.dense(nn.functional.max_pool2d(images, 2).flatten(1) + nn.functional.gelu(x))
+
+
+@pytest.mark.parametrize(
+    ("function", "largest_pass"),
+    [
+        (as_a_cnn, 512),
+        (lambda net, x: net.dense(x + x.roll(13 * 200, 0)), 5000),
+        (lambda net, x: net.dense(x + torch.arange(len(x))[:, None] // 4000), 5000),
+        (lambda net, x: net.dense(x + x.view(1, -1).tanh().view(-1, 4)), 5000),
+        (lambda net, x: net.dense(x).softmax(0) * 1e4 - 2, 5000),
+    ],
+)
+def test_only_plain_operators_are_cut_for_speed(monkeypatch, function, largest_pass):
+    monkeypatch.setattr("bayesnn.inference.cutting._MAX_FAST_BYTES", 2**12)
+    model, x, sizes = bnn.bayesianize(Net(function), init_std=1e-12), torch.randn(5000, 4), []
+    expected = model(x).softmax(1).detach()
+    model.register_forward_pre_hook(lambda _, args: sizes.append(len(args[0])))
+    assert_close(bnn.predict(model, x, num_samples=1).probs, expected)
+    assert max(sizes) == largest_pass
+
+
 def test_small_inputs_are_spared_the_trial():
     model, sizes = lagged(0), []
     model.register_forward_pre_hook(lambda _, args: sizes.append(len(args[0])))
