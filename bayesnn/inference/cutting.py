@@ -22,6 +22,7 @@ from bayesnn.sampling.calls import (
     common_length,
     device_of,
     is_batch_object,
+    is_dense,
     num_bytes,
     take,
     tensors_in,
@@ -38,7 +39,7 @@ from bayesnn.sampling.turns import turns_of
 BatchSize = int | Literal["auto"] | None
 DEFAULT_BATCH_SIZE = 512
 
-# Inputs within both limits fit in memory without a measurement: they are a few ordinary batches.
+# Inputs within both limits are a few ordinary batches, which need no measurement.
 _SMALL_ROWS, _SMALL_BYTES = 8 * DEFAULT_BATCH_SIZE, 2**20
 # Others fit if the model makes no larger tensor than this, or this share of a GPU's free memory.
 _MAX_ACTIVATION_BYTES, _SHARE_OF_FREE_MEMORY = 2**28, 1 / 16
@@ -93,9 +94,7 @@ def rows_at_once(
         return None
     if batch_size != "auto":
         return batch_size if can_cut(model, inputs, batch_size, reach) else None
-    if length <= DEFAULT_BATCH_SIZE or (
-        length <= _SMALL_ROWS and num_bytes(inputs) <= _SMALL_BYTES
-    ):
+    if length <= DEFAULT_BATCH_SIZE or _is_small(model, inputs, length):
         return None
     # Plain layers are safe to cut, and batches that stay in the cache are faster.
     if _may_mix_rows(model) or _has_hooks(model):
@@ -262,6 +261,16 @@ def _are_close(found: Tensor, expected: Tensor, tolerance: float) -> bool:
     scale = sizes.max().item() if len(sizes) else 0
     tolerance = max(tolerance, 8 * torch.finfo(expected.dtype).eps)
     return torch.allclose(found, expected, rtol=0, atol=tolerance * scale, equal_nan=True)
+
+
+def _is_small(model: nn.Module, inputs: Any, length: int) -> bool:
+    """Whether they surely fit, even if each token or pixel gets the widest layer's outputs."""
+    if length > _SMALL_ROWS or num_bytes(inputs) > _SMALL_BYTES or _is_lazy(model):
+        return False
+    widest = max((len(weight) for weight in model.parameters() if weight.ndim > 1), default=1)
+    dense = filter(is_dense, tensors_in(inputs))
+    positions = (length if x.is_floating_point() and x.ndim < 3 else x.numel() for x in dense)
+    return 4 * widest * max(positions, default=length) <= _MAX_ACTIVATION_BYTES
 
 
 def _may_mix_rows(model: nn.Module) -> bool:

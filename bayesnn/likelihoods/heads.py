@@ -5,6 +5,7 @@ there is doubt, the model runs again with every layer giving extreme values, whi
 """
 
 import contextlib
+import functools
 import re
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -36,14 +37,20 @@ def require_suitable_output(
     """Check one draw's output for `inputs`."""
     if not likelihood.takes_logits or not can_read(output):
         return
+    output_with = functools.partial(_output_with, model, inputs, output)
     if _could_be_probabilities(output):
-        extremes = [_extreme_output(model, inputs, sign, output) for sign in (1, -1, None)]
-        if _are_bounded(extremes) or _sum_to_one([output, *extremes], likelihood):
+        extremes = [output_with(hook) for hook in (_first_high, _first_low, _random_signs)]
+        low, high = torch.stack(torch.cat([own.flatten() for own in extremes]).aminmax()).tolist()
+        is_bounded = low >= -_SLACK and high <= 1 + _SLACK
+        # A sigmoid of a bounded score, such as a cosine, crosses too little of [0, 1] to show.
+        if is_bounded and (high - low > 0.5 or high == 1 or is_squashed(output_with(_as_leaf))):
+            raise _applied_twice()
+        if _sum_to_one([output, *extremes], likelihood):
             raise _applied_twice()
     if output.ndim < 3 or not getattr(likelihood, "is_class_dim_assumed", False):
         return
     if _may_be_misplaced(model, output.shape, assumed := likelihood.class_dim % output.ndim):
-        dim = _dim_of_units(_extreme_output(model, inputs, 1, output))
+        dim = _dim_of_units(output_with(_first_high) - output_with(_all_low))
         # Where the model does not show it, the shape of any targets has.
         has_targets = has_targets or any(q.trained_with for _, q in named_posteriors(model))
         if dim != assumed and (dim is not None or not has_targets):
@@ -108,12 +115,6 @@ def _sum_to_one(outputs: list[Tensor], likelihood: Any) -> bool:
     return bool((rows != rows[0]).any() and (rows != rows.round()).any())
 
 
-def _are_bounded(extremes: list[Tensor]) -> bool:
-    """Whether they cross most of [0, 1], or stop at its end, and go no further."""
-    low, high = torch.stack(torch.cat([own.flatten() for own in extremes]).aminmax()).tolist()
-    return low >= -_SLACK and high <= 1 + _SLACK and (high - low > 0.5 or high == 1)
-
-
 def _may_be_misplaced(model: nn.Module, shape: torch.Size, class_dim: int) -> bool:
     """Not if that dimension alone is as long as a layer is wide, and is where it puts its units."""
     dense, channels = _widths_in(model)
@@ -121,10 +122,13 @@ def _may_be_misplaced(model: nn.Module, shape: torch.Size, class_dim: int) -> bo
     return fits != [class_dim] or shape[class_dim] not in (channels if class_dim == 1 else dense)
 
 
-def _dim_of_units(extreme: Tensor) -> int | None:
-    """The dimension along which it varies far more than along any other, if there is one."""
-    values = extreme.float().nan_to_num(0, 0, 0).clamp(-100, 100)  # A mask may be -1e9.
-    spreads = [values.std(dim, correction=0).mean().item() for dim in range(1, values.ndim)]
+def _dim_of_units(change: Tensor) -> int | None:
+    """The dimension that holds a layer's units, if what changes with the first one shows it."""
+    change, dims = change.float().nan_to_num(0, 0, 0).clamp(-100, 100), range(1, change.ndim)
+    counts = {dim: change.movedim(dim, 0).flatten(1).any(1).sum().item() for dim in dims}
+    if confined := [dim for dim in dims if counts[dim] == 1 < change.shape[dim]]:
+        return confined[0] if len(confined) == 1 else None  # A reshaped head spans several.
+    spreads = [change.std(dim, correction=0).mean().item() for dim in dims]
     second, most = sorted(spreads)[-2:]
     return 1 + spreads.index(most) if most > 4 * second else None
 
@@ -136,22 +140,36 @@ def _widths_in(model: nn.Module) -> tuple[set[int], set[int]]:
     return dense, {layer.out_channels for layer in layers if isinstance(layer, _torch.Convolution)}
 
 
-def _extreme_output(model: nn.Module, inputs: Any, sign: int | None, like: Tensor) -> Tensor:
-    """The output if each layer gave its first unit a huge value, and the others its negative.
+def _all_low(layer: nn.Module, args: Any, output: Tensor) -> Tensor:
+    return torch.full_like(output, -_EXTREME_LOGIT)
 
-    With no `sign` each value gets a random one, so that a difference of two scores moves too. The
-    output is NaN, which shows nothing, if the model refuses such values.
-    """
 
-    def replace(layer: nn.Module, args: Any, output: Tensor) -> Tensor:
-        if sign is None:
-            return _EXTREME_LOGIT * torch.randn_like(output).sign()
-        extreme = torch.full_like(output, -sign * _EXTREME_LOGIT)
-        extreme.select(-1 - len(getattr(layer, "kernel_size", ())), 0).neg_()
-        return extreme
+def _first_high(layer: nn.Module, args: Any, output: Tensor) -> Tensor:
+    extreme = _all_low(layer, args, output)
+    extreme.select(-1 - len(getattr(layer, "kernel_size", ())), 0).neg_()
+    return extreme
 
+
+def _first_low(layer: nn.Module, args: Any, output: Tensor) -> Tensor:
+    return -_first_high(layer, args, output)
+
+
+def _random_signs(layer: nn.Module, args: Any, output: Tensor) -> Tensor:
+    """These move a difference of two scores too."""
+    return _EXTREME_LOGIT * torch.randn_like(output).sign()
+
+
+def _as_leaf(layer: nn.Module, args: Any, output: Tensor) -> Tensor:
+    """The graph then shows the layer, even if it is frozen."""
+    return output.detach().requires_grad_().clone()
+
+
+def _output_with(model: nn.Module, inputs: Any, like: Tensor, hook: Callable[..., Any]) -> Tensor:
+    """The output if `hook` replaces each layer's; or NaN, which shows nothing, if that fails."""
     with (
+        torch.inference_mode(False),
         evaluating(model),
+        torch.set_grad_enabled(hook is _as_leaf),
         seeded_generators(0, like.device),
         uncompiled(),
         posterior_mean(model),
@@ -160,7 +178,7 @@ def _extreme_output(model: nn.Module, inputs: Any, sign: int | None, like: Tenso
     ):
         for layer in model.modules():
             if isinstance(layer, nn.Linear | nn.Bilinear | nn.Embedding | _torch.Convolution):
-                hooks.enter_context(layer.register_forward_hook(replace))
+                hooks.enter_context(layer.register_forward_hook(hook))
         if (found := call_model(model, cloned(inputs))).shape[1:] == like.shape[1:]:
             return found.clone()
     return torch.full_like(like, torch.nan)

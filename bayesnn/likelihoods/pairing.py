@@ -15,7 +15,7 @@ from bayesnn.likelihoods import (
     PoissonLikelihood,
 )
 from bayesnn.likelihoods.function import LikelihoodLike, as_likelihood
-from bayesnn.likelihoods.watch import finish_checks, watch_of
+from bayesnn.likelihoods.watch import finish_checks, restart_watches, watch_of
 from bayesnn.posteriors import named_posteriors
 from bayesnn.posteriors.trained_with import OWN, UNCLEAR, TrainedWith, merged
 
@@ -48,7 +48,9 @@ def pair(model: nn.Module, likelihood: Likelihood) -> None:
 
 def pair_with_any_loss(model: nn.Module) -> None:
     """For an optimiser that is told no likelihood, after which the recorded one may be outdated."""
-    for _, posterior in named_posteriors(model):
+    posteriors = [q for _, q in named_posteriors(model)]
+    restart_watches(posteriors)
+    for posterior in posteriors:
         # With no record, the default is the same as with that one.
         is_default = posterior.trained_with in (None, _kind_of(CategoricalLikelihood()))
         posterior.trained_with = None if is_default else UNCLEAR

@@ -3,7 +3,7 @@
 import contextlib
 import gc
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -34,6 +34,13 @@ def finish_checks() -> None:
         watch.flush()
 
 
+def restart_watches(posteriors: Collection[Posterior]) -> None:
+    """The next step of any loss that has met these posteriors records its kind again."""
+    for watch in list(_watches.values()):
+        if not watch.posteriors.isdisjoint(posteriors):
+            watch.start(list(watch.posteriors), watch.kind)
+
+
 def check_scoring(
     likelihood: nn.Module, output: Tensor, target: Tensor | None = None, weight: Any = None
 ) -> None:
@@ -57,7 +64,7 @@ class Watch:
 
     def start(self, posteriors: Iterable[Posterior], kind: TrainedWith | None) -> None:
         """For a model that is about to train. Its first step records the kind."""
-        self.posteriors, self._kind = weakref.WeakSet(posteriors), kind
+        self.posteriors, self.kind = weakref.WeakSet(posteriors), kind
         self._parameters: _ParameterWatch | None = None
         self._has_seen_target = False
 
@@ -70,7 +77,7 @@ class Watch:
             require_logits_in_loop(output, likelihood)
         if is_first:
             for posterior in self.posteriors:
-                posterior.trained_with = self._kind
+                posterior.trained_with = self.kind
         self._parameters = self._parameters or _ParameterWatch(likelihood)
         self._parameters.see_step(output)
 

@@ -31,29 +31,28 @@ UNCLEAR = TrainedWith(name="unclear", class_dim=-1)
 
 
 def encoded(kind: TrainedWith | None, like: Tensor) -> Tensor:
-    """(1, the name's position, class_dim), or zeros before training.
+    """Its class_dim, and then its name as a one-hot vector; or zeros before training.
 
-    Weights get averaged with their buffers, so it is in their dtype, and its first number shows
-    what it was multiplied by.
+    Weights get averaged with their buffers, so it is in their dtype, and any multiple of it means
+    the same.
     """
-    numbers = [0, 0, 0]
+    numbers = [0] * (1 + len(_NAMES))
     if kind is not None:
         name = kind["name"] if kind["name"] in _NAMES else OWN
-        numbers = [1, _NAMES.index(name), kind["class_dim"]]
+        numbers[0], numbers[1 + _NAMES.index(name)] = kind["class_dim"], 1
     with torch.inference_mode(False):
         return torch.tensor(numbers, dtype=like.dtype, device=like.device)
 
 
 def decoded(numbers: Tensor) -> TrainedWith | None:
-    scale, *scaled = (
-        numbers.tolist() if takes_fast_path(numbers.data) and not numbers.is_meta else [0]
-    )
-    if not scale:
+    is_readable = takes_fast_path(numbers.data) and not numbers.is_meta
+    class_dim, *shares = numbers.tolist() if is_readable else [0]
+    found = [(name, share) for name, share in zip(_NAMES, shares, strict=False) if share]
+    if not found:
         return None
-    position, class_dim = (number / scale for number in scaled)
-    names = (name for index, name in enumerate(_NAMES) if abs(position - index) < 0.1)
-    name = next(names, None) if abs(class_dim) < 100 else None
-    return UNCLEAR if name is None else TrainedWith(name=name, class_dim=round(class_dim))
+    (name, share), *others = found
+    is_clear = not others and abs(class_dim / share) < 100
+    return TrainedWith(name=name, class_dim=round(class_dim / share)) if is_clear else UNCLEAR
 
 
 def merged(first: TrainedWith | None, second: TrainedWith | None) -> TrainedWith | None:

@@ -96,7 +96,7 @@ class _SavedModule:
         for tensor, values, _ in self.tensors if is_written or not trusts_versions else ():
             if tensor.shape != values.shape:  # Resized, as by an observer.
                 tensor.data = values.clone()
-            else:
+            elif not (tensor.is_cpu and torch.equal(tensor, values)):  # It may be a read-only map.
                 # Through `data`, as a graph that awaits its backward may have saved the tensor.
                 with torch.inference_mode(tensor.is_inference()):
                     tensor.data.copy_(values)

@@ -293,6 +293,14 @@ def test_small_inputs_are_spared_the_trial():
     assert sizes == [1000]
 
 
+def test_few_tokens_with_many_logits_are_not_small(monkeypatch):
+    monkeypatch.setattr("bayesnn.inference.cutting._MAX_ACTIVATION_BYTES", 2**20)
+    model, sizes = nn.Sequential(nn.Embedding(9, 2), bnn.BayesianLinear(2, 100)), []
+    model.register_forward_pre_hook(lambda _, args: sizes.append(len(args[0])))
+    bnn.predict(model, torch.randint(9, (1000, 8)), num_samples=1)
+    assert max(sizes) <= 512
+
+
 @pytest.mark.parametrize(("lag", "largest_pass"), [(0, 1000), (720, 20_000)])
 def test_what_does_not_fit_is_cut_after_a_long_trial(monkeypatch, lag, largest_pass):
     monkeypatch.setattr("bayesnn.inference.cutting._MAX_ACTIVATION_BYTES", 1000 * 4 * 4)

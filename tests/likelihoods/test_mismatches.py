@@ -101,6 +101,28 @@ def test_a_sigmoid_of_two_embeddings_is_found():
         bnn.predict(bnn.bayesianize(tables), torch.randint(9, (5, 2)), bnn.BernoulliLikelihood())
 
 
+@pytest.mark.parametrize("score", [lambda h: -h.norm(dim=1), lambda h: h[:, 0] / h.norm(dim=1)])
+def test_a_sigmoid_of_a_bounded_score_is_found(score):
+    model = nn.Sequential(mlp(4, 3), Head(lambda h: score(h).sigmoid())).requires_grad_(False)
+    with torch.inference_mode(), pytest.raises(bnn.InputError, match="applied twice"):
+        bnn.predict(model, torch.randn(9, 4), bnn.BernoulliLikelihood())
+
+
+def test_a_reshaped_head_takes_its_class_dim_from_training_or_is_refused():
+    x, y = torch.randn(9, 4), torch.randint(2, (9, 40))
+    for shape, class_dim in ((40, 2), None), ((40, 2), -1), ((2, 40), 1):
+        model = nn.Sequential(mlp(4, 80), nn.Unflatten(1, shape))
+        with pytest.raises(bnn.InputError, match="may not have their classes"):
+            bnn.predict(model, x)
+        bnn.Trainer(model, bnn.CategoricalLikelihood(class_dim), **QUIET).fit((x, y))
+        assert_close(bnn.predict(model, x).probs.sum(-1), torch.ones(9, 40))
+
+
+def test_a_mask_over_tokens_is_not_taken_for_the_classes():
+    model = nn.Sequential(mlp(4, 32, 20), Head(lambda h: h * (torch.arange(32) < 2)[:, None]))
+    assert_close(bnn.predict(model, torch.randn(3, 32, 4)).probs.sum(2), torch.ones(3, 32))
+
+
 def test_a_softmax_is_found_when_it_is_added_later():
     model, x = mlp(4, 2), torch.zeros(1, 4)
     nn.init.constant_(model[0].bias, 0.5)

@@ -71,6 +71,23 @@ def test_a_likelihood_with_no_noise_goes_with_the_model(copied, kind, field, lin
         assert_close(getattr(bnn.predict(model, x), field), link(model(x)))
 
 
+def test_rounding_in_a_moving_average_keeps_the_kind():
+    model, average = paired(bnn.BernoulliLikelihood()).bfloat16(), mlp(4, 2).bfloat16()
+    pairs = list(zip(average.state_dict().values(), model.state_dict().values(), strict=True))
+    for own, new in pairs * 300:
+        own.mul_(0.99).add_(new, alpha=0.01)
+    assert type(bnn.Predictor(average).likelihood) is bnn.BernoulliLikelihood
+
+
+def test_a_step_after_a_second_optimiser_records_the_kind_again():
+    model = mlp(4, 2)
+    criterion = bnn.ELBOLoss(model, bnn.BernoulliLikelihood(), 5)
+    for _ in range(2):
+        bnn.ELBOAdam(model, num_data=5)
+        criterion.likelihood.mean_nll(model(torch.randn(5, 4)), torch.ones(5, 2))
+    assert type(bnn.Predictor(model).likelihood) is bnn.BernoulliLikelihood
+
+
 class Tempered(bnn.CategoricalLikelihood):
     def distribution(self, output):
         return super().distribution(output / 3)

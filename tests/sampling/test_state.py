@@ -4,6 +4,7 @@ import collections
 import copy
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -135,3 +136,11 @@ def test_a_layer_that_the_first_call_builds_is_kept():
 
     model, x = bnn.bayesianize(Stateful(build), init_std=1e-9), torch.randn(5, 3)
     assert_close(bnn.predict(model, x).probs, model(x).softmax(1))
+
+
+@pytest.mark.filterwarnings("ignore:The given NumPy array is not writable")
+def test_a_buffer_in_a_read_only_file_is_not_written(tmp_path):
+    np.save(tmp_path / "table.npy", np.ones(4, "float32"))
+    model = bnn.BayesianLinear(4, 3)
+    model.register_buffer("table", torch.from_numpy(np.load(tmp_path / "table.npy", "r")))
+    assert bnn.predict(model, torch.randn(20, 4), batch_size=8).probs.shape == (20, 3)

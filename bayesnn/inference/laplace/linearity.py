@@ -16,7 +16,7 @@ from bayesnn.inference.laplace.taps import frozen, gradients_by_layer, patches_o
 from bayesnn.layers.correlated import Layout
 from bayesnn.layers.derivatives import differentiable, first_order
 from bayesnn.sampling.calls import arguments_of, call_model, cloned, is_dense, logits_of, tensors_in
-from bayesnn.sampling.evaluating import same_random_state, uncompiled
+from bayesnn.sampling.evaluating import evaluating, same_random_state, uncompiled
 
 _CONSTANT, _LINEAR, _NONLINEAR = range(3)
 # Torch's operators by name, without underscores at the ends. Any other counts as nonlinear. That is
@@ -55,11 +55,11 @@ def require_linearizable(model: nn.Module, inputs: Any, layers: Mapping[str, nn.
         )
     steps = {layer: _random_step(layer) for layer in layers.values()}
     try:
-        moved = _linearized_output(model, inputs, layers, steps)
+        moved, unmoved = _linearized_outputs(model, inputs, layers, steps)
     except (NotImplementedError, RuntimeError) as error:
         cause = str(error).splitlines()[0]
     else:
-        if _agrees_with_backward(model, inputs, steps, moved):
+        if _agrees_with_backward(model, inputs, steps, (moved - unmoved).float()):
             return
         cause = "its backward pass gives another derivative, as where a part runs under no_grad"
     raise InputError(
@@ -72,9 +72,10 @@ def _random_step(layer: Any) -> Tensor:
     return layer.weight.new_empty(Layout.of(layer).shape).normal_() * layer.weight.abs().mean()
 
 
-def _linearized_output(
+def _linearized_outputs(
     model: nn.Module, inputs: Any, layers: Mapping[str, nn.Module], steps: dict[nn.Module, Tensor]
-) -> Tensor:
+) -> list[Tensor]:
+    """With the steps and without them, from one pass."""
     points, changes = {}, []
     for prefix, layer in layers.items():
         weight, bias = Layout.of(layer).split(steps[layer])
@@ -86,20 +87,21 @@ def _linearized_output(
         args, kwargs = arguments_of(cloned(inputs))
         weights = dict(zip(points, values, strict=True))
         with same_random_state(model):
-            return [logits_of(functional_call(model, weights, args, kwargs, tie_weights=False))]
+            output = logits_of(functional_call(model, weights, args, kwargs, tie_weights=False))
+        return [output, output.detach()]
 
-    with differentiable(model):
-        return first_order(output_at, list(points.values()), changes)[0]
+    with evaluating(model), differentiable(model):
+        return first_order(output_at, list(points.values()), changes)
 
 
 def _agrees_with_backward(
-    model: nn.Module, inputs: Any, steps: dict[nn.Module, Tensor], moved: Tensor
+    model: nn.Module, inputs: Any, steps: dict[nn.Module, Tensor], change: Tensor
 ) -> bool:
     """Whether u·(Jv) is (Jᵀu)·v. Predictions use the first, and the curvature the second."""
-    with frozen(model), same_random_state(model):
+    with frozen(model):
         output, calls = tapped_call(model, inputs, steps)
-    change, eps = (moved - output).float(), torch.finfo(output.dtype).eps
-    rounding = 16 * eps * output.float().norm()
+    rounding = 16 * torch.finfo(output.dtype).eps * output.float().norm()
+    eps = max(torch.finfo(tensor.dtype).eps for tensor in (output, *steps.values()))
     for _ in range(_NUM_PROBES):
         probe = torch.randn_like(output)
         terms = [-probe * change]

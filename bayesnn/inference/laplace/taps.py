@@ -14,6 +14,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from bayesnn import _torch
 from bayesnn.layers.derivatives import differentiable
 from bayesnn.sampling.calls import call_model, cloned
+from bayesnn.sampling.evaluating import same_random_state
 
 
 class Call(NamedTuple):
@@ -85,7 +86,8 @@ def tapped_call(
 
     def run() -> Tensor:
         calls.clear()
-        return call_model(model, cloned(inputs))
+        with same_random_state(model):  # It may run again, and must then do the same.
+            return call_model(model, cloned(inputs))
 
     with ExitStack() as hooks, differentiable(model, keeps_kernels=keeps_kernels):
         for layer in layers:

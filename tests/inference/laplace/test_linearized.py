@@ -224,6 +224,17 @@ def test_a_burn_in_under_no_grad_is_refused_and_a_detached_one_is_not():
     assert isinstance(bnn.fit_posterior(detached, blobs(), include="*"), Linearized)
 
 
-def test_a_model_that_is_random_in_eval_mode_is_linearised():
-    plain = Net(lambda net, x: net.head(F.dropout(net.a(x).tanh())))
-    assert isinstance(bnn.fit_posterior(plain, blobs(), include="*"), Linearized)
+def in_place_with_noise(net, x):
+    h = net.a(x)
+    h += net.b(h).tanh()
+    return net.head(F.dropout(h))
+
+
+def with_a_running_mean(net, x):
+    net.centre = getattr(net, "centre", 0) / 2 + 1
+    return net.head(net.a(x - net.centre).tanh())
+
+
+@pytest.mark.parametrize("function", [in_place_with_noise, with_a_running_mean])
+def test_a_model_whose_calls_differ_is_linearised(function):
+    assert isinstance(bnn.fit_posterior(Net(function), blobs(), include="*"), Linearized)
