@@ -17,7 +17,7 @@ from bayesnn.posteriors import require_posteriors
 from bayesnn.sampling.calls import Arguments, as_inputs, device_of, has_tensors, to_device
 from bayesnn.sampling.draws import DrawGuard, call_with_draws, draw_weights, draws_at_once
 from bayesnn.sampling.evaluating import lock_of, random_state, seeded_generators
-from bayesnn.sampling.state import SavedState
+from bayesnn.sampling.state import SavedState, has_own_code, stateful_modules
 from bayesnn.sampling.turns import Turn, samples_each, turns_of
 
 
@@ -37,8 +37,9 @@ class Predictor(nn.Module):
     likelihood: Likelihood
     _is_head_checked = False
     _fault: str | None = None  # It waits for the first call, as a state dict may yet mend it.
-    # Undoing either has a cost, which is paid until a call shows that the model does neither.
-    _may_draw_noise = _may_keep_state = True
+    # Undoing noise or a state has a cost, so the first call shows where that is needed.
+    _may_draw_noise = True
+    _stateful: Sequence[nn.Module] | None = None
     _turns: Sequence[Turn] = ()  # Only a mixture has any.
 
     def __init__(
@@ -81,10 +82,12 @@ class Predictor(nn.Module):
 
     @contextmanager
     def _same_state(self) -> Iterator[SavedState]:
-        state = SavedState(self.model if self._may_keep_state else None)
+        modules = stateful_modules(self.model) if self._stateful is None else self._stateful
+        state = SavedState(modules)
         try:
             yield state
-            self._may_keep_state = state.may_change
+            if self._stateful is None:  # A user's code may change only for some inputs.
+                self._stateful = [m for m in modules if state.may_change or has_own_code(m)]
         finally:
             state.restore()
 

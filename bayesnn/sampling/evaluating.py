@@ -14,7 +14,7 @@ from bayesnn import _torch
 from bayesnn.posteriors import named_posteriors
 from bayesnn.sampling.calls import call_model, cloned, device_of
 from bayesnn.sampling.holds import Hold, holding
-from bayesnn.sampling.state import SavedState
+from bayesnn.sampling.state import SavedState, stateful_modules
 
 _locks: weakref.WeakKeyDictionary[nn.Module, Any] = weakref.WeakKeyDictionary()
 
@@ -30,7 +30,7 @@ def evaluating(model: nn.Module) -> Iterator[SavedState]:
     with lock_of(model), torch.no_grad():
         modes = [(module, module.training) for module in model.modules()]
         model.eval()
-        state = SavedState(model)
+        state = SavedState(stateful_modules(model))
         try:
             yield state
         finally:

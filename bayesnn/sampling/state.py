@@ -35,11 +35,10 @@ def has_own_code(module: nn.Module) -> bool:
 
 
 class SavedState:
-    """A model's buffers and attributes, such as running statistics, a cache or a hidden state."""
+    """Modules' buffers and attributes, such as running statistics, a cache or a hidden state."""
 
-    def __init__(self, model: nn.Module | None) -> None:
+    def __init__(self, modules: Iterable[nn.Module]) -> None:
         seen: set[int] = set()
-        modules = [] if model is None else stateful_modules(model)
         self._modules = [_SavedModule(module, seen) for module in modules if _may_change(module)]
         self.may_change = bool(self._modules)
 

@@ -40,7 +40,7 @@ def undone_if_ruined(module: nn.Module, parameters: Sequence[Tensor]) -> Iterato
 
     A step cannot see this coming on a GPU, or where only a gradient is NaN, without a cost.
     """
-    weights, state = Snapshot(parameters), SavedState(module)
+    weights, state = Snapshot(parameters), SavedState(stateful_modules(module))
     try:
         yield
     except Exception:

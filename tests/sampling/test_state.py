@@ -144,3 +144,16 @@ def test_a_buffer_in_a_read_only_file_is_not_written(tmp_path):
     model = bnn.BayesianLinear(4, 3)
     model.register_buffer("table", torch.from_numpy(np.load(tmp_path / "table.npy", "r")))
     assert bnn.predict(model, torch.randn(20, 4), batch_size=8).probs.shape == (20, 3)
+
+
+def test_a_predictor_forgets_a_peak_that_its_first_call_did_not_reach():
+    class Scaled(nn.Sequential):
+        def forward(self, x):
+            self.peak.data.copy_(torch.maximum(self.peak, x.abs().max()))
+            return super().forward(x / self.peak)
+
+    model, x = Scaled(bnn.BayesianLinear(4, 3)), torch.randn(5, 4)
+    model.register_buffer("peak", torch.tensor(10.0))
+    predictor = bnn.Predictor(model)
+    first, _, again = (predictor(own).probs for own in (x, 100 * x, x))
+    assert torch.equal(first, again)
