@@ -43,13 +43,13 @@ def start(checkout, threads):
     model, many = contenders.ours(build)[0], torch.randn(2000, *shape)
     jobs["Bulk prediction"] = lambda: bnn.predict(model, many, num_samples=4)
 
-    class Own(torch.nn.Sequential):
+    class Subclass(torch.nn.Sequential):
         """Of a user's own class, which might mix the rows."""
 
     pooled = bnn.BayesianConv2d(1, 16, 3), torch.nn.ReLU(), torch.nn.AvgPool2d(26)
-    own = Own(*pooled, torch.nn.Flatten(), bnn.BayesianLinear(16, 10))
+    cnn = Subclass(*pooled, torch.nn.Flatten(), bnn.BayesianLinear(16, 10))
     images = torch.randn(1000, 1, 28, 28)
-    jobs["Bulk prediction, a CNN's class"] = lambda: bnn.predict(own, images, num_samples=4)
+    jobs["Bulk prediction, a user's CNN"] = lambda: bnn.predict(cnn, images, num_samples=4)
     return list(jobs)
 
 

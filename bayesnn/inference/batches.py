@@ -1,6 +1,7 @@
 """Cutting `data` into batches, and telling their inputs from their targets."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from typing import Any
@@ -68,6 +69,11 @@ def batch_sizes(length: int, batch_size: int) -> list[int]:
     if full and rest == 1:
         return [batch_size] * (full - 1) + [batch_size + 1]
     return [batch_size] * full + ([rest] if rest else [])
+
+
+def batch_slices(length: int, batch_size: int) -> Iterator[slice]:
+    ends = itertools.accumulate(batch_sizes(length, batch_size), initial=0)
+    return itertools.starmap(slice, itertools.pairwise(ends))
 
 
 class Batches:

@@ -175,12 +175,12 @@ class _Trial:
         `for_speed` lowers the limit for a model that only does what plain layers do.
         """
         batch = self._batch(slice(_MEASURED_ROWS))
-        with same_random_state(self.model), _Operators() as seen:
+        with same_random_state(self.model), _OperatorTrace() as trace:
             call_model(self.model, batch)
-        room: float = _MAX_FAST_BYTES if for_speed and seen.are_plain else _MAX_ACTIVATION_BYTES
+        room: float = _MAX_FAST_BYTES if for_speed and trace.is_plain else _MAX_ACTIVATION_BYTES
         if (free := free_bytes(device_of(self.model))) is not None:
             room = free * _SHARE_OF_FREE_MEMORY
-        return int(_MEASURED_ROWS * room / max(seen.most_bytes, num_bytes(batch), 1))
+        return int(_MEASURED_ROWS * room / max(trace.most_bytes, num_bytes(batch), 1))
 
     def fails_on_all_rows(self) -> bool:
         try:
@@ -196,10 +196,10 @@ class _Trial:
         return cloned(to_device(take(self.inputs, rows), device_of(self.model)))
 
 
-class _Operators(_torch.OperatorMode):
-    """What a model does to the measured rows."""
+class _OperatorTrace(_torch.OperatorMode):
+    """The largest tensor made from the measured rows, and whether only plain operators ran."""
 
-    most_bytes, are_plain = 0, True
+    most_bytes, is_plain = 0, True
 
     def __torch_dispatch__(
         self, operator: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -211,7 +211,7 @@ class _Operators(_torch.OperatorMode):
             name = operator.__name__.partition(".")[0]
             is_plain = torch.Tag.pointwise in operator.tags or _PLAIN_OPERATORS.fullmatch(name)
             keeps_rows = all(t.shape[:1] == (_MEASURED_ROWS,) for t in tensors_in(output)[:1])
-            self.are_plain &= bool(is_plain) and keeps_rows
+            self.is_plain &= bool(is_plain) and keeps_rows
         return output
 
 

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 from bayesnn.errors import InputError, require_samples
 from bayesnn.inference import loaders
-from bayesnn.inference.batches import batch_sizes, plain_inputs, split_batch
+from bayesnn.inference.batches import batch_slices, plain_inputs, split_batch
 from bayesnn.inference.cutting import (
     DEFAULT_BATCH_SIZE,
     BatchSize,
@@ -188,8 +188,7 @@ def _batches(
     is_vector = all(tensor.ndim == 1 for tensor in tensors_in(inputs))
     if is_vector or (size := rows_at_once(model, inputs, batch_size)) is None:
         return [inputs]
-    ends = itertools.accumulate(batch_sizes(common_length(inputs) or 0, size), initial=0)
-    return (take(inputs, slice(start, end)) for start, end in itertools.pairwise(ends))
+    return (take(inputs, rows) for rows in batch_slices(common_length(inputs) or 0, size))
 
 
 def _require_examples_first(loader: Any, batches: list[Any], output: Tensor) -> None:

@@ -5,7 +5,6 @@ there is doubt, the model runs again with every layer giving extreme values, whi
 """
 
 import contextlib
-import functools
 import re
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -37,20 +36,13 @@ def require_suitable_output(
     """Check one draw's output for `inputs`."""
     if not likelihood.takes_logits or not can_read(output):
         return
-    output_with = functools.partial(_output_with, model, inputs, output)
-    if _could_be_probabilities(output):
-        extremes = [output_with(hook) for hook in (_first_high, _first_low, _random_signs)]
-        low, high = torch.stack(torch.cat([own.flatten() for own in extremes]).aminmax()).tolist()
-        is_bounded = low >= -_SLACK and high <= 1 + _SLACK
-        # A sigmoid of a bounded score, such as a cosine, crosses too little of [0, 1] to show.
-        if is_bounded and (high - low > 0.5 or high == 1 or is_squashed(output_with(_as_leaf))):
-            raise _applied_twice()
-        if _sum_to_one([output, *extremes], likelihood):
-            raise _applied_twice()
+    if _could_be_probabilities(output) and _gives_probabilities(model, inputs, output, likelihood):
+        raise _applied_twice()
     if output.ndim < 3 or not getattr(likelihood, "is_class_dim_assumed", False):
         return
     if _may_be_misplaced(model, output.shape, assumed := likelihood.class_dim % output.ndim):
-        dim = _dim_of_units(output_with(_first_high) - output_with(_all_low))
+        high, low = (_output_with(model, inputs, output, hook) for hook in (_first_high, _all_low))
+        dim = _dim_of_units(high - low)
         # Where the model does not show it, the shape of any targets has.
         has_targets = has_targets or any(q.trained_with for _, q in named_posteriors(model))
         if dim != assumed and (dim is not None or not has_targets):
@@ -100,6 +92,20 @@ def _could_be_probabilities(values: Tensor) -> bool:
         return False
     low, mean = torch.stack([values.min().float(), values.float().mean()]).tolist()
     return low >= -_SLACK and mean <= 1 + _SLACK
+
+
+def _gives_probabilities(model: nn.Module, inputs: Any, output: Tensor, likelihood: Any) -> bool:
+    """Whether its output stays within [0, 1], or sums to 1, when its layers give extreme values."""
+    hooks = _first_high, _first_low, _random_signs
+    extremes = [_output_with(model, inputs, output, hook) for hook in hooks]
+    low, high = torch.stack(torch.cat([own.flatten() for own in extremes]).aminmax()).tolist()
+    if low >= -_SLACK and high <= 1 + _SLACK:
+        if high - low > 0.5 or high == 1:
+            return True
+        # A sigmoid of a bounded score, such as a cosine, crosses too little of [0, 1] to show.
+        if is_squashed(_output_with(model, inputs, output, _as_leaf, with_graph=True)):
+            return True
+    return _sum_to_one([output, *extremes], likelihood)
 
 
 def _sum_to_one(outputs: list[Tensor], likelihood: Any) -> bool:
@@ -164,12 +170,19 @@ def _as_leaf(layer: nn.Module, args: Any, output: Tensor) -> Tensor:
     return output.detach().requires_grad_().clone()
 
 
-def _output_with(model: nn.Module, inputs: Any, like: Tensor, hook: Callable[..., Any]) -> Tensor:
+def _output_with(
+    model: nn.Module,
+    inputs: Any,
+    like: Tensor,
+    hook: Callable[..., Any],
+    *,
+    with_graph: bool = False,
+) -> Tensor:
     """The output if `hook` replaces each layer's; or NaN, which shows nothing, if that fails."""
     with (
         torch.inference_mode(False),
         evaluating(model),
-        torch.set_grad_enabled(hook is _as_leaf),
+        torch.set_grad_enabled(with_graph),
         seeded_generators(0, like.device),
         uncompiled(),
         posterior_mean(model),

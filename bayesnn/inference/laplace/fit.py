@@ -19,7 +19,8 @@ from bayesnn.inference.cutting import DEFAULT_BATCH_SIZE
 from bayesnn.inference.laplace import layers as choice
 from bayesnn.inference.laplace.curvature import Curvature, Usage, curvature_for
 from bayesnn.inference.laplace.likelihood import LikelihoodFit
-from bayesnn.inference.laplace.linearity import is_linear_in, require_linearizable
+from bayesnn.inference.laplace.linearity import is_linear_in
+from bayesnn.inference.laplace.linearizable import require_linearizable
 from bayesnn.inference.laplace.prior import PriorSearch, Residuals
 from bayesnn.inference.laplace.taps import frozen, tapped_call
 from bayesnn.inference.laplace.trials import Batch, find_trials
@@ -117,8 +118,9 @@ def fit_with_structure(
             most = _SAMPLE_OUTPUTS * len(trials[0][1]) / output.numel()
             layers = choice.choose_layers(model, inputs, include)
             is_linearized = not all(is_linear_in(model, x, layers.values()) for x in inputs)
-            for x in inputs if is_linearized else ():
-                require_linearizable(model, x, layers)
+            if is_linearized:
+                for x in inputs:
+                    require_linearizable(model, x, layers)
             last = layers if include is None else choice.last_layers(model, inputs)
             curvature = _empty_curvature(model, own, layers, last, batches, trials)
             with differentiable(model) if is_linearized else nullcontext():

@@ -2,16 +2,16 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
-from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from bayesnn.inference.batches import Batches, batch_sizes
+from bayesnn.inference.batches import Batches, batch_slices
 from bayesnn.inference.cutting import can_cut
 from bayesnn.inference.laplace.taps import frozen
 from bayesnn.layers.derivatives import differentiable
+from bayesnn.likelihoods.heads import nodes_behind
 from bayesnn.sampling.calls import call_model, cloned, take
 
 Batch = tuple[Any, Tensor]
@@ -45,8 +45,8 @@ def _pieces(model: nn.Module, batches: Batches, batch: Batch) -> Iterator[Batch]
     if batches.is_whole or not can_cut(model, batch[0], count):
         yield batch
         return
-    for start, end in pairwise(accumulate(batch_sizes(len(batch[1]), count), initial=0)):
-        yield take(batch, slice(start, end))
+    for rows in batch_slices(len(batch[1]), count):
+        yield take(batch, rows)
 
 
 def _left_out(model: nn.Module, batch: Batch, layers: set[nn.Module]) -> set[nn.Module]:
@@ -65,15 +65,5 @@ def _left_out(model: nn.Module, batch: Batch, layers: set[nn.Module]) -> set[nn.
         for layer in layers:
             hooks.enter_context(layer.register_forward_hook(mark, prepend=True))
         output = call_model(model, cloned(batch[0]))
-    graph = _graph_of(output)
+    graph = set(nodes_behind(output))  # Cheaper than a backward pass, which may not even exist.
     return left_out - {layer for node, layer in layer_at.items() if node in graph}
-
-
-def _graph_of(output: Tensor) -> set[Any]:
-    """Its autograd nodes. A backward pass would cost more, and an early layer may have none."""
-    found, waiting = set(), [output.grad_fn]
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in found:
-            found.add(node)
-            waiting += [earlier for earlier, _ in node.next_functions]
-    return found
