@@ -172,12 +172,14 @@ class _Trial:
     def rows_that_fit(self, for_speed: bool = False) -> int:
         """Judged by the largest tensor that the model makes for a few rows.
 
-        `for_speed` lowers the limit for a model that only does what plain layers do.
+        `for_speed` lowers the limit for a CNN of plain layers. Its rows are images, where another
+        model's may be a series with a lag that only long inputs bring into play.
         """
         batch = self._batch(slice(_MEASURED_ROWS))
         with same_random_state(self.model), _OperatorTrace() as trace:
             call_model(self.model, batch)
-        room: float = _MAX_FAST_BYTES if for_speed and trace.is_plain else _MAX_ACTIVATION_BYTES
+        is_plain_cnn = trace.is_plain and trace.has_convolution
+        room: float = _MAX_FAST_BYTES if for_speed and is_plain_cnn else _MAX_ACTIVATION_BYTES
         if (free := free_bytes(device_of(self.model))) is not None:
             room = free * _SHARE_OF_FREE_MEMORY
         return int(_MEASURED_ROWS * room / max(trace.most_bytes, num_bytes(batch), 1))
@@ -197,9 +199,9 @@ class _Trial:
 
 
 class _OperatorTrace(_torch.OperatorMode):
-    """The largest tensor made from the measured rows, and whether only plain operators ran."""
+    """The largest tensor made from the measured rows, and what kinds of operator ran on them."""
 
-    most_bytes, is_plain = 0, True
+    most_bytes, is_plain, has_convolution = 0, True, False
 
     def __torch_dispatch__(
         self, operator: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -212,6 +214,7 @@ class _OperatorTrace(_torch.OperatorMode):
             is_plain = torch.Tag.pointwise in operator.tags or _PLAIN_OPERATORS.fullmatch(name)
             keeps_rows = all(t.shape[:1] == (_MEASURED_ROWS,) for t in tensors_in(output)[:1])
             self.is_plain &= bool(is_plain) and keeps_rows
+            self.has_convolution |= name == "convolution"
         return output
 
 

@@ -271,13 +271,14 @@ def as_a_cnn(net, x):
     ("function", "largest_pass"),
     [
         (as_a_cnn, 512),
+        (lambda net, x: net.dense(x + x.roll(3000, 0) if len(x) > 3000 else x), 5000),
         (lambda net, x: net.dense(x + x.roll(13 * 200, 0)), 5000),
         (lambda net, x: net.dense(x + torch.arange(len(x))[:, None] // 4000), 5000),
         (lambda net, x: net.dense(x + x.view(1, -1).tanh().view(-1, 4)), 5000),
         (lambda net, x: net.dense(x).softmax(0) * 1e4 - 2, 5000),
     ],
 )
-def test_only_plain_operators_are_cut_for_speed(monkeypatch, function, largest_pass):
+def test_only_a_plain_cnn_is_cut_for_speed(monkeypatch, function, largest_pass):
     monkeypatch.setattr("bayesnn.inference.cutting._MAX_FAST_BYTES", 2**12)
     model, x, sizes = bnn.bayesianize(Net(function), init_std=1e-12), torch.randn(5000, 4), []
     expected = model(x).softmax(1).detach()
