@@ -2,9 +2,10 @@
 
 import math
 import numbers
+from typing import TYPE_CHECKING
 
-import torch
-from torch import Tensor
+if TYPE_CHECKING:  # The command line imports this before torch.
+    from torch import Tensor
 
 MAX_SAMPLES = 1_000_000
 
@@ -33,16 +34,20 @@ def _is_setting(value: object) -> bool:
     return value is None or isinstance(value, numbers.Number | str | type)
 
 
-def require_positive(name: str, value: float | Tensor) -> None:
+def require_positive(name: str, value: "float | Tensor") -> None:
+    from torch import Tensor
+
     if isinstance(value, Tensor):
-        if not value.is_meta and not bool((torch.isfinite(value) & (value > 0)).all()):
+        if not value.is_meta and not bool((value.isfinite() & (value > 0)).all()):
             raise InputError(f"{name} must be positive and finite, but holds {value.min():g}")
     elif not isinstance(value, numbers.Real) or not 0 < value < math.inf:
         raise InputError(f"{name} must be positive and finite, got {shown(value)}")
 
 
-def require_non_negative(name: str, value: float | Tensor) -> None:
+def require_non_negative(name: str, value: "float | Tensor") -> None:
     """A tensor passes unread, since a schedule sets one in every step."""
+    from torch import Tensor
+
     is_valid = isinstance(value, numbers.Real) and 0 <= value < math.inf
     if not is_valid and not isinstance(value, Tensor):
         raise InputError(f"{name} must be zero or positive, got {shown(value)}")

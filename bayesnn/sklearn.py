@@ -13,20 +13,23 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data
 from torch import Tensor
 
-from bayesnn.data.cells import cell_text, name_key, to_numbers
-from bayesnn.data.classes import usual_spellings
-from bayesnn.data.features import CategoryColumn
-from bayesnn.data.frames import FrameForm
-from bayesnn.data.gap_codes import refuse_gap_codes
-from bayesnn.data.novelty import Novelty
-from bayesnn.data.parsing import gap_codes_of
+from bayesnn.data.tables.cells import cell_text, name_key, to_numbers
+from bayesnn.data.tables.classes import usual_spellings
+from bayesnn.data.tables.dataset import Table, columns_with_codes
+from bayesnn.data.tables.features import CategoryColumn
+from bayesnn.data.tables.frames import FrameForm
+from bayesnn.data.tables.gap_codes import refuse_gap_codes
+from bayesnn.data.tables.novelty import Novelty
+from bayesnn.data.tables.parsing import gap_codes_of
+from bayesnn.data.tables.splits import split_table
 from bayesnn.devices import cpu_by_default
+from bayesnn.environment import seeded
 from bayesnn.errors import InputError, require_samples
 from bayesnn.evaluation import Conformal
 from bayesnn.groups.finding import table_groups
 from bayesnn.groups.ids import numbered, read_groups
-from bayesnn.inference.predict import joined
 from bayesnn.likelihoods import RegressionPrediction
+from bayesnn.limits import check_epoch_limit
 from bayesnn.pipeline.config import RunConfig
 from bayesnn.pipeline.defaults import with_data_defaults
 from bayesnn.pipeline.estimator_arguments import (
@@ -39,11 +42,8 @@ from bayesnn.pipeline.estimator_arguments import (
 )
 from bayesnn.pipeline.fitted import FittedModel
 from bayesnn.pipeline.fitting import check_recipe, fit_model
-from bayesnn.pipeline.limits import require_an_end
 from bayesnn.pipeline.summaries import score_out_of_fold
-from bayesnn.pipeline.table_sets import Table, columns_with_codes
-from bayesnn.pipeline.table_splits import split_table
-from bayesnn.training.environment import seeded
+from bayesnn.predicting.predict import joined
 
 __all__ = ["BayesianClassifier", "BayesianRegressor"]
 
@@ -213,7 +213,7 @@ class _TableEstimator(BaseEstimator):
         values["categorical"] += [name for name, cells in categories.items() if are_labels(cells)]
         config = _Config.parse(values | {"missing": list(map(cell_text, as_list(self.missing)))})
         column_names("missing", columns_with_codes(config), [*frame, *targets])
-        require_an_end(config)
+        check_epoch_limit(config.epochs, config.patience)
         return config.model_copy(update={"val_fraction": 0, "test_fraction": 0})
 
     def _as_frame(self, X: Any, reset: bool) -> pd.DataFrame:

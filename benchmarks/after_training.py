@@ -18,8 +18,8 @@ from torchvision.transforms.functional import to_tensor
 import bayesnn as bnn
 from bayesnn import evaluation
 from bayesnn.cli.process import keep_freed_memory
+from bayesnn.data.images.transforms import rotate
 from bayesnn.data.mnist import load_images
-from bayesnn.data.transforms import rotate
 from bayesnn.reports.rivals import best_temperature
 from bayesnn.runs.rows import read_splits
 

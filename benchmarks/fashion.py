@@ -16,8 +16,8 @@ import torch
 
 from bayesnn import evaluation, open_run
 from bayesnn.cli.process import keep_freed_memory
+from bayesnn.data.images.transforms import rotate
 from bayesnn.data.mnist import load_images
-from bayesnn.data.transforms import rotate
 from bayesnn.pipeline.config_file import read_config
 from bayesnn.pipeline.fitting import after_training, train_member
 from bayesnn.runs.rows import read_splits

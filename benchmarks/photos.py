@@ -18,12 +18,12 @@ from sklearn.linear_model import LogisticRegression
 import bayesnn as bnn
 from bayesnn import evaluation
 from bayesnn.cli.process import keep_freed_memory
-from bayesnn.data.backbones import Backbone, Extractor
-from bayesnn.data.photos import features_of_array
+from bayesnn.data.images.backbones import Backbone, Extractor
+from bayesnn.data.images.dataset import Images, split_images
+from bayesnn.data.images.photos import features_of_array
 from bayesnn.pipeline.config import RunConfig
 from bayesnn.pipeline.defaults import OWN_DATA_VAL_FRACTION, with_data_defaults
 from bayesnn.pipeline.fitting import fit_model
-from bayesnn.pipeline.image_sets import Images, split_images
 from bayesnn.pipeline.summaries import unusual_photos
 from bayesnn.reports.rivals import best_temperature
 

@@ -16,15 +16,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import bayesnn as bnn
+from bayesnn import environment as env
 from bayesnn.sampling import draws, memory, pass_noise
 from bayesnn.sampling.calls import tensors_in
-from bayesnn.training import environment as env
 from bayesnn.training.options import TrainerOptions
 from bayesnn.training.step import Step
 from tests.helpers import ROOT, blobs, gradients, mlp
 
 META = torch.device("meta")
-predict_module = importlib.import_module("bayesnn.inference.predict")
+predict_module = importlib.import_module("bayesnn.predicting.predict")
 
 
 class DeviceOnly(TorchDispatchMode):

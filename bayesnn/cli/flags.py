@@ -4,7 +4,7 @@ import argparse
 import typing
 from typing import Any, Literal
 
-from bayesnn.training.options import Options
+from bayesnn.records import Options
 
 
 def add_flags(parser: argparse.ArgumentParser, options: type[Options]) -> None:

@@ -23,6 +23,7 @@ from bayesnn.pipeline.config import (
     RunConfig,
 )
 from bayesnn.pipeline.config_file import read_config
+from bayesnn.records import Options
 from bayesnn.runs import contents, folders
 from bayesnn.runs.certify import beside_held_out, train_and_certify
 from bayesnn.runs.export import export_onnx
@@ -31,7 +32,6 @@ from bayesnn.runs.predict import predict_file
 from bayesnn.runs.run import open_run
 from bayesnn.runs.train import train
 from bayesnn.sampling.memory import is_out_of_memory
-from bayesnn.training.options import Options
 
 
 def main(argv: Sequence[str] | None = None) -> int:

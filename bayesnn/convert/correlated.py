@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 from bayesnn import _torch
-from bayesnn.convert import hub_methods
 from bayesnn.convert.classes import LAYER_CLASSES
+from bayesnn.huggingface import patches as hub_methods
 from bayesnn.layers.correlated import Layout, correlated_class
 from bayesnn.layers.linearized import generate_by_step, is_hub_generate, linearized_class
 from bayesnn.posteriors.correlated import CorrelatedPosterior, FullPosterior, KroneckerPosterior

@@ -6,10 +6,10 @@ from typing import Any, TypeVar
 from torch import nn
 
 from bayesnn import _torch
-from bayesnn.convert import hub_methods
 from bayesnn.convert.classes import become_bayesian, become_plain
 from bayesnn.convert.selection import EMBEDDINGS, Selectors, Slot, select
 from bayesnn.errors import InputError
+from bayesnn.huggingface import patches as hub_methods
 from bayesnn.layers.affine import AffineLayer
 from bayesnn.layers.base import BayesianModule
 from bayesnn.layers.estimators import Estimator, require_estimator

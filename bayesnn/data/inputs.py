@@ -10,14 +10,17 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from bayesnn.data import arrays, images, photos, tables
-from bayesnn.data.backbones import Extractor
-from bayesnn.data.cells import Decimal, cell_text
-from bayesnn.data.dates import UNKNOWN_ZONE, DateOrder, infer_order
-from bayesnn.data.features import DateColumn, NumericColumn
-from bayesnn.data.novelty import Novelty
-from bayesnn.data.scale import white_for
+from bayesnn.data import arrays
+from bayesnn.data.images import photos
+from bayesnn.data.images import pixels as images
+from bayesnn.data.images.backbones import Extractor
+from bayesnn.data.images.scale import white_for
 from bayesnn.data.schema import Schema
+from bayesnn.data.tables import reading as tables
+from bayesnn.data.tables.cells import Decimal, cell_text
+from bayesnn.data.tables.dates import UNKNOWN_ZONE, DateOrder, infer_order
+from bayesnn.data.tables.features import DateColumn, NumericColumn
+from bayesnn.data.tables.novelty import Novelty
 from bayesnn.errors import InputError
 
 UNUSUAL = "unusual"

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bayesnn.data.idx import read_idx
+from bayesnn.data.images.idx import read_idx
 from bayesnn.errors import InputError
 
 log = logging.getLogger(__name__)

@@ -11,16 +11,16 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from bayesnn.data.backbones import Backbone, Extractor
-from bayesnn.data.cells import Decimal
-from bayesnn.data.features import CategoryColumn, Column, NumericColumn
-from bayesnn.data.frames import as_cells
-from bayesnn.data.photos import read_photo
-from bayesnn.data.problems import Problems
-from bayesnn.data.scale import PixelScale
-from bayesnn.data.tables import TableForm
+from bayesnn.data.images.backbones import Backbone, Extractor
+from bayesnn.data.images.photos import read_photo
+from bayesnn.data.images.scale import PixelScale
+from bayesnn.data.tables.cells import Decimal
+from bayesnn.data.tables.features import CategoryColumn, Column, NumericColumn
+from bayesnn.data.tables.frames import as_cells
+from bayesnn.data.tables.problems import Problems
+from bayesnn.data.tables.reading import TableForm
 from bayesnn.errors import InputError
-from bayesnn.training.growing import GrowingModel
+from bayesnn.records import VersionedRecord
 
 # Pickles and programs of the first release find the columns here.
 __all__ = ["CategoryColumn", "NumericColumn", "Schema", "Task"]
@@ -28,7 +28,7 @@ __all__ = ["CategoryColumn", "NumericColumn", "Schema", "Task"]
 Task = Literal["classification", "regression"]
 
 
-class Schema(GrowingModel):
+class Schema(VersionedRecord):
     """Fitted on the training rows, and saved with the run."""
 
     kind: Literal["images", "table", "features"]

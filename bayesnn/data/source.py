@@ -4,13 +4,13 @@ import hashlib
 import os
 from pathlib import Path
 
-from bayesnn.data.images import files_under, is_image
+from bayesnn.data.images.pixels import files_under, is_image
 from bayesnn.errors import InputError
 from bayesnn.files import file_checksum
-from bayesnn.training.growing import GrowingModel
+from bayesnn.records import VersionedRecord
 
 
-class Source(GrowingModel):
+class Source(VersionedRecord):
     """A file or a folder of images, with the SHA-256 of its content."""
 
     path: str

@@ -11,8 +11,6 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from bayesnn.errors import InputError, require_count
-from bayesnn.inference.batches import Batches, Data
-from bayesnn.inference.evidence import in_float64
 from bayesnn.likelihoods import BernoulliLikelihood
 from bayesnn.likelihoods.heads import require_suitable_output
 from bayesnn.likelihoods.targets import IGNORE_INDEX, is_ignored, require_labels
@@ -28,6 +26,8 @@ from bayesnn.pac_bayes.soundness import (
     require_nothing_else_trainable,
 )
 from bayesnn.posteriors import require_posteriors
+from bayesnn.predicting.batches import Batches, Data
+from bayesnn.predicting.evidence import in_float64
 from bayesnn.sampling.calls import take
 from bayesnn.sampling.evaluating import same_random_state
 

@@ -10,9 +10,9 @@ from torch.utils.data import DataLoader
 
 from bayesnn import _torch
 from bayesnn.errors import InputError
-from bayesnn.inference import loaders
-from bayesnn.inference.batches import Batches, Data
-from bayesnn.inference.cutting import DEFAULT_BATCH_SIZE, num_rows
+from bayesnn.predicting import loaders
+from bayesnn.predicting.batches import Batches, Data
+from bayesnn.predicting.cutting import DEFAULT_BATCH_SIZE, num_rows
 from bayesnn.sampling.calls import device_of, dtype_of, tensors_in
 from bayesnn.sampling.evaluating import same_random_state
 

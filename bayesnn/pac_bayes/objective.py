@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from bayesnn.elbo import LossTerms, Objective
 from bayesnn.errors import InputError, require_fraction, require_positive
-from bayesnn.inference.objectives import LossTerms, Objective
 from bayesnn.likelihoods import BernoulliLikelihood, CategoricalLikelihood, Likelihood
 from bayesnn.likelihoods.targets import is_ignored
 from bayesnn.likelihoods.watch import check_scoring

@@ -9,11 +9,11 @@ from torch import Tensor, nn
 
 from bayesnn.convert.model import copy_of
 from bayesnn.errors import InputError
-from bayesnn.inference.batches import Data
 from bayesnn.layers.base import BayesianModule
 from bayesnn.pac_bayes.bounds import MIN_EXAMPLES
 from bayesnn.pac_bayes.examples import examples
 from bayesnn.posteriors import require_posteriors
+from bayesnn.predicting.batches import Data
 from bayesnn.sampling.calls import call_model, cloned, tensors_in
 from bayesnn.sampling.evaluating import same_random_state
 from bayesnn.sampling.holds import Hold, holding

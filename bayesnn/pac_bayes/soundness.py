@@ -20,11 +20,11 @@ from torch.utils.data import (
 
 from bayesnn import _torch
 from bayesnn.errors import InputError
-from bayesnn.inference import loaders
-from bayesnn.inference.batches import Data, is_in_memory
 from bayesnn.layers.correlated import CorrelatedLayer
 from bayesnn.posteriors import LearnedPrior, named_posteriors, require_posteriors
 from bayesnn.posteriors.mixture import refuse_mixture
+from bayesnn.predicting import loaders
+from bayesnn.predicting.batches import Data, is_in_memory
 from bayesnn.sampling.calls import tensors_in
 from bayesnn.sampling.evaluating import call_with_gradients, evaluating
 

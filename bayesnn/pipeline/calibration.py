@@ -16,11 +16,11 @@ from scipy.interpolate import CubicSpline
 from scipy.optimize import minimize_scalar
 from torch import Tensor
 
+from bayesnn.data.splits import Pair
 from bayesnn.errors import InputError
-from bayesnn.inference.cutting import DEFAULT_BATCH_SIZE
 from bayesnn.likelihoods import ClassPrediction
 from bayesnn.pipeline.fitted import VALUES_AT_ONCE, FittedModel, rescaled
-from bayesnn.pipeline.splits import Pair
+from bayesnn.predicting.cutting import DEFAULT_BATCH_SIZE
 from bayesnn.sampling.calls import device_of
 from bayesnn.sampling.draws import sample_outputs
 from bayesnn.sampling.evaluating import evaluating

@@ -11,9 +11,13 @@ from typing import Any, cast
 
 import numpy as np
 
-from bayesnn.data.wavelets import NUM_DESIGNS
+from bayesnn import environment as env
+from bayesnn.data.datasets import load_splits
+from bayesnn.data.images.wavelets import NUM_DESIGNS
+from bayesnn.data.splits import Pair, Splits
+from bayesnn.elbo import ELBOLoss, NLLLoss
 from bayesnn.errors import InputError
-from bayesnn.inference.objectives import ELBOLoss, NLLLoss
+from bayesnn.limits import check_epoch_limit
 from bayesnn.pac_bayes import Certificate, PACBayesLoss, certify
 from bayesnn.pac_bayes.bounds import MIN_EXAMPLES, require_confidence
 from bayesnn.pac_bayes.certificate import FIXED_IN_ADVANCE
@@ -21,17 +25,13 @@ from bayesnn.pac_bayes.examples import examples
 from bayesnn.pac_bayes.repeats import RepeatFinder
 from bayesnn.pac_bayes.soundness import fixed_tensor_assumption, require_certifiable_model
 from bayesnn.pipeline.certify_config import CertifyConfig
-from bayesnn.pipeline.datasets import load_splits
 from bayesnn.pipeline.defaults import with_places
 from bayesnn.pipeline.fitted import FitInfo, FittedModel
 from bayesnn.pipeline.fitting import Checkpoints, check_recipe, total_seconds, train_member
 from bayesnn.pipeline.ignored import warn_ignored_in_training
-from bayesnn.pipeline.limits import require_an_end
 from bayesnn.pipeline.methods import method_of
 from bayesnn.pipeline.models import Member, PrincipalAxes, build_member
-from bayesnn.pipeline.splits import Pair, Splits
 from bayesnn.posteriors import CenteredPrior, require_posteriors
-from bayesnn.training import environment as env
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +39,7 @@ log = logging.getLogger(__name__)
 def prepare(given: CertifyConfig) -> tuple[CertifyConfig, Splits]:
     """Load the data, and refuse a recipe that could give no true certificate."""
     require_confidence(given.delta, given.delta_mc, given.num_priors)
-    require_an_end(given)
+    check_epoch_limit(given.epochs, given.patience)
     splits = load_splits(given)
     if splits.grouping.is_by_time:
         raise InputError(

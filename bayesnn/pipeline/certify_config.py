@@ -4,15 +4,16 @@ import math
 from typing import Any, ClassVar, Literal
 
 from bayesnn.data import mnist
-from bayesnn.data.backbones import WAVELETS
-from bayesnn.data.wavelets import NUM_DESIGNS
+from bayesnn.data.images.backbones import WAVELETS
+from bayesnn.data.images.wavelets import NUM_DESIGNS
+from bayesnn.data.splits import Splits
 from bayesnn.errors import InputError
+from bayesnn.limits import MAX_COUNT, MAX_EPOCHS, MAX_PASSES
 from bayesnn.pac_bayes.bounds import DELTA, DELTA_MC
 from bayesnn.pipeline.config import RunConfig
-from bayesnn.pipeline.limits import MAX_COUNT, MAX_EPOCHS, MAX_PASSES
 from bayesnn.pipeline.options import Sizes
-from bayesnn.pipeline.splits import Splits
-from bayesnn.training.options import LR_HELP, option
+from bayesnn.records import option
+from bayesnn.training.options import LR_HELP
 
 # No value in the data may choose a default, or the bound would have to pay for it.
 _TABLE_DEFAULTS = {"model": "mlp", "hidden": [32], "prior_std": 0.1, "lr": 3e-3}

@@ -4,11 +4,12 @@ from typing import Annotated, Any
 
 from pydantic import Field, NonNegativeFloat
 
+from bayesnn.data.options import DataOptions, ReadingOptions
 from bayesnn.errors import MAX_SAMPLES
-from bayesnn.pipeline.limits import MAX_BETAS
+from bayesnn.limits import MAX_BETAS
 from bayesnn.pipeline.methods import INCLUDE_HELP, MethodOptions, method_of
-from bayesnn.pipeline.options import DataOptions, Names, OneOrMany, ReadingOptions
-from bayesnn.training.options import LR_HELP, Options, TrainerOptions, option
+from bayesnn.records import Names, OneOrMany, Options, option
+from bayesnn.training.options import LR_HELP, TrainerOptions
 
 _TRUST_HELP = "let a run import and call the model factory that it names"
 _DATA_HELP = "the data that the run was trained on, if it has moved"

@@ -6,13 +6,13 @@ from pathlib import Path
 import torch
 
 from bayesnn.data import mnist
+from bayesnn.data.datasets import load_splits
+from bayesnn.data.splits import Splits
+from bayesnn.limits import check_epoch_limit
 from bayesnn.pipeline.config import RunConfig
-from bayesnn.pipeline.datasets import load_splits
 from bayesnn.pipeline.ignored import warn_ignored_in_training
-from bayesnn.pipeline.limits import require_an_end
 from bayesnn.pipeline.methods import method_of
 from bayesnn.pipeline.networks import anchored
-from bayesnn.pipeline.splits import Splits
 from bayesnn.pipeline.table.defaults import takes_recipe, with_recipe_defaults
 
 OWN_DATA_VAL_FRACTION = 0.15
@@ -30,7 +30,7 @@ _STEPS = {"table": 2000, "images": 1000, "features": 1000}
 
 def resolve(config: RunConfig) -> tuple[RunConfig, Splits]:
     """Load the data, and settle all that the config left to the data or to the machine."""
-    require_an_end(config)
+    check_epoch_limit(config.epochs, config.patience)
     is_own_data = config.data is not None and config.data not in mnist.NAMES
     if is_own_data:
         config = config.with_defaults(val_fraction=OWN_DATA_VAL_FRACTION)

@@ -10,10 +10,10 @@ import pandas as pd
 from sklearn.base import BaseEstimator
 from sklearn.utils import check_array
 
-from bayesnn.data.dates import is_date_column
-from bayesnn.data.durations import is_duration_column
-from bayesnn.data.features import FEWEST_ROWS_STORED
-from bayesnn.data.frames import as_cells
+from bayesnn.data.tables.dates import is_date_column
+from bayesnn.data.tables.durations import is_duration_column
+from bayesnn.data.tables.features import FEWEST_ROWS_STORED
+from bayesnn.data.tables.frames import as_cells
 from bayesnn.errors import InputError
 
 _FLAG_WITH_LIST = re.compile(r"--(drop|keep|missing)((?: (?:'[^']*'|-?[\d.]*\d))+)")

@@ -13,13 +13,14 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from bayesnn.convert.correlated import Structure
-from bayesnn.data.backbones import Extractor
+from bayesnn.data.images.backbones import Extractor
 from bayesnn.data.schema import Schema
 from bayesnn.data.source import Source
+from bayesnn.data.splits import Grouping, Splits
+from bayesnn.data.tables.known_groups import KnownGroups
 from bayesnn.devices import cpu_by_default
+from bayesnn.environment import seeded
 from bayesnn.errors import InputError
-from bayesnn.inference.predict import predict_any
-from bayesnn.inference.width import why_degenerate
 from bayesnn.likelihoods import (
     ClassPrediction,
     CountPrediction,
@@ -29,17 +30,16 @@ from bayesnn.likelihoods import (
 )
 from bayesnn.likelihoods.lognormal import LEAST_SHARE_OF_MEAN, PositivePrediction
 from bayesnn.pipeline.config import RunConfig
-from bayesnn.pipeline.known_groups import KnownGroups
 from bayesnn.pipeline.methods import Method, method_of
 from bayesnn.pipeline.models import Member
-from bayesnn.pipeline.splits import Grouping, Splits
 from bayesnn.pipeline.table.network import TableDesign
 from bayesnn.pipeline.table.noise import NoiseShape
 from bayesnn.pipeline.unusual import UnusualPhotos
+from bayesnn.predicting.predict import predict_any
+from bayesnn.predicting.width import why_degenerate
+from bayesnn.records import VersionedRecord
 from bayesnn.sampling.calls import device_of, take, to_device
 from bayesnn.training.checkpoint import Record
-from bayesnn.training.environment import seeded
-from bayesnn.training.growing import GrowingModel
 
 if TYPE_CHECKING:
     from bayesnn.evaluation import Conformal
@@ -49,7 +49,7 @@ VALUES_AT_ONCE = 2**22
 _EPISTEMIC_DRAWS = 64
 
 
-class FitInfo(GrowingModel):
+class FitInfo(VersionedRecord):
     """What fitting found out, beside the weights."""
 
     dataset: str

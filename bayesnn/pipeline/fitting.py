@@ -11,27 +11,27 @@ from typing import Any
 
 import torch
 
-from bayesnn.data import transforms
+from bayesnn import environment as env
+from bayesnn.data.images import transforms
+from bayesnn.data.splits import Pair, Splits, input_positions
+from bayesnn.data.tables.known_groups import KnownGroups
 from bayesnn.errors import InputError, PosteriorWarning
 from bayesnn.groups.ids import balanced_rows
 from bayesnn.likelihoods.heads import require_suitable_output
 from bayesnn.pipeline.calibration import NUM_SAMPLES, calibrate
 from bayesnn.pipeline.config import RunConfig
 from bayesnn.pipeline.fitted import FitInfo, FittedModel
-from bayesnn.pipeline.ignored import warn_ignored
-from bayesnn.pipeline.known_groups import KnownGroups
 from bayesnn.pipeline.likelihoods import require_suitable_targets
 from bayesnn.pipeline.methods import CONVERSION_OPTIONS, method_of
 from bayesnn.pipeline.models import Member, PrincipalAxes, Standardize, build_member, own_network
-from bayesnn.pipeline.splits import Pair, Splits, input_positions
 from bayesnn.pipeline.table.defaults import require_recipe_fits
 from bayesnn.posteriors import Mixture, named_posteriors
+from bayesnn.records import warn_ignored
 from bayesnn.sampling.calls import call_model, device_of
 from bayesnn.sampling.evaluating import evaluating
-from bayesnn.training import Trainer
-from bayesnn.training import environment as env
 from bayesnn.training.checkpoint import Record
 from bayesnn.training.stacking import can_stack
+from bayesnn.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 

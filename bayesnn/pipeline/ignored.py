@@ -1,6 +1,5 @@
 """Saying so when an option that the user set can have no effect."""
 
-import logging
 from collections.abc import Iterator
 
 from bayesnn.data import mnist
@@ -8,17 +7,7 @@ from bayesnn.data.schema import Schema
 from bayesnn.pipeline.config import InferenceOptions, RunConfig
 from bayesnn.pipeline.fitted import FittedModel
 from bayesnn.pipeline.methods import METHODS, method_of
-from bayesnn.training.options import Options
-
-log = logging.getLogger(__name__)
-
-
-def warn_ignored(options: Options, names: str, reason: str) -> None:
-    """Warn of those of the space-separated `names` that were given, and not at their default."""
-    defaults = type(options)()
-    given = [name for name in names.split() if name in options.model_fields_set]
-    if changed := [name for name in given if getattr(options, name) != getattr(defaults, name)]:
-        log.warning("Ignoring %s: no effect %s.", ", ".join(changed), reason)
+from bayesnn.records import warn_ignored
 
 
 def warn_ignored_in_training(given: RunConfig, config: RunConfig, schema: Schema) -> None:

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.distributions import Distribution, StudentT
 
 from bayesnn.data.schema import Schema
+from bayesnn.data.splits import Splits
 from bayesnn.errors import InputError
 from bayesnn.likelihoods import (
     CategoricalLikelihood,
@@ -21,7 +22,6 @@ from bayesnn.likelihoods import (
     StudentTLikelihood,
 )
 from bayesnn.pipeline.options import ModelOptions
-from bayesnn.pipeline.splits import Splits
 
 _START_NOISE, _LEAST_NOISE = 0.3, 1e-3
 # Standardised in float32, a larger count no longer keeps its last digit.

@@ -10,13 +10,12 @@ from torch import Tensor, nn
 from bayesnn.convert import bayesianize
 from bayesnn.convert.correlated import Structure
 from bayesnn.convert.selection import matching, slots
+from bayesnn.elbo import ELBOLoss, NLLLoss, Objective
 from bayesnn.errors import InputError, require_samples
-from bayesnn.inference.batches import Data
-from bayesnn.inference.laplace.fit import fit_with_structure
-from bayesnn.inference.objectives import ELBOLoss, NLLLoss, Objective
+from bayesnn.laplace.fit import fit_with_structure
 from bayesnn.likelihoods import Likelihood
-from bayesnn.pipeline.limits import MAX_MEMBERS
-from bayesnn.pipeline.options import ModelOptions, Names
+from bayesnn.limits import MAX_MEMBERS
+from bayesnn.pipeline.options import ModelOptions
 from bayesnn.posteriors import (
     CenteredPrior,
     GaussianPrior,
@@ -27,8 +26,9 @@ from bayesnn.posteriors import (
     named_posteriors,
     require_posteriors,
 )
+from bayesnn.predicting.batches import Data
+from bayesnn.records import Names, option
 from bayesnn.sampling.turns import samples_each
-from bayesnn.training.options import option
 
 log = logging.getLogger(__name__)
 

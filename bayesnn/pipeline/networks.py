@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from bayesnn.errors import InputError
-from bayesnn.pipeline.limits import MAX_FEATURE_MAP, MAX_PARAMETERS, require_within
+from bayesnn.limits import MAX_FEATURE_MAP, MAX_PARAMETERS, require_within
 from bayesnn.pipeline.methods import MethodOptions, method_of
 from bayesnn.pipeline.options import ModelOptions
 from bayesnn.pipeline.table.network import TableDesign, TableNetwork

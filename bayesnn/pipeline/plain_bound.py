@@ -5,12 +5,12 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
+from bayesnn.data.splits import Splits
 from bayesnn.evaluation.intervals import highest_rate
 from bayesnn.pac_bayes.certificate import count_errors
 from bayesnn.pac_bayes.examples import examples
 from bayesnn.pac_bayes.gibbs import is_wrong
 from bayesnn.pac_bayes.repeats import RepeatFinder
-from bayesnn.pipeline.splits import Splits
 from bayesnn.sampling.calls import call_model
 from bayesnn.sampling.evaluating import evaluating
 from bayesnn.sampling.modes import posterior_mean

@@ -6,14 +6,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from bayesnn.data.splits import Splits
+from bayesnn.environment import seeded
 from bayesnn.evaluation.conformal import Conformal
 from bayesnn.groups.ids import first_rows
 from bayesnn.pipeline.fitted import VALUES_AT_ONCE, FittedModel
-from bayesnn.pipeline.splits import Splits
 from bayesnn.pipeline.table.folds import Rows, pools_validation, predict_out_of_fold
 from bayesnn.pipeline.unusual import UnusualPhotos
 from bayesnn.sampling.calls import device_of
-from bayesnn.training.environment import seeded
 
 # Conformal scores hold for the draws that they were made with.
 CONFORMAL_SAMPLES, CONFORMAL_SEED = 32, 0

@@ -13,7 +13,8 @@ from torch import Tensor
 from bayesnn import evaluation
 from bayesnn.convert import prune
 from bayesnn.data import mnist
-from bayesnn.data.transforms import add_noise, rotate
+from bayesnn.data.images.transforms import add_noise, rotate
+from bayesnn.data.splits import Splits
 from bayesnn.evaluation.abstention import (
     DELTA,
     guaranteed_threshold,
@@ -25,15 +26,14 @@ from bayesnn.evaluation.ood import auroc_interval
 from bayesnn.evaluation.regression import RegressionScores
 from bayesnn.evaluation.shift import precise_probs, summarize
 from bayesnn.groups.ids import first_rows
-from bayesnn.inference.evidence import estimate_evidence, mean_evidence
-from bayesnn.inference.predict import predict
 from bayesnn.likelihoods import ClassPrediction
 from bayesnn.likelihoods.lognormal import OnLogScale, PositivePrediction
 from bayesnn.pipeline.config import EvaluateOptions
 from bayesnn.pipeline.fitted import FittedModel, pooled
-from bayesnn.pipeline.splits import Splits
 from bayesnn.pipeline.summaries import unusual_photos
 from bayesnn.pipeline.table.folds import Rows, pools_validation, predict_out_of_fold
+from bayesnn.predicting.evidence import estimate_evidence, mean_evidence
+from bayesnn.predicting.predict import predict
 from bayesnn.reports import checking
 from bayesnn.reports.columns import MAX_COLUMNS, column_importance
 from bayesnn.reports.diagnostics import posterior_diagnostics

@@ -8,9 +8,9 @@ from scipy.stats import hypergeom, mannwhitneyu
 from torch import Tensor
 
 from bayesnn.data.schema import Schema
+from bayesnn.data.splits import Splits
 from bayesnn.evaluation.intervals import rate_interval
 from bayesnn.groups.ids import first_rows
-from bayesnn.pipeline.splits import Splits
 from bayesnn.reports.amounts import amount
 from bayesnn.reports.plots import Metrics
 

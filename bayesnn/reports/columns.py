@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from bayesnn.environment import seeded
 from bayesnn.groups.ids import standard_error
 from bayesnn.pipeline.fitted import FittedModel
 from bayesnn.sampling.calls import device_of
-from bayesnn.training.environment import seeded
 
 MAX_COLUMNS = 500
 _ROWS, _DRAWS = 2000, 8

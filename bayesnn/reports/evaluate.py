@@ -15,18 +15,20 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 import bayesnn
-from bayesnn.data import images, mnist
+from bayesnn.data import mnist
+from bayesnn.data.images import pixels as images
+from bayesnn.data.images.photos import features_of_array
 from bayesnn.data.inputs import read_inputs
-from bayesnn.data.photos import features_of_array
+from bayesnn.data.splits import Splits
+from bayesnn.environment import make_current, pick_device, seeded
 from bayesnn.errors import InputError
 from bayesnn.files import checksum, damaged, json_text, write_json
 from bayesnn.groups.finding import MANY_GROUPS
 from bayesnn.groups.ids import effective_size
+from bayesnn.limits import MAX_VALUES, require_within
 from bayesnn.pipeline.config import EvaluateOptions
 from bayesnn.pipeline.fitted import FittedModel
 from bayesnn.pipeline.ignored import warn_ignored_in_inference
-from bayesnn.pipeline.limits import MAX_VALUES, require_within
-from bayesnn.pipeline.splits import Splits
 from bayesnn.reports.assessment import Assessment
 from bayesnn.reports.headline import headline_table, verdict_text
 from bayesnn.reports.plots import Metrics
@@ -37,7 +39,6 @@ from bayesnn.runs.contents import FIGURES_FOLDER, METRICS_FILE, REPORT_FILE
 from bayesnn.runs.integrity import fingerprint
 from bayesnn.runs.rows import read_splits
 from bayesnn.runs.run import Run, open_run, read_header
-from bayesnn.training.environment import make_current, pick_device, seeded
 from bayesnn.training.trainer import HISTORY_FILE
 
 log = logging.getLogger(__name__)

@@ -14,7 +14,7 @@ import torch
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from bayesnn.data.photos import array_photos
+from bayesnn.data.images.photos import array_photos
 from bayesnn.files import replacing, write_text
 from bayesnn.reports import plots
 from bayesnn.reports.amounts import amount

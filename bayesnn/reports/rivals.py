@@ -22,6 +22,7 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import HuberRegressor, LogisticRegression, PoissonRegressor, Ridge
 from torch import Tensor
 
+from bayesnn.data.splits import Splits
 from bayesnn.likelihoods import (
     ClassPrediction,
     CountPrediction,
@@ -29,7 +30,6 @@ from bayesnn.likelihoods import (
     StudentTPrediction,
 )
 from bayesnn.likelihoods.lognormal import OnLogScale, PositivePrediction
-from bayesnn.pipeline.splits import Splits
 
 Prediction = ClassPrediction | RegressionPrediction | CountPrediction | StudentTPrediction
 # Trees grow one ensemble for each output, so their work is rows × inputs × outputs.

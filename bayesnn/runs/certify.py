@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from bayesnn import environment as env
 from bayesnn.files import write_json
 from bayesnn.pac_bayes import Certificate
 from bayesnn.pac_bayes.certificate import percent_above
@@ -17,7 +18,6 @@ from bayesnn.pipeline.summaries import summarise
 from bayesnn.runs import contents, resuming, writing
 from bayesnn.runs.contents import CERTIFICATE_FILE
 from bayesnn.runs.run import Run, read_header
-from bayesnn.training import environment as env
 
 log = logging.getLogger(__name__)
 

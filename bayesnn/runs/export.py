@@ -11,18 +11,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from bayesnn.environment import seeded
 from bayesnn.errors import InputError, require_fraction, require_samples
-from bayesnn.inference.batches import split_batch
-from bayesnn.inference.onnx import Served, require_size, write_onnx
-from bayesnn.inference.predictor import Predictor
 from bayesnn.likelihoods import LikelihoodLike
 from bayesnn.pipeline.fitted import FittedModel, by_row
 from bayesnn.pipeline.models import Member
 from bayesnn.posteriors import named_posteriors
+from bayesnn.predicting.batches import split_batch
+from bayesnn.predicting.predictor import Predictor
 from bayesnn.runs.run import open_run
 from bayesnn.sampling.calls import arguments_of, as_inputs, common_length
 from bayesnn.sampling.turns import samples_each, turns_of
-from bayesnn.training.environment import seeded
+from bayesnn.saving.onnx import Served, require_size, write_onnx
 
 log = logging.getLogger(__name__)
 

@@ -12,15 +12,15 @@ import torch
 from pydantic import BaseModel
 from torch import nn
 
-from bayesnn.data.features import CategoryColumn, DateColumn, NumericColumn
 from bayesnn.data.schema import Schema
+from bayesnn.data.splits import Pair
+from bayesnn.data.tables.features import CategoryColumn, DateColumn, NumericColumn
 from bayesnn.errors import InputError
 from bayesnn.files import checksum
 from bayesnn.pipeline.config import RunConfig
 from bayesnn.pipeline.fitted import FitInfo
 from bayesnn.pipeline.methods import MethodOptions
 from bayesnn.pipeline.models import Standardize, Temperature
-from bayesnn.pipeline.splits import Pair
 from bayesnn.runs.contents import CONFIG_FILE, INFO_FILE
 
 RESTORE = "restore it, or train again"

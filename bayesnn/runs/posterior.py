@@ -4,6 +4,7 @@ import logging
 import shutil
 from pathlib import Path
 
+from bayesnn import environment as env
 from bayesnn.errors import InputError
 from bayesnn.pipeline.config import PosteriorOptions
 from bayesnn.pipeline.fitting import after_training
@@ -11,7 +12,6 @@ from bayesnn.pipeline.summaries import summarise
 from bayesnn.runs import contents, writing
 from bayesnn.runs.rows import read_splits
 from bayesnn.runs.run import Run, open_run
-from bayesnn.training import environment as env
 from bayesnn.training.trainer import CHECKPOINT_FILE, HISTORY_FILE
 
 log = logging.getLogger(__name__)

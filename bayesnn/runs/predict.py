@@ -12,18 +12,19 @@ import numpy as np
 import pandas as pd
 import torch
 
-from bayesnn.data.cells import looks_numeric
 from bayesnn.data.inputs import UNUSUAL, Chunk, Reading, read_inputs
+from bayesnn.data.tables.cells import looks_numeric
+from bayesnn.environment import make_current, pick_device, seeded
 from bayesnn.errors import InputError
 from bayesnn.files import replacing, require_own
 from bayesnn.pipeline.config import PredictOptions
-from bayesnn.pipeline.ignored import warn_ignored, warn_ignored_in_inference
+from bayesnn.pipeline.ignored import warn_ignored_in_inference
 from bayesnn.pipeline.summaries import CONFORMAL_SAMPLES, CONFORMAL_SEED, summarise
+from bayesnn.records import warn_ignored
 from bayesnn.runs.contents import RUN_FILES, is_run
 from bayesnn.runs.folders import LOCK_FILE, without_detours
 from bayesnn.runs.rows import read_splits
 from bayesnn.runs.run import Run, open_run
-from bayesnn.training.environment import make_current, pick_device, seeded
 
 log = logging.getLogger(__name__)
 

@@ -4,11 +4,11 @@ import logging
 from pathlib import Path
 from typing import TypeVar
 
+from bayesnn.data.splits import Splits
 from bayesnn.errors import InputError
+from bayesnn.limits import check_epoch_limit
 from bayesnn.pipeline.config import RunConfig
-from bayesnn.pipeline.limits import require_an_end
 from bayesnn.pipeline.networks import anchored
-from bayesnn.pipeline.splits import Splits
 from bayesnn.runs import contents, folders, writing
 from bayesnn.runs.rows import read_splits
 from bayesnn.runs.run import require_trust
@@ -71,7 +71,7 @@ def reopen(
         )
     require_trust(saved, trust_code or "model" in changes)
     config = saved.model_copy(update={k: v for k, v in changes.items() if k in may_change})
-    require_an_end(config)
+    check_epoch_limit(config.epochs, config.patience)
     if config.epochs < saved.epochs and config.epochs < (done := _most_epochs_done(folder)):
         log.warning("Using epochs: %d, as training has already gone that far.", done)
         config = config.model_copy(update={"epochs": done})

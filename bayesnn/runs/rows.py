@@ -6,14 +6,14 @@ import torch
 from torch import Tensor
 
 from bayesnn.data import mnist
+from bayesnn.data.datasets import load_again
+from bayesnn.data.holdout import Holdout
+from bayesnn.data.images import dataset as image_sets
+from bayesnn.data.splits import Layout, Splits
 from bayesnn.errors import InputError
 from bayesnn.files import damaged, read_tensors, under, write_tensors
-from bayesnn.pipeline import image_sets
 from bayesnn.pipeline.config import RunConfig
-from bayesnn.pipeline.datasets import load_again
 from bayesnn.pipeline.fitted import FitInfo
-from bayesnn.pipeline.holdout import Holdout
-from bayesnn.pipeline.splits import Layout, Splits
 from bayesnn.runs import integrity
 from bayesnn.runs.contents import CONFIG_FILE, DATA_FILE, INFO_FILE, SPLIT_FILE
 from bayesnn.runs.integrity import RESTORE

@@ -9,6 +9,7 @@ from typing import Any
 import yaml
 from torch import nn
 
+from bayesnn.data.splits import Splits
 from bayesnn.devices import cpu_by_default
 from bayesnn.errors import InputError
 from bayesnn.files import (
@@ -27,7 +28,6 @@ from bayesnn.likelihoods.lognormal import PositivePrediction
 from bayesnn.pipeline.config import RunConfig
 from bayesnn.pipeline.config_file import read_config
 from bayesnn.pipeline.fitted import FitInfo, FittedModel
-from bayesnn.pipeline.splits import Splits
 from bayesnn.runs import integrity, staging
 from bayesnn.runs.contents import (
     CONFIG_FILE,

@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 
+from bayesnn import environment as env
+from bayesnn.data.splits import Splits
 from bayesnn.pipeline.config import RunConfig
 from bayesnn.pipeline.defaults import resolve
 from bayesnn.pipeline.fitting import check_recipe, fit_model
-from bayesnn.pipeline.splits import Splits
 from bayesnn.pipeline.summaries import summarise
 from bayesnn.runs import contents, resuming, writing
 from bayesnn.runs.run import Run, read_header
-from bayesnn.training import environment as env
 from bayesnn.training.checkpoint import write_history
 from bayesnn.training.trainer import HISTORY_FILE
 

@@ -6,21 +6,21 @@ from typing import Any
 from torch import Tensor, nn
 
 from bayesnn import likelihoods
-from bayesnn.convert import saved
-from bayesnn.convert.blueprint import built_from
 from bayesnn.convert.model import copy_of
-from bayesnn.convert.pretrained import (
+from bayesnn.environment import seeded
+from bayesnn.errors import InputError
+from bayesnn.files import read_tensors, under
+from bayesnn.huggingface.pretrained import (
     POSTERIOR_FILE,
     load_plain_weights,
     read_pretrained,
     with_saved_means,
 )
-from bayesnn.errors import InputError
-from bayesnn.files import read_tensors, under
 from bayesnn.likelihoods.function import LikelihoodLike, as_likelihood
 from bayesnn.likelihoods.pairing import attach
 from bayesnn.posteriors import named_posteriors
-from bayesnn.training.environment import seeded
+from bayesnn.saving import saved
+from bayesnn.saving.blueprint import built_from
 from bayesnn.training.trainer import CHECKPOINT_FILE
 
 

@@ -5,14 +5,14 @@ import copy
 from torch import Tensor, nn
 
 from bayesnn.convert.correlated import add_posteriors
+from bayesnn.data.tables.known_groups import KnownGroups
+from bayesnn.environment import seeded
 from bayesnn.files import under
 from bayesnn.pipeline.config import RunConfig
 from bayesnn.pipeline.fitted import FitInfo, FittedModel
-from bayesnn.pipeline.known_groups import KnownGroups
 from bayesnn.pipeline.models import build_member
 from bayesnn.pipeline.unusual import UnusualPhotos
 from bayesnn.posteriors import named_posteriors
-from bayesnn.training.environment import seeded
 
 
 class MisfitError(Exception):

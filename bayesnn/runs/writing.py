@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
+from bayesnn import environment as env
+from bayesnn.data.splits import Splits
 from bayesnn.errors import InputError
 from bayesnn.pipeline.config import RunConfig
 from bayesnn.pipeline.fitted import FitInfo
-from bayesnn.pipeline.splits import Splits
 from bayesnn.runs import contents, folders, staging
 from bayesnn.runs.run import RunInfo, read_header, write_config, write_header
-from bayesnn.training import environment as env
 from bayesnn.training.trainer import CHECKPOINT_FILE
 
 log = logging.getLogger(__name__)

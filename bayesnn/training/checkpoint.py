@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from bayesnn._torch import tree_map_only
-from bayesnn.convert import saved
+from bayesnn.elbo import Objective
 from bayesnn.errors import InputError
 from bayesnn.files import (
     TENSORS_MARKER,
@@ -28,8 +28,8 @@ from bayesnn.files import (
     under,
     write_tensors,
 )
-from bayesnn.inference.objectives import Objective
 from bayesnn.optimizers.base import laid_out_for
+from bayesnn.saving import saved
 from bayesnn.training.schedule import CosineSchedule, Schedule
 
 Record = dict[str, float]

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from bayesnn._torch import tree_map_only
 from bayesnn.convert.model import copy_of
-from bayesnn.inference.objectives import ELBOLoss, Objective
+from bayesnn.elbo import ELBOLoss, Objective
 from bayesnn.layers import BayesianLinear
 from bayesnn.likelihoods.weights import Target
 from bayesnn.posteriors import require_posteriors

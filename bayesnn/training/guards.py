@@ -7,20 +7,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from bayesnn.elbo import Objective
+from bayesnn.environment import seeded
 from bayesnn.errors import InputError, overrides
-from bayesnn.inference.batches import Batches
-from bayesnn.inference.cutting import can_shuffle
-from bayesnn.inference.objectives import Objective
-from bayesnn.inference.scoring import keep_values_with_examples
 from bayesnn.likelihoods import CategoricalLikelihood, Likelihood
 from bayesnn.likelihoods.deferred import DeferredCheck
 from bayesnn.likelihoods.function import FunctionLikelihood
 from bayesnn.likelihoods.heads import require_suitable_output
 from bayesnn.likelihoods.targets import IGNORE_INDEX
 from bayesnn.likelihoods.weights import Target, Weighted, values_of
+from bayesnn.predicting.batches import Batches
+from bayesnn.predicting.cutting import can_shuffle
+from bayesnn.predicting.scoring import keep_values_with_examples
 from bayesnn.sampling.calls import call_model, cloned, to_device
 from bayesnn.sampling.evaluating import evaluating, uncompiled
-from bayesnn.training.environment import seeded
 from bayesnn.training.step import Step
 
 

@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 from bayesnn import _torch
+from bayesnn.elbo import ELBOLoss, Objective
 from bayesnn.errors import InputError
-from bayesnn.inference.objectives import ELBOLoss, Objective
 from bayesnn.optimizers import ELBOAdam, NaturalGradient
 from bayesnn.optimizers.base import ELBOOptimizer
 from bayesnn.optimizers.natural import DEFAULT_LR

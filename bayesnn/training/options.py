@@ -1,68 +1,17 @@
 """The trainer's options. Configs and command-line flags are made from the same fields."""
 
-import difflib
 from collections.abc import Mapping
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 from pydantic import (
-    ConfigDict,
-    Field,
-    ValidationError,
-    ValidationInfo,
-    field_validator,
     model_validator,
 )
 
-from bayesnn.errors import InputError, shown
 from bayesnn.optimizers.natural import DEFAULT_LR
-from bayesnn.training.growing import GrowingModel
+from bayesnn.records import Options, option
 
-Self = TypeVar("Self", bound="Options")
 _MAX_DRAWS = 10_000
 LR_HELP = f"the peak learning rate; {DEFAULT_LR:g} by default with the natural gradient"
-
-
-def option(default: Any, description: str, **limits: Any) -> Any:
-    return Field(default, description=description, **limits)
-
-
-class Options(GrowingModel):
-    """Typed settings whose errors are one line that names the key."""
-
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
-
-    @classmethod
-    def parse(cls: type[Self], values: Mapping[str, Any]) -> Self:
-        try:
-            return cls.model_validate(values)
-        except ValidationError as error:
-            raise InputError("; ".join(map(cls._explain, error.errors()))) from None
-
-    @field_validator("*", mode="before")
-    @classmethod
-    def _refuse_boolean_as_number(cls, value: Any, info: ValidationInfo) -> Any:
-        if (
-            isinstance(value, bool)
-            and cls.model_fields[str(info.field_name)].annotation is not bool
-        ):
-            raise ValueError("true and false do not fit here")
-        return value
-
-    @classmethod
-    def _explain(cls, problem: Any) -> str:
-        message = problem["msg"].removeprefix("Value error, ").replace("Input should", "should")
-        if not problem["loc"]:
-            return message
-        key = str(problem["loc"][0])
-        if problem["type"] == "less_than_equal":
-            return f"{key}: {problem['input']} is over the limit of {problem['ctx']['le']:,}"
-        if problem["type"] == "too_long":
-            return f"{key}: the list is over the limit of {problem['ctx']['max_length']:,} values"
-        if problem["type"] not in ("extra_forbidden", "invalid_key"):
-            return f"{key}: {message}, got {shown(problem['input'])}"
-        close = difflib.get_close_matches(key.lower(), cls.model_fields, n=1)
-        hint = f"did you mean {close[0]!r}?" if close else f"use {', '.join(cls.model_fields)}"
-        return f"unknown option {key!r}: {hint}"
 
 
 class TrainerOptions(Options):

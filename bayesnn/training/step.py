@@ -9,17 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from bayesnn.elbo import Objective
+from bayesnn.environment import world_size
 from bayesnn.errors import overrides
-from bayesnn.inference.objectives import Objective
-from bayesnn.inference.prompts import aligned_after_prompt
 from bayesnn.likelihoods.weights import Target, values_of
 from bayesnn.optimizers.base import ELBOOptimizer
 from bayesnn.posteriors import require_posteriors
+from bayesnn.predicting.prompts import aligned_after_prompt
 from bayesnn.sampling.calls import call_model, cloned
 from bayesnn.sampling.holds import holding, is_free
 from bayesnn.sampling.one_draw import per_step_posteriors
 from bayesnn.sampling.pass_noise import StaticNoise, holds_for_pass
-from bayesnn.training.environment import world_size
 from bayesnn.training.optimizer import OptimizerFactory, build_optimizer, own_optimizer
 from bayesnn.training.options import TrainerOptions
 from bayesnn.training.snapshots import Snapshot

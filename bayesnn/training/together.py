@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from bayesnn._torch import tree_map_only
-from bayesnn.inference.objectives import ELBOLoss, Objective
+from bayesnn.elbo import ELBOLoss, Objective
 from bayesnn.likelihoods.weights import Target
 from bayesnn.posteriors import Mixture, require_posteriors
 from bayesnn.sampling.calls import call_model, cloned

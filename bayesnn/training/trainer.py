@@ -12,19 +12,19 @@ import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from bayesnn.convert import saved
+from bayesnn import environment as env
+from bayesnn.elbo import ELBOLoss, Objective
 from bayesnn.errors import InputError, NonFiniteLossError, shown
-from bayesnn.inference.batches import Batches, Data
-from bayesnn.inference.cutting import DEFAULT_BATCH_SIZE
-from bayesnn.inference.objectives import ELBOLoss, Objective
-from bayesnn.inference.width import warn_if_degenerate
 from bayesnn.kernels.sharding import is_sharded
 from bayesnn.likelihoods import LikelihoodLike, as_likelihood
 from bayesnn.likelihoods.pairing import forgotten_if_refused, own_or_assumed, remember
 from bayesnn.likelihoods.watch import watch_of
 from bayesnn.likelihoods.weights import Target, values_of
+from bayesnn.predicting.batches import Batches, Data
+from bayesnn.predicting.cutting import DEFAULT_BATCH_SIZE
+from bayesnn.predicting.width import warn_if_degenerate
 from bayesnn.sampling.calls import dtype_of
-from bayesnn.training import environment as env
+from bayesnn.saving import saved
 from bayesnn.training.checkpoint import Record, TrainingState, require_own_history, write_history
 from bayesnn.training.folds import Folded, FoldedStep
 from bayesnn.training.guards import (

@@ -6,11 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from bayesnn.elbo import Objective
 from bayesnn.errors import InputError, overrides
-from bayesnn.inference.batches import Batches, Data
-from bayesnn.inference.objectives import Objective
-from bayesnn.inference.prompts import aligned_after_prompt
-from bayesnn.inference.scoring import scoring_batches, value_per_example
 from bayesnn.likelihoods import BernoulliLikelihood, CategoricalLikelihood, Likelihood
 from bayesnn.likelihoods.targets import is_ignored, matched_target
 from bayesnn.likelihoods.weights import (
@@ -20,6 +17,9 @@ from bayesnn.likelihoods.weights import (
     has_class_weights,
     values_of,
 )
+from bayesnn.predicting.batches import Batches, Data
+from bayesnn.predicting.prompts import aligned_after_prompt
+from bayesnn.predicting.scoring import scoring_batches, value_per_example
 from bayesnn.sampling.draws import sample_outputs
 from bayesnn.sampling.evaluating import evaluating
 from bayesnn.training.checkpoint import Record

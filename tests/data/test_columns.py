@@ -8,10 +8,10 @@ import pytest
 from torch.testing import assert_close
 
 from bayesnn import InputError
-from bayesnn.data.columns import fit_scale
-from bayesnn.data.features import CategoryColumn
+from bayesnn.data.tables.columns import fit_scale
+from bayesnn.data.tables.dataset import Table
+from bayesnn.data.tables.features import CategoryColumn
 from bayesnn.pipeline.certify_config import CertifyConfig
-from bayesnn.pipeline.table_sets import Table
 from tests.data.test_table_files import inputs, load
 
 

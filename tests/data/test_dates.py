@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from bayesnn import InputError
-from bayesnn.data.dates import is_date_column, to_dates
+from bayesnn.data.tables.dates import is_date_column, to_dates
 from tests.data.test_table_files import inputs, load
 
 SPELLINGS = [

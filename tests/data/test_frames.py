@@ -11,8 +11,8 @@ import pytest
 from torch.testing import assert_close
 
 import bayesnn as bnn
-from bayesnn.pipeline.options import DataOptions
-from bayesnn.pipeline.table_sets import Table
+from bayesnn.data.options import DataOptions
+from bayesnn.data.tables.dataset import Table
 from tests.helpers import ROOT
 
 STEPS = pd.Series(np.arange(40) * 7 % 24).mask(np.arange(40) == 3)

@@ -8,9 +8,11 @@ from PIL import Image, ImageOps
 from torch.testing import assert_close
 
 from bayesnn import InputError
-from bayesnn.data import arrays, images, photos
-from bayesnn.data.backbones import Backbone, Extractor
-from bayesnn.data.scale import fit_pixel_scale
+from bayesnn.data import arrays
+from bayesnn.data.images import photos
+from bayesnn.data.images import pixels as images
+from bayesnn.data.images.backbones import Backbone, Extractor
+from bayesnn.data.images.scale import fit_pixel_scale
 
 
 @pytest.mark.parametrize("channels", [1, 3])

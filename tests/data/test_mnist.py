@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 from bayesnn import InputError
 from bayesnn.data import mnist
-from bayesnn.data.transforms import overlay, random_affine, rotate
+from bayesnn.data.images.transforms import overlay, random_affine, rotate
 from tests.helpers import ROOT, assert_mean, write_digits, write_idx
 
 

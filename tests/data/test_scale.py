@@ -10,10 +10,10 @@ from PIL import Image
 from torch.testing import assert_close
 
 from bayesnn import InputError, open_run
-from bayesnn.data import images
+from bayesnn.data.datasets import load_splits
+from bayesnn.data.images import pixels as images
 from bayesnn.data.inputs import read_inputs
-from bayesnn.pipeline.datasets import load_splits
-from bayesnn.pipeline.options import DataOptions
+from bayesnn.data.options import DataOptions
 
 
 def save(path, values, dtype):

@@ -14,10 +14,11 @@ import torch
 from torch.testing import assert_close
 
 from bayesnn import InputError
-from bayesnn.data import typed_files
+from bayesnn.data import datasets
 from bayesnn.data.inputs import Reading, read_inputs
-from bayesnn.pipeline import datasets, table_sets
-from bayesnn.pipeline.options import DataOptions
+from bayesnn.data.options import DataOptions
+from bayesnn.data.tables import dataset as table_sets
+from bayesnn.data.tables import typed_files
 
 STEPS = np.arange(30)
 TABLE = pd.DataFrame(

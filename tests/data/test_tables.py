@@ -10,10 +10,11 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from bayesnn import InputError
-from bayesnn.data.cells import parse_number
+from bayesnn.data import datasets
 from bayesnn.data.inputs import read_inputs
-from bayesnn.pipeline import datasets, table_sets
-from bayesnn.pipeline.options import DataOptions
+from bayesnn.data.options import DataOptions
+from bayesnn.data.tables import dataset as table_sets
+from bayesnn.data.tables.cells import parse_number
 
 ROWS = [f"{1000 + 37.25 * i},{'Café' if i % 3 else 'Bar'},{-i * i / 8}" for i in range(30)]
 CLEAN = "\n".join(["Floor area,kind,price", *ROWS]) + "\n"

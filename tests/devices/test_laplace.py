@@ -8,8 +8,8 @@ from torch import nn
 from torch.testing import assert_close
 
 import bayesnn as bnn
-from bayesnn.inference.laplace import curvature
-from tests.inference.laplace.zoo import ZOO
+from bayesnn.laplace import curvature
+from tests.laplace.zoo import ZOO
 
 pytestmark = pytest.mark.filterwarnings("ignore::bayesnn.PosteriorWarning")
 

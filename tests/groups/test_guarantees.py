@@ -11,10 +11,10 @@ import torch
 
 import bayesnn as bnn
 from bayesnn import evaluation
+from bayesnn.data.tables.known_groups import KnownGroups
 from bayesnn.evaluation.abstention import lowest_guaranteed_error
 from bayesnn.evaluation.intervals import rate_interval, unbounded_mean_interval
 from bayesnn.likelihoods import ClassPrediction, RegressionPrediction
-from bayesnn.pipeline.known_groups import KnownGroups
 from bayesnn.sklearn import BayesianClassifier, BayesianRegressor
 from tests.groups.tables import Customers, rows
 from tests.helpers import assert_mean, set_posterior

@@ -7,8 +7,8 @@ from scipy import stats
 from torch.testing import assert_close
 
 from bayesnn import kernels
+from bayesnn.environment import derive_seed
 from bayesnn.kernels import native
-from bayesnn.training.environment import derive_seed
 from tests.helpers import Z, assert_mean
 
 pytestmark = pytest.mark.skipif(not native.available, reason="the C kernel is not in use")

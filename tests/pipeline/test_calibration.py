@@ -7,12 +7,12 @@ import torch
 from scipy import optimize, special, stats
 from torch import nn
 
+from bayesnn.data.tables.dataset import Table
+from bayesnn.data.tables.splits import split_table
 from bayesnn.pipeline.calibration import calibrate
 from bayesnn.pipeline.config import RunConfig
 from bayesnn.pipeline.fitted import FitInfo, FittedModel
 from bayesnn.pipeline.models import build_member
-from bayesnn.pipeline.table_sets import Table
-from bayesnn.pipeline.table_splits import split_table
 
 
 def fitted_with(networks, targets, noise="constant"):

@@ -3,11 +3,11 @@ import pandas as pd
 import pytest
 from scipy import stats
 
+from bayesnn.data.tables.dataset import Table
+from bayesnn.data.tables.splits import split_table
 from bayesnn.pipeline.config import RunConfig
 from bayesnn.pipeline.defaults import with_data_defaults
 from bayesnn.pipeline.fitting import fit_model
-from bayesnn.pipeline.table_sets import Table
-from bayesnn.pipeline.table_splits import split_table
 
 SMALL = {"data": "frame", "epochs": 30, "lr": 0.05, "progress": False, "device": "cpu"}
 

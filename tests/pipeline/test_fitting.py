@@ -7,12 +7,12 @@ import torch
 from torch.testing import assert_close
 
 import bayesnn as bnn
+from bayesnn.data.tables.dataset import Table
+from bayesnn.data.tables.splits import split_table
 from bayesnn.pipeline.config import RunConfig
 from bayesnn.pipeline.defaults import resolve, with_data_defaults
 from bayesnn.pipeline.fitting import fit_model
 from bayesnn.pipeline.methods import METHODS
-from bayesnn.pipeline.table_sets import Table
-from bayesnn.pipeline.table_splits import split_table
 
 SMALL = {"model": "mlp", "epochs": 30, "lr": 0.05, "members": 2, "progress": False, "device": "cpu"}
 

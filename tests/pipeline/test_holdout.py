@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bayesnn import InputError
+from bayesnn.data.holdout import by_group, by_time, within_groups
+from bayesnn.data.options import DataOptions
 from bayesnn.groups.ids import numbered
-from bayesnn.pipeline.holdout import by_group, by_time, within_groups
-from bayesnn.pipeline.options import DataOptions
 from tests.data.test_table_files import load
 
 CONFIG = DataOptions(val_fraction=0.15)

@@ -15,7 +15,7 @@ from torch import nn
 
 import bayesnn as bnn
 from bayesnn.cli import main
-from bayesnn.inference.laplace import curvature
+from bayesnn.laplace import curvature
 from tests.recipes.saved_objects import LABELS, X, outputs, predictions, run_outputs
 
 FOLDER = Path(__file__).with_name("format_1_posteriors").resolve()

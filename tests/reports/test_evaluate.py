@@ -8,8 +8,8 @@ import torch
 from sklearn import metrics
 
 import bayesnn as bnn
+from bayesnn.data.datasets import load_splits
 from bayesnn.data.mnist import load_images
-from bayesnn.pipeline.datasets import load_splits
 from bayesnn.pipeline.fitted import pooled
 from tests.helpers import write_digits
 

@@ -12,8 +12,8 @@ from sklearn.metrics import precision_recall_fscore_support
 
 import bayesnn as bnn
 from bayesnn.data.schema import NumericColumn, Schema
+from bayesnn.data.splits import Splits
 from bayesnn.likelihoods.lognormal import OnLogScale
-from bayesnn.pipeline.splits import Splits
 from bayesnn.reports.amounts import amount
 from bayesnn.reports.rivals import on_log_scale
 from bayesnn.runs.rows import read_splits

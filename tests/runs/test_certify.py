@@ -12,11 +12,11 @@ from torch.testing import assert_close
 
 import bayesnn as bnn
 from bayesnn.cli import main
-from bayesnn.data.idx import read_idx
+from bayesnn.data.images.idx import read_idx
+from bayesnn.data.options import DataOptions
 from bayesnn.pac_bayes import risk_bound
-from bayesnn.pipeline.options import DataOptions
 from bayesnn.runs.rows import read_splits
-from bayesnn.training import Trainer
+from bayesnn.training.trainer import Trainer
 from tests.helpers import Z, write_digits, write_idx
 
 SMALL = ("--data-dir=data", "--model=mlp", "--epochs=2", "--num-passes=2", "--no-progress")

@@ -125,7 +125,7 @@ def test_a_run_that_appears_while_the_data_loads_is_kept(train, monkeypatch, res
     def appear(_):
         shutil.copytree("other", "run", dirs_exist_ok=True)
 
-    monkeypatch.setattr("bayesnn.training.environment.start_on", appear)
+    monkeypatch.setattr("bayesnn.environment.start_on", appear)
     train(*["--resume"][:resume], fails_with="just changed" if resume else "already holds a run")
     assert_same_run("run", "other")
     assert bnn.open_run("run").config.seed == 1

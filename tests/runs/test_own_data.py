@@ -7,7 +7,8 @@ import pytest
 from PIL import Image
 from scipy import stats
 
-from bayesnn.data import inputs, tables
+from bayesnn.data import inputs
+from bayesnn.data.tables import reading as tables
 
 QUICK = ("--no-progress", "--out=run", "--beta=0.1", "--lr=0.03")
 

@@ -17,10 +17,10 @@ from sklearn.decomposition import PCA
 from torch.testing import assert_close
 
 import bayesnn as bnn
-from bayesnn.data import photos
-from bayesnn.data.backbones import Backbone, Extractor
+from bayesnn.data.images import photos
+from bayesnn.data.images.backbones import Backbone, Extractor
+from bayesnn.data.images.wavelets import straightened
 from bayesnn.data.mnist import load_images
-from bayesnn.data.wavelets import straightened
 from bayesnn.files import checksum
 from bayesnn.pipeline.unusual import FALSE_ALARMS, ClassGaussians, UnusualPhotos
 from tests.helpers import Z, write_photos

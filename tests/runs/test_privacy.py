@@ -13,8 +13,8 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 import bayesnn as bnn
-from bayesnn.data import feature_cache
-from bayesnn.data.backbones import Backbone, Extractor
+from bayesnn.data.images import feature_cache
+from bayesnn.data.images.backbones import Backbone, Extractor
 from bayesnn.runs.rows import read_splits
 from bayesnn.sklearn import BayesianRegressor
 from tests.helpers import write_photos

@@ -3,10 +3,10 @@
 import logging
 import math
 
+from bayesnn.data.splits import Splits
 from bayesnn.errors import InputError
 from bayesnn.pipeline.config import RunConfig
 from bayesnn.pipeline.methods import CONVERSION_OPTIONS
-from bayesnn.pipeline.splits import Splits
 from bayesnn.pipeline.table.folds import pools_validation
 
 log = logging.getLogger(__name__)

@@ -7,11 +7,11 @@ import torch
 from scipy.stats import skew
 from torch import Tensor
 
-from bayesnn.data.features import CategoryColumn
 from bayesnn.data.schema import Schema
+from bayesnn.data.splits import Splits
+from bayesnn.data.tables.features import CategoryColumn
 from bayesnn.likelihoods.lognormal import LEAST_SHARE_OF_MEAN
 from bayesnn.pipeline.config import RunConfig
-from bayesnn.pipeline.splits import Splits
 from bayesnn.pipeline.table.network import TableDesign, bin_edges
 
 log = logging.getLogger(__name__)

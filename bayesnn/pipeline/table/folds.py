@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from bayesnn.data.holdout import strata
+from bayesnn.data.splits import Splits
 from bayesnn.groups.ids import balanced_rows, numbered
 from bayesnn.pipeline.config import RunConfig
 from bayesnn.pipeline.fitted import FittedModel
-from bayesnn.pipeline.holdout import strata
-from bayesnn.pipeline.splits import Splits
 
 _USUAL_FOLDS = 5
 

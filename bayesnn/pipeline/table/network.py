@@ -9,7 +9,7 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from bayesnn.training.growing import GrowingModel
+from bayesnn.records import VersionedRecord
 
 # Beyond this many stds an input grows as its logarithm, so that a wild one cannot swamp the rest.
 _LINEAR_STDS = 4
@@ -17,7 +17,7 @@ _LINEAR_STDS = 4
 _BIN_HEIGHT = 0.5
 
 
-class TableDesign(GrowingModel):
+class TableDesign(VersionedRecord):
     """What the training rows decide about the network.
 
     Attributes:

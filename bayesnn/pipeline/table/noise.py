@@ -7,7 +7,7 @@ from torch import Tensor
 
 from bayesnn.likelihoods import RegressionPrediction
 from bayesnn.likelihoods.lognormal import PositivePrediction
-from bayesnn.training.growing import GrowingModel
+from bayesnn.records import VersionedRecord
 
 _STEPS = 30
 # Bounds on the logarithm of a scale, and on that of a floor in units of the typical error.
@@ -17,7 +17,7 @@ _LEAST_ERROR = 1e-6
 _GAIN_PER_DISAGREEMENT, _LEAST_SHARE = 3.0, 0.7
 
 
-class NoiseShape(GrowingModel):
+class NoiseShape(VersionedRecord):
     """For each target, the noise's std is hypot(scale × the networks' std, floor) × exp(tail × z).
 
     The draws take the normal quantiles as z, so that together they have heavy tails. The floor is

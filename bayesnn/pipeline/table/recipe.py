@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from bayesnn import environment as env
+from bayesnn.data.splits import Splits
 from bayesnn.evaluation.regression import crps
 from bayesnn.groups.ids import standard_error
 from bayesnn.likelihoods import ClassPrediction, RegressionPrediction
@@ -22,14 +24,12 @@ from bayesnn.pipeline.calibration import (
 from bayesnn.pipeline.config import RunConfig
 from bayesnn.pipeline.fitted import VALUES_AT_ONCE, FitInfo, FittedModel, rescaled
 from bayesnn.pipeline.models import Member, build_member
-from bayesnn.pipeline.splits import Splits
 from bayesnn.pipeline.table.designs import candidates
 from bayesnn.pipeline.table.folds import Rows, num_folds, out_of_fold, pools_validation
 from bayesnn.pipeline.table.network import Bins, TableDesign
 from bayesnn.pipeline.table.noise import fit_noise
-from bayesnn.training import Trainer
-from bayesnn.training import environment as env
 from bayesnn.training.folds import Folded
+from bayesnn.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 

@@ -1,0 +1,51 @@
+"""A backbone's features, kept in the user's cache so that each photo passes through it once."""
+
+import contextlib
+import logging
+import os
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from bayesnn.data.images.backbones import Backbone
+from bayesnn.data.mnist import cache_dir
+from bayesnn.errors import InputError
+from bayesnn.files import checksum, read_tensors, write_tensors
+
+log = logging.getLogger(__name__)
+
+MAX_BYTES = 2**31
+_VERSION = 2  # Raise it when the same files come to give other features.
+
+
+def fetch(content: str, backbone: Backbone) -> tuple[Tensor, Any] | None:
+    """The features of the photos with the checksum `content`, and the notes stored with them."""
+    path = _path(content, backbone)
+    try:
+        tensors, notes = read_tensors(path, "")
+    except (InputError, OSError):
+        return None
+    with contextlib.suppress(OSError):
+        os.utime(path)
+    return tensors["features"], notes
+
+
+def store(content: str, backbone: Backbone, features: Tensor, notes: Any) -> None:
+    """Make room by removing those that were used longest ago."""
+    path = _path(content, backbone)
+    try:
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        write_tensors(path, {"features": features}, notes)
+        files = [*path.parent.glob("*.safetensors"), *path.parent.glob(".*.partial")]
+        total = 0
+        for file in sorted(files, key=lambda file: -file.stat().st_mtime_ns):
+            if (total := total + file.stat().st_size) > MAX_BYTES:
+                file.unlink()
+    except OSError as error:
+        log.warning("The features are not cached (%s), so evaluate will compute them again.", error)
+
+
+def _path(content: str, backbone: Backbone) -> Path:
+    name = checksum([_VERSION, content, backbone.checksum or backbone.name])
+    return cache_dir() / "features" / f"{name}.safetensors"

@@ -1,0 +1,1 @@
+"""Tables: from files to typed columns, and from those to tensors."""

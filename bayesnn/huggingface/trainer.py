@@ -1,0 +1,213 @@
+"""`transformers.Trainer` on the ELBO. It needs `pip install ".[huggingface]"`."""
+
+from collections.abc import Sized
+from pathlib import Path
+from typing import Any
+
+import transformers
+from torch import Tensor, nn
+
+from bayesnn.elbo import ELBOLoss
+from bayesnn.errors import InputError
+from bayesnn.huggingface import patches as hub_methods
+from bayesnn.huggingface.pretrained import (
+    POSTERIOR_FILE,
+    holder_of,
+    load_plain_weights,
+    read_pretrained,
+)
+from bayesnn.likelihoods.function import LikelihoodLike
+from bayesnn.likelihoods.pairing import attach, own_or_assumed
+from bayesnn.likelihoods.weights import values_of
+from bayesnn.optimizers.base import ELBOOptimizer
+from bayesnn.optimizers.second_kl import SecondKLWatch
+from bayesnn.posteriors import Posterior, named_posteriors
+from bayesnn.predicting.batches import split_batch
+from bayesnn.predicting.prompts import aligned_after_prompt
+from bayesnn.sampling.calls import is_encoder_decoder
+from bayesnn.saving import saved
+from bayesnn.training.guards import labels_are_tokens, refuse_copying
+
+__all__ = ["ELBOTrainer"]
+
+
+class ELBOTrainer(transformers.Trainer):
+    """A `transformers.Trainer` whose loss, for each optimiser step, is `ELBOLoss`'s.
+
+    Its checkpoints hold the whole posterior. `eval_loss` is the mean NLL, with a draw per batch.
+
+    Args:
+        *args: as for `transformers.Trainer`. The model is one that `bayesianize` returned.
+        likelihood: by default the one that `load` restored. Otherwise it is categorical, over each
+            next token for a causal language model, or Bernoulli for a multi-label `problem_type`.
+        beta: the weight of the KL. Anything but 1 gives a tempered posterior.
+        num_data: the number of training examples, by default the data set's length.
+        **kwargs: as for `transformers.Trainer`.
+    """
+
+    model: Any
+    objective: ELBOLoss
+
+    def __init__(
+        self,
+        *args: Any,
+        likelihood: LikelihoodLike | None = None,
+        beta: float = 1.0,
+        num_data: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(*args, **kwargs)
+        if num_data is None and not isinstance(self.train_dataset, Sized):
+            raise InputError("there is no train_dataset with a length; pass num_data=")
+        num_data = len(self.train_dataset) if num_data is None else num_data  # type: ignore[arg-type]
+        self._is_likelihood_assumed = likelihood is None and not hasattr(self.model, "likelihood")
+        self._has_checked_labels = False
+        if likelihood is None:
+            likelihood = own_or_assumed(self.model, next_token=_is_causal(self.model))
+        self.objective = ELBOLoss(self.model, likelihood, num_data, beta=beta)
+        self.likelihood = self.objective.likelihood.to(self.args.device)
+        self._refuse_other_objectives()
+        hub_methods.adapt(self.model)
+        attach(self.model, self.likelihood)
+        self.model_accepts_loss_kwargs = True  # So the loss is not divided by the steps again.
+
+    def get_batch_samples(self, *args: Any, **kwargs: Any) -> tuple[list[Any], int]:
+        """The batches of one optimiser step, and their number of examples."""
+        batches, _ = super().get_batch_samples(*args, **kwargs)
+        self.likelihood.zero_grad()
+        return batches, sum(len(values_of(_split(batch)[1])) for batch in batches)
+
+    def compute_loss(
+        self,
+        model: nn.Module,
+        inputs: Any,
+        return_outputs: bool = False,
+        num_items_in_batch: Any = None,
+    ) -> Any:
+        """In training, this batch's share of the step's negative ELBO per example."""
+        arguments, target = _split(inputs)
+        if _is_packed(arguments):
+            raise InputError("ELBOTrainer counts a row as one example; pad batches, not pack them")
+        if is_encoder_decoder(self.model):
+            arguments["labels"] = values_of(target)  # The decoder's inputs are made from them.
+        elif not self._has_checked_labels:
+            self._check_labels(arguments, values_of(target))
+        output = model(**arguments)
+        scored = aligned_after_prompt(self.model, self.likelihood, output, target)
+        if model.training:
+            count = len(values_of(target))
+            loss = self.objective(*scored) * count / (num_items_in_batch or count)
+        else:
+            loss = self.objective.nll(*scored)
+        return (loss, output) if return_outputs else loss
+
+    def get_decay_parameter_names(self, model: nn.Module) -> list[str]:
+        """Weights that have a prior do not decay."""
+        plain = saved.plain_parameters(model)
+        names = set(super().get_decay_parameter_names(model))
+        return [name for name, p in model.named_parameters() if name in names and p in plain]
+
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
+        """The usual one, which also trains the likelihood's parameters."""
+        optimizer = super().create_optimizer(*args, **kwargs)
+        known = {p for group in optimizer.param_groups for p in group["params"]}
+        if own := [p for p in self.likelihood.parameters() if p not in known]:
+            optimizer.add_param_group({"params": own, "weight_decay": 0.0})
+        return optimizer
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        self._restore(Path(resume_from_checkpoint))
+
+    def _load_best_model(self) -> None:
+        self._restore(Path(str(self.state.best_model_checkpoint)))
+
+    def _restore(self, folder: Path) -> None:
+        if not (folder / POSTERIOR_FILE).is_file():
+            raise InputError(
+                f"{folder} holds no posterior; resume from an ELBOTrainer's checkpoint"
+            )
+        (state, notes), holder = read_pretrained(folder), holder_of(self.model)
+        load_plain_weights(self.model, folder, notes)
+        saved.load_into(holder, saved.completed(holder, state, notes["left_out"], folder), folder)
+
+    def _check_labels(self, arguments: dict[str, Any], labels: Tensor) -> None:
+        refuse_copying(self.objective, arguments, labels)
+        shifts_unasked = self._is_likelihood_assumed and _is_causal(self.model)
+        if shifts_unasked and labels_are_tokens(arguments, labels) is False:
+            raise InputError(
+                "the labels are not the input tokens, so they may be shifted already; pass "
+                "likelihood=CategoricalLikelihood(), with next_token=True if they are not"
+            )
+        self._has_checked_labels = True
+
+    def _refuse_other_objectives(self) -> None:
+        is_sharded = self.is_fsdp_enabled or self.is_deepspeed_enabled
+        learns_noise = any(True for _ in self.likelihood.parameters())
+        faults = {
+            "needs a transformers or peft model; use bayesnn.Trainer": (
+                not hasattr(self.model, "save_pretrained")
+            ),
+            "finds no posterior in the active adapter; call set_adapter before bayesianize": (
+                hasattr(self.model, "peft_config") and not _trained_posteriors(self.model)
+            ),
+            "takes no model_init; pass the model": self.model_init is not None,
+            "takes no label smoothing; give soft labels": self.args.label_smoothing_factor,
+            "takes no compute_loss_func; pass likelihood=": self.compute_loss_func is not None,
+            "adds the KL itself; use one of torch's optimisers": (
+                isinstance(self.optimizer, ELBOOptimizer)
+            ),
+            "does not shard a model; use DDP": is_sharded,
+            "learns a likelihood's parameters only in one process, with its own optimiser; fix "
+            "them, or use bayesnn.Trainer": (
+                learns_noise and (self.args.world_size > 1 or self.optimizer is not None)
+            ),
+        }
+        for fault, applies in faults.items():
+            if applies:
+                raise InputError(f"ELBOTrainer {fault}")
+
+
+def require_kl(trainer: transformers.Trainer) -> None:
+    """Make a running trainer refuse its first update if nothing trains the posteriors by the KL."""
+    is_checked = any(isinstance(known, _KLCheck) for known in trainer.callback_handler.callbacks)
+    if not is_checked and (trained := _trained_posteriors(trainer.model)):
+        trainer.add_callback(_KLCheck(trained))
+
+
+def _trained_posteriors(model: Any) -> list[Posterior]:
+    return [q for _, q in named_posteriors(model) if any(p.requires_grad for p in q.parameters())]
+
+
+class _KLCheck(transformers.TrainerCallback):
+    def __init__(self, posteriors: list[Posterior]) -> None:
+        self._posteriors, self._watch = posteriors, SecondKLWatch(posteriors)
+
+    def on_pre_optimizer_step(self, *args: Any, optimizer: Any = None, **kwargs: Any) -> None:
+        holds_kl = isinstance(getattr(optimizer, "optimizer", optimizer), ELBOOptimizer)
+        # A gradient of 0 counts, as a schedule for beta may start there.
+        if not holds_kl and all(q.slot.kl_witness().grad is None for q in self._posteriors):
+            raise InputError(
+                "this Bayesian model is training without its KL, so its posterior would collapse; "
+                "use bayesnn.huggingface.ELBOTrainer, or give this trainer ELBOAdam or a loss "
+                "that uses ELBOLoss or kl_divergence in every step, if only times zero"
+            )
+
+
+def _split(batch: Any) -> tuple[dict[str, Any], Tensor]:
+    arguments, target = split_batch(batch)
+    if target is None:
+        raise InputError("a batch has no labels; give each example its `labels`")
+    return arguments, target
+
+
+def _is_causal(model: Any) -> bool:
+    generates = hasattr(model, "can_generate") and model.can_generate()
+    return generates and not is_encoder_decoder(model)
+
+
+def _is_packed(arguments: dict[str, Any]) -> bool:
+    """Whether a row holds several examples, as its positions then start again."""
+    positions = arguments.get("position_ids")
+    if positions is None or arguments.get("attention_mask") is not None:
+        return False
+    return bool((positions[..., 1:] == 0).any())

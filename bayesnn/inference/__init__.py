@@ -1,1 +1,0 @@
-"""The objectives, the evidence, and prediction."""

@@ -1,0 +1,1 @@
+"""From a model's draws to a prediction: `predict`, `Predictor` and calibration."""

@@ -1,0 +1,129 @@
+"""Telling the user when a fitted posterior says nothing: it is a point, or it is the prior."""
+
+import contextlib
+import warnings
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from bayesnn.errors import PosteriorWarning
+from bayesnn.likelihoods import CategoricalLikelihood, Likelihood
+from bayesnn.likelihoods.targets import can_read
+from bayesnn.likelihoods.weights import values_of
+from bayesnn.posteriors import GaussianPosterior, Posterior, RelativeStd, named_posteriors
+from bayesnn.posteriors.correlated import CorrelatedPosterior
+from bayesnn.posteriors.kl import summed_kl
+from bayesnn.predicting.spread import Spread
+from bayesnn.sampling.calls import call_model, cloned, device_of
+from bayesnn.sampling.evaluating import evaluating, seeded_generators
+from bayesnn.sampling.turns import turns_of
+
+_DRAWS = 8
+# All the draws' outputs are held at once, so a batch with more than this many is not judged.
+_MAX_OUTPUTS = 2**23
+# The draws' variance over that between examples, below and above which a posterior is suspect.
+_POINT_SPREAD, _PRIOR_SPREAD = 1e-4, 2.0
+# Much data rightly gives a narrow posterior, so it must also be far short of the ELBO's optimum.
+_POINT_SHARE_OF_OPTIMUM = 0.05
+_PRIOR_KL_PER_WEIGHT = 0.5
+
+_POINT = "the posterior is no wider than a point, so its epistemic uncertainty means nothing"
+_PRIOR = "the posterior has fallen back to its prior, so its predictions hardly depend on the input"
+_AFTER_TRAINING = {
+    _POINT: "use fit_posterior on the plain model (on the command line, --method laplace), or "
+    "train for longer from a larger init_std, such as 0.01",
+    _PRIOR: "with little data, train a plain model and use fit_posterior(..., include='*') (on the "
+    "command line, --method laplace --include '*'), or else lower beta or use kl_warmup",
+}
+_AFTER_LAPLACE = {
+    _POINT: "let fit_posterior choose by the evidence, without val_data, or include more layers",
+    _PRIOR: "train the plain model on this data until it fits, then call fit_posterior",
+}
+
+_looked_at: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+
+
+def warn_if_degenerate(
+    model: nn.Module,
+    likelihood: Likelihood,
+    batch: tuple[Any, Any],
+    num_data: int,
+    beta: float = 1.0,
+    *,
+    stacklevel: int,
+) -> None:
+    if message := why_degenerate(model, likelihood, batch, num_data, beta):
+        warnings.warn(message, PosteriorWarning, stacklevel=stacklevel)
+
+
+def why_degenerate(
+    model: nn.Module, likelihood: Likelihood, batch: tuple[Any, Any], num_data: int, beta: float
+) -> str | None:
+    """The fault and its remedy, judged on a training batch, and a mixture's first component."""
+    turn = turns_of(model)[0]
+    if len(values_of(batch[1])) < 2 or len(turn.free_posteriors) < len(turn.posteriors):
+        return None
+    fault = None
+    with (
+        turn.taken(),
+        evaluating(model),
+        seeded_generators(0, device_of(model)),
+        # In eval mode a model may return something else. That must not cost the user their fit.
+        contextlib.suppress(RuntimeError, TypeError, ValueError),
+    ):
+        if call_model(model, cloned(batch[0])).numel() <= _MAX_OUTPUTS:
+            spread = Spread.of(model, *batch, _DRAWS)
+            fault = _fault(spread, turn.posteriors, likelihood, num_data, beta)
+    is_laplace = any(isinstance(q, CorrelatedPosterior) for q in turn.posteriors)
+    return fault and f"{fault}; {(_AFTER_LAPLACE if is_laplace else _AFTER_TRAINING)[fault]}"
+
+
+def _fault(
+    spread: Spread, posteriors: list[Posterior], likelihood: Likelihood, num_data: int, beta: float
+) -> str | None:
+    signal = spread.centre.float().var(0).nan_to_num(0, 0, 0).mean()
+    changes = spread.changes.float()
+    if isinstance(likelihood, CategoricalLikelihood):  # A shift of all the logits changes nothing.
+        changes = changes - changes.mean(likelihood.class_dim % spread.centre.ndim + 1, True)
+    noise = changes.square().mean()
+    if noise < _POINT_SPREAD * signal:
+        excess = num_data * spread.excess_nll(likelihood).mean()
+        optimum = beta * sum(map(_num_determined, posteriors)) / 2
+        return _POINT if excess < _POINT_SHARE_OF_OPTIMUM * optimum else None
+    if noise > _PRIOR_SPREAD * signal:
+        limit = _PRIOR_KL_PER_WEIGHT * sum(q.num_weights for q in posteriors)
+        return _PRIOR if summed_kl(posteriors) < limit else None
+    return None
+
+
+def warn_if_never_fitted(model: nn.Module, *, stacklevel: int) -> None:
+    """Warn, once, of a model whose stds are all still the tiny ones that `bayesianize` gave it."""
+    if model in _looked_at:
+        return
+    _looked_at.add(model)
+    posteriors = [posterior for _, posterior in named_posteriors(model)]
+    if posteriors and all(map(_has_default_stds, posteriors)):
+        warnings.warn(
+            "the stds are still those that bayesianize starts from, so the posterior is no wider "
+            "than a point; train the model, or use fit_posterior on the plain one",
+            PosteriorWarning,
+            stacklevel=stacklevel,
+        )
+
+
+def _num_determined(posterior: Posterior) -> Tensor:
+    """About how many weights the data has pinned down. At the optimum each costs beta / 2 nats."""
+    signal = posterior.sum(posterior.mean.float().square())
+    return posterior.num_weights * signal / (signal + posterior.sum(posterior.std.float().square()))
+
+
+def _has_default_stds(posterior: Posterior) -> bool:
+    default = RelativeStd()
+    if not isinstance(posterior, GaussianPosterior) or posterior.init_std != default:
+        return False
+    if posterior.hold is not None or not can_read(posterior.mean):
+        return False
+    start = (posterior.mean.detach().float().abs() * default.ratio).clamp_min(default.floor)
+    return torch.allclose(posterior.std.detach().float(), start, rtol=0.02, atol=0)

@@ -1,0 +1,1 @@
+"""`save`, `load` and ONNX files."""

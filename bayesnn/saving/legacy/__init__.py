@@ -1,0 +1,1 @@
+"""Opens what earlier releases stored. Nothing outside this package knows an older format."""
