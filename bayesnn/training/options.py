@@ -1,17 +1,18 @@
-"""The trainer's options. Configs and command-line flags are made from the same fields."""
+"""The trainer's options.
+
+Configs and command-line flags are made from the same fields, so this module imports no torch.
+"""
 
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from pydantic import (
-    model_validator,
-)
+from pydantic import model_validator
 
-from bayesnn.optimizers.natural import DEFAULT_LR
 from bayesnn.records import Options, option
 
 _MAX_DRAWS = 10_000
-LR_HELP = f"the peak learning rate; {DEFAULT_LR:g} by default with the natural gradient"
+NATURAL_LR = 0.05  # The default of `NaturalGradient`.
+LR_HELP = f"the peak learning rate; {NATURAL_LR:g} by default with the natural gradient"
 
 
 class TrainerOptions(Options):
@@ -42,4 +43,4 @@ class TrainerOptions(Options):
     @classmethod
     def _default_natural_lr(cls, values: Any) -> Any:
         is_natural = isinstance(values, Mapping) and values.get("optimizer") == "natural"
-        return {"lr": DEFAULT_LR, **values} if is_natural else values
+        return {"lr": NATURAL_LR, **values} if is_natural else values
