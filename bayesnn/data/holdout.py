@@ -39,14 +39,16 @@ class Holdout(NamedTuple):
         return cls.of(np.split(rows, np.cumsum(sizes[:2])), rows)
 
 
-def by_group(labels: np.ndarray, groups: np.ndarray, config: DataOptions) -> Holdout:
+def by_group(
+    labels: np.ndarray, groups: np.ndarray, config: DataOptions, stratify: bool = True
+) -> Holdout:
     """Hold out whole groups, with each class in proportion. Every class trains."""
     if (count := groups.max() + 1) < 2 + bool(config.val_fraction):
         raise InputError(
             f"the {len(groups):,} rows fall into {count} group(s), too few to hold any out; add "
             "rows that are no copies of these, or more groups"
         )
-    parts = _stratified(labels, groups, config, np.ones(len(labels), bool))
+    parts = _stratified(labels, groups, config, np.ones(len(labels), bool), stratify=stratify)
     return Holdout.of(parts, groups)
 
 
@@ -95,6 +97,7 @@ def _stratified(
     config: DataOptions,
     counted: np.ndarray,
     must_train: np.ndarray | None = None,
+    stratify: bool = True,
 ) -> list[np.ndarray]:
     """The fractions are of the `counted` rows."""
     order = np.random.RandomState(config.split_seed).permutation(len(labels))
@@ -111,7 +114,7 @@ def _stratified(
     count = int(counted.sum())
     excess = np.maximum(sizes - 2 * math.ceil(config.test_fraction * count), 0)
     is_kept[excess.argmax()] |= excess.any()
-    if config.trains_on_every_class:
+    if stratify:
         untrained = order[~np.isin(labels[order], labels[is_kept[groups]])]
         is_kept[groups[untrained[first_rows(labels[untrained])]]] = True
         # Each class is spread evenly along the queue, so any stretch of it has them in proportion.

@@ -11,8 +11,6 @@ import torch
 from torch import Tensor
 
 from bayesnn.data import arrays
-from bayesnn.data.images import photos
-from bayesnn.data.images import pixels as images
 from bayesnn.data.images.backbones import Extractor
 from bayesnn.data.images.scale import white_for
 from bayesnn.data.schema import Schema
@@ -48,7 +46,11 @@ def read_inputs(
     """
     if schema.kind == "table":
         yield from _table_chunks(source, schema, reading or Reading())
-    elif arrays.is_array_file(source):
+        return
+    from bayesnn.data.images import photos
+    from bayesnn.data.images import pixels as images
+
+    if arrays.is_array_file(source):
         array = arrays.read_array(source, arrays.INPUT_KEYS)
         white = white_for([array], schema.pixel_scale)
         if extractor:
@@ -66,6 +68,9 @@ def read_inputs(
 def _file_chunks(
     paths: list[Path], schema: Schema, extractor: Extractor | None
 ) -> Iterator[tuple[Tensor, list[Path]]]:
+    from bayesnn.data.images import photos
+    from bayesnn.data.images import pixels as images
+
     white, shape = white_for(images.stored_values(paths), schema.pixel_scale), schema.input_shape
     if extractor and paths:
         yield photos.features_of_files(extractor, paths, white, progress=True)

@@ -4,7 +4,6 @@ import logging
 import os
 import socket
 import tempfile
-from http.client import HTTPException
 from importlib.resources import files
 from pathlib import Path
 from typing import Literal
@@ -14,6 +13,7 @@ import torch
 from torch import Tensor
 
 from bayesnn.data.images.idx import read_idx
+from bayesnn.data.options import NAMED_SETS
 from bayesnn.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -22,7 +22,7 @@ Part = Literal["train", "test"]
 # Each name's class and folder in torchvision.
 FULL_SETS = {"mnist": "MNIST", "fashion-mnist": "FashionMNIST", "kmnist": "KMNIST"}
 SAMPLE, FASHION_SAMPLE = "mnist-sample", "fashion-mnist-sample"
-NAMES = (*FULL_SETS, SAMPLE)
+NAMES = NAMED_SETS
 NUM_CLASSES = 10
 TIMEOUT_SECONDS = 10.0
 
@@ -105,6 +105,8 @@ def _locate(name: str, part: Part, data_dir: str | None) -> list[Path]:
 
 def _download(name: str, stems: list[str], folders: list[Path]) -> bool:
     """Fetch into the first folder that can be written. A file appears only once it is verified."""
+    from http.client import HTTPException
+
     from torchvision import datasets  # Slow to import, and seldom needed.
 
     source = getattr(datasets, FULL_SETS[name])

@@ -1,25 +1,25 @@
-"""The options that describe the data."""
+"""The options that describe the data. `--help` imports this, so it loads no numeric library."""
 
 import io
+from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar, Literal
+from typing import Literal
 
-import pandas as pd
-from pydantic import (
-    field_validator,
-)
+from pydantic import field_validator
 
-from bayesnn.data.mnist import NAMES
-from bayesnn.data.tables.cells import Decimal
-from bayesnn.data.tables.dates import DateOrder
 from bayesnn.limits import MIN_ROWS
 from bayesnn.records import Names, Options, option
 
+Task = Literal["classification", "regression"]
+Decimal = Literal["auto", "point", "comma"]
+DateOrder = Literal["auto", "day", "month"]
+
+NAMED_SETS = "mnist", "fashion-mnist", "kmnist", "mnist-sample"
 DATA_DIR_HELP = "folder of the MNIST-like sets; by default $BAYESNN_DATA, or ~/.cache/bayesnn"
 
 
 class ReadingOptions(Options):
-    """What a table's file may leave open. A run remembers each for later files."""
+    """How to read a table where its file is ambiguous. A run applies them to later files too."""
 
     decimal: Decimal = option("auto", "a table's decimal mark")
     date_order: DateOrder = option("auto", "what comes first in dates such as 01/02/2024")
@@ -31,6 +31,10 @@ class ReadingOptions(Options):
     @field_validator("time_zone")
     @classmethod
     def _require_known_zone(cls, name: str | None) -> str | None:
+        if name is None:
+            return None
+        import pandas as pd
+
         try:
             pd.Timestamp(0, tz=name)
         except (LookupError, OSError, ValueError):
@@ -47,19 +51,9 @@ class ReadingOptions(Options):
         return name
 
 
-class DataOptions(ReadingOptions):
-    trains_on_every_class: ClassVar[bool] = True
-    fewest_rows: ClassVar[int] = MIN_ROWS
+class TableOptions(ReadingOptions):
+    """The options that only a table has."""
 
-    data: str | None = option(
-        None,
-        "mnist, fashion-mnist, kmnist, mnist-sample, or the path of a table (CSV, .xlsx or "
-        ".parquet), an .npz or a folder of images by class; by default MNIST, or its packaged "
-        "sample if MNIST is out of reach",
-    )
-    data_dir: str | None = option(None, DATA_DIR_HELP)
-    target: Names = option([], "a table's target column, or several for regression")
-    task: Literal["auto", "classification", "regression"] = option("auto", "what the target is")
     categorical: Names = option([], "columns to read as categories, whatever they hold")
     numeric: Names = option([], "columns to read as numbers, even if they look like IDs or dates")
     drop: Names = option([], "columns to leave out")
@@ -71,6 +65,11 @@ class DataOptions(ReadingOptions):
         None,
         "hold out the latest rows by this column of dates or years, or else whole groups of it",
     )
+
+
+class ImageOptions(Options):
+    """The options that only images have."""
+
     backbone: str | None = option(
         None,
         "a frozen network that turns images into features: a hub's name such as "
@@ -78,18 +77,65 @@ class DataOptions(ReadingOptions):
         min_length=1,
     )
     image_size: int | None = option(None, "side that your images are resized to", gt=0, le=1024)
+
+
+class DataOptions(ImageOptions, TableOptions):
+    """Where the data is, what its columns are, and how much of it to hold out."""
+
+    data: str | None = option(
+        None,
+        "mnist, fashion-mnist, kmnist, mnist-sample, or the path of a table (CSV, .xlsx or "
+        ".parquet), an .npz or a folder of images by class; by default MNIST, or its packaged "
+        "sample if MNIST is out of reach",
+    )
+    data_dir: str | None = option(None, DATA_DIR_HELP)
+    target: Names = option([], "a table's target column, or several for regression")
+    task: Literal["auto", "classification", "regression"] = option("auto", "what the target is")
     val_fraction: float = option(
         0.05, "share of the training data held out to validate; 0.15 for your own", ge=0, lt=1
     )
     test_fraction: float = option(0.15, "share of your own data held out to test", gt=0, lt=1)
     split_seed: int = option(0, "seed of those splits", ge=0, lt=2**32)
 
-    @property
-    def share_that_encodes(self) -> float:
-        """The share of a table's training rows, from the first, that its encoding is fitted on."""
-        return 1.0
-
     @field_validator("data")
     @classmethod
     def _name_in_any_case(cls, data: str | None) -> str | None:
-        return data.lower() if data and data.lower() in NAMES and not Path(data).exists() else data
+        if data and data.lower() in NAMED_SETS and not Path(data).exists():
+            return data.lower()
+        return data
+
+
+@dataclass(frozen=True)
+class SplitRules:
+    """What the caller, and not the user, requires of the split.
+
+    Attributes:
+        stratify: whether the split may look at the labels, to keep the classes in proportion and
+            to train on each. A certificate needs i.i.d. rows, so it sets this to False, and then
+            gets no second split for known groups either.
+        encoding_fraction: the leading share of a table's training rows that its encoding is fitted
+            on. A certificate fits it on the prior's rows alone.
+        find_groups: whether to search for copies and groups, and hold each out whole.
+        min_rows: the fewest rows with a target that are accepted.
+    """
+
+    stratify: bool = True
+    encoding_fraction: float = 1.0
+    find_groups: bool = True
+    min_rows: int = MIN_ROWS
+
+
+DEFAULT_RULES = SplitRules()
+
+
+def rules_of(config: DataOptions) -> SplitRules:
+    """For callers that still carry their rules on the config."""
+    fraction = 1.0
+    if hasattr(config, "prior_fraction"):
+        fraction = config.prior_fraction if "prior_fraction" in config.model_fields_set else 0.3
+    return SplitRules(
+        getattr(config, "trains_on_every_class", True),
+        fraction,
+        not getattr(config, "allow_repeats", False),
+        getattr(config, "fewest_rows", MIN_ROWS),
+    )

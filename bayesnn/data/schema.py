@@ -12,9 +12,8 @@ from pydantic import Field
 from torch import Tensor
 
 from bayesnn.data.images.backbones import Backbone, Extractor
-from bayesnn.data.images.photos import read_photo
 from bayesnn.data.images.scale import PixelScale
-from bayesnn.data.tables.cells import Decimal
+from bayesnn.data.options import Decimal, Task
 from bayesnn.data.tables.features import CategoryColumn, Column, NumericColumn
 from bayesnn.data.tables.frames import as_cells
 from bayesnn.data.tables.problems import Problems
@@ -24,8 +23,6 @@ from bayesnn.records import VersionedRecord
 
 # Pickles and programs of the first release find the columns here.
 __all__ = ["CategoryColumn", "NumericColumn", "Schema", "Task"]
-
-Task = Literal["classification", "regression"]
 
 
 class Schema(VersionedRecord):
@@ -67,6 +64,8 @@ class Schema(VersionedRecord):
 
     def encode_photos(self, paths: Iterable[str | Path]) -> Tensor:
         """The model's inputs, from files, for a run with a backbone. Each call loads that anew."""
+        from bayesnn.data.images.photos import read_photo  # A table needs no Pillow.
+
         paths = [paths] if isinstance(paths, str | Path) else list(paths)
         if not paths or not all(isinstance(path, str | Path) for path in paths):
             raise InputError("encode_photos takes the paths of one or more image files")

@@ -4,7 +4,6 @@ import hashlib
 import os
 from pathlib import Path
 
-from bayesnn.data.images.pixels import files_under, is_image
 from bayesnn.errors import InputError
 from bayesnn.files import file_checksum
 from bayesnn.records import VersionedRecord
@@ -46,6 +45,8 @@ def as_unicode(name: str) -> str:
 def _checksum(path: Path) -> str:
     if not path.is_dir():
         return file_checksum(path)
+    from bayesnn.data.images.pixels import files_under, is_image  # A table needs no Pillow.
+
     digest = hashlib.sha256()
     for image in filter(is_image, files_under(path)):
         # One that cannot be opened is skipped in training too.

@@ -5,7 +5,7 @@ import dataclasses
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -18,8 +18,10 @@ from bayesnn.data.schema import Schema
 from bayesnn.data.source import Source
 from bayesnn.data.tables.columns import fit_scale
 from bayesnn.data.targets import Targets
-from bayesnn.groups.finding import Groups
 from bayesnn.records import VersionedRecord
+
+if TYPE_CHECKING:
+    from bayesnn.groups.finding import Groups
 
 log = logging.getLogger(__name__)
 
@@ -143,7 +145,7 @@ def without_notes() -> Iterator[None]:
         package.setLevel(level)
 
 
-def logged_grouping(groups: Groups) -> Grouping:
+def logged_grouping(groups: "Groups") -> Grouping:
     if note := groups.describe():
         log.info("%s Each is held out whole.", note)
     return Grouping(note=note)

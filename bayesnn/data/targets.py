@@ -43,8 +43,10 @@ class Targets(NamedTuple):
         return self.values.astype("category") if self.classes else self.values
 
 
-def read_targets(cells: pd.DataFrame, decimal: Decimal, config: DataOptions) -> Targets:
-    _require_rows(len(cells), config.fewest_rows)
+def read_targets(
+    cells: pd.DataFrame, decimal: Decimal, config: DataOptions, min_rows: int
+) -> Targets:
+    _require_rows(len(cells), min_rows)
     cells = pd.DataFrame({name: as_cells(column) for name, column in cells.items()})
     numbers, problems = {}, Problems()
     for name, column in cells.items():
@@ -54,13 +56,13 @@ def read_targets(cells: pd.DataFrame, decimal: Decimal, config: DataOptions) -> 
     problems.raise_any()
     task = _infer_task(cells, numbers) if config.task == "auto" else config.task
     if task == "classification":
-        return _classes(cells, decimal, config)
+        return _classes(cells, decimal, config, min_rows)
     if text := [name for name in cells if name not in numbers]:
         raise InputError(
             f"the target {text[0]!r} holds no numbers, so it cannot be regressed; give it alone, "
             "with --task classification"
         )
-    return _numbers(pd.DataFrame(numbers), config.fewest_rows)
+    return _numbers(pd.DataFrame(numbers), min_rows)
 
 
 def _as_numbers(cells: pd.Series, decimal: Decimal, config: DataOptions) -> pd.Series | None:
@@ -103,11 +105,13 @@ def _numbers(values: pd.DataFrame, fewest: int) -> Targets:
     return Targets("regression", kept, values[kept], [])
 
 
-def _classes(targets: pd.DataFrame, decimal: Decimal, config: DataOptions) -> Targets:
+def _classes(
+    targets: pd.DataFrame, decimal: Decimal, config: DataOptions, min_rows: int
+) -> Targets:
     if targets.shape[1] > 1:
         raise InputError("classification takes one target; give one, or use --task regression")
     names = class_names(targets.iloc[:, 0], decimal, gap_codes_of(targets.columns[0], config))
-    kept = _with_target(names != "", config.fewest_rows)
+    kept = _with_target(names != "", min_rows)
     count = names[kept].nunique()
     if not 2 <= count <= min(MAX_CLASSES, kept.sum() // 2):
         raise InputError(

@@ -4,8 +4,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 
 from bayesnn.errors import InputError
 
@@ -57,6 +55,9 @@ def num_pairs(ids: np.ndarray) -> float:
 
 def linked(num_rows: int, rows: np.ndarray, others: np.ndarray) -> np.ndarray:
     """The groups that result when each of `rows` joins the one beside it in `others`."""
+    from scipy.sparse import coo_array
+    from scipy.sparse.csgraph import connected_components
+
     graph = coo_array((np.ones(len(rows), bool), (rows, others)), (num_rows, num_rows))
     return numbered(connected_components(graph, directed=False)[1])
 

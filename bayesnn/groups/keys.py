@@ -4,7 +4,6 @@ import re
 
 import numpy as np
 import pandas as pd
-from scipy.linalg import qr
 
 from bayesnn.groups.ids import equal_rows, first_rows, group_sizes, num_pairs, numbered
 
@@ -132,6 +131,8 @@ def standardised(numbers: pd.DataFrame) -> np.ndarray:
 
 def _without_derived(values: pd.DataFrame, columns: np.ndarray) -> np.ndarray:
     """A total, or a number in another unit, agrees whenever its sources do, and adds nothing."""
+    from scipy.linalg import qr
+
     numbers = np.array([i for i in columns if is_number(values.iloc[:, i])], int)
     for transform in (lambda frame: frame), pd.DataFrame.rank:
         if len(numbers) > 1:

@@ -3,16 +3,16 @@
 import hashlib
 import itertools
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-from PIL import Image
 from torch import Tensor
 
-from bayesnn.data.images import earlier_backbones, pretrained
-from bayesnn.data.images.wavelets import Wavelets
 from bayesnn.errors import InputError
 from bayesnn.records import VersionedRecord
+
+if TYPE_CHECKING:
+    from PIL import Image
 
 WAVELETS = "wavelets"
 _VALUES_AT_ONCE, _PHOTOS_AT_ONCE = 2**20, 128
@@ -43,6 +43,10 @@ class Extractor:
     """A loaded backbone. One with a checksum must still have it."""
 
     def __init__(self, wanted: Backbone, device: torch.device | str = "cpu") -> None:
+        from PIL import Image
+
+        from bayesnn.data.images.wavelets import Wavelets
+
         self.network: Any
         if wanted.is_pretrained:
             self.network, self.backbone = _open_pretrained(wanted)
@@ -56,7 +60,7 @@ class Extractor:
         self._device = device
         self.network.to(device)
 
-    def features(self, photos: Iterable[Image.Image], most: int) -> Tensor:
+    def features(self, photos: Iterable["Image.Image"], most: int) -> Tensor:
         """A row for each of at most `most` RGB photos, of which only a batch is held at a time."""
         features, count = torch.empty(most, self.width, dtype=torch.float32), 0
         firsts: dict[bytes, int] = {}
@@ -74,7 +78,9 @@ class Extractor:
         return features[:count]
 
 
-def _open_pretrained(wanted: Backbone) -> tuple[pretrained.Pretrained, Backbone]:
+def _open_pretrained(wanted: Backbone) -> tuple[Any, Backbone]:
+    from bayesnn.data.images import earlier_backbones, pretrained
+
     folder, revision = pretrained.locate(wanted.name, wanted.revision)
     network = pretrained.Pretrained(folder, wanted.name)
     if wanted.checksum and wanted.checksum != network.checksum:

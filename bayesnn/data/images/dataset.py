@@ -18,7 +18,7 @@ from bayesnn.data.images import feature_cache, photos
 from bayesnn.data.images import pixels as images
 from bayesnn.data.images.backbones import Backbone, Extractor
 from bayesnn.data.images.scale import PixelScale, fit_pixel_scale
-from bayesnn.data.options import DataOptions
+from bayesnn.data.options import DEFAULT_RULES, DataOptions, SplitRules
 from bayesnn.data.schema import Schema, Task
 from bayesnn.data.source import as_unicode
 from bayesnn.data.splits import (
@@ -35,11 +35,15 @@ from bayesnn.errors import InputError
 from bayesnn.files import checksum
 from bayesnn.groups.finding import Groups, image_groups
 from bayesnn.limits import require_size
-from bayesnn.records import warn_ignored
 
 log = logging.getLogger(__name__)
 
 _SPLIT_NAME = re.compile(r"train(ing)?|test(ing)?|val(id|idation)?|dev", re.IGNORECASE)
+
+
+class Hardware(NamedTuple):
+    device: str = "cpu"
+    progress: bool = False
 
 
 class Images(NamedTuple):
@@ -58,7 +62,7 @@ class Images(NamedTuple):
 
     @classmethod
     def of(cls, inputs: Tensor, cells: pd.DataFrame, config: DataOptions, *rest: Any) -> "Images":
-        targets = read_targets(cells, "point", config)
+        targets = read_targets(cells, "point", config, DEFAULT_RULES.min_rows)
         return cls(inputs if targets.kept.all() else inputs[targets.kept], targets, *rest)
 
     def with_pictures(self, splits: Splits) -> Splits:
@@ -67,28 +71,36 @@ class Images(NamedTuple):
         return splits
 
 
-def split_images(name: str, rows: Images, config: DataOptions) -> Splits:
+def split_images(
+    name: str, rows: Images, config: DataOptions, rules: SplitRules = DEFAULT_RULES
+) -> Splits:
     targets, groups = rows.targets, Groups.none(len(rows.inputs))
-    if not getattr(config, "allow_repeats", False):
+    if rules.find_groups:
         groups = image_groups(rows.inputs.numpy(), len(targets.classes))
     layout = Layout(
-        logged_grouping(groups), holdout.by_group(labels_of(targets), groups.ids, config)
+        logged_grouping(groups),
+        holdout.by_group(labels_of(targets), groups.ids, config, rules.stratify),
     )
     schema = _schema(rows.inputs, targets.task, rows.scale, rows.backbone)
     fit_targets(schema, targets, layout.holdout.train)
     return rows.with_pictures(assembled(name, schema, rows.inputs, targets, layout))
 
 
-def named(name: str, config: DataOptions, backbone: Backbone | None) -> Splits:
+def named(
+    name: str, config: DataOptions, backbone: Backbone | None, hardware: Hardware | None = None
+) -> Splits:
     """It keeps its published test set."""
+    hardware = hardware or Hardware(
+        getattr(config, "device", "cpu"), getattr(config, "progress", False)
+    )
     if config.target or config.task == "regression":
         raise InputError(f"target and task are for your own data; name it with --data, not {name}")
     x, y = mnist.load_images(name, "train", config.data_dir)
     x_test, y_test = mnist.load_images(name, "test", config.data_dir)
     pixels = x_test.numpy()
     if backbone is not None:
-        x, backbone = _array_features(x.numpy(), 1, backbone, checksum(None, x), config)
-        x_test, _ = _array_features(pixels, 1, backbone, checksum(None, x_test), config)
+        x, backbone = _array_features(x.numpy(), 1, backbone, checksum(None, x), hardware)
+        x_test, _ = _array_features(pixels, 1, backbone, checksum(None, x_test), hardware)
     order = torch.from_numpy(np.random.RandomState(config.split_seed).permutation(len(y)))
     val, train = order.tensor_split([round(config.val_fraction * len(y))])
     schema = _schema(x, "classification", PixelScale(white=255, from_integers=True), backbone)
@@ -103,6 +115,7 @@ def of_array(
     config: DataOptions,
     backbone: Backbone | None,
     content: str,
+    hardware: Hardware,
 ) -> Images:
     """`targets` numbers its rows from 1. `content` is the checksum of the array's file."""
     scale = fit_pixel_scale([x])
@@ -111,7 +124,7 @@ def of_array(
         def photo(number: str) -> Image.Image:
             return next(photos.array_photos(x[int(number) - 1][None], scale.white))
 
-        features, backbone = _array_features(x, scale.white, backbone, content, config)
+        features, backbone = _array_features(x, scale.white, backbone, content, hardware)
         return Images.of(features, targets, config, scale, backbone, photo)
     channels, *size = images.array_to_images(x[:1], scale.white).shape[1:]
     shape = [
@@ -128,28 +141,31 @@ def of_array(
     return Images.of(pixels, targets, config, scale)
 
 
-def of_folder(root: Path, config: DataOptions, backbone: Backbone | None, content: str) -> Images:
+def of_folder(
+    root: Path, config: DataOptions, backbone: Backbone | None, content: str, hardware: Hardware
+) -> Images:
     """`content` is the checksum of its images."""
     paths = images.image_paths(root)
     _require_class_folders(root, paths)
-    idle = "target task" if config.task == "regression" else "target"
-    warn_ignored(config, idle, "on a folder, whose images are classified by their subfolders")
+    if ignored := ["target"] * bool(config.target) + ["task"] * (config.task == "regression"):
+        reason = "on a folder, whose images are classified by their subfolders"
+        log.warning("Ignoring %s: no effect %s.", ", ".join(ignored), reason)
     config = config.model_copy(update={"task": "classification"})
     name_of = {path: as_unicode(path.relative_to(root).as_posix()) for path in paths}
 
     def compute(extractor: Extractor) -> tuple[Tensor, list[str]]:
-        features, kept = photos.features_of_files(extractor, paths, scale.white, _has_bar(config))
+        features, kept = photos.features_of_files(extractor, paths, scale.white, hardware.progress)
         return features, [name_of[path] for path in kept]
 
     def photo(name: str) -> Image.Image:
         return photos.read_photo(next(p for p in paths if name_of[p] == name), scale.white)
 
     if backbone is None:
-        inputs, readable, scale = _pixels(paths, config)
+        inputs, readable, scale = _pixels(paths, config, hardware)
         names = [name_of[path] for path in readable]
     else:
         scale = fit_pixel_scale(images.stored_values(paths))
-        inputs, names, backbone = _features(compute, len(paths), backbone, content, config)
+        inputs, names, backbone = _features(compute, len(paths), backbone, content, hardware)
     targets = pd.DataFrame({"class": [name.split("/")[0] for name in names]}, names, dtype=object)
     return Images.of(inputs, targets, config, scale, backbone, photo if backbone else None)
 
@@ -181,11 +197,13 @@ def _require_class_folders(root: Path, paths: list[Path]) -> None:
         raise InputError(f"{root} has one class, {folders[0]}; give --data the classes' parent")
 
 
-def _pixels(paths: list[Path], config: DataOptions) -> tuple[Tensor, list[Path], PixelScale]:
+def _pixels(
+    paths: list[Path], config: DataOptions, hardware: Hardware
+) -> tuple[Tensor, list[Path], PixelScale]:
     """Of the files that can be read."""
     require_size(len(paths), (config.image_size or 1) ** 2)
     require_size(len(paths), math.prod(images.common_shape(paths, config.image_size)))
-    paths = images.readable(paths, _has_bar(config))
+    paths = images.readable(paths, hardware.progress)
     shape = images.common_shape(paths, config.image_size)
     scale, count = fit_pixel_scale(images.stored_values(paths)), f"{len(paths):,}"
     log.info("Reading %s images as %d × %d × %d, with white at %d.", count, *shape, scale.white)
@@ -199,12 +217,12 @@ def _features(
     count: int,
     backbone: Backbone,
     content: str,
-    config: DataOptions,
+    hardware: Hardware,
 ) -> tuple[Tensor, list[str], Backbone]:
     """What `compute` gives, from the cache if it is there, and the backbone with its checksum."""
     if cached := feature_cache.fetch(content, backbone):
         return *cached, backbone
-    extractor = Extractor(backbone, pick_device(getattr(config, "device", "cpu")))
+    extractor = Extractor(backbone, pick_device(hardware.device))
     require_size(count, extractor.width)
     if cached := feature_cache.fetch(content, extractor.backbone):
         return *cached, extractor.backbone
@@ -215,14 +233,10 @@ def _features(
 
 
 def _array_features(
-    x: np.ndarray, white: int, backbone: Backbone, content: str, config: DataOptions
+    x: np.ndarray, white: int, backbone: Backbone, content: str, hardware: Hardware
 ) -> tuple[Tensor, Backbone]:
     def compute(extractor: Extractor) -> tuple[Tensor, list[str]]:
-        return photos.features_of_array(extractor, x, white, _has_bar(config)), []
+        return photos.features_of_array(extractor, x, white, hardware.progress), []
 
-    features, _, backbone = _features(compute, len(x), backbone, content, config)
+    features, _, backbone = _features(compute, len(x), backbone, content, hardware)
     return features, backbone
-
-
-def _has_bar(config: DataOptions) -> bool:
-    return getattr(config, "progress", False)

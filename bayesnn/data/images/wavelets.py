@@ -4,12 +4,15 @@ Runs and certificates depend on these exact features. Give any others a new name
 """
 
 import math
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 import torch.nn.functional as F  # noqa: N812
-from PIL import Image
 from torch import Tensor, nn
+
+if TYPE_CHECKING:
+    from PIL import Image
 
 # How many priors a certificate on MNIST must pay for, as its training rows chose this design.
 NUM_DESIGNS = 10**8
@@ -31,7 +34,9 @@ class Wavelets(nn.Module):
         distances = (torch.arange(_SIDE) - centres[:, None]) / (_CELL_SIDE / 2)
         self.register_buffer("pooling", (-distances.square() / 2).softmax(1).float())
 
-    def prepare(self, photo: Image.Image) -> Tensor:
+    def prepare(self, photo: "Image.Image") -> Tensor:
+        from PIL import Image
+
         grey = photo.convert("L").resize((_SIDE, _SIDE), Image.Resampling.BILINEAR)
         return torch.from_numpy(np.asarray(grey, np.float32)[None] / 255)
 

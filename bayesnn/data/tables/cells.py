@@ -10,14 +10,14 @@ import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from bayesnn.data.options import Decimal
 from bayesnn.errors import InputError
 
-Decimal = Literal["auto", "point", "comma"]
 Row = tuple[int, list[Any]]  # A line number and its cells.
 
 # Excel's accounting formats pad a zero in just this way, so it is never stripped.

@@ -10,7 +10,7 @@ import pandas as pd
 from torch import Tensor
 
 from bayesnn.data import arrays
-from bayesnn.data.options import DataOptions
+from bayesnn.data.options import DEFAULT_RULES, DataOptions, SplitRules, rules_of
 from bayesnn.data.schema import Schema
 from bayesnn.data.tables.cells import Decimal, is_numeric_column
 from bayesnn.data.tables.columns import fit_column, refuse_totals, usable_columns
@@ -51,6 +51,7 @@ class Table:
     num_columns: int = 0
     column_forms: dict[Any, dict[str, Any]] = dataclasses.field(default_factory=dict)
     cells: pd.DataFrame | None = None
+    rules: SplitRules = DEFAULT_RULES
 
     @classmethod
     def of(
@@ -60,11 +61,13 @@ class Table:
         decimal: Decimal,
         config: DataOptions,
         by: pd.Series | None = None,
+        rules: SplitRules | None = None,
     ) -> "Table":
         """Parse frames of any dtypes. One error names every column that is wrong."""
+        rules = rules or rules_of(config)
         problems, read, kept = Problems(), None, np.ones(len(features), dtype=bool)
         with problems.collect():
-            read = read_targets(targets, decimal, config)
+            read = read_targets(targets, decimal, config, rules.min_rows)
             kept = read.kept
         cells, notes = features if kept.all() else features[kept], Counter[str]()
         whole = cells if by is None or by.name in cells else cells.join(by)
@@ -84,8 +87,12 @@ class Table:
         assert read is not None
         report(notes)
         forms = {name: column.form for name, column in parsed.items()}
-        unparsed = cells if config.share_that_encodes < 1 else None
-        return cls(frame, read, decimal, config, by, column_forms=forms, cells=unparsed)
+        if not rules.encoding_fraction:
+            raise InputError("a table's encoding needs rows of its own; raise prior_fraction")
+        unparsed = cells if rules.encoding_fraction < 1 else None
+        return cls(
+            frame, read, decimal, config, by, column_forms=forms, cells=unparsed, rules=rules
+        )
 
     def values(self) -> pd.DataFrame:
         """The features to compare rows by: floats, or pandas' categories. A gap is NaN."""
@@ -169,7 +176,7 @@ class Table:
         return {} if is_all else reasons
 
 
-def read_table(path: Path, config: DataOptions) -> Table:
+def read_table(path: Path, config: DataOptions, rules: SplitRules) -> Table:
     file = TableFile(
         path, config.target, config.decimal, encoding=config.encoding, max_bytes=MAX_TABLE_BYTES
     )
@@ -193,17 +200,19 @@ def read_table(path: Path, config: DataOptions) -> Table:
         n for n in written if is_numeric_column(frame[n] if file.is_text else as_cells(frame[n]))
     ]
     by = frame[file.find(config.split_by)] if config.split_by else None
-    table = Table.of(frame[features], frame[targets], file.decimal(numeric), config, by)
+    table = Table.of(frame[features], frame[targets], file.decimal(numeric), config, by, rules)
     return dataclasses.replace(table, form=file.form)
 
 
-def table_of_array(path: Path, x: np.ndarray, targets: pd.DataFrame, config: DataOptions) -> Table:
+def table_of_array(
+    path: Path, x: np.ndarray, targets: pd.DataFrame, config: DataOptions, rules: SplitRules
+) -> Table:
     features = arrays.array_to_frame(x, "x")
     named = [*config.drop, *config.categorical, *config.numeric, *config.keep, config.split_by]
     named += columns_with_codes(config)
     arrays.require_columns(path, features, set(filter(None, named)) - set(targets))
     by = features[config.split_by] if config.split_by else None
-    table = Table.of(features.drop(columns=config.drop), targets, "point", config, by)
+    table = Table.of(features.drop(columns=config.drop), targets, "point", config, by, rules)
     return dataclasses.replace(table, num_columns=features.shape[1])
 
 

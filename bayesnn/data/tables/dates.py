@@ -2,17 +2,15 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from bayesnn.data.options import DateOrder
 from bayesnn.data.tables.cells import cell_text, filled_sample
 from bayesnn.errors import InputError
-
-# Which comes first in a date such as 01/02/2024.
-DateOrder = Literal["auto", "day", "month"]
 
 _MONTH = (
     r"(jan(uary)?|feb(ruary)?|mar(ch)?|apr(il)?|may|june?|july?|aug(ust)?|sep(t|tember)?"

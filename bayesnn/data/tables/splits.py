@@ -63,8 +63,11 @@ def split_table(name: str, table: Table, named: np.ndarray | None = None) -> Spl
         layout = Layout(Grouping(note=groups.describe(), is_by_time=True), chosen)
     else:
         table, groups = _without_other_names(table, groups)
-        layout = Layout(logged_grouping(groups), holdout.by_group(labels, groups.ids, config))
-        may_have_known = groups.key and config.trains_on_every_class  # A certificate has none.
+        layout = Layout(
+            logged_grouping(groups),
+            holdout.by_group(labels, groups.ids, config, table.rules.stratify),
+        )
+        may_have_known = groups.key and table.rules.stratify  # A certificate has none.
         if may_have_known and (splits := _with_known_groups(name, table, groups, layout)):
             return splits
         if groups.is_id and table.features.shape[1] > 1:
@@ -75,7 +78,7 @@ def split_table(name: str, table: Table, named: np.ndarray | None = None) -> Spl
 
 
 def _groups(table: Table, named: np.ndarray | None) -> Groups:
-    if getattr(table.config, "allow_repeats", False):
+    if not table.rules.find_groups:
         alone = Groups.none(len(table.features))
         return alone if named is None else alone._replace(ids=named)
     targets = table.targets
@@ -162,7 +165,7 @@ def _key_among_inputs(schema: Schema, x: Tensor, groups: Groups) -> list[str]:
 
 def _fit_schema(table: Table, groups: Groups, rows: np.ndarray, is_id_kept: bool) -> Schema:
     """Copies count once, or five of one row would get its category stored by name."""
-    seen = rows[: round(table.config.share_that_encodes * len(rows))]
+    seen = rows[: round(table.rules.encoding_fraction * len(rows))]
     ids = list(groups.key[:1]) if groups.is_id and is_id_kept else []
     schema = table.fit_schema(seen[first_rows(groups.copies[seen])], ids)
     fit_targets(schema, table.targets, rows)
