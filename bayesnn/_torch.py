@@ -234,6 +234,21 @@ class OperatorMode(_python_dispatch.TorchDispatchMode):
         return False  # Skipping it would import it, which takes seconds.
 
 
+class OperatorWatch(OperatorMode):
+    """Calls `callback(operator, args, kwargs, output)` after each operator."""
+
+    def __init__(self, callback: Callable[[Any, tuple[Any, ...], dict[str, Any], Any], None]):
+        super().__init__()
+        self._callback = callback
+
+    def __torch_dispatch__(
+        self, operator: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        output = operator(*args, **(kwargs or {}))
+        self._callback(operator, args, kwargs or {}, output)
+        return output
+
+
 _CHECKPOINT_GENERATORS = [n for n in vars(checkpoint) if "_without_reentrant_generator" in n]
 
 

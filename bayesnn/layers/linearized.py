@@ -6,7 +6,7 @@ in every direction that leaves the fit unchanged to first order (Immer et al. 20
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from types import MethodType
@@ -58,6 +58,30 @@ def require_linearizing(posterior: CorrelatedPosterior) -> None:
             "would wreck the output; call the model itself, as self(x) in a method, or run this "
             "under posterior_mean(model)"
         )
+
+
+def linearized_owner(module: nn.Module) -> nn.Module | None:
+    """The linearised model whose method is running, or is about to run if it is `module`."""
+    is_outermost = isinstance(module, Linearized) and _linearizing.get() is None
+    return module if is_outermost else _in_method.get()
+
+
+def linearize_steps(
+    model: nn.Module, call: Callable[[], Any], heads: Sequence[nn.Module] = ()
+) -> Any:
+    """Run `call` in one linearisation, so that a cache keeps its derivatives between steps.
+
+    Each call of one of `heads` gives final logits. Without heads, `call` must go through the
+    model's `forward`.
+    """
+
+    def finish_step(module: nn.Module, args: object, output: Any) -> Any:
+        return _with_final_logits(output) if _linearizing.get() is model else output
+
+    with ExitStack() as hooks, _set_to(_in_method, None if heads else model):
+        for head in heads:
+            hooks.enter_context(head.register_forward_hook(finish_step))
+        return _linearized(model, call)
 
 
 def is_hub_generate(function: Any) -> bool:

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from bayesnn import _torch
+from bayesnn import _torch, kernels
 from bayesnn._torch import each
 from bayesnn.errors import InputError, require_non_negative, require_positive
 from bayesnn.kernels.dispatch import takes_fast_path
@@ -247,6 +247,7 @@ class ELBOOptimizer(torch.optim.Optimizer):
         found = require_posteriors(self._model)
         if found != self._posteriors:
             self._posteriors, self._watch = found, SecondKLWatch(found)
+            self._heap = kernels.reserve_heap() if found[0].mean.is_cpu else None
 
     def _refuse_second_kl(self) -> None:
         if self._watch.has_seen_one():

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor, nn
 
 from bayesnn import kernels
@@ -23,6 +24,8 @@ def kl_divergence(model: nn.Module) -> Tensor:
         A differentiable scalar, in nats.
     """
     posteriors = require_posteriors(model)
+    if torch.is_grad_enabled() and not torch.compiler.is_compiling() and posteriors[0].mean.is_cpu:
+        posteriors[0].slot.heap = kernels.reserve_heap()
     if mixture_in(model) is None:
         return witnessed(summed_kl(posteriors), posteriors)
     each = [summed_kl(own) for own in posteriors_by_component(model)]

@@ -15,6 +15,7 @@ class HoldSlot:
     """
 
     history: Any = None
+    heap: Any = None
     # A weak reference to a tensor by which an optimiser that holds the KL sees it used again.
     kl_witness: Any = None
     # Whether anything has been able to train it by its KL.
@@ -27,7 +28,7 @@ class HoldSlot:
 def witnessed(kl: Tensor, posteriors: Sequence[Any]) -> Tensor:
     """`kl`, plus a zero for each optimiser that holds it, which shows there if it is in a loss."""
     slots = [posterior.slot for posterior in posteriors if hasattr(posterior, "slot")]
-    if kl.requires_grad and not torch.compiler.is_compiling():
+    if kl.requires_grad and not torch.compiler.is_exporting():
         for slot in slots:
             slot.has_met_a_kl = True
     found = [slot.kl_witness() for slot in slots if slot.kl_witness is not None]

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from bayesnn import _torch
 from bayesnn.errors import InputError
 from bayesnn.posteriors import Posterior, named_posteriors
-from bayesnn.sampling.calls import call_model, cloned, common_length, is_dense, tensors_in
+from bayesnn.sampling.calls import call_model, cloned, common_length
 from bayesnn.sampling.holds import Hold, holding, is_free
-from bayesnn.sampling.memory import free_bytes, is_out_of_memory
+from bayesnn.sampling.memory import estimate_activations, free_bytes, is_out_of_memory
 from bayesnn.sampling.state import SavedState
 from bayesnn.sampling.turns import samples_each, turns_of
 
@@ -205,7 +205,7 @@ def draws_at_once(
     is_small = held and (common_length(batch) or 1) <= _FEW_ROWS
     if not is_small and not _gains_from_stacking(model, posteriors, num_random):
         return 1
-    activations = activations_per_draw(posteriors, batch)
+    activations = estimate_activations([q.mean for q in posteriors], batch)
     if activations is None:
         return 1
     values = max(activations + (0 if held else num_random), 1)
@@ -225,18 +225,3 @@ def _gains_from_stacking(
         return False  # Deterministic layers of unknown cost would run on every draw's activations.
     # One draw fills a CPU, so there the draws must share most of the work.
     return not posteriors[0].mean.is_cpu or sum(p.numel() for p in backbone) >= num_random
-
-
-def activations_per_draw(posteriors: Sequence[Posterior], batch: Any) -> int | None:
-    """A rough count of the values that the Bayesian layers put out, if the batch shows it."""
-    largest = max(filter(is_dense, tensors_in(batch)), key=torch.numel, default=None)
-    if largest is None:  # Such as a graph object.
-        return None
-    positions = largest.numel() // max(largest.shape[1] if largest.ndim > 2 else 1, 1)
-    is_sequence = not largest.is_floating_point() or largest.ndim == 3
-    rows = positions if is_sequence else common_length(batch) or 1
-    return sum(
-        len(q.mean) * (positions if q.mean.ndim > 2 else rows)
-        for q in posteriors
-        if q.mean.ndim > 1
-    )

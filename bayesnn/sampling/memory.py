@@ -1,8 +1,28 @@
-"""How much a device has room for."""
+"""How much memory a pass takes, and how much a device has free."""
 
 import re
+from collections.abc import Iterable
 
 import torch
+from torch import Tensor
+
+from bayesnn.sampling.calls import common_length, is_dense, tensors_in
+
+
+def estimate_activations(weights: Iterable[Tensor], batch: object) -> int | None:
+    """Roughly how many values the layers with these weights put out for `batch`.
+
+    It is None if the batch has no dense tensor to go by, as a graph object has not.
+    """
+    largest = max(filter(is_dense, tensors_in(batch)), key=torch.numel, default=None)
+    if largest is None:
+        return None
+    # An image has its channels in dimension 1. A sequence may have them in dimension 1 or 2.
+    channels = 1 if largest.ndim < 3 else min(largest.shape[1 : 3 if largest.ndim == 3 else 2])
+    positions = largest.numel() // max(channels, 1)
+    is_sequence = not largest.is_floating_point() or largest.ndim == 3
+    rows = positions if is_sequence else common_length(batch) or 1
+    return sum(len(w) * (positions if w.ndim > 2 else rows) for w in weights if w.ndim > 1)
 
 
 def free_bytes(device: torch.device) -> int | None:
