@@ -3,10 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from bayesnn import _torch
 from bayesnn.errors import InputError
+from bayesnn.huggingface import detect
 from bayesnn.kernels.dispatch import takes_fast_path
 from bayesnn.posteriors import Posterior
 from bayesnn.sampling.calls import is_dense
@@ -79,6 +81,9 @@ class Draw(Tensor):
 
 def writable_draw(posterior: Posterior) -> Tensor:
     """`posterior.rsample()`, as a `Draw` wherever a write to it would be lost."""
+    # peft merges an adapter into the weight that it reads, so it must read the mean.
+    if not torch.compiler.is_compiling() and detect.is_peft_merging():
+        return posterior.mean
     drawn, hold = posterior.rsample(), posterior.hold
     if not takes_fast_path(drawn) or (hold is not None and hold.kind != "noise"):
         return drawn

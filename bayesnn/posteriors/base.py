@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from bayesnn import _torch, kernels
 from bayesnn.errors import InputError, overrides
+from bayesnn.huggingface import detect
 from bayesnn.kernels.sharding import gathered, sharded_like
 from bayesnn.posteriors.pairs import closed_form
 from bayesnn.posteriors.priors import (
@@ -200,8 +201,8 @@ class Posterior(nn.Module, ABC):
         super().__setattr__(name, value)
 
     def train(self, mode: bool = True) -> "Posterior":
-        for hook in TRAIN_HOOKS if mode else ():
-            hook()
+        if mode:
+            detect.check_calling_trainer()
         return super().train(mode)
 
     def __getstate__(self) -> dict[str, Any]:

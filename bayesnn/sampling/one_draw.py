@@ -1,6 +1,7 @@
 """One draw for each call of a converted model, and for each training step."""
 
 import functools
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -10,8 +11,8 @@ from bayesnn import _torch
 from bayesnn.kernels.dispatch import is_transformed
 from bayesnn.posteriors import Posterior, named_posteriors
 from bayesnn.sampling.calls import tensors_in
-from bayesnn.sampling.holds import Holds, is_free, set_holds
-from bayesnn.sampling.pass_noise import holds_for_pass
+from bayesnn.sampling.holds import Holds, holding, is_free, set_holds
+from bayesnn.sampling.pass_noise import StaticNoise, holds_for_pass
 
 
 def per_step_posteriors(model: nn.Module) -> list[Posterior]:
@@ -27,6 +28,22 @@ def per_step_posteriors(model: nn.Module) -> list[Posterior]:
                 per_example = estimator in ("local", "flipout") and child.is_diagonal_gaussian
                 needs_one_draw[child] = child in needs_one_draw or not per_example
     return [posterior for posterior, needed in needs_one_draw.items() if needed]
+
+
+class OneDrawPerStep:
+    """`with draw():` holds one fresh draw over a training step's forward and backward pass.
+
+    Args:
+        model: the model that is trained. A draw that an enclosing mode holds is left alone.
+        static: whether to keep the noise at fixed addresses, where a CUDA graph reads it.
+    """
+
+    def __init__(self, model: nn.Module, *, static: bool = False) -> None:
+        self._posteriors = per_step_posteriors(model)
+        self._holds = StaticNoise().holds if static else holds_for_pass
+
+    def __call__(self) -> AbstractContextManager[None]:
+        return holding(self._holds(list(filter(is_free, self._posteriors))))
 
 
 class OneDrawPerCall:
