@@ -1,8 +1,12 @@
 import contextlib
 import os
+import shutil
+from pathlib import Path
 
 import pytest
 import torch
+
+from tests.helpers import DIGITS_FLAGS, ROOT, TABLE_FLAGS, write_digits, write_table
 
 os.environ["BAYESNN_OFFLINE"] = "1"
 # Test processes run side by side, and tiny tensors gain nothing from threads.
@@ -57,3 +61,40 @@ def cli(capsys):
         return out + err
 
     return run
+
+
+@pytest.fixture(scope="session")
+def _runs_by_flags():
+    return {}
+
+
+@pytest.fixture
+def trained(cli, _runs_by_flags, tmp_path_factory):
+    """Copies a small run to `out`. Each set of flags is trained once in a session.
+
+    The data is `write_table`'s t.csv, or with `digits=True`, `write_digits`' data/. The test gets
+    a copy of it, but the run keeps the path of the session's own.
+    """
+
+    def copy(*flags, out="run", digits=False):
+        if (key := (digits, *flags)) not in _runs_by_flags:
+            home = tmp_path_factory.mktemp("trained")
+            with pytest.MonkeyPatch.context() as patch:
+                patch.chdir(home)
+                write_digits("data") if digits else write_table("t.csv")
+                cli("train", *(DIGITS_FLAGS if digits else TABLE_FLAGS), *flags, "--out=run")
+            _runs_by_flags[key] = home
+        home = _runs_by_flags[key]
+        if digits:
+            shutil.copytree(home / "data", "data", dirs_exist_ok=True)
+        else:
+            shutil.copy(home / "t.csv", "t.csv")
+        return Path(shutil.copytree(home / "run", out))
+
+    return copy
+
+
+@pytest.fixture
+def released():
+    """Copies a run of format 1 to run/."""
+    return lambda name: shutil.copytree(ROOT / "tests/recipes/format_1" / name, Path("run"))

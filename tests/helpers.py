@@ -15,6 +15,10 @@ import bayesnn as bnn
 ROOT = Path(__file__).parents[1]
 # A seeded statistic may lie this many standard errors from its true value.
 Z = 5
+# Flags of `bayesnn train` for a tiny network on `write_table`'s t.csv, or `write_digits`' data/.
+_QUICK = "--model=mlp", "--epochs=2", "--no-progress", "--device=cpu"
+TABLE_FLAGS = "--data=t.csv", "--target=price", "--noise=constant", *_QUICK
+DIGITS_FLAGS = "--data-dir=data", "--hidden=8", *_QUICK
 
 
 def assert_mean(samples, expected):
@@ -37,9 +41,9 @@ def blobs(count=64):
 
 
 def gradients(model):
-    found = {name: p.grad.clone() for name, p in model.named_parameters() if p.grad is not None}
+    grads = {name: p.grad.clone() for name, p in model.named_parameters() if p.grad is not None}
     model.zero_grad()
-    return found
+    return grads
 
 
 @torch.no_grad()
@@ -73,6 +77,15 @@ class LinearRegression:
     def log_evidence(self):
         covariance = self.x @ self.x.T + self.noise_std**2 * torch.eye(len(self.x))
         return MultivariateNormal(0 * self.y, covariance).log_prob(self.y).item()
+
+
+def write_table(path):
+    """60 prices that grow with an area, beside a category that does not matter."""
+    generator = np.random.default_rng(0)
+    area, place = generator.uniform(0, 10, 60), generator.choice(["town", "farm"], 60)
+    price = 5 * area + generator.normal(size=60)
+    rows = [",".join(map(str, row)) for row in zip(area, place, price, strict=True)]
+    Path(path).write_text("\n".join(["area,place,price", *rows, ""]))
 
 
 def write_idx(path, array):

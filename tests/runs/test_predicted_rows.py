@@ -18,8 +18,8 @@ def predict(cli):
     return command
 
 
-def test_each_row_gets_a_row_with_its_keys_and_its_unusual_columns(train, predict):
-    train()
+def test_each_row_gets_a_row_with_its_keys_and_its_unusual_columns(trained, predict):
+    trained()
     rows = "007,5,town\n,,\n\n=A1,9999,farm\nd,-999,moon\ne,11,TOWN\n,,\n"
     for _ in range(2):  # The second replaces the first.
         out, said = predict("Key,area,place\n" + rows, "--keep", "key", "area")
@@ -34,8 +34,8 @@ def test_each_row_gets_a_row_with_its_keys_and_its_unusual_columns(train, predic
     predict("area,place,std\n5,town,1\n", "--keep=std", fails_with="its own 'std'")
 
 
-def test_a_changed_unit_or_form_is_named(train, predict):
-    train()
+def test_a_changed_unit_or_form_is_named(trained, predict):
+    trained()
     table = pd.read_csv("t.csv")
     assert "changed" not in predict(table.to_csv())[1]
     assert "changed" not in predict(table[:3].to_csv())[1]
@@ -65,7 +65,7 @@ def test_the_run_remembers_the_decimal_mark_and_its_dates(train, predict):
     assert written.equals(plain)
 
 
-def test_every_row_of_a_parquet_file_counts(train, cli):
-    train()
+def test_every_row_of_a_parquet_file_counts(trained, cli):
+    trained()
     pd.DataFrame({"area": [5, None], "place": ["town", None]}).to_parquet("new.parquet")
     assert "Wrote 2 predictions" in cli("predict", "run", "new.parquet", "--out=out.csv")
