@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Mapping
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,18 +12,8 @@ from torch import Tensor
 from bayesnn.devices import float64_device, in_float64
 from bayesnn.errors import InputError, require_fraction
 from bayesnn.evaluation.inputs import as_array, read_targets
-from bayesnn.groups.ids import group_sizes, read_groups
-from bayesnn.likelihoods import (
-    ClassPrediction,
-    CountPrediction,
-    NumericPrediction,
-    RegressionPrediction,
-)
-from bayesnn.likelihoods.lognormal import PositivePrediction
-from bayesnn.likelihoods.numeric import bisect
+from bayesnn.likelihoods import ClassPrediction, NumericPrediction, RegressionPrediction
 
-# One minus a cdf has no digits left below this.
-_LEAST_TAIL = 1e-10
 _SLACK = 1e-6  # For the rounding of a rank.
 
 
@@ -59,6 +49,8 @@ class Conformal:
         self, prediction: NumericPrediction | ClassPrediction, targets: Any, groups: Any = None
     ) -> "Conformal":
         """Take in more held-out examples, of other groups."""
+        from bayesnn.groups.ids import group_sizes, read_groups  # It loads pandas and SciPy.
+
         self._require_alike(prediction)
         scores = _scores(prediction, targets)
         weights = torch.from_numpy(1 / group_sizes(read_groups(groups, len(scores))))
@@ -97,14 +89,7 @@ class Conformal:
                 "the model rules out too many held-out targets, so the interval is unbounded",
                 stacklevel=2,
             )
-        if isinstance(prediction, RegressionPrediction):
-            means, stds = _normal(prediction)
-            bounds = torch.stack(
-                [sign * _lower_bound(sign * means, stds, log_tail) for sign in (1, -1)]
-            )
-        else:
-            bounds = _own_bounds(prediction, log_tail)
-        bounds = bounds.exp() if isinstance(prediction, PositivePrediction) else bounds
+        bounds = prediction.map(Tensor.detach).map(in_float64).tail_bounds(log_tail)
         lower, upper = bounds.to(prediction.means)
         return lower, upper
 
@@ -159,7 +144,7 @@ class Conformal:
                 f"each held-out example's prediction had shape {self._shape}, and these have "
                 f"{_shape_of_one(prediction)}; predict both with one model"
             )
-        if any(field.isnan().any() for field in cast(Any, prediction)):
+        if any(field.isnan().any() for field in prediction.tensors()):
             raise InputError(
                 "the prediction holds NaN, which no bound can cover; fill in or leave out the "
                 "inputs that hold NaN, and check the model's weights"
@@ -167,12 +152,12 @@ class Conformal:
 
 
 def _shape_of_one(prediction: Any) -> tuple[int, ...]:
-    if not issubclass(type(prediction), NumericPrediction | ClassPrediction):
+    if not isinstance(prediction, NumericPrediction | ClassPrediction):
         raise InputError(
             f"prediction must be a RegressionPrediction or a ClassPrediction, got "
             f"{type(prediction).__name__}; pass what predict returns"
         )
-    return tuple(prediction[0].shape[1 if isinstance(prediction, ClassPrediction) else 2 :])
+    return tuple(prediction.tensors()[0].shape[prediction.example_dim + 1 :])
 
 
 @torch.no_grad()
@@ -180,52 +165,10 @@ def _scores(prediction: NumericPrediction | ClassPrediction, targets: Any) -> Te
     """How odd each target is: minus the log of its probability, or of the tail beyond it."""
     if not isinstance(prediction, ClassPrediction):
         points = read_targets(prediction, targets).double()
-        if not isinstance(prediction, RegressionPrediction):
-            return -_own_tail(prediction, points).log().cpu()
-        points = points.clamp_min(0).log() if isinstance(prediction, PositivePrediction) else points
-        means, stds = _normal(prediction)
-        return -_log_cdf(means, stds, points).minimum(_log_cdf(-means, stds, -points)).cpu()
+        return -prediction.map(in_float64).log_tail(points).cpu()
     labels = torch.tensor(as_array("targets", targets), device="cpu")
     if prediction.log_probs.ndim != 2 or labels.numel() != len(prediction.log_probs):
         raise InputError("conformal sets need one row of classes and one label for each example")
     if (labels < 0).any():
         raise InputError("a held-out example has no label; leave it out")
     return -prediction.log_prob(labels).cpu().double()
-
-
-def _normal(prediction: RegressionPrediction) -> RegressionPrediction:
-    """The mixture of Gaussians behind a prediction, in float64."""
-    precise = type(prediction)(*(in_float64(field.detach()) for field in prediction))
-    return precise.of_logs if isinstance(precise, PositivePrediction) else precise
-
-
-def _log_cdf(means: Tensor, stds: Tensor, points: Tensor) -> Tensor:
-    """As a logarithm, since an overconfident model's tails are too small for a float."""
-    return torch.special.log_ndtr((points - means) / stds).logsumexp(0) - math.log(len(means))
-
-
-def _lower_bound(means: Tensor, stds: Tensor, log_tail: Tensor) -> Tensor:
-    """Where `_log_cdf` is `log_tail`. A normal's tail beyond z is below exp(-z² / 2)."""
-    low, high = (means - (-2 * log_tail).sqrt() * stds).amin(0), means.amax(0)
-    found = bisect(lambda point: _log_cdf(means, stds, point) < log_tail, low, high)
-    return found.where(log_tail.isfinite(), -math.inf)
-
-
-def _own_tail(prediction: Any, points: Tensor) -> Tensor:
-    """The lesser tail of a Student's t or of a count, which includes the count itself."""
-    precise = type(prediction)(*map(in_float64, prediction))
-    step = 1 if isinstance(prediction, CountPrediction) else 0
-    tail = precise.cdf(points).minimum(1 - precise.cdf(points - step))
-    return tail.where(tail > _LEAST_TAIL, 0)
-
-
-def _own_bounds(prediction: Any, log_tail: Tensor) -> Tensor:
-    """Each target's own quantiles, a little further out, so that a count at the tail is inside."""
-    fields, bounds = [in_float64(f).reshape(*f.shape[:2], -1) for f in prediction], []
-    for index, tail in enumerate((log_tail.flatten().exp() * (1 - 1e-5)).tolist()):
-        own, tail = type(prediction)(*(field[..., index] for field in fields)), min(tail, 0.5)
-        unbounded = torch.stack([own.mean - math.inf, own.mean + math.inf])
-        bounds.append(
-            torch.stack([own.quantile(tail), own.quantile(1 - tail)]) if tail else unbounded
-        )
-    return torch.stack(bounds, -1).reshape(2, *prediction.means.shape[1:])

@@ -1,6 +1,6 @@
 """Reading what the scores are given. Targets follow the rule in `likelihoods.targets`."""
 
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from bayesnn.devices import float64_device
 from bayesnn.errors import InputError
-from bayesnn.likelihoods import CountPrediction, NumericPrediction
+from bayesnn.likelihoods import NumericPrediction
 from bayesnn.likelihoods.targets import (
     matched_target,
     require_binary_targets,
@@ -89,9 +89,7 @@ def read_targets(prediction: Any, targets: Any) -> Tensor:
             f"prediction must be a RegressionPrediction, got {type(prediction).__name__}; for one "
             "mean and std, pass RegressionPrediction(mean[None], std[None])"
         )
-    means, stds = prediction.means, cast(Any, prediction)[1]
-    if isinstance(prediction, CountPrediction):  # A Poisson's dispersion is 0.
-        stds = stds + 1
+    means, stds = prediction.means, prediction.noise
     sizes = zip(reversed(stds.shape), reversed(means.shape), strict=False)
     if not means.numel() or stds.ndim > means.ndim or any(a not in (1, b) for a, b in sizes):
         raise InputError(
@@ -99,8 +97,7 @@ def read_targets(prediction: Any, targets: Any) -> Tensor:
             f"got {tuple(means.shape)} and {tuple(stds.shape)}"
         )
     # Any NaN reaches the extremes, and they need no copy of the draws.
-    extremes = torch.stack([means.amin(), means.amax(), stds.amin().log(), stds.amax()])
-    if not extremes.isfinite().all():
+    if not (means.amin().isfinite() & means.amax().isfinite() & prediction.has_valid_noise()):
         raise InputError(
             "the prediction's means must be finite, and its noise_stds positive and finite; check "
             "the model's inputs and weights"

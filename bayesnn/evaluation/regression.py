@@ -8,12 +8,10 @@ import torch
 from torch import Tensor
 
 from bayesnn.devices import narrowed_for
-from bayesnn.evaluation.crps import lognormal_mixture_crps, mixture_crps, sampled_crps
 from bayesnn.evaluation.inputs import as_array, read_targets
 from bayesnn.evaluation.intervals import rate_interval, unbounded_mean_interval
 from bayesnn.kernels.reference import at_least_float32
-from bayesnn.likelihoods import CountPrediction, NumericPrediction, RegressionPrediction
-from bayesnn.likelihoods.lognormal import PositivePrediction
+from bayesnn.likelihoods import NumericPrediction
 
 LEVELS = (50, 90, 95)
 _VALUES_AT_ONCE = 2**18
@@ -46,7 +44,7 @@ def calibration_curve(prediction: NumericPrediction, targets: Any) -> dict[str, 
 def crps(prediction: NumericPrediction, targets: Any) -> Tensor:
     """The continuous ranked probability score of each target, in the shape of `prediction.mean`."""
     targets = read_targets(prediction, targets)
-    (scores,) = _in_chunks(lambda part, y: [_crps(part, y)], prediction, targets)
+    (scores,) = _in_chunks(lambda part, y: [part.crps(y)], prediction, targets)
     device = prediction.means.device
     return narrowed_for(device, scores.reshape(targets.shape)).to(device)
 
@@ -106,7 +104,7 @@ def _score_values(prediction: NumericPrediction, targets: Tensor) -> list[Tensor
     return [
         (prediction.mean - targets).square(),
         -prediction.log_prob(targets),
-        _crps(prediction, targets),
+        prediction.crps(targets),
         (2 * _rank(prediction, targets) - 1).abs(),
         torch.stack([(low <= targets) & (targets <= high) for low, high in bounds], -1),
         torch.stack([high - low for low, high in bounds], -1),
@@ -114,19 +112,9 @@ def _score_values(prediction: NumericPrediction, targets: Tensor) -> list[Tensor
 
 
 def _rank(prediction: NumericPrediction, targets: Tensor) -> Tensor:
-    """Uniform if the prediction is right. A count takes a random place within its own step."""
-    if not isinstance(prediction, CountPrediction):
-        return prediction.cdf(targets)
-    places = torch.rand(targets.shape, generator=torch.Generator().manual_seed(0), device="cpu")
-    return prediction.cdf(targets) - places.to(targets.device) * prediction.log_prob(targets).exp()
-
-
-def _crps(prediction: NumericPrediction, targets: Tensor) -> Tensor:
-    if isinstance(prediction, PositivePrediction):
-        return lognormal_mixture_crps(*prediction.of_logs, targets)
-    if isinstance(prediction, RegressionPrediction):
-        return mixture_crps(*prediction, targets)
-    return sampled_crps(prediction, targets)
+    """The randomised probability integral transform: uniform if the prediction is right."""
+    uniform = torch.rand(targets.shape, generator=torch.Generator().manual_seed(0), device="cpu")
+    return prediction.cdf(targets) - uniform.to(targets.device) * prediction.mass(targets)
 
 
 def _in_chunks(

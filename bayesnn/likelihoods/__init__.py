@@ -8,17 +8,17 @@ from bayesnn.likelihoods.counts import (
     NegativeBinomialLikelihood,
     PoissonLikelihood,
 )
-from bayesnn.likelihoods.function import DistributionPrediction, LikelihoodLike, as_likelihood
+from bayesnn.likelihoods.function import LikelihoodLike, as_likelihood
 from bayesnn.likelihoods.gaussian import (
     GaussianLikelihood,
     HeteroscedasticGaussianLikelihood,
+    PositivePrediction,
     RegressionPrediction,
 )
-from bayesnn.likelihoods.numeric import NumericPrediction
+from bayesnn.likelihoods.prediction import DistributionPrediction, NumericPrediction, Prediction
 from bayesnn.likelihoods.student import StudentTLikelihood, StudentTPrediction
 from bayesnn.likelihoods.weights import Weighted
 
-Prediction = ClassPrediction | BinaryPrediction | NumericPrediction | DistributionPrediction
 BUILT_IN: tuple[type[Likelihood], ...] = (
     BernoulliLikelihood,
     CategoricalLikelihood,
@@ -43,6 +43,7 @@ __all__ = [
     "NegativeBinomialLikelihood",
     "NumericPrediction",
     "PoissonLikelihood",
+    "PositivePrediction",
     "Prediction",
     "RegressionPrediction",
     "StudentTLikelihood",

@@ -1,9 +1,9 @@
 """The base of the likelihoods: what a network's output says about the target."""
 
-import importlib
+import itertools
 import math
 from collections.abc import Iterable, Iterator
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +12,7 @@ from torch.distributions import Distribution
 from bayesnn.devices import cpu_fallback
 from bayesnn.errors import InputError, require_positive
 from bayesnn.kernels.reference import at_least_float32
+from bayesnn.likelihoods.prediction import FAMILIES, DistributionPrediction
 from bayesnn.likelihoods.targets import can_read, matched_target
 from bayesnn.likelihoods.watch import check_scoring
 from bayesnn.likelihoods.weights import Target, Weighted, aligned_weight, require_weights, values_of
@@ -29,6 +30,8 @@ class Likelihood(nn.Module, Generic[PredictionT]):
 
     # Whether the output is logits, so that a final softmax or sigmoid in the model is a mistake.
     takes_logits: ClassVar[bool] = False
+    # The kind of distribution that a built-in likelihood's prediction is for.
+    _distribution_type: ClassVar[type[Distribution] | None] = None
     # Each learnt noise that was given no value: its key, its argument's name, and where it starts.
     _unset: tuple[tuple[str, str, float], ...] = ()
 
@@ -44,8 +47,19 @@ class Likelihood(nn.Module, Generic[PredictionT]):
 
     def combine(self, outputs: Iterable[Tensor]) -> PredictionT:
         """The prediction from several draws' outputs, in chunks of shape (draws, examples, ...)."""
-        # Imported late, as it knows every subclass's prediction.
-        return importlib.import_module("bayesnn.likelihoods.function").prediction_of(self, outputs)
+        chunks = iter(outputs)
+        first = next(chunks)
+        kind, chunks = type(self(first[0])), itertools.chain([first], chunks)
+        if self._distribution_type and kind is not self._distribution_type:
+            raise InputError(
+                f"{type(self).__name__} gives a {kind.__name__}, but the prediction that it "
+                f"inherits is for a {self._distribution_type.__name__}; define combine()"
+            )
+        if kind not in FAMILIES:
+            return cast(PredictionT, DistributionPrediction(torch.cat(list(chunks)), self))
+        # A user's `distribution` is promised one draw at a time.
+        draws = (self(output) for chunk in chunks for output in chunk)
+        return cast(PredictionT, FAMILIES[kind].from_distributions(draws))
 
     def check_target(self, output: Tensor, target: Tensor) -> None:
         """Raise if `target` holds impossible values. Only the shape of `output` counts."""
@@ -156,18 +170,6 @@ class Likelihood(nn.Module, Generic[PredictionT]):
                 "give one value, or one for each output"
             )
         return values.to(output.device)
-
-    def _each_draw(self, outputs: Iterable[Tensor], kind: type[Distribution]) -> Iterator[Any]:
-        """For `combine` under a subclass's own `distribution`, which sees one draw at a time."""
-        for chunk in outputs:
-            for output in chunk:
-                distribution = self(output)
-                if type(distribution) is not kind:
-                    raise InputError(
-                        f"{type(self).__name__} gives a {type(distribution).__name__}, but the "
-                        f"prediction that it inherits is for a {kind.__name__}; define combine()"
-                    )
-                yield distribution
 
 
 def _log_of(value: float) -> Tensor:

@@ -10,10 +10,10 @@ import torch.nn.functional as F  # noqa: N812
 from torch import Tensor
 from torch.distributions import Bernoulli
 
-from bayesnn import _torch
 from bayesnn.errors import overrides
 from bayesnn.likelihoods.base import Likelihood
-from bayesnn.likelihoods.categorical import ClassPrediction
+from bayesnn.likelihoods.categorical import SUMMARY_FIELDS, ClassPrediction
+from bayesnn.likelihoods.prediction import Prediction, prediction_for
 from bayesnn.likelihoods.targets import (
     IGNORE_INDEX,
     as_target,
@@ -25,7 +25,16 @@ from bayesnn.likelihoods.targets import (
 from bayesnn.likelihoods.weights import as_class_weights, class_weights_of, has_class_weights
 
 
-class BinaryPrediction(NamedTuple):
+class _BinaryFields(NamedTuple):
+    probs: Tensor
+    logits: Tensor
+    entropy: Tensor
+    aleatoric: Tensor
+    epistemic: Tensor
+
+
+@prediction_for(Bernoulli)
+class BinaryPrediction(_BinaryFields, Prediction):
     """The probability of 1 for each of a model's outputs. Every field is shaped as the output.
 
     Attributes:
@@ -36,18 +45,16 @@ class BinaryPrediction(NamedTuple):
         epistemic: the mutual information between the target and the weights.
     """
 
-    probs: Tensor
-    logits: Tensor
-    entropy: Tensor
-    aleatoric: Tensor
-    epistemic: Tensor
+    __slots__ = ()
+
+    @classmethod
+    def from_distributions(cls, draws: Iterable[Bernoulli]) -> BinaryPrediction:
+        return cls.from_logits(draw.logits[None] for draw in draws)
 
     @classmethod
     def from_logits(cls, chunks: Iterable[Tensor]) -> BinaryPrediction:
         """Average logits of shape (draws, ...) as probabilities, in running sums."""
-        both = ClassPrediction.from_logits(torch.stack([-c / 2, c / 2], -1) for c in chunks)
-        logits = both.log_probs[..., 1] - both.log_probs[..., 0]
-        return cls(both.probs[..., 1], logits, both.entropy, both.aleatoric, both.epistemic)
+        return cls._from_classes(ClassPrediction.from_logits(map(_two_logits, chunks)))
 
     def log_prob(self, target: Tensor, ignore_index: int = IGNORE_INDEX) -> Tensor:
         """The log probability of each target, shaped as the output, and 0 for `ignore_index`."""
@@ -57,8 +64,21 @@ class BinaryPrediction(NamedTuple):
         target = matched_target(target, self.logits.shape).to(self.logits.device)
         return _score(Bernoulli(logits=self.logits, validate_args=False), target, ignore_index)
 
+    def summary(self, level: float | None = None) -> dict[str, Tensor]:
+        return {name: getattr(self, name) for name in SUMMARY_FIELDS}
 
-_torch.register_for_export(BinaryPrediction)
+    @classmethod
+    def _pool(cls, parts: Iterable[tuple[BinaryPrediction, float]]) -> BinaryPrediction:
+        return cls._from_classes(ClassPrediction._pool((p._as_classes(), n) for p, n in parts))
+
+    @classmethod
+    def _from_classes(cls, both: ClassPrediction) -> BinaryPrediction:
+        logits = both.log_probs[..., 1] - both.log_probs[..., 0]
+        return cls(both.probs[..., 1], logits, both.entropy, both.aleatoric, both.epistemic)
+
+    def _as_classes(self) -> ClassPrediction:
+        log_probs = F.logsigmoid(torch.stack([-self.logits, self.logits], -1))
+        return ClassPrediction(log_probs.exp(), log_probs, *self[2:])
 
 
 class BernoulliLikelihood(Likelihood[BinaryPrediction]):
@@ -70,6 +90,7 @@ class BernoulliLikelihood(Likelihood[BinaryPrediction]):
     """
 
     takes_logits = True
+    _distribution_type = Bernoulli
     ignore_index = IGNORE_INDEX  # For pickles that have none of their own.
 
     def __init__(
@@ -90,7 +111,7 @@ class BernoulliLikelihood(Likelihood[BinaryPrediction]):
 
     def combine(self, outputs: Iterable[Tensor]) -> BinaryPrediction:
         if overrides(type(self), BernoulliLikelihood, "distribution", "forward"):
-            outputs = (draw.logits[None] for draw in self._each_draw(outputs, Bernoulli))
+            return super().combine(outputs)
         return BinaryPrediction.from_logits(outputs)
 
     def _score(self, distribution: Any, target: Tensor) -> Tensor:
@@ -100,6 +121,10 @@ class BernoulliLikelihood(Likelihood[BinaryPrediction]):
         logits, ones = distribution.logits, target.to(distribution.logits.dtype)
         scores = of_yes * ones * F.logsigmoid(logits) + of_no * (1 - ones) * F.logsigmoid(-logits)
         return scores.masked_fill(is_ignored(target, self.ignore_index), 0)
+
+
+def _two_logits(logits: Tensor) -> Tensor:
+    return torch.stack([-logits / 2, logits / 2], -1)
 
 
 def _score(distribution: Any, target: Tensor, ignore_index: int) -> Tensor:

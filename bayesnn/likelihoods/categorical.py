@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -10,10 +12,10 @@ import torch.nn.functional as F  # noqa: N812
 from torch import Tensor
 from torch.distributions import Categorical, Distribution
 
-from bayesnn import _torch
 from bayesnn.errors import InputError, overrides
 from bayesnn.kernels.reference import at_least_float32
 from bayesnn.likelihoods.base import Likelihood
+from bayesnn.likelihoods.prediction import Prediction, prediction_for
 from bayesnn.likelihoods.targets import (
     IGNORE_INDEX,
     as_target,
@@ -33,8 +35,19 @@ from bayesnn.likelihoods.weights import (
 )
 from bayesnn.sampling.calls import logits_of
 
+SUMMARY_FIELDS = "probs", "entropy", "aleatoric", "epistemic"
 
-class ClassPrediction(NamedTuple):
+
+class _ClassFields(NamedTuple):
+    probs: Tensor
+    log_probs: Tensor
+    entropy: Tensor
+    aleatoric: Tensor
+    epistemic: Tensor
+
+
+@prediction_for(Categorical)
+class ClassPrediction(_ClassFields, Prediction):
     """Class probabilities, and their entropy in nats split by its source.
 
     Attributes:
@@ -45,11 +58,11 @@ class ClassPrediction(NamedTuple):
         epistemic: the rest, the mutual information between the label and the weights.
     """
 
-    probs: Tensor
-    log_probs: Tensor
-    entropy: Tensor
-    aleatoric: Tensor
-    epistemic: Tensor
+    __slots__ = ()
+
+    @classmethod
+    def from_distributions(cls, draws: Iterable[Categorical]) -> ClassPrediction:
+        return cls.from_logits(draw.logits[None] for draw in draws)
 
     @classmethod
     def from_logits(cls, chunks: Iterable[Tensor]) -> ClassPrediction:
@@ -81,8 +94,20 @@ class ClassPrediction(NamedTuple):
             require_class_targets(target, self.probs.shape, ignore_index)
         return class_log_prob(self.log_probs, target.to(self.probs.device), ignore_index)
 
+    def summary(self, level: float | None = None) -> dict[str, Tensor]:
+        return {name: getattr(self, name) for name in SUMMARY_FIELDS}
 
-_torch.register_for_export(ClassPrediction)
+    @classmethod
+    def _pool(cls, parts: Iterable[tuple[ClassPrediction, float]]) -> ClassPrediction:
+        def merge(*pair: tuple[ClassPrediction, float]) -> tuple[ClassPrediction, float]:
+            total = sum(count for _, count in pair)
+            weighted = [part.log_probs + math.log(count / total) for part, count in pair]
+            both = cls.from_logits([torch.logaddexp(*weighted)[None]])
+            average = torch.add(*(part.aleatoric * (count / total) for part, count in pair))
+            aleatoric = torch.minimum(both.entropy, average)
+            return both._replace(aleatoric=aleatoric, epistemic=both.entropy - aleatoric), total
+
+        return functools.reduce(merge, parts)[0]
 
 
 class CategoricalLikelihood(Likelihood[ClassPrediction]):
@@ -100,6 +125,7 @@ class CategoricalLikelihood(Likelihood[ClassPrediction]):
     """
 
     takes_logits = True
+    _distribution_type = Categorical
     class_weights: Tensor | None
     is_class_dim_assumed = False
 
@@ -154,8 +180,7 @@ class CategoricalLikelihood(Likelihood[ClassPrediction]):
 
     def combine(self, outputs: Iterable[Tensor]) -> ClassPrediction:
         if overrides(type(self), CategoricalLikelihood, "distribution", "forward"):
-            draws = self._each_draw(outputs, Categorical)
-            return ClassPrediction.from_logits(draw.logits[None] for draw in draws)
+            return super().combine(outputs)
         return ClassPrediction.from_logits(self._classes_last(chunk, 1) for chunk in outputs)
 
     def _suits_cross_entropy(self, logits: Tensor, target: Tensor) -> bool:

@@ -1,25 +1,23 @@
 """Counts: the Poisson and negative binomial likelihoods, and their prediction."""
 
 import math
-from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.distributions import Distribution, NegativeBinomial, Poisson
+from torch.distributions import Gamma, NegativeBinomial, Poisson
 
-from bayesnn import _torch
 from bayesnn.devices import has_float64, in_float64
 from bayesnn.errors import InputError, require_fraction
 from bayesnn.likelihoods.base import Likelihood
-from bayesnn.likelihoods.numeric import NumericPrediction, stacked
+from bayesnn.likelihoods.prediction import NumericPrediction, prediction_for
 from bayesnn.likelihoods.special import incomplete_beta, stirling_error
 from bayesnn.likelihoods.targets import require_real_targets
 
 # Beyond this a log mean grows only as its own logarithm, so that a wild input leaves it finite.
-_MOST_LOG_MEAN = 25.0
+_MAX_LOG_MEAN = 25.0
 # Below this a negative binomial is a Poisson, to more digits than its own formulas keep.
-_LEAST_DISPERSION = 1e-9
+_MIN_DISPERSION = 1e-9
 
 
 class _Fields(NamedTuple):
@@ -27,6 +25,7 @@ class _Fields(NamedTuple):
     dispersions: Tensor
 
 
+@prediction_for(Poisson, NegativeBinomial)
 class CountPrediction(_Fields, NumericPrediction):
     """An equal mixture of negative binomials or Poissons, one for each draw.
 
@@ -39,13 +38,7 @@ class CountPrediction(_Fields, NumericPrediction):
     """
 
     __slots__ = ()
-
-    @classmethod
-    def of(cls, distribution: Any) -> "CountPrediction":
-        means = distribution.mean
-        if isinstance(distribution, Poisson):
-            return cls(means, torch.zeros_like(means))
-        return cls(means, 1 / distribution.total_count)
+    is_location_scale = False
 
     @property
     def aleatoric(self) -> Tensor:
@@ -56,7 +49,7 @@ class CountPrediction(_Fields, NumericPrediction):
     def quantile(self, level: float) -> Tensor:
         """The least count that is not exceeded with at least this probability."""
         require_fraction("level", level)
-        precise = type(self)(*map(in_float64, self))
+        precise = self.map(in_float64)
         # By Cantelli's inequality it lies above `low`, and at most at `high`.
         odds = math.sqrt(level / (1 - level))
         low = (precise.mean - precise.std / odds).floor().clamp_min(0) - 1
@@ -66,35 +59,52 @@ class CountPrediction(_Fields, NumericPrediction):
             low, high = middle.where(is_below, low), high.where(is_below, middle)
         return high.to(self.means)
 
-    def _each_cdf(self, point: Tensor, *fields: Tensor) -> Tensor:
+    def has_valid_noise(self) -> Tensor:
+        return (self.dispersions.amin() >= 0) & self.dispersions.amax().isfinite()
+
+    def mass(self, point: Tensor) -> Tensor:
+        return self._log_density(point).exp()
+
+    @staticmethod
+    def _parameters_of(distribution: Poisson | NegativeBinomial) -> tuple[Tensor, ...]:
+        means = distribution.mean
+        if isinstance(distribution, Poisson):
+            return means, torch.zeros_like(means)
+        return means, 1 / distribution.total_count
+
+    @staticmethod
+    def _component_cdf(point: Tensor, *fields: Tensor) -> Tensor:
         counts, means, dispersions = map(in_float64, (point, *fields))
         above = counts.floor().clamp(0, 1e300) + 1
         cdf = torch.special.gammaincc(above, means.detach())
-        if (is_wider := dispersions > _LEAST_DISPERSION).any():
-            own = dispersions.where(is_wider, 1)
-            cdf = incomplete_beta(1 / own, above, 1 / (own * means)).where(is_wider, cdf)
+        if (is_dispersed := dispersions > _MIN_DISPERSION).any():
+            safe = dispersions.where(is_dispersed, 1)
+            cdf = incomplete_beta(1 / safe, above, 1 / (safe * means)).where(is_dispersed, cdf)
         cdf = cdf.where(counts >= 0, 0).where(counts < math.inf, 1)
         return cdf.to(fields[0])
 
-    def _each_log_density(self, point: Tensor, *fields: Tensor) -> Tensor:
+    @staticmethod
+    def _component_log_density(point: Tensor, *fields: Tensor) -> Tensor:
         counts, means, dispersions = map(in_float64, (point, *fields))
         is_count = (counts >= 0) & (counts == counts.floor())
         log_prob = _log_pmf(counts.where(is_count, 0), means, dispersions)
         return log_prob.where(is_count, -math.inf).to(fields[0])
 
-
-_torch.register_for_export(CountPrediction)
+    @staticmethod
+    def _component_sample(means: Tensor, dispersions: Tensor) -> Tensor:
+        sizes = 1 / dispersions.clamp_min(_MIN_DISPERSION)
+        return torch.poisson(means * Gamma(sizes, sizes).sample())
 
 
 class _CountLikelihood(Likelihood[CountPrediction]):
     def check_target(self, output: Tensor, target: Tensor) -> None:
         require_counts(target)
 
-    def _score(self, distribution: Distribution, target: Tensor) -> Tensor:
+    def _score(self, distribution: Any, target: Tensor) -> Tensor:
         if type(distribution) not in (Poisson, NegativeBinomial):
             return distribution.log_prob(target.to(distribution.mean.dtype))
-        means, dispersions = CountPrediction.of(distribution)
-        if not has_float64(target.device):  # The CPU has it, but each step would wait for that.
+        means, dispersions = CountPrediction._parameters_of(distribution)
+        if not has_float64(target.device):  # Scoring on the CPU would stall each step.
             return _log_pmf_in_float32(target.to(means.dtype), means, dispersions)
         return _log_pmf(target.double(), means.double(), dispersions.double()).to(means.dtype)
 
@@ -102,11 +112,10 @@ class _CountLikelihood(Likelihood[CountPrediction]):
 class PoissonLikelihood(_CountLikelihood):
     """The likelihood of counts whose variance is their mean. The output is the mean's logarithm."""
 
-    def distribution(self, output: Tensor) -> Poisson:
-        return Poisson(_tamed(output).exp(), validate_args=False)
+    _distribution_type = Poisson
 
-    def combine(self, outputs: Iterable[Tensor]) -> CountPrediction:
-        return stacked(map(CountPrediction.of, self._each_draw(outputs, Poisson)))
+    def distribution(self, output: Tensor) -> Poisson:
+        return Poisson(_soft_clamp(output).exp(), validate_args=False)
 
 
 class NegativeBinomialLikelihood(_CountLikelihood):
@@ -118,6 +127,7 @@ class NegativeBinomialLikelihood(_CountLikelihood):
         learn_dispersion: whether it is trained, from that start, or stays fixed.
     """
 
+    _distribution_type = NegativeBinomial
     log_dispersion: Tensor
 
     def __init__(
@@ -133,10 +143,7 @@ class NegativeBinomialLikelihood(_CountLikelihood):
 
     def distribution(self, output: Tensor) -> NegativeBinomial:
         log = self._per_output("dispersion", self.log_dispersion, output)
-        return NegativeBinomial((-log).exp(), logits=_tamed(output) + log, validate_args=False)
-
-    def combine(self, outputs: Iterable[Tensor]) -> CountPrediction:
-        return stacked(map(CountPrediction.of, self._each_draw(outputs, NegativeBinomial)))
+        return NegativeBinomial((-log).exp(), logits=_soft_clamp(output) + log, validate_args=False)
 
 
 def require_counts(target: Tensor) -> None:
@@ -148,34 +155,36 @@ def require_counts(target: Tensor) -> None:
         )
 
 
-def _tamed(log_means: Tensor) -> Tensor:
-    near = log_means.clamp(-_MOST_LOG_MEAN, _MOST_LOG_MEAN)
-    return near + log_means.sign() * (log_means - near).abs().log1p() / _MOST_LOG_MEAN
+def _soft_clamp(log_means: Tensor) -> Tensor:
+    near = log_means.clamp(-_MAX_LOG_MEAN, _MAX_LOG_MEAN)
+    return near + log_means.sign() * (log_means - near).abs().log1p() / _MAX_LOG_MEAN
 
 
 def _log_pmf(counts: Tensor, means: Tensor, dispersions: Tensor) -> Tensor:
     """It needs float64: in float32, the terms for a count in the thousands cancel to noise."""
-    is_wider = dispersions > _LEAST_DISPERSION
-    size = 1 / dispersions.where(is_wider, 1)
-    wider = (counts + size).lgamma() - size.lgamma() - counts * size.log()
-    wider = wider - (counts + size) * (means / size).log1p()
-    return counts.xlogy(means) - (counts + 1).lgamma() + wider.where(is_wider, -means)
+    is_dispersed = dispersions > _MIN_DISPERSION
+    size = 1 / dispersions.where(is_dispersed, 1)
+    dispersed = (counts + size).lgamma() - size.lgamma() - counts * size.log()
+    dispersed = dispersed - (counts + size) * (means / size).log1p()
+    return counts.xlogy(means) - (counts + 1).lgamma() + dispersed.where(is_dispersed, -means)
 
 
 def _log_pmf_in_float32(counts: Tensor, means: Tensor, dispersions: Tensor) -> Tensor:
     """The same by Stirling's formula, whose large terms cancel before they are computed."""
-    size = 1 / dispersions.clamp_min(_LEAST_DISPERSION**2)
+    size = 1 / dispersions.clamp_min(_MIN_DISPERSION**2)
     at_zero = -size * (means / size).log1p()
-    some = counts.clamp_min(1)
-    excess = (some - means) / (means + size)
-    ratio = (some + size) / (means + size)
-    fit = size * _log(ratio, excess) + some * _log(ratio * means / some, -excess * size / some)
-    errors = stirling_error(some + size) - stirling_error(size) - stirling_error(some)
-    log_width = ((2 * math.pi * some).log() + (some / size).log1p()) / 2
+    positive = counts.clamp_min(1)
+    excess = (positive - means) / (means + size)
+    ratio = (positive + size) / (means + size)
+    fit = size * _log(ratio, excess) + positive * _log(
+        ratio * means / positive, -excess * size / positive
+    )
+    errors = stirling_error(positive + size) - stirling_error(size) - stirling_error(positive)
+    log_width = ((2 * math.pi * positive).log() + (positive / size).log1p()) / 2
     return (fit + errors - log_width).where(counts > 0, at_zero)
 
 
-def _log(ratio: Tensor, less_one: Tensor) -> Tensor:
+def _log(ratio: Tensor, minus_one: Tensor) -> Tensor:
     """log(ratio), from whichever of `ratio` and `ratio - 1` has kept more digits."""
     is_small = ratio < 0.5
-    return ratio.log().where(is_small, less_one.where(~is_small, 0).log1p())
+    return ratio.log().where(is_small, minus_one.where(~is_small, 0).log1p())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from statistics import NormalDist
 from typing import NamedTuple
@@ -11,14 +12,13 @@ import torch.nn.functional as F  # noqa: N812
 from torch import Tensor
 from torch.distributions import Normal
 
-from bayesnn import _torch
 from bayesnn.errors import InputError, overrides, require_fraction, require_positive
 from bayesnn.kernels.reference import gaussian_log_density
 from bayesnn.likelihoods.base import Likelihood
-from bayesnn.likelihoods.numeric import NumericPrediction, bisect, stacked
-from bayesnn.likelihoods.targets import (
-    require_real_targets,
-)
+from bayesnn.likelihoods.crps import gaussian_mixture_crps, lognormal_mixture_crps
+from bayesnn.likelihoods.prediction import NumericPrediction, prediction_for
+from bayesnn.likelihoods.special import bisect
+from bayesnn.likelihoods.targets import require_real_targets
 
 
 class _Fields(NamedTuple):
@@ -26,6 +26,7 @@ class _Fields(NamedTuple):
     noise_stds: Tensor
 
 
+@prediction_for(Normal)
 class RegressionPrediction(_Fields, NumericPrediction):
     """An equal mixture of Gaussians, one for each draw.
 
@@ -38,10 +39,6 @@ class RegressionPrediction(_Fields, NumericPrediction):
 
     __slots__ = ()
 
-    @classmethod
-    def of(cls, distribution: Normal) -> RegressionPrediction:
-        return cls(distribution.loc, distribution.scale)
-
     @property
     def aleatoric(self) -> Tensor:
         """The variance of the noise."""
@@ -51,40 +48,121 @@ class RegressionPrediction(_Fields, NumericPrediction):
         """The mixture's own quantile, not that of a Gaussian with its mean and std."""
         require_fraction("level", level)
         if level > 0.5:  # Floats resolve a lower tail far better than an upper one.
-            return -RegressionPrediction(-self.means, self.noise_stds).quantile(1 - level)
-        with torch.no_grad():  # The quantile lies among the components' own.
-            own = self.means + NormalDist().inv_cdf(level) * self.noise_stds
-            point = bisect(lambda x: self._cdf(x) < level, own.amin(0), own.amax(0)).detach()
+            return -self._mirrored().quantile(1 - level)
+        with torch.no_grad():  # The quantile lies between those of the components.
+            each = self.means + NormalDist().inv_cdf(level) * self.noise_stds
+            point = bisect(lambda x: self._cdf(x) < level, each.amin(0), each.amax(0)).detach()
         # Bisection has no useful gradient. Newton steps from the root leave its value as it is,
-        # and give it the root's derivatives: two steps, up to the third.
+        # and give it the root's derivatives. Two steps make the first three exact.
         reached = self._cdf(point).detach()
         for _ in range(2):
             density = self._log_density(point).exp().clamp_min(torch.finfo(point.dtype).tiny)
             point = point - (self._cdf(point) - reached) / density
         return point
 
-    def _each_cdf(self, point: Tensor, *fields: Tensor) -> Tensor:
-        means, stds = fields
+    def exp(self) -> PositivePrediction:
+        """The prediction of exp(target), for a model of a target's logarithm."""
+        variances = self.noise_stds.square()
+        means = (self.means + variances / 2).exp()
+        return PositivePrediction(means, means * variances.expm1().sqrt())
+
+    def exportable_summary(self, level: float) -> dict[str, Tensor]:
+        lower, upper = self._exportable_interval(level)
+        return self.summary() | {"lower": lower, "upper": upper}
+
+    def crps(self, target: Tensor) -> Tensor:
+        return gaussian_mixture_crps(self.means, self.noise_stds, target)
+
+    def log_tail(self, point: Tensor) -> Tensor:
+        return self._log_cdf(point).minimum(self._mirrored()._log_cdf(-point))
+
+    def tail_bounds(self, log_tail: Tensor) -> Tensor:
+        return torch.stack([self._lower_bound(log_tail), -self._mirrored()._lower_bound(log_tail)])
+
+    @staticmethod
+    def _parameters_of(distribution: Normal) -> tuple[Tensor, ...]:
+        return distribution.loc, distribution.scale
+
+    @staticmethod
+    def _component_cdf(point: Tensor, means: Tensor, stds: Tensor) -> Tensor:
         return torch.special.ndtr((point - means) / stds)
 
-    def _each_log_density(self, point: Tensor, *fields: Tensor) -> Tensor:
-        means, stds = fields
+    @staticmethod
+    def _component_log_density(point: Tensor, means: Tensor, stds: Tensor) -> Tensor:
         return gaussian_log_density(point - means, stds)
 
+    def _mirrored(self) -> RegressionPrediction:
+        return RegressionPrediction(-self.means, self.noise_stds)
 
-_torch.register_for_export(RegressionPrediction)
+    def _log_cdf(self, point: Tensor) -> Tensor:
+        """An overconfident model's tails are too small for a float, but their logs are not."""
+        each = torch.special.log_ndtr((point - self.means) / self.noise_stds)
+        return each.logsumexp(0) - math.log(len(self.means))
+
+    def _lower_bound(self, log_tail: Tensor) -> Tensor:
+        """Where `_log_cdf` is `log_tail`. A normal's tail beyond z is below exp(-z² / 2)."""
+        low = (self.means - (-2 * log_tail).sqrt() * self.noise_stds).amin(0)
+        bound = bisect(lambda point: self._log_cdf(point) < log_tail, low, self.means.amax(0))
+        return bound.where(log_tail.isfinite(), -math.inf)
+
+    def _exportable_interval(self, level: float) -> tuple[Tensor, Tensor]:
+        """Search in float32 around the mean, as ONNX Runtime has no error function in float64."""
+        mean, (means, stds) = self.mean, self
+        # The upper bound is the mirror image's lower one, so one search finds both.
+        both = torch.stack([means - mean, mean - means], 1).float(), stds[:, None].float()
+        below, above = RegressionPrediction(*both).quantile((1 - level) / 2)
+        return mean + below, mean - above
+
+
+class PositivePrediction(RegressionPrediction):
+    """An equal mixture of log-normals. `means` and `noise_stds` are each one's mean and std."""
+
+    __slots__ = ()
+    is_location_scale = False
+
+    @property
+    def of_logs(self) -> RegressionPrediction:
+        """The prediction of the target's logarithm."""
+        variances = (self.noise_stds / self.means).square().log1p()
+        return RegressionPrediction(self.means.log() - variances / 2, variances.sqrt())
+
+    def quantile(self, level: float) -> Tensor:
+        return self.of_logs.quantile(level).exp()
+
+    def crps(self, target: Tensor) -> Tensor:
+        centres, spreads = self.of_logs
+        return lognormal_mixture_crps(centres, spreads, target)
+
+    def log_tail(self, point: Tensor) -> Tensor:
+        return self.of_logs.log_tail(point.clamp_min(0).log())
+
+    def tail_bounds(self, log_tail: Tensor) -> Tensor:
+        return self.of_logs.tail_bounds(log_tail).exp()
+
+    def _cdf(self, point: Tensor) -> Tensor:
+        return self.of_logs.cdf(point.clamp_min(0).log())
+
+    def _log_density(self, point: Tensor) -> Tensor:
+        logs = point.where(point > 0, 1).log()
+        return (self.of_logs.log_prob(logs) - logs).where(point > 0, -math.inf)
+
+    def _exportable_interval(self, level: float) -> tuple[Tensor, Tensor]:
+        lower, upper = self.of_logs._exportable_interval(level)
+        return lower.exp(), upper.exp()
 
 
 class _NormalLikelihood(Likelihood[RegressionPrediction]):
+    _distribution_type = Normal
+
     def check_target(self, output: Tensor, target: Tensor) -> None:
         require_real_targets(target)
 
     def combine(self, outputs: Iterable[Tensor]) -> RegressionPrediction:
-        own = GaussianLikelihood, HeteroscedasticGaussianLikelihood
-        if all(overrides(type(self), kind, "distribution", "forward") for kind in own):
-            return stacked(map(RegressionPrediction.of, self._each_draw(outputs, Normal)))
-        pairs = [(normal.loc, normal.scale) for normal in map(self, outputs)]
-        return RegressionPrediction(*(torch.cat(field) for field in zip(*pairs, strict=True)))
+        built_in = GaussianLikelihood, HeteroscedasticGaussianLikelihood
+        if all(overrides(type(self), base, "distribution", "forward") for base in built_in):
+            return super().combine(outputs)
+        chunks = (RegressionPrediction(normal.loc, normal.scale) for normal in map(self, outputs))
+        return RegressionPrediction.pool(chunks)
 
 
 class GaussianLikelihood(_NormalLikelihood):

@@ -1,6 +1,5 @@
 """Positive targets, whose noise is Gaussian on a log scale."""
 
-import math
 from collections.abc import Iterable
 
 import torch
@@ -8,34 +7,12 @@ from torch import Tensor
 from torch.distributions import AffineTransform, Distribution, LogNormal, TransformedDistribution
 
 from bayesnn.likelihoods.base import Likelihood
-from bayesnn.likelihoods.gaussian import RegressionPrediction
+from bayesnn.likelihoods.gaussian import PositivePrediction, RegressionPrediction  # noqa: F401
 
 # Far from the data a network's outputs grow without limit, and their exponentials must stay finite.
 _MOST_STDS, _MOST_LOG_NOISE = 12, 2.0
 # Once it is standardised in float32, a target below this share of the mean is as good as zero.
 LEAST_SHARE_OF_MEAN = 1e-6
-
-
-class PositivePrediction(RegressionPrediction):
-    """An equal mixture of log-normals. `means` and `noise_stds` are each one's mean and std."""
-
-    __slots__ = ()
-
-    @property
-    def of_logs(self) -> RegressionPrediction:
-        """The prediction of the target's logarithm."""
-        variances = (self.noise_stds / self.means).square().log1p()
-        return RegressionPrediction(self.means.log() - variances / 2, variances.sqrt())
-
-    def quantile(self, level: float) -> Tensor:
-        return self.of_logs.quantile(level).exp()
-
-    def _cdf(self, point: Tensor) -> Tensor:
-        return self.of_logs.cdf(point.clamp_min(0).log())
-
-    def _log_density(self, point: Tensor) -> Tensor:
-        logs = point.where(point > 0, 1).log()
-        return (self.of_logs.log_prob(logs) - logs).where(point > 0, -math.inf)
 
 
 class OnLogScale(Likelihood[RegressionPrediction]):

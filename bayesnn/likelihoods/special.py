@@ -1,19 +1,30 @@
-"""Special functions that torch lacks."""
+"""Special functions and root finding that torch lacks."""
 
 import itertools
+import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from bayesnn.kernels.reference import LOG_SQRT_2PI
 
-_TOLERANCE, _TINY, _MOST_TERMS = 1e-13, 1e-300, 10_000
+_TOLERANCE, _TINY, _MAX_TERMS = 1e-13, 1e-300, 10_000
 # From here on, three terms of Stirling's series are as precise as float32.
 _SERIES_FROM = 4.0
 
 
+def bisect(is_below: Callable[[Tensor], Tensor], low: Tensor, high: Tensor) -> Tensor:
+    """Where `is_below` turns false, between `low` and `high`. Each halving gains one bit."""
+    for _ in range(round(-math.log2(torch.finfo(low.dtype).eps)) + 1):
+        middle = (low + high) / 2
+        goes_up = is_below(middle)
+        low, high = middle.where(goes_up, low), high.where(goes_up, middle)
+    return (low + high) / 2
+
+
 def stirling_error(x: Tensor) -> Tensor:
-    """log Γ(x) less Stirling's formula. It lets large log-gammas cancel algebraically."""
+    """log Γ(x) minus Stirling's formula. It lets large log-gammas cancel algebraically."""
     is_small = x < _SERIES_FROM
     small, large = x.where(is_small, 1), x.where(~is_small, 1)
     exact = small.lgamma() - (small - 0.5) * small.log() + small - LOG_SQRT_2PI
@@ -37,8 +48,8 @@ def incomplete_beta(a: Tensor, b: Tensor, odds: Tensor) -> Tensor:
 
 
 def _continued_fraction(a: Tensor, b: Tensor, x: Tensor) -> Tensor:
-    """1 + d₁ / (1 + d₂ / (1 + …)) of DLMF 8.17.22, by Lentz's method. Settled values drop out."""
-    result, places = torch.empty_like(x), torch.arange(len(x), device=x.device)
+    """1 + d₁ / (1 + d₂ / (1 + …)) of DLMF 8.17.22, by Lentz's method. Converged values drop out."""
+    result, indices = torch.empty_like(x), torch.arange(len(x), device=x.device)
     value, above, below = torch.ones_like(x), torch.ones_like(x), torch.zeros_like(x)
     for m in itertools.count():
         odd = -(a + m) * (a + b + m) / (a + 2 * m)
@@ -47,12 +58,12 @@ def _continued_fraction(a: Tensor, b: Tensor, x: Tensor) -> Tensor:
         for term in odd * share, even * share:
             above, below = 1 + term / above + _TINY, 1 / (1 + term * below + _TINY)
             value = value * above * below
-        goes_on = (value - before).abs() > _TOLERANCE * value.abs()
-        count = int(goes_on.sum()) if m < _MOST_TERMS else 0
+        is_unconverged = (value - before).abs() > _TOLERANCE * value.abs()
+        count = int(is_unconverged.sum()) if m < _MAX_TERMS else 0
         if 2 * count <= len(x):
-            result[places] = value
+            result[indices] = value
             if not count:
                 break
-            live = a, b, x, places, value, above, below
-            a, b, x, places, value, above, below = (each[goes_on] for each in live)
+            live = a, b, x, indices, value, above, below
+            a, b, x, indices, value, above, below = (each[is_unconverged] for each in live)
     return result

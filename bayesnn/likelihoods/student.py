@@ -1,7 +1,6 @@
 """Real targets with heavy-tailed noise: the likelihood, and its prediction."""
 
 import math
-from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -13,11 +12,11 @@ from bayesnn.devices import has_float64, in_float64
 from bayesnn.errors import require_fraction
 from bayesnn.kernels.reference import LOG_SQRT_2PI
 from bayesnn.likelihoods.base import Likelihood
-from bayesnn.likelihoods.numeric import NumericPrediction, bisect, stacked
-from bayesnn.likelihoods.special import incomplete_beta, stirling_error
+from bayesnn.likelihoods.prediction import NumericPrediction, prediction_for
+from bayesnn.likelihoods.special import bisect, incomplete_beta, stirling_error
 from bayesnn.likelihoods.targets import require_real_targets
 
-_MOST_STEPS, _TOLERANCE = 200, 1e-9
+_MAX_STEPS, _TOLERANCE = 200, 1e-9
 
 
 class _Fields(NamedTuple):
@@ -26,6 +25,7 @@ class _Fields(NamedTuple):
     dfs: Tensor
 
 
+@prediction_for(StudentT)
 class StudentTPrediction(_Fields, NumericPrediction):
     """An equal mixture of Student's t distributions, one for each draw.
 
@@ -40,10 +40,6 @@ class StudentTPrediction(_Fields, NumericPrediction):
 
     __slots__ = ()
 
-    @classmethod
-    def of(cls, distribution: StudentT) -> "StudentTPrediction":
-        return cls(distribution.loc, distribution.scale, distribution.df)
-
     @property
     def aleatoric(self) -> Tensor:
         """The variance of the noise."""
@@ -56,15 +52,15 @@ class StudentTPrediction(_Fields, NumericPrediction):
         if level > 0.5:  # Floats resolve a lower tail far better than an upper one.
             return -self._replace(means=-self.means).quantile(1 - level)
         if self.means.dtype != torch.float64:
-            return type(self)(*map(in_float64, self)).quantile(level).to(self.means)
+            return self.map(in_float64).quantile(level).to(self.means)
         return self._solve(level)
 
     def _solve(self, level: float) -> Tensor:
-        """Newton's method, as each cdf is dear. A step out of the bracket halves it instead."""
-        dfs, places = self.dfs.expand_as(self.means).unique(return_inverse=True)
-        own = self.means + self.scales * _standard_quantile(dfs, level)[places]
-        (low, high), point = own.aminmax(dim=0), own.mean(0)
-        for _ in range(_MOST_STEPS):
+        """Newton's method, as the cdf is slow. It bisects where a step leaves the bracket."""
+        dfs, indices = self.dfs.expand_as(self.means).unique(return_inverse=True)
+        each = self.means + self.scales * _standard_quantile(dfs, level)[indices]
+        (low, high), point = each.aminmax(dim=0), each.mean(0)
+        for _ in range(_MAX_STEPS):
             gap = self._cdf(point) - level
             low, high = point.where(gap < 0, low), high.where(gap < 0, point)
             is_open = (gap.abs() > _TOLERANCE * level) & (high > torch.nextafter(low, high))
@@ -75,16 +71,21 @@ class StudentTPrediction(_Fields, NumericPrediction):
             point = step.where(is_open, point)
         return point
 
-    def _each_cdf(self, point: Tensor, *fields: Tensor) -> Tensor:
-        means, scales, dfs = fields
+    @staticmethod
+    def _parameters_of(distribution: StudentT) -> tuple[Tensor, ...]:
+        return distribution.loc, distribution.scale, distribution.df
+
+    @staticmethod
+    def _component_cdf(point: Tensor, means: Tensor, scales: Tensor, dfs: Tensor) -> Tensor:
         return _standard_cdf((point - means) / scales, dfs)
 
-    def _each_log_density(self, point: Tensor, *fields: Tensor) -> Tensor:
-        means, scales, dfs = fields
-        return _log_density(point, means, scales, dfs)
+    @staticmethod
+    def _component_log_density(point: Tensor, *fields: Tensor) -> Tensor:
+        return _log_density(point, *fields)
 
-
-_torch.register_for_export(StudentTPrediction)
+    @staticmethod
+    def _component_sample(means: Tensor, scales: Tensor, dfs: Tensor) -> Tensor:
+        return StudentT(dfs, means, scales).sample()
 
 
 class StudentTLikelihood(Likelihood[StudentTPrediction]):
@@ -98,6 +99,7 @@ class StudentTLikelihood(Likelihood[StudentTPrediction]):
         learn_df: likewise. A learnt one stays above 2, so that the noise has a std.
     """
 
+    _distribution_type = StudentT
     log_scale: Tensor
     least_df: Tensor
     log_spare_df: Tensor
@@ -133,9 +135,6 @@ class StudentTLikelihood(Likelihood[StudentTPrediction]):
     def check_target(self, output: Tensor, target: Tensor) -> None:
         require_real_targets(target)
 
-    def combine(self, outputs: Iterable[Tensor]) -> StudentTPrediction:
-        return stacked(map(StudentTPrediction.of, self._each_draw(outputs, StudentT)))
-
     def _score(self, distribution: Any, target: Tensor) -> Tensor:
         if type(distribution) is not StudentT:
             return super()._score(distribution, target)
@@ -163,6 +162,6 @@ def _standard_cdf(points: Tensor, dfs: Tensor) -> Tensor:
 
 
 def _standard_quantile(dfs: Tensor, level: float) -> Tensor:
-    """Of a level up to a half, by bisection over the logarithm of its size."""
+    """The quantile at a level up to a half, by bisection over the logarithm of its size."""
     reach = torch.full_like(dfs, math.log(1e150))
     return -bisect(lambda log: _standard_cdf(-log.exp(), dfs) > level, -reach, reach).exp()

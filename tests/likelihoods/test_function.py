@@ -1,7 +1,6 @@
 """A likelihood given as a function."""
 
 import math
-import sys
 
 import numpy as np
 import pytest
@@ -25,7 +24,7 @@ def test_it_trains_and_predicts_with_no_other_code(monkeypatch):
     assert history[-1]["val_nll"] == pytest.approx(
         -gamma(0.5 * x).log_prob(y).mean().item(), abs=0.03
     )
-    monkeypatch.setattr(sys.modules["bayesnn.predicting.predict"], "_BLOCK_BYTES", 1)
+    monkeypatch.setattr("bayesnn.predicting.predict._BLOCK_BYTES", 1)
     lower, upper = bnn.predict(model, x[:200], gamma, batch_size=64).interval(0.8)
     covered = ((lower < y[:200]) & (y[:200] < upper)).float().mean()
     assert covered == pytest.approx(0.8, abs=5 * (0.16 / 200) ** 0.5)

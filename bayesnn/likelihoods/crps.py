@@ -1,24 +1,22 @@
 """The continuous ranked probability score of a mixture, without comparing every pair of draws."""
 
 import math
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
-from torch.distributions import Gamma, StudentT
 
-from bayesnn.likelihoods import CountPrediction
 from bayesnn.sampling.evaluating import seeded_generators
 
 # A Gaussian's mass beyond this many stds is below float32's resolution.
 _REACH = 6
 # The trapezoid rule's error falls as exp(-(π std / step)²): about 1e-7 at this step, in stds.
 _STEP = 0.75
-_MOST_PARTNERS = 128
-_LEAST_SAMPLES, _VALUES_AT_ONCE = 1024, 2**20
+_MAX_PARTNERS = 128
+_MIN_SAMPLES, _VALUES_AT_ONCE = 1024, 2**20
 
 
-def mixture_crps(means: Tensor, stds: Tensor, targets: Tensor) -> Tensor:
+def gaussian_mixture_crps(means: Tensor, stds: Tensor, targets: Tensor) -> Tensor:
     """E|X - y| - E|X - X'| / 2, for draws of shape (draws, values) and targets of (values,)."""
     distance = ((means - targets).abs() + _excess(means - targets, stds)).mean(0)
     means = means - means.mean(0)  # A grid near 0 keeps its digits.
@@ -39,44 +37,38 @@ def mixture_crps(means: Tensor, stds: Tensor, targets: Tensor) -> Tensor:
 def lognormal_mixture_crps(centres: Tensor, spreads: Tensor, targets: Tensor) -> Tensor:
     """The same for log-normals, from the means and stds of their logarithms.
 
-    E|X - X'| is averaged over each draw's pairs with up to `_MOST_PARTNERS` evenly spaced others.
+    E|X - X'| is averaged over each draw's pairs with up to `_MAX_PARTNERS` evenly spaced others.
     """
     count, logs = len(centres), centres + spreads.square() / 2
 
     def distance(other_logs: Tensor, spread: Tensor) -> Tensor:
         """E|X - Y| for independent log-normals, from their log means and their ratio's spread."""
         middle, root = (logs - other_logs) / spread, math.sqrt(2)
-        own, other = ((middle + sign * spread / 2).div(root).erf() for sign in (1, -1))
-        return (logs.exp() * own - other_logs.exp() * other).mean(0)
+        first, second = ((middle + sign * spread / 2).div(root).erf() for sign in (1, -1))
+        return (logs.exp() * first - other_logs.exp() * second).mean(0)
 
     to_target = distance(targets.clamp_min(0).log(), spreads) - targets.clamp_max(0)
-    shifts = torch.linspace(1, count - 1, min(count - 1, _MOST_PARTNERS)).round().int().tolist()
+    shifts = torch.linspace(1, count - 1, min(count - 1, _MAX_PARTNERS)).round().int().tolist()
     between = sum(distance(logs.roll(s, 0), spreads.hypot(spreads.roll(s, 0))) for s in shifts)
     between = between * (count - 1) / max(len(shifts), 1) + distance(logs, math.sqrt(2) * spreads)
     return to_target - between / count / 2
 
 
 @torch.no_grad()
-def sampled_crps(prediction: Any, targets: Tensor) -> Tensor:
-    """The same for Student's t or counts, which have no closed form, from seeded samples."""
-    repeats, scores = math.ceil(_LEAST_SAMPLES / len(prediction.means)), []
-    count = repeats * len(prediction.means)
+def sampled_crps(
+    sample: Callable[..., Tensor], fields: Sequence[Tensor], targets: Tensor
+) -> Tensor:
+    """The same for a family with no closed form, from seeded calls of `sample(*fields)`."""
+    repeats, scores = math.ceil(_MIN_SAMPLES / len(fields[0])), []
+    count = repeats * len(fields[0])
     ranks = (2 * torch.arange(count, device="cpu") - count + 1) / (count * (count - 1))
     size = max(1, _VALUES_AT_ONCE // count)
     with seeded_generators(0, None):
         for start in range(0, len(targets), size):
-            fields = (f[:, start : start + size].T.cpu().repeat(1, repeats) for f in prediction)
-            errors = _sample(type(prediction)(*fields)) - targets[start : start + size, None].cpu()
+            part = (field[:, start : start + size].T.cpu().repeat(1, repeats) for field in fields)
+            errors = sample(*part) - targets[start : start + size, None].cpu()
             scores.append(errors.abs().mean(1) - (ranks * errors.sort(1).values).sum(1))
-    return torch.cat(scores).to(prediction.means)
-
-
-def _sample(prediction: Any) -> Tensor:
-    """One from each part of the mixture."""
-    if not isinstance(prediction, CountPrediction):
-        return StudentT(prediction.dfs, prediction.means, prediction.scales).sample()
-    sizes = 1 / prediction.dispersions.clamp_min(1e-9)
-    return torch.poisson(prediction.means * Gamma(sizes, sizes).sample())
+    return torch.cat(scores).to(fields[0])
 
 
 def _spread_on_grid(means: Tensor, stds: Tensor, low: Tensor, high: Tensor, steps: int) -> Tensor:

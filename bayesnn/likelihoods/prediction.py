@@ -1,0 +1,417 @@
+"""The base of every prediction, and the mixtures over draws that predict numbers.
+
+A family, such as `RegressionPrediction`, is a named tuple of tensors that adds only its formulas.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, ClassVar, TypeVar, cast
+
+import torch
+from torch import Tensor
+from torch.distributions import Distribution
+
+from bayesnn import _torch
+from bayesnn.devices import cpu_fallback
+from bayesnn.errors import InputError, require_count, require_fraction
+from bayesnn.likelihoods.crps import sampled_crps
+from bayesnn.likelihoods.special import bisect
+from bayesnn.likelihoods.targets import (
+    as_target,
+    can_read,
+    matched_target,
+    require_present,
+    require_real_targets,
+)
+from bayesnn.sampling.draws import require_joinable
+from bayesnn.sampling.evaluating import seeded_generators
+
+P = TypeVar("P", bound="Prediction")
+N = TypeVar("N", bound="NumericPrediction")
+
+# The family that predicts each kind of distribution. Any other gives a `DistributionPrediction`.
+FAMILIES: dict[type[Distribution], type[Prediction]] = {}
+
+_VALUES_AT_ONCE = 2**20
+_QUANTILE_SAMPLES, _SAMPLES_AT_ONCE = 10_000, 2**23
+_MIN_TAIL = 1e-10  # One minus a cdf has no digits left below this.
+
+
+def prediction_for(*distributions: type[Distribution]) -> Callable[[type[P]], type[P]]:
+    """Register a family as the prediction for these distributions, and with `torch.export`."""
+
+    def register(family: type[P]) -> type[P]:
+        FAMILIES.update(dict.fromkeys(distributions, family))
+        _torch.register_for_export(family)
+        return family
+
+    return register
+
+
+class Prediction:
+    """The predictive distribution of some examples, averaged over draws of the weights."""
+
+    __slots__ = ()
+    # The dimension of every tensor along which the examples lie.
+    example_dim: ClassVar[int] = 0
+
+    @classmethod
+    def from_distributions(cls: type[P], draws: Iterable[Any]) -> P:
+        """Build the prediction from each draw's `torch.distributions` object."""
+        raise NotImplementedError
+
+    def log_prob(self, target: Tensor) -> Tensor:
+        """The log probability, or log density, of each target."""
+        raise NotImplementedError
+
+    def summary(self, level: float | None = None) -> dict[str, Tensor]:
+        """The main results by name, each with a row per example.
+
+        Classes give `probs`, `entropy`, `aleatoric` and `epistemic`. Numbers give `mean`, `std`,
+        `aleatoric` and `epistemic`, and with a `level` its interval as `lower` and `upper`.
+        """
+        raise NotImplementedError
+
+    def exportable_summary(self, level: float) -> dict[str, Tensor]:
+        """`summary`, with the interval only if ONNX can compute it."""
+        return self.summary()
+
+    def tensors(self) -> tuple[Tensor, ...]:
+        """Every tensor that the prediction holds."""
+        return tuple(cast(Iterable[Tensor], self))
+
+    def map(self: P, function: Callable[[Tensor], Tensor]) -> P:
+        """A copy with `function` applied to each tensor."""
+        return self._with_tensors(function(tensor) for tensor in self.tensors())
+
+    def to(self: P, *args: Any, **kwargs: Any) -> P:
+        """A copy on another device or in another dtype, as by `Tensor.to`."""
+        return self.map(lambda tensor: tensor.to(*args, **kwargs))
+
+    def take(self: P, rows: Tensor | slice) -> P:
+        """The prediction for some of the examples, given as a slice, indices or a mask."""
+        index = (*[slice(None)] * self.example_dim, rows)
+        return self.broadcast().map(lambda tensor: tensor[index])
+
+    def where(self: P, condition: Tensor, other: P) -> P:
+        """This prediction for the examples where `condition` holds, and `other` for the rest."""
+
+        def choose(pair: Sequence[Tensor]) -> Tensor:
+            trailing = [1] * (pair[0].ndim - self.example_dim - 1)
+            return torch.where(condition.reshape(-1, *trailing), *pair)
+
+        return _zipped(choose, [self, other])
+
+    def broadcast(self: P) -> P:
+        """The same, with any tensor that was given in a smaller shape expanded to its full one."""
+        return self
+
+    @staticmethod
+    def cat(parts: Iterable[P]) -> P:
+        """Join predictions for different examples. They may be a user's own named tuples."""
+        parts = list(parts)
+        if not parts:
+            raise InputError("there are no inputs to predict")
+        first: object = parts[0]
+        if len(parts) == 1:
+            return parts[0]
+        if isinstance(first, Prediction):
+            return _zipped(functools.partial(_cat_examples, dim=first.example_dim), parts)
+        if not isinstance(first, tuple) or not all(isinstance(field, Tensor) for field in first):
+            raise InputError(
+                f"inputs this large are predicted in parts, and a {type(first).__name__} cannot be "
+                "joined; let combine() return a named tuple of tensors, or give fewer inputs"
+            )
+        fields = zip(*cast(list[tuple[Tensor, ...]], parts), strict=True)
+        return type(parts[0])(*(_cat_examples(field, 0) for field in fields))
+
+    @staticmethod
+    def pool(parts: Iterable[P], num_draws: Iterable[float] | None = None) -> P:
+        """Merge predictions for the same examples from different draws or networks.
+
+        Args:
+            parts: for classes they are merged one at a time, so a generator saves memory.
+            num_draws: how many draws each part of classes has averaged; by default equally many.
+                A prediction of numbers holds its draws, and each of those counts once.
+        """
+        parts = iter(parts)
+        first = next(parts)
+        counts = itertools.repeat(1) if num_draws is None else num_draws
+        return first._pool(zip(itertools.chain([first], parts), counts, strict=False))
+
+    @classmethod
+    def _pool(cls: type[P], parts: Iterable[tuple[P, float]]) -> P:
+        raise NotImplementedError
+
+    def _with_tensors(self: P, tensors: Iterable[Tensor]) -> P:
+        """Every operation above builds its result here."""
+        return type(self)(*tensors)
+
+
+def _zipped(function: Callable[[Sequence[Tensor]], Tensor], parts: Sequence[P]) -> P:
+    """The prediction whose every field is `function` of that field of all the parts."""
+    fields = zip(*(part.broadcast().tensors() for part in parts), strict=True)
+    return parts[0]._with_tensors(map(function, fields))
+
+
+def _cat_examples(tensors: Sequence[Tensor], dim: int) -> Tensor:
+    require_joinable([tensor.shape[dim:] for tensor in tensors])
+    return torch.cat(list(tensors), dim)
+
+
+class MixturePrediction(Prediction):
+    """An equal mixture with a component for each draw. Its tensors are (draws, examples, ...).
+
+    Its properties and methods give one value for each target, in shape (examples, ...).
+    """
+
+    __slots__ = ()
+    example_dim = 1
+    means: Tensor
+
+    @property
+    def mean(self) -> Tensor:
+        """The average of the draws' means."""
+        return self.means.mean(0)
+
+    @property
+    def aleatoric(self) -> Tensor:
+        """The variance of the noise."""
+        raise NotImplementedError
+
+    @property
+    def epistemic(self) -> Tensor:
+        """The variance of the mean across draws."""
+        return self.means.var(0, correction=0)
+
+    @property
+    def std(self) -> Tensor:
+        """The std of the target, from the noise and the weights together."""
+        return (self.aleatoric + self.epistemic).sqrt()
+
+    def quantile(self, level: float) -> Tensor:
+        """The mixture's own quantile, not that of a Gaussian with its mean and std."""
+        raise NotImplementedError
+
+    def interval(self, level: float = 0.9) -> tuple[Tensor, Tensor]:
+        """The bounds of the central interval that holds `level` of the probability."""
+        require_fraction("level", level)
+        return self.quantile((1 - level) / 2), self.quantile((1 + level) / 2)
+
+    def summary(self, level: float | None = None) -> dict[str, Tensor]:
+        results = {name: getattr(self, name) for name in ("mean", "std", "aleatoric", "epistemic")}
+        if level is not None:
+            results["lower"], results["upper"] = self.interval(level)
+        return results
+
+    @classmethod
+    def _pool(cls: type[P], parts: Iterable[tuple[P, float]]) -> P:
+        return _zipped(lambda field: torch.cat(list(field)), [part for part, _ in parts])
+
+
+class NumericPrediction(MixturePrediction):
+    """A mixture whose fields are its components' parameters: `means`, the noise, and any more.
+
+    A family defines `aleatoric`, `quantile`, `_parameters_of` and the three `_component` methods.
+    If some values have a probability of their own, as counts do, it defines `mass` too.
+    """
+
+    __slots__ = ()
+    # Whether a shifted and scaled target is of the same family, with its noise scaled.
+    is_location_scale: ClassVar[bool] = True
+
+    @classmethod
+    def from_distributions(cls: type[N], draws: Iterable[Distribution]) -> N:
+        fields = zip(*map(cls._parameters_of, draws), strict=True)
+        return cls(*map(torch.stack, fields))
+
+    @property
+    def noise(self) -> Tensor:
+        """Each draw's noise parameter: its std, scale or dispersion."""
+        return self.tensors()[1]
+
+    def with_noise(self: N, noise: Tensor) -> N:
+        """A copy with another `noise`."""
+        means, _, *rest = self.tensors()
+        return self._with_tensors([means, noise, *rest])
+
+    def affine(self: N, shift: Tensor | float, scale: Tensor | float) -> N:
+        """The prediction of `shift + scale * target`, for a positive `scale`."""
+        if not self.is_location_scale:
+            raise InputError(f"a {type(self).__name__} cannot be shifted and scaled")
+        means, noise, *rest = self.tensors()
+        return self._with_tensors([means * scale + shift, noise * scale, *rest])
+
+    def broadcast(self: N) -> N:
+        return self.map(lambda tensor: tensor.expand_as(self.means))
+
+    def log_prob(self, target: Tensor) -> Tensor:
+        """The log density of each target value, or for a count its log probability."""
+        return self._log_density(self._checked(target, require_real_targets))
+
+    def cdf(self, target: Tensor) -> Tensor:
+        """The probability of a value up to each target value."""
+        return self._cdf(self._checked(target, require_present))
+
+    # The next five serve `bayesnn.evaluation`, which has checked and shaped their arguments.
+
+    def has_valid_noise(self) -> Tensor:
+        """Whether all of `noise` is in range. A NaN reaches the extremes, which need no copy."""
+        return (self.noise.amin() > 0) & self.noise.amax().isfinite()
+
+    def mass(self, point: Tensor) -> Tensor:
+        """The probability of exactly this value."""
+        return torch.zeros_like(point)
+
+    def crps(self, target: Tensor) -> Tensor:
+        """The continuous ranked probability score, for fields of shape (draws, values)."""
+        return sampled_crps(self._component_sample, self.tensors(), target)
+
+    def log_tail(self, point: Tensor) -> Tensor:
+        """The log probability of the smaller tail from `point`, itself included. Use float64."""
+        below = self._cdf(point)
+        tail = below.minimum(1 - below + self.mass(point))
+        return tail.where(tail > _MIN_TAIL, 0).log()
+
+    def tail_bounds(self, log_tail: Tensor) -> Tensor:
+        """Where `log_tail` reaches these values, one for each target; lower and upper stacked."""
+        by_target = self.broadcast().map(lambda tensor: tensor.reshape(*tensor.shape[:2], -1))
+        bounds = []
+        # The bounds go slightly further out, so that a count exactly at the tail is inside.
+        for index, tail in enumerate((log_tail.flatten().exp() * (1 - 1e-5)).tolist()):
+            column = by_target._with_tensors(field[..., index] for field in by_target.tensors())
+            if tail := min(tail, 0.5):
+                bounds.append(torch.stack([column.quantile(tail), column.quantile(1 - tail)]))
+            else:
+                bounds.append(torch.stack([column.mean - math.inf, column.mean + math.inf]))
+        return torch.stack(bounds, -1).reshape(2, *self.means.shape[1:])
+
+    @staticmethod
+    def _parameters_of(distribution: Any) -> tuple[Tensor, ...]:
+        """One draw's fields."""
+        raise NotImplementedError
+
+    # These take the fields of a few draws, after the point if there is one.
+    _component_cdf: ClassVar[Callable[..., Tensor]]
+    _component_log_density: ClassVar[Callable[..., Tensor]]
+    _component_sample: ClassVar[Callable[..., Tensor]]
+
+    def _checked(self, target: Tensor, check: Callable[[Tensor], None]) -> Tensor:
+        target = as_target(target, self.means)
+        if can_read(target):
+            check(target)
+        return matched_target(target, self.means.shape[1:]).to(self.means.device)
+
+    def _cdf(self, point: Tensor) -> Tensor:
+        parts = (self._component_cdf(point, *fields).sum(0) for fields in self._draw_chunks())
+        return functools.reduce(torch.add, parts) / len(self.means)
+
+    def _log_density(self, point: Tensor) -> Tensor:
+        chunks = self._draw_chunks()
+        parts = (self._component_log_density(point, *fields).logsumexp(0) for fields in chunks)
+        return functools.reduce(torch.logaddexp, parts) - math.log(len(self.means))
+
+    def _draw_chunks(self) -> Iterator[tuple[Tensor, ...]]:
+        """Slices for running sums, whose temporaries do not grow with the number of draws."""
+        size = len(self.means)
+        if not torch.compiler.is_compiling():
+            size = max(1, _VALUES_AT_ONCE // max(self.means[0].numel(), 1))
+        fields = (field.expand_as(self.means) for field in self.tensors())
+        return zip(*(field.split(size) for field in fields), strict=True)
+
+
+@dataclasses.dataclass(frozen=True)
+class DistributionPrediction(MixturePrediction):
+    """An equal mixture of any `torch.distributions` objects, one for each draw.
+
+    It has `RegressionPrediction`'s properties and methods, as far as the distribution has its own.
+
+    Args:
+        outputs: the model's, of shape (draws, examples, ...).
+        likelihood: what turns one draw's output into its distribution.
+    """
+
+    outputs: Tensor
+    likelihood: Callable[[Tensor], Distribution]
+
+    @property
+    def means(self) -> Tensor:  # type: ignore[override]
+        """Each draw's mean."""
+        return self._per_draw(lambda draw: draw.mean)
+
+    @property
+    def aleatoric(self) -> Tensor:
+        """The draws' average variance."""
+        return self._per_draw(lambda draw: draw.variance).mean(0)
+
+    def log_prob(self, target: Tensor) -> Tensor:
+        """The log density of each target, in the distribution's batch shape."""
+        target = self._matched(target)
+        log_probs = self._per_draw(lambda draw: draw.log_prob(target))
+        return log_probs.logsumexp(0) - math.log(len(self.outputs))
+
+    def cdf(self, target: Tensor) -> Tensor:
+        """The probability of a value up to each target value."""
+        target = self._matched(target)
+        return self._per_draw(lambda draw: draw.cdf(target)).mean(0)
+
+    def sample(self, count: int = 1) -> Tensor:
+        """Targets of shape (count, examples, ...). The draws take turns."""
+        require_count("count", count)
+        samples = self._per_draw(lambda draw: draw.sample((math.ceil(count / len(self.outputs)),)))
+        return samples.transpose(0, 1).flatten(0, 1)[:count]
+
+    @torch.no_grad()
+    def quantile(self, level: float) -> Tensor:
+        """Exact if the distribution has `cdf` and `icdf`, and else from 10,000 seeded samples."""
+        require_fraction("level", level)
+        try:
+            quantiles = self._per_draw(lambda draw: draw.icdf(self.outputs.new_tensor(level)))
+            return bisect(lambda x: self._extended_cdf(x) < level, *quantiles.aminmax(dim=0))
+        except NotImplementedError:
+            return torch.cat(list(self._sampled_quantiles(level)))
+
+    def tensors(self) -> tuple[Tensor, ...]:
+        return (self.outputs,)
+
+    def _with_tensors(self, tensors: Iterable[Tensor]) -> DistributionPrediction:
+        (outputs,) = tensors
+        return dataclasses.replace(self, outputs=outputs)
+
+    def _per_draw(self, read: Callable[[Distribution], Tensor]) -> Tensor:
+        with torch.set_grad_enabled(self.outputs.requires_grad), cpu_fallback(self.outputs.device):
+            return torch.stack([read(self.likelihood(output)) for output in self.outputs])
+
+    def _matched(self, target: Tensor) -> Tensor:
+        first, target = self.likelihood(self.outputs[0]), as_target(target, self.outputs)
+        return matched_target(target, first.batch_shape + first.event_shape).to(self.outputs.device)
+
+    def _extended_cdf(self, point: Tensor) -> Tensor:
+        """`cdf`, at points that may lie outside one draw's support, as with a `Uniform`."""
+
+        def cdf(draw: Any) -> Tensor:
+            median = draw.icdf(point.new_tensor(0.5))
+            is_inside = draw.support.check(point)
+            return draw.cdf(point.where(is_inside, median)).where(is_inside, point > median)
+
+        return self._per_draw(cdf).mean(0)
+
+    def _sampled_quantiles(self, level: float) -> Iterator[Tensor]:
+        count = math.ceil(_QUANTILE_SAMPLES / len(self.outputs)) * len(self.outputs)
+        if min(level, 1 - level) * count < 5:
+            raise InputError(
+                f"this distribution has no icdf, and {count:,} samples cannot give its {level:g} "
+                "quantile; take it from prediction.sample(count)"
+            )
+        rows = max(1, _SAMPLES_AT_ONCE // (count * self.outputs[0, 0].numel()))
+        for index, outputs in enumerate(self.outputs.split(rows, 1)):
+            with seeded_generators(index, outputs.device):
+                samples = self._with_tensors([outputs]).sample(count)
+            with cpu_fallback(samples.device):
+                quantiles = samples.kthvalue(math.ceil(level * count), 0).values
+            yield quantiles
