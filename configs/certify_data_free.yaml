@@ -3,5 +3,5 @@ data: mnist
 prior_std: 0.05
 epochs: 6
 num_passes: 2
-# Pays for the priors that were tried while this file was written.
+# The bound allows for every prior that was tried in choosing these settings.
 num_priors: 10

@@ -5,5 +5,5 @@ epochs: 20
 sharpness: 2
 batch_size: 500
 num_passes: 20
-# Pays for every design in the family that docs/certificates.md lists.
+# The bound allows for every design of the features that docs/guides/certificates.md lists.
 num_priors: 100000000

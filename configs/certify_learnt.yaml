@@ -12,5 +12,5 @@ augment: 1.0
 epochs: 1
 lr: 1e-4
 num_passes: 4
-# Pays for the priors that were tried while this file was written.
+# The bound allows for every prior that was tried in choosing these settings.
 num_priors: 10

@@ -1,4 +1,4 @@
-"""Choosing which MNIST digits to label by epistemic uncertainty, beside choosing at random."""
+"""Active learning on MNIST: label by epistemic uncertainty, or at random."""
 
 import argparse
 
@@ -36,8 +36,8 @@ def learning_curve(seed, by_uncertainty):
         yield (guesses == y_test).float().mean().item()
         pool = pool[torch.randperm(len(pool))]
         if by_uncertainty:
-            doubt = bnn.predict(model, x[pool[:CANDIDATES]]).epistemic
-            pool[:CANDIDATES] = pool[doubt.argsort(descending=True)]
+            epistemic = bnn.predict(model, x[pool[:CANDIDATES]]).epistemic
+            pool[:CANDIDATES] = pool[epistemic.argsort(descending=True)]
         labelled, pool = torch.cat([labelled, pool[:PICKS]]), pool[PICKS:]
 
 

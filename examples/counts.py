@@ -1,4 +1,4 @@
-"""Visits to a doctor, under three likelihoods, beside a linear model and boosted trees.
+"""Visits to a doctor, under three likelihoods, against a linear model and boosted trees.
 
 The data are the RAND Health Insurance Experiment's, as statsmodels ships them.
 """
@@ -17,7 +17,7 @@ import bayesnn as bnn
 LIKELIHOODS = {
     "Poisson": bnn.PoissonLikelihood,
     "negative binomial": bnn.NegativeBinomialLikelihood,
-    "own function (geometric)": lambda: lambda output: torch.distributions.Geometric(logits=output),
+    "geometric, as a function": lambda: lambda output: torch.distributions.Geometric(logits=output),
 }
 
 
@@ -25,10 +25,10 @@ def load():
     """Training, validation and test rows. Equal inputs, as in one person's years, stay together."""
     data = sm.datasets.randhie.load_pandas()
     x, y = (torch.tensor(frame.to_numpy(np.float32)) for frame in (data.exog, data.endog))
-    kinds, groups = x.unique(dim=0, return_inverse=True)
-    fifth = torch.randperm(len(kinds))[groups] % 5
-    x = (x - x[fifth > 1].mean(0)) / x[fifth > 1].std(0)
-    return [(x[rows], y[rows, None]) for rows in (fifth > 1, fifth == 1, fifth == 0)]
+    distinct, groups = x.unique(dim=0, return_inverse=True)
+    fold = torch.randperm(len(distinct))[groups] % 5
+    x = (x - x[fold > 1].mean(0)) / x[fold > 1].std(0)
+    return [(x[rows], y[rows, None]) for rows in (fold > 1, fold == 1, fold == 0)]
 
 
 def network(likelihood, train, test, epochs):
@@ -68,7 +68,7 @@ def baselines(train, val, test):
         for leaves in (2, 4, 31)
         for count in (10, 30, 100)
     ]
-    predictors = [own.fit(x, y).predict for own in trees]
+    predictors = [model.fit(x, y).predict for model in trees]
     yield "Boosted trees, negative binomial", with_dispersion(predictors, val, test)
 
 
@@ -78,8 +78,11 @@ def main():
     epochs = parser.parse_args().epochs
     torch.manual_seed(0)
     train, val, test = load()
-    found = {f"Bayesian, {k}": network(v(), train, test, epochs) for k, v in LIKELIHOODS.items()}
-    for name, prediction in (found | dict(baselines(train, val, test))).items():
+    predictions = {
+        f"Bayesian, {name}": network(make_likelihood(), train, test, epochs)
+        for name, make_likelihood in LIKELIHOODS.items()
+    }
+    for name, prediction in (predictions | dict(baselines(train, val, test))).items():
         (lower, upper), y = prediction.interval(0.9), test[1]
         nll, rmse = -prediction.log_prob(y).mean(), (prediction.mean - y).square().mean().sqrt()
         coverage = ((lower <= y) & (y <= upper)).float().mean()

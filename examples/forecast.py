@@ -1,4 +1,4 @@
-"""A Bayesian LSTM forecasts El Niño's sea temperature a year ahead, beside two simple rivals."""
+"""A Bayesian LSTM forecasts El Niño's sea temperature a year ahead, against two baselines."""
 
 import argparse
 
@@ -8,11 +8,11 @@ from torch import nn
 import bayesnn as bnn
 
 WINDOW, HORIZON = 12, 12
-TEST_START = 12 * (1992 - 1950)  # Earlier years alone chose the settings.
+TEST_START = 12 * (1992 - 1950)  # The settings were chosen on earlier years only.
 
 
 def load_anomalies():
-    """NOAA's monthly temperatures in °C, less each calendar month's mean over 1950–79."""
+    """NOAA's monthly temperatures in °C, minus each calendar month's mean over 1950–79."""
     from statsmodels.datasets import elnino
 
     years = torch.tensor(elnino.load_pandas().data.drop(columns="YEAR").to_numpy()).float()
@@ -45,7 +45,8 @@ def fit(series, epochs=300):
 @torch.no_grad()
 def sample_path(model, likelihood, past):
     path = past
-    with bnn.fixed_sample(model):  # Fresh weights at each step would average their doubt away.
+    # New weights at each step would average out the epistemic uncertainty.
+    with bnn.fixed_sample(model):
         for _ in range(HORIZON):
             step = likelihood.distribution(model(path[:, -WINDOW:])).sample()
             path = torch.cat([path, step], 1)
@@ -53,7 +54,10 @@ def sample_path(model, likelihood, past):
 
 
 def linear_paths(series, past, lags):
-    """A least-squares forecast, or with no lags the last value, plus each of its past errors."""
+    """Sample paths of a baseline: its forecast, plus each of its errors on `series`.
+
+    The baseline is least squares on `lags` values. With no lags, it repeats the last value.
+    """
     x, y = windows(series, HORIZON)
     if lags:
         weights = torch.linalg.lstsq(x[:, -lags:], y).solution

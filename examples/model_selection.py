@@ -1,4 +1,4 @@
-"""Picking a polynomial's degree by the ELBO, beside the exact evidence."""
+"""Picking a polynomial's degree by the ELBO, and by the exact evidence."""
 
 import argparse
 

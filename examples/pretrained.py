@@ -14,7 +14,7 @@ from bayesnn.sampling.calls import call_model
 
 
 def convert(plain, inputs, **options):
-    """Convert, and show that the function is kept."""
+    """Convert the model, and check that its output at the posterior mean is unchanged."""
     model = bnn.bayesianize(plain.eval(), prior=bnn.CenteredPrior(0.01), **options)
     print(bnn.summary(model).splitlines()[-1])
     with torch.no_grad():
@@ -31,7 +31,7 @@ def fine_tune(model, inputs, labels, **options):
         return -bnn.predict(model, inputs, num_samples=2).log_prob(labels).mean()
 
     before = nll()
-    # So few examples would leave the KL in charge, so the posterior is tempered.
+    # With so few examples the KL would dominate, so the posterior is tempered.
     bnn.Trainer(model, beta=1e-6, progress=False, **options).fit((inputs, labels))
     print(f"Fine-tuning took the training NLL from {before:.3f} to {nll():.3f}.")
 
@@ -64,12 +64,12 @@ def distilgpt2():
     name = "distilbert/distilgpt2"
     tokenizer = AutoTokenizer.from_pretrained(name)
     prompt = tokenizer("The one thing I am sure of is", return_tensors="pt")
-    # "*" adds GPT-2's own Conv1D layers to the known kinds.
+    # "*" also converts GPT-2's Conv1D layers, which the default leaves out.
     plain = AutoModelForCausalLM.from_pretrained(name)
     model = convert(plain, prompt, include="*", init_std=bnn.RelativeStd(0.05))
     assert model.lm_head.weight_posterior is model.transformer.wte.weight_posterior
     for _ in range(2):
-        with bnn.fixed_sample(model):  # One network writes the whole text.
+        with bnn.fixed_sample(model):  # One draw generates the whole text.
             tokens = model.generate(
                 **prompt, max_new_tokens=10, pad_token_id=tokenizer.eos_token_id
             )

@@ -1,4 +1,4 @@
-"""A Bayesian U-Net labels each pixel of scenes of MNIST digits, beside a plain U-Net."""
+"""A Bayesian U-Net labels each pixel of scenes of MNIST digits, against a plain U-Net."""
 
 import argparse
 
@@ -17,15 +17,15 @@ LIKELIHOOD = bnn.CategoricalLikelihood(class_dim=1, ignore_index=VOID)
 
 
 def scenes(images, classes, count):
-    """Three half-size images on each noisy canvas. Their faint rims are void."""
-    inks = nn.functional.avg_pool2d(images, 2)[:, 0]
+    """Three half-size images on each noisy canvas. Their faint edges get the ignored label."""
+    glyphs = nn.functional.avg_pool2d(images, 2)[:, 0]
     x, y = torch.zeros(count, 1, 32, 32), torch.full((count, 32, 32), BACKGROUND)
     for canvas, labels in zip(x[:, 0], y, strict=True):
-        for pick in torch.randint(len(inks), (3,)):
+        for pick in torch.randint(len(glyphs), (3,)):
             box = tuple(slice(start, start + 14) for start in torch.randint(19, (2,)).tolist())
-            canvas[box] = canvas[box].maximum(inks[pick])
-            labels[box][inks[pick] > 0.1] = VOID
-            labels[box][inks[pick] > 0.3] = classes[pick]
+            canvas[box] = canvas[box].maximum(glyphs[pick])
+            labels[box][glyphs[pick] > 0.1] = VOID
+            labels[box][glyphs[pick] > 0.3] = classes[pick]
     return x + 0.1 * torch.randn_like(x), y
 
 
@@ -50,7 +50,7 @@ class UNet(nn.Module):
 
 
 def fit(model, objective, data, epochs):
-    # num_data is the number of images, since the likelihood sums over an image's scored pixels.
+    # num_data is the number of images, as the likelihood sums over an image's labelled pixels.
     options = {"lr": 0.01, "epochs": epochs, "batch_size": 16, "device": "cpu"}
     bnn.Trainer(model, LIKELIHOOD, objective=objective, **options).fit(data)
 

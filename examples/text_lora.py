@@ -1,4 +1,4 @@
-"""Bayesian LoRA beside plain LoRA, on a CSV file with `text` and `label` columns."""
+"""Bayesian LoRA against plain LoRA, on a CSV file with `text` and `label` columns."""
 
 import argparse
 import tempfile
@@ -27,7 +27,7 @@ labels, classes = pd.factorize(table["label"])
 tokens = tokenizer(list(table["text"]), truncation=True, max_length=64).input_ids
 rows = [{"input_ids": x, "labels": y} for x, y in zip(tokens, labels.tolist(), strict=True)]
 held_out, rows = rows[: len(rows) // 5], rows[len(rows) // 5 :]
-held_out.sort(key=lambda row: len(row["input_ids"]))  # Like lengths need little padding.
+held_out.sort(key=lambda row: len(row["input_ids"]))  # Similar lengths need less padding.
 collate = transformers.DataCollatorWithPadding(tokenizer)
 
 
@@ -38,13 +38,13 @@ def with_adapters(dropout):
     return get_peft_model(load(args.model, num_labels=len(classes)), lora)
 
 
-def train(model, kind=transformers.Trainer, weight_decay=0.0, **options):
+def train(model, trainer_class=transformers.Trainer, weight_decay=0.0, **options):
     settings = {"num_train_epochs": args.epochs, "learning_rate": 2e-3, "warmup_steps": 0.1}
     settings |= {"per_device_train_batch_size": 32, "train_sampling_strategy": "group_by_length"}
     settings |= {"weight_decay": weight_decay, "save_strategy": "no"}
     with tempfile.TemporaryDirectory() as folder:
         arguments = transformers.TrainingArguments(folder, **settings)
-        kind(model, arguments, collate, rows, **options).train()
+        trainer_class(model, arguments, collate, rows, **options).train()
     return model.cpu().eval()
 
 

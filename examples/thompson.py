@@ -1,4 +1,4 @@
-"""Thompson sampling on a bandit made of scikit-learn's digits, beside greedy and ε-greedy."""
+"""Thompson sampling on a bandit made of scikit-learn's digits, against greedy and ε-greedy."""
 
 import argparse
 
@@ -32,7 +32,7 @@ def deal(seed, rounds):
 def choose(model, context, epsilon):
     if torch.rand(()) < epsilon:
         return torch.randint(ARMS, ())
-    with bnn.fixed_sample(model):  # One draw rates all the arms.
+    with bnn.fixed_sample(model):  # One draw scores all the arms.
         return model(context).argmax()
 
 

@@ -1,10 +1,9 @@
-"""The code in the README, the docs and the examples runs as shown."""
+"""The code in the README, the docs and the examples runs as shown, and every link resolves."""
 
 import re
 import runpy
 import shlex
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -12,28 +11,71 @@ import bayesnn
 from bayesnn.cli.main import _parser
 from tests.helpers import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+README = ROOT / "README.md"
+DOCS = sorted((ROOT / "docs").rglob("*.md"))
+REPOSITORY_FOLDERS = "configs/", "examples/", "benchmarks/", "scripts/", "tests/", "docs/"
+
+each_page = pytest.mark.parametrize(
+    "page", [README, ROOT / "CHANGELOG.md", *DOCS], ids=lambda page: page.name
+)
 
 
-def blocks(page, language):
+def code_blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_a_pages_code_commands_and_links(page, cli):
+def prose(page):
+    return re.sub(r"^```.*?^```", "", page.read_text(), flags=re.DOTALL | re.MULTILINE)
+
+
+def links(page):
+    """The file and the anchor of each link within the repository."""
+    targets = re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page))
+    return [((page.parent / path).resolve() if path else page, anchor) for path, anchor in targets]
+
+
+def anchors(page):
+    """The anchors that GitHub gives the page's headings."""
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    return [re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+@each_page
+def test_python_blocks_run(page, cli):
     if "runs/demo" in page.read_text():
         cli("train", "--data=mnist-sample", "--model=mlp", "--epochs=1", "--out=runs/demo")
     scope = {}
-    for code in blocks(page, "python"):
+    for code in code_blocks(page, "python"):
         exec(compile(code, str(page), "exec"), scope)
-    for line in "".join(blocks(page, "sh")).replace("\\\n", "").splitlines():
+
+
+@each_page
+def test_commands_parse_and_name_files_that_exist(page):
+    for line in "".join(code_blocks(page, "sh")).replace("\\\n", "").splitlines():
         words = shlex.split(line, comments=True)
         if words[:1] == ["bayesnn"] and "--version" not in words:
             assert _parser().parse_args(words[1:]).command
-        shipped = [w for w in words if w.startswith(("configs/", "examples/", "benchmarks/"))]
-        assert all((ROOT / word).exists() for word in shipped)
-    links = re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text())
-    assert [link for link in links if not (page.parent / link).exists()] == []
+        paths = [word for word in words if word.startswith(REPOSITORY_FOLDERS)]
+        assert [path for path in paths if not (ROOT / path).exists()] == []
+
+
+@each_page
+def test_links_and_their_anchors_resolve(page):
+    broken = [
+        f"{path}#{anchor}"
+        for path, anchor in links(page)
+        if not path.exists() or (anchor and anchors(path).count(anchor) != 1)
+    ]
+    assert broken == []
+
+
+def test_the_readme_links_to_every_page():
+    assert set(DOCS) <= {path for path, _ in links(README)}
+
+
+def test_the_api_page_names_every_export():
+    words = re.findall(r"\w+", (ROOT / "docs/reference/api.md").read_text())
+    assert set(bayesnn.__all__) - set(words) == set()
 
 
 @pytest.mark.parametrize(
@@ -59,8 +101,3 @@ def test_examples_that_need_no_download(command, expected, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", [name, *arguments])
     runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
     assert re.search(expected, capsys.readouterr().out)
-
-
-def test_the_api_page_names_every_export():
-    text = Path(ROOT, "docs/api.md").read_text()
-    assert [name for name in bayesnn.__all__ if name not in text] == []
