@@ -1,14 +1,17 @@
 """Each likelihood, and the prediction that it gives."""
 
-from bayesnn.likelihoods.base import Likelihood
-from bayesnn.likelihoods.bernoulli import BernoulliLikelihood, BinaryPrediction
-from bayesnn.likelihoods.categorical import CategoricalLikelihood, ClassPrediction
+from bayesnn.likelihoods.base import Likelihood, LikelihoodLike, as_likelihood
+from bayesnn.likelihoods.classes import (
+    BernoulliLikelihood,
+    BinaryPrediction,
+    CategoricalLikelihood,
+    ClassPrediction,
+)
 from bayesnn.likelihoods.counts import (
     CountPrediction,
     NegativeBinomialLikelihood,
     PoissonLikelihood,
 )
-from bayesnn.likelihoods.function import LikelihoodLike, as_likelihood
 from bayesnn.likelihoods.gaussian import (
     GaussianLikelihood,
     HeteroscedasticGaussianLikelihood,
@@ -17,17 +20,7 @@ from bayesnn.likelihoods.gaussian import (
 )
 from bayesnn.likelihoods.prediction import DistributionPrediction, NumericPrediction, Prediction
 from bayesnn.likelihoods.student import StudentTLikelihood, StudentTPrediction
-from bayesnn.likelihoods.weights import Weighted
-
-BUILT_IN: tuple[type[Likelihood], ...] = (
-    BernoulliLikelihood,
-    CategoricalLikelihood,
-    GaussianLikelihood,
-    HeteroscedasticGaussianLikelihood,
-    NegativeBinomialLikelihood,
-    PoissonLikelihood,
-    StudentTLikelihood,
-)
+from bayesnn.likelihoods.targets import Weighted
 
 __all__ = [
     "BernoulliLikelihood",

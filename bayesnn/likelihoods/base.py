@@ -1,8 +1,9 @@
 """The base of the likelihoods: what a network's output says about the target."""
 
+import inspect
 import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, ClassVar, Generic, TypeVar, cast
 
 import torch
@@ -10,12 +11,20 @@ from torch import Tensor, nn
 from torch.distributions import Distribution
 
 from bayesnn.devices import cpu_fallback
-from bayesnn.errors import InputError, require_positive
+from bayesnn.errors import InputError, require_positive, shown
 from bayesnn.kernels.reference import at_least_float32
+from bayesnn.likelihoods.checks import check_scoring
 from bayesnn.likelihoods.prediction import FAMILIES, DistributionPrediction
-from bayesnn.likelihoods.targets import can_read, matched_target
-from bayesnn.likelihoods.watch import check_scoring
-from bayesnn.likelihoods.weights import Target, Weighted, aligned_weight, require_weights, values_of
+from bayesnn.likelihoods.targets import (
+    Target,
+    Weighted,
+    aligned_weight,
+    can_read,
+    matched_target,
+    require_real_targets,
+    require_weights,
+    values_of,
+)
 from bayesnn.sampling.calls import from_arrays, logits_of
 
 PredictionT = TypeVar("PredictionT", covariant=True)
@@ -37,7 +46,7 @@ class Likelihood(nn.Module, Generic[PredictionT]):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        # It may read the output in another way than its base.
+        # A subclass that reads the output in its own way may not take logits.
         if vars(cls).keys() & {"distribution", "forward", "combine"}:
             cls.takes_logits = vars(cls).get("takes_logits", False)
 
@@ -71,7 +80,7 @@ class Likelihood(nn.Module, Generic[PredictionT]):
         self.check_target(output, target)
 
     def why_unset(self) -> str | None:
-        """The fault, if a noise is still at a start that neither the user nor training chose."""
+        """The error message, if a noise was neither given a value nor trained."""
         for key, name, start in self._unset:
             log = getattr(self, key)
             if log.requires_grad and can_read(log) and (log == _log_of(start).to(log)).all():
@@ -87,16 +96,21 @@ class Likelihood(nn.Module, Generic[PredictionT]):
             raise InputError(fault)
 
     def unmasked(self, output: Tensor, target: Weighted) -> Iterator[tuple[Tensor, Tensor | None]]:
-        """Runs of the values to check, with their weights. `output` may be of another batch."""
-        rows = output[:1].expand(len(target.target), *output.shape[1:])
-        for part, *own in zip(*(each.split(len(output)) for each in (rows, *target)), strict=True):
-            yield self._prepared(self(part), part, Weighted(*own))
+        """The target in chunks, with valid values where it is masked, each with its weights.
 
-    def forward(self, output: Any) -> Distribution:
+        `output` may be of another batch.
+        """
+        rows = output[:1].expand(len(target.target), *output.shape[1:])
+        for part, *fields in zip(
+            *(each.split(len(output)) for each in (rows, *target)), strict=True
+        ):
+            yield self._prepared(self(part), part, Weighted(*fields))
+
+    def forward(self, output: object) -> Distribution:
         output = logits_of(output)
         return self.distribution(output.to(at_least_float32(output.dtype)))
 
-    def log_prob(self, output: Any, target: Target) -> Tensor:
+    def log_prob(self, output: object, target: Target) -> Tensor:
         """log p(target | output), summed over each example's own dimensions.
 
         Args:
@@ -116,9 +130,29 @@ class Likelihood(nn.Module, Generic[PredictionT]):
             log_prob = self._weighted(log_prob, weight)
         return log_prob.flatten(1).sum(1) if log_prob.ndim > 1 else log_prob
 
-    def mean_nll(self, output: Any, target: Target) -> Tensor:
-        """`-log_prob` averaged over the examples, which a subclass may reach in a faster way."""
+    def mean_nll(self, output: object, target: Target) -> Tensor:
+        """`-log_prob` averaged over the examples, which a subclass may compute faster."""
         return -self.log_prob(output, target).mean()
+
+    def predictive_nll(self, outputs: Tensor, target: Target) -> Tensor:
+        """The NLL of the draws' average, for each example that is not wholly ignored or masked.
+
+        `outputs` has shape (draws, examples, ...). Weights apply after the draws are averaged.
+        """
+        if not isinstance(target, Weighted):
+            return self._mixture_nll(outputs, target)
+        weight = aligned_weight(target.weight, self(outputs[0]).batch_shape).float()
+        largest = weight.reshape(len(weight), -1).amax(1)
+        shares = (weight / aligned_weight(largest, weight.shape)).nan_to_num()
+        return (largest * self._mixture_nll(outputs, Weighted(target.target, shares)))[largest > 0]
+
+    def predictive_hits(self, outputs: Tensor, target: Target) -> Tensor | None:
+        """How right the most probable class is, for each label; None if there are no classes."""
+        return None
+
+    def _mixture_nll(self, outputs: Tensor, target: Target) -> Tensor:
+        log_probs = torch.stack([self.log_prob(output, target) for output in outputs])
+        return (math.log(len(outputs)) - log_probs.logsumexp(0)).flatten()
 
     def _prepared(
         self, distribution: Distribution, output: Tensor, target: Target
@@ -137,19 +171,19 @@ class Likelihood(nn.Module, Generic[PredictionT]):
         return distribution.log_prob(target)
 
     def _without_masked(self, distribution: Distribution, target: Tensor, weight: Tensor) -> Tensor:
-        """A possible value wherever the weight is 0, as a NaN would reach the gradient."""
+        """Put a valid value wherever the weight is 0, as a NaN would reach the gradient."""
         is_kept = aligned_weight(weight, target.shape) != 0
-        with cpu_fallback(target.device):  # A stand-in may be a sample.
-            return target.where(is_kept, self._stand_in(distribution, target))
+        with cpu_fallback(target.device):  # The placeholder may be a sample.
+            return target.where(is_kept, self._placeholder(distribution, target))
 
-    def _stand_in(self, distribution: Distribution, target: Tensor) -> Tensor:
+    def _placeholder(self, distribution: Distribution, target: Tensor) -> Tensor:
         return target.new_zeros(())
 
     def _weighted(self, log_prob: Tensor, weight: Tensor) -> Tensor:
         return log_prob.masked_fill(weight == 0, 0) * weight.to(log_prob.dtype)
 
     def _add_positive(
-        self, key: str, name: str, value: Any, is_learnt: bool, start: float = 1.0
+        self, key: str, name: str, value: float | Tensor | None, is_learnt: bool, start: float = 1.0
     ) -> None:
         """Keep the logarithm of the argument `name` under `key`, as a parameter or a buffer."""
         if value is None:
@@ -174,3 +208,56 @@ class Likelihood(nn.Module, Generic[PredictionT]):
 
 def _log_of(value: float) -> Tensor:
     return torch.tensor(math.log(value))
+
+
+LikelihoodLike = Likelihood | Callable[[Tensor], Distribution]
+
+
+class FunctionLikelihood(Likelihood[Any]):
+    """A user's function from the output to a distribution. A module's parameters train."""
+
+    def __init__(self, function: Callable[[Tensor], Distribution]) -> None:
+        super().__init__()
+        self.function = function
+
+    def distribution(self, output: Tensor) -> Distribution:
+        distribution = self.function(output)
+        if not isinstance(distribution, Distribution):
+            raise InputError(
+                f"the likelihood returned a {type(distribution).__name__}; make it return a "
+                "torch.distributions object, as lambda output: Laplace(output, 1.0) does"
+            )
+        return distribution
+
+    def check_target(self, output: Tensor, target: Tensor) -> None:
+        require_real_targets(target)
+
+    def _placeholder(self, distribution: Distribution, target: Tensor) -> Tensor:
+        return distribution.sample().nan_to_num().to(target)  # Zero may lie outside the support.
+
+    def _score(self, distribution: Distribution, target: Tensor) -> Tensor:
+        # torch's Bernoulli takes no integers, and all its other distributions take floats.
+        if type(distribution).__module__.startswith("torch.") and not target.is_floating_point():
+            target = target.float()
+        return distribution.log_prob(target)
+
+
+def as_likelihood(likelihood: LikelihoodLike) -> Likelihood:
+    """The `Likelihood` that a `likelihood` argument stands for."""
+    if isinstance(likelihood, Likelihood):
+        return likelihood
+    is_other_class = isinstance(likelihood, type) and not issubclass(likelihood, Distribution)
+    if is_other_class or not _takes_one_argument(likelihood):
+        raise InputError(
+            "likelihood must be an object such as CategoricalLikelihood(), or a function from "
+            f"the model's output to a torch.distributions object, got {shown(likelihood)}"
+        )
+    return FunctionLikelihood(likelihood)
+
+
+def _takes_one_argument(function: Callable[..., object]) -> bool:
+    try:
+        inspect.signature(getattr(function, "forward", function)).bind(None)
+    except (TypeError, ValueError):
+        return False
+    return True

@@ -1,17 +1,17 @@
 """Whether a model's output is what a likelihood takes it for: logits, with the classes in place.
 
-Small logits can look like probabilities, and a shape does not say which dimension is which. Where
-there is doubt, the model runs again with every layer giving extreme values, which shows both.
+Small logits can look like probabilities, and a shape does not say which dimension is which. If the
+output is ambiguous, the model runs again with every layer giving extreme values, to show both.
 """
 
 import contextlib
 import re
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import Node
 
 from bayesnn import _torch
 from bayesnn.errors import InputError
@@ -27,40 +27,46 @@ _EXTREME_LOGIT = 30.0
 _ROWS_FOR_PROOF = 8
 # Autograd's nodes that give probabilities, and those that make new logits of their inputs.
 _SQUASHING = re.compile(r"(Softmax|LogSoftmax|Sigmoid|Hardsigmoid)Backward")
-_WEIGHING = re.compile(r"(?i)(\w*(mm|mv|dot|linear|convolution|norm)|sum)Backward|.*AccumulateGrad")
+_LAYERS = re.compile(r"(?i)(\w*(mm|mv|dot|linear|convolution|norm)|sum)Backward|.*AccumulateGrad")
 
 
 def require_suitable_output(
-    model: nn.Module, inputs: Any, output: Tensor, likelihood: Any, *, has_targets: bool = False
+    model: nn.Module,
+    inputs: object,
+    output: Tensor,
+    likelihood: nn.Module,
+    *,
+    has_targets: bool = False,
 ) -> None:
     """Check one draw's output for `inputs`."""
-    if not likelihood.takes_logits or not can_read(output):
+    if not getattr(likelihood, "takes_logits", False) or not can_read(output):
         return
-    if _could_be_probabilities(output) and _gives_probabilities(model, inputs, output, likelihood):
+    class_dim = getattr(likelihood, "class_dim", -1)
+    if _could_be_probabilities(output) and _gives_probabilities(model, inputs, output, class_dim):
         raise _applied_twice()
     if output.ndim < 3 or not getattr(likelihood, "is_class_dim_assumed", False):
         return
-    if _may_be_misplaced(model, output.shape, assumed := likelihood.class_dim % output.ndim):
+    if _may_be_misplaced(model, output.shape, assumed := class_dim % output.ndim):
         high, low = (_output_with(model, inputs, output, hook) for hook in (_first_high, _all_low))
         dim = _dim_of_units(high - low)
-        # Where the model does not show it, the shape of any targets has.
+        # If the probe is inconclusive, trust that the shape of any targets confirmed it.
         has_targets = has_targets or any(q.trained_with for _, q in named_posteriors(model))
         if dim != assumed and (dim is not None or not has_targets):
             raise _unknown_class_dim(output.shape)
 
 
-def require_logits_in_loop(output: Tensor, likelihood: Any) -> None:
-    """The check where only the output and its graph are at hand."""
+def require_logits_in_loop(output: Tensor, class_dim: int) -> None:
+    """The same check of logits in a training step, from the output and its graph alone."""
     values, name = output.detach(), output.grad_fn.name() if output.grad_fn else ""
     if name.startswith("LogSigmoid") or (
         _could_be_probabilities(values)
-        and (is_squashed(output) or _sum_to_one([values], likelihood))
+        and (is_squashed(output) or _sum_to_one([values], class_dim))
     ):
         raise _applied_twice()
 
 
 def require_classes_last_in_loop(model: nn.Module, shape: torch.Size) -> None:
-    """Targets show a wrong dimension by their own shape, except where the sizes are equal."""
+    """Targets show a wrong dimension by their each shape, except where the sizes are equal."""
     if len(shape) > 2 and shape[1] == shape[-1]:
         dense, channels = _widths_in(model)
         if shape[1] in channels - dense:
@@ -70,49 +76,48 @@ def require_classes_last_in_loop(model: nn.Module, shape: torch.Size) -> None:
 def is_squashed(output: Tensor) -> bool:
     """Whether all of the output comes from a softmax or a sigmoid, with no layer after it."""
     nodes = nodes_behind(output, stops=lambda node: bool(_SQUASHING.match(node.name())))
-    return output.grad_fn is not None and not any(_WEIGHING.match(node.name()) for node in nodes)
+    return output.grad_fn is not None and not any(_LAYERS.match(node.name()) for node in nodes)
 
 
 def nodes_behind(
-    output: Tensor, stops: Callable[[Any], bool] = lambda node: False
-) -> Iterator[Any]:
+    output: Tensor, stops: Callable[[Node], bool] = lambda node: False
+) -> Iterator[Node]:
     """The nodes of an output's graph, nearest first, as far as one that `stops`."""
-    nodes: deque[Any] = deque([output.grad_fn])
-    seen: set[Any] = {None}
+    nodes: deque[Node | None] = deque([output.grad_fn])
+    seen: set[Node] = set()
     while nodes:
-        if (node := nodes.popleft()) not in seen and not stops(node):
+        if (node := nodes.popleft()) is not None and node not in seen and not stops(node):
             yield node
             seen.add(node)
             nodes.extend(source for source, _ in node.next_functions)
 
 
 def _could_be_probabilities(values: Tensor) -> bool:
-    """Dropout may raise some above 1, but keeps their mean."""
+    """Test the mean and not the maximum, as dropout scales some probabilities above 1."""
     if not values.numel():
         return False
     low, mean = torch.stack([values.min().float(), values.float().mean()]).tolist()
     return low >= -_SLACK and mean <= 1 + _SLACK
 
 
-def _gives_probabilities(model: nn.Module, inputs: Any, output: Tensor, likelihood: Any) -> bool:
+def _gives_probabilities(model: nn.Module, inputs: object, output: Tensor, class_dim: int) -> bool:
     """Whether its output stays within [0, 1], or sums to 1, when its layers give extreme values."""
     hooks = _first_high, _first_low, _random_signs
     extremes = [_output_with(model, inputs, output, hook) for hook in hooks]
-    low, high = torch.stack(torch.cat([own.flatten() for own in extremes]).aminmax()).tolist()
+    low, high = torch.stack(torch.cat([each.flatten() for each in extremes]).aminmax()).tolist()
     if low >= -_SLACK and high <= 1 + _SLACK:
         if high - low > 0.5 or high == 1:
             return True
         # A sigmoid of a bounded score, such as a cosine, crosses too little of [0, 1] to show.
         if is_squashed(_output_with(model, inputs, output, _as_leaf, with_graph=True)):
             return True
-    return _sum_to_one([output, *extremes], likelihood)
+    return _sum_to_one([output, *extremes], class_dim)
 
 
-def _sum_to_one(outputs: list[Tensor], likelihood: Any) -> bool:
-    class_dim = getattr(likelihood, "class_dim", -1)
+def _sum_to_one(outputs: list[Tensor], class_dim: int) -> bool:
     if not outputs[0].ndim or (width := outputs[0].shape[class_dim]) < 2:
         return False
-    rows = torch.cat([own.movedim(class_dim, -1).reshape(-1, width) for own in outputs]).float()
+    rows = torch.cat([each.movedim(class_dim, -1).reshape(-1, width) for each in outputs]).float()
     tolerance = max(1e-3, 2 * torch.finfo(outputs[0].dtype).eps)
     is_enough = len(outputs) > 1 or len(rows) >= _ROWS_FOR_PROOF
     if not is_enough or not ((rows.sum(1) - 1).abs() < tolerance).all():
@@ -122,14 +127,14 @@ def _sum_to_one(outputs: list[Tensor], likelihood: Any) -> bool:
 
 
 def _may_be_misplaced(model: nn.Module, shape: torch.Size, class_dim: int) -> bool:
-    """Not if that dimension alone is as long as a layer is wide, and is where it puts its units."""
+    """False if only `class_dim` has a layer's width, and that kind of layer puts units there."""
     dense, channels = _widths_in(model)
     fits = [dim for dim in range(1, len(shape)) if shape[dim] in dense | channels]
     return fits != [class_dim] or shape[class_dim] not in (channels if class_dim == 1 else dense)
 
 
 def _dim_of_units(change: Tensor) -> int | None:
-    """The dimension that holds a layer's units, if what changes with the first one shows it."""
+    """The dimension of a layer's units, inferred from how the output changes with the first."""
     change, dims = change.float().nan_to_num(0, 0, 0).clamp(-100, 100), range(1, change.ndim)
     counts = {dim: change.movedim(dim, 0).flatten(1).any(1).sum().item() for dim in dims}
     if confined := [dim for dim in dims if counts[dim] == 1 < change.shape[dim]]:
@@ -140,45 +145,45 @@ def _dim_of_units(change: Tensor) -> int | None:
 
 
 def _widths_in(model: nn.Module) -> tuple[set[int], set[int]]:
-    """Of the linear layers' outputs, and of the convolutions'."""
+    """The output sizes of the linear layers, and those of the convolutions."""
     layers = list(model.modules())
     dense = {layer.out_features for layer in layers if isinstance(layer, nn.Linear)}
     return dense, {layer.out_channels for layer in layers if isinstance(layer, _torch.Convolution)}
 
 
-def _all_low(layer: nn.Module, args: Any, output: Tensor) -> Tensor:
+def _all_low(layer: nn.Module, args: object, output: Tensor) -> Tensor:
     return torch.full_like(output, -_EXTREME_LOGIT)
 
 
-def _first_high(layer: nn.Module, args: Any, output: Tensor) -> Tensor:
+def _first_high(layer: nn.Module, args: object, output: Tensor) -> Tensor:
     extreme = _all_low(layer, args, output)
     extreme.select(-1 - len(getattr(layer, "kernel_size", ())), 0).neg_()
     return extreme
 
 
-def _first_low(layer: nn.Module, args: Any, output: Tensor) -> Tensor:
+def _first_low(layer: nn.Module, args: object, output: Tensor) -> Tensor:
     return -_first_high(layer, args, output)
 
 
-def _random_signs(layer: nn.Module, args: Any, output: Tensor) -> Tensor:
-    """These move a difference of two scores too."""
+def _random_signs(layer: nn.Module, args: object, output: Tensor) -> Tensor:
+    """Random signs also move an output that is the difference of two scores."""
     return _EXTREME_LOGIT * torch.randn_like(output).sign()
 
 
-def _as_leaf(layer: nn.Module, args: Any, output: Tensor) -> Tensor:
-    """The graph then shows the layer, even if it is frozen."""
+def _as_leaf(layer: nn.Module, args: object, output: Tensor) -> Tensor:
+    """Put the layer into the autograd graph, even if it is frozen."""
     return output.detach().requires_grad_().clone()
 
 
 def _output_with(
     model: nn.Module,
-    inputs: Any,
+    inputs: object,
     like: Tensor,
-    hook: Callable[..., Any],
+    hook: Callable[[nn.Module, object, Tensor], Tensor],
     *,
     with_graph: bool = False,
 ) -> Tensor:
-    """The output if `hook` replaces each layer's; or NaN, which shows nothing, if that fails."""
+    """The model's output when `hook` replaces each layer's, or NaN if that pass fails."""
     with (
         torch.inference_mode(False),
         evaluating(model),
@@ -192,8 +197,8 @@ def _output_with(
         for layer in model.modules():
             if isinstance(layer, nn.Linear | nn.Bilinear | nn.Embedding | _torch.Convolution):
                 hooks.enter_context(layer.register_forward_hook(hook))
-        if (found := call_model(model, cloned(inputs))).shape[1:] == like.shape[1:]:
-            return found.clone()
+        if (output := call_model(model, cloned(inputs))).shape[1:] == like.shape[1:]:
+            return output.clone()
     return torch.full_like(like, torch.nan)
 
 

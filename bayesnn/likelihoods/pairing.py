@@ -1,4 +1,7 @@
-"""A model remembers its kind of likelihood, so that its outputs are never read as another's."""
+"""Each posterior records the kind of likelihood that trained it, so that none misreads its outputs.
+
+A kind is the name of a built-in likelihood, or "custom likelihood", with the classes' dimension.
+"""
 
 import contextlib
 import copy
@@ -7,20 +10,24 @@ from collections.abc import Callable, Iterator
 from torch import nn
 
 from bayesnn.errors import InputError, overrides
-from bayesnn.likelihoods import (
-    BUILT_IN,
-    BernoulliLikelihood,
-    CategoricalLikelihood,
-    Likelihood,
-    PoissonLikelihood,
-)
-from bayesnn.likelihoods.function import LikelihoodLike, as_likelihood
-from bayesnn.likelihoods.watch import finish_checks, restart_watches, watch_of
+from bayesnn.likelihoods.base import Likelihood, LikelihoodLike, as_likelihood
+from bayesnn.likelihoods.checks import flush_target_checks, loop_state, restart_loops
+from bayesnn.likelihoods.classes import BernoulliLikelihood, CategoricalLikelihood
+from bayesnn.likelihoods.counts import NegativeBinomialLikelihood, PoissonLikelihood
+from bayesnn.likelihoods.gaussian import GaussianLikelihood, HeteroscedasticGaussianLikelihood
+from bayesnn.likelihoods.student import StudentTLikelihood
 from bayesnn.posteriors import named_posteriors
 from bayesnn.posteriors.trained_with import OWN, UNCLEAR, TrainedWith, merged
 
-_CATEGORICAL = CategoricalLikelihood.__name__
-_BUILT_IN = {kind.__name__ for kind in BUILT_IN}
+_BUILT_IN: tuple[type[Likelihood], ...] = (
+    BernoulliLikelihood,
+    CategoricalLikelihood,
+    GaussianLikelihood,
+    HeteroscedasticGaussianLikelihood,
+    NegativeBinomialLikelihood,
+    PoissonLikelihood,
+    StudentTLikelihood,
+)
 # Pairs that give the output the same meaning, and differ only in their noise.
 _SAME_OUTPUT = (
     {"GaussianLikelihood", "StudentTLikelihood"},
@@ -37,28 +44,28 @@ def remember(model: nn.Module, likelihood: Likelihood) -> None:
 
 
 def pair(model: nn.Module, likelihood: Likelihood) -> None:
-    """For a loss or an optimiser. Only a step shows that it replaces an earlier kind."""
+    """Note that a loss or an optimiser uses it. It replaces an earlier kind at its first step."""
     kind, posteriors = _kind_of(likelihood), [q for _, q in named_posteriors(model)]
     for posterior in posteriors:
         posterior.trained_with = merged(posterior.trained_with, kind)
-    watch_of(likelihood).start(posteriors, kind)
+    loop_state(likelihood).start(posteriors, kind)
     if _attached_to(model) is not None:
         attach(model, likelihood)
 
 
 def pair_with_any_loss(model: nn.Module) -> None:
-    """For an optimiser that is told no likelihood, after which the recorded one may be outdated."""
+    """Note an optimiser that was given no likelihood, so that the recorded kind may be stale."""
     posteriors = [q for _, q in named_posteriors(model)]
-    restart_watches(posteriors)
+    restart_loops(posteriors)
     for posterior in posteriors:
-        # With no record, the default is the same as with that one.
+        # Categorical is also what a model with no record gets.
         is_default = posterior.trained_with in (None, _kind_of(CategoricalLikelihood()))
         posterior.trained_with = None if is_default else UNCLEAR
 
 
 @contextlib.contextmanager
 def forgotten_if_refused(model: nn.Module, has_trained: Callable[[], bool]) -> Iterator[None]:
-    """A fit that fails before its first update leaves the model with the kind that it had."""
+    """Restore the recorded kinds if a fit fails before its first update."""
     kinds = [(posterior, posterior.trained_with) for _, posterior in named_posteriors(model)]
     try:
         yield
@@ -69,13 +76,13 @@ def forgotten_if_refused(model: nn.Module, has_trained: Callable[[], bool]) -> I
 
 
 def attach(model: nn.Module, likelihood: Likelihood) -> None:
-    """Make it `model.likelihood`, but no child, which a `Sequential` would call."""
+    """Set `model.likelihood` without making it a submodule, which a `Sequential` would call."""
     if _attached_to(model) is not None or not hasattr(model, "likelihood"):
         vars(model)["likelihood"] = likelihood
 
 
 def own_or_assumed(model: nn.Module, next_token: bool = False) -> Likelihood:
-    """The model's own, or else categorical, unless a transformers config names another task."""
+    """The attached or recorded likelihood; else that of a transformers task; else categorical."""
     if (attached := _attached_to(model)) is not None:
         return attached
     kinds = _kinds_in(model)
@@ -92,7 +99,7 @@ def own_or_assumed(model: nn.Module, next_token: bool = False) -> Likelihood:
 
 
 def given_or_default(model: nn.Module, likelihood: LikelihoodLike | None) -> Likelihood:
-    """The likelihood to predict with: the one given if it suits the model, or the model's own."""
+    """The likelihood to predict with: the given one if it suits the model, or the default."""
     kinds = _kinds_in(model)
     if likelihood is None:
         likelihood = own_or_assumed(model)
@@ -109,32 +116,32 @@ def given_or_default(model: nn.Module, likelihood: LikelihoodLike | None) -> Lik
         # A new head has no kind yet, and a shared backbone has that of its latest head.
         given = _kind_of(likelihood)
         others = [kind for kind in kinds if kind and _clash(kind, given)]
-        has_met = any(q in watch_of(likelihood).posteriors for _, q in named_posteriors(model))
-        if others and others == kinds and not has_met:
+        is_paired = any(q in loop_state(likelihood).posteriors for _, q in named_posteriors(model))
+        if others and others == kinds and not is_paired:
             raise InputError(
                 f"the model was trained with a {others[-1]['name']}, not a "
                 f"{given['name']}; {_FIX}. If it has been trained with this one since, say so "
                 "with ELBOLoss(model, likelihood, num_data)"
             )
-    finish_checks()
+    flush_target_checks()
     return likelihood
 
 
 def _attached_to(model: nn.Module) -> Likelihood | None:
-    found = vars(model).get("likelihood")
-    return found if isinstance(found, Likelihood) else None
+    likelihood = vars(model).get("likelihood")
+    return likelihood if isinstance(likelihood, Likelihood) else None
 
 
 def _kind_of(likelihood: Likelihood) -> TrainedWith:
     """A subclass is of its base's kind, unless it reads the output in its own way."""
     reading = "distribution", "forward", "combine"
-    bases = (base for base in BUILT_IN if not overrides(type(likelihood), base, *reading))
+    bases = (base for base in _BUILT_IN if not overrides(type(likelihood), base, *reading))
     name = next((base.__name__ for base in bases), OWN)
     return TrainedWith(name=name, class_dim=getattr(likelihood, "class_dim", -1))
 
 
 def _kinds_in(model: nn.Module) -> list[TrainedWith | None]:
-    """Each different kind once."""
+    """The distinct kinds that the model's posteriors have recorded."""
     kinds = (posterior.trained_with for _, posterior in named_posteriors(model))
     pairs = dict.fromkeys(kind and (kind["name"], kind["class_dim"]) for kind in kinds)
     return [TrainedWith(name=pair[0], class_dim=pair[1]) if pair else None for pair in pairs]
@@ -144,14 +151,14 @@ def _rebuilt(kind: TrainedWith | None, next_token: bool) -> Likelihood | None:
     """The likelihood, if its kind says all that a prediction needs."""
     if kind is None:
         return None
-    if kind["name"] == _CATEGORICAL:
+    if kind["name"] == CategoricalLikelihood.__name__:
         return _with_class_dim(CategoricalLikelihood(next_token=next_token), [kind])
     without_noise = BernoulliLikelihood, PoissonLikelihood
     return next((base() for base in without_noise if base.__name__ == kind["name"]), None)
 
 
 def _with_class_dim(likelihood: Likelihood, kinds: list[TrainedWith | None]) -> Likelihood:
-    """One that was given no `class_dim` takes that of training, which is still an assumption."""
+    """Give a likelihood that has no `class_dim` the one from training. It is still checked."""
     dims = {kind["class_dim"] for kind in kinds if kind} - {-1}
     if len(dims) == 1 and getattr(likelihood, "is_class_dim_assumed", False):
         likelihood = copy.copy(likelihood)
@@ -161,4 +168,5 @@ def _with_class_dim(likelihood: Likelihood, kinds: list[TrainedWith | None]) -> 
 
 def _clash(trained: TrainedWith, given: TrainedWith) -> bool:
     names = {trained["name"], given["name"]}
-    return len(names) > 1 and names <= _BUILT_IN and names not in _SAME_OUTPUT
+    are_built_in = names <= {base.__name__ for base in _BUILT_IN}
+    return len(names) > 1 and are_built_in and names not in _SAME_OUTPUT

@@ -2,12 +2,13 @@
 
 A class target is a label, a row of probabilities (a soft label), or `ignore_index`, which adds
 nothing to any score. NaN, and any other value outside the distribution's support, is an error.
+Any target may come with weights or a mask.
 """
 
-from typing import Any
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from bayesnn.devices import narrowed_for
 from bayesnn.errors import InputError
@@ -17,7 +18,29 @@ from bayesnn.sampling.calls import from_arrays
 IGNORE_INDEX = -100
 
 
-def as_target(target: Any, like: Tensor) -> Tensor:
+class Weighted(NamedTuple):
+    """A target with weights or a mask. It goes wherever a training target does.
+
+    Each log probability is multiplied by its weight, so a weight of 2 is a second copy of that
+    observation. Where the weight is 0 or False the target is not read, and may be NaN.
+
+    Attributes:
+        target: the values or labels, of shape (examples, ...).
+        weight: of shape (examples,), or with more of the target's leading dimensions.
+    """
+
+    target: Tensor
+    weight: Tensor
+
+
+Target = Tensor | Weighted
+
+
+def values_of(target: Target) -> Tensor:
+    return target.target if isinstance(target, Weighted) else target
+
+
+def as_target(target: object, like: Tensor) -> Tensor:
     """A tensor that can go to `like`'s device. An array's floats become as precise as `like`."""
     target = target if isinstance(target, Tensor) else from_arrays(target, like.dtype)
     if not isinstance(target, Tensor):
@@ -110,3 +133,27 @@ def require_present(target: Tensor) -> None:
             "a target is missing (NaN); leave its example out, or, for a class label, set it to "
             "ignore_index"
         )
+
+
+def aligned_weight(weight: Tensor, shape: torch.Size) -> Tensor:
+    """`weight`, expanded along the last dimensions of `shape` that it lacks."""
+    if not isinstance(weight, Tensor):
+        raise InputError(f"weights must be a tensor, got a {type(weight).__name__}")
+    given = weight.shape
+    while weight.ndim > len(shape) and weight.shape[-1] == 1:
+        weight = weight.squeeze(-1)
+    if not weight.ndim or weight.shape != shape[: weight.ndim]:
+        raise InputError(
+            f"weights of shape {tuple(given)} do not fit scores of shape {tuple(shape)}; give one "
+            "for each example, or one for each score"
+        )
+    return weight.reshape(*weight.shape, *[1] * (len(shape) - weight.ndim)).expand(shape)
+
+
+def require_weights(name: str, weight: Tensor) -> None:
+    if not (weight.isfinite() & (weight >= 0)).all():
+        raise InputError(f"{name} must be finite, and zero or positive")
+
+
+def has_class_weights(likelihood: nn.Module) -> bool:
+    return getattr(likelihood, "class_weights", None) is not None

@@ -1,41 +1,43 @@
-"""One class among several: the likelihood, and its prediction."""
+"""Labels, of one class among several or of yes or no: the likelihoods, and their predictions."""
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F  # noqa: N812
 from torch import Tensor
-from torch.distributions import Categorical, Distribution
+from torch.distributions import Bernoulli, Categorical, Distribution
 
-from bayesnn.errors import InputError, overrides
+from bayesnn.errors import InputError, overrides, shown
 from bayesnn.kernels.reference import at_least_float32
-from bayesnn.likelihoods.base import Likelihood
+from bayesnn.likelihoods.base import Likelihood, PredictionT
+from bayesnn.likelihoods.checks import check_scoring
 from bayesnn.likelihoods.prediction import Prediction, prediction_for
 from bayesnn.likelihoods.targets import (
     IGNORE_INDEX,
+    Target,
+    Weighted,
+    aligned_weight,
     as_target,
     can_read,
     class_log_prob,
+    has_class_weights,
+    is_ignored,
+    matched_target,
+    require_binary_targets,
     require_class_targets,
     require_labels,
     require_soft_labels,
-)
-from bayesnn.likelihoods.watch import check_scoring
-from bayesnn.likelihoods.weights import (
-    Target,
-    Weighted,
-    as_class_weights,
-    class_weights_of,
-    has_class_weights,
+    require_weights,
+    values_of,
 )
 from bayesnn.sampling.calls import logits_of
 
-SUMMARY_FIELDS = "probs", "entropy", "aleatoric", "epistemic"
+_SUMMARY = "probs", "entropy", "aleatoric", "epistemic"
 
 
 class _ClassFields(NamedTuple):
@@ -95,7 +97,7 @@ class ClassPrediction(_ClassFields, Prediction):
         return class_log_prob(self.log_probs, target.to(self.probs.device), ignore_index)
 
     def summary(self, level: float | None = None) -> dict[str, Tensor]:
-        return {name: getattr(self, name) for name in SUMMARY_FIELDS}
+        return {name: getattr(self, name) for name in _SUMMARY}
 
     @classmethod
     def _pool(cls, parts: Iterable[tuple[ClassPrediction, float]]) -> ClassPrediction:
@@ -110,7 +112,97 @@ class ClassPrediction(_ClassFields, Prediction):
         return functools.reduce(merge, parts)[0]
 
 
-class CategoricalLikelihood(Likelihood[ClassPrediction]):
+class _BinaryFields(NamedTuple):
+    probs: Tensor
+    logits: Tensor
+    entropy: Tensor
+    aleatoric: Tensor
+    epistemic: Tensor
+
+
+@prediction_for(Bernoulli)
+class BinaryPrediction(_BinaryFields, Prediction):
+    """The probability of 1 for each of a model's outputs. Every field is shaped as the output.
+
+    Attributes:
+        probs: the draws' average probability of 1.
+        logits: its log odds.
+        entropy: its entropy in nats, the sum of the next two.
+        aleatoric: the draws' average entropy: noise that more data would not remove.
+        epistemic: the mutual information between the target and the weights.
+    """
+
+    __slots__ = ()
+
+    @classmethod
+    def from_distributions(cls, draws: Iterable[Bernoulli]) -> BinaryPrediction:
+        return cls.from_logits(draw.logits[None] for draw in draws)
+
+    @classmethod
+    def from_logits(cls, chunks: Iterable[Tensor]) -> BinaryPrediction:
+        """Average logits of shape (draws, ...) as probabilities, in running sums."""
+        return cls._from_classes(ClassPrediction.from_logits(map(_two_logits, chunks)))
+
+    def log_prob(self, target: Tensor, ignore_index: int = IGNORE_INDEX) -> Tensor:
+        """The log probability of each target, shaped as the output, and 0 for `ignore_index`."""
+        target = as_target(target, self.probs)
+        if can_read(target):
+            require_binary_targets(target, ignore_index)
+        target = matched_target(target, self.logits.shape).to(self.logits.device)
+        return _binary_log_prob(
+            Bernoulli(logits=self.logits, validate_args=False), target, ignore_index
+        )
+
+    def summary(self, level: float | None = None) -> dict[str, Tensor]:
+        return {name: getattr(self, name) for name in _SUMMARY}
+
+    @classmethod
+    def _pool(cls, parts: Iterable[tuple[BinaryPrediction, float]]) -> BinaryPrediction:
+        return cls._from_classes(ClassPrediction._pool((p._as_classes(), n) for p, n in parts))
+
+    @classmethod
+    def _from_classes(cls, both: ClassPrediction) -> BinaryPrediction:
+        logits = both.log_probs[..., 1] - both.log_probs[..., 0]
+        return cls(both.probs[..., 1], logits, both.entropy, both.aleatoric, both.epistemic)
+
+    def _as_classes(self) -> ClassPrediction:
+        log_probs = F.logsigmoid(torch.stack([-self.logits, self.logits], -1))
+        return ClassPrediction(log_probs.exp(), log_probs, *self[2:])
+
+
+class _LabelLikelihood(Likelihood[PredictionT]):
+    """What the likelihoods of labels share: an ignored label, and a weight for each class."""
+
+    ignore_index = IGNORE_INDEX  # The default for a pickle that has none.
+    class_weights: Tensor
+
+    def __init__(self, ignore_index: int, class_weights: Sequence[float] | Tensor | None) -> None:
+        super().__init__()
+        self.ignore_index = ignore_index
+        self.register_buffer("class_weights", _as_class_weights(class_weights))
+
+    def predictive_nll(self, outputs: Tensor, target: Target) -> Tensor:
+        if not isinstance(target, Weighted) and not has_class_weights(self):
+            return self._unweighted_nll(outputs, target)
+        logits = self._averaged_logits(outputs)
+        # Under even odds, only an example whose labels are all ignored or masked costs nothing.
+        is_scored = self.log_prob(torch.zeros_like(logits), target) != 0
+        return -self.log_prob(logits, target)[is_scored]
+
+    def _unweighted_nll(self, outputs: Tensor, target: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def _averaged_logits(self, outputs: Tensor) -> Tensor:
+        """The logits of the draws' average probabilities, laid out as one draw's output."""
+        raise NotImplementedError
+
+    def _checked_class_weights(self, num_classes: int, device: torch.device) -> Tensor:
+        if (count := len(self.class_weights)) != num_classes:
+            raise InputError(f"class_weights has {count} values; give {num_classes}, one a class")
+        return self.class_weights.to(device)
+
+
+class CategoricalLikelihood(_LabelLikelihood[ClassPrediction]):
     """The likelihood of class labels, given logits of shape (examples, ..., classes).
 
     A target in the shape of the logits is a soft label: a probability for each class.
@@ -126,7 +218,6 @@ class CategoricalLikelihood(Likelihood[ClassPrediction]):
 
     takes_logits = True
     _distribution_type = Categorical
-    class_weights: Tensor | None
     is_class_dim_assumed = False
 
     def __init__(
@@ -137,11 +228,10 @@ class CategoricalLikelihood(Likelihood[ClassPrediction]):
         next_token: bool = False,
         class_weights: Sequence[float] | Tensor | None = None,
     ) -> None:
-        super().__init__()
+        super().__init__(ignore_index, class_weights)
         self.class_dim = -1 if class_dim is None else class_dim
         self.is_class_dim_assumed = class_dim is None and not next_token
-        self.ignore_index, self.next_token = ignore_index, next_token
-        self.register_buffer("class_weights", as_class_weights(class_weights))
+        self.next_token = next_token
 
     def distribution(self, output: Tensor) -> Categorical:
         return Categorical(logits=self._classes_last(output), validate_args=False)
@@ -164,7 +254,7 @@ class CategoricalLikelihood(Likelihood[ClassPrediction]):
         else:
             require_labels(target, output.shape[self.class_dim], self.ignore_index)
 
-    def mean_nll(self, output: Any, target: Target) -> Tensor:
+    def mean_nll(self, output: object, target: Target) -> Tensor:
         logits = logits_of(output)
         if isinstance(target, Weighted) or not self._suits_cross_entropy(logits, target):
             return super().mean_nll(logits, target)
@@ -183,6 +273,29 @@ class CategoricalLikelihood(Likelihood[ClassPrediction]):
             return super().combine(outputs)
         return ClassPrediction.from_logits(self._classes_last(chunk, 1) for chunk in outputs)
 
+    def predictive_hits(self, outputs: Tensor, target: Target) -> Tensor:
+        guess, labels = self.combine([outputs]).probs.argmax(-1), values_of(target)
+        is_kept = torch.ones_like(guess, dtype=torch.bool)
+        if isinstance(target, Weighted):
+            is_kept = aligned_weight(target.weight, guess.shape) != 0
+        if self.is_soft(outputs[0], labels):
+            soft = labels.movedim(self.class_dim, -1)
+            return soft.gather(-1, guess.unsqueeze(-1)).squeeze(-1)[is_kept].float()
+        labels = matched_target(labels, guess.shape).long().where(is_kept, self.ignore_index)
+        labels = self.aligned(labels)
+        return (guess == labels)[labels != self.ignore_index].float()
+
+    def _unweighted_nll(self, outputs: Tensor, target: Tensor) -> Tensor:
+        nll = self._mixture_nll(outputs, target)
+        if self.is_soft(outputs[0], target):
+            scores = self.combine([outputs]).log_prob(target.movedim(self.class_dim, -1))
+            return -scores.reshape(len(nll), -1).sum(1)
+        labels = self.aligned(matched_target(target, self(outputs[0]).batch_shape))
+        return _without_ignored(nll, labels == self.ignore_index)
+
+    def _averaged_logits(self, outputs: Tensor) -> Tensor:
+        return self.combine([outputs]).log_probs.movedim(-1, self.class_dim)
+
     def _suits_cross_entropy(self, logits: Tensor, target: Tensor) -> bool:
         """Whether this is a plain batch of labels, and no subclass may score it otherwise."""
         is_plain = type(self) is CategoricalLikelihood and not self.next_token
@@ -192,7 +305,7 @@ class CategoricalLikelihood(Likelihood[ClassPrediction]):
         return is_plain and is_table and is_labels and logits.dtype.itemsize >= 4
 
     def _in_range(self, labels: Tensor, num_classes: int) -> Tensor:
-        """On a device a wrong label is ignored until its check, as a GPU would abort on it."""
+        """On a device, ignore a bad label until its deferred check: a GPU would abort on it."""
         if labels.is_cpu:
             return labels
         return labels.masked_fill(labels.clamp(0, num_classes - 1) != labels, self.ignore_index)
@@ -204,7 +317,7 @@ class CategoricalLikelihood(Likelihood[ClassPrediction]):
 
     def _score(self, distribution: Any, target: Tensor) -> Tensor:
         weights = (
-            class_weights_of(self, distribution.param_shape[-1], target.device)
+            self._checked_class_weights(distribution.param_shape[-1], target.device)
             if has_class_weights(self)
             else None
         )
@@ -237,6 +350,86 @@ class CategoricalLikelihood(Likelihood[ClassPrediction]):
                 "logit, or GaussianLikelihood for regression"
             )
         return logits
+
+
+class BernoulliLikelihood(_LabelLikelihood[BinaryPrediction]):
+    """The likelihood of targets from 0 to 1, given one logit for each, in the same shape.
+
+    Args:
+        ignore_index: a target that adds nothing to the likelihood, such as a void pixel's.
+        class_weights: how many observations a 0 counts as, and how many a 1.
+    """
+
+    takes_logits = True
+    _distribution_type = Bernoulli
+
+    def __init__(
+        self,
+        *,
+        ignore_index: int = IGNORE_INDEX,
+        class_weights: Sequence[float] | Tensor | None = None,
+    ) -> None:
+        super().__init__(ignore_index, class_weights)
+
+    def distribution(self, output: Tensor) -> Bernoulli:
+        return Bernoulli(logits=output, validate_args=False)
+
+    def check_target(self, output: Tensor, target: Tensor) -> None:
+        require_binary_targets(target, self.ignore_index)
+
+    def combine(self, outputs: Iterable[Tensor]) -> BinaryPrediction:
+        if overrides(type(self), BernoulliLikelihood, "distribution", "forward"):
+            return super().combine(outputs)
+        return BinaryPrediction.from_logits(outputs)
+
+    def _unweighted_nll(self, outputs: Tensor, target: Tensor) -> Tensor:
+        nll = self._mixture_nll(outputs, target)
+        is_soft = ((target > 0) & (target < 1)).reshape(len(nll), -1).any(1)
+        scoring = "log_prob", "distribution", "forward", "combine"
+        if is_soft.any() and not overrides(type(self), BernoulliLikelihood, *scoring):
+            scores = self.combine([outputs]).log_prob(target, self.ignore_index)
+            nll = torch.where(is_soft, -scores.reshape(len(nll), -1).sum(1), nll)
+        return _without_ignored(nll, is_ignored(target, self.ignore_index))
+
+    def _averaged_logits(self, outputs: Tensor) -> Tensor:
+        return self.combine([outputs]).logits
+
+    def _score(self, distribution: Any, target: Tensor) -> Tensor:
+        if not has_class_weights(self):
+            return _binary_log_prob(distribution, target, self.ignore_index)
+        weight_of_0, weight_of_1 = self._checked_class_weights(2, target.device)
+        logits, ones = distribution.logits, target.to(distribution.logits.dtype)
+        scores = weight_of_1 * ones * F.logsigmoid(logits) + weight_of_0 * (
+            1 - ones
+        ) * F.logsigmoid(-logits)
+        return scores.masked_fill(is_ignored(target, self.ignore_index), 0)
+
+
+def _two_logits(logits: Tensor) -> Tensor:
+    return torch.stack([-logits / 2, logits / 2], -1)
+
+
+def _binary_log_prob(distribution: Bernoulli, target: Tensor, ignore_index: int) -> Tensor:
+    ignored = is_ignored(target, ignore_index)
+    values = target.to(distribution.logits.dtype).masked_fill(ignored, 0)
+    return distribution.log_prob(values).masked_fill(ignored, 0)
+
+
+def _without_ignored(nll: Tensor, ignored: Tensor) -> Tensor:
+    return nll[~ignored.reshape(len(nll), -1).all(1)]
+
+
+def _as_class_weights(weights: Sequence[float] | Tensor | None) -> Tensor | None:
+    if weights is None:
+        return None
+    fault = f"class_weights must be a list with one number for each class, got {shown(weights)}"
+    if isinstance(weights, str | Mapping):
+        raise InputError(fault)
+    tensor = torch.as_tensor(weights, dtype=torch.get_default_dtype()).detach().clone()
+    if tensor.ndim != 1:
+        raise InputError(fault)
+    require_weights("class_weights", tensor)
+    return tensor
 
 
 def _entropy(log_probs: Tensor) -> Tensor:
