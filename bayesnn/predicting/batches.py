@@ -1,41 +1,63 @@
-"""Cutting `data` into batches, and telling their inputs from their targets."""
+"""A user's data as batches: `Batches` if it is labelled, and `InputBatches` to predict.
+
+`cutting` decides whether tensors may be cut at all, and `loaders` looks into a `DataLoader`.
+"""
 
 import functools
+import inspect
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+import torch.nn.functional as F  # noqa: N812
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
 from bayesnn._torch import tree_map_only
 from bayesnn.devices import narrowed_for
 from bayesnn.errors import InputError
+from bayesnn.huggingface.detect import num_virtual_tokens
+from bayesnn.likelihoods import Likelihood
 from bayesnn.likelihoods.targets import as_target
-from bayesnn.likelihoods.weights import Weighted, values_of
+from bayesnn.likelihoods.weights import Target, Weighted, values_of
 from bayesnn.predicting import loaders
-from bayesnn.predicting.cutting import num_rows
+from bayesnn.predicting.cutting import (
+    DEFAULT_BATCH_SIZE,
+    MAX_TRIAL_ROWS,
+    BatchSize,
+    Inputs,
+    num_rows,
+    require_batch_size,
+    rows_at_once,
+)
 from bayesnn.sampling.calls import (
+    as_inputs,
     cloned,
     common_length,
+    device_of,
+    dtype_of,
     from_arrays,
     has_tensors,
     is_argument_list,
     is_batch_object,
+    is_encoder_decoder,
+    logits_of,
     num_bytes,
     take,
     tensors_in,
     to_device,
 )
+from bayesnn.sampling.evaluating import same_random_state
 
 # A pair of tensors or arrays, a dict of them, a graph, a Dataset or a loader of batches.
 Data = Any
+Batch = tuple[Inputs, Tensor]
 TARGET_KEYS = ("labels", "label", "targets", "target", "y")
 
 
-def split_batch(batch: Any) -> tuple[Any, Tensor | None]:
+def split_batch(batch: Data) -> tuple[Inputs, Tensor | None]:
     """Split a batch into inputs and target: a sequence's last item, or one of `TARGET_KEYS`."""
     if isinstance(batch, Mapping):
         key = next((key for key in TARGET_KEYS if key in batch), None)
@@ -50,13 +72,13 @@ def split_batch(batch: Any) -> tuple[Any, Tensor | None]:
     return plain_inputs(batch[0]) if len(batch) == 2 else tuple(batch[:-1]), batch[-1]
 
 
-def plain_inputs(inputs: Any) -> Any:
-    """Turn any mapping into a dict: torch's tree functions cannot enter a tokenizer's own kind."""
+def plain_inputs(inputs: Inputs) -> Inputs:
+    """Turn any mapping into a dict, as torch's tree functions cannot enter a tokenizer's output."""
     return dict(inputs) if isinstance(inputs, Mapping) else inputs
 
 
 def is_in_memory(data: Data) -> bool:
-    """Whether `data` is whole tensors. A list of examples is a data set."""
+    """Whether `data` is tensors that hold all the examples. A list of examples is a data set."""
     if isinstance(data, list):
         return not data or hasattr(type(values_of(data[-1])), "__array__")
     is_graph = is_batch_object(data) and not loaders.is_loader(data) and hasattr(data, "keys")
@@ -64,7 +86,7 @@ def is_in_memory(data: Data) -> bool:
 
 
 def batch_sizes(length: int, batch_size: int) -> list[int]:
-    """How `length` rows are cut. A lone last one, which breaks BatchNorm, is merged."""
+    """Sizes that sum to `length`. A last batch of one row breaks BatchNorm, so it is merged."""
     full, rest = divmod(length, batch_size)
     if full and rest == 1:
         return [batch_size] * (full - 1) + [batch_size + 1]
@@ -81,6 +103,10 @@ class Batches:
 
     With several ranks, each gets an equal share of a tensor pair or a `Dataset`. A loader is used
     as it is, with its own batch size and sampler, but it drops its last batch only in training.
+
+    Attributes:
+        loader, dataset, tensors: the data, in exactly one of these three forms.
+        is_whole: whether `tensors` make one batch, in their own order.
     """
 
     def __init__(
@@ -97,13 +123,12 @@ class Batches:
     ) -> None:
         self.batch_size, self.device, self.shuffle = batch_size, device, shuffle
         self.rank, self.world_size = rank, world_size
-        self.loader: Any = None
-        self.dataset: Any = None
-        self.tensors: Any = None
-        # Whether `tensors` make one batch, in their own order.
+        self.loader: Data = None
+        self.dataset: Data = None
+        self.tensors: Data = None
         self.is_whole = False
         self._dtype, self._takes_weights = dtype, takes_weights
-        self._check: Callable[[Any], None] | None = None
+        self._check: Callable[[Target], None] | None = None
         if isinstance(data, list | tuple) and not data:
             raise InputError("the data holds no examples")
         if isinstance(data, IterableDataset):
@@ -113,7 +138,7 @@ class Batches:
                 raise InputError("the data can be read only once; give a Dataset or a DataLoader")
             self.loader = data if shuffle else loaders.keeping_last_batch(data)
         elif is_in_memory(data):
-            self.tensors = self._resident(self._labelled(data))
+            self.tensors = self._checked_and_moved(self._split(data))
             self.is_whole = num_rows(self.tensors[0]) is None
         elif isinstance(data, Dataset) or (isinstance(data, Sized) and not hasattr(data, "dtype")):
             self.dataset = data
@@ -155,24 +180,24 @@ class Batches:
         batch_size = getattr(self.loader, "batch_size", self.batch_size)
         return math.ceil(num_examples / self.world_size / (batch_size or 1))
 
-    def __iter__(self) -> Iterator[tuple[Any, Tensor]]:
+    def __iter__(self) -> Iterator[Batch]:
         return self.epoch(0, 0)
 
-    def epoch(self, index: int, seed: int) -> Iterator[tuple[Any, Tensor]]:
+    def epoch(self, index: int, seed: int) -> Iterator[Batch]:
         """One pass, in an order that `seed` decides. Every rank must give the same seed."""
         for batch in self._raw_batches(index, seed):
             if self._check is not None:
                 self._check(batch[1])
             yield to_device(batch, self.device)
 
-    def guard_targets(self, check: Callable[[Any], None]) -> None:
+    def guard_targets(self, check: Callable[[Target], None]) -> None:
         """Run `check` on every target: now on those in memory, and on others as they come."""
         if self.tensors is None:
             self._check = check
         else:
             check(self.tensors[1])
 
-    def _raw_batches(self, index: int, seed: int) -> Iterable[Any]:
+    def _raw_batches(self, index: int, seed: int) -> Iterable[Batch]:
         if self.loader is not None:
             sampler = loaders.sampler_of(self.loader)
             if hasattr(sampler, "set_epoch"):
@@ -180,7 +205,7 @@ class Batches:
             for owner in self.loader, sampler:
                 if self.shuffle and getattr(owner, "generator", None) is not None:
                     owner.generator.manual_seed(seed)
-            return map(self._labelled, self.loader)
+            return map(self._split, self.loader)
         if self.is_whole:
             return [cloned(self.tensors)]
         size = self.num_examples or 0
@@ -194,7 +219,7 @@ class Batches:
         order = order[self.rank :: self.world_size]
         if self.tensors is None:
             rows = [chunk.tolist() for chunk in order.split(self._sizes())]
-            return map(self._labelled, DataLoader(self.dataset, batch_sampler=rows))
+            return map(self._split, DataLoader(self.dataset, batch_sampler=rows))
         order = order.to(values_of(self.tensors[1]).device)
         return (take(self.tensors, rows) for rows in order.split(self._sizes()))
 
@@ -205,10 +230,11 @@ class Batches:
             return [size]
         return batch_sizes(math.ceil(size / self.world_size), self.batch_size)
 
-    def _rows_in(self, loader: Any) -> int:
-        return sum(len(values_of(self._labelled(batch)[1])) for batch in loader)
+    def _rows_in(self, loader: Iterable[Data]) -> int:
+        return sum(len(values_of(self._split(batch)[1])) for batch in loader)
 
-    def _resident(self, pair: tuple[Any, Tensor]) -> tuple[Any, Tensor]:
+    def _checked_and_moved(self, pair: Batch) -> Batch:
+        """The tensors go to the device once, unless they would fill a quarter of its memory."""
         inputs, target = pair[0], values_of(pair[1])
         if (
             not has_tensors(inputs)
@@ -227,7 +253,7 @@ class Batches:
             return to_device(pair, device)
         return tree_map_only(Tensor, lambda t: narrowed_for(device, t).to(device), pair)
 
-    def _labelled(self, batch: Any) -> tuple[Any, Tensor]:
+    def _split(self, batch: Data) -> Batch:
         inputs, target = (from_arrays(part, self._dtype) for part in split_batch(batch))
         if isinstance(target, Weighted):
             if not self._takes_weights:
@@ -241,3 +267,153 @@ class Batches:
                 f"graph with the target under one of {', '.join(TARGET_KEYS)}"
             )
         return inputs, target
+
+
+def scoring_batches(
+    model: nn.Module,
+    likelihood: Likelihood,
+    data: Data,
+    batch_size: BatchSize,
+    *,
+    takes_weights: bool = False,
+    reach: int = MAX_TRIAL_ROWS,
+) -> Batches:
+    """Batches with each example once. Tensors stay whole where a cut would change their scores."""
+    batches = Batches(
+        data,
+        DEFAULT_BATCH_SIZE if batch_size == "auto" else batch_size or 2**62,
+        device_of(model),
+        dtype=dtype_of(model),
+        takes_weights=takes_weights,
+    )
+    if batches.tensors is not None:
+        batches.is_whole = rows_at_once(model, batches.tensors[0], batch_size, reach) is None
+    keep_values_with_examples(model, likelihood, batches)
+    return batches
+
+
+def keep_values_with_examples(model: nn.Module, likelihood: Likelihood, batches: Batches) -> None:
+    """Keep the data whole and in order, if the likelihood has a value for each example."""
+    name = value_per_example(model, likelihood, batches)
+    if name is None:
+        return
+    if batches.tensors is None:
+        raise InputError(
+            f"the likelihood's {name} has a value for each example, which batches would part from "
+            "its example; give the data as one (x, y) pair of tensors"
+        )
+    batches.is_whole = True
+
+
+def value_per_example(model: nn.Module, likelihood: Likelihood, batches: Batches) -> str | None:
+    """The name of a tensor in the likelihood, such as a known noise, with a row per example."""
+    tensors = vars(likelihood) | dict(likelihood.named_buffers())
+    tensors |= dict(likelihood.named_parameters(recurse=False))
+    for name, tensor in tensors.items():
+        if not isinstance(tensor, Tensor) or not tensor.ndim or name == "class_weights":
+            continue
+        with same_random_state(model), torch.no_grad():
+            if 1 < len(tensor) == batches.num_examples and tensor.numel() > _target_size(batches):
+                return name.removeprefix("log_")
+    return None
+
+
+def _target_size(batches: Batches) -> int:
+    _, target = batches.tensors or next(iter(batches))
+    return values_of(target)[0].numel()
+
+
+def aligned_after_prompt(
+    model: nn.Module, likelihood: Likelihood, output: Any, target: Target
+) -> tuple[Any, Target]:
+    """The output and the target at one length, where a learnt prompt adds logits at the start."""
+    if not (count := num_virtual_tokens(model)):
+        return output, target
+    logits, labels = logits_of(output), values_of(target)
+    if logits.ndim < 3 or labels.ndim < 2 or logits.shape[1] != labels.shape[1] + count:
+        return output, target
+    if not getattr(likelihood, "next_token", False):
+        return logits[:, count:], target
+    # The last virtual token predicts the first label, as in transformers' own loss.
+    labels = F.pad(labels, (count, 0), value=likelihood.ignore_index)
+    if not isinstance(target, Weighted):
+        return logits, labels
+    weight = target.weight
+    return logits, Weighted(labels, F.pad(weight, (count, 0)) if weight.ndim > 1 else weight)
+
+
+class InputBatches:
+    """The batches of a model's inputs, in order and without targets, for `predict`'s arguments."""
+
+    def __init__(
+        self, model: nn.Module, inputs: Data, batch_size: BatchSize, has_targets: bool | None
+    ) -> None:
+        require_batch_size(batch_size)
+        self.model, self.batch_size, self.has_targets = model, batch_size, has_targets
+        if type(inputs) is TensorDataset:  # Its rows may be a time series, like a tensor's.
+            inputs = self._without_target(list(inputs.tensors))
+        elif isinstance(inputs, Dataset):
+            size = DEFAULT_BATCH_SIZE if batch_size == "auto" or not batch_size else batch_size
+            inputs = DataLoader(inputs, size)
+        self.source = inputs
+
+    def __iter__(self) -> Iterator[Inputs]:
+        model, source = self.model, self.source
+        if loaders.is_loader(source):
+            if loaders.shuffles(source):
+                raise InputError(
+                    "the loader shuffles, so the predictions would be in an unknown order; give "
+                    "loader.dataset, or a loader with shuffle=False"
+                )
+            batches = loaders.keeping_last_batch(source)
+            return (as_inputs(model, self._without_target(batch)) for batch in batches)
+        is_mapping = isinstance(source, Mapping)
+        inputs = as_inputs(model, self._without_target(source) if is_mapping else source)
+        # A lone vector may be one example without a batch dimension.
+        is_vector = all(tensor.ndim == 1 for tensor in tensors_in(inputs))
+        if is_vector or (size := rows_at_once(model, inputs, self.batch_size)) is None:
+            return iter([inputs])
+        return (take(inputs, rows) for rows in batch_slices(common_length(inputs) or 0, size))
+
+    def require_row_per_example(self, batches: Sequence[Inputs], output: Tensor) -> None:
+        """Check the joined `output` of a loader's first `batches`.
+
+        It fails if the model puts time first, or reduces over its examples.
+        """
+        size = self.source.batch_size if isinstance(self.source, DataLoader) else None
+        if size is None or len(batches) < 2:
+            return
+        if loaders.has_a_row_per_index(self.source):
+            count = sum(common_length(batch) or size for batch in batches)
+            has_row_each, has_lost_rows = len(output) == count, len(output) < count
+        else:  # A collate_fn may drop examples, or lay their nodes or tokens end to end.
+            has_row_each, has_lost_rows = math.ceil(len(output) / size) == len(batches), False
+        if has_lost_rows or (not has_row_each and size in output.shape[1:-1]):
+            raise InputError(
+                f"{len(batches)} batches of {size} examples gave outputs that join to shape "
+                f"{tuple(output.shape)}; make the model put out a row for each example, or predict "
+                "each batch by itself with batch_size=None"
+            )
+
+    def _without_target(self, batch: Data) -> Inputs:
+        """Unless `has_targets` says, the model's signature decides what is a target."""
+        inputs, target = split_batch(batch)
+        if target is None or self.has_targets or inputs is batch:
+            return inputs
+        if self.has_targets is False:
+            return plain_inputs(batch)
+        parameters = inspect.signature(self.model.forward).parameters
+        if isinstance(batch, Mapping):
+            (key,) = set(batch) - set(inputs)
+            is_input = is_encoder_decoder(self.model) if key == "labels" else key in parameters
+            return plain_inputs(batch) if is_input else inputs
+        positional = [p for p in parameters.values() if p.kind is p.POSITIONAL_OR_KEYWORD]
+        if len(positional) < len(batch) or not isinstance(batch[0], Tensor):
+            return inputs
+        last = positional[len(batch) - 1]
+        if last.default is not last.empty:
+            raise InputError(
+                f"each item's last tensor could be a target or the model's {last.name!r}; pass "
+                "has_targets=True or False"
+            )
+        return batch

@@ -1,8 +1,8 @@
 """Whether a model's inputs may be cut into batches along their first dimension.
 
-Shapes cannot tell: a graph's nodes and a series' time steps look just like examples. So inputs run
-whole if they fit in memory. Before any cut, the model is tried on some of the rows, under one draw,
-with no effect on any later draw.
+Shapes cannot tell, because a graph's nodes and a series' time steps look just like examples. So
+inputs run whole if they fit in memory. Before any cut, a trial runs the model on some of the rows,
+under one draw, and leaves the model and the random generators as they were.
 """
 
 import re
@@ -36,37 +36,40 @@ from bayesnn.sampling.one_draw import OneDrawPerCall
 from bayesnn.sampling.state import has_own_code
 from bayesnn.sampling.turns import turns_of
 
+# Whatever a model is called with: a tensor, a tuple of arguments, a dict of keywords or a graph.
+Inputs = Any
 BatchSize = int | Literal["auto"] | None
 DEFAULT_BATCH_SIZE = 512
 
 # Inputs within both limits are a few ordinary batches, which need no measurement.
 _SMALL_ROWS, _SMALL_BYTES = 8 * DEFAULT_BATCH_SIZE, 2**20
-# Others fit if the model makes no larger tensor than this, or this share of a GPU's free memory.
+# Other inputs fit if no activation exceeds this size, or this share of a GPU's free memory.
 _MAX_ACTIVATION_BYTES, _SHARE_OF_FREE_MEMORY = 2**28, 1 / 16
 # Larger tensors come from the system as fresh pages, which makes a CNN on a CPU twice as slow.
 _MAX_FAST_BYTES = 2**25
-# The operators of plain layers, besides the pointwise ones. Each mixes all rows or none.
+# The operators of torch's standard layers, besides pointwise ones. Each mixes all rows or none.
 _PLAIN_OPERATORS = re.compile(
     r"(add)?mm|linear|convolution|\w+_pool\dd\w*|upsample_\w+|\w+_norm\w*|_?(unsafe_)?view|mean"
     r"|_(log_)?softmax|_to_copy|cat|detach|embedding|(\w*elu|silu|hard\w+)_?"
 )
-# A prime, so that a tensor's size shows whether it has a part for each row, or is a weight.
+# A prime, so that an activation's size is a multiple of it and a weight's seldom is.
 _MEASURED_ROWS = 13
-# The longest trial covers a year of hours, and leaves room for a value for each pair of rows.
+# The longest trial covers a year of hourly rows, and a rows × rows matrix still fits in memory.
 _MIN_TRIAL_ROWS, MAX_TRIAL_ROWS = 6, 10_000
+# A larger logit that is the same in two outputs is taken for a mask.
 _LARGEST_UNMASKED = 100
 # Larger inputs run whole only on request, as the activations may not fit in memory.
 _MAX_WHOLE_BYTES = 2**26
-# Another batch size may select another algorithm, so only a clear difference counts there.
+# Relative tolerances. Another batch size may select another algorithm, which rounds differently.
 _ACROSS_SHAPES, _REORDERED, _SAME_SHAPE = 0.02, 1e-3, 1e-5
 _MIXING_LAYERS = nn.RNNBase, nn.MultiheadAttention
 
 
-def num_rows(inputs: Any) -> int | None:
-    """How many rows `inputs` has, or None if cutting its tensors would leave some part behind."""
+def num_rows(inputs: Inputs) -> int | None:
+    """How many rows `inputs` has, or None if it has per-row data that is not a tensor."""
     length = common_length(inputs)
 
-    def is_uncut(node: Any) -> bool:
+    def is_uncut(node: object) -> bool:
         if isinstance(node, PackedSequence) or is_batch_object(node):
             return True
         if isinstance(node, Tensor | str) or not isinstance(node, Sized):
@@ -83,11 +86,12 @@ def require_batch_size(batch_size: BatchSize) -> None:
 
 
 def rows_at_once(
-    model: nn.Module, inputs: Any, batch_size: BatchSize, reach: int = 0
+    model: nn.Module, inputs: Inputs, batch_size: BatchSize, reach: int = 0
 ) -> int | None:
     """The size of the batches, or None if the inputs run whole.
 
-    A user's `batch_size` bounds the memory, so the trial keeps to it unless `reach` is longer.
+    `reach` is as for `can_cut`. By default the trial stays within a user's `batch_size`, which
+    bounds the memory.
     """
     length = num_rows(inputs)
     if batch_size is None or length is None:
@@ -105,20 +109,21 @@ def rows_at_once(
     return DEFAULT_BATCH_SIZE if can_cut(model, inputs, DEFAULT_BATCH_SIZE, reach) else None
 
 
-def can_cut(model: nn.Module, inputs: Any, batch_size: int, reach: int = MAX_TRIAL_ROWS) -> bool:
+def can_cut(model: nn.Module, inputs: Inputs, batch_size: int, reach: int = MAX_TRIAL_ROWS) -> bool:
     """Whether the outputs for batches of `inputs`, joined, are the output for all of them.
 
-    It finds rows that interact within a batch, or up to `reach` apart if so many fit in memory.
+    The trial finds rows that interact within a batch, or up to `reach` rows apart if that many
+    fit in memory.
     """
     length = num_rows(inputs)
     if length is None or length <= batch_size:
         return False
-    # Torch's plain layers mix all rows or none. Other code may reach over any distance.
+    # Torch's plain layers mix all rows or none. Other code may mix rows at any distance.
     first, reach = (min(batch_size, DEFAULT_BATCH_SIZE), reach) if _may_mix_rows(model) else (0, 0)
     try:
         with _trial(model, inputs) as run:
             counts = run.sizes(min(max(first, _MIN_TRIAL_ROWS), length), min(reach, length))
-            if all(_rows_stand_alone(run, count, length) for count in counts):
+            if all(_rows_are_independent(run, count, length) for count in counts):
                 return True
         reason = "a row's output depends on the other rows"
     except InputError:
@@ -133,8 +138,8 @@ def can_cut(model: nn.Module, inputs: Any, batch_size: int, reach: int = MAX_TRI
     return False
 
 
-def can_shuffle(model: nn.Module, inputs: Any, batch_size: int) -> bool:
-    """Whether training may take the rows in any order. As in BatchNorm, they may still interact."""
+def can_shuffle(model: nn.Module, inputs: Inputs, batch_size: int) -> bool:
+    """Whether training may take the rows in any order. They may interact, as in BatchNorm."""
     length = num_rows(inputs)
     if length is None:
         return False
@@ -144,22 +149,22 @@ def can_shuffle(model: nn.Module, inputs: Any, batch_size: int) -> bool:
         try:
             counts = run.sizes(min(max(batch_size, 3), length), min(MAX_TRIAL_ROWS, length))
             return all(_ignores_order(run, count) for count in counts)
-        except Exception:  # Unless all the rows together do work, the step will raise it.
+        except Exception:  # If it fails on all rows too, the training step will raise the error.
             return num_bytes(inputs) > _MAX_WHOLE_BYTES or run.fails_on_all_rows()
 
 
 class _Trial:
-    """Runs a model on chosen rows. Noise of its own, such as dropout's, is the same each time."""
+    """Runs a model on chosen rows. Its own noise, such as dropout's, is the same each time."""
 
-    def __init__(self, model: nn.Module, inputs: Any) -> None:
+    def __init__(self, model: nn.Module, inputs: Inputs) -> None:
         self.model, self.inputs = model, inputs
 
     def __call__(self, rows: Tensor | slice) -> Tensor:
         with same_random_state(self.model):
             return self._run(rows)
 
-    def varies(self, rows: Tensor) -> bool:
-        """Whether two calls differ, through noise or a state, so that no others need agree."""
+    def is_stochastic(self, rows: Tensor) -> bool:
+        """Whether two equal calls differ, through noise or a state. Then no comparison counts."""
         with same_random_state(self.model):
             return not _are_close(self._run(rows), self._run(rows), _SAME_SHAPE)
 
@@ -170,10 +175,10 @@ class _Trial:
             yield most
 
     def rows_that_fit(self, for_speed: bool = False) -> int:
-        """Judged by the largest tensor that the model makes for a few rows.
+        """Extrapolated from the largest activation for a few rows.
 
-        `for_speed` lowers the limit for a CNN of plain layers. Its rows are images, where another
-        model's may be a series with a lag that only long inputs bring into play.
+        `for_speed` lowers the limit for a CNN of plain layers, whose rows are surely images.
+        Another model's rows may be a series, with a lag that no short trial would show.
         """
         batch = self._batch(slice(_MEASURED_ROWS))
         with same_random_state(self.model), _OperatorTrace() as trace:
@@ -194,7 +199,7 @@ class _Trial:
     def _run(self, rows: Tensor | slice) -> Tensor:
         return call_model(self.model, self._batch(rows))
 
-    def _batch(self, rows: Tensor | slice) -> Any:
+    def _batch(self, rows: Tensor | slice) -> Inputs:
         return cloned(to_device(take(self.inputs, rows), device_of(self.model)))
 
 
@@ -219,7 +224,7 @@ class _OperatorTrace(_torch.OperatorMode):
 
 
 @contextmanager
-def _trial(model: nn.Module, inputs: Any) -> Iterator[_Trial]:
+def _trial(model: nn.Module, inputs: Inputs) -> Iterator[_Trial]:
     with (
         evaluating(model),
         same_random_state(model),
@@ -230,15 +235,15 @@ def _trial(model: nn.Module, inputs: Any) -> Iterator[_Trial]:
         yield _Trial(model, inputs)
 
 
-def _rows_stand_alone(run: _Trial, count: int, length: int) -> bool:
+def _rows_are_independent(run: _Trial, count: int, length: int) -> bool:
     rows, third = torch.arange(count, device="cpu"), max(count // 3, 1)
     together = run(rows)
     pieces = torch.cat([run(rows[:third]), run(rows[third:])])
     if pieces.shape != together.shape:
         return False
-    if not _are_close(pieces, together, _ACROSS_SHAPES) and not run.varies(rows):
+    if not _are_close(pieces, together, _ACROSS_SHAPES) and not run.is_stochastic(rows):
         return False
-    # With other rows in the middle, the first and the last must put out what they did.
+    # Replace the middle third. The outputs of the first and last thirds must not change.
     swapped = run(torch.cat([rows[:third], length - 1 - rows[third:-third], rows[-third:]]))
     share = len(together) // count * third
     before, after = (torch.cat([out[:share], out[-share:]]) for out in (together, swapped))
@@ -252,21 +257,21 @@ def _ignores_order(run: _Trial, count: int) -> bool:
     output, shuffled = run(rows), run(order)
     if len(output) != count:
         raise InputError("the output has no row for each example")
-    return _are_close(shuffled, output[order], _REORDERED) or run.varies(rows)
+    return _are_close(shuffled, output[order], _REORDERED) or run.is_stochastic(rows)
 
 
-def _are_close(found: Tensor, expected: Tensor, tolerance: float) -> bool:
+def _are_close(actual: Tensor, expected: Tensor, tolerance: float) -> bool:
     if not expected.is_floating_point():
-        return torch.equal(found, expected)
-    # A masked logit sets no scale: one of -1e9 would hide every difference.
-    is_masked = (found == expected) & (expected.abs() > _LARGEST_UNMASKED)
+        return torch.equal(actual, expected)
+    # Leave masked logits out of the scale, as one of -1e9 would hide every difference.
+    is_masked = (actual == expected) & (expected.abs() > _LARGEST_UNMASKED)
     sizes = expected[~is_masked].nan_to_num(0, 0, 0).abs()
     scale = sizes.max().item() if len(sizes) else 0
     tolerance = max(tolerance, 8 * torch.finfo(expected.dtype).eps)
-    return torch.allclose(found, expected, rtol=0, atol=tolerance * scale, equal_nan=True)
+    return torch.allclose(actual, expected, rtol=0, atol=tolerance * scale, equal_nan=True)
 
 
-def _is_small(model: nn.Module, inputs: Any, length: int) -> bool:
+def _is_small(model: nn.Module, inputs: Inputs, length: int) -> bool:
     """Whether they surely fit, even if each token or pixel gets the widest layer's outputs."""
     if length > _SMALL_ROWS or num_bytes(inputs) > _SMALL_BYTES or _is_lazy(model):
         return False

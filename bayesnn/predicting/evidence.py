@@ -16,11 +16,9 @@ from bayesnn.likelihoods.pairing import given_or_default
 from bayesnn.likelihoods.targets import require_present
 from bayesnn.likelihoods.weights import has_class_weights
 from bayesnn.posteriors import Posterior, require_posteriors
-from bayesnn.predicting.batches import Batches, Data
+from bayesnn.predicting.batches import Batches, Data, aligned_after_prompt, scoring_batches
 from bayesnn.predicting.cutting import BatchSize, require_batch_size
 from bayesnn.predicting.loaders import without_resampling
-from bayesnn.predicting.prompts import aligned_after_prompt
-from bayesnn.predicting.scoring import scoring_batches
 from bayesnn.sampling.draws import DrawGuard
 from bayesnn.sampling.evaluating import evaluating
 from bayesnn.sampling.holds import Hold, holding
@@ -89,16 +87,16 @@ def estimate_evidence(
     if has_class_weights(likelihood):
         raise InputError("the evidence counts each example once; leave class_weights out")
     batches = scoring_batches(model, likelihood, without_resampling(data), batch_size, reach=0)
-    turns, found = turns_of(model), []
+    turns, estimates = turns_of(model), []
     count = max(samples_each(num_samples, len(turns)), 2)
     for turn in turns:
         with turn.taken():
-            found.append(_evidence(model, turn.posteriors, likelihood, batches, count))
-    return mean_evidence(found)
+            estimates.append(_evidence(model, turn.posteriors, likelihood, batches, count))
+    return mean_evidence(estimates)
 
 
 def mean_evidence(parts: Sequence[Evidence]) -> Evidence:
-    """The mean of several lower bounds on one evidence is another."""
+    """Average several lower bounds on one evidence. The result is a lower bound too."""
     if len(parts) == 1:
         return parts[0]
     columns = {name: [getattr(part, name) for part in parts] for name in asdict(parts[0])}
@@ -138,7 +136,7 @@ def _evidence(
                     output, scored = aligned_after_prompt(model, likelihood, output, target)
                     per_example.append(likelihood.log_prob(output, scored))
                     if not rows and per_example[-1].isnan().any():
-                        require_present(target)  # A caller's own likelihood may check nothing.
+                        require_present(target)  # A user's likelihood may not check for NaN.
             guard.end_draw()
             log_probs = torch.cat([part.flatten() for part in per_example]).cpu().double()
             rows.append((log_probs.sum().item(), kl, log_ratio))
@@ -159,7 +157,7 @@ def _evidence(
 
 
 def in_float64(posterior: Posterior) -> Posterior:
-    """A CPU copy in which sums over millions of weights keep their digits."""
+    """A CPU copy in float64, in which sums over millions of weights stay precise."""
     return copy.deepcopy(posterior).cpu().double()
 
 
@@ -169,8 +167,8 @@ def _mean_and_error(values: Tensor) -> tuple[float, float]:
 
 def _log_mean_exp_and_error(log_values: Tensor) -> tuple[float, float]:
     """The error is the jackknife's, from the estimates that each leave one value out."""
-    count, nothing = len(log_values), log_values.new_full((1,), -math.inf)
-    before = torch.cat([nothing, log_values[:-1]]).logcumsumexp(0)
-    after = torch.cat([log_values[1:], nothing]).flip(0).logcumsumexp(0).flip(0)
+    count, log_zero = len(log_values), log_values.new_full((1,), -math.inf)
+    before = torch.cat([log_zero, log_values[:-1]]).logcumsumexp(0)
+    after = torch.cat([log_values[1:], log_zero]).flip(0).logcumsumexp(0).flip(0)
     error = torch.logaddexp(before, after).std(correction=0).item() * math.sqrt(count - 1)
     return log_values.logsumexp(0).item() - math.log(count), error

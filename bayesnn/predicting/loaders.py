@@ -22,22 +22,25 @@ from torch.utils.data import (
 from bayesnn.sampling.calls import is_batch_object
 from bayesnn.sampling.evaluating import seeded_generators
 
+# A DataLoader, or any other iterable of batches.
+Loader = Any
 
-def is_loader(data: Any) -> bool:
-    """Whether `data` gives batches when iterated. What can be indexed gives examples."""
+
+def is_loader(data: object) -> bool:
+    """Whether `data` gives batches when iterated. Anything that can be indexed gives examples."""
     if isinstance(data, DataLoader):
         return True
-    is_other = isinstance(data, Dataset | Mapping) or hasattr(data, "__getitem__")
-    return isinstance(data, Iterable) and not is_other and not is_batch_object(data)
+    is_indexed = isinstance(data, Dataset | Mapping) or hasattr(data, "__getitem__")
+    return isinstance(data, Iterable) and not is_indexed and not is_batch_object(data)
 
 
-def sampler_of(loader: Any) -> Any:
+def sampler_of(loader: Loader) -> Any:
     """The loader's sampler of single examples, if it has one."""
     batch_sampler = getattr(loader, "batch_sampler", None)
     return getattr(batch_sampler, "sampler", getattr(loader, "sampler", None))
 
 
-def shuffles(loader: Any) -> bool:
+def shuffles(loader: Loader) -> bool:
     """Whether the loader's order is random."""
     sampler = sampler_of(loader)
     sampler = getattr(sampler, "sampler", None) if isinstance(sampler, BatchSampler) else sampler
@@ -47,46 +50,48 @@ def shuffles(loader: Any) -> bool:
         return True
     if not isinstance(loader, DataLoader) or type(sampler) is SequentialSampler:
         return False
-    # Any other sampler shows it by giving two orders.
+    # Any other sampler is random if two passes differ.
     is_batched = loader.batch_sampler is not None
     source = loader.batch_sampler if is_batched else loader.sampler
     with seeded_generators(None, None):
         return _one_pass(source, is_batched) != _one_pass(source, is_batched)
 
 
-def keeping_last_batch(loader: Any) -> Any:
+def keeping_last_batch(loader: Loader) -> Loader:
     """The loader without `drop_last`, which suits training but would lose rows from a result."""
-    return _rebatched(loader) if getattr(_batcher_of(loader), "drop_last", False) else loader
+    drops_last = getattr(_batch_sampler_of(loader), "drop_last", False)
+    return _with_new_batch_sampler(loader) if drops_last else loader
 
 
-def without_resampling(loader: Any) -> Any:
+def without_resampling(loader: Loader) -> Loader:
     """The loader with each example once, if its sampler would repeat some and leave others out."""
-    sampler = getattr(_batcher_of(loader), "sampler", None)
+    sampler = getattr(_batch_sampler_of(loader), "sampler", None)
     if isinstance(sampler, WeightedRandomSampler):
-        return _rebatched(loader, sampler=sampler.weights.nonzero().flatten().tolist())
+        return _with_new_batch_sampler(loader, sampler=sampler.weights.nonzero().flatten().tolist())
     if isinstance(sampler, RandomSampler):
         size = len(sampler.data_source)
         if sampler.replacement or len(sampler) != size:
-            return _rebatched(loader, sampler=range(size))
+            return _with_new_batch_sampler(loader, sampler=range(size))
     return loader
 
 
-def _batcher_of(loader: Any) -> Any:
+def _batch_sampler_of(loader: Loader) -> BatchSampler | None:
     """A DataLoader's `BatchSampler`, which is its `sampler` if the data set cuts whole batches."""
     samplers = (loader.batch_sampler, loader.sampler) if isinstance(loader, DataLoader) else ()
     return next((sampler for sampler in samplers if isinstance(sampler, BatchSampler)), None)
 
 
-def _rebatched(loader: DataLoader, **changes: Any) -> DataLoader:
-    twin, batcher = copy.copy(loader), copy.copy(_batcher_of(loader))
-    vars(batcher).update(changes, drop_last=False)
+def _with_new_batch_sampler(loader: DataLoader, **changes: object) -> DataLoader:
+    """A copy of the loader, whose batch sampler has these attributes and drops no batch."""
+    copied, batch_sampler = copy.copy(loader), copy.copy(_batch_sampler_of(loader))
+    vars(batch_sampler).update(changes, drop_last=False)
     name = "sampler" if loader.batch_sampler is None else "batch_sampler"
-    # A DataLoader refuses assignment to these, and workers that persist belong to the original.
-    vars(twin).update({name: batcher}, drop_last=False, persistent_workers=False)
-    return twin
+    # A DataLoader refuses assignment to these, and persistent workers belong to the original.
+    vars(copied).update({name: batch_sampler}, drop_last=False, persistent_workers=False)
+    return copied
 
 
-def has_a_row_per_index(loader: Any) -> bool:
+def has_a_row_per_index(loader: Loader) -> bool:
     """Whether the sampler decides a batch's size. A `collate_fn` may drop rows, or add some."""
     return isinstance(loader, DataLoader) and loader.collate_fn is default_collate
 
@@ -105,7 +110,7 @@ def num_examples_sampled(loader: DataLoader, is_shared: bool) -> int:
         return len(sampler)
     if is_shared and not isinstance(sampler, SubsetRandomSampler | list | range):
         return size
-    # What is left out of every pass is no part of the data. What is left out by chance still is.
+    # If two passes take the same examples, only those count. Otherwise any may be drawn.
     for source in loader.batch_sampler, sampler:
         first, second = (_one_pass(source, source is not sampler) for _ in range(2))
         if first is not None and sorted(first) == sorted(second or ()):

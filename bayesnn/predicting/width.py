@@ -1,9 +1,12 @@
-"""Telling the user when a fitted posterior says nothing: it is a point, or it is the prior."""
+"""A posterior's width, measured by how far its draws move the outputs.
+
+The user is warned at both extremes: a posterior that is a point, and one that is its prior.
+"""
 
 import contextlib
 import warnings
 import weakref
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,17 +18,21 @@ from bayesnn.likelihoods.weights import values_of
 from bayesnn.posteriors import GaussianPosterior, Posterior, RelativeStd, named_posteriors
 from bayesnn.posteriors.correlated import CorrelatedPosterior
 from bayesnn.posteriors.kl import summed_kl
-from bayesnn.predicting.spread import Spread
+from bayesnn.predicting.batches import Batch
+from bayesnn.predicting.cutting import Inputs
 from bayesnn.sampling.calls import call_model, cloned, device_of
+from bayesnn.sampling.draws import sample_outputs
 from bayesnn.sampling.evaluating import evaluating, seeded_generators
+from bayesnn.sampling.modes import posterior_mean
 from bayesnn.sampling.turns import turns_of
 
 _DRAWS = 8
-# All the draws' outputs are held at once, so a batch with more than this many is not judged.
+# All the draws' outputs are held at once, so a batch with more than this many is not checked.
 _MAX_OUTPUTS = 2**23
-# The draws' variance over that between examples, below and above which a posterior is suspect.
+# Lower and upper limits on the outputs' variance between draws, over that between examples.
 _POINT_SPREAD, _PRIOR_SPREAD = 1e-4, 2.0
-# Much data rightly gives a narrow posterior, so it must also be far short of the ELBO's optimum.
+# Much data rightly gives a narrow posterior. It counts as a point only if its draws also raise the
+# NLL by less than this share of what they would at the ELBO's optimum.
 _POINT_SHARE_OF_OPTIMUM = 0.05
 _PRIOR_KL_PER_WEIGHT = 0.5
 
@@ -42,13 +49,44 @@ _AFTER_LAPLACE = {
     _PRIOR: "train the plain model on this data until it fits, then call fit_posterior",
 }
 
-_looked_at: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+_checked_models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+
+
+class Spread(NamedTuple):
+    """A batch's outputs at the mean weights, and how each draw changes them."""
+
+    centre: Tensor
+    changes: Tensor
+    target: Tensor
+
+    @classmethod
+    def of(
+        cls, model: nn.Module, inputs: Inputs, target: Tensor, num_samples: int, seed: int = 0
+    ) -> "Spread":
+        """The noise comes from `seed`, and torch's generators are left as they were."""
+        with evaluating(model) as state, seeded_generators(seed, device_of(model)):
+            with posterior_mean(model):
+                centre = call_model(model, cloned(inputs)).clone()
+            state.restore()
+            outputs = torch.cat(list(sample_outputs(model, [inputs], num_samples, state)))
+        changes = (outputs - centre).masked_fill(outputs == centre, 0)  # A logit may be -inf.
+        return cls(centre, changes, target)
+
+    def log_probs(self, likelihood: Likelihood) -> Tensor:
+        """Of shape (2 × draws, examples). Each change is used with both signs (antithetic)."""
+        outputs = self.centre + torch.cat([self.changes, -self.changes])
+        return torch.stack([likelihood.log_prob(output, self.target) for output in outputs])
+
+    @torch.no_grad()
+    def excess_nll(self, likelihood: Likelihood) -> Tensor:
+        """How much higher each example's NLL is under the draws than at the means."""
+        return (likelihood.log_prob(self.centre, self.target) - self.log_probs(likelihood)).mean(0)
 
 
 def warn_if_degenerate(
     model: nn.Module,
     likelihood: Likelihood,
-    batch: tuple[Any, Any],
+    batch: Batch,
     num_data: int,
     beta: float = 1.0,
     *,
@@ -59,9 +97,9 @@ def warn_if_degenerate(
 
 
 def why_degenerate(
-    model: nn.Module, likelihood: Likelihood, batch: tuple[Any, Any], num_data: int, beta: float
+    model: nn.Module, likelihood: Likelihood, batch: Batch, num_data: int, beta: float
 ) -> str | None:
-    """The fault and its remedy, judged on a training batch, and a mixture's first component."""
+    """The problem and its remedy, if a training batch shows one. A mixture's first part is used."""
     turn = turns_of(model)[0]
     if len(values_of(batch[1])) < 2 or len(turn.free_posteriors) < len(turn.posteriors):
         return None
@@ -70,17 +108,17 @@ def why_degenerate(
         turn.taken(),
         evaluating(model),
         seeded_generators(0, device_of(model)),
-        # In eval mode a model may return something else. That must not cost the user their fit.
+        # In eval mode a model may return something else. The fit must not fail for that.
         contextlib.suppress(RuntimeError, TypeError, ValueError),
     ):
         if call_model(model, cloned(batch[0])).numel() <= _MAX_OUTPUTS:
             spread = Spread.of(model, *batch, _DRAWS)
-            fault = _fault(spread, turn.posteriors, likelihood, num_data, beta)
+            fault = _diagnose(spread, turn.posteriors, likelihood, num_data, beta)
     is_laplace = any(isinstance(q, CorrelatedPosterior) for q in turn.posteriors)
     return fault and f"{fault}; {(_AFTER_LAPLACE if is_laplace else _AFTER_TRAINING)[fault]}"
 
 
-def _fault(
+def _diagnose(
     spread: Spread, posteriors: list[Posterior], likelihood: Likelihood, num_data: int, beta: float
 ) -> str | None:
     signal = spread.centre.float().var(0).nan_to_num(0, 0, 0).mean()
@@ -100,9 +138,9 @@ def _fault(
 
 def warn_if_never_fitted(model: nn.Module, *, stacklevel: int) -> None:
     """Warn, once, of a model whose stds are all still the tiny ones that `bayesianize` gave it."""
-    if model in _looked_at:
+    if model in _checked_models:
         return
-    _looked_at.add(model)
+    _checked_models.add(model)
     posteriors = [posterior for _, posterior in named_posteriors(model)]
     if posteriors and all(map(_has_default_stds, posteriors)):
         warnings.warn(
@@ -114,7 +152,7 @@ def warn_if_never_fitted(model: nn.Module, *, stacklevel: int) -> None:
 
 
 def _num_determined(posterior: Posterior) -> Tensor:
-    """About how many weights the data has pinned down. At the optimum each costs beta / 2 nats."""
+    """About how many weights the data determines. At the optimum each adds beta / 2 to the NLL."""
     signal = posterior.sum(posterior.mean.float().square())
     return posterior.num_weights * signal / (signal + posterior.sum(posterior.std.float().square()))
 
