@@ -1,18 +1,27 @@
-"""Summing the Gauss–Newton matrix over the data: in full, or as each layer's Kronecker factors."""
+"""Summing the Gauss–Newton matrix over the data: in full, or as each layer's Kronecker factors.
 
+The matrix is JᵀJ, where J is the Jacobian of the `whitened` outputs in the weights. A row of J is
+built from a layer's recorded inputs and output gradients, at the positions of one example.
+"""
+
+import functools
+import itertools
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.distributions import Bernoulli, Categorical, Normal
 
-from bayesnn.devices import has_float64
+from bayesnn.devices import cpu_fallback, has_float64
 from bayesnn.errors import InputError
 from bayesnn.kernels.reference import at_least_float32
-from bayesnn.laplace.positions import find_groupings
-from bayesnn.laplace.taps import Calls, gradients_by_layer, patches_of
+from bayesnn.laplace.recording import Calls, gradients_by_layer, patches_of
 from bayesnn.layers.correlated import Layout
+from bayesnn.likelihoods import BernoulliLikelihood, CategoricalLikelihood, Likelihood
+from bayesnn.likelihoods.targets import is_ignored, matched_target
 from bayesnn.posteriors.correlated import MAX_AXES
 
 # Limits on a full posterior: the values in its axes, and the products that finding them takes.
@@ -24,33 +33,38 @@ _ENOUGH_GRADIENTS = 2**16
 # Where examples share positions, a full posterior takes a backward pass for each of the data's
 # values. These limit the passes, and their number times a batch's rows and the model's weights.
 _MAX_SHARED_PASSES, _MAX_SHARED_WORK = 2**13, 2**36
+# Targets drawn for each example, where the Fisher information has no closed form here.
+_SAMPLED_TARGETS = 16
+# In place of an example's index, for a position that reaches no output.
+_UNUSED = -1
 
 
-class Curvature:
-    """A sum over batches. A subclass keeps it in its own form."""
+class Curvature(ABC):
+    """The Gauss–Newton matrix, as a sum over batches."""
 
     def __init__(self, layers: Sequence[nn.Module], num_passes: int) -> None:
         self.layouts = {layer: Layout.of(layer) for layer in layers}
         self.num_passes = num_passes
 
+    @abstractmethod
     def add(self, whitened: Tensor, calls: Calls) -> None:
-        raise NotImplementedError
+        """Add one batch."""
 
     @property
     def rank(self) -> int | None:
         """As for `Structure`."""
         return None
 
+    @abstractmethod
     def decompose(self, posteriors: Sequence[Any]) -> list[Tensor]:
         """Set the posteriors' axes, and return the curvature along each, in float64 on the CPU."""
-        raise NotImplementedError
 
 
 class Usage(NamedTuple):
     """What a trial shows of how a model uses its layers.
 
     Attributes:
-        num_values: the whitened outputs of an example.
+        num_values: how many whitened outputs an example has.
         is_shared: whether a position of some layer serves several examples.
         pooled: the layers in which one output value draws on several positions.
     """
@@ -61,8 +75,8 @@ class Usage(NamedTuple):
 
     @classmethod
     def of(cls, whitened: Tensor, calls: Calls, last: Collection[nn.Module]) -> "Usage":
-        groupings, pooled = find_groupings(whitened, calls), set()
-        # One value of each example. Those of ignored targets are zero.
+        groupings, pooled = _find_groupings(whitened, calls), set()
+        # Take each example's largest value, since those of ignored targets are zero.
         largest = whitened.abs().argmax(1, keepdim=True)
         direction = torch.zeros_like(whitened).scatter_(1, largest, 1)
         for layer, grad in gradients_by_layer(calls, whitened, direction):
@@ -72,7 +86,7 @@ class Usage(NamedTuple):
             # A hidden convolution keeps the usual factors, unless an example is several images.
             if isinstance(layer, nn.Linear) or layer in last or is_folded:
                 num_reached = (grouping(grad).flatten(2) != 0).any(2).sum(1)
-                if num_reached.max() != 1:  # With none, other values may yet pool them.
+                if num_reached.max() != 1:  # If it is 0, another output may pool them.
                     pooled.add(layer)
         return cls(whitened.shape[1], None in groupings.values(), pooled)
 
@@ -80,7 +94,7 @@ class Usage(NamedTuple):
 def curvature_for(
     layers: Sequence[nn.Module], usages: Sequence[Usage], num_examples: int | None, cost: int
 ) -> Curvature:
-    """A full one if that is small. A backward pass takes `cost` products."""
+    """An empty curvature: full if that is cheap. `cost` counts a backward pass's products."""
     num_values = max(usage.num_values for usage in usages)
     pooled = {layer for usage in usages for layer in usage.pooled}
     passes = min(num_values, _MAX_PASSES)
@@ -109,14 +123,16 @@ class FullCurvature(Curvature):
         self.matrix: Tensor | None = None
 
     def add(self, whitened: Tensor, calls: Calls) -> None:
-        found, passes = find_groupings(whitened, calls), self.num_passes
+        groupings: dict[nn.Module, Any] = _find_groupings(whitened, calls)
+        passes = self.num_passes
         # If examples share a position, no pass can tell them apart. The batch is then one example.
-        groupings: dict[nn.Module, Any] = found
-        if None in found.values():
-            groupings = dict.fromkeys(found, _as_one_example)
+        if None in groupings.values():
+            groupings = dict.fromkeys(groupings, _as_one_example)
             whitened, passes = whitened.reshape(1, -1), passes * len(whitened)
         calls = {layer: calls[layer] for layer in groupings}
-        patches = {k: _in_float64(groupings[k](patches_of(own))) for k, own in calls.items()}
+        patches = {
+            layer: _in_float64(groupings[layer](patches_of(calls[layer]))) for layer in calls
+        }
         for direction in _directions(whitened, passes):
             blocks = {
                 layer: torch.zeros(len(whitened), layout.size, dtype=torch.float64, device="cpu")
@@ -148,9 +164,9 @@ class KroneckerCurvature(Curvature):
     """For each layer, the sum of ggᵀ over output gradients ⊗ the mean of aaᵀ over inputs.
 
     Each position, such as a pixel or a token, counts as an example (Grosse and Martens 2016). That
-    misses how an example's positions cancel, as a pair's do, or add up, as averaged ones do. So in
-    the `pooled` layers the mean is of a bᵀ over each two of them, weighted by their gradients' dot
-    product. It is exact for a layer with one output.
+    is wrong where one output subtracts or averages several positions. So in the `pooled` layers,
+    the input factor is the mean of abᵀ over each pair of an example's positions, weighted by their
+    gradients' dot product. This is exact for a layer with one output.
     """
 
     def __init__(
@@ -162,8 +178,8 @@ class KroneckerCurvature(Curvature):
         self.inputs = {layer: _Products(layout.shape[1]) for layer, layout in self.layouts.items()}
 
     def add(self, whitened: Tensor, calls: Calls) -> None:
-        pooled = {layer: own for layer, own in calls.items() if layer in self.pooled}
-        groupings = find_groupings(whitened, pooled) if pooled else {}
+        pooled = {layer: calls[layer] for layer in calls if layer in self.pooled}
+        groupings = _find_groupings(whitened, pooled) if pooled else {}
         # A position that reaches no output, such as padding, must not dilute the inputs' mean.
         is_used: dict[nn.Module, Tensor] = {}
         for direction in _directions(whitened, self.num_passes):
@@ -181,15 +197,15 @@ class KroneckerCurvature(Curvature):
             self.inputs[layer].add((patches if used.all() else patches[used]).flatten(0, 1))
 
     def decompose(self, posteriors: Sequence[Any]) -> list[Tensor]:
-        found = []
+        curvatures = []
         for (layer, layout), posterior in zip(self.layouts.items(), posteriors, strict=True):
             outputs, inputs = self.outputs[layer].total(), self.inputs[layer].mean()
             if outputs.ndim == 2:  # The outputs of two groups share no input.
                 group = torch.arange(len(outputs), device="cpu") * layout.groups // len(outputs)
                 outputs = outputs * (group[:, None] == group)
             sides = (outputs, posterior.output_axes), (inputs, posterior.input_axes)
-            found.append(torch.outer(*(_eigenvalues(*side) for side in sides)))
-        return found
+            curvatures.append(torch.outer(*(_eigenvalues(*side) for side in sides)))
+        return curvatures
 
 
 class _Products:
@@ -207,7 +223,7 @@ class _Products:
     def add_pairs(self, patches: Tensor, grads: Tensor) -> None:
         """Aᵀ G Gᵀ A for each example, from shapes (examples, positions, groups, channels)."""
         dtype = at_least_float32(patches.dtype)
-        patches, grads = (own.to(dtype).transpose(1, 2) for own in (patches, grads))
+        patches, grads = (part.to(dtype).transpose(1, 2) for part in (patches, grads))
         if grads.shape[2] < grads.shape[3]:  # Whichever order takes less room.
             left, right = patches, (grads @ grads.mT) @ patches
         else:
@@ -237,18 +253,19 @@ def _each_as_an_example(values: Tensor) -> Tensor:
     return values[:, None]
 
 
-def _directions(values: Tensor, most: int) -> Iterator[Tensor]:
-    """Directions whose outer products sum to the identity: exactly, if there may be enough.
+def _directions(values: Tensor, max_count: int) -> Iterator[Tensor]:
+    """Directions for backward passes, whose outer products sum to the identity.
 
-    Random signs keep that true on average for examples that affect each other's outputs.
+    The sum is exact if `max_count` allows a direction for each value. The random signs make it
+    right on average otherwise, and also where examples affect each other's outputs.
     """
     width = values.shape[1]
-    for column in range(min(width, most)):
+    for column in range(min(width, max_count)):
         signs = torch.empty_like(values).bernoulli_().mul_(2).sub_(1)
-        if width <= most:
+        if width <= max_count:
             yield signs * (torch.arange(width, device=values.device) == column)
         else:
-            yield signs / math.sqrt(most)
+            yield signs / math.sqrt(max_count)
 
 
 def _eigenvalues(matrix: Tensor, axes: Tensor | None) -> Tensor:
@@ -268,3 +285,107 @@ def _finite(values: Tensor) -> Tensor:
 
 def _in_float64(values: Tensor) -> Tensor:
     return values.cpu().double()
+
+
+# The likelihood's part.
+
+
+def whitened(likelihood: Likelihood, output: Tensor, target: Tensor) -> Tensor:
+    """z, of shape (examples, values), such that (dz/dw)ᵀ (dz/dw) is the Gauss–Newton matrix.
+
+    The likelihood's own parameters must be frozen.
+    """
+    distribution = likelihood(output)
+    if type(distribution) is Categorical:
+        log_probs = distribution.logits.clamp_min(torch.finfo(distribution.logits.dtype).min)
+        values = (log_probs.detach() / 2).exp() * log_probs
+    elif type(distribution) is Bernoulli:
+        logits = distribution.logits
+        values = ((logits.sigmoid() * (-logits).sigmoid()).sqrt().detach() * logits)[..., None]
+    elif type(distribution) is Normal:
+        mean, std = distribution.loc, distribution.scale
+        parts = [mean / std.detach()]
+        if std.requires_grad:
+            parts.append(math.sqrt(2) * std.log())
+        values = torch.stack(parts, -1)
+    else:  # The Fisher information is the variance of the score.
+        with cpu_fallback(output.device):
+            targets = distribution.sample((_SAMPLED_TARGETS,))
+        scores = distribution.log_prob(targets)
+        values = scores.movedim(0, -1) / math.sqrt(_SAMPLED_TARGETS)
+    if (ignored := _ignored(likelihood, output, target, values.shape[:-1])) is not None:
+        values = values.masked_fill(ignored[..., None], 0)
+    return values.reshape(len(output), -1)
+
+
+def _ignored(
+    likelihood: Likelihood, output: Tensor, target: Tensor, shape: torch.Size
+) -> Tensor | None:
+    if isinstance(likelihood, BernoulliLikelihood):
+        return is_ignored(matched_target(target, shape), likelihood.ignore_index)
+    if isinstance(likelihood, CategoricalLikelihood) and not likelihood.is_soft(output, target):
+        return likelihood.aligned(matched_target(target, shape).long()) == likelihood.ignore_index
+    return None
+
+
+# Which example each position belongs to, however the model has arranged its batch.
+
+
+class _Grouping(NamedTuple):
+    """A padded row of position indices for each example."""
+
+    positions: Tensor
+    is_padding: Tensor
+
+    @classmethod
+    def of(cls, owners: Tensor, num_examples: int) -> "_Grouping":
+        """`owners` holds the index of each position's example."""
+        unused, *counts = (owners - _UNUSED).bincount(minlength=num_examples + 1).tolist()
+        places = torch.arange(max(counts), device=owners.device)
+        is_padding = places >= owners.new_tensor(counts)[:, None]
+        positions = owners.new_zeros(is_padding.shape)
+        positions[~is_padding] = owners.argsort(stable=True)[unused:]
+        return cls(positions, is_padding)
+
+    def __call__(self, values: Tensor) -> Tensor:
+        """From shape (positions, groups, channels) to (examples, positions, groups, channels)."""
+        positions, is_padding = (part.to(values.device) for part in self)
+        return values[positions].masked_fill_(is_padding[..., None, None], 0)
+
+
+def _find_groupings(values: Tensor, calls: Calls) -> dict[nn.Module, _Grouping | None]:
+    """Each layer's grouping, or None if one of its positions serves several examples.
+
+    `values` has a row for each example. Each example gets a binary code with half of its bits set,
+    and takes part in the backward pass for each set bit. The passes in which a position's gradient
+    is nonzero then spell its example's code. A shared position spells no valid code.
+    """
+    num_passes = next(n for n in itertools.count(2) if math.comb(n, n // 2) >= len(values))
+    codes = _balanced_codes(num_passes)[: len(values)]
+    codes_of_examples = torch.tensor(codes, device=values.device)[:, None]
+    direction = torch.randn_like(values)
+    reached = {layer: torch.tensor(0, device="cpu") for layer in calls}
+    for bit in (2**number for number in range(num_passes)):
+        masked = direction * (codes_of_examples & bit != 0)
+        for layer, grad in gradients_by_layer(calls, values, masked):
+            reached[layer] = reached[layer] + bit * (grad.flatten(1) != 0).any(1).cpu()
+    owner_of = {0: _UNUSED} | {code: example for example, code in enumerate(codes)}
+    return {
+        layer: _grouping(position_codes, owner_of, len(values))
+        for layer, position_codes in reached.items()
+        if position_codes.any()
+    }
+
+
+@functools.cache
+def _balanced_codes(num_bits: int) -> Sequence[int]:
+    """The numbers that have half of their bits set."""
+    return [code for code in range(2**num_bits) if code.bit_count() == num_bits // 2]
+
+
+def _grouping(codes: Tensor, owner_of: dict[int, int], num_examples: int) -> _Grouping | None:
+    distinct, places = codes.unique(return_inverse=True)
+    if not owner_of.keys() >= set(distinct.tolist()):
+        return None
+    owners = codes.new_tensor([owner_of[code] for code in distinct.tolist()])
+    return _Grouping.of(owners[places], num_examples)

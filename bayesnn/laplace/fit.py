@@ -1,51 +1,41 @@
-"""`fit_posterior`."""
+"""`fit_posterior`: the steps of the Laplace approximation, in order."""
 
 import copy
-import math
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
-from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributions import Normal
 
 from bayesnn.convert.correlated import Structure, add_posteriors
 from bayesnn.convert.model import Model, copy_of, require_convertible
 from bayesnn.convert.selection import Selectors
-from bayesnn.errors import InputError, overrides
-from bayesnn.laplace import layers as choice
-from bayesnn.laplace.curvature import Curvature, Usage, curvature_for
-from bayesnn.laplace.likelihood import LikelihoodFit
-from bayesnn.laplace.linearity import is_linear_in
-from bayesnn.laplace.linearizable import require_linearizable
-from bayesnn.laplace.prior import PriorSearch, Residuals
-from bayesnn.laplace.taps import frozen, tapped_call
-from bayesnn.laplace.trials import Batch, find_trials
-from bayesnn.laplace.whitening import whitened
+from bayesnn.errors import InputError
+from bayesnn.laplace.curvature import Curvature, Usage, curvature_for, whitened
+from bayesnn.laplace.hyperparameters import LikelihoodFit, NoiseFit, PriorSearch, start_fit
+from bayesnn.laplace.layers import Layers, choose_layers, find_trials, last_layers
+from bayesnn.laplace.linearity import needs_linearizing
+from bayesnn.laplace.recording import frozen, recorded_call
 from bayesnn.layers.derivatives import differentiable
 from bayesnn.likelihoods import (
-    GaussianLikelihood,
     Likelihood,
     LikelihoodLike,
     as_likelihood,
 )
 from bayesnn.likelihoods.pairing import own_or_assumed, remember
-from bayesnn.likelihoods.targets import matched_target
 from bayesnn.likelihoods.weights import has_class_weights
 from bayesnn.posteriors import named_posteriors
 from bayesnn.posteriors.mixture import refuse_mixture
-from bayesnn.predicting.batches import Batches, Data
+from bayesnn.predicting.batches import Batch, Batches, Data, scoring_batches
 from bayesnn.predicting.cutting import DEFAULT_BATCH_SIZE
 from bayesnn.predicting.loaders import without_resampling
-from bayesnn.predicting.scoring import scoring_batches, value_per_example
 from bayesnn.predicting.width import warn_if_degenerate
 from bayesnn.sampling.calls import call_model, cloned, device_of, dtype_of, tensors_in
 from bayesnn.sampling.evaluating import evaluating, seeded_generators
 
 # Activations grow with the inputs, so large images go in small batches.
 _INPUT_VALUES_AT_ONCE = 2**21
-# The examples on which priors are tried. Each draw's outputs are held, so those have a limit too.
+# Priors are compared on this many examples, or fewer if they would have more outputs than this.
 _TRAINING_SAMPLE, _VALIDATION_SAMPLE, _SAMPLE_OUTPUTS = 1024, 4096, 2**21
 
 
@@ -98,61 +88,45 @@ def fit_with_structure(
     if any(named_posteriors(model)):
         raise InputError("the model is Bayesian already; give to_deterministic(model)")
     model = _without_mixed_precision(copy_of(model))
-    given = own_or_assumed(model) if likelihood is None else as_likelihood(likelihood)
-    if has_class_weights(given):
+    is_likelihood_assumed = likelihood is None
+    likelihood = own_or_assumed(model) if likelihood is None else as_likelihood(likelihood)
+    if has_class_weights(likelihood):
         raise InputError("fit_posterior takes no class_weights; leave them out of its likelihood")
-    learnable = [name for name, value in given.named_parameters() if value.requires_grad]
-    own = copy.deepcopy(given).requires_grad_(False).to(device_of(model))
-    # A Gaussian's noise has a closed form.
-    learns_noise = _is_quadratic(own) and learnable == ["log_noise_std"]
+    # A frozen copy is fitted, so that a failure leaves the user's likelihood as it was.
+    learnable = [name for name, value in likelihood.named_parameters() if value.requires_grad]
+    fitted = copy.deepcopy(likelihood).requires_grad_(False).to(device_of(model))
+
     with seeded_generators(0, device_of(model)):
         with evaluating(model):
-            batches = _batches(model, own, data)
-            val_batches = None if val_data is None else _batches(model, own, val_data)
-            candidates = choice.candidates(model, include).values()
-            trials = find_trials(model, candidates, batches, next(_sample(batches, 1)))
+            batches = _batches(model, fitted, data)
+            val_batches = None if val_data is None else _batches(model, fitted, val_data)
+            trials = find_trials(model, include, batches, next(_sample(batches, 1)))
             inputs = [x for x, _ in trials]
             output = call_model(model, cloned(inputs[0]))
-            if likelihood is None:
+            if is_likelihood_assumed:
                 _require_classes(output)
-            most = _SAMPLE_OUTPUTS * len(trials[0][1]) / output.numel()
-            layers = choice.choose_layers(model, inputs, include)
-            is_linearized = not all(is_linear_in(model, x, layers.values()) for x in inputs)
-            if is_linearized:
-                for x in inputs:
-                    require_linearizable(model, x, layers)
-            last = layers if include is None else choice.last_layers(model, inputs)
-            curvature = _empty_curvature(model, own, layers, last, batches, trials)
+            max_examples = _SAMPLE_OUTPUTS * len(trials[0][1]) / output.numel()
+
+            layers = choose_layers(model, inputs, include)
+            is_linearized = needs_linearizing(model, inputs, layers)
+            last = layers if include is None else last_layers(model, inputs)
+            curvature = _empty_curvature(model, fitted, layers, last, batches, trials)
             with differentiable(model) if is_linearized else nullcontext():
-                fit = None
-                if learns_noise:
-                    _start_from_residuals(model, own, batches)
-                elif learnable:
-                    fit = _likelihood_fit(model, own, learnable, batches, most)
-                    fit.to_means()
-            count, residuals = _add_up(curvature, model, own, batches, is_linearized)
+                fit = start_fit(model, fitted, learnable, batches, _sample(batches, max_examples))
+            count = _add_batches(curvature, fit, model, fitted, batches, is_linearized)
+
         structure = Structure(tuple(layers), curvature.rank, is_linearized)
         posteriors = add_posteriors(model, structure)
-        errors = residuals if learns_noise else None
-        search = PriorSearch(model, own, posteriors, curvature.decompose(posteriors), errors)
-        sample = list(_sample(batches, min(_TRAINING_SAMPLE, count / 8, most)))
-        val_count = min(_VALIDATION_SAMPLE, most)
+        search = PriorSearch(model, fitted, posteriors, curvature.decompose(posteriors), fit)
+        sample = list(_sample(batches, min(_TRAINING_SAMPLE, count / 8, max_examples)))
+        val_count = min(_VALIDATION_SAMPLE, max_examples)
         val_sample = None if val_batches is None else list(_sample(val_batches, val_count))
-        if fit is not None:
-            scale = search.with_likelihood(fit, sample, val_sample, count)
-        else:
-            scale = search.by_evidence()
-            if not _is_quadratic(own):
-                scale = search.narrowed(scale, sample, count)
-            if val_sample is not None:
-                scale = search.by_validation(scale, val_sample)
-    search.apply(scale)
-    if learns_noise:
-        _log_noise(own).add_(math.log(scale.noise))
+        search.run(sample, val_sample, count)
+
     for name in learnable:
-        given.get_parameter(name).data.copy_(own.get_parameter(name))
-    remember(model, given)
-    warn_if_degenerate(model, given, sample[0], count, stacklevel=5)
+        likelihood.get_parameter(name).data.copy_(fitted.get_parameter(name))
+    remember(model, likelihood)
+    warn_if_degenerate(model, likelihood, sample[0], count, stacklevel=5)
     return model, structure
 
 
@@ -185,15 +159,15 @@ def _require_classes(output: Tensor) -> None:
 def _empty_curvature(
     model: nn.Module,
     likelihood: Likelihood,
-    layers: choice.Layers,
-    last: choice.Layers,
+    layers: Layers,
+    last: Layers,
     batches: Batches,
     trials: Sequence[Batch],
 ) -> Curvature:
     usages = []
     with frozen(model), torch.enable_grad():
         for inputs, target in trials:
-            output, calls = tapped_call(model, inputs, layers.values())
+            output, calls = recorded_call(model, inputs, layers.values())
             likelihood.log_prob(output, target)  # It checks the shapes, and for a final softmax.
             values = whitened(likelihood, output, target)
             usages.append(Usage.of(values, calls, last.values()))
@@ -203,67 +177,29 @@ def _empty_curvature(
     return curvature_for(list(layers.values()), usages, count, cost)
 
 
-def _likelihood_fit(
-    model: nn.Module, likelihood: Likelihood, names: list[str], batches: Batches, count: float
-) -> LikelihoodFit:
-    outputs = [(call_model(model, cloned(x)), y) for x, y in _sample(batches, count)]
-    for output, target in outputs:
-        likelihood.check_target(output, target)
-    num_examples = batches.num_examples if value_per_example(model, likelihood, batches) else None
-    parameters = [likelihood.get_parameter(name) for name in names]
-    return LikelihoodFit(likelihood, parameters, outputs, num_examples)
-
-
-def _add_up(
+def _add_batches(
     curvature: Curvature,
+    fit: NoiseFit | LikelihoodFit | None,
     model: nn.Module,
     likelihood: Likelihood,
     batches: Batches,
     is_linearized: bool,
-) -> tuple[int, Residuals]:
-    """Add every batch, and return the number of examples and any regression's residuals."""
-    count, squares, values = 0, 0.0, 0
+) -> int:
+    """The one pass over all the data. It returns the number of examples."""
+    count = 0
     with frozen(model), torch.enable_grad():
         for inputs, target in batches:
-            # With the kernels that the result will predict with.
-            output, calls = tapped_call(
+            # Use the kernels that the result will predict with.
+            output, calls = recorded_call(
                 model, inputs, curvature.layouts, keeps_kernels=not is_linearized
             )
             likelihood.check_target(output, target)
             with torch.autocast(output.device.type, enabled=False):
                 curvature.add(whitened(likelihood, output, target), calls)
+            if isinstance(fit, NoiseFit):
+                fit.add(output, target)
             count += len(target)
-            if _is_quadratic(likelihood):
-                errors = _errors(likelihood, output.detach(), target)
-                squares, values = squares + errors.square().sum().item(), values + errors.numel()
-    return count, Residuals(squares, values)
-
-
-def _is_quadratic(likelihood: Likelihood) -> bool:
-    """Whether the Laplace approximation of the linearised model is exact."""
-    methods = "distribution", "forward", "log_prob", "noise_std"
-    is_own = overrides(type(likelihood), GaussianLikelihood, *methods)
-    return isinstance(likelihood, GaussianLikelihood) and not is_own
-
-
-def _log_noise(likelihood: Any) -> Tensor:
-    return likelihood.log_noise_std
-
-
-def _errors(likelihood: Likelihood, output: Tensor, target: Tensor) -> Tensor:
-    """In units of the noise."""
-    normal: Normal = likelihood(output)
-    return (matched_target(target, output.shape) - normal.loc) / normal.scale
-
-
-def _start_from_residuals(model: nn.Module, likelihood: Likelihood, batches: Batches) -> None:
-    """The search scales every output's noise alike, so each must first fit its own errors."""
-    log_std = _log_noise(likelihood)
-    if log_std.ndim != 1 or len(log_std) == 1 or len(log_std) == batches.num_examples:
-        return
-    errors = (_errors(likelihood, call_model(model, cloned(x)), y) for x, y in batches)
-    squares = torch.stack([e.reshape(-1, len(log_std)).square().sum(0) for e in errors]).sum(0)
-    log_std += (squares / squares.max()).nan_to_num(1).clamp_min(1e-30).log() / 2
+    return count
 
 
 def _sample(batches: Batches, count: float) -> Iterator[Batch]:

@@ -1,17 +1,24 @@
-"""Whether an output is linear in some layers' weights, judged by the operators after them."""
+"""Whether a model must be linearised in the chosen layers' weights, and whether it can be."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+from torch.func import functional_call
 from torch.utils.weak import WeakIdKeyDictionary
 
 from bayesnn import _torch
-from bayesnn.layers.derivatives import differentiable
-from bayesnn.sampling.calls import call_model, cloned, is_dense, tensors_in
-from bayesnn.sampling.evaluating import uncompiled
+from bayesnn.errors import InputError
+from bayesnn.laplace.layers import Layers
+from bayesnn.laplace.recording import frozen, gradients_by_layer, patches_of, recorded_call
+from bayesnn.layers.correlated import Layout
+from bayesnn.layers.derivatives import differentiable, first_order
+from bayesnn.predicting.cutting import Inputs
+from bayesnn.sampling.calls import arguments_of, call_model, cloned, is_dense, logits_of, tensors_in
+from bayesnn.sampling.evaluating import evaluating, same_random_state, uncompiled
 
 _CONSTANT, _LINEAR, _NONLINEAR = range(3)
 # Torch's operators by name, without underscores at the ends. Any other counts as nonlinear. That is
@@ -25,13 +32,24 @@ _SUMS = re.compile(
 )
 _PRODUCTS = re.compile(r"mul|dot|(add)?m[mv]|(badd)?bmm|sparse_addmm|linear|convolution")
 _BATCH_NORMS, _IS_TRAINING = re.compile(r"(native|cudnn|miopen)_batch_norm"), 5
+# Different derivatives can agree along one direction, and a GPU's TF32 rounds by a thousandth.
+_NUM_PROBES, _MIN_TOLERANCE = 4, 0.02
 
 
-def is_linear_in(model: nn.Module, inputs: Any, layers: Iterable[nn.Module]) -> bool:
-    """If so, the model needs no linearising. The operators decide, so rounding has no say."""
+def needs_linearizing(model: nn.Module, trials: Sequence[Inputs], layers: Layers) -> bool:
+    """Whether the output is nonlinear in the layers' weights. If so, it must be differentiable."""
+    if all(_is_linear_in(model, inputs, layers.values()) for inputs in trials):
+        return False
+    for inputs in trials:
+        _require_linearizable(model, inputs, layers)
+    return True
+
+
+def _is_linear_in(model: nn.Module, inputs: Inputs, layers: Iterable[nn.Module]) -> bool:
+    """Decided from the operators that run. A numerical test would be misled by rounding."""
     degrees = _Degrees()
 
-    def mark(layer: nn.Module, args: Any, output: Tensor) -> None:
+    def mark(layer: nn.Module, args: object, output: Tensor) -> None:
         degrees.raise_to(output, degrees.of(output) + _LINEAR)
 
     with ExitStack() as stack, differentiable(model), uncompiled(), degrees:
@@ -47,7 +65,7 @@ class _Degrees(_torch.OperatorMode):
         super().__init__()
         self._degrees = WeakIdKeyDictionary()
 
-    def of(self, value: Any) -> int:
+    def of(self, value: object) -> int:
         degrees = (self._degrees.get(_memory_of(t), _CONSTANT) for t in tensors_in(value))
         return max(degrees, default=_CONSTANT)
 
@@ -81,3 +99,70 @@ class _Degrees(_torch.OperatorMode):
 
 def _memory_of(tensor: Tensor) -> object:
     return tensor.untyped_storage() if is_dense(tensor) else tensor
+
+
+def _require_linearizable(model: nn.Module, inputs: Inputs, layers: Layers) -> None:
+    if "forward" in vars(model):
+        raise InputError(
+            "the model's forward has been replaced, as torch.compile does, so it cannot be "
+            "linearised; give the model from before that"
+        )
+    steps = {layer: _random_step(layer) for layer in layers.values()}
+    try:
+        moved, unmoved = _linearized_outputs(model, inputs, layers, steps)
+    except (NotImplementedError, RuntimeError) as error:
+        cause = str(error).splitlines()[0]
+    else:
+        if _agrees_with_backward(model, inputs, steps, (moved - unmoved).float()):
+            return
+        cause = "its backward pass gives another derivative, as where a part runs under no_grad"
+    raise InputError(
+        f"the model cannot be linearised in these layers ({cause}); include only layers that come "
+        "after that operation, or use detach() in place of no_grad"
+    )
+
+
+def _random_step(layer: Any) -> Tensor:
+    return layer.weight.new_empty(Layout.of(layer).shape).normal_() * layer.weight.abs().mean()
+
+
+def _linearized_outputs(
+    model: nn.Module, inputs: Inputs, layers: Layers, steps: dict[nn.Module, Tensor]
+) -> list[Tensor]:
+    """The linearised output after `steps` in the weights, and the output before, from one pass."""
+    points, changes = {}, []
+    for prefix, layer in layers.items():
+        weight, bias = Layout.of(layer).split(steps[layer])
+        for name, parameter in layer.named_parameters(prefix):
+            points[name] = parameter.detach()
+            changes.append(bias if parameter is layer.bias and bias is not None else weight)
+
+    def output_at(*values: Tensor) -> list[Tensor]:
+        args, kwargs = arguments_of(cloned(inputs))
+        weights = dict(zip(points, values, strict=True))
+        with same_random_state(model):
+            output = logits_of(functional_call(model, weights, args, kwargs, tie_weights=False))
+        return [output, output.detach()]
+
+    with evaluating(model), differentiable(model):
+        return first_order(output_at, list(points.values()), changes)
+
+
+def _agrees_with_backward(
+    model: nn.Module, inputs: Inputs, steps: dict[nn.Module, Tensor], change: Tensor
+) -> bool:
+    """Whether u·(Jv) is (Jᵀu)·v. Predictions use the first, and the curvature the second."""
+    with frozen(model):
+        output, calls = recorded_call(model, inputs, steps)
+    rounding = 16 * torch.finfo(output.dtype).eps * output.float().norm()
+    eps = max(torch.finfo(tensor.dtype).eps for tensor in (output, *steps.values()))
+    for _ in range(_NUM_PROBES):
+        probe = torch.randn_like(output)
+        terms = [-probe * change]
+        for layer, grad in gradients_by_layer(calls, output, probe):
+            by_weight = torch.einsum("pgo,pgi->goi", grad.float(), patches_of(calls[layer]).float())
+            terms.append(by_weight.flatten(0, 1) * steps[layer])
+        gap, size = sum(map(torch.sum, terms)), sum(map(torch.norm, terms))
+        if abs(gap) > max(eps ** (1 / 3), _MIN_TOLERANCE) * size + rounding:
+            return False
+    return True

@@ -1,4 +1,4 @@
-"""Watching what goes into and comes out of a plain model's linear and convolutional layers."""
+"""Recording the inputs and outputs of a plain model's linear and convolutional layers."""
 
 import copy
 import math
@@ -13,6 +13,7 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from bayesnn import _torch
 from bayesnn.layers.derivatives import differentiable
+from bayesnn.predicting.cutting import Inputs
 from bayesnn.sampling.calls import call_model, cloned
 from bayesnn.sampling.evaluating import same_random_state
 
@@ -20,7 +21,7 @@ from bayesnn.sampling.evaluating import same_random_state
 class Call(NamedTuple):
     """One use of a layer. Gradients can be taken at its `output`."""
 
-    layer: Any
+    layer: Any  # An `nn.Linear`, or any kind of convolution.
     input: Tensor
     output: Tensor
 
@@ -28,9 +29,9 @@ class Call(NamedTuple):
         """What the layer's matrix multiplies, in shape (positions, groups, columns)."""
         values = self.input
         if not isinstance(self.layer, nn.Linear):
-            is_transposed, twin = self.layer.transposed, _unfolding(self.layer)
-            size = [self.output.shape[-len(twin.kernel_size) :]] if is_transposed else []
-            values = twin.forward(values.to(twin.weight.dtype), *size)
+            is_transposed, unfold = self.layer.transposed, _unfolding(self.layer)
+            size = [self.output.shape[-len(unfold.kernel_size) :]] if is_transposed else []
+            values = unfold.forward(values.to(unfold.weight.dtype), *size)
         patches = self.by_position(values)
         return patches if self.layer.bias is None else F.pad(patches, (0, 1), value=1.0)
 
@@ -41,7 +42,8 @@ class Call(NamedTuple):
         return values.movedim(channel_dim, -1).reshape(-1, groups, channels)
 
 
-# The calls of each layer that was called. Its positions are those of all of them, in order.
+# Each layer's calls. A position is one use of the layer's matrix: a row, a token or a pixel. A
+# layer's positions are those of all its calls, in order.
 Calls = dict[nn.Module, list[Call]]
 
 
@@ -54,30 +56,33 @@ def _joined(parts: list[Tensor]) -> Tensor:
 
 
 def _unfolding(convolution: Any) -> Any:
-    """One of the same geometry, which puts out each input under each place of the kernel."""
-    places, twin = math.prod(convolution.kernel_size), copy.copy(convolution)
+    """A convolution of the same geometry whose outputs are the input's patches (im2col)."""
+    places, unfold = math.prod(convolution.kernel_size), copy.copy(convolution)
     kernel = torch.eye(places).to(convolution.weight).repeat(convolution.in_channels, 1)
     shape = (-1, places) if convolution.transposed else (-1, 1)
     weight = kernel.view(*shape, *convolution.kernel_size)
-    _torch.set_parameter_table(twin, {"weight": weight, "bias": None})
-    twin.groups = convolution.in_channels
-    return twin
+    _torch.set_parameter_table(unfold, {"weight": weight, "bias": None})
+    unfold.groups = convolution.in_channels
+    return unfold
 
 
-def tapped_call(
+def recorded_call(
     model: nn.Module,
-    inputs: Any,
+    inputs: Inputs,
     layers: Iterable[nn.Module],
     *,
-    cut: bool = False,
+    detaches: bool = False,
     keeps_kernels: bool = False,
 ) -> tuple[Tensor, Calls]:
-    """The model's output, and each call of `layers`. With `cut`, no gradient passes through one."""
+    """The model's output, and each call of `layers`.
+
+    With `detaches`, no gradient passes through those layers. `keeps_kernels` is `differentiable`'s.
+    """
     calls: Calls = {}
     saved = _SavedTensors()
 
-    def tap(layer: nn.Module, args: Any, kwargs: Any, output: Tensor) -> Tensor:
-        if cut or not output.requires_grad:
+    def record(layer: nn.Module, args: tuple, kwargs: dict[str, Tensor], output: Tensor) -> Tensor:
+        if detaches or not output.requires_grad:
             output = output.detach().requires_grad_()
         if output.numel():  # A branch may get none of a batch.
             x = saved.keep(args[0] if args else kwargs["input"])
@@ -91,14 +96,14 @@ def tapped_call(
 
     with ExitStack() as hooks, differentiable(model, keeps_kernels=keeps_kernels):
         for layer in layers:
-            hooks.enter_context(layer.register_forward_hook(tap, with_kwargs=True, prepend=True))
-        return saved.intact_after(run), calls
+            hooks.enter_context(layer.register_forward_hook(record, with_kwargs=True, prepend=True))
+        return saved.run_safely(run), calls
 
 
 class _SavedTensors:
-    """What a pass keeps for later, with copies of the tensors that the model then writes into.
+    """The tensors that a pass saves for backward, with copies of those that it later overwrites.
 
-    A model that trains can still do so: in eval mode dropout returns its input, and not a copy.
+    A model may overwrite them only in eval mode, where dropout returns its input and not a copy.
     """
 
     def __init__(self) -> None:
@@ -110,7 +115,7 @@ class _SavedTensors:
         self._kept.append((tensor, _torch.write_count(tensor)))
         return tensor
 
-    def intact_after(self, run: Callable[[], Tensor]) -> Tensor:
+    def run_safely(self, run: Callable[[], Tensor]) -> Tensor:
         """Run with gradients, and again with copies if anything that was kept has changed."""
         with torch.enable_grad(), saved_tensors_hooks(self.keep, lambda tensor: tensor):
             output = run()
@@ -120,17 +125,17 @@ class _SavedTensors:
             return output
         del output, kept
         self._to_copy |= changed
-        return self.intact_after(run)
+        return self.run_safely(run)
 
 
 def gradients_by_layer(
     calls: Calls, output: Tensor, direction: Tensor
 ) -> Iterator[tuple[nn.Module, Tensor]]:
     """Each layer that is reached, and its gradient in shape (positions, groups, channels)."""
-    tapped = [call.output for own in calls.values() for call in own]
-    grads = iter(gradients_at(tapped, output, direction))
-    for layer, own in calls.items():
-        pairs = [(call, next(grads)) for call in own]
+    outputs = [call.output for layer_calls in calls.values() for call in layer_calls]
+    grads = iter(gradients_at(outputs, output, direction))
+    for layer, layer_calls in calls.items():
+        pairs = [(call, next(grads)) for call in layer_calls]
         if any(grad is not None for _, grad in pairs):
             parts = [
                 c.by_position(torch.zeros_like(c.output) if g is None else g) for c, g in pairs
@@ -149,7 +154,7 @@ def gradients_at(
 
 @contextmanager
 def frozen(module: nn.Module) -> Iterator[None]:
-    """Keep the parameters out of the graph, so that it starts at the first tapped layer."""
+    """Keep the parameters out of the graph, so that it starts at the first recorded layer."""
     trainable = [parameter for parameter in module.parameters() if parameter.requires_grad]
     module.requires_grad_(False)
     try:

@@ -1,3 +1,0 @@
-from bayesnn.predicting.width import Spread
-
-__all__ = ["Spread"]
