@@ -8,9 +8,9 @@ from torch import nn
 
 from bayesnn import _torch
 from bayesnn.convert.classes import LAYER_CLASSES
-from bayesnn.huggingface import patches as hub_methods
+from bayesnn.huggingface import detect as hugging_face
 from bayesnn.layers.correlated import Layout, correlated_class
-from bayesnn.layers.linearized import generate_by_step, is_hub_generate, linearized_class
+from bayesnn.layers.linearized import linearized_class
 from bayesnn.posteriors.correlated import CorrelatedPosterior, FullPosterior, KroneckerPosterior
 from bayesnn.sampling.one_draw import OneDrawPerCall
 
@@ -51,14 +51,11 @@ def add_posteriors(model: nn.Module, structure: Structure) -> list[CorrelatedPos
     if structure.is_linearized:
         for posterior in posteriors:
             posterior.is_linearized = True
-        for part in list(model.modules())[1:]:
-            if is_hub_generate(getattr(type(part), "generate", None)):
-                hub_methods.replace_method(part, "generate", generate_by_step)
         plain_class: Any = type(model)
         model.__class__ = linearized_class(plain_class)
     elif model not in layers:
         OneDrawPerCall().install(model)
-    hub_methods.adapt(model)
+    hugging_face.patch(model)
     return posteriors
 
 

@@ -9,7 +9,7 @@ from bayesnn import _torch
 from bayesnn.convert.classes import become_bayesian, become_plain
 from bayesnn.convert.selection import EMBEDDINGS, Selectors, Slot, select
 from bayesnn.errors import InputError
-from bayesnn.huggingface import patches as hub_methods
+from bayesnn.huggingface import detect as hugging_face
 from bayesnn.layers.affine import AffineLayer
 from bayesnn.layers.base import BayesianModule
 from bayesnn.layers.estimators import Estimator, require_estimator
@@ -85,7 +85,7 @@ def bayesianize(
     OneDrawPerCall.remove_from(model)
     if not isinstance(model, AffineLayer):
         OneDrawPerCall().install(model)
-    hub_methods.adapt(model)
+    hugging_face.patch(model)
     return model
 
 
@@ -105,7 +105,7 @@ def to_deterministic(model: Model) -> Model:
 def make_plain(model: Model) -> Model:
     """`to_deterministic`, in place."""
     OneDrawPerCall.remove_from(model)
-    hub_methods.restore(model)
+    hugging_face.unpatch(model)
     if isinstance(vars(model).get("likelihood"), nn.Module):  # `load` put it there.
         del vars(model)["likelihood"]
     for module in list(model.modules()):

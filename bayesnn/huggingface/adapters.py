@@ -18,7 +18,7 @@ class Adapters(TypedDict):
     Attributes:
         folders: the folder of each adapter's config, within the saved one, by the adapter's name.
         active: the names of those in use.
-        is_wrapped: whether they are in a `PeftModel`, and not added by transformers' `add_adapter`.
+        is_wrapped: true in a `PeftModel`, and false after transformers' `add_adapter`.
     """
 
     folders: dict[str, str]
@@ -55,7 +55,7 @@ def complete_folder(model: Any, folder: Path) -> Adapters:
 
 
 def found_in(folder: Path, notes: dict[str, Any]) -> Adapters:
-    """For a folder from before the notes described them. The active one was not frozen."""
+    """The adapters of an older folder, whose notes omit them. The active one was not frozen."""
     frozen = {part for name in notes["frozen"] for part in name.split(".")}
     random = {part for name in notes["blueprint"]["posteriors"] for part in name.split(".")}
     folders = {_DEFAULT: ""} if (folder / _CONFIG_FILE).is_file() else {}
@@ -70,9 +70,9 @@ def found_in(folder: Path, notes: dict[str, Any]) -> Adapters:
 def with_adapters(plain: nn.Module, folder: Path, adapters: Adapters) -> nn.Module:
     """A model like `plain` with each of these adapters, ready for a state dict."""
     model: Any = copy_of(plain)
-    for name, own_folder in adapters["folders"].items():
+    for name, subfolder in adapters["folders"].items():
         if name not in getattr(model, "peft_config", ()):
-            model = _add(model, name, folder / own_folder, adapters["is_wrapped"])
+            model = _add(model, name, folder / subfolder, adapters["is_wrapped"])
     first, *others = active = adapters["active"]
     model.set_adapter(first)
     if others:

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from bayesnn.elbo import ELBOLoss
 from bayesnn.errors import InputError
-from bayesnn.huggingface import patches as hub_methods
+from bayesnn.huggingface import patches
+from bayesnn.huggingface.missing_kl import trainable_posteriors
 from bayesnn.huggingface.pretrained import (
     POSTERIOR_FILE,
     holder_of,
@@ -20,8 +21,6 @@ from bayesnn.likelihoods.function import LikelihoodLike
 from bayesnn.likelihoods.pairing import attach, own_or_assumed
 from bayesnn.likelihoods.weights import values_of
 from bayesnn.optimizers.base import ELBOOptimizer
-from bayesnn.optimizers.second_kl import SecondKLWatch
-from bayesnn.posteriors import Posterior, named_posteriors
 from bayesnn.predicting.batches import split_batch
 from bayesnn.predicting.prompts import aligned_after_prompt
 from bayesnn.sampling.calls import is_encoder_decoder
@@ -67,9 +66,9 @@ class ELBOTrainer(transformers.Trainer):
         self.objective = ELBOLoss(self.model, likelihood, num_data, beta=beta)
         self.likelihood = self.objective.likelihood.to(self.args.device)
         self._refuse_other_objectives()
-        hub_methods.adapt(self.model)
+        patches.apply(self.model)
         attach(self.model, self.likelihood)
-        self.model_accepts_loss_kwargs = True  # So the loss is not divided by the steps again.
+        self.model_accepts_loss_kwargs = True  # Else it divides by the accumulation steps again.
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> tuple[list[Any], int]:
         """The batches of one optimiser step, and their number of examples."""
@@ -108,11 +107,11 @@ class ELBOTrainer(transformers.Trainer):
         return [name for name, p in model.named_parameters() if name in names and p in plain]
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
-        """The usual one, which also trains the likelihood's parameters."""
+        """transformers' optimiser, which also trains the likelihood's parameters."""
         optimizer = super().create_optimizer(*args, **kwargs)
         known = {p for group in optimizer.param_groups for p in group["params"]}
-        if own := [p for p in self.likelihood.parameters() if p not in known]:
-            optimizer.add_param_group({"params": own, "weight_decay": 0.0})
+        if missing := [p for p in self.likelihood.parameters() if p not in known]:
+            optimizer.add_param_group({"params": missing, "weight_decay": 0.0})
         return optimizer
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
@@ -132,8 +131,8 @@ class ELBOTrainer(transformers.Trainer):
 
     def _check_labels(self, arguments: dict[str, Any], labels: Tensor) -> None:
         refuse_copying(self.objective, arguments, labels)
-        shifts_unasked = self._is_likelihood_assumed and _is_causal(self.model)
-        if shifts_unasked and labels_are_tokens(arguments, labels) is False:
+        shifts_by_default = self._is_likelihood_assumed and _is_causal(self.model)
+        if shifts_by_default and labels_are_tokens(arguments, labels) is False:
             raise InputError(
                 "the labels are not the input tokens, so they may be shifted already; pass "
                 "likelihood=CategoricalLikelihood(), with next_token=True if they are not"
@@ -143,12 +142,12 @@ class ELBOTrainer(transformers.Trainer):
     def _refuse_other_objectives(self) -> None:
         is_sharded = self.is_fsdp_enabled or self.is_deepspeed_enabled
         learns_noise = any(True for _ in self.likelihood.parameters())
-        faults = {
+        refusals = {
             "needs a transformers or peft model; use bayesnn.Trainer": (
                 not hasattr(self.model, "save_pretrained")
             ),
             "finds no posterior in the active adapter; call set_adapter before bayesianize": (
-                hasattr(self.model, "peft_config") and not _trained_posteriors(self.model)
+                hasattr(self.model, "peft_config") and not trainable_posteriors(self.model)
             ),
             "takes no model_init; pass the model": self.model_init is not None,
             "takes no label smoothing; give soft labels": self.args.label_smoothing_factor,
@@ -162,35 +161,9 @@ class ELBOTrainer(transformers.Trainer):
                 learns_noise and (self.args.world_size > 1 or self.optimizer is not None)
             ),
         }
-        for fault, applies in faults.items():
+        for message, applies in refusals.items():
             if applies:
-                raise InputError(f"ELBOTrainer {fault}")
-
-
-def require_kl(trainer: transformers.Trainer) -> None:
-    """Make a running trainer refuse its first update if nothing trains the posteriors by the KL."""
-    is_checked = any(isinstance(known, _KLCheck) for known in trainer.callback_handler.callbacks)
-    if not is_checked and (trained := _trained_posteriors(trainer.model)):
-        trainer.add_callback(_KLCheck(trained))
-
-
-def _trained_posteriors(model: Any) -> list[Posterior]:
-    return [q for _, q in named_posteriors(model) if any(p.requires_grad for p in q.parameters())]
-
-
-class _KLCheck(transformers.TrainerCallback):
-    def __init__(self, posteriors: list[Posterior]) -> None:
-        self._posteriors, self._watch = posteriors, SecondKLWatch(posteriors)
-
-    def on_pre_optimizer_step(self, *args: Any, optimizer: Any = None, **kwargs: Any) -> None:
-        holds_kl = isinstance(getattr(optimizer, "optimizer", optimizer), ELBOOptimizer)
-        # A gradient of 0 counts, as a schedule for beta may start there.
-        if not holds_kl and all(q.slot.kl_witness().grad is None for q in self._posteriors):
-            raise InputError(
-                "this Bayesian model is training without its KL, so its posterior would collapse; "
-                "use bayesnn.huggingface.ELBOTrainer, or give this trainer ELBOAdam or a loss "
-                "that uses ELBOLoss or kl_divergence in every step, if only times zero"
-            )
+                raise InputError(f"ELBOTrainer {message}")
 
 
 def _split(batch: Any) -> tuple[dict[str, Any], Tensor]:
@@ -206,7 +179,7 @@ def _is_causal(model: Any) -> bool:
 
 
 def _is_packed(arguments: dict[str, Any]) -> bool:
-    """Whether a row holds several examples, as its positions then start again."""
+    """Whether a row holds several examples. Its positions then restart at 0."""
     positions = arguments.get("position_ids")
     if positions is None or arguments.get("attention_mask") is not None:
         return False

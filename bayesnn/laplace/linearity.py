@@ -52,17 +52,17 @@ def _is_linear_in(model: nn.Module, inputs: Inputs, layers: Iterable[nn.Module])
     def mark(layer: nn.Module, args: object, output: Tensor) -> None:
         degrees.raise_to(output, degrees.of(output) + _LINEAR)
 
-    with ExitStack() as stack, differentiable(model), uncompiled(), degrees:
+    with ExitStack() as stack, differentiable(model), uncompiled():
+        stack.enter_context(_torch.OperatorWatch(degrees.update))
         for layer in layers:
             stack.enter_context(layer.register_forward_hook(mark, prepend=True))
         return degrees.of(call_model(model, cloned(inputs))) <= _LINEAR
 
 
-class _Degrees(_torch.OperatorMode):
+class _Degrees:
     """Each tensor's degree as a polynomial in the weights. Views share that of their memory."""
 
     def __init__(self) -> None:
-        super().__init__()
         self._degrees = WeakIdKeyDictionary()
 
     def of(self, value: object) -> int:
@@ -73,16 +73,12 @@ class _Degrees(_torch.OperatorMode):
         degree = degree if tensor.is_floating_point() else _NONLINEAR
         self._degrees[_memory_of(tensor)] = max(degree, self.of(tensor))
 
-    def __torch_dispatch__(
-        self, operator: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        output = operator(*args, **(kwargs := kwargs or {}))
+    def update(self, operator: Any, args: tuple, kwargs: dict[str, Any], output: object) -> None:
         if degree := self._after(operator, args, kwargs):
             for tensor in tensors_in(output):
                 self.raise_to(tensor, degree)
-        return output
 
-    def _after(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> int:
+    def _after(self, operator: Any, args: tuple, kwargs: dict[str, Any]) -> int:
         degrees = [self.of(argument) for argument in (*args, *kwargs.values())]
         name = operator.__name__.partition(".")[0].strip("_")
         if not any(degrees) or _READS_SHAPE.fullmatch(name):

@@ -22,7 +22,6 @@ from bayesnn.sampling.calls import (
     common_length,
     device_of,
     is_batch_object,
-    is_dense,
     num_bytes,
     take,
     tensors_in,
@@ -31,7 +30,7 @@ from bayesnn.sampling.calls import (
 from bayesnn.sampling.draws import free_posteriors
 from bayesnn.sampling.evaluating import evaluating, same_random_state, uncompiled
 from bayesnn.sampling.holds import held_noise, holding
-from bayesnn.sampling.memory import free_bytes
+from bayesnn.sampling.memory import estimate_activations, free_bytes
 from bayesnn.sampling.one_draw import OneDrawPerCall
 from bayesnn.sampling.state import has_own_code
 from bayesnn.sampling.turns import turns_of
@@ -181,7 +180,8 @@ class _Trial:
         Another model's rows may be a series, with a lag that no short trial would show.
         """
         batch = self._batch(slice(_MEASURED_ROWS))
-        with same_random_state(self.model), _OperatorTrace() as trace:
+        trace = _Activations()
+        with same_random_state(self.model), _torch.OperatorWatch(trace.record):
             call_model(self.model, batch)
         is_plain_cnn = trace.is_plain and trace.has_convolution
         room: float = _MAX_FAST_BYTES if for_speed and is_plain_cnn else _MAX_ACTIVATION_BYTES
@@ -203,15 +203,12 @@ class _Trial:
         return cloned(to_device(take(self.inputs, rows), device_of(self.model)))
 
 
-class _OperatorTrace(_torch.OperatorMode):
+class _Activations:
     """The largest tensor made from the measured rows, and what kinds of operator ran on them."""
 
     most_bytes, is_plain, has_convolution = 0, True, False
 
-    def __torch_dispatch__(
-        self, operator: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        output = operator(*args, **kwargs or {})
+    def record(self, operator: Any, args: tuple, kwargs: object, output: object) -> None:
         by_row = [tensor for tensor in tensors_in(output) if tensor.numel() % _MEASURED_ROWS == 0]
         self.most_bytes = max([self.most_bytes, *map(num_bytes, by_row)])
         if any(tensor.shape[:1] == (_MEASURED_ROWS,) for tensor in tensors_in((args, output))):
@@ -220,7 +217,6 @@ class _OperatorTrace(_torch.OperatorMode):
             keeps_rows = all(t.shape[:1] == (_MEASURED_ROWS,) for t in tensors_in(output)[:1])
             self.is_plain &= bool(is_plain) and keeps_rows
             self.has_convolution |= name == "convolution"
-        return output
 
 
 @contextmanager
@@ -272,13 +268,10 @@ def _are_close(actual: Tensor, expected: Tensor, tolerance: float) -> bool:
 
 
 def _is_small(model: nn.Module, inputs: Inputs, length: int) -> bool:
-    """Whether they surely fit, even if each token or pixel gets the widest layer's outputs."""
+    """Whether the inputs fit in memory so clearly that no measurement is needed."""
     if length > _SMALL_ROWS or num_bytes(inputs) > _SMALL_BYTES or _is_lazy(model):
         return False
-    widest = max((len(weight) for weight in model.parameters() if weight.ndim > 1), default=1)
-    dense = filter(is_dense, tensors_in(inputs))
-    positions = (length if x.is_floating_point() and x.ndim < 3 else x.numel() for x in dense)
-    return 4 * widest * max(positions, default=length) <= _MAX_ACTIVATION_BYTES
+    return 4 * (estimate_activations(model.parameters(), inputs) or 0) <= _MAX_ACTIVATION_BYTES
 
 
 def _may_mix_rows(model: nn.Module) -> bool:
