@@ -6,10 +6,9 @@ it loads them first, and compares the state from then on.
 
 import ast
 import contextlib
-import importlib
+import importlib.util
 import logging
 import os
-import pkgutil
 import random
 import signal
 import subprocess
@@ -19,6 +18,7 @@ import warnings
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from torch import nn
 from torch.optim import optimizer
@@ -58,7 +58,7 @@ def global_state(packages):
     for module_name, module in list(sys.modules.items()):
         if module_name.startswith(packages):
             for name, value in list(vars(module).items()):
-                if type(value) is not type(sys) and issubclass(type(value), type):
+                if issubclass(type(value), type) and value.__module__ == module_name:
                     # Python itself caches these on a class.
                     members = vars(value).keys() - {"__slotnames__", "__annotations__"}
                     state[f"{module_name}.{name}"] = {key: vars(value)[key] for key in members}
@@ -115,9 +115,9 @@ def use_everything():
     base = transformers.BertForSequenceClassification(config)
     plain = peft.get_peft_model(base, peft.LoraConfig(task_type="SEQ_CLS"))
     with unchanged_state("torch.nn", "torch.optim", "transformers", "peft"):
-        for module in pkgutil.walk_packages([str(ROOT / "bayesnn")], "bayesnn."):
-            if module.name != "bayesnn.__main__":
-                importlib.import_module(module.name)
+        for path in (ROOT / "bayesnn").rglob("*.py"):
+            if path.stem not in ("__init__", "__main__"):
+                importlib.import_module(".".join(path.relative_to(ROOT).with_suffix("").parts))
         fit_and_predict(plain, torch.randint(9, (8, 3))).save_pretrained("saved")
 
 

@@ -147,6 +147,17 @@ def test_merging_takes_the_means(is_base_bayesian, safe_merge, options, bert, wi
     )
 
 
+@pytest.mark.parametrize("options", [{}, {"use_dora": True}], ids=["LoRA", "DoRA"])
+def test_merging_into_a_layer_placed_by_hand_takes_the_means(options, with_lora):
+    base, x = torch.nn.Sequential(bnn.BayesianLinear(4, 3, init_std=0.1)), torch.randn(5, 4)
+    model = with_lora(base, target_modules=["0"], task_type=None, **options)
+    with bnn.posterior_mean(model):
+        expected = model(x)
+    with bnn.fixed_sample(model):
+        merged = model.merge_and_unload(safe_merge=True)
+    assert_close(bnn.to_deterministic(merged)(x), expected)
+
+
 def test_a_copy_saves_itself_and_a_plain_one_needs_no_bayesnn(bert, with_lora):
     model = bnn.bayesianize(bert())
     for twin in copy.deepcopy(model), pickle.loads(pickle.dumps(model)):

@@ -126,6 +126,19 @@ def test_a_trainer_without_the_kl_is_refused_before_it_updates(how, bert, with_l
     assert trainer.predict(data).predictions.shape == (10, 3)
 
 
+def test_a_kl_that_a_callback_only_logs_does_not_count(bert, tokens):
+    class Logger(transformers.TrainerCallback):
+        def on_step_begin(self, *args, model, **kwargs):
+            bnn.kl_divergence(model).item()
+
+    data = rows(tokens, torch.arange(10) % 3)
+    trainer = transformers.Trainer(
+        bnn.bayesianize(bert()), arguments(), train_dataset=data, callbacks=[Logger]
+    )
+    with pytest.raises(bnn.InputError, match="without its KL"):
+        trainer.train()
+
+
 def test_a_subclass_without_the_kl_is_refused(t5, tokens):
     options = transformers.Seq2SeqTrainingArguments("out", use_cpu=True, report_to=[])
     data = rows(tokens, tokens.input_ids)
