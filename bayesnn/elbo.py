@@ -8,7 +8,7 @@ from bayesnn.errors import require_non_negative, require_positive
 from bayesnn.likelihoods import LikelihoodLike, as_likelihood
 from bayesnn.likelihoods.heads import require_classes_last_in_loop
 from bayesnn.likelihoods.pairing import pair
-from bayesnn.likelihoods.weights import Target
+from bayesnn.likelihoods.targets import Target
 from bayesnn.posteriors import kl_divergence, require_posteriors
 from bayesnn.sampling.calls import logits_of
 
@@ -50,7 +50,7 @@ class Objective(nn.Module):
         pair(model, likelihood)
         self.model, self.likelihood = model, likelihood
         self.num_data = num_data
-        # A schedule may set a tensor here, which a compiled step reads without recompiling.
+        # A warm-up sets this in each step. A compiled step reads a tensor without recompiling.
         self.beta: float | Tensor = beta
 
     def terms(self, output: Any, target: Target) -> LossTerms:
@@ -64,7 +64,7 @@ class Objective(nn.Module):
             and self.likelihood.class_dim == -1
         ):
             require_classes_last_in_loop(self.model, logits_of(output).shape)
-        return -self.likelihood.log_prob(output, target).mean()
+        return self.likelihood.mean_nll(output, target)
 
     def forward(self, output: Any, target: Target) -> Tensor:
         return self.terms(output, target).loss
@@ -95,8 +95,11 @@ class ELBOLoss(Objective):
         super().__init__(model, likelihood, num_data, beta=beta)
 
     def terms(self, output: Any, target: Target) -> LossTerms:
-        nll, kl = self.nll(output, target), kl_divergence(self.model)
-        return LossTerms(nll + self.beta * kl.to(nll.device) / self.num_data, nll, kl)
+        return self.terms_from(self.nll(output, target), kl_divergence(self.model))
+
+    def terms_from(self, nll: Tensor, kl: Tensor) -> LossTerms:
+        """The loss and its parts, given the batch's mean NLL and the model's whole KL."""
+        return LossTerms(nll + kl.to(nll.device) * (self.beta / self.num_data), nll, kl)
 
 
 class NLLLoss(Objective):

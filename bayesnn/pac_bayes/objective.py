@@ -8,9 +8,8 @@ from torch import Tensor, nn
 from bayesnn.elbo import LossTerms, Objective
 from bayesnn.errors import InputError, require_fraction, require_positive
 from bayesnn.likelihoods import BernoulliLikelihood, CategoricalLikelihood, Likelihood
-from bayesnn.likelihoods.targets import is_ignored
-from bayesnn.likelihoods.watch import check_scoring
-from bayesnn.likelihoods.weights import Target, Weighted, has_class_weights
+from bayesnn.likelihoods.checks import check_scoring
+from bayesnn.likelihoods.targets import Target, Weighted, has_class_weights, is_ignored
 from bayesnn.pac_bayes.bounds import DELTA, confidence_cost
 from bayesnn.pac_bayes.gibbs import is_wrong
 from bayesnn.posteriors import kl_divergence, require_posteriors

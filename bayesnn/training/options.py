@@ -39,6 +39,10 @@ class TrainerOptions(Options):
     find_unused_parameters: bool = option(False, "let DDP accept parameters with no gradient")
     progress: bool = option(True, "show a progress bar")
 
+    def beta_at(self, epochs_done: float) -> float:
+        """The KL's weight, which rises linearly over the warm-up."""
+        return self.beta * (min(epochs_done / self.kl_warmup, 1) if self.kl_warmup else 1)
+
     @model_validator(mode="before")
     @classmethod
     def _default_natural_lr(cls, values: Any) -> Any:

@@ -1,71 +1,38 @@
-"""One optimisation step. Nothing in it reads a value back from the device."""
+"""One optimisation step. Nothing in it reads a value back from a device."""
 
 import contextlib
 import itertools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from bayesnn.elbo import Objective
+from bayesnn import kernels
+from bayesnn.elbo import ELBOLoss, Objective
 from bayesnn.environment import world_size
 from bayesnn.errors import overrides
-from bayesnn.likelihoods.weights import Target, values_of
+from bayesnn.likelihoods.targets import Target, values_of
 from bayesnn.optimizers.base import ELBOOptimizer
 from bayesnn.posteriors import require_posteriors
-from bayesnn.predicting.prompts import aligned_after_prompt
+from bayesnn.predicting.batches import aligned_after_prompt
 from bayesnn.sampling.calls import call_model, cloned
-from bayesnn.sampling.holds import holding, is_free
-from bayesnn.sampling.one_draw import per_step_posteriors
-from bayesnn.sampling.pass_noise import StaticNoise, holds_for_pass
-from bayesnn.training.optimizer import OptimizerFactory, build_optimizer, own_optimizer
+from bayesnn.sampling.one_draw import OneDrawPerStep
+from bayesnn.training.guards import Snapshot
+from bayesnn.training.optimizer import OptimizerFactory, build_optimizer
 from bayesnn.training.options import TrainerOptions
-from bayesnn.training.snapshots import Snapshot
+from bayesnn.training.stack import Inputs, Stack
 
-
-class _Reaching(torch.autograd.Function):
-    """The loss, with some parameters in its graph that it adds no gradient to."""
-
-    @staticmethod
-    def forward(ctx: Any, loss: Tensor, *parameters: Tensor) -> Tensor:
-        return loss.clone()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return grad, *[None] * (len(ctx.needs_input_grad) - 1)
-
-
-class _Loss(nn.Module):
-    """The model and the objective in one `forward`, for DDP and the compiler to wrap.
-
-    It gives what to differentiate, and that or all three of the objective's terms, detached.
-    """
-
-    def __init__(self, objective: Objective, is_nll_alone: bool) -> None:
-        super().__init__()
-        self.objective, self.is_nll_alone = objective, is_nll_alone
-        # The KL reaches these in every step, so DDP must not find one that a pass skips unused.
-        held = require_posteriors(objective.model) if is_nll_alone and world_size() > 1 else []
-        self.reached = [p for posterior in held for p in posterior.parameters() if p.requires_grad]
-        self.has_own_forward = overrides(type(objective), Objective, "forward")
-
-    def forward(self, inputs: Any, target: Target) -> tuple[Tensor, Tensor]:
-        objective = self.objective
-        output = call_model(objective.model, inputs)
-        output, target = aligned_after_prompt(objective.model, objective.likelihood, output, target)
-        if self.is_nll_alone:
-            nll = objective.likelihood.mean_nll(output, target)
-            loss = _Reaching.apply(nll, *self.reached) if self.reached else nll
-            return loss, nll.detach().float()
-        terms = objective.terms(output, target)
-        if self.has_own_forward:
-            terms = terms._replace(loss=objective(output, target))
-        return terms.loss, torch.stack([term.detach().float() for term in terms])
+Batch = tuple[Inputs, Target]
 
 
 class Step:
+    """Minimises an objective, one call at a time.
+
+    The objective holds beta and `num_data`, so a warm-up or a callback changes them there. Where
+    the optimiser adds the KL's gradient itself, backward runs on the objective's NLL alone.
+    """
+
     def __init__(
         self,
         objective: Objective,
@@ -74,40 +41,38 @@ class Step:
         factory: OptimizerFactory | None = None,
     ) -> None:
         self.objective, self.options, self.device = objective, options, device
+        self.stack = objective.model if isinstance(objective.model, Stack) else None
         self.parameters = [p for p in objective.parameters() if p.requires_grad]
-        if factory is None:
-            self.optimizer = build_optimizer(objective, self.parameters, options)
-        else:
-            self.optimizer = own_optimizer(objective, self.parameters, factory)
-        self.posteriors = per_step_posteriors(objective.model)
-        self._holds = StaticNoise().holds if options.compile else holds_for_pass
-        self._beta = torch.zeros((), device=device)
-        # Only here does a look at the loss cost no wait, and leave no other rank waiting.
-        self.can_look = device.type == "cpu" and world_size() == 1
-        self._statistics = Snapshot.of_statistics(objective) if self.can_look else Snapshot([])
-        self.loss: Callable[..., tuple[Tensor, Tensor]]
-        self.loss = _Loss(objective, is_nll_alone=isinstance(self.optimizer, ELBOOptimizer))
+        self.optimizer = build_optimizer(objective, self.parameters, options, factory)
+        self._optimizer_adds_kl = isinstance(self.optimizer, ELBOOptimizer)
+        self._one_draw = OneDrawPerStep(objective.model, static=options.compile)
+        self._heap = kernels.reserve_heap() if device.type == "cpu" else None
+        # On a device, reading the loss would wait; under DDP, one rank could leave the others.
+        self._can_read_loss = device.type == "cpu" and world_size() == 1
+        self._statistics = Snapshot.of_statistics(objective) if self._can_read_loss else Snapshot()
+
+        self._loss: Any = _Loss(objective, is_nll_alone=self._optimizer_adds_kl)
         if world_size() > 1:
             # DDP averages gradients, so the KL, which every rank has whole, counts once.
-            self.loss = nn.parallel.DistributedDataParallel(
-                self.loss, find_unused_parameters=options.find_unused_parameters
+            self._loss = nn.parallel.DistributedDataParallel(
+                self._loss, find_unused_parameters=options.find_unused_parameters
             )
         if options.compile:
             # A CUDA graph reuses its gradient buffers, so it cannot add up several passes.
             uses_graphs = device.type == "cuda" and options.train_samples == options.accumulate == 1
-            self.loss = torch.compile(self.loss, mode="reduce-overhead" if uses_graphs else None)
+            self._loss = torch.compile(self._loss, mode="reduce-overhead" if uses_graphs else None)
 
-    def __call__(self, inputs: Any, target: Target, *more: tuple[Any, Target]) -> Tensor:
+    def __call__(self, inputs: Inputs, target: Target, *more: Batch) -> Tensor:
         """Update the parameters, and return (loss, nll, kl) as one tensor.
 
-        `more` batches add their gradients first, as if all were one. Where it can see that the
-        loss is not finite, it changes nothing.
+        `more` batches add their gradients first, as if all were one. If the loss can be read and
+        is not finite, the step changes nothing.
         """
-        optimizer = self.optimizer
+        objective, optimizer = self.objective, self.optimizer
         optimizer.zero_grad()
         self._statistics.save()
         try:
-            terms = self._accumulate([(inputs, target), *more])
+            terms = self._backward([(inputs, target), *more])
         except Exception:
             self._statistics.restore()
             raise
@@ -115,68 +80,100 @@ class Step:
             self._statistics.restore()
             return terms.expand(3)
         if self.options.max_grad_norm is not None:
-            self.clip(self.options.max_grad_norm)
-        if isinstance(optimizer, ELBOOptimizer):
-            return self._step_with_kl(optimizer, terms)
+            self._clip(self.options.max_grad_norm)
+        if not isinstance(optimizer, ELBOOptimizer):
+            optimizer.step()
+            return terms.clone()  # A CUDA graph's next replay overwrites its outputs.
+
+        assert isinstance(objective, ELBOLoss)
+        if optimizer.beta is not objective.beta or optimizer.num_data is not objective.num_data:
+            optimizer.beta, optimizer.num_data = objective.beta, objective.num_data
         optimizer.step()
-        return terms.clone()  # A CUDA graph's next replay overwrites its outputs.
+        return torch.stack(objective.terms_from(terms, optimizer.kl.to(terms)))
 
-    def arranged(self, inputs: Any, target: Target) -> tuple[Any, Target]:
-        """A batch as the objective takes it."""
-        return inputs, target
+    def _backward(self, batches: list[Batch]) -> Tensor:
+        """Forward and backward for each draw on each batch. Returns the mean of `_Loss`'s terms."""
+        sizes, draws = [len(values_of(target)) for _, target in batches], self.options.train_samples
+        weighted_terms = []
+        for (inputs, target), size in zip(batches, sizes, strict=True):
+            share = (size / sum(sizes) if len(sizes) > 1 else 1) / draws
+            if self.stack is not None:
+                inputs, target = self.stack.arranged(inputs, target)
+            # The model may write into its inputs, which the next draw needs too.
+            for copy in itertools.chain((cloned(inputs) for _ in range(draws - 1)), [inputs]):
+                # The draw is held through backward, where checkpointing repeats the forward pass.
+                with self._one_draw():
+                    with self.autocast():
+                        loss, terms = self._loss(copy, target)
+                    # A batch may reach only frozen weights, while the KL still trains the rest.
+                    if loss.requires_grad or not self._optimizer_adds_kl:
+                        (loss if share == 1 else loss * share).backward()
+                weighted_terms.append(terms if share == 1 else terms * share)
+        return weighted_terms[0] if len(weighted_terms) == 1 else torch.stack(weighted_terms).sum(0)
 
-    def clip(self, max_norm: float) -> None:
-        nn.utils.clip_grad_norm_(self.parameters, max_norm)
-
-    def set_beta(self, beta: float) -> None:
-        if isinstance(self.optimizer, ELBOOptimizer):
-            self.objective.beta = beta
-        else:  # In one tensor, which a compiled step or a CUDA graph reads anew each time.
-            self.objective.beta = self._beta.fill_(beta)
-
-    def running(self) -> contextlib.AbstractContextManager[None]:
-        """The context in which steps are taken."""
-        return contextlib.nullcontext()
+    def _clip(self, max_norm: float) -> None:
+        if self.stack is None:
+            nn.utils.clip_grad_norm_(self.parameters, max_norm)
+        else:
+            self.stack.clip_each(max_norm)
+            nn.utils.clip_grad_norm_(list(self.objective.likelihood.parameters()), max_norm)
 
     def has_failed(self, terms: Tensor) -> bool:
-        """Whether the loss, alone or first among the terms, is seen not to be finite."""
-        if not self.can_look:
+        """Whether the loss, alone or first among the terms, can be read and is not finite."""
+        if not self._can_read_loss:
             return False
         return not math.isfinite(terms.tolist()[0] if terms.ndim else terms.item())
 
-    def autocast(self) -> contextlib.AbstractContextManager:
+    def set_beta(self, beta: float) -> None:
+        """Set the objective's beta, in a way that makes no compiled loss compile again."""
+        objective = self.objective
+        if self._optimizer_adds_kl or not self.options.compile:
+            objective.beta = beta
+        elif isinstance(objective.beta, Tensor) and objective.beta.device == self.device:
+            objective.beta.fill_(beta)  # A CUDA graph reads it from a fixed address.
+        else:
+            objective.beta = torch.full((), float(beta), device=self.device)
+
+    def autocast(self) -> contextlib.AbstractContextManager[object]:
         if self.options.precision == "bf16":
             return torch.autocast(self.device.type, torch.bfloat16)
         return contextlib.nullcontext()
 
-    def _step_with_kl(self, optimizer: ELBOOptimizer, nll: Tensor) -> Tensor:
-        # The objective has the last word, as a warm-up or a callback may have changed it.
-        beta, num_data = self.objective.beta, self.objective.num_data
-        if optimizer.beta is not beta or optimizer.num_data is not num_data:
-            optimizer.beta, optimizer.num_data = beta, num_data
-        optimizer.step()
-        kl = optimizer.kl.to(nll)
-        return torch.stack([nll.add(kl, alpha=float(beta) / num_data), nll, kl])
 
-    def _accumulate(self, batches: list[tuple[Any, Target]]) -> Tensor:
-        """Backward for each draw on each batch, and the terms' mean over all of the examples."""
-        sizes, draws = [len(values_of(target)) for _, target in batches], self.options.train_samples
-        rows = []
-        for batch, size in zip(batches, sizes, strict=True):
-            share = (size / sum(sizes) if len(sizes) > 1 else 1) / draws
-            inputs, target = self.arranged(*batch)
-            # The model may write into its inputs, which the next draw needs too.
-            for own in itertools.chain((cloned(inputs) for _ in range(draws - 1)), [inputs]):
-                terms = self._backward(own, target, share)
-                rows.append(terms if share == 1 else terms * share)
-        return rows[0] if len(rows) == 1 else torch.stack(rows).sum(0)
+class _Loss(nn.Module):
+    """The model and the objective in one `forward`, for DDP and the compiler to wrap."""
 
-    def _backward(self, inputs: Any, target: Target, share: float) -> Tensor:
-        # The hold spans backward too, where activation checkpointing repeats the forward pass.
-        with holding(self._holds([q for q in self.posteriors if is_free(q)])):
-            with self.autocast():
-                loss, terms = self.loss(inputs, target)
-            # A batch may reach only frozen weights, and the optimiser's KL still trains the rest.
-            if loss.requires_grad or not isinstance(self.optimizer, ELBOOptimizer):
-                (loss if share == 1 else loss * share).backward()
-        return terms
+    def __init__(self, objective: Objective, is_nll_alone: bool) -> None:
+        super().__init__()
+        self.objective, self.is_nll_alone = objective, is_nll_alone
+        self.overrides_forward = overrides(type(objective), Objective, "forward")
+        # The KL trains these in every step, so DDP must not find them unused by a pass.
+        self.in_kl: list[nn.Parameter] = []
+        if is_nll_alone and world_size() > 1:
+            posteriors = require_posteriors(objective.model)
+            self.in_kl = [p for q in posteriors for p in q.parameters() if p.requires_grad]
+
+    def forward(self, inputs: Inputs, target: Target) -> tuple[Tensor, Tensor]:
+        """What to differentiate; and, detached, the NLL alone or (loss, nll, kl)."""
+        objective = self.objective
+        output = call_model(objective.model, inputs)
+        output, target = aligned_after_prompt(objective.model, objective.likelihood, output, target)
+        if self.is_nll_alone:
+            nll = objective.nll(output, target)
+            return _MarkUsed.apply(nll, *self.in_kl) if self.in_kl else nll, nll.detach().float()
+        terms = objective.terms(output, target)
+        if self.overrides_forward:
+            terms = terms._replace(loss=objective(output, target))
+        return terms.loss, torch.stack([term.detach().float() for term in terms])
+
+
+class _MarkUsed(torch.autograd.Function):
+    """Puts parameters in a loss's graph, and adds no gradient to them."""
+
+    @staticmethod
+    def forward(ctx: Any, loss: Tensor, *parameters: Tensor) -> Tensor:
+        return loss.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return grad, *[None] * (len(ctx.needs_input_grad) - 1)

@@ -15,35 +15,31 @@ from tqdm.auto import tqdm
 from bayesnn import environment as env
 from bayesnn.elbo import ELBOLoss, Objective
 from bayesnn.errors import InputError, NonFiniteLossError, shown
+from bayesnn.files import require_own
 from bayesnn.kernels.sharding import is_sharded
 from bayesnn.likelihoods import LikelihoodLike, as_likelihood
+from bayesnn.likelihoods.checks import TargetCheck, targets_checked_by_caller
 from bayesnn.likelihoods.pairing import forgotten_if_refused, own_or_assumed, remember
-from bayesnn.likelihoods.watch import watch_of
-from bayesnn.likelihoods.weights import Target, values_of
+from bayesnn.likelihoods.targets import values_of
 from bayesnn.predicting.batches import Batches, Data
-from bayesnn.predicting.cutting import DEFAULT_BATCH_SIZE
 from bayesnn.predicting.width import warn_if_degenerate
 from bayesnn.sampling.calls import dtype_of
-from bayesnn.saving import saved
-from bayesnn.training.checkpoint import Record, TrainingState, require_own_history, write_history
-from bayesnn.training.folds import Folded, FoldedStep
-from bayesnn.training.guards import (
-    guard_output,
-    guard_targets,
-    keep_examples_intact,
-    refuse_copying,
-    start_training,
+from bayesnn.training.checkpoint import (
+    CHECKPOINT_FILE,
+    HISTORY_FILE,
+    HISTORY_MARKER,
+    Record,
+    TrainingState,
+    write_history,
 )
-from bayesnn.training.optimizer import OptimizerFactory
+from bayesnn.training.guards import Guards, are_finite, refuse_copying, undone_if_ruined
+from bayesnn.training.optimizer import OptimizerFactory, Schedule, SchedulerFactory
 from bayesnn.training.options import TrainerOptions
-from bayesnn.training.schedule import CosineSchedule, OwnSchedule, Schedule, SchedulerFactory
-from bayesnn.training.snapshots import are_finite, undone_if_ruined
-from bayesnn.training.step import Step
-from bayesnn.training.together import MixtureStep, can_train_together
+from bayesnn.training.stack import Inputs, training_together
+from bayesnn.training.step import Batch, Step
 from bayesnn.training.validation import validate, validation_batches
 
-CHECKPOINT_FILE = "checkpoint.safetensors"
-HISTORY_FILE = "history.csv"
+_SHOWN = "epoch", "nll", "kl", "elbo", "val_nll", "val_accuracy"
 
 
 class Trainer:
@@ -74,7 +70,7 @@ class Trainer:
         likelihood: LikelihoodLike | None = None,
         *,
         objective: Callable[..., Objective] = ELBOLoss,
-        augment: Callable[[Any], Any] | None = None,
+        augment: Callable[[Inputs], Inputs] | None = None,
         callback: Callable[[Record], object] | None = None,
         out: str | os.PathLike[str] | None = None,
         optimizer: str | OptimizerFactory = "adam",
@@ -85,11 +81,10 @@ class Trainer:
     ) -> None:
         _check_factories(optimizer, scheduler, scheduler_every, options)
         self._factory = None if isinstance(optimizer, str) else optimizer
-        options = (
-            {"schedule": "constant"} | options
-            if self._factory
-            else options | {"optimizer": optimizer}
-        )
+        if self._factory is None:
+            options["optimizer"] = optimizer
+        else:
+            options.setdefault("schedule", "constant")
         self._scheduler, self._scheduler_every = scheduler, scheduler_every
         self._save_frozen = save_frozen
         if isinstance(options.get("device"), torch.device):
@@ -102,7 +97,7 @@ class Trainer:
         self.device = env.pick_device(self.options.device)
         self._objective, self._augment, self._callback = objective, augment, callback
         self._out = None if out is None else Path(out)
-        self._first_batch: tuple[Any, Target] | None = None
+        self._first_batch: Batch | None = None
 
     def fit(
         self,
@@ -120,7 +115,7 @@ class Trainer:
             val_data: held-out examples in the same form, which add `val_nll` to the records.
             resume: go on from the checkpoint in `out`, if there is one.
             num_data: the size of the training set. By default it is counted, which takes a pass
-                over a loader that has its own `collate_fn`.
+                over a loader that has a custom `collate_fn`.
 
         Returns:
             A record for each epoch, with `loss` and `nll` per example, and the whole `kl` and
@@ -145,160 +140,175 @@ class Trainer:
                 num_data = batches.num_examples
         if num_data is None:
             raise InputError("the data has no length; pass fit(..., num_data=...)")
+        if resume and self._out is None:
+            raise InputError("resume=True needs the checkpoint's folder; pass Trainer(out=...)")
+
         self._has_stepped = False
         with forgotten_if_refused(self.model, lambda: self._has_stepped):
             objective = self._objective(self.model, self.likelihood, num_data, beta=options.beta)
             objective = objective.to(self.device)
-            step = _step_for(objective)(objective, options, self.device, self._factory)
-            remember(self.model, self.likelihood)
-            with step.running(), watch_of(self.likelihood).trusting_devices():
-                history = self._train(objective, step, batches, val_data, resume)
+            # A custom optimiser gets the networks' own tensors, as it may treat each as a whole.
+            with training_together(objective, batches, may_batch=self._factory is None) as trained:
+                step = Step(objective, options, self.device, self._factory)
+                remember(self.model, self.likelihood)
+                state = self._starting_state(trained, step, val_data is not None, resume)
+                with targets_checked_by_caller(self.likelihood) as check:
+                    self._train(step, state, batches, val_data, num_data, check)
         if type(objective) is ELBOLoss and self._first_batch is not None:
             batch, beta = self._first_batch, float(objective.beta)
             with step.autocast():
                 warn_if_degenerate(self.model, self.likelihood, batch, num_data, beta, stacklevel=3)
         self._first_batch = None
-        return history
-
-    def _train(
-        self, objective: Objective, step: Step, batches: Batches, val_data: Data, resume: bool
-    ) -> list[Record]:
-        options, schedule = self.options, self._schedule_for(step, val_data is not None)
-        state = self._starting_state(objective, step, schedule, resume)
-        keep_examples_intact(step, objective, self._augment, batches)
-        val_batches = None
-        if val_data is not None:
-            size = max(options.batch_size, DEFAULT_BATCH_SIZE)
-            val_batches = validation_batches(objective, batches, val_data, size)
-        check_targets = guard_targets(step, objective, self._augment, batches, val_batches)
-
-        steps = self._steps_in(batches, objective)
-        with tqdm(
-            total=options.epochs * steps,
-            initial=len(state.history) * steps,
-            unit="step",
-            mininterval=0.5,
-            disable=not options.progress or env.rank() != 0,
-        ) as bar:
-            while len(state.history) < options.epochs and not self._has_stalled(state.history):
-                started = time.perf_counter()
-                with undone_if_ruined(objective, step.parameters):
-                    record = self._train_epoch(objective, step, batches, state, bar, check_targets)
-                if val_batches is not None and env.rank() == 0 and self._is_checked(record):
-                    with env.seeded(env.derive_seed(state.seed), self.device):
-                        record |= validate(
-                            self.model, self.likelihood, val_batches, options.val_samples
-                        )
-                    check_targets()
-                record = env.from_first_rank(record | {"seconds": time.perf_counter() - started})
-                schedule.after_epoch(record.get("val_nll"))
-                self._finish_epoch(state, record)
-                shown = ("epoch", "nll", "kl", "elbo", "val_nll", "val_accuracy")
-                bar.set_postfix({key: record[key] for key in shown if key in record}, refresh=False)
-        if state.best:
-            objective.load_state_dict(state.best)
         return state.history
 
-    def _steps_in(self, batches: Batches, objective: Objective) -> int:
-        return math.ceil(batches.count(objective.num_data) / self.options.accumulate)
-
-    def _schedule_for(self, step: Step, has_validation: bool) -> Schedule:
-        if self._scheduler is not None:
-            every = self._scheduler_every
-            return OwnSchedule(step.optimizer, self._scheduler, every, has_validation)
-        return (CosineSchedule if self.options.schedule == "cosine" else Schedule)(step.optimizer)
-
     def _starting_state(
-        self, objective: Objective, step: Step, schedule: Schedule, resume: bool
+        self, trained: nn.Module, step: Step, has_validation: bool, resume: bool
     ) -> TrainingState:
-        seed = self.options.seed
-        seed = env.from_first_rank(int(torch.randint(2**62, ())) if seed is None else seed)
-        name = type(step.optimizer).__name__ if self._factory else self.options.optimizer
-        is_users = self._factory is not None or self._scheduler is not None
-        state = TrainingState(objective, schedule, step.objective, name, seed, is_users)
+        options, is_custom = self.options, self._factory is not None
+        schedule = Schedule(
+            step.optimizer, options, self._scheduler, self._scheduler_every, has_validation
+        )
+        seed = int(torch.randint(2**62, ())) if options.seed is None else options.seed
+        state = TrainingState(
+            trained,
+            schedule,
+            optimizer_name=type(step.optimizer).__name__ if is_custom else options.optimizer,
+            is_custom_optimizer=is_custom,
+            # A `Stack` that the caller made is saved as it is.
+            batched={} if step.stack is None or step.stack is self.model else step.stack.parts,
+            seed=env.from_first_rank(seed),
+        )
         if self._out is None:
-            if resume:
-                raise InputError("resume=True needs the checkpoint's folder; pass Trainer(out=...)")
             return state
-        require_own_history(self._out / HISTORY_FILE)
-        state.left_out = saved.checksums_of(objective, self._not_to_save())
+        require_own(self._out / HISTORY_FILE, HISTORY_MARKER)
+        state.leave_out_frozen(self._save_frozen)
         if (self._out / CHECKPOINT_FILE).exists():
             if not resume:
                 raise InputError(
                     f"{self._out} already holds a checkpoint; pass resume=True, or another folder"
                 )
             state.restore(self._out / CHECKPOINT_FILE)
-            self._write_history(state.history)
+            if env.rank() == 0:
+                write_history(self._out / HISTORY_FILE, state.history)
         return state
 
-    def _not_to_save(self) -> set[Tensor]:
-        if self._save_frozen is None:
-            return saved.frozen_backbone(self.model)
-        plain = () if self._save_frozen else saved.plain_parameters(self.model)
-        return {parameter for parameter in plain if not parameter.requires_grad}
+    def _train(
+        self,
+        step: Step,
+        state: TrainingState,
+        batches: Batches,
+        val_data: Data,
+        num_data: int,
+        target_check: TargetCheck,
+    ) -> None:
+        options, model = self.options, state.trained.get_submodule("model")
+        guards = Guards(model, step.objective, self._augment, self.device, step.autocast)
+        guards.keep_examples_intact(batches, num_data)
+        val_batches = None
+        if val_data is not None:
+            val_batches = validation_batches(model, self.likelihood, batches, val_data)
+        data = [batches] if val_batches is None else [batches, val_batches]
+        guards.check_targets(target_check, data, options.compile)
+
+        num_steps = math.ceil(batches.count(num_data) / options.accumulate)
+        with tqdm(
+            total=options.epochs * num_steps,
+            initial=len(state.history) * num_steps,
+            unit="step",
+            mininterval=0.5,
+            disable=not options.progress or env.rank() != 0,
+        ) as bar:
+            while len(state.history) < options.epochs and not self._has_stalled(state.history):
+                started = time.perf_counter()
+                with undone_if_ruined(state.trained, step.parameters):
+                    terms, sizes = self._train_epoch(step, state, batches, num_steps, guards, bar)
+                    target_check.flush()
+                    record = self._record(step, terms, sizes, state, num_steps)
+                if val_batches is not None and env.rank() == 0 and self._is_checked(record):
+                    with env.seeded(env.derive_seed(state.seed), self.device):
+                        record |= validate(
+                            self.model, self.likelihood, val_batches, options.val_samples
+                        )
+                    target_check.flush()
+                record = env.from_first_rank(record | {"seconds": time.perf_counter() - started})
+                self._finish_epoch(state, record)
+                bar.set_postfix({k: record[k] for k in _SHOWN if k in record}, refresh=False)
+        if state.best:
+            state.trained.load_state_dict(state.best)
 
     def _train_epoch(
         self,
-        objective: Objective,
         step: Step,
-        batches: Batches,
         state: TrainingState,
-        bar: Any,
-        check_targets: Callable[[], None],
-    ) -> Record:
-        epoch, steps = len(state.history), self._steps_in(batches, objective)
-        rows, sizes = [], []
-        start_training(objective)
+        batches: Batches,
+        num_steps: int,
+        guards: Guards,
+        bar: tqdm,
+    ) -> tuple[list[Tensor], list[int]]:
+        """Take an epoch's steps, and return each one's terms and its number of examples."""
+        options, epoch = self.options, len(state.history)
+        terms, sizes = [], []
+        _start_training(state.trained)
+        if step.stack is not None:
+            step.stack.follow_freezing()
         with env.seeded(env.derive_seed(state.seed, epoch, env.rank()), self.device):
-            order_seed = env.derive_seed(state.seed, epoch)
-            groups = _in_groups(batches.epoch(epoch, order_seed), self.options.accumulate)
-            for index, group in enumerate(groups):
+            shuffled = batches.epoch(epoch, env.derive_seed(state.seed, epoch))
+            for index, group in enumerate(_in_groups(shuffled, options.accumulate)):
                 if epoch == index == 0:
-                    refuse_copying(objective, group[0][0], values_of(group[0][1]))
-                epochs_done = epoch + min(index / steps, 1)
-                state.schedule.before_step(epochs_done / self.options.epochs)
-                if self.options.kl_warmup:
-                    step.set_beta(self._beta_at(epochs_done))
+                    refuse_copying(step.objective, group[0][0], values_of(group[0][1]))
                 if self._augment:
                     group = [(self._augment(inputs), target) for inputs, target in group]
                 if index == 0:
                     self._first_batch = group[0]
                     if epoch == 0:
-                        guard_output(step, objective, group[0][0])
-                lr = step.optimizer.param_groups[0]["lr"]
-                rows.append(step(*group[0], *group[1:]))
-                self._has_stepped = True
+                        guards.check_output(group[0][0])
+
+                epochs_done = epoch + min(index / num_steps, 1)
+                state.schedule.before_step(epochs_done / options.epochs)
+                if options.kl_warmup:
+                    step.set_beta(options.beta_at(epochs_done))
+                terms.append(step(*group[0], *group[1:]))
                 sizes.append(sum(len(values_of(target)) for _, target in group))
+                self._has_stepped = True
                 bar.update()
-                if step.has_failed(rows[-1]):
+                if step.has_failed(terms[-1]):
                     break
                 state.schedule.after_step()
-        check_targets()
-        if not rows:
+        return terms, sizes
+
+    def _record(
+        self,
+        step: Step,
+        terms: list[Tensor],
+        sizes: list[int],
+        state: TrainingState,
+        num_steps: int,
+    ) -> Record:
+        """An epoch's means, over all ranks. It raises if a loss or an update was not finite."""
+        if not terms:
             raise InputError("the data gave no batch; check its batch_size and drop_last")
-        terms = torch.stack(rows)
+        epoch, table = len(state.history), torch.stack(terms)
         if env.world_size() > 1:
-            torch.distributed.all_reduce(terms)
-        terms = terms.cpu().double() / env.world_size()
-        self._require_finite(terms[:, 0], step.parameters, epoch, steps)
-        weights = torch.tensor(sizes, dtype=terms.dtype, device="cpu")
-        loss, nll, kl = (weights @ terms / weights.sum()).tolist()
+            torch.distributed.all_reduce(table)
+        table = table.cpu().double() / env.world_size()
+        self._require_finite(table[:, 0], step.parameters, epoch, num_steps)
+        weights = torch.tensor(sizes, dtype=table.dtype, device="cpu")
+        loss, nll, kl = (weights @ table / weights.sum()).tolist()
+        if self.options.kl_warmup:
+            step.set_beta(self.options.beta_at(epoch + 1))
+        num_networks = 1 if step.stack is None else len(step.stack.networks)
         return {
             "epoch": epoch + 1,
             "loss": loss,
             "nll": nll,
-            "kl": kl,
-            "elbo": -(objective.num_data * nll + kl),
-            "beta": self._beta_at(epoch + 1),
-            "lr": math.nan if lr is None else float(lr),
+            "kl": kl / num_networks,
+            "elbo": -(step.objective.num_data * nll + kl) / num_networks,
+            "beta": float(step.objective.beta),
+            "lr": math.nan if state.schedule.last_lr is None else float(state.schedule.last_lr),
         }
 
-    def _beta_at(self, epochs_done: float) -> float:
-        warmup = self.options.kl_warmup
-        return self.options.beta * (min(epochs_done / warmup, 1) if warmup else 1)
-
     def _require_finite(
-        self, losses: Tensor, parameters: list[nn.Parameter], epoch: int, steps: int
+        self, losses: Tensor, parameters: list[nn.Parameter], epoch: int, num_steps: int
     ) -> None:
         bad_steps = (~losses.isfinite()).nonzero()
         if not len(bad_steps) and are_finite(parameters):
@@ -307,30 +317,26 @@ class Trainer:
         saved = epoch - epoch % self.options.check_every
         kept = f"; the checkpoint from epoch {saved} is kept" if self._out and saved else ""
         raise NonFiniteLossError(
-            f"the {what} is not finite at step {epoch * steps + index + 1} (epoch {epoch + 1})"
+            f"the {what} is not finite at step {epoch * num_steps + index + 1} (epoch {epoch + 1})"
             f"{kept}; check the data for NaN, or for targets that the likelihood rules out, or "
             "lower lr"
         )
 
-    def _is_checked(self, record: Record) -> bool:
-        epoch = record["epoch"]
-        return epoch % self.options.check_every == 0 or epoch == self.options.epochs
-
     def _finish_epoch(self, state: TrainingState, record: Record) -> None:
+        state.schedule.after_epoch(record.get("val_nll"))
         state.history.append(record)
         if self._epochs_since_best(state.history) == 0:
-            state.best = {
-                k: v.to("cpu", copy=True) for k, v in state.objective.state_dict().items()
-            }
+            state.keep_as_best()
         if self._out is not None and env.rank() == 0 and self._is_checked(record):
             state.save(self._out / CHECKPOINT_FILE)
-            self._write_history(state.history)
+            write_history(self._out / HISTORY_FILE, state.history)
         if self._callback is not None:
             self._callback(dict(record))
 
-    def _write_history(self, history: list[Record]) -> None:
-        if self._out is not None and env.rank() == 0:
-            write_history(self._out / HISTORY_FILE, history)
+    def _is_checked(self, record: Record) -> bool:
+        """Whether this epoch is validated and saved."""
+        epoch = record["epoch"]
+        return epoch % self.options.check_every == 0 or epoch == self.options.epochs
 
     def _epochs_since_best(self, history: list[Record]) -> int | None:
         """Epochs since the best validation NLL. Those of the KL's warm-up do not compete."""
@@ -353,7 +359,9 @@ class Trainer:
         )
 
 
-def _check_factories(optimizer: Any, scheduler: Any, every: str, options: dict[str, Any]) -> None:
+def _check_factories(
+    optimizer: object, scheduler: object, every: str, options: dict[str, Any]
+) -> None:
     if not isinstance(optimizer, str) and not callable(optimizer):
         raise InputError(
             "optimizer takes 'adam', 'natural' or a function, such as "
@@ -371,12 +379,20 @@ def _check_factories(optimizer: Any, scheduler: Any, every: str, options: dict[s
         raise InputError("scheduler replaces schedule; leave one of them out")
 
 
-def _in_groups(batches: Iterator[Any], size: int) -> Iterator[list[Any]]:
+def _in_groups(batches: Iterator[Batch], size: int) -> Iterator[list[Batch]]:
     while group := list(itertools.islice(batches, size)):
         yield group
 
 
-def _step_for(objective: Objective) -> type[Step]:
-    if isinstance(objective.model, Folded):
-        return FoldedStep
-    return MixtureStep if can_train_together(objective) else Step
+def _start_training(model: nn.Module) -> None:
+    """`train()`, but a frozen BatchNorm in eval mode keeps its statistics."""
+    frozen = [
+        module
+        for module in model.modules()
+        if getattr(module, "track_running_stats", False)
+        and not module.training
+        and {parameter.requires_grad for parameter in module.parameters()} == {False}
+    ]
+    model.train()
+    for module in frozen:
+        module.eval()

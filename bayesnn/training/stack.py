@@ -1,0 +1,259 @@
+"""Several networks that train as one, with a weight for each network and row.
+
+The networks share their batches and their likelihood, and each follows its own ELBO. A `Mixture`
+weighs every row by 1, and cross-validation gives each network a weight of 0 on its own fold.
+
+Dense networks of one design run batched, as one network whose parameters have a leading dimension.
+Any others run in turn. That changes the speed and the order of the random draws, and nothing else.
+"""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from bayesnn import _torch
+from bayesnn.convert.model import copy_of
+from bayesnn.elbo import ELBOLoss, Objective
+from bayesnn.errors import InputError
+from bayesnn.layers import BayesianLinear
+from bayesnn.likelihoods.pairing import remember
+from bayesnn.likelihoods.targets import Target, Weighted, values_of
+from bayesnn.posteriors import (
+    GaussianPosterior,
+    LearnedPrior,
+    Mixture,
+    register_kl,
+    require_posteriors,
+)
+from bayesnn.predicting.batches import Batches
+from bayesnn.sampling.calls import call_model, cloned, device_of
+from bayesnn.sampling.one_draw import OneDrawPerCall
+
+Inputs = Any
+# Above this many weights, a network's arithmetic outweighs the overhead that batching saves.
+MAX_BATCHED_WEIGHTS = 2**18
+# Torch's modules that accept an extra leading dimension.
+_BROADCASTING = frozenset(
+    {nn.Sequential, nn.Identity, nn.Flatten, nn.Dropout, nn.LayerNorm}
+    | {nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.ELU, nn.SELU, nn.CELU, nn.GELU, nn.SiLU, nn.Mish}
+    | {nn.Softplus, nn.Softsign, nn.Tanh, nn.Sigmoid, nn.Hardtanh, nn.Hardswish, nn.Hardsigmoid}
+)
+
+
+class Stack(nn.Module):
+    """Networks for `Trainer` to train in place, on inputs `(x, weights)`.
+
+    `weights` has shape (rows, networks), and a weight of 2 is a second copy of that row.
+    Validation scores each row by the first network that weighs it least.
+
+    Args:
+        networks: Bayesian networks with the same inputs and outputs.
+        shared_prior: whether a `LearnedPrior` has one variance for all the networks' copies of a
+            tensor. That needs networks that can run batched.
+        may_batch: whether to run them batched if they can.
+    """
+
+    def __init__(
+        self, networks: Sequence[nn.Module], *, shared_prior: bool = False, may_batch: bool = True
+    ) -> None:
+        super().__init__()
+        self.networks = list(networks)
+        self.is_batched = may_batch and can_batch(networks)
+        if shared_prior and not self.is_batched:
+            raise InputError("only dense networks of one design can share a learned prior")
+        self.body = _batched(networks, shared_prior) if self.is_batched else nn.ModuleList(networks)
+        # The networks' own parameters, under the batched parameter that holds them.
+        self.parts: dict[Tensor, tuple[nn.Parameter, ...]] = {}
+        if self.is_batched:
+            parts = zip(*(network.parameters() for network in networks), strict=True)
+            self.parts = dict(zip(self.body.parameters(), parts, strict=True))
+        # The mean, over the training rows, of a row's total weight.
+        self.weight_per_row: float = len(networks)
+        self._is_weighted = False
+        self._has_dropout = any(isinstance(module, nn.Dropout) for module in self.body.modules())
+
+    def forward(self, inputs: Inputs, weights: Tensor | None = None) -> Tensor:
+        """The networks' outputs end to end; in eval mode, each row's from one network."""
+        if self.is_batched:
+            # The networks share the work before the first dense layer, unless it may be random.
+            copies = len(self.networks) if self._has_dropout else 1
+            inputs = _torch.tree_map_only(Tensor, lambda x: x.expand(copies, *x.shape), inputs)
+            outputs = call_model(self.body, inputs)
+        else:
+            outputs = torch.stack([call_model(each, cloned(inputs)) for each in self.networks])
+        if self.training or weights is None:
+            return outputs.flatten(0, 1)
+        return outputs[weights.float().argmin(1), torch.arange(len(weights), device=weights.device)]
+
+    def count_weights(self, weights: Tensor) -> None:
+        """Take in the weights of all the training rows. Without them, every weight is 1."""
+        self.weight_per_row, self._is_weighted = weights.sum().item() / len(weights), True
+
+    def arranged(self, inputs: Inputs, target: Target) -> tuple[tuple[Inputs], Target]:
+        """A batch as `forward`'s arguments, and a target for each of its outputs."""
+        count = len(self.networks)
+        if isinstance(target, Weighted):
+            target = Weighted(*(torch.cat([part] * count) for part in target))
+        else:
+            target = torch.cat([target] * count)
+        if not self._is_weighted:
+            return (inputs,), target
+        inputs, weights = inputs
+        weights = weights.T.flatten() * (count / self.weight_per_row)  # Their mean is then 1.
+        if isinstance(target, Weighted):
+            weights = target.weight * weights.view(-1, *[1] * (target.weight.ndim - 1))
+        return (inputs,), Weighted(values_of(target), weights)
+
+    def clip_each(self, max_norm: float) -> None:
+        """Clip each network's gradient as if it trained alone."""
+        max_norm /= len(self.networks)  # The loss is the mean of the networks' losses.
+        if not self.is_batched:
+            for network in self.networks:
+                nn.utils.clip_grad_norm_(network.parameters(), max_norm)
+        elif grads := [p.grad for p in self.parts if p.grad is not None]:
+            norms = torch.stack([grad.flatten(1).norm(dim=1) for grad in grads]).norm(dim=0)
+            factors = (max_norm / (norms + 1e-6)).clamp_max(1)  # As in `clip_grad_norm_`.
+            for grad in grads:
+                grad.mul_(factors.view(-1, *[1] * (grad.ndim - 1)))
+
+    def follow_freezing(self) -> None:
+        """Freeze what a callback has frozen in the networks."""
+        for batched, parts in self.parts.items():
+            if len({part.requires_grad for part in parts}) > 1:
+                raise InputError("the components train together; freeze the same layers in each")
+            batched.requires_grad_(parts[0].requires_grad)
+
+    @contextlib.contextmanager
+    def updating_networks(self) -> Iterator[None]:
+        """Make the networks' parameters views of the batched ones, so that they see each step."""
+        for network in self.networks:
+            network.to(device_of(self))
+        try:
+            for batched, parts in self.parts.items():
+                for row, part in zip(batched.detach(), parts, strict=True):
+                    part.data = row
+            yield
+        finally:
+            for parts in self.parts.values():
+                for part in parts:
+                    part.data = part.data.clone()
+
+
+@contextlib.contextmanager
+def training_together(
+    objective: Objective, batches: Batches, may_batch: bool
+) -> Iterator[nn.Module]:
+    """If the objective's model is several networks, make it a `Stack` of them for the block.
+
+    To the objective, a stack is one model with as many examples as its weights add up to.
+
+    Yields:
+        A module that holds the caller's `model` and `likelihood`, which each step updates.
+    """
+    model, num_data = objective.model, objective.num_data
+    if isinstance(model, Stack):
+        stack, (_, weights) = model, batches.tensors[0]
+        stack.count_weights(weights)
+    elif type(objective) is ELBOLoss and isinstance(model, Mixture) and _are_apart(model):
+        size = sum(parameter.numel() for parameter in model[0].parameters()) // 2
+        stack = Stack(model.components, may_batch=may_batch and size <= MAX_BATCHED_WEIGHTS)
+    else:
+        yield objective
+        return
+    objective.model, objective.num_data = stack, num_data * stack.weight_per_row
+    try:
+        with stack.updating_networks():
+            yield nn.ModuleDict({"model": model, "likelihood": objective.likelihood})
+    finally:
+        objective.model, objective.num_data = model, num_data
+    if stack is model:  # The trainer has recorded the kind of likelihood on the stack alone.
+        for network in stack.networks:
+            remember(network, objective.likelihood)
+
+
+def _are_apart(mixture: Mixture) -> bool:
+    """Whether no two components share a posterior."""
+    count = sum(len(require_posteriors(component)) for component in mixture)
+    return count == len(require_posteriors(mixture))
+
+
+# Running batched.
+
+
+def can_batch(networks: Sequence[nn.Module]) -> bool:
+    """Whether they are Bayesian dense networks that differ only in their parameters' values."""
+    first, together = networks[0], nn.ModuleList(networks)
+    layers = {module for module in together.modules() if type(module) is BayesianLinear}
+    posteriors = {q for layer in layers for q in (layer.weight_posterior, layer.bias_posterior)}
+    posteriors.discard(None)
+    parameters = list(together.parameters())
+    return (
+        len(networks) > 1
+        and all(type(q) is GaussianPosterior and q.fixed_row is None for q in posteriors)
+        and len(parameters) == 2 * len(posteriors) == len(networks) * len(list(first.parameters()))
+        and not any(map(_torch.has_gradient_hooks, parameters))
+        and all(layer.estimator != "flipout" for layer in layers)
+        and all(_broadcasts(module) for network in networks for module in network.modules())
+        and all(_has_same_design(first, other) for other in networks[1:])
+    )
+
+
+def _broadcasts(module: nn.Module) -> bool:
+    """Whether it accepts an extra leading dimension, as bayesnn's own input stages do."""
+    home = getattr(module, "plain_class", type(module))
+    is_known = home in _BROADCASTING or home.__module__.startswith("bayesnn.")
+    has_hooks = not all(map(OneDrawPerCall.owns, _torch.hooks_of(module)))
+    return is_known and not has_hooks and not getattr(module, "inplace", False)
+
+
+def _has_same_design(first: nn.Module, other: nn.Module) -> bool:
+    def design(network: nn.Module) -> object:
+        return repr(network), [(n, p.requires_grad, p.dtype) for n, p in network.named_parameters()]
+
+    buffers = zip(first.buffers(), other.buffers(), strict=True)
+    return design(first) == design(other) and all(torch.equal(*pair) for pair in buffers)
+
+
+def _batched(networks: Sequence[nn.Module], shared_prior: bool) -> nn.Module:
+    """A copy of the first network, in which each parameter holds all the networks' values."""
+    batched = copy_of(networks[0]).train()
+    OneDrawPerCall.remove_from(batched)
+    each = (network.parameters() for network in networks)
+    for parameter, *parts in zip(batched.parameters(), *each, strict=True):
+        parameter.data = torch.stack([part.detach() for part in parts])
+    for module in list(batched.modules()):
+        if isinstance(module, BayesianLinear):
+            module.__class__ = _BatchedLinear
+        elif isinstance(module, nn.Flatten):
+            module.start_dim += module.start_dim >= 0
+            module.end_dim += module.end_dim >= 0
+        elif isinstance(module, LearnedPrior) and not shared_prior:
+            module.__class__ = _LearnedPriorOfEach
+    return batched
+
+
+class _BatchedLinear(BayesianLinear):
+    """Maps (networks or 1, rows, ..., inputs) to (networks, rows, ..., outputs)."""
+
+    def _affine(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if x.ndim > 3:
+            return self._affine(x.flatten(1, -2), weight, bias).unflatten(1, x.shape[1:-1])
+        x = x.expand(len(weight), -1, -1)
+        return x.bmm(weight.mT) if bias is None else bias[:, None].baddbmm(x, weight.mT)
+
+
+class _LearnedPriorOfEach(LearnedPrior):
+    """A variance for each network."""
+
+    def variance(self, posterior: Any) -> Tensor:
+        mean, log_std = posterior.precise_parameters()
+        second_moments = mean.square() + (2 * log_std).exp()
+        return second_moments.mean(list(range(1, mean.ndim)), keepdim=True)
+
+
+@register_kl(GaussianPosterior, _LearnedPriorOfEach)
+def _kl_of_each(posterior: GaussianPosterior, prior: _LearnedPriorOfEach) -> Tensor:
+    return (0.5 * prior.variance(posterior).log() - posterior.log_std).sum()
