@@ -1,4 +1,4 @@
-"""Turning a torch model Bayesian, looking at it, and turning it back."""
+"""Converting a torch model: to a Bayesian one, from one to another, and back."""
 
 from bayesnn.convert.inspection import summary
 from bayesnn.convert.model import bayesianize, to_deterministic

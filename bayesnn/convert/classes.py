@@ -1,7 +1,7 @@
-"""The Bayesian class of any module class, and the way back."""
+"""Swapping a module's class in place, between the plain one and its Bayesian counterpart."""
 
 import functools
-from typing import Any
+from typing import Any, SupportsIndex
 
 import torch
 from torch import Tensor, nn
@@ -19,7 +19,7 @@ LAYER_CLASSES = {
 class _Converted(BayesianModule):
     plain_class: type[nn.Module]
 
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         # Pickle cannot find a class made at run time by its name.
         return new_converted, (self.plain_class,), self.__getstate__()
 
@@ -48,21 +48,24 @@ class _ConvertedRNN(_Converted):
 
 
 @functools.cache
-def converted_class(plain_class: Any) -> Any:
-    """A subclass that keeps `plain_class`'s own `forward`, and feeds it draws."""
+def converted_class(plain_class: type) -> type[nn.Module]:
+    """A subclass that keeps `plain_class`'s own `forward`, whose weights are then draws."""
     mixin = _ConvertedRNN if issubclass(plain_class, nn.RNNBase) else _Converted
     return type(
         f"Bayesian{plain_class.__name__}", (mixin, plain_class), {"plain_class": plain_class}
     )
 
 
-def new_converted(plain_class: Any) -> nn.Module:
+def new_converted(plain_class: type) -> nn.Module:
     """An empty converted module. Pickled models call this by name."""
     return object.__new__(converted_class(plain_class))
 
 
-def become_bayesian(module: Any, names: list[str], estimator: str) -> None:
-    """Change `module`'s class in place, so that its hooks and attributes stay."""
+def become_bayesian(module: nn.Module, names: list[str], estimator: str) -> None:
+    """Change `module`'s class in place, so that its hooks and attributes stay.
+
+    `names` are the parameters that will get posteriors.
+    """
     if isinstance(module, BayesianModule):
         return
     if isinstance(module, nn.RNNBase):
@@ -70,16 +73,16 @@ def become_bayesian(module: Any, names: list[str], estimator: str) -> None:
     # Exact types only: a subclass may compute something else from the same weights.
     if type(module) in LAYER_CLASSES and "weight" in names:
         module.__class__ = LAYER_CLASSES[type(module)]
-        module.estimator = estimator
+        module.estimator = estimator  # type: ignore[assignment]
     else:
         module.__class__ = converted_class(module.__class__)
 
 
-def become_plain(module: Any) -> None:
+def become_plain(module: BayesianModule) -> None:
     """Put each mean back as a parameter, and the plain class back, in place."""
     plain_class = _plain_class(module)
     if isinstance(module, CorrelatedLayer):
-        _take_back_parts(module)
+        _restore_parameters(module)
     _torch.set_parameter_table(module, dict(_torch.parameter_table(module)))
     for name, posterior in module.own_posteriors().items():
         del _torch.child_table(module)[f"{name}_posterior"]
@@ -91,12 +94,14 @@ def become_plain(module: Any) -> None:
         _torch.rebuild_weight_cache(module)
 
 
-def _take_back_parts(layer: CorrelatedLayer) -> None:
+def _restore_parameters(layer: CorrelatedLayer) -> None:
     mean = layer.posterior.mean
     for name, part in zip(("weight", "bias"), layer.parts_of(mean.detach()), strict=True):
-        own = None if part is None else part.clone(memory_format=torch.contiguous_format)
-        parameter = None if own is None else nn.Parameter(own, mean.requires_grad)
-        _torch.parameter_table(layer)[name] = parameter
+        if part is not None:
+            part = nn.Parameter(
+                part.clone(memory_format=torch.contiguous_format), mean.requires_grad
+            )
+        _torch.parameter_table(layer)[name] = part
     del layer.posterior, layer.layout, layer.start
 
 

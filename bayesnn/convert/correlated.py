@@ -17,12 +17,12 @@ from bayesnn.sampling.one_draw import OneDrawPerCall
 
 @dataclass(frozen=True)
 class Structure:
-    """All that is needed to rebuild such a model for its state dict.
+    """Where a model's correlated posteriors are. With it, a plain model can take the state dict.
 
     Attributes:
         layers: the names of the layers.
-        rank: the number of axes of one full posterior over them all, or None for a Kronecker one
-            in each.
+        rank: the number of axes of one full posterior over all the layers. With None, each layer
+            has its own Kronecker-factored posterior.
         is_linearized: whether the model predicts through its linearisation.
     """
 
@@ -65,7 +65,7 @@ def _attach(layer: Any, posterior: CorrelatedPosterior, start: int) -> None:
         del _torch.parameter_table(layer)[name]
     layer.__class__ = correlated_class(LAYER_CLASSES[type(layer)])
     layer.layout, layer.start, layer.estimator = layout, start, "weight"
-    if start:  # As a child of each layer, it would be saved once for each.
+    if start:  # Only the first layer registers a shared posterior, so that it is saved once.
         vars(layer)["posterior"] = posterior
     else:
         layer.posterior = posterior.train(layer.training)

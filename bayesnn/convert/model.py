@@ -7,7 +7,7 @@ from torch import nn
 
 from bayesnn import _torch
 from bayesnn.convert.classes import become_bayesian, become_plain
-from bayesnn.convert.selection import EMBEDDINGS, Selectors, Slot, select
+from bayesnn.convert.selection import EMBEDDINGS, Selectors, select
 from bayesnn.errors import InputError
 from bayesnn.huggingface import detect as hugging_face
 from bayesnn.layers.affine import AffineLayer
@@ -65,14 +65,13 @@ def bayesianize(
             "kind. summary(model) gives the reasons, and include=... adds other kinds"
         )
     # All that can fail comes before the first change to the model.
-    posteriors: dict[int, Posterior] = {}
+    posteriors: dict[object, Posterior] = {}  # By parameter, so that tied weights share one.
     for slot in chosen:
-        value: Any = slot.value
-        if id(value) not in posteriors:
-            posteriors[id(value)] = GaussianPosterior(value, prior=prior, init_std=init_std)
+        if isinstance(slot.value, nn.Parameter) and slot.value not in posteriors:
+            posteriors[slot.value] = GaussianPosterior(slot.value, prior=prior, init_std=init_std)
         if isinstance(slot.module, EMBEDDINGS) and slot.attribute == "weight":
-            _adapt_to_embedding(posteriors[id(slot.value)], slot)
-    # Flipout takes the first dimension for the batch, and in such a model it is time.
+            _adapt_to_embedding(posteriors[slot.value], slot.module, slot.name)
+    # Flipout treats the first dimension as the batch, so it fails where time comes first.
     is_time_first = any(getattr(m, "batch_first", None) is False for m in model.modules())
     dense_estimator = "weight" if estimator == "flipout" and is_time_first else estimator
     for slot in chosen:
@@ -81,7 +80,7 @@ def bayesianize(
         become_bayesian(
             module, names, dense_estimator if isinstance(module, nn.Linear) else estimator
         )
-        module.replace_parameter(slot.attribute, posteriors[id(slot.value)])
+        module.replace_parameter(slot.attribute, posteriors[slot.value])
     OneDrawPerCall.remove_from(model)
     if not isinstance(model, AffineLayer):
         OneDrawPerCall().install(model)
@@ -122,19 +121,21 @@ def make_plain(model: Model) -> Model:
 
 
 def copy_of(model: Model, *, shares_tensors: bool = False) -> Model:
-    """A deep copy whose hooks still report to the objects that registered them."""
-    own = {id(module) for module in model.modules()}
+    """A deep copy. A hook that is bound to an object outside the model is shared, not copied."""
+    module_ids = {id(module) for module in model.modules()}
     kept = [*model.parameters(), *model.buffers()] if shares_tensors else []
-    shared: dict[int, Any] = {id(tensor): tensor for tensor in kept}
+    shared: dict[int, object] = {id(tensor): tensor for tensor in kept}
     for module in model.modules():
-        # Such as a kept activation, or the old weight_norm's weight. Deepcopy refuses them.
+        # Deepcopy refuses a tensor that is not a leaf, such as a cached activation.
         for cached in tensors_in(vars(module)):
             if not cached.is_leaf:
                 shared[id(cached)] = cached.detach().clone()
         for hook in _torch.hooks_of(module):
             owner = getattr(hook, "__self__", hook)
             bound = [owner, *getattr(hook, "args", ()), *getattr(hook, "keywords", {}).values()]
-            if not any(id(item) in own or isinstance(item, OneDrawPerCall) for item in bound):
+            if not any(
+                id(item) in module_ids or isinstance(item, OneDrawPerCall) for item in bound
+            ):
                 shared[id(hook)] = hook
     return copy.deepcopy(model, shared)
 
@@ -147,11 +148,12 @@ def require_convertible(model: nn.Module, tool: str) -> None:
             raise InputError(f"{name} has no shape yet; run the model once, then convert it")
 
 
-def _adapt_to_embedding(posterior: Posterior, slot: Slot) -> None:
-    embedding: Any = slot.module
+def _adapt_to_embedding(
+    posterior: Posterior, embedding: nn.Embedding | nn.EmbeddingBag, name: str
+) -> None:
     if embedding.sparse:
         raise InputError(
-            f"{slot.name} has sparse=True, but the KL gives every row a gradient; "
+            f"{name} has sparse=True, but the KL gives every row a gradient; "
             "set sparse=False, or exclude it"
         )
     if embedding.padding_idx is not None:

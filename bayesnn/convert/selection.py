@@ -16,6 +16,8 @@ from bayesnn.posteriors import Posterior
 
 Selector = str | type | Callable[..., bool]
 Selectors = Selector | Sequence[Selector] | None
+# The modules from the root down to the one that holds a weight, with their names.
+Lineage = tuple[tuple[str, nn.Module], ...]
 
 EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
 _DEFAULT_KINDS = (*LAYER_CLASSES, *EMBEDDINGS, nn.Bilinear, nn.MultiheadAttention)
@@ -25,8 +27,7 @@ _DEFAULT_KINDS += (nn.RNNBase, nn.RNNCellBase)
 class Slot(NamedTuple):
     """One place that holds a weight tensor. Tied weights have several."""
 
-    # The modules from the root down to the holder, with their names.
-    lineage: tuple[tuple[str, nn.Module], ...]
+    lineage: Lineage
     attribute: str
     value: nn.Parameter | Posterior
 
@@ -39,7 +40,8 @@ class Slot(NamedTuple):
         return f"{self.lineage[-1][0]}.{self.attribute}".removeprefix(".")
 
 
-def slots(module: nn.Module, name: str = "", above: tuple = ()) -> Iterator[Slot]:
+def slots(module: nn.Module, name: str = "", above: Lineage = ()) -> Iterator[Slot]:
+    """Each parameter and posterior in `module`, once for each place that holds it."""
     lineage = (*above, (name, module))
     for attribute, parameter in _torch.parameter_table(module).items():
         if parameter is not None:
@@ -74,22 +76,24 @@ def why_not_by_default(slot: Slot) -> str | None:
 
 def select(model: nn.Module, include: Selectors, exclude: Selectors) -> list[Slot]:
     """The slots to convert. A tied weight is converted in all of its places or in none."""
-    every = list(slots(model))
+    all_slots = list(slots(model))
     if include is None:
-        wanted = [slot for slot in every if why_not_by_default(slot) is None]
+        wanted = [slot for slot in all_slots if why_not_by_default(slot) is None]
     else:
-        wanted = matching(every, include, "include")
-    barred = [slot for slot in every if why_never(slot)]
+        wanted = matching(all_slots, include, "include")
+    excluded = [slot for slot in all_slots if why_never(slot)]
     if exclude is not None:
-        barred += matching(every, exclude, "exclude")
-    chosen = {id(slot.value) for slot in wanted} - {id(slot.value) for slot in barred}
-    places = {(id(slot.module), slot.attribute): slot for slot in every if id(slot.value) in chosen}
+        excluded += matching(all_slots, exclude, "exclude")
+    chosen = {id(slot.value) for slot in wanted} - {id(slot.value) for slot in excluded}
+    places = {
+        (id(slot.module), slot.attribute): slot for slot in all_slots if id(slot.value) in chosen
+    }
     return list(places.values())
 
 
-def matching(every: list[Slot], selectors: Selectors, option: str) -> list[Slot]:
+def matching(all_slots: list[Slot], selectors: Selectors, option: str) -> list[Slot]:
     """The slots that the selectors name. It is an error if one names none."""
-    found = []
+    selected = []
     for selector in selectors if isinstance(selectors, list | tuple | set) else [selectors]:
         if (not isinstance(selector, str) and not callable(selector)) or isinstance(
             selector, nn.Module
@@ -97,18 +101,20 @@ def matching(every: list[Slot], selectors: Selectors, option: str) -> list[Slot]
             raise InputError(
                 f"{option} takes name patterns, module types and predicates, got {shown(selector)}"
             )
-        matched = [slot for slot in every if _matches(selector, slot)]
+        matched = [slot for slot in all_slots if _matches(selector, slot)]
         if not matched:
-            names = list(dict.fromkeys(slot.lineage[-1][0] or slot.name for slot in every))
+            names = list(dict.fromkeys(slot.lineage[-1][0] or slot.name for slot in all_slots))
             listed = names if len(names) <= 8 else [*names[:4], "...", *names[-4:]]
             raise InputError(
                 f"{option}={selector!r} matches no parameter; the model's layers are named "
                 + ", ".join(listed)
             )
         if option == "include":
-            matched = [s for s in matched if not _is_normalization(s.module) or _names(selector, s)]
-        found += matched
-    return found
+            matched = [
+                s for s in matched if not _is_normalization(s.module) or _names_exactly(selector, s)
+            ]
+        selected += matched
+    return selected
 
 
 def _matches(selector: Selector, slot: Slot) -> bool:
@@ -117,8 +123,8 @@ def _matches(selector: Selector, slot: Slot) -> bool:
     return any(_matches_module(selector, name, module) for name, module in slot.lineage)
 
 
-def _names(selector: Selector, slot: Slot) -> bool:
-    """Whether the selector picks this very layer, not by a wildcard or a container."""
+def _names_exactly(selector: Selector, slot: Slot) -> bool:
+    """Whether the selector picks this layer itself, and not through a wildcard or a container."""
     if isinstance(selector, str):
         return selector in (slot.name, slot.lineage[-1][0])
     return _matches_module(selector, *slot.lineage[-1])
@@ -135,5 +141,5 @@ def _matches_module(selector: Selector, name: str, module: nn.Module) -> bool:
 
 def _is_normalization(module: nn.Module) -> bool:
     # By name, because model libraries define their own, such as LlamaRMSNorm.
-    is_named_so = any("Norm" in kind.__name__ for kind in type(module).__mro__)
-    return is_named_so and not isinstance(module, _DEFAULT_KINDS)
+    has_norm_in_name = any("Norm" in kind.__name__ for kind in type(module).__mro__)
+    return has_norm_in_name and not isinstance(module, _DEFAULT_KINDS)

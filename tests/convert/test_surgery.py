@@ -1,4 +1,6 @@
+import numpy as np
 import pytest
+import torch
 from torch import distributions as td
 from torch.testing import assert_close
 
@@ -29,3 +31,11 @@ def test_pruning_ranks_by_signal_to_noise_over_the_whole_model():
     assert pruned[0].bias.abs() < 1e-9
     assert bnn.kl_divergence(pruned).isfinite()
     assert model[0].weight_posterior.mean.all()
+
+
+def test_the_weights_with_the_least_mean_per_std_go():
+    model, mean, std = mlp(10, 10, bias=False), torch.randn(10, 10), torch.randn(10, 10).exp()
+    set_posterior(model[0].weight_posterior, mean, std)
+    ratios = np.abs(mean.numpy()) / std.numpy()
+    is_zero = bnn.prune(model, 0.3)[0].weight_posterior.mean == 0
+    assert is_zero.tolist() == (ratios < np.quantile(ratios, 0.3)).tolist()

@@ -22,8 +22,8 @@ def test_the_stds(name, is_full, device, monkeypatch):
     monkeypatch.setattr(curvature, "_MAX_FULL_VALUES", 2**24 * is_full)
     plain, shape = ZOO[name]()
     data, stds = (torch.randn(8, *shape), torch.randn(8, 3)), []
-    for own in plain, copy.deepcopy(plain).to(device):
-        model = bnn.fit_posterior(own, data, bnn.GaussianLikelihood(), include="*")
+    for network in plain, copy.deepcopy(plain).to(device):
+        model = bnn.fit_posterior(network, data, bnn.GaussianLikelihood(), include="*")
         stds.append([q.std.cpu() for _, q in bnn.named_posteriors(model)])
     assert_close(*stds, rtol=0.01, atol=0)
 
@@ -32,7 +32,9 @@ def test_the_stds(name, is_full, device, monkeypatch):
 def test_a_likelihoods_parameters(kind, device):
     x, plain = torch.randn(500, 1), nn.Linear(1, 1)
     y, likelihoods = kind()(plain(x)).sample(), [kind(), kind()]
-    for own, likelihood in zip((plain, copy.deepcopy(plain).to(device)), likelihoods, strict=True):
-        bnn.fit_posterior(own, (x, y), likelihood)
+    for network, likelihood in zip(
+        (plain, copy.deepcopy(plain).to(device)), likelihoods, strict=True
+    ):
+        bnn.fit_posterior(network, (x, y), likelihood)
     # The draws differ, and they hold about 2 / 500 of the variance.
-    assert_close(*(own.state_dict() for own in likelihoods), rtol=0, atol=0.05)
+    assert_close(*(each.state_dict() for each in likelihoods), rtol=0, atol=0.05)

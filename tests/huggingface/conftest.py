@@ -1,9 +1,17 @@
+import gc
+
 import pytest
 import torch
 
 transformers = pytest.importorskip("transformers")
 tokenizers = pytest.importorskip("tokenizers")
 peft = pytest.importorskip("peft")
+
+
+@pytest.fixture(autouse=True)
+def _no_full_collections(monkeypatch):
+    """accelerate calls `gc.collect` for each trainer, which takes longer than these tests."""
+    monkeypatch.setattr(gc, "collect", lambda *args: 0)
 
 
 @pytest.fixture

@@ -26,9 +26,9 @@ def at_means(model, tokens):
     return getattr(output, "logits", output)
 
 
-def assert_same_posterior(found, expected):
-    assert_close(found.state_dict(), expected.state_dict(), rtol=0, atol=0)
-    assert_close(bnn.kl_divergence(found), bnn.kl_divergence(expected))
+def assert_same_posterior(actual, expected):
+    assert_close(actual.state_dict(), expected.state_dict(), rtol=0, atol=0)
+    assert_close(bnn.kl_divergence(actual), bnn.kl_divergence(expected))
 
 
 @pytest.mark.parametrize("how", ["every layer", "the head", "tied", "last layer", "linearised"])
@@ -160,10 +160,10 @@ def test_merging_into_a_layer_placed_by_hand_takes_the_means(options, with_lora)
 
 def test_a_copy_saves_itself_and_a_plain_one_needs_no_bayesnn(bert, with_lora):
     model = bnn.bayesianize(bert())
-    for twin in copy.deepcopy(model), pickle.loads(pickle.dumps(model)):
-        torch.nn.init.zeros_(twin.classifier.weight)
-        twin.save_pretrained("saved")
-        assert not type(twin).from_pretrained("saved").classifier.weight.any()
+    for clone in copy.deepcopy(model), pickle.loads(pickle.dumps(model)):
+        torch.nn.init.zeros_(clone.classifier.weight)
+        clone.save_pretrained("saved")
+        assert not type(clone).from_pretrained("saved").classifier.weight.any()
     merged = bnn.bayesianize(with_lora(bert()), include="*lora_*").merge_and_unload()
     for plain in bnn.to_deterministic(model), merged:
         assert b"bayesnn" not in pickle.dumps(plain)
@@ -173,14 +173,14 @@ def test_generate_keeps_one_draw_for_the_whole_text(gpt):
     model, prompt = bnn.bayesianize(gpt, init_std=0.3, include="*"), torch.tensor([[1, 2]])
     options = {"max_new_tokens": 5, "output_logits": True, "return_dict_in_generate": True}
     torch.manual_seed(1)
-    found = model.generate(prompt, **options)
+    generated = model.generate(prompt, **options)
     torch.manual_seed(1)
     with bnn.fixed_sample(model):
-        expected = model(found.sequences).logits[:, 1:-1]
-    assert_close(torch.stack(found.logits, 1), expected, rtol=0, atol=1e-4)
+        expected = model(generated.sequences).logits[:, 1:-1]
+    assert_close(torch.stack(generated.logits, 1), expected, rtol=0, atol=1e-4)
 
 
-def test_everyday_methods_work_or_give_the_way_round(gpt, bert, with_lora, tokens):
+def test_everyday_methods_work_or_name_the_fix(gpt, bert, with_lora, tokens):
     model = bnn.bayesianize(gpt)
     model.tie_weights()
     assert model.lm_head.weight_posterior is model.transformer.wte.weight_posterior
@@ -226,8 +226,8 @@ def test_the_example_prints_both_models_scores(bert, monkeypatch, capsys):
     Path("questions.csv").write_text("\n".join(["text,label", *lines]))
     monkeypatch.setattr(sys, "argv", ["text_lora.py", "questions.csv", "--model=tiny"])
     runpy.run_path(str(ROOT / "examples/text_lora.py"), run_name="__main__")
-    found = re.findall(r"(Plain|Bayesian) LoRA.* NLL \d\.\d+", capsys.readouterr().out)
-    assert found == ["Plain", "Bayesian"]
+    labels = re.findall(r"(Plain|Bayesian) LoRA.* NLL \d\.\d+", capsys.readouterr().out)
+    assert labels == ["Plain", "Bayesian"]
 
 
 def test_a_real_pretrained_model():

@@ -35,14 +35,14 @@ def test_an_accumulated_step_is_the_gradient_of_the_elbo(task, bert, gpt, tokens
     expected = copy.deepcopy(bnn.ELBOLoss(model, likelihood, 10, beta=0.5))
     expected(expected.model(tokens.input_ids), labels).backward()
     options = {"optim": "sgd", "learning_rate": 1, "gradient_accumulation_steps": 3}
-    own = likelihood if task == "numbers" else None
+    given = likelihood if task == "numbers" else None
     trainer = ELBOTrainer(
-        model, arguments(**options), train_dataset=rows(tokens, labels), likelihood=own, beta=0.5
+        model, arguments(**options), train_dataset=rows(tokens, labels), likelihood=given, beta=0.5
     )
     trainer.train()
-    for found, before in zip(trainer.objective.parameters(), expected.parameters(), strict=True):
+    for after, before in zip(trainer.objective.parameters(), expected.parameters(), strict=True):
         assert_close(
-            found, before - (0 if before.grad is None else before.grad), rtol=1e-4, atol=1e-4
+            after, before - (0 if before.grad is None else before.grad), rtol=1e-4, atol=1e-4
         )
 
 
@@ -200,11 +200,11 @@ def test_a_learnt_prompt_has_transformers_own_loss_and_is_saved(kind, task, gpt,
     expected = plain(**tokens, labels=padded).loss * count / 10
     assert_close(trainer.compute_loss(model.eval(), {**tokens, "labels": labels}), expected)
     if task != "SEQ_2_SEQ_LM":
-        own = bnn.Trainer(
+        native = bnn.Trainer(
             copy.deepcopy(model), trainer.likelihood, epochs=1, lr=1e-9, progress=False
         )
         data = dict(tokens), labels
-        assert own.fit(data, data)[0]["val_nll"] == pytest.approx(expected.item(), rel=1e-4)
+        assert native.fit(data, data)[0]["val_nll"] == pytest.approx(expected.item(), rel=1e-4)
         evidence = bnn.estimate_evidence(model, trainer.likelihood, data, num_samples=2)
         assert evidence.expected_log_likelihood == pytest.approx(-10 * expected.item(), rel=1e-4)
 
@@ -268,8 +268,8 @@ def test_a_regression_head_is_not_read_as_classes(bert, tokens):
 
 def test_several_labels_are_read_as_such(bert, tokens):
     plain = bert(problem_type="multi_label_classification")
-    found = bnn.predict(bnn.bayesianize(plain, init_std=1e-9), tokens)
-    assert_close(found.probs, plain(**tokens).logits.sigmoid())
+    prediction = bnn.predict(bnn.bayesianize(plain, init_std=1e-9), tokens)
+    assert_close(prediction.probs, plain(**tokens).logits.sigmoid())
 
 
 def test_a_loaded_model_goes_on_with_its_likelihood(bert, tokens):
@@ -283,6 +283,6 @@ def test_a_loaded_model_goes_on_with_its_likelihood(bert, tokens):
 def test_an_encoder_decoder_predicts_from_batches_with_labels(t5, tokens):
     labels = tokens.input_ids[:, :4]
     loader = torch.utils.data.DataLoader(rows(tokens, labels), 4)
-    found = bnn.predict(bnn.bayesianize(t5, init_std=1e-9), loader, num_samples=2)
+    prediction = bnn.predict(bnn.bayesianize(t5, init_std=1e-9), loader, num_samples=2)
     expected = t5(tokens.input_ids, labels=labels.contiguous()).logits
-    assert_close(found.probs, expected.softmax(-1))
+    assert_close(prediction.probs, expected.softmax(-1))

@@ -40,15 +40,22 @@ def form(request, monkeypatch):
         monkeypatch.setattr(curvature, "_MAX_FULL_VALUES", 0)
 
 
-@pytest.fixture(params=[None, "*"], ids=["last layer", "every layer"])
-def fitted(request, form, device):
+@pytest.fixture(scope="module")
+def trained_classifier():
+    torch.manual_seed(0)
     x, y = blobs(120)
     x = x + torch.randn_like(x)
-    plain = trained(classifier(), (x, y)).to(device)
+    return trained(classifier(), (x, y)), x, y
+
+
+@pytest.fixture(params=[None, "*"], ids=["last layer", "every layer"])
+def fitted(request, trained_classifier, form, device):
+    plain, x, y = copy.deepcopy(trained_classifier)
+    plain.to(device)
     return bnn.fit_posterior(plain, (x, y), include=request.param), plain, x.to(device), y
 
 
-def test_it_keeps_the_accuracy_and_doubts_far_from_the_data(fitted):
+def test_it_keeps_the_accuracy_and_is_uncertain_far_from_the_data(fitted):
     model, plain, x, y = fitted
     accuracy = (plain.eval()(x).argmax(1).cpu() == y).float().mean()
     far = 20 * torch.randn_like(x)
@@ -72,12 +79,12 @@ def test_it_is_saved_and_copied(fitted):
     include = "*" if len(layers_of(model)) > 1 else None
     other = bnn.fit_posterior(classifier().to(x.device), (x, y), include=include)
     other.load_state_dict(model.state_dict())
-    for twin in other, copy.deepcopy(model), pickle.loads(pickle.dumps(model)):
-        found = []
-        for each in model, twin:
+    for clone in other, copy.deepcopy(model), pickle.loads(pickle.dumps(model)):
+        results = []
+        for each in model, clone:
             torch.manual_seed(1)
-            found.append((bnn.predict(each, x).probs, bnn.kl_divergence(each)))
-        assert_close(*found, rtol=0, atol=0)
+            results.append((bnn.predict(each, x).probs, bnn.kl_divergence(each)))
+        assert_close(*results, rtol=0, atol=0)
     back = bnn.to_deterministic(model)
     assert b"bayesnn" not in pickle.dumps(back)
     assert_close(back.state_dict(), plain.state_dict(), rtol=0, atol=0)
@@ -92,7 +99,7 @@ def test_further_training_raises_the_elbo(fitted, optimizer):
     options = {"lr": 0.05} if optimizer == "adam" else {"optimizer": optimizer}
     likelihood, data = bnn.CategoricalLikelihood(), (x, y.to(x.device))
     before = bnn.estimate_evidence(model, likelihood, data)
-    bnn.Trainer(model, epochs=40, batch_size=30, **options, **QUIET).fit(data)
+    bnn.Trainer(model, epochs=40, batch_size=60, **options, **QUIET).fit(data)
     after = bnn.estimate_evidence(model, likelihood, (x.cpu(), y))
     assert after.elbo - before.elbo > 3 * (after.elbo_se + before.elbo_se)
 
@@ -305,8 +312,8 @@ def test_linearised_models_predict_in_several_threads():
     model = bnn.fit_posterior(classifier(), (x, y), include="*")
     predictors = [bnn.Predictor(model, num_samples=4) for _ in range(2)]
     with ThreadPoolExecutor(2) as pool:
-        found = list(pool.map(lambda own: [own(x) for _ in range(20)], predictors))
-    assert_close([each[-1] for each in found], [own(x) for own in predictors])
+        calls = list(pool.map(lambda predictor: [predictor(x) for _ in range(20)], predictors))
+    assert_close([each[-1] for each in calls], [predictor(x) for predictor in predictors])
     assert torch.backends.mha.get_fastpath_enabled()
 
 

@@ -15,7 +15,7 @@ from tests.helpers import Z
 pytestmark = pytest.mark.filterwarnings("ignore::bayesnn.PosteriorWarning")
 
 
-class OwnNormal(bnn.Likelihood):
+class CustomNormal(bnn.Likelihood):
     """Its std is a bare parameter, which a step may make negative."""
 
     def __init__(self, std=1.0):
@@ -54,7 +54,7 @@ def test_each_output_gets_its_dispersion_even_if_it_is_zero():
 
 def test_what_is_fixed_stays():
     x, plain, y = line(100)
-    frozen = OwnNormal(0.3)
+    frozen = CustomNormal(0.3)
     frozen.std.requires_grad_(False)
     for likelihood in frozen, bnn.StudentTLikelihood(learn_scale=False):
         before = {name: value.clone() for name, value in likelihood.state_dict().items()}
@@ -65,17 +65,17 @@ def test_what_is_fixed_stays():
 @pytest.mark.parametrize("validates", [False, True])
 def test_a_users_own_normal_agrees_with_the_closed_form_where_the_weights_fit_noise(validates):
     x, x_val, weights = torch.randn(60, 30), torch.randn(500, 30), torch.randn(30, 1)
-    y, y_val = (own @ weights + 0.05 * torch.randn(len(own), 1) for own in (x, x_val))
+    y, y_val = (rows @ weights + 0.05 * torch.randn(len(rows), 1) for rows in (x, x_val))
     plain, val_data = nn.Linear(30, 1, bias=False), (x_val, y_val) if validates else None
     plain.weight.data = torch.linalg.lstsq(x, y).solution.T
-    own, closed = OwnNormal(), bnn.GaussianLikelihood()
-    found, expected = (
-        bnn.fit_posterior(plain, (x, y), k, val_data=val_data) for k in (own, closed)
+    custom, closed = CustomNormal(), bnn.GaussianLikelihood()
+    actual, expected = (
+        bnn.fit_posterior(plain, (x, y), k, val_data=val_data) for k in (custom, closed)
     )
     # Maximum likelihood would give 0.7 of it. The draws' variance is a mean of 8 × 30 squares.
     tolerance = Z * math.sqrt(2 / 240) / 4
-    assert own.std.item() == pytest.approx(closed.noise_std.item(), rel=tolerance)
-    assert_close(found.posterior.std, expected.posterior.std, rtol=tolerance, atol=0)
+    assert custom.std.item() == pytest.approx(closed.noise_std.item(), rel=tolerance)
+    assert_close(actual.posterior.std, expected.posterior.std, rtol=tolerance, atol=0)
 
 
 def test_a_scale_for_each_example_keeps_its_proportions():

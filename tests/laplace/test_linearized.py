@@ -84,8 +84,8 @@ def test_a_models_methods_agree_with_calling_it():
     (x, y), plain = blobs(), WithMethods()
     model = pickle.loads(pickle.dumps(bnn.fit_posterior(plain, (x, y), include="*")))
     with bnn.fixed_sample(model):
-        assert_close(model.halved(own := x.clone()), model(x / 2))
-        assert_close(own, x / 2)
+        assert_close(model.halved(written := x.clone()), model(x / 2))
+        assert_close(written, x / 2)
         assert_close(model.probabilities(x), model(x).softmax(1))
     for unlinearised in model.body, model.score, model.label, model.serve:
         with pytest.raises(bnn.InputError, match="outside its linearisation"):
@@ -106,11 +106,11 @@ def test_recurrent_layers_do_without_cudnn_and_without_a_forward_derivative():
             raise NotImplementedError("Trying to use forward AD with _thnn_fused_lstm_cell")
 
     plain.rnn.register_forward_hook(as_on_cuda)
-    found = []
+    probs = []
     for model in expected, bnn.fit_posterior(plain, data, include="*"):
         torch.manual_seed(1)
-        found.append(bnn.predict(model, data[0], num_samples=4).probs)
-    assert_close(*found)
+        probs.append(bnn.predict(model, data[0], num_samples=4).probs)
+    assert_close(*probs)
 
 
 @pytest.mark.parametrize("include", [None, "*"])
@@ -124,8 +124,10 @@ def test_accelerates_mixed_precision_is_taken_off_the_copy(include):
         )
     finally:
         accelerate.state.AcceleratorState._reset_state(True)
-    found, expected = (bnn.fit_posterior(own, data, include=include) for own in (prepared, plain))
-    assert_close(pickle.loads(pickle.dumps(found)).state_dict(), expected.state_dict())
+    actual, expected = (
+        bnn.fit_posterior(each, data, include=include) for each in (prepared, plain)
+    )
+    assert_close(pickle.loads(pickle.dumps(actual)).state_dict(), expected.state_dict())
     assert "forward" in vars(prepared)
 
 
@@ -146,10 +148,10 @@ def fitted_to_tokens(plain):
 def assert_generates_from_its_logits(model, generate, tokens):
     options = {"max_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True}
     with bnn.fixed_sample(model), torch.inference_mode():
-        found = generate(input_ids=tokens, **options)
-        expected = model(found.sequences[:, :-1])[:, -3:]
-    assert_close(torch.stack(found.logits, 1), expected, rtol=1e-4, atol=1e-4)
-    assert torch.equal(found.sequences[:, -3:], expected.argmax(-1))
+        generated = generate(input_ids=tokens, **options)
+        expected = model(generated.sequences[:, :-1])[:, -3:]
+    assert_close(torch.stack(generated.logits, 1), expected, rtol=1e-4, atol=1e-4)
+    assert torch.equal(generated.sequences[:, -3:], expected.argmax(-1))
 
 
 @pytest.mark.parametrize("adapters", [None, {}, {"task_type": "CAUSAL_LM"}])

@@ -45,14 +45,14 @@ def posteriors(model):
 
 
 def output_covariance(model, x):
-    """Exactly, as the outputs are linear in the noise."""
+    """It is exact, as the outputs are linear in the noise."""
 
     def outputs(*noises):
-        with holding([(q, Hold("noise", n)) for q, n in zip(found, noises, strict=True)]):
+        with holding([(q, Hold("noise", n)) for q, n in zip(qs, noises, strict=True)]):
             return model(x).flatten()
 
-    found = posteriors(model)
-    roots = torch.autograd.functional.jacobian(outputs, tuple(q.noise() for q in found))
+    qs = posteriors(model)
+    roots = torch.autograd.functional.jacobian(outputs, tuple(q.noise() for q in qs))
     return sum(root.flatten(1) @ root.flatten(1).T for root in roots)
 
 
@@ -102,9 +102,9 @@ def test_linear_regression_gets_its_exact_posterior_prior_noise_and_evidence(fam
     design, noise = task.design, likelihood.noise_std.detach()
     marginal = q.prior.std**2 * design @ design.T + noise**2 * torch.eye(len(design))
     log_evidence = td.MultivariateNormal(0 * task.y[:, 0], marginal).log_prob(task.y[:, 0]).item()
-    found = bnn.estimate_evidence(model, likelihood, (task.x, task.y), num_samples=200)
-    assert found.importance_weighted == pytest.approx(log_evidence, abs=1e-4)
-    assert found.elbo == pytest.approx(log_evidence, abs=Z * found.elbo_se)
+    evidence = bnn.estimate_evidence(model, likelihood, (task.x, task.y), num_samples=200)
+    assert evidence.importance_weighted == pytest.approx(log_evidence, abs=1e-4)
+    assert evidence.elbo == pytest.approx(log_evidence, abs=Z * evidence.elbo_se)
 
 
 def test_predictions_have_the_exact_variance(family):
@@ -113,12 +113,12 @@ def test_predictions_have_the_exact_variance(family):
     x = 3 * torch.randn(5, 4)
     rows = torch.cat([x, torch.ones(5, 1)], 1)
     variance = (rows @ torch.from_numpy(task.exact.sigma_) * rows).sum(1, keepdim=True)
-    for found in (
+    for prediction in (
         bnn.predict(model, x, likelihood, num_samples=2000),
         bnn.Predictor(model, likelihood, num_samples=2000)(x),
     ):
-        assert_mean(found.means, task.plain(x).detach())
-        assert_mean((found.means - task.plain(x)) ** 2, variance)
+        assert_mean(prediction.means, task.plain(x).detach())
+        assert_mean((prediction.means - task.plain(x)) ** 2, variance)
 
 
 def test_a_fixed_noise_stays_and_the_prior_maximises_the_evidence():

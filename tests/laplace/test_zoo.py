@@ -37,7 +37,7 @@ def jacobian(plain, names, x, step=1e-5):
 
 @torch.no_grad()
 def covariances(plain, x, x_new, include):
-    """That of the result's outputs for `x_new`, and what it should be."""
+    """The covariance of the fitted model's outputs for `x_new`, and the brute-force one."""
     likelihood, y = bnn.GaussianLikelihood(NOISE, learn_noise=False), plain(x.clone())
     model = bnn.fit_posterior(plain, (x, y), likelihood, include=include)
     ((_, q),) = bnn.named_posteriors(model)
@@ -58,8 +58,8 @@ def covariances(plain, x, x_new, include):
 def test_the_covariance_is_that_of_brute_force(name, include):
     plain, shape = ZOO[name]()
     x, x_new = torch.randn(2, 12, *shape, dtype=torch.float64)
-    found, expected = covariances(plain.double(), x, x_new, include)
-    assert_close(found, expected, rtol=0, atol=1e-4 * expected.max().item())
+    actual, expected = covariances(plain.double(), x, x_new, include)
+    assert_close(actual, expected, rtol=0, atol=1e-4 * expected.max().item())
 
 
 @pytest.mark.parametrize("name", ZOO)
@@ -91,8 +91,8 @@ def test_kronecker_factors_are_exact_for_a_pooled_last_layer(
     monkeypatch.setattr(curvature, "_MAX_FULL_VALUES", 0)
     x, x_new = torch.randn(2, 30, 1, 4).double() + 0.3 * torch.randn(2, 30, length, 4)
     plain = Net(function, conv=lambda: nn.Conv1d(4, 3, 1)).double()
-    found, expected = covariances(plain, x, x_new, include)
-    assert_close(found, expected, rtol=0, atol=1e-4 * expected.max().item())
+    actual, expected = covariances(plain, x, x_new, include)
+    assert_close(actual, expected, rtol=0, atol=1e-4 * expected.max().item())
 
 
 def task_heads(net, x):
@@ -118,9 +118,9 @@ def test_every_branch_that_the_data_takes_gets_its_covariance(function, tasks):
     plain = Net(function, heads=lambda: nn.ModuleList(nn.Linear(1, 1) for _ in range(40))).double()
     x = torch.stack([tasks, torch.randn(len(tasks))], 1).double()
     x_new = torch.stack([tasks.unique(), torch.ones(len(tasks.unique()))], 1).double()
-    found, expected = covariances(plain, x, x_new, None)
+    actual, expected = covariances(plain, x, x_new, None)
     assert expected.diag().min() > 0
-    assert_close(found, expected, rtol=0, atol=1e-4 * expected.max().item())
+    assert_close(actual, expected, rtol=0, atol=1e-4 * expected.max().item())
 
 
 @pytest.mark.parametrize(
@@ -138,5 +138,5 @@ def test_kronecker_factors_are_exact_for_a_linear_model_of_pairs(function, monke
     monkeypatch.setattr(curvature, "_MAX_FULL_VALUES", 0)
     x, x_new = torch.randn(2, 30, 1, 4).double() + 0.1 * torch.randn(2, 30, 2, 4)
     plain = Net(function, conv=lambda: nn.Conv1d(1, 1, 2)).double()
-    found, expected = covariances(plain, x, x_new, None)
-    assert_close(found, expected, rtol=0, atol=1e-4 * expected.max().item())
+    actual, expected = covariances(plain, x, x_new, None)
+    assert_close(actual, expected, rtol=0, atol=1e-4 * expected.max().item())

@@ -128,7 +128,7 @@ def test_training_keeps_such_rows_whole_and_in_order(recwarn, case, batch_size):
         lambda net, x: net.dense(x).squeeze(),
     ],
 )
-def test_rows_that_stand_alone_are_cut(function):
+def test_independent_rows_are_cut(function):
     model, sizes, steps = bnn.bayesianize(Net(function)), [], []
     model.register_forward_pre_hook(lambda _, args: sizes.append(len(args[0])))
     x = torch.randn(97, 4)
@@ -147,13 +147,14 @@ def test_time_is_not_cut_into_batches():
 
 
 @pytest.mark.parametrize(("dim", "passes"), [(0, [ROWS]), (1, [64, ROWS - 64])])
-def test_six_rows_show_whether_plain_layers_mix_them(dim, passes):
+def test_plain_layers_are_cut_unless_they_mix_rows(dim, passes):
     model, x, sizes = nn.Sequential(mlp(4, 3), nn.LogSoftmax(dim)), features(), []
     with bnn.posterior_mean(model):
         expected = model(x).softmax(1)
         model.register_forward_pre_hook(lambda _, args: sizes.append(len(args[0])))
         assert_close(bnn.predict(model, x, num_samples=1, batch_size=64).probs, expected)
-    assert [size for size in sizes if size > 6] == passes
+    assert sizes[-len(passes) :] == passes
+    assert sum(sizes) < 1.5 * ROWS  # The trial takes only a few rows.
 
 
 def test_large_inputs_run_whole_only_on_request(monkeypatch):

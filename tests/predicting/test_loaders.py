@@ -24,7 +24,7 @@ class Shuffled(torch_data.Sampler):
         return iter([self.rows[i] for i in torch.randperm(len(self))])
 
 
-class OwnLoader:
+class CustomLoader:
     def __len__(self):
         return 5
 
@@ -48,8 +48,8 @@ def without_class_zero(rows):
         (DataLoader(DATASET, 8, sampler=torch_data.WeightedRandomSampler(1.0 * (Y > 0), 80)), 33),
         (DataLoader(DATASET, batch_sampler=[[0, 1, 2], [5, 6]]), 5),
         (DataLoader(DATASET, 25, collate_fn=without_class_zero), 33),
-        (DataLoader(list(OwnLoader()), batch_size=None), 50),
-        (OwnLoader(), 50),
+        (DataLoader(list(CustomLoader()), batch_size=None), 50),
+        (CustomLoader(), 50),
         ((X.double().numpy(), Y.numpy()), 50),
         ([X, Y.numpy()], 50),
     ],
@@ -69,20 +69,12 @@ def test_no_result_loses_a_last_batch():
     assert len(loader) == 3
 
 
-class Shuffling(torch_data.Sampler):
-    def __iter__(self):
-        return iter(torch.randperm(len(self)).tolist())
-
-    def __len__(self):
-        return len(DATASET)
-
-
 @pytest.mark.parametrize(
     "options",
     [
         {"shuffle": True},
-        {"sampler": Shuffling()},
-        {"batch_sampler": torch_data.BatchSampler(Shuffling(), 16, False)},
+        {"sampler": Shuffled(range(50))},
+        {"batch_sampler": torch_data.BatchSampler(Shuffled(range(50)), 16, False)},
     ],
 )
 def test_predicting_in_a_shuffled_order_is_refused(options):
@@ -102,16 +94,16 @@ def test_a_stream_is_predicted_in_its_order():
 def test_a_fixed_order_of_the_users_own_is_kept():
     model, order = mlp(4, 3), [7, 2, 5]
     with bnn.posterior_mean(model):
-        found = bnn.predict(model, DataLoader(DATASET, 2, sampler=order)).probs
-        torch.testing.assert_close(found, model(DATASET.tensors[0][order]).softmax(1))
+        probs = bnn.predict(model, DataLoader(DATASET, 2, sampler=order)).probs
+        torch.testing.assert_close(probs, model(DATASET.tensors[0][order]).softmax(1))
 
 
 def test_data_that_one_epoch_would_use_up_is_refused():
     with pytest.raises(bnn.InputError, match="only once"):
-        bnn.Trainer(mlp(4, 3)).fit(iter(OwnLoader()), num_data=50)
+        bnn.Trainer(mlp(4, 3)).fit(iter(CustomLoader()), num_data=50)
 
 
-class OwnBatches(torch_data.BatchSampler):
+class CustomBatches(torch_data.BatchSampler):
     pass
 
 
@@ -119,7 +111,7 @@ class OwnBatches(torch_data.BatchSampler):
     "loader",
     [
         DataLoader(DATASET, None, sampler=torch_data.BatchSampler(range(50), 16, True)),
-        DataLoader(DATASET, batch_sampler=OwnBatches(range(50), 16, True)),
+        DataLoader(DATASET, batch_sampler=CustomBatches(range(50), 16, True)),
     ],
 )
 def test_no_batch_sampler_loses_rows_from_a_prediction(loader):
@@ -147,10 +139,10 @@ def test_a_shuffled_sampler_of_whole_batches_draws_from_every_example():
     ],
 )
 def test_the_evidence_scores_each_example_once_under_a_sampler_that_resamples(sampler):
-    model, found = mlp(4, 3), []
+    model, totals = mlp(4, 3), []
     for data in (X, Y), DataLoader(DATASET, 16, sampler=sampler):
         for _, posterior in bnn.named_posteriors(model):
             posterior.log_std.data.fill_(-30)
         evidence = bnn.estimate_evidence(model, bnn.CategoricalLikelihood(), data, num_samples=2)
-        found.append(evidence.expected_log_likelihood)
-    assert found[1] == pytest.approx(found[0])
+        totals.append(evidence.expected_log_likelihood)
+    assert totals[1] == pytest.approx(totals[0])
