@@ -6,7 +6,7 @@ tests/test_torch_internals.py checks both kinds against the installed torch.
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -20,10 +20,10 @@ from torch.utils import _python_dispatch, _pytree, checkpoint
 # Inputs are nests of tensors. This is how torch.export and vmap walk them; it has no public name.
 tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
 
-# The one base of every BatchNorm, lazy and synchronised ones included.
+# The base class of every BatchNorm, lazy and synchronised ones included.
 BatchNorm = batchnorm._BatchNorm
 
-# And of every convolution, transposed ones included.
+# The base class of every convolution, transposed ones included.
 Convolution = conv._ConvNd
 
 # `nn.Parameter(tensor)` sets this attribute on a tensor subclass, in place of changing its type.
@@ -43,22 +43,14 @@ def write_count(tensor: Tensor) -> int | None:
 
 
 class _Foreach:
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> Callable[..., list[Tensor]]:
         return getattr(torch, f"_foreach_{name}")
 
 
-# `each.add_(tensors, 1)` is `add_` on every tensor of a list, in a few launches on a device.
+# `foreach.add_(tensors, 1)` is `add_` on every tensor of a list, in a few launches on a device.
 # Torch's optimisers are built from these, but none has a public name.
-each = _Foreach()
-
-
-def fused_adam(
-    value: Tensor, grad: Tensor, moments: Sequence[Tensor], step: Tensor, rates: Sequence[float]
-) -> None:
-    """Adam's update at a given step, by lr, the betas and eps. The public call counts the step."""
-    named = dict(zip(("lr", "beta1", "beta2", "eps"), rates, strict=True))
-    options: dict[str, Any] = {"weight_decay": 0, "amsgrad": False, "maximize": False, **named}
-    torch._fused_adam_([value], [grad], [moments[0]], [moments[1]], [], [step], **options)
+foreach = _Foreach()
+each = foreach
 
 
 def has_gradient_hooks(parameter: Tensor) -> bool:
@@ -69,10 +61,10 @@ def has_gradient_hooks(parameter: Tensor) -> bool:
 def copy_each(destinations: list[Tensor], sources: list[Tensor]) -> None:
     """`copy_` for many tensors, at the cost of one call."""
     if destinations:
-        each.copy_(destinations, sources)
+        foreach.copy_(destinations, sources)
 
 
-def without_subclass_dispatch() -> Any:
+def without_subclass_dispatch() -> contextlib.AbstractContextManager[None]:
     """A context in which `__torch_function__` can call an operator on its own tensor."""
     return torch._C.DisableTorchFunctionSubclass()
 
@@ -137,7 +129,7 @@ def hooks_of(module: nn.Module) -> list[Callable[..., Any]]:
     return [*forward, *module._backward_hooks.values(), *module._backward_pre_hooks.values()]
 
 
-def remove_forward_hooks(module: nn.Module, is_unwanted: Callable[[Any], bool]) -> None:
+def remove_forward_hooks(module: nn.Module, is_unwanted: Callable[[object], bool]) -> None:
     """Remove hooks without their handles, which a saved model does not have."""
     for hooks in module._forward_pre_hooks, module._forward_hooks:
         for key in [key for key, hook in hooks.items() if is_unwanted(hook)]:

@@ -17,11 +17,13 @@ from torch.utils.checkpoint import checkpoint
 
 import bayesnn as bnn
 from bayesnn import environment as env
-from bayesnn.sampling import draws, memory, pass_noise
+from bayesnn.kernels.noise import DrawnNoise
+from bayesnn.sampling import draws, memory
 from bayesnn.sampling.calls import tensors_in
 from bayesnn.training.options import TrainerOptions
 from bayesnn.training.step import Step
 from tests.helpers import ROOT, blobs, gradients, mlp
+from tests.kernels.paths import use_path
 
 META = torch.device("meta")
 predict_module = importlib.import_module("bayesnn.predicting.predict")
@@ -72,7 +74,7 @@ def test_the_kl_takes_as_many_launches_for_forty_layers_as_for_one():
 
 @pytest.mark.parametrize("kind", [bnn.ELBOAdam, bnn.NaturalGradient])
 def test_so_does_an_update_even_with_its_rates_on_the_device(kind):
-    found = []
+    actual = []
     for size in 2, 41:
         model = mlp(*[4] * size).to(META)
         model(meta_batch(4)[0]).sum().backward()
@@ -80,8 +82,8 @@ def test_so_does_an_update_even_with_its_rates_on_the_device(kind):
         optimizer.beta = torch.empty((), device=META)
         if kind is bnn.NaturalGradient:  # Fused Adam's meta kernel takes no tensor for a rate.
             optimizer.param_groups[0]["lr"] = torch.empty((), device=META)
-        found.append(launches(optimizer.step))
-    assert found[0] == found[1]
+        actual.append(launches(optimizer.step))
+    assert actual[0] == actual[1]
 
 
 @pytest.mark.parametrize("optimizer", ["adam", "natural"])
@@ -110,22 +112,15 @@ class Twice(nn.Module):
         return x
 
 
-@pytest.fixture
-def drawing_ahead(monkeypatch, device):
-    """A CPU takes the GPU's way too."""
-    if device.type == "cpu":
-        monkeypatch.setattr(pass_noise, "_launches_are_cheap", lambda _: False)
-
-
-@pytest.mark.usefixtures("drawing_ahead")
 @pytest.mark.parametrize("reentrant", [None, False, True])
-def test_draws_made_together_give_the_plain_formulas_gradients(reentrant, device):
+def test_draws_made_together_give_the_plain_formulas_gradients(reentrant, device, monkeypatch):
+    use_path(monkeypatch, "device")
     plain = Twice(reentrant).to(device, memory_format=torch.channels_last)
     model, x = bnn.bayesianize(plain, init_std=0.3), torch.randn(3, 2, 4, 4, device=device)
     noises, plain.reentrant = {}, None
 
     def note(*_):
-        assert all(type(q.hold.tensor) is pass_noise.DrawnAhead for _, q in posteriors)
+        assert all(type(q.hold.value) is DrawnNoise for _, q in posteriors)
         noises.update({name: q.hold.noise for name, q in posteriors})
         with torch.no_grad():  # A change after the draws were made must not be missed.
             model.cell.bias_posterior.mean.add_(1)
@@ -134,11 +129,11 @@ def test_draws_made_together_give_the_plain_formulas_gradients(reentrant, device
     model.conv.register_forward_pre_hook(note)
     output = model(x)
     output.square().sum().backward()
-    found = gradients(model)
+    actual = gradients(model)
     weights = {n.removesuffix("_posterior"): q.mean + q.std * noises[n] for n, q in posteriors}
     expected = torch.func.functional_call(plain, weights, x)
     expected.square().sum().backward()
-    assert_close((output, found), (expected, gradients(model)), rtol=1e-4, atol=1e-4)
+    assert_close((output, actual), (expected, gradients(model)), rtol=1e-4, atol=1e-4)
     assert len({noise.flatten()[0].item() for noise in noises.values()}) == len(noises)
 
 

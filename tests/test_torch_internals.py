@@ -45,18 +45,8 @@ def test_has_gradient_hooks():
         assert not _torch.has_gradient_hooks(parameter)
 
 
-def test_fused_adam_is_torchs_at_a_given_step():
-    parameter, state = nn.Parameter(torch.ones(3)), (torch.zeros(3), torch.zeros(3))
-    value, optimizer = torch.ones(3), torch.optim.Adam([parameter], 0.1, (0.5, 0.8), 0.01)
-    for step in 1.0, 2.0:
-        parameter.grad = torch.randn(3)
-        optimizer.step()
-        _torch.fused_adam(value, parameter.grad, state, torch.tensor(step), (0.1, 0.5, 0.8, 0.01))
-    torch.testing.assert_close(value, parameter)
-
-
-def test_each_acts_on_every_tensor():
-    assert list(_torch.each.add([torch.ones(()), torch.zeros(())], 2)) == [3, 2]
+def test_foreach_acts_on_every_tensor():
+    assert list(_torch.foreach.add([torch.ones(()), torch.zeros(())], 2)) == [3, 2]
 
 
 def test_convolution():
@@ -195,8 +185,8 @@ def test_unwrap_vmapped_and_wrap_vmapped():
     ],
 )
 def test_a_method_that_a_subclass_calls_or_overrides(owner, name, arguments):
-    found = list(inspect.signature(getattr(owner, name)).parameters)
-    assert found[1 : 1 + len(arguments.split())] == arguments.split()
+    actual = list(inspect.signature(getattr(owner, name)).parameters)
+    assert actual[1 : 1 + len(arguments.split())] == arguments.split()
 
 
 def test_write_count():
@@ -256,14 +246,9 @@ def test_without_checkpointing(use_reentrant):
     assert count_calls() == 2
 
 
-def test_operator_mode_sees_inside_torchs_functions():
-    class Names(_torch.OperatorMode):
-        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-            seen.append(operator.__name__)
-            return operator(*args, **kwargs or {})
-
+def test_operator_watch_sees_inside_torchs_functions():
     seen, layer, x = [], nn.Linear(2, 2), torch.ones(1, 2)
-    with Names():
+    with _torch.OperatorWatch(lambda operator, *_: seen.append(operator.__name__)):
         layer(x)
     assert "addmm.default" in seen
 

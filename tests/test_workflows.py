@@ -215,5 +215,5 @@ def test_plain_weights_load_into_a_model_built_on_the_meta_device(assign):
 def test_predict_runs_under_vmap():
     model = nn.Sequential(nn.Linear(70, 200), nn.ReLU(), bnn.BayesianLinear(200, 20, init_std=1e-8))
     x = torch.randn(3, 2, 70)
-    found = vmap(lambda rows: bnn.predict(model, rows).probs, randomness="different")(x)
-    assert_close(found, model(x).softmax(-1))
+    actual = vmap(lambda rows: bnn.predict(model, rows).probs, randomness="different")(x)
+    assert_close(actual, model(x).softmax(-1))

@@ -1,16 +1,22 @@
-"""The draw and the KL: plain formulas in `reference`, and faster ways to the same numbers."""
+"""The draw, the KL and the optimisers' updates.
+
+`reference` has the plain formulas. The other modules give the same numbers faster: by the C kernel
+on a CPU, or in few launches on a device. benchmarks/fast_paths.py measures what each path gains.
+"""
 
 from bayesnn.kernels.divergence import gaussian_kl, mixture_energy, total
 from bayesnn.kernels.heap import reserve_heap
 from bayesnn.kernels.linear import linear
-from bayesnn.kernels.noise import draw, draw_each, standard_normal
+from bayesnn.kernels.noise import Noise, draw, noise_values, prepare_noise, standard_normal
 
 __all__ = [
+    "Noise",
     "draw",
-    "draw_each",
     "gaussian_kl",
     "linear",
     "mixture_energy",
+    "noise_values",
+    "prepare_noise",
     "reserve_heap",
     "standard_normal",
     "total",

@@ -5,10 +5,11 @@ import torch.nn.functional as F  # noqa: N812
 from torch import Tensor
 
 from bayesnn import _torch
+from bayesnn.kernels import native
 from bayesnn.kernels.dispatch import (
     MIN_FAST_SIZE,
     are_plain,
-    needs_plain_operations,
+    is_traced,
     suits_native,
     takes_native_path,
 )
@@ -18,7 +19,7 @@ _MAX_ROWS = 8
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if needs_plain_operations() or not _torch.in_one_transform():
+    if is_traced() or not _torch.in_one_transform():
         return F.linear(x, weight, bias)
     output = _over_stacked_weights(x, weight)
     if output is None:
@@ -39,7 +40,6 @@ def _over_stacked_weights(x: Tensor, weight: Tensor) -> Tensor | None:
         and takes_native_path(stack)
         and not (torch.is_grad_enabled() and (rows.requires_grad or stack.requires_grad))
         and not torch.is_autocast_enabled("cpu")
-        and not _torch.has_dispatch_mode()
         and rows.layout == torch.strided
         and not rows.is_nested
         and weight.numel() >= MIN_FAST_SIZE
@@ -48,5 +48,5 @@ def _over_stacked_weights(x: Tensor, weight: Tensor) -> Tensor | None:
     ):
         return None
     rows = rows.expand(len(stack), *x.shape).reshape(len(stack), -1, x.shape[-1]).contiguous()
-    output = torch.ops.bayesnn.stacked_linear(rows, stack)
+    output = native.stacked_linear(rows, stack)
     return _torch.wrap_vmapped(output.view(len(stack), *x.shape[:-1], -1))

@@ -1,5 +1,6 @@
-"""Gaussian noise, and the draw made from it."""
+"""Gaussian noise, and the draw mean + std * noise."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,98 +8,179 @@ import torch
 from torch import Tensor
 
 from bayesnn import _torch
-from bayesnn.kernels import native, reference
+from bayesnn._torch import foreach
+from bayesnn.kernels import dispatch, native, reference
 from bayesnn.kernels.dispatch import (
     MIN_FAST_SIZE,
     are_plain,
-    is_ordinary,
     is_transformed,
     suits_native,
+    takes_fast_backward,
     takes_fast_path,
     takes_native_path,
 )
-from bayesnn.kernels.prepared import DrawnAhead, KeyedNoise, PreparedNoise
 
-Noise = Tensor | PreparedNoise | None
+# Weights that are drawn together keep three tensors for the whole pass, even if it is checkpointed.
+_MAX_DRAWN_TOGETHER = 2**25
+
+
+class KeyedNoise:
+    """Noise as a key of the C kernel's generator. The kernel makes it while it draws."""
+
+    def __init__(self, shape: torch.Size) -> None:
+        self.key, self.shape = native.new_key(), shape
+        self.is_used = False
+        self._values: Tensor | None = None
+
+    def values(self) -> Tensor:
+        if self._values is not None:
+            return self._values
+        values = torch.ops.bayesnn.normal(self.key, self.shape)
+        if not torch.compiler.is_compiling():  # A compiled checkpoint allows no side effect.
+            self._values = values
+        return values
+
+
+class DrawnNoise:
+    """Noise whose draw was already made, by foreach operations over many tensors."""
+
+    def __init__(self, noise: Tensor, offset: Tensor, weight: Tensor, *parameters: Tensor) -> None:
+        self.offset, self.weight = offset, weight
+        self._noise, self._parameters = noise, parameters
+        self._write_counts = self._count_writes()
+
+    def values(self) -> Tensor:
+        return self._noise
+
+    def is_drawn_from(self, mean: Tensor | None, log_std: Tensor) -> bool:
+        """Whether the draw was made from these tensors, and nothing was written since."""
+        is_same = mean is self._parameters[0] and log_std is self._parameters[1]
+        return is_same and self._write_counts == self._count_writes()
+
+    def _count_writes(self) -> list[int | None]:
+        return [_torch.write_count(tensor) for tensor in (*self._parameters, self.weight)]
+
+
+Noise = Tensor | KeyedNoise | DrawnNoise
+
+
+def noise_values(noise: Noise) -> Tensor:
+    return noise if isinstance(noise, Tensor) else noise.values()
 
 
 def standard_normal(like: Tensor) -> Tensor:
     """N(0, 1) noise as a plain tensor of `like`'s full shape, even where `like` is sharded."""
-    if like.numel() >= MIN_FAST_SIZE and suits_native(like) and not is_transformed():
+    if _has_native_noise(like) and not is_transformed():
         return torch.ops.bayesnn.normal(native.new_key(), like.shape)
     return torch.randn(like.shape, dtype=like.dtype, device=like.device)
 
 
-def draw(mean: Tensor | None, log_std: Tensor, noise: Noise = None) -> Tensor:
+def draw(mean: Tensor | None, log_std: Tensor, noise: Noise | None = None) -> Tensor:
     """mean + exp(log_std) * noise. No mean counts as zero, and the noise is fresh by default."""
-    return draw_each([mean, log_std], [noise])[0]
+    is_worth_it = log_std.numel() >= MIN_FAST_SIZE or isinstance(noise, DrawnNoise)
+    if is_worth_it and takes_fast_path(mean, log_std):
+        return _Draw.apply(mean, log_std, noise)
+    return reference.draw(mean, log_std, _noise_for(log_std, noise))
 
 
-def draw_each(tensors: Sequence[Any], noises: Sequence[Noise]) -> Sequence[Tensor]:
-    """`draw` for each mean and log std in turn, as one node of autograd's graph."""
-    is_worth_it = isinstance(noises[0], PreparedNoise) or tensors[1].numel() >= MIN_FAST_SIZE
-    if is_worth_it and takes_fast_path(*[tensor for tensor in tensors if tensor is not None]):
-        return _Draws.apply(noises, *tensors)
-    rows = zip(tensors[::2], tensors[1::2], noises, strict=True)
-    return [reference.draw(mean, log_std, _values(noise, log_std)) for mean, log_std, noise in rows]
-
-
-def _values(noise: Noise, log_std: Tensor) -> Tensor:
-    if noise is None:
-        return standard_normal(log_std)
-    if isinstance(noise, PreparedNoise):
-        return noise.values().to(log_std.device, log_std.dtype)
-    return noise
-
-
-class _Draws(torch.autograd.Function):
+class _Draw(torch.autograd.Function):
     """The offset from the mean is the derivative by log_std, so backward is one product."""
 
     @staticmethod
-    def forward(ctx: Any, noises: Sequence[Noise], *tensors: Any) -> tuple[Tensor, ...]:
-        means, log_stds, pending = tensors[::2], tensors[1::2], native.Draws()
-        rows = zip(means, log_stds, noises, strict=True)
-        offsets, weights = zip(*[_offset_and_weight(*row, pending) for row in rows], strict=True)
-        ctx.save_for_backward(*offsets, *log_stds)
-        ctx.has_means = means[0] is not None
-        ctx.owns_offsets = ctx.has_means and DrawnAhead not in map(type, noises)
-        ctx.owns_offsets &= not _torch.has_dispatch_mode()  # A mode may keep what it has seen.
-        pending.run()
-        return weights
+    def forward(ctx: Any, mean: Tensor | None, log_std: Tensor, noise: Noise | None) -> Tensor:
+        if isinstance(noise, DrawnNoise) and noise.is_drawn_from(mean, log_std):
+            offset, weight, is_private = noise.offset, noise.weight.detach(), False
+        elif takes_native_path(mean, log_std):
+            (offset, weight), is_private = _draw_in_c(mean, log_std, noise), True
+        else:
+            # A dispatch mode may keep the tensors that it sees, so none may be overwritten.
+            is_private = not _torch.has_dispatch_mode()
+            offset, weight = _draw_in_torch(mean, log_std, noise, in_place=is_private)
+        ctx.save_for_backward(offset, log_std)
+        ctx.may_overwrite = is_private and offset is not weight
+        return weight
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        saved = ctx.saved_tensors
-        offsets, log_stds = saved[: len(grads)], saved[len(grads) :]
-        if torch.is_grad_enabled():  # A factor of 1 that gives each offset its own derivative.
-            pairs = zip(offsets, log_stds, strict=True)
-            offsets = [offset.detach() * (s - s.detach()).exp() for offset, s in pairs]
-        elif ctx.owns_offsets and is_ordinary(*grads) and not _torch.backward_keeps_graph():
-            is_native = takes_native_path(*offsets, *grads) and not _torch.has_dispatch_mode()
-            (native.multiply_each if is_native else _torch.each.mul_)(offsets, grads)
-            return None, *[own for pair in zip(grads, offsets, strict=True) for own in pair]
-        results: list[Tensor | None] = [None]
-        for grad, offset in zip(grads, offsets, strict=True):
-            results += grad if ctx.has_means else None, grad * offset
-        return tuple(results)
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor, None]:
+        offset, log_std = ctx.saved_tensors
+        mean_grad = grad if ctx.needs_input_grad[0] else None
+        if ctx.may_overwrite and takes_fast_backward(grad) and not _torch.backward_keeps_graph():
+            multiply = native.multiply_ if takes_native_path(offset, grad) else Tensor.mul_
+            return mean_grad, multiply(offset, grad), None
+        if torch.is_grad_enabled():  # This factor is 1, and gives the offset its derivative.
+            offset = offset.detach() * (log_std - log_std.detach()).exp()
+        return mean_grad, grad * offset, None
 
 
-def _offset_and_weight(
-    mean: Tensor | None, log_std: Tensor, noise: Noise, pending: native.Draws
+def _draw_in_c(mean: Tensor | None, log_std: Tensor, noise: Noise | None) -> tuple[Tensor, Tensor]:
+    if noise is None:
+        return native.draw(mean, log_std, key=int(native.new_key()))
+    # A layer that runs many times in a pass reads stored noise faster than it makes it.
+    if isinstance(noise, KeyedNoise) and not noise.is_used:
+        noise.is_used = True
+        return native.draw(mean, log_std, key=int(noise.key))
+    values = _noise_for(log_std, noise)
+    if are_plain(values) and values.shape == log_std.shape and takes_native_path(values):
+        return native.draw(mean, log_std, noise=values)
+    return _draw_in_torch(mean, log_std, values, in_place=True)
+
+
+def _draw_in_torch(
+    mean: Tensor | None, log_std: Tensor, noise: Noise | None, *, in_place: bool
 ) -> tuple[Tensor, Tensor]:
-    """std * noise, and the draw. Those that the C kernel makes have values once `pending` runs."""
-    if isinstance(noise, DrawnAhead) and (drawn := noise.drawn_for(mean, log_std)):
-        return drawn
-    if takes_native_path(mean, log_std) and not _torch.has_dispatch_mode():
-        if noise is None and log_std.numel() >= MIN_FAST_SIZE:
-            return pending.add(mean, log_std, key=native.new_key())
-        if isinstance(noise, KeyedNoise) and (key := noise.key_for_first_use()) is not None:
-            return pending.add(mean, log_std, key=key)
-        noise = _values(noise, log_std)
-        if are_plain(noise) and noise.shape == log_std.shape and takes_native_path(noise):
-            return pending.add(mean, log_std, noise=noise)
-    noise = _values(noise, log_std)
-    std = log_std.exp()
-    offset = std * noise if _torch.has_dispatch_mode() else std.mul_(noise)
-    del noise  # The weight can then take its memory, which is still in the cache.
+    multiply = Tensor.mul_ if in_place else Tensor.mul
+    offset = multiply(log_std.exp(), _noise_for(log_std, noise))
     return offset, offset if mean is None else mean + offset
+
+
+def _noise_for(log_std: Tensor, noise: Noise | None) -> Tensor:
+    if noise is None:
+        return standard_normal(log_std)
+    # The model may have moved since the noise was drawn.
+    return noise_values(noise).to(log_std.device, log_std.dtype)
+
+
+def _has_native_noise(like: Tensor) -> bool:
+    return like.numel() >= MIN_FAST_SIZE and suits_native(like)
+
+
+def prepare_noise(parameters: Sequence[tuple[Tensor, Tensor]]) -> list[Noise]:
+    """Fresh noise for each mean and log std, in the form that makes a pass's `draw` cheapest."""
+    noises: dict[int, Noise] = {}
+    together: dict[tuple[torch.device, torch.dtype], list[int]] = defaultdict(list)
+    room = _MAX_DRAWN_TOGETHER
+    for index, (mean, log_std) in enumerate(parameters):
+        if _has_native_noise(log_std):
+            noises[index] = KeyedNoise(log_std.shape)
+        elif _gains_from_foreach(mean) and _fits_foreach(mean, log_std) and mean.numel() <= room:
+            room -= mean.numel()
+            together[mean.device, mean.dtype].append(index)
+        else:
+            noises[index] = standard_normal(log_std)
+    for indices in together.values():
+        drawn = _draw_together(*zip(*[parameters[index] for index in indices], strict=True))
+        noises.update(zip(indices, drawn, strict=True))
+    return [noises[index] for index in range(len(parameters))]
+
+
+def _gains_from_foreach(mean: Tensor) -> bool:
+    """Without gradients, it is better to free each draw as soon as its layer has run."""
+    return dispatch.has_launch_cost(mean) and torch.is_grad_enabled()
+
+
+def _fits_foreach(mean: Tensor, log_std: Tensor) -> bool:
+    is_dense = mean.is_contiguous() or mean.is_contiguous(memory_format=torch.channels_last)
+    is_alike = (mean.dtype, mean.stride()) == (log_std.dtype, log_std.stride())
+    return are_plain(mean, log_std) and is_dense and is_alike
+
+
+@torch.no_grad()
+def _draw_together(means: Sequence[Tensor], log_stds: Sequence[Tensor]) -> list[DrawnNoise]:
+    sizes = [mean.numel() for mean in means]
+    parts = torch.randn(sum(sizes), dtype=means[0].dtype, device=means[0].device).split(sizes)
+    # A foreach operation needs equal strides, or it takes one launch for each tensor.
+    noises = [part.as_strided(m.shape, m.stride()) for part, m in zip(parts, means, strict=True)]
+    offsets = foreach.exp(log_stds)
+    foreach.mul_(offsets, noises)
+    weights = foreach.add(means, offsets)
+    return list(map(DrawnNoise, noises, offsets, weights, means, log_stds))

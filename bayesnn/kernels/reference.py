@@ -24,6 +24,14 @@ def gaussian_kl(mean: Tensor, log_std: Tensor, prior_mean: Tensor, prior_std: Te
     return 0.5 * (((mean - prior_mean) / prior_std).square() + (log_ratio.exp() - 1 - log_ratio))
 
 
+def gaussian_kl_grad(
+    mean: Tensor, log_std: Tensor, prior_mean: Tensor, prior_std: Tensor, grad: Tensor
+) -> tuple[Tensor, Tensor]:
+    """`grad` times the derivatives of `gaussian_kl`, by the mean and by the log std."""
+    variance_ratio = (2 * (log_std - prior_std.log())).exp()
+    return grad * (mean - prior_mean) / prior_std / prior_std, grad * (variance_ratio - 1)
+
+
 def gaussian_log_density(weight: Tensor, std: Tensor) -> Tensor:
     return -0.5 * (weight / std).square() - std.log() - LOG_SQRT_2PI
 
@@ -59,9 +67,9 @@ class NaturalRates(NamedTuple):
     rho: float
     momentum: float
     clip: float
-    # A log std that is 1 or more below `narrow` has `haste` added to its rho, and one above, none.
-    haste: float
-    narrow: float
+    # Added to rho: none of it at a log std of `warmup_below`, and all of it from 1 below that.
+    warmup_rate: float
+    warmup_below: float
 
 
 def natural_step(
@@ -79,8 +87,9 @@ def natural_step(
     Each pair of gradients is by the mean and by the log std, and the KL's are already weighted.
     """
     error = rates.scale * (data_grads[1] + kl_grads[1])
-    # Noise at the hasty rate would shrink the std, so that part is bounded.
-    u = rates.rho * error + rates.haste * (rates.narrow - log_std).clamp(0, 1) * error.clamp(-1, 1)
+    extra_rate = rates.warmup_rate * (rates.warmup_below - log_std).clamp(0, 1)
+    # At so high a rate the error's noise would shrink the std, so that part is bounded.
+    u = rates.rho * error + extra_rate * error.clamp(-1, 1)
     log_std = log_std - 0.5 * (1 + u + 0.5 * u.square()).log()
     average = rates.momentum * average + (1 - rates.momentum) * data_grads[0]
     move = (average + kl_grads[0]) * rates.scale * (2 * log_std).exp()

@@ -1,7 +1,7 @@
-"""Bayesian linear and convolutional layers: one base holds the logic."""
+"""Bayesian linear and convolutional layers."""
 
+import functools
 import inspect
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from bayesnn import kernels
 from bayesnn.layers.base import BayesianModule
 from bayesnn.layers.estimators import (
+    Affine,
     Estimator,
     flipout,
     flipout_in_one_pass,
@@ -21,7 +22,6 @@ from bayesnn.layers.estimators import (
 from bayesnn.posteriors import GaussianPosterior, Posterior
 from bayesnn.posteriors.gaussian import DEFAULT_INIT_STD, InitStd
 from bayesnn.posteriors.priors import PriorLike
-from bayesnn.sampling.joint import joint_draw
 from bayesnn.sampling.modes import posterior_mean
 
 
@@ -58,25 +58,34 @@ class AffineLayer(BayesianModule):
             posterior = GaussianPosterior(parameter, prior=priors[name], init_std=init_std)
             self.replace_parameter(name, posterior)
 
-    def __init_subclass__(cls) -> None:
-        # Lets help(), notebooks and `nn.utils.skip_init` see all of a layer's arguments.
-        torch_layer = cls.__bases__[-1]
-        if cls.__module__ != __name__ or issubclass(torch_layer, BayesianModule):
-            return
-        inherited = inspect.signature(torch_layer).parameters.values()
-        own = inspect.signature(AffineLayer.__init__).parameters.values()
-        keywords = [parameter for parameter in own if parameter.kind is parameter.KEYWORD_ONLY]
-
-        def init(self: AffineLayer, *args: Any, **kwargs: Any) -> None:
-            AffineLayer.__init__(self, *args, **kwargs)
-
-        init.__signature__ = inspect.Signature([next(iter(own)), *inherited, *keywords])  # type: ignore[attr-defined]
-        cls.__init__ = init  # type: ignore[method-assign]
-        if cls.__doc__ and AffineLayer.__doc__:
-            cls.__doc__ += "\n" + AffineLayer.__doc__.partition("\n")[2]
-
     def forward(self, input: Tensor) -> Tensor:
-        return self._estimate(input)
+        if self._draws_on_outputs():
+            return self._sample_outputs(self._affine, input)
+        return self._affine(input, *self._sample_weights())
+
+    def _affine(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """The torch layer's computation with the given tensors."""
+        return self._conv_forward(x, weight, bias)
+
+    def _sample_weights(self) -> tuple[Tensor, Tensor | None]:
+        return self.plain_draw("weight"), self.plain_draw("bias")
+
+    def _draws_on_outputs(self) -> bool:
+        """Whether this call adds noise to the outputs, in place of drawing the weights."""
+        return self.estimator != "weight" and all(
+            q.is_diagonal_gaussian and q.current_hold() is None
+            for q in self.own_posteriors().values()
+        )
+
+    def _sample_outputs(self, affine: Affine, x: Tensor) -> Tensor:
+        weight, bias = self.weight_posterior, self.bias_posterior
+        bias_mean = self.bias if bias is None else bias.mean
+        # Exact types only: a subclass's computation may not survive `vmap`.
+        is_convolution = type(self) in (BayesianConv1d, BayesianConv2d, BayesianConv3d)
+        if self.estimator == "flipout" and is_convolution and suits_one_pass(self, x, weight):
+            return flipout_in_one_pass(affine, x, bias_mean, weight, bias)
+        estimate = local_reparameterization if self.estimator == "local" else flipout
+        return estimate(affine, x, affine(x, weight.mean, bias_mean), weight, bias)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "estimator":
@@ -88,42 +97,36 @@ class AffineLayer(BayesianModule):
         with torch.no_grad(), posterior_mean(self):
             return f"{super().extra_repr()}, estimator={self.estimator!r}"
 
-    def _affine(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        """The torch layer's computation with the given tensors."""
-        return self._conv_forward(x, weight, bias)
+    def __init_subclass__(cls) -> None:
+        # This lets help(), notebooks and `nn.utils.skip_init` see all of a layer's arguments.
+        torch_layer = cls.__bases__[-1]
+        if cls.__module__ != __name__ or issubclass(torch_layer, BayesianModule):
+            return
+        inherited = inspect.signature(torch_layer).parameters.values()
+        added = inspect.signature(AffineLayer.__init__).parameters.values()
+        keywords = [parameter for parameter in added if parameter.kind is parameter.KEYWORD_ONLY]
 
-    def _weight_and_bias(self) -> Sequence[Any]:
-        children, joint = self._modules, None
-        if type(self).plain_draw is BayesianModule.plain_draw:
-            joint = joint_draw(children.get("weight_posterior"), children.get("bias_posterior"))
-        return joint or (self.plain_draw("weight"), self.plain_draw("bias"))
+        def init(self: AffineLayer, *args: Any, **kwargs: Any) -> None:
+            AffineLayer.__init__(self, *args, **kwargs)
 
-    def _can_draw_per_example(self) -> bool:
-        posteriors = self.own_posteriors().values()
-        return all(q.is_diagonal_gaussian and q.current_hold() is None for q in posteriors)
-
-    def _estimate(self, x: Tensor, **options: Any) -> Tensor:
-        def affine(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-            return self._affine(x, weight, bias, **options)
-
-        if self.estimator == "weight" or not self._can_draw_per_example():
-            return affine(x, *self._weight_and_bias())
-        weight, bias = self.weight_posterior, self.bias_posterior
-        bias_mean = self.bias if bias is None else bias.mean
-        # Exact types only: a subclass's computation may not survive `vmap`.
-        is_convolution = type(self) in (BayesianConv1d, BayesianConv2d, BayesianConv3d)
-        if self.estimator == "flipout" and is_convolution and suits_one_pass(self, x, weight):
-            return flipout_in_one_pass(affine, x, bias_mean, weight, bias)
-        estimate = local_reparameterization if self.estimator == "local" else flipout
-        return estimate(affine, x, affine(x, weight.mean, bias_mean), weight, bias)
+        init.__signature__ = inspect.Signature([next(iter(added)), *inherited, *keywords])  # type: ignore[attr-defined]
+        cls.__init__ = init  # type: ignore[method-assign]
+        if cls.__doc__ and AffineLayer.__doc__:
+            cls.__doc__ += "\n" + AffineLayer.__doc__.partition("\n")[2]
 
 
 class _TransposedLayer(AffineLayer):
     def forward(self, input: Tensor, output_size: list[int] | None = None) -> Tensor:
         geometry = self.stride, self.padding, self.kernel_size, len(self.stride), self.dilation
-        return self._estimate(input, padding=self._output_padding(input, output_size, *geometry))
+        padding = self._output_padding(input, output_size, *geometry)
+        affine = functools.partial(self._affine, padding=padding)
+        if self._draws_on_outputs():
+            return self._sample_outputs(affine, input)
+        return affine(input, *self._sample_weights())
 
-    def _affine(self, x: Tensor, weight: Tensor, bias: Tensor | None, padding: Any = 0) -> Tensor:
+    def _affine(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, padding: int | list[int] = 0
+    ) -> Tensor:
         convolve = (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)[weight.ndim - 3]
         return convolve(
             x, weight, bias, self.stride, self.padding, padding, self.groups, self.dilation

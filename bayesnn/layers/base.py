@@ -12,8 +12,6 @@ from bayesnn.posteriors import Posterior
 from bayesnn.sampling.modes import posterior_mean
 
 SUFFIX = "_posterior"
-
-
 _NO_PARAMETER = (
     "a Bayesian layer's weight is a draw, not a parameter; use this tool on the plain model "
     "before bayesianize, or on to_deterministic(model)"
@@ -27,7 +25,7 @@ class _ParameterTable(dict):
         raise KeyError(f"{name}: {_NO_PARAMETER}")
 
     def __delitem__(self, name: str) -> None:
-        self[name]
+        self[name]  # This raises the explanation.
         super().__delitem__(name)
 
 
@@ -51,8 +49,11 @@ class BayesianModule(nn.Module):
         _torch.set_parameter_table(self, _ParameterTable(self._parameters))
         self._modules[name + SUFFIX] = posterior.train(self.training)
 
-    def plain_draw(self, name: str) -> Any:
-        """The attribute `name` for the module's own use, without the cost of catching writes."""
+    def plain_draw(self, name: str) -> Tensor:
+        """`rsample()` of the posterior that replaces `name`, or else that plain attribute.
+
+        Reading `self.<name>` gives the same values, at the further cost of catching writes.
+        """
         posterior = self._modules.get(name + SUFFIX)
         return getattr(self, name) if posterior is None else posterior.rsample()  # type: ignore[operator]
 

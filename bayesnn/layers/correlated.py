@@ -1,8 +1,7 @@
 """Linear and convolutional layers whose weight and bias are parts of one correlated posterior."""
 
 import functools
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, SupportsIndex, cast
 
 import torch
 import torch.nn.functional as F  # noqa: N812
@@ -11,6 +10,7 @@ from torch import Tensor, nn
 from bayesnn.errors import InputError
 from bayesnn.layers.affine import AffineLayer
 from bayesnn.layers.draw import writable_draw
+from bayesnn.layers.estimators import Affine
 from bayesnn.layers.linearized import require_linearizing
 from bayesnn.posteriors.correlated import CorrelatedPosterior, KroneckerPosterior
 
@@ -72,39 +72,34 @@ class CorrelatedLayer(AffineLayer):
 
     def parts_of(self, weights: Tensor) -> tuple[Tensor, Tensor | None]:
         """The weight and the bias, out of a tensor in the shape of the posterior's mean."""
-        own = weights.flatten()[self.start : self.start + self.layout.size]
-        return self.layout.split(own.view(self.layout.shape))
+        part = weights.flatten()[self.start : self.start + self.layout.size]
+        return self.layout.split(part.view(self.layout.shape))
 
-    def _weight_and_bias(self) -> Sequence[Any]:
+    def _sample_weights(self) -> tuple[Tensor, Tensor | None]:
+        if self.posterior.is_linearized:
+            require_linearizing(self.posterior)
         return self.parts_of(self.posterior.rsample())
 
-    def _can_draw_per_example(self) -> bool:
-        return False
+    def _draws_on_outputs(self) -> bool:
+        hold = self.posterior.current_hold() if self.posterior.is_drawn_on_outputs else None
+        return hold is not None and hold.kind == "noise"
 
-    def _estimate(self, x: Tensor, **options: Any) -> Tensor:
-        posterior: Any = self.posterior
-        if posterior.is_linearized:
-            require_linearizing(posterior)
-        hold = posterior.current_hold()
-        if not posterior.is_drawn_on_outputs or hold is None or hold.kind != "noise":
-            return super()._estimate(x, **options)
+    def _sample_outputs(self, affine: Affine, x: Tensor) -> Tensor:
+        posterior = cast(KroneckerPosterior, self.posterior)
+        noise = cast(Tensor, posterior.hold and posterior.hold.noise)
         mean = F.linear(x, *self.parts_of(posterior.mean))
         rows = F.pad(x, (0, 1), value=1.0) if self.layout.has_bias else x
-        return mean + posterior.offset_outputs(rows, hold.noise).to(mean.dtype)
+        return mean + posterior.offset_outputs(rows, noise).to(mean.dtype)
 
     def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any) -> None:
-        # Format 1 kept Kronecker factors for some models that now get a full covariance.
-        saved, own = state_dict.get(f"{prefix}posterior.mean"), self.posterior
-        if saved is not None and saved.shape == self.layout.shape and own.mean.ndim == 1:
-            self.posterior = KroneckerPosterior(saved.to(own.mean))
-            self.posterior.train(self.training)
-            self.posterior.is_linearized, self.start = own.is_linearized, 0
-            self.posterior.is_drawn_on_outputs = (
-                isinstance(self, nn.Linear) and not own.is_linearized
-            )
+        saved = state_dict.get(f"{prefix}posterior.mean")
+        if saved is not None and saved.shape == self.layout.shape and self.posterior.mean.ndim == 1:
+            from bayesnn.saving.legacy.layers import use_kronecker_posterior
+
+            use_kronecker_posterior(self, saved)
         super()._load_from_state_dict(state_dict, prefix, *args)
 
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         # Pickle cannot find a class made at run time by its name.
         return new_correlated, (self.layer_class,), self.__getstate__()
 
@@ -121,12 +116,12 @@ def layers_of(posterior: nn.Module, model: nn.Module) -> list[str]:
 
 
 @functools.cache
-def correlated_class(layer_class: Any) -> Any:
+def correlated_class(layer_class: type[AffineLayer]) -> type[CorrelatedLayer]:
     name = layer_class.__name__.replace("Bayesian", "Correlated")
     members = {"layer_class": layer_class, "__module__": __name__}
     return type(name, (CorrelatedLayer, layer_class), members)
 
 
-def new_correlated(layer_class: Any) -> nn.Module:
+def new_correlated(layer_class: type[AffineLayer]) -> nn.Module:
     """An empty layer. Pickled models call this by name."""
     return object.__new__(correlated_class(layer_class))

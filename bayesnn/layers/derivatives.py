@@ -1,4 +1,4 @@
-"""Differentiating a model that was written to be trained, and not for that."""
+"""Forward-mode derivatives of a user's model, around the parts of torch that lack them."""
 
 import re
 import threading
@@ -40,7 +40,7 @@ def differentiable(model: nn.Module, *, keeps_kernels: bool = False) -> Iterator
 
 @contextmanager
 def outside_inference_mode() -> Iterator[None]:
-    """Inference mode drops derivatives without a word. Gradients stay off if they are."""
+    """Inference mode silently drops derivatives. Leaving it keeps the grad mode as it is."""
     has_grad = torch.is_grad_enabled()
     with torch.inference_mode(False), torch.set_grad_enabled(has_grad):
         yield

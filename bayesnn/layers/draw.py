@@ -15,6 +15,8 @@ from bayesnn.sampling.calls import is_dense
 
 _IN_PLACE = "setitem iadd isub imul itruediv idiv ifloordiv imod ipow"
 _WRITING_OPERATORS = {f"__{name}__" for name in _IN_PLACE.split()}
+_Args = tuple[Any, ...]
+_Kwargs = dict[str, Any]
 
 
 class Draw(Tensor):
@@ -25,7 +27,7 @@ class Draw(Tensor):
     """
 
     drawn: Tensor
-    # The same view of the mean, or None where a write could not have the effect that it means.
+    # The same view of the mean. It is None where a write cannot reach the mean, and is refused.
     target: Tensor | None
     # Set on the whole draw, and not on its views.
     posterior: Posterior | None
@@ -37,7 +39,9 @@ class Draw(Tensor):
         return draw
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         first: Any = args[0] if args else next(iter(kwargs.values()), None)
         if name == "requires_grad_" or func == Tensor.requires_grad.__set__:  # type: ignore[attr-defined]
@@ -72,7 +76,7 @@ class Draw(Tensor):
         raise InputError("this weight is a draw, and set_ would be lost with it; use copy_")
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == _torch.PARAMETER_FLAG:  # A parameter made from a draw has a life of its own.
+        if name == _torch.PARAMETER_FLAG:  # `nn.Parameter(draw)` is cut off from the posterior.
             vars(self).clear()
             self.__class__ = nn.Parameter  # type: ignore[assignment]
         else:
@@ -90,7 +94,7 @@ def writable_draw(posterior: Posterior) -> Tensor:
     return Draw.of(drawn, posterior.mean if hold is None else None, posterior)
 
 
-def _write(func: Any, args: Any, kwargs: Any, written: list[Draw]) -> None:
+def _write(func: Callable[..., Any], args: _Args, kwargs: _Kwargs, written: list[Draw]) -> None:
     if any(draw.target is None for draw in written):
         raise InputError(
             "this weight is a draw, and a write to it during a call of the model or under "
@@ -99,12 +103,13 @@ def _write(func: Any, args: Any, kwargs: Any, written: list[Draw]) -> None:
         )
     _call(func, args, kwargs, _target_or_drawn)
     for draw in written:  # A caller may go on to read what it wrote.
-        target: Any = draw.target
-        if draw.drawn.shape == target.shape:
-            draw.drawn.data.copy_(target.data)
+        if draw.target is not None and draw.drawn.shape == draw.target.shape:
+            draw.drawn.data.copy_(draw.target.data)
 
 
-def _call(func: Any, args: Any, kwargs: Any, unwrap: Callable[[Draw], Tensor]) -> Any:
+def _call(
+    func: Callable[..., Any], args: _Args, kwargs: _Kwargs, unwrap: Callable[[Draw], Tensor]
+) -> Any:
     args, kwargs = _torch.tree_map_only(Draw, unwrap, (args, kwargs))
     return func(*args, **kwargs)
 
@@ -129,7 +134,7 @@ def _keep_views(result: Any, source: Draw, on_mean: Callable[[], Any]) -> Any:
     return type(result)(views) if is_many else views[0]
 
 
-def _shares_memory(tensor: Any, other: Tensor | None) -> bool:
+def _shares_memory(tensor: object, other: Tensor | None) -> bool:
     if not isinstance(tensor, Tensor) or other is None or not takes_fast_path(tensor):
         return False
     return is_dense(tensor) and tensor.untyped_storage() is other.untyped_storage()

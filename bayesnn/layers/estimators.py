@@ -20,9 +20,9 @@ Estimator = Literal["weight", "local", "flipout"]
 # (input, weight, bias) -> output
 Affine = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 
-# Each example's own weights pay off where they serve many positions, and are few enough to reuse
-# their memory from step to step.
-_MIN_POSITIONS, _MAX_OWN_WEIGHTS = 128, 2**23
+# Weights for each example pay off if they serve many positions, and are few enough for malloc to
+# reuse their memory from step to step.
+_MIN_POSITIONS, _MAX_PER_EXAMPLE_WEIGHTS = 128, 2**23
 
 
 def require_estimator(estimator: str) -> None:
@@ -86,7 +86,7 @@ def suits_one_pass(layer: Any, x: Tensor, weight: Posterior) -> bool:
         and x.is_contiguous()
         and weight.mean.stride(1) == math.prod(layer.kernel_size)  # Not channels_last.
         and math.prod(x.shape[2:]) >= _MIN_POSITIONS * math.prod(layer.stride)
-        and 0 < len(x) * weight.mean.numel() < _MAX_OWN_WEIGHTS
+        and 0 < len(x) * weight.mean.numel() < _MAX_PER_EXAMPLE_WEIGHTS
     )
 
 
@@ -112,7 +112,7 @@ def flipout_in_one_pass(
 
 
 def _per_channel(like: Tensor, channel_dim: int) -> list[int]:
-    # Per example and channel. Signs per position would give each position its own weights.
+    # One sign per example and channel. Signs per position would give each its own weights.
     kept = (0, like.ndim + channel_dim)
     return [size if dim in kept else 1 for dim, size in enumerate(like.shape)]
 

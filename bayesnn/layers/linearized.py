@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from types import MethodType
-from typing import Any
+from typing import Any, SupportsIndex
 
 import torch
 from torch import Tensor, nn
@@ -25,8 +25,9 @@ from bayesnn.layers.derivatives import (
 )
 from bayesnn.posteriors import named_posteriors
 from bayesnn.posteriors.correlated import CorrelatedPosterior
+from bayesnn.posteriors.slot import Hold
 from bayesnn.sampling.calls import cloned, logits_of, tensors_in
-from bayesnn.sampling.holds import Hold, holding
+from bayesnn.sampling.modes import holding
 
 # The model whose weights now carry derivatives, and the one that is in a method of its own but
 # not in its `forward`.
@@ -39,7 +40,7 @@ class Linearized(nn.Module):
 
     plain_class: type[nn.Module]
 
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         # Pickle cannot find a class made at run time by its name.
         return new_linearized, (self.plain_class,), self.__getstate__()
 
@@ -108,7 +109,7 @@ def generate_by_step(
 
 
 @functools.cache
-def linearized_class(plain_class: Any) -> Any:
+def linearized_class(plain_class: type[nn.Module]) -> type[Linearized]:
     members = {"plain_class": plain_class, "__module__": __name__}
     for name in set(dir(plain_class)) - set(dir(nn.Module)):
         method = inspect.getattr_static(plain_class, name)
@@ -118,7 +119,7 @@ def linearized_class(plain_class: Any) -> Any:
     return type(f"Linearized{plain_class.__name__}", (Linearized, plain_class), members)
 
 
-def new_linearized(plain_class: Any) -> nn.Module:
+def new_linearized(plain_class: type[nn.Module]) -> nn.Module:
     """An empty model. Pickled ones call this by name."""
     return object.__new__(linearized_class(plain_class))
 
@@ -135,8 +136,8 @@ def _linearized_forward(plain: Callable[..., Any]) -> Callable[..., Any]:
             attempts = iter([(args, kwargs), cloned((args, kwargs))])
 
             def call() -> Any:
-                own_args, own_kwargs = next(attempts)
-                output = plain(self, *own_args, **own_kwargs)
+                positional, keywords = next(attempts)
+                output = plain(self, *positional, **keywords)
                 # The model's own methods expect all of its output.
                 return output if is_in_method else logits_of(output)
 
@@ -166,8 +167,8 @@ def _linearized(model: nn.Module, call: Callable[[], Any]) -> Any:
     if _linearizing.get() is model:
         with outside_inference_mode():
             return call()
-    found = [q for _, q in named_posteriors(model) if isinstance(q, CorrelatedPosterior)]
-    random, output = list(filter(_is_random, found)), None
+    correlated = [q for _, q in named_posteriors(model) if isinstance(q, CorrelatedPosterior)]
+    random, output = list(filter(_is_random, correlated)), None
 
     def floats_at(*weights: Tensor) -> list[Tensor]:
         nonlocal output
@@ -176,7 +177,7 @@ def _linearized(model: nn.Module, call: Callable[[], Any]) -> Any:
             output = call()
         return [tensor for tensor in tensors_in(output) if tensor.is_floating_point()]
 
-    # At the means too, as a fused transformer puts out other values for padding.
+    # This applies at the means too, as a fused transformer puts out other values for padding.
     with differentiable(model):
         if not random:
             return call()

@@ -1,16 +1,12 @@
 """Adam on the ELBO, with the KL's gradient added in its own pass."""
 
-from typing import Any
-
 from torch import Tensor, nn
 
 from bayesnn.errors import InputError, require_decay_rate, require_non_negative, shown
 from bayesnn.kernels.reference import AdamRates
-from bayesnn.kernels.updates import fused_adam
-from bayesnn.kernels.updates.jobs import AdamState, Fusable
+from bayesnn.kernels.updates import AdamState, fused_adam
 from bayesnn.likelihoods import LikelihoodLike
-from bayesnn.optimizers.base import ADAM_MOMENTS, ELBOOptimizer, Params
-from bayesnn.optimizers.kl_gradient import Group, kl_weight
+from bayesnn.optimizers.base import ADAM_MOMENTS, ELBOOptimizer, FusedJob, Group, Params, kl_weight
 
 
 class ELBOAdam(ELBOOptimizer):
@@ -36,7 +32,7 @@ class ELBOAdam(ELBOOptimizer):
         optimizer.step()
     """
 
-    _own_option = "betas"
+    _distinctive_option = "betas"
 
     def __init__(
         self,
@@ -65,7 +61,7 @@ class ELBOAdam(ELBOOptimizer):
         for rate in group["betas"]:
             require_decay_rate("each of betas", rate)
 
-    def _step_fused(self, jobs: list[tuple[Fusable, Group, Group]]) -> float:
+    def _step_fused(self, jobs: list[FusedJob]) -> float:
         def state_of(parameter: Tensor, group: Group) -> AdamState:
             state = self._state_of(parameter, ADAM_MOMENTS)
             tensors = state["step"], state["exp_avg"], state["exp_avg_sq"]
@@ -73,7 +69,9 @@ class ELBOAdam(ELBOOptimizer):
 
         return fused_adam([(q, state_of(q.mean, a), state_of(q.log_std, b)) for q, a, b in jobs])
 
-    def _step_group(self, group: Group, params: list[Tensor], kl_grads: dict[Tensor, Any]) -> None:
+    def _step_group(
+        self, group: Group, params: list[Tensor], kl_grads: dict[Tensor, Tensor]
+    ) -> None:
         self._adam(params, kl_grads, _rates(group), group["weight_decay"])
 
 

@@ -1,27 +1,39 @@
 """The natural gradient of the ELBO, by the variational online Newton update."""
 
 import math
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeAlias
 
 import torch
 from torch import Tensor, nn
 
-from bayesnn._torch import each
+from bayesnn._torch import foreach
 from bayesnn.errors import InputError, require_decay_rate, require_positive
 from bayesnn.kernels.reference import AdamRates, NaturalRates
-from bayesnn.kernels.updates import fused_natural
-from bayesnn.kernels.updates.foreach import natural_mean_step, natural_std_step
-from bayesnn.kernels.updates.jobs import Fusable, NaturalState
+from bayesnn.kernels.updates import (
+    NaturalState,
+    foreach_natural_means,
+    foreach_natural_stds,
+    fused_natural,
+)
 from bayesnn.likelihoods import LikelihoodLike
-from bayesnn.optimizers.base import ELBOOptimizer, Params, whole_gradients
-from bayesnn.optimizers.kl_gradient import Group, kl_weight
+from bayesnn.optimizers.base import (
+    ELBOOptimizer,
+    FusedJob,
+    Group,
+    Params,
+    kl_weight,
+    whole_gradients,
+)
 from bayesnn.posteriors import GaussianPosterior
+
+# A number, or a tensor on the device, which no step reads back.
+Rate: TypeAlias = Any
 
 DEFAULT_LR = 0.05
 _AVERAGE = ("average_grad",)
-# An initial std says nothing of the curvature, and one that is too narrow would hold its mean
-# still. So at first, a curvature above the usual adapts at a far higher rate.
-_USUAL_CURVATURE, _HASTE, _HASTY_STEPS = 0.1, 0.1, 200
+# An initial std that is too narrow stands for a high curvature, which would hold its mean still.
+# So in the first steps, a curvature above the usual one adapts at a far higher rate.
+_USUAL_CURVATURE, _WARMUP_RATE, _WARMUP_STEPS = 0.1, 0.1, 200
 
 
 class NaturalGradient(ELBOOptimizer):
@@ -52,8 +64,8 @@ class NaturalGradient(ELBOOptimizer):
         schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, num_steps)
     """
 
-    _own_option = "rho"
-    # A log noise has far to go, and its gradient is steady.
+    _distinctive_option = "rho"
+    # A likelihood's log noise std starts far from its optimum, and has a steady gradient.
     _likelihood_options: ClassVar[Group] = {"adam_lr": 0.03}
 
     def __init__(
@@ -87,7 +99,7 @@ class NaturalGradient(ELBOOptimizer):
             )
         has_only_lr = "lr" in param_group and "adam_lr" not in param_group
         super().add_param_group(param_group)
-        # The other rates are stated at these two, from which schedules move `lr` and `beta`.
+        # Schedules move `lr` and `beta`. The other rates are scaled relative to these two.
         param_group |= {"peak_lr": float(group["lr"]), "nominal_beta": float(nominal_beta)}
         if has_only_lr and self._owners().keys().isdisjoint(param_group["params"]):
             param_group["adam_lr"] = float(group["lr"])
@@ -101,7 +113,7 @@ class NaturalGradient(ELBOOptimizer):
     def _can_fuse(self, mean_group: Group, log_std_group: Group) -> bool:
         return mean_group is log_std_group
 
-    def _step_fused(self, jobs: list[tuple[Fusable, Group, Group]]) -> float:
+    def _step_fused(self, jobs: list[FusedJob]) -> float:
         fused, rates = [], {}
         states = [
             (self._state_of(q.mean, _AVERAGE), self._state_of(q.log_std, ())) for q, *_ in jobs
@@ -115,7 +127,9 @@ class NaturalGradient(ELBOOptimizer):
             fused.append((posterior, state))
         return fused_natural(fused)
 
-    def _step_group(self, group: Group, params: list[Tensor], kl_grads: dict[Tensor, Any]) -> None:
+    def _step_group(
+        self, group: Group, params: list[Tensor], kl_grads: dict[Tensor, Tensor]
+    ) -> None:
         owners = self._owners()
         log_stds = [p for p in params if p in owners and p is owners[p].log_std]
         means = [p for p in params if p in owners and p is owners[p].mean]
@@ -124,12 +138,12 @@ class NaturalGradient(ELBOOptimizer):
         if log_stds:
             steps = [self._state_of(log_std, ())["step"] for log_std in log_stds]
             rates = _rates(group, torch.stack(steps).min())
-            natural_std_step(log_stds, whole_gradients(log_stds, kl_grads), rates)
-            each.add_(steps, 1)
+            foreach_natural_stds(log_stds, whole_gradients(log_stds, kl_grads), rates)
+            foreach.add_(steps, 1)
         if means:
             directions, stds = [kl_grads[p] for p in means], [owners[p].log_std for p in means]
-            each.add_(directions, self._updated_averages(means, group["momentum"]))
-            natural_mean_step(means, stds, directions, _rates(group, math.inf))
+            foreach.add_(directions, self._updated_averages(means, group["momentum"]))
+            foreach_natural_means(means, stds, directions, _rates(group, math.inf))
         if others := [parameter for parameter in params if parameter not in owners]:
             lr = group["adam_lr"] * _share_of_peak(group)
             adam_rates = AdamRates(lr, group["momentum"], beta2=0.999, eps=1e-8)
@@ -139,32 +153,34 @@ class NaturalGradient(ELBOOptimizer):
         states = [self._state_of(mean, _AVERAGE) for mean in means]
         averages = [state["average_grad"] for state in states]
         grads = [torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in means]
-        each.add_([state["step"] for state in states], 1)
-        each.lerp_(averages, grads, 1 - momentum)
+        foreach.add_([state["step"] for state in states], 1)
+        foreach.lerp_(averages, grads, 1 - momentum)
         return averages
 
-    def _owners(self) -> dict[Tensor, Any]:
+    def _owners(self) -> dict[Tensor, GaussianPosterior]:
         """The mean-field posterior that each mean and log std belongs to."""
         gaussians = (q for q in self._posteriors if isinstance(q, GaussianPosterior))
         return {p: q for q in gaussians if q.is_diagonal_gaussian for p in (q.mean, q.log_std)}
 
 
-def _share_of_peak(group: Group) -> Any:
+def _share_of_peak(group: Group) -> Rate:
     """`lr` over its highest value so far, which a scheduler may have raised it to."""
     lr = group["lr"]
-    if isinstance(lr, Tensor):  # It is not read, so its first value stands for its highest.
+    if isinstance(lr, Tensor):  # Reading it would wait, so its first value counts as the peak.
         return (lr / (group["peak_lr"] or 1)).clamp_max(1)
     group["peak_lr"] = max(lr, group["peak_lr"])
     return lr and lr / group["peak_lr"]
 
 
-def _rates(group: Group, steps: Any) -> NaturalRates:
-    """The rates after `steps`. Any that a tensor feeds is a tensor, so no device is waited for."""
-    # A warm-up lowers the KL's weight. The steps keep their scale, which would be infinite at 0.
+def _rates(group: Group, steps: float | Tensor) -> NaturalRates:
+    """The rates after `steps`. One that depends on a tensor is a tensor, so nothing waits."""
+    # A KL warm-up lowers beta. The steps keep their scale, which would be infinite at beta 0.
     beta, nominal = group["beta"], group["nominal_beta"]
     larger = beta.clamp_min(nominal) if isinstance(beta, Tensor) else max(beta, nominal)
     scale = group["num_data"] / larger
     share = _share_of_peak(group)
-    rho, haste = group["rho"] * share, _HASTE * share * (steps < _HASTY_STEPS)
-    narrow = 0.5 * math.log(nominal / group["num_data"] / _USUAL_CURVATURE)
-    return NaturalRates(scale, group["lr"], rho, group["momentum"], group["clip"], haste, narrow)
+    rho, warmup_rate = group["rho"] * share, _WARMUP_RATE * share * (steps < _WARMUP_STEPS)
+    warmup_below = 0.5 * math.log(nominal / group["num_data"] / _USUAL_CURVATURE)
+    return NaturalRates(
+        scale, group["lr"], rho, group["momentum"], group["clip"], warmup_rate, warmup_below
+    )

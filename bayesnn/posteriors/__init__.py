@@ -4,13 +4,13 @@ from bayesnn.posteriors.base import Posterior, named_posteriors, require_posteri
 from bayesnn.posteriors.gaussian import GaussianPosterior, RelativeStd
 from bayesnn.posteriors.kl import kl_divergence
 from bayesnn.posteriors.mixture import Mixture
-from bayesnn.posteriors.pairs import register_kl
 from bayesnn.posteriors.priors import (
     CenteredPrior,
     GaussianPrior,
     LearnedPrior,
     Prior,
     ScaleMixturePrior,
+    register_kl,
 )
 
 __all__ = [

@@ -1,9 +1,9 @@
-"""What the rest of the library knows about a posterior."""
+"""The base class of every posterior."""
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, ClassVar
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +12,6 @@ from bayesnn import _torch, kernels
 from bayesnn.errors import InputError, overrides
 from bayesnn.huggingface import detect
 from bayesnn.kernels.sharding import gathered, sharded_like
-from bayesnn.posteriors.pairs import closed_form
 from bayesnn.posteriors.priors import (
     FROM_DATA,
     CenteredPrior,
@@ -20,9 +19,10 @@ from bayesnn.posteriors.priors import (
     Prior,
     PriorLike,
     as_prior,
+    closed_form,
 )
-from bayesnn.posteriors.slot import HoldSlot, witnessed
-from bayesnn.posteriors.trained_with import TrainedWith, decoded, encoded, merged
+from bayesnn.posteriors.slot import Hold, HoldSlot, watched
+from bayesnn.posteriors.trained_with import TrainedWith, decode, encode, merged
 
 # Called whenever a posterior is put in training mode.
 TRAIN_HOOKS: list[Callable[[], None]] = []
@@ -47,7 +47,7 @@ class Posterior(nn.Module, ABC):
     fixed_row: int | None = None
     # Whether the family's draws and densities honour `fixed_row`.
     has_fixed_rows: ClassVar[bool] = False
-    # Whether its layer turns held noise into outputs, which is cheaper than into weights.
+    # Whether its layer applies held noise to the outputs, which costs less than making weights.
     is_drawn_on_outputs = False
     likelihood_kind: Tensor
 
@@ -56,7 +56,7 @@ class Posterior(nn.Module, ABC):
         if not mean.is_floating_point():
             raise InputError(f"Bayesian weights must be real floating point, got {mean.dtype}")
         self.mean = mean if isinstance(mean, nn.Parameter) else nn.Parameter(mean.detach().clone())
-        self.register_buffer("likelihood_kind", encoded(None, self.mean))
+        self.register_buffer("likelihood_kind", encode(None, self.mean))
         self.prior = prior  # type: ignore[assignment]  # __setattr__ converts it.
         self.slot = HoldSlot()
 
@@ -81,9 +81,20 @@ class Posterior(nn.Module, ABC):
         """Fresh noise for one draw, or for a `batch_shape` of them. No parameter affects it."""
         return kernels.standard_normal(self.mean.expand(*batch_shape, *self.mean.shape))
 
+    def rsample(self) -> Tensor:
+        """A differentiable draw: fresh, unless `posterior_mean` or `fixed_sample` holds one."""
+        hold = self.current_hold()
+        if hold is None:
+            return self.draw()
+        if hold.kind == "mean":
+            return self.mean
+        value = cast(Tensor, hold.value)  # Only `GaussianPosterior` gets other forms of noise.
+        # A DataParallel replica is on another device than the weights that it was given.
+        return self.draw(value) if hold.kind == "noise" else value.to(self.mean.device)
+
     def kl(self) -> Tensor:
         """KL(q ‖ prior) in nats, as a scalar. It is an unbiased estimate unless `has_exact_kl`."""
-        return witnessed(self.prior.kl(self), [self])
+        return watched(self.prior.kl(self), [self.slot])
 
     @property
     def has_exact_kl(self) -> bool:
@@ -94,27 +105,22 @@ class Posterior(nn.Module, ABC):
             return self.prior.has_exact_kl and self.is_diagonal_gaussian
         return closed_form(type(self), type(self.prior)) is not None
 
-    def rsample(self) -> Tensor:
-        """A differentiable draw: fresh, unless `posterior_mean` or `fixed_sample` holds one."""
-        hold = self.current_hold()
-        return self.draw() if hold is None else hold.weights(self)
-
     @property
     def trained_with(self) -> TrainedWith | None:
         """The kind of likelihood that it was trained with; see `likelihoods.pairing`."""
-        return decoded(self.likelihood_kind)
+        return decode(self.likelihood_kind)
 
     @trained_with.setter
     def trained_with(self, kind: TrainedWith | None) -> None:
-        self.likelihood_kind = encoded(kind, self.likelihood_kind)
+        self.likelihood_kind = encode(kind, self.likelihood_kind)
 
     @property
-    def hold(self) -> Any:
-        """The `Hold` that is in force, or None."""
+    def hold(self) -> Hold | None:
+        """What is in force in place of a fresh draw."""
         return self.slot.hold
 
-    def current_hold(self) -> Any:
-        """`hold`, after checking that a pass which checkpointing repeats has its first hold."""
+    def current_hold(self) -> Hold | None:
+        """`hold`, for a forward pass. It refuses one that checkpointing repeats under another."""
         slot = self.slot
         if torch.compiler.is_compiling():
             return slot.hold
@@ -151,11 +157,6 @@ class Posterior(nn.Module, ABC):
     def draw_for_kl(self) -> Tensor:
         """A draw for a sampled KL: from the held noise if there is any, and never the mean."""
         return self.draw(None if self.hold is None else self.hold.noise)
-
-    @classmethod
-    def kl_terms(cls, posteriors: Sequence[Any]) -> list[Tensor]:
-        """Scalars that add up to the KL of these posteriors, which are all of this class."""
-        return [posterior.kl() for posterior in posteriors]
 
     # A family defines these to serve the function that each names.
 
@@ -210,14 +211,15 @@ class Posterior(nn.Module, ABC):
         return {**super().__getstate__(), "slot": HoldSlot()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        kind = state.pop("trained_with", None)  # Format 1 kept it as a plain attribute.
         super().__setstate__(state)
         if not hasattr(self, "likelihood_kind"):
-            self.register_buffer("likelihood_kind", encoded(kind, self.mean))
+            from bayesnn.saving.legacy.layers import add_likelihood_kind
 
-    def _apply(self, *args: Any, **kwargs: Any) -> "Posterior":
+            add_likelihood_kind(self)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Posterior":
         kind, before = self.trained_with, self.likelihood_kind
-        super()._apply(*args, **kwargs)
+        super()._apply(fn, recurse)
         if self.likelihood_kind is not before:  # `to_empty` leaves it undefined.
             self.trained_with = kind
         return self
@@ -232,25 +234,28 @@ class Posterior(nn.Module, ABC):
         replica.slot.hold = self.hold
         return replica
 
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
-        # A saved Gaussian prior may be per-weight where a freshly built one is scalar.
-        saved = [state_dict.get(f"{prefix}prior.{name}") for name in ("mean", "std")]
-        if all(tensor is not None for tensor in saved):
-            own = self.prior.state_dict()
-            if "mean" not in own or "std" not in own:
-                self.prior = GaussianPrior(*saved)
-            else:  # The prior keeps its class.
-                for name, tensor in zip(("mean", "std"), saved, strict=True):
-                    if own[name].shape != tensor.shape:
-                        setattr(self.prior, name, tensor.to(own[name], copy=True))
-        if (mark := f"{prefix}prior.{FROM_DATA}") in state_dict:
+    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any) -> None:
+        self._fit_prior_to(state_dict, f"{prefix}prior.")
+        saved = state_dict.get(key := f"{prefix}likelihood_kind")
+        kind = merged(self.trained_with, None if saved is None else decode(saved))
+        state_dict[key] = encode(kind, state_dict.get(f"{prefix}mean", self.mean))
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+    def _fit_prior_to(self, state_dict: dict[str, Tensor], prefix: str) -> None:
+        """Make room for a saved prior, which may be per weight where a new one is scalar."""
+        if f"{prefix}mean" in state_dict and f"{prefix}std" in state_dict:
+            saved = {name: state_dict[prefix + name] for name in ("mean", "std")}
+            current = self.prior.state_dict()
+            if saved.keys() <= current.keys():  # The prior keeps its class.
+                for name, tensor in saved.items():
+                    if current[name].shape != tensor.shape:
+                        setattr(self.prior, name, tensor.to(current[name], copy=True))
+            else:
+                self.prior = GaussianPrior(**saved)
+        if prefix + FROM_DATA in state_dict:
             self.prior.mark_as_from_data()
         elif self.prior.is_from_data:
-            state_dict[mark] = self.prior.get_buffer(FROM_DATA)
-        loaded = state_dict.get(key := f"{prefix}likelihood_kind")  # Format 1 has none.
-        kind = merged(self.trained_with, None if loaded is None else decoded(loaded))
-        state_dict[key] = encoded(kind, state_dict.get(f"{prefix}mean", self.mean))
-        super()._load_from_state_dict(state_dict, prefix, *args)
+            state_dict[prefix + FROM_DATA] = self.prior.get_buffer(FROM_DATA)
 
 
 def _cannot_trace(tool: str) -> InputError:

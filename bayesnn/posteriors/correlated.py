@@ -10,10 +10,9 @@ from bayesnn import kernels
 from bayesnn.kernels.reference import LOG_SQRT_2PI, at_least_float32, gaussian_log_density
 from bayesnn.posteriors.base import Posterior
 from bayesnn.posteriors.gaussian import DEFAULT_INIT_STD
-from bayesnn.posteriors.pairs import register_kl
-from bayesnn.posteriors.priors import GaussianPrior, LearnedPrior, PriorLike
+from bayesnn.posteriors.priors import GaussianPrior, LearnedPrior, PriorLike, register_kl
 
-# A longer side of a Kronecker product keeps the weights' own axes: others would take too much room.
+# A longer side of a Kronecker product is not rotated, as its axes would take too much memory.
 MAX_AXES = 4096
 
 
@@ -141,14 +140,14 @@ class KroneckerPosterior(CorrelatedPosterior):
 
     def variance(self, dtype: torch.dtype) -> Tensor:
         shares = [axes if axes is None else axes.to(dtype).square() for axes in self._axes()]
-        return _turned((2 * self.log_std.to(dtype)).exp(), *shares).view(self.mean.shape)
+        return _rotated((2 * self.log_std.to(dtype)).exp(), *shares).view(self.mean.shape)
 
     def total_variance(self) -> Tensor:
         return (2 * _precise(self.log_std)).exp().sum()
 
     def log_prob(self, weight: Tensor) -> Tensor:
         inverses = [axes if axes is None else _precise(axes).T for axes in self._axes()]
-        along = _turned(_precise(weight - self.mean).reshape(self.log_std.shape), *inverses)
+        along = _rotated(_precise(weight - self.mean).reshape(self.log_std.shape), *inverses)
         return gaussian_log_density(along, _precise(self.log_std).exp()).sum()
 
     @torch.no_grad()
@@ -156,21 +155,21 @@ class KroneckerPosterior(CorrelatedPosterior):
         self.log_std.copy_(along_axes.log())
 
     def offset_outputs(self, rows: Tensor, noise: Tensor) -> Tensor:
-        """`rows @ self.offset(noise).T`. Turning a few rows costs far less than all the weights."""
-        turned = rows.to(self.log_std.dtype)
-        turned = turned if self.input_axes is None else turned @ self.input_axes
-        along = kernels.linear(turned, noise.to(self.log_std) * self.log_std.exp(), None)
+        """`rows @ self.offset(noise).T`. It rotates a few rows, in place of all the weights."""
+        rotated = rows.to(self.log_std.dtype)
+        rotated = rotated if self.input_axes is None else rotated @ self.input_axes
+        along = kernels.linear(rotated, noise.to(self.log_std) * self.log_std.exp(), None)
         return along if self.output_axes is None else along @ self.output_axes.T
 
     def _offset(self, noise: Tensor) -> Tensor:
         along = noise.reshape(*noise.shape[: -self.mean.ndim], *self.log_std.shape)
-        return _turned(along * self.log_std.exp(), *self._axes()).reshape(noise.shape)
+        return _rotated(along * self.log_std.exp(), *self._axes()).reshape(noise.shape)
 
     def _axes(self) -> tuple[Tensor | None, Tensor | None]:
         return self.output_axes, self.input_axes
 
 
-def _turned(matrix: Tensor, left: Tensor | None, right: Tensor | None) -> Tensor:
+def _rotated(matrix: Tensor, left: Tensor | None, right: Tensor | None) -> Tensor:
     """left @ matrix @ rightᵀ, where None is the identity."""
     matrix = matrix if right is None else matrix @ right.T
     return matrix if left is None else left @ matrix

@@ -1,7 +1,6 @@
 """The mean-field Gaussian family, and its closed-form KLs."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,14 +11,13 @@ from bayesnn import kernels
 from bayesnn.errors import InputError, overrides, require_positive
 from bayesnn.kernels import reference
 from bayesnn.kernels.dispatch import is_transformed
-from bayesnn.kernels.divergence import Row
+from bayesnn.kernels.divergence import GaussianTerm
 from bayesnn.kernels.sharding import matched, sharded_like
 from bayesnn.posteriors.base import Posterior
-from bayesnn.posteriors.pairs import register_kl
-from bayesnn.posteriors.priors import GaussianPrior, LearnedPrior, Prior, PriorLike
+from bayesnn.posteriors.priors import GaussianPrior, LearnedPrior, Prior, PriorLike, register_kl
 
 DEFAULT_INIT_STD = 0.01
-# Nothing beside any live weight, and still large enough to keep the KL and the variance finite.
+# It is negligible beside any live weight, and still keeps the KL and the variance finite.
 _PRUNED_STD = 1e-12
 
 
@@ -57,7 +55,7 @@ class GaussianPosterior(Posterior):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        # The shortcuts that `is_diagonal_gaussian` allows would go round these methods.
+        # The shortcuts that `is_diagonal_gaussian` allows would bypass these methods.
         if overrides(cls, GaussianPosterior, "draw", "noise", "rsample"):
             cls.is_diagonal_gaussian = vars(cls).get("is_diagonal_gaussian", False)
 
@@ -98,18 +96,16 @@ class GaussianPosterior(Posterior):
         like = self.log_std.expand(*batch_shape, *self.mean.shape) if batch_shape else self.log_std
         return kernels.standard_normal(like)
 
-    def draw(self, noise: Tensor | None = None) -> Tensor:
+    def draw(self, noise: kernels.Noise | None = None) -> Tensor:
         """mean + std * noise, whatever is held. The noise is fresh by default."""
-        mean, log_std = self.mean, self.log_std
-        if noise is None and not self.is_diagonal_gaussian:
+        if noise is None and not self.is_diagonal_gaussian:  # A subclass has its own noise.
             noise = self.noise()
-        if noise is not None:  # The model may have moved since the noise was drawn.
-            noise = noise.to(log_std.device, log_std.dtype)
-        if self.fixed_row is None:
-            return kernels.draw(mean, log_std, noise).to(mean.dtype)
-        return mean + self.offset(noise)
+        mean = self.mean
+        if self.fixed_row is not None:
+            return mean + self.offset(noise)
+        return kernels.draw(mean, self.log_std, noise).to(mean.dtype)
 
-    def offset(self, noise: Tensor | None = None) -> Tensor:
+    def offset(self, noise: kernels.Noise | None = None) -> Tensor:
         return self._without_fixed_row(kernels.draw(None, self.log_std, noise)).to(self.mean.dtype)
 
     def log_prob(self, weight: Tensor) -> Tensor:
@@ -127,7 +123,7 @@ class GaussianPosterior(Posterior):
             return self.draw().unsqueeze(0)
         noise = kernels.standard_normal(self.mean.expand(count, *self.mean.shape))
         std = self.offset(torch.ones_like(self.mean))
-        # In place where it can be, because fresh memory of this size costs more than the sums.
+        # It reuses the noise where it can, as new memory of this size costs more than the sums.
         out = None if is_transformed() or torch.is_grad_enabled() else noise
         return torch.addcmul(self.mean, noise, std, out=out)
 
@@ -139,19 +135,10 @@ class GaussianPosterior(Posterior):
         noise = kernels.standard_normal(mean) if noise is None else noise
         return kernels.draw(mean, log_std, sharded_like(noise, mean))
 
-    @classmethod
-    def kl_terms(cls, posteriors: Sequence[Any]) -> list[Tensor]:
-        """Tensors with a Gaussian prior go to the fused kernel together, in a few calls."""
-        if cls is not GaussianPosterior:
-            return super().kl_terms(posteriors)
-        terms, rows = [], []
-        for posterior in posteriors:
-            prior = posterior.prior
-            if type(prior) is GaussianPrior and posterior.fixed_row is None:
-                rows.append(_kl_row(posterior, prior))
-            else:
-                terms.append(posterior.kl())
-        return [*terms, kernels.gaussian_kl(*rows)] if rows else terms
+    def kl_term(self, prior: GaussianPrior) -> GaussianTerm:
+        """The tensors of which `kernels.gaussian_kl` computes the KL from `prior`."""
+        mean, log_std = self.precise_parameters()
+        return mean, log_std, matched(prior.mean, mean), matched(prior.std, mean)
 
     @torch.no_grad()
     def reset_std(self) -> None:
@@ -183,17 +170,17 @@ class GaussianPosterior(Posterior):
         mean, log_std = self.mean, self.log_std
         return (mean, log_std) if mean.dtype.itemsize >= 4 else (mean.float(), log_std.float())
 
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any) -> None:
         self.std_is_set |= f"{prefix}log_std" in state_dict
         super()._load_from_state_dict(state_dict, prefix, *args)
 
 
 @register_kl(GaussianPosterior, GaussianPrior)
 def _kl_to_gaussian(posterior: GaussianPosterior, prior: GaussianPrior) -> Tensor:
-    row = _kl_row(posterior, prior)
+    term = posterior.kl_term(prior)
     if posterior.fixed_row is None:
-        return kernels.gaussian_kl(row)
-    return posterior.sum(reference.gaussian_kl(*row))
+        return kernels.gaussian_kl(term)
+    return posterior.sum(reference.gaussian_kl(*term))
 
 
 @register_kl(GaussianPosterior, LearnedPrior)
@@ -201,8 +188,3 @@ def _kl_to_learned(posterior: GaussianPosterior, prior: LearnedPrior) -> Tensor:
     # At the prior's best variance, the quadratic terms of the Gaussian KL sum to zero.
     _, log_std = posterior.precise_parameters()
     return posterior.sum(sharded_like(0.5 * prior.variance(posterior).log(), log_std) - log_std)
-
-
-def _kl_row(posterior: GaussianPosterior, prior: GaussianPrior) -> Row:
-    mean, log_std = posterior.precise_parameters()
-    return mean, log_std, matched(prior.mean, mean), matched(prior.std, mean)

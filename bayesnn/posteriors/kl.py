@@ -7,8 +7,10 @@ from torch import Tensor, nn
 
 from bayesnn import kernels
 from bayesnn.posteriors.base import Posterior, require_posteriors
-from bayesnn.posteriors.mixture import mixture_in, posteriors_by_component
-from bayesnn.posteriors.slot import witnessed
+from bayesnn.posteriors.gaussian import GaussianPosterior
+from bayesnn.posteriors.mixture import posteriors_by_component
+from bayesnn.posteriors.priors import GaussianPrior
+from bayesnn.posteriors.slot import watched
 
 
 def kl_divergence(model: nn.Module) -> Tensor:
@@ -23,17 +25,22 @@ def kl_divergence(model: nn.Module) -> Tensor:
     Returns:
         A differentiable scalar, in nats.
     """
-    posteriors = require_posteriors(model)
-    if torch.is_grad_enabled() and not torch.compiler.is_compiling() and posteriors[0].mean.is_cpu:
-        posteriors[0].slot.heap = kernels.reserve_heap()
-    if mixture_in(model) is None:
-        return witnessed(summed_kl(posteriors), posteriors)
-    each = [summed_kl(own) for own in posteriors_by_component(model)]
-    return witnessed(kernels.total(each) / len(each), posteriors)
+    components = posteriors_by_component(model)
+    first = (components[0] or require_posteriors(model))[0]
+    if torch.is_grad_enabled() and not torch.compiler.is_compiling() and first.mean.is_cpu:
+        first.slot.heap = kernels.reserve_heap()  # The model is in training.
+    kls = [summed_kl(posteriors) for posteriors in components]
+    return kls[0] if len(kls) == 1 else kernels.total(kls) / len(kls)
 
 
 def summed_kl(posteriors: Sequence[Posterior]) -> Tensor:
-    families: dict[type[Posterior], list[Posterior]] = {}
-    for posterior in posteriors:
-        families.setdefault(type(posterior), []).append(posterior)
-    return kernels.total([t for family, own in families.items() for t in family.kl_terms(own)])
+    """The sum of each posterior's `kl()`. Plain Gaussian pairs share one call of the kernel."""
+    kls, terms = [], []
+    for q in posteriors:
+        if type(q) is GaussianPosterior and type(q.prior) is GaussianPrior and q.fixed_row is None:
+            terms.append(q.kl_term(q.prior))
+        else:
+            kls.append(q.kl())
+    if terms:
+        kls.append(kernels.gaussian_kl(*terms))
+    return watched(kernels.total(kls), [q.slot for q in posteriors])

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from bayesnn.errors import InputError
 from bayesnn.posteriors.base import Posterior, named_posteriors
@@ -53,10 +53,11 @@ class Mixture(nn.ModuleList):
         return list(self)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if self.slot.hold is None and self._is_at_means():
+        chosen = self.slot.component
+        if chosen is None and self._is_at_means():
             outputs = [component(*args, **kwargs) for component in self]
             return torch.stack([getattr(each, "logits", each) for each in outputs]).mean(0)
-        return self[self.pick() if self.slot.hold is None else self.slot.hold](*args, **kwargs)
+        return self[self.pick() if chosen is None else chosen](*args, **kwargs)
 
     def pick(self) -> int:
         """The index of a component, at random."""
@@ -65,13 +66,13 @@ class Mixture(nn.ModuleList):
     @contextmanager
     def choosing(self, index: int | None) -> Iterator[None]:
         """A context in which every call runs this component."""
-        before, self.slot.hold = self.slot.hold, index
+        before, self.slot.component = self.slot.component, index
         try:
             yield
         finally:
-            self.slot.hold = before
+            self.slot.component = before
 
-    def __getstate__(self) -> dict[str, Tensor]:
+    def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "slot": HoldSlot()}
 
     def _is_at_means(self) -> bool:
@@ -80,10 +81,7 @@ class Mixture(nn.ModuleList):
 
 def mixture_in(model: nn.Module) -> Mixture | None:
     """The mixture that `model` is or holds, if any."""
-    found = [module for module in model.modules() if isinstance(module, Mixture)]
-    if len(found) > 1:
-        raise InputError("the model holds several Mixtures; make one, of whole networks")
-    return found[0] if found else None
+    return _only_mixture(model.modules())
 
 
 def refuse_mixture(model: nn.Module, tool: str, fix: str) -> None:
@@ -93,9 +91,17 @@ def refuse_mixture(model: nn.Module, tool: str, fix: str) -> None:
 
 def posteriors_by_component(model: nn.Module) -> list[list[Posterior]]:
     """The posteriors that a call may use, for each component. Without a mixture, one list."""
-    every, mixture = [posterior for _, posterior in named_posteriors(model)], mixture_in(model)
-    if mixture is None:
-        return [every]
-    owned = [{posterior for _, posterior in named_posteriors(part)} for part in mixture]
-    inside = set().union(*owned)
-    return [[q for q in every if q in own or q not in inside] for own in owned]
+    modules = list(model.modules())
+    posteriors = [module for module in modules if isinstance(module, Posterior)]
+    if (mixture := _only_mixture(modules)) is None:
+        return [posteriors]
+    parts = [{q for _, q in named_posteriors(component)} for component in mixture]
+    inside = set().union(*parts)
+    return [[q for q in posteriors if q in part or q not in inside] for part in parts]
+
+
+def _only_mixture(modules: Iterable[nn.Module]) -> Mixture | None:
+    mixtures = [module for module in modules if isinstance(module, Mixture)]
+    if len(mixtures) > 1:
+        raise InputError("the model holds several Mixtures; make one, of whole networks")
+    return mixtures[0] if mixtures else None

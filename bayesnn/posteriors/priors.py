@@ -1,11 +1,11 @@
-"""Priors over the weights."""
+"""Priors over the weights, and the table of closed-form KLs."""
 
 from __future__ import annotations
 
 import copy
 import math
 from collections.abc import Callable
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, Protocol, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -16,16 +16,58 @@ from bayesnn.errors import InputError, overrides, require_fraction, require_posi
 from bayesnn.kernels import reference
 from bayesnn.kernels.reference import at_least_float32
 from bayesnn.kernels.sharding import gathered, matched
-from bayesnn.posteriors.pairs import closed_form
-from bayesnn.posteriors.slot import witnessed
+from bayesnn.posteriors.slot import HoldSlot, watched
 
 FROM_DATA = "from_data"
+
+ClosedForm = Callable[[Any, Any], Tensor]
+_Function = TypeVar("_Function", bound=ClosedForm)
+
+# A subclass that overrides any of these is another distribution.
+_DEFINING = ("log_prob", "energy", "variance", "draw", "noise", "entropy")
+_CLOSED_FORMS: dict[tuple[type, type], ClosedForm] = {}
+
+
+def register_kl(posterior_type: type, prior_type: type) -> Callable[[_Function], _Function]:
+    """Register the exact KL of a pair of types. A pair without one gets an unbiased estimate.
+
+    Args:
+        posterior_type: a subclass of `Posterior`.
+        prior_type: a subclass of `Prior`.
+
+    Returns:
+        A decorator for a function of `(posterior, prior)` that gives KL(posterior ‖ prior) as a
+        scalar in nats. It also serves subclasses that leave the distribution as it is.
+    """
+
+    def register(function: _Function) -> _Function:
+        _CLOSED_FORMS[posterior_type, prior_type] = function
+        return function
+
+    return register
+
+
+def closed_form(posterior_type: type, prior_type: type) -> ClosedForm | None:
+    """The function that is registered for the nearest bases of the two types, if any."""
+    for posterior_base in _bases_with_same_density(posterior_type):
+        for prior_base in _bases_with_same_density(prior_type):
+            if (posterior_base, prior_base) in _CLOSED_FORMS:
+                return _CLOSED_FORMS[posterior_base, prior_base]
+    return None
+
+
+def _bases_with_same_density(kind: type) -> list[type]:
+    """The bases whose formulas hold for `kind`: it has not changed their distribution."""
+    bases = [base for base in kind.__mro__ if hasattr(base, "log_prob")]
+    # The last is `Posterior` or `Prior`, and a formula for one of those holds for any density.
+    return [base for base in bases if base is bases[-1] or not overrides(kind, base, *_DEFINING)]
 
 
 class RandomWeights(Protocol):
     """All that a prior needs of a posterior."""
 
     fixed_row: int | None
+    slot: HoldSlot
 
     @property
     def mean(self) -> Tensor: ...
@@ -74,7 +116,7 @@ class Prior(nn.Module):
             kl = exact(posterior, self)
         else:
             kl = self.energy(posterior, posterior.draw_for_kl()) - posterior.entropy()
-        return witnessed(kl, [posterior])
+        return watched(kl, [posterior.slot])
 
     def energy(self, posterior: RandomWeights, weight: Tensor) -> Tensor:
         """-log p(weight), summed over the weights that `posterior` makes random."""
@@ -87,11 +129,11 @@ class Prior(nn.Module):
 
     @property
     def is_from_data(self) -> bool:
-        """Whether bayesnn made it from trained weights, so that `certify` must be told on what."""
+        """Whether it was made from trained weights. `certify` then needs their training data."""
         return hasattr(self, FROM_DATA)
 
     def mark_as_from_data(self) -> None:
-        """As a buffer, the mark goes wherever the prior's state does."""
+        """Set `is_from_data`. The mark is a buffer, so it is saved with the prior."""
         device = next((buffer.device for buffer in self.buffers()), None)
         self.register_buffer(FROM_DATA, torch.tensor(True, device=device))
 
@@ -251,7 +293,7 @@ class DistributionPrior(Prior):
 
 def _require_broadcast(shape: tuple[int, ...], weights: Tensor) -> None:
     sizes = zip(reversed(shape), reversed(weights.shape), strict=False)
-    if len(shape) > weights.ndim or any(own not in (1, size) for own, size in sizes):
+    if len(shape) > weights.ndim or any(size not in (1, wanted) for size, wanted in sizes):
         raise InputError(
             f"a prior of shape {tuple(shape)} does not broadcast to weights of shape "
             f"{tuple(weights.shape)}; give each tensor its own prior (a layer takes bias_prior)"

@@ -30,11 +30,11 @@ class TrainedWith(TypedDict):
 UNCLEAR = TrainedWith(name="unclear", class_dim=-1)
 
 
-def encoded(kind: TrainedWith | None, like: Tensor) -> Tensor:
-    """Its class_dim, and then its name as a one-hot vector; or zeros before training.
+def encode(kind: TrainedWith | None, like: Tensor) -> Tensor:
+    """The class_dim, and then the name as a one-hot vector. Before training it is all zeros.
 
-    Weights get averaged with their buffers, so it is in their dtype, and any multiple of it means
-    the same.
+    Tools that average weights average buffers too. So the vector has the weights' dtype, and any
+    multiple of it means the same.
     """
     numbers = [0] * (1 + len(_NAMES))
     if kind is not None:
@@ -44,17 +44,17 @@ def encoded(kind: TrainedWith | None, like: Tensor) -> Tensor:
         return torch.tensor(numbers, dtype=like.dtype, device=like.device)
 
 
-def decoded(numbers: Tensor) -> TrainedWith | None:
+def decode(numbers: Tensor) -> TrainedWith | None:
     is_readable = takes_fast_path(numbers.data) and not numbers.is_meta
     class_dim, *shares = numbers.tolist() if is_readable else [0]
-    found = [(name, share) for name, share in zip(_NAMES, shares, strict=False) if share]
-    if not found:
+    present = [(name, share) for name, share in zip(_NAMES, shares, strict=False) if share]
+    if not present:
         return None
-    (name, share), *others = found
+    (name, share), *others = present
     is_clear = not others and abs(class_dim / share) < 100
     return TrainedWith(name=name, class_dim=round(class_dim / share)) if is_clear else UNCLEAR
 
 
 def merged(first: TrainedWith | None, second: TrainedWith | None) -> TrainedWith | None:
-    """If they differ, only the user knows which one the weights will end up with."""
+    """The kind of weights that have had both. If the two differ, it is unclear."""
     return UNCLEAR if first and second and first != second else first or second

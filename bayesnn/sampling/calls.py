@@ -5,7 +5,7 @@ import inspect
 import itertools
 import math
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +16,10 @@ from bayesnn._torch import tree_leaves, tree_map_only
 from bayesnn.devices import narrowed_for
 from bayesnn.errors import InputError
 
+# Whatever a model takes: a tensor, an object such as a graph, or tuples, lists and dicts of those.
+Inputs: TypeAlias = Any
+_Tree = TypeVar("_Tree")
+
 
 class Arguments(NamedTuple):
     """Inputs that mix positions and keywords."""
@@ -24,17 +28,17 @@ class Arguments(NamedTuple):
     kwargs: dict[str, Any]
 
 
-def is_argument_list(inputs: Any) -> bool:
+def is_argument_list(inputs: object) -> bool:
     """Whether `inputs` is several arguments. A PackedSequence is a tuple, but one argument."""
     return isinstance(inputs, tuple | list) and not isinstance(inputs, PackedSequence)
 
 
-def is_batch_object(value: Any) -> bool:
+def is_batch_object(value: object) -> bool:
     """Whether `value` keeps tensors in its own way and moves them with `to`, as a graph does."""
     return hasattr(type(value), "to") and not isinstance(value, Tensor | nn.Module | Dataset)
 
 
-def arguments_of(inputs: Any) -> Arguments:
+def arguments_of(inputs: Inputs) -> Arguments:
     """A dict is keywords, a sequence is arguments, and anything else is one argument."""
     if isinstance(inputs, Arguments):
         return inputs
@@ -43,7 +47,7 @@ def arguments_of(inputs: Any) -> Arguments:
     return Arguments(tuple(inputs) if is_argument_list(inputs) else (inputs,), {})
 
 
-def call_model(model: nn.Module, inputs: Any) -> Tensor:
+def call_model(model: nn.Module, inputs: Inputs) -> Tensor:
     """Call `model` with `arguments_of(inputs)`, and unwrap `.logits`."""
     args, kwargs = arguments_of(inputs)
     try:
@@ -61,8 +65,8 @@ def is_encoder_decoder(model: nn.Module) -> bool:
     return getattr(getattr(model, "config", None), "is_encoder_decoder", False)
 
 
-def _explain_arguments(model: nn.Module, args: tuple[Any, ...]) -> None:
-    if len(args) > 1 and all(isinstance(own, Mapping) for own in args):
+def _explain_arguments(model: nn.Module, args: tuple[object, ...]) -> None:
+    if len(args) > 1 and all(isinstance(arg, Mapping) for arg in args):
         raise InputError("a list is read as the model's arguments; give examples in a DataLoader")
     try:
         inspect.signature(model.forward).bind_partial(*args)
@@ -73,17 +77,17 @@ def _explain_arguments(model: nn.Module, args: tuple[Any, ...]) -> None:
         ) from None
 
 
-def _explain_precision(model: nn.Module, inputs: Any, error: Exception) -> None:
+def _explain_precision(model: nn.Module, inputs: Inputs, error: Exception) -> None:
     given = {tensor.dtype for tensor in tensors_in(inputs) if tensor.is_floating_point()}
-    foreign = given - {parameter.dtype for parameter in model.parameters()}
-    if foreign and "type" in str(error) and not isinstance(error, InputError):
+    mismatched = given - {parameter.dtype for parameter in model.parameters()}
+    if mismatched and "type" in str(error) and not isinstance(error, InputError):
         raise InputError(
-            f"the inputs are {foreign.pop()}, but the model's weights are {dtype_of(model)}; "
+            f"the inputs are {mismatched.pop()}, but the model's weights are {dtype_of(model)}; "
             f"convert them with .to({dtype_of(model)})"
         ) from error
 
 
-def logits_of(output: Any) -> Tensor:
+def logits_of(output: object) -> Tensor:
     """A model's output if it is a tensor, or else its `.logits`."""
     if isinstance(output, Tensor):
         return output
@@ -106,7 +110,7 @@ def dtype_of(model: nn.Module) -> torch.dtype:
     return next(dtypes, torch.get_default_dtype())
 
 
-def from_arrays(tree: Any, dtype: torch.dtype) -> Any:
+def from_arrays(tree: Inputs, dtype: torch.dtype) -> Inputs:
     """If `tree` holds no tensor, make tensors of its arrays, with floats in `dtype`."""
 
     def convert(leaf: Any) -> Any:
@@ -123,7 +127,7 @@ def from_arrays(tree: Any, dtype: torch.dtype) -> Any:
     return tree if tensors_in(tree) else tree_map_only(object, convert, tree)
 
 
-def as_inputs(model: nn.Module, inputs: Any) -> Any:
+def as_inputs(model: nn.Module, inputs: Inputs) -> Inputs:
     """What a user gave as the model's inputs, with arrays as tensors."""
     if not tensors_in(inputs):
         inputs = from_arrays(inputs, dtype_of(model))
@@ -135,11 +139,11 @@ def as_inputs(model: nn.Module, inputs: Any) -> Any:
     return inputs
 
 
-def has_tensors(tree: Any) -> bool:
+def has_tensors(tree: object) -> bool:
     return any(isinstance(leaf, Tensor) or is_batch_object(leaf) for leaf in tree_leaves(tree))
 
 
-def to_device(tree: Any, device: torch.device) -> Any:
+def to_device(tree: _Tree, device: torch.device) -> _Tree:
     """Move the tensors, and objects such as graphs that know how to move their own."""
 
     def move(leaf: Any) -> Any:
@@ -152,7 +156,7 @@ def to_device(tree: Any, device: torch.device) -> Any:
     return tree_map_only(object, move, tree, lambda node: isinstance(node, PackedSequence))
 
 
-def cloned(tree: Any) -> Any:
+def cloned(tree: _Tree) -> _Tree:
     """A copy that a model may write into, as one that starts with `ReLU(inplace=True)` does."""
 
     def clone(leaf: Any) -> Any:
@@ -165,20 +169,20 @@ def is_dense(tensor: Tensor) -> bool:
     return tensor.layout == torch.strided and not tensor.is_nested
 
 
-def num_bytes(tree: Any) -> int:
+def num_bytes(tree: object) -> int:
     """The size of the dense tensors in `tree`."""
     return sum(tensor.nbytes for tensor in tensors_in(tree) if is_dense(tensor))
 
 
-def tensors_in(tree: Any) -> list[Tensor]:
+def tensors_in(tree: object) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
-def common_length(tree: Any) -> int | None:
+def common_length(tree: object) -> int | None:
     """The first dimension that all the tensors share, if they are dense and do share one."""
     lengths = {t.shape[0] if t.ndim and is_dense(t) else None for t in tensors_in(tree)}
     return lengths.pop() if len(lengths) == 1 else None
 
 
-def take(tree: Any, rows: Tensor | slice) -> Any:
+def take(tree: _Tree, rows: Tensor | slice) -> _Tree:
     return tree_map_only(Tensor, lambda tensor: tensor[rows], tree)

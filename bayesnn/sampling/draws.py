@@ -1,10 +1,12 @@
 """A model's outputs under many weight draws, with each draw made once."""
 
 import itertools
+import math
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from contextlib import AbstractContextManager, nullcontext
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,11 +14,12 @@ from torch import Tensor, nn
 from bayesnn import _torch
 from bayesnn.errors import InputError
 from bayesnn.posteriors import Posterior, named_posteriors
-from bayesnn.sampling.calls import call_model, cloned, common_length
-from bayesnn.sampling.holds import Hold, holding, is_free
+from bayesnn.posteriors.mixture import Mixture, mixture_in, posteriors_by_component
+from bayesnn.posteriors.slot import Hold
+from bayesnn.sampling.calls import Inputs, call_model, cloned, common_length
 from bayesnn.sampling.memory import estimate_activations, free_bytes, is_out_of_memory
+from bayesnn.sampling.modes import holding, is_free
 from bayesnn.sampling.state import SavedState
-from bayesnn.sampling.turns import samples_each, turns_of
 
 # Bounds on the draws that run together, which keep memory from growing with their number.
 _MAX_STACKED_DRAWS = 32
@@ -24,17 +27,51 @@ _MAX_STACKED_VALUES = 2**26
 # On a GPU they may fill its free memory, at this many bytes a value: 4, and as much for each of
 # the norms and activations that follow, which are not counted.
 _BYTES_PER_VALUE = 32
-# So few fit anywhere, and asking the driver would cost more than the work.
-_SLIGHT_VALUES = 2**20
+# This many values fit on any GPU, and asking the driver would cost more than the work.
+_FEW_VALUES = 2**20
 # Up to this batch size, a pass costs more in overhead than in arithmetic.
 _FEW_ROWS = 8
 
 _cannot_vectorise: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
+class Turn(NamedTuple):
+    """A mixture's component, or any other model whole, with the posteriors that it draws from."""
+
+    network: nn.Module
+    posteriors: list[Posterior]
+    mixture: Mixture | None = None
+    component: int | None = None
+
+    @property
+    def free_posteriors(self) -> list[Posterior]:
+        """The posteriors whose draw no enclosing mode has decided."""
+        return list(filter(is_free, self.posteriors))
+
+    def taken(self) -> AbstractContextManager[None]:
+        """A context in which the model runs this component."""
+        if self.mixture is None:
+            return nullcontext()
+        return self.mixture.choosing(self.component)
+
+
+def turns_of(model: nn.Module) -> list[Turn]:
+    """A turn for each component, or only for the one that `fixed_sample` holds."""
+    mixture, posteriors = mixture_in(model), posteriors_by_component(model)
+    if mixture is None:
+        return [Turn(model, posteriors[0])]
+    turns = [Turn(mixture[index], part, mixture, index) for index, part in enumerate(posteriors)]
+    return turns if mixture.slot.component is None else [turns[mixture.slot.component]]
+
+
+def samples_each(num_samples: int, num_turns: int) -> int:
+    """Each component's number of draws. It is rounded up, so that all weigh the same."""
+    return math.ceil(num_samples / num_turns)
+
+
 @torch.no_grad()
 def draw_weights(posterior: Posterior, count: int) -> Tensor:
-    """`count` fresh draws, stacked, with no gradient: their noise, if `is_drawn_on_outputs`."""
+    """`count` fresh draws, stacked, with no gradient. If `is_drawn_on_outputs`, their noise."""
     return posterior.noise(count) if posterior.is_drawn_on_outputs else posterior.draws(count)
 
 
@@ -50,12 +87,12 @@ class DrawGuard:
     def end_draw(self) -> None:
         self.state.restore_between_draws()
 
-    def call(self, model: nn.Module, inputs: Any) -> Tensor:
+    def call(self, model: nn.Module, inputs: Inputs) -> Tensor:
         output = call_model(model, inputs) if self._only_reads else self._on_copies(model, inputs)
-        # It may be a hidden state that is about to be put back.
+        # The output may be a hidden state that is about to be restored.
         return output.clone() if self.state.may_change else output
 
-    def _on_copies(self, model: nn.Module, inputs: Any) -> Tensor:
+    def _on_copies(self, model: nn.Module, inputs: Inputs) -> Tensor:
         copies = cloned(inputs)
         output = call_model(model, copies)
         # An object such as a graph may have had a field replaced, which no count shows.
@@ -66,7 +103,7 @@ class DrawGuard:
 
 def call_with_draws(
     model: nn.Module,
-    inputs: Any,
+    inputs: Inputs,
     posteriors: Sequence[Posterior],
     draws: Sequence[Tensor],
     guard: DrawGuard | None = None,
@@ -102,7 +139,7 @@ def call_with_draws(
             return outputs
         if guard:
             guard.state.restore()
-    outputs = looped()  # A fault of the model's own is raised here.
+    outputs = looped()  # An error in the model itself is raised here.
     _cannot_vectorise.add(model)
     return outputs
 
@@ -114,7 +151,7 @@ def _vectorised(call: Callable[..., Tensor], draws: Sequence[Tensor]) -> Tensor 
     except torch.OutOfMemoryError:
         if len(draws[0]) == 1:
             raise
-    # Outside the handler, whose traceback still holds the failed attempt's tensors.
+    # This is outside the handler, whose traceback holds the failed attempt's tensors.
     outputs = []
     for half in zip(*(draw.chunk(2) for draw in draws), strict=True):
         if (output := _vectorised(call, half)) is None:
@@ -123,7 +160,7 @@ def _vectorised(call: Callable[..., Tensor], draws: Sequence[Tensor]) -> Tensor 
     return torch.cat(outputs)
 
 
-def try_vmap(function: Callable[..., Tensor], *arguments: Any) -> Tensor | None:
+def try_vmap(function: Callable[..., Tensor], *arguments: object) -> Tensor | None:
     """The function under `vmap`, or None if that fails, as where it branches on data.
 
     Running out of memory says nothing about the function, and raises `torch.OutOfMemoryError`.
@@ -152,7 +189,7 @@ def _exports_stacked(model: nn.Module) -> bool:
 
 
 def sample_outputs(
-    model: nn.Module, batches: Sequence[Any], num_samples: int, state: SavedState
+    model: nn.Module, batches: Sequence[Inputs], num_samples: int, state: SavedState
 ) -> Iterator[Tensor]:
     """Run the model under `num_samples` draws, and yield outputs of shape (draws, examples, ...).
 
@@ -196,7 +233,7 @@ def free_posteriors(model: nn.Module) -> list[Posterior]:
 
 
 def draws_at_once(
-    model: nn.Module, posteriors: Sequence[Posterior], batch: Any, *, held: bool = False
+    model: nn.Module, posteriors: Sequence[Posterior], batch: Inputs, *, held: bool = False
 ) -> int:
     """How many draws to run together on a batch. Held draws take no further memory."""
     if not posteriors:
@@ -209,8 +246,8 @@ def draws_at_once(
     if activations is None:
         return 1
     values = max(activations + (0 if held else num_random), 1)
-    is_slight = _MAX_STACKED_DRAWS * values <= _SLIGHT_VALUES
-    free = None if is_slight else free_bytes(posteriors[0].mean.device)
+    surely_fits = _MAX_STACKED_DRAWS * values <= _FEW_VALUES
+    free = None if surely_fits else free_bytes(posteriors[0].mean.device)
     room = _MAX_STACKED_VALUES if free is None else free // _BYTES_PER_VALUE
     return max(1, min(_MAX_STACKED_DRAWS, room // values))
 
@@ -227,5 +264,5 @@ def _gains_from_stacking(
     return not posteriors[0].mean.is_cpu or sum(p.numel() for p in backbone) >= num_random
 
 
-def activations_per_draw(posteriors: Sequence[Posterior], batch: Any) -> int | None:
+def activations_per_draw(posteriors: Sequence[Posterior], batch: Inputs) -> int | None:
     return estimate_activations([q.mean for q in posteriors], batch)

@@ -5,28 +5,30 @@ import threading
 import weakref
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from bayesnn import _torch
 from bayesnn.posteriors import named_posteriors
-from bayesnn.sampling.calls import call_model, cloned, device_of
-from bayesnn.sampling.holds import Hold, holding
+from bayesnn.posteriors.slot import Hold
+from bayesnn.sampling.calls import Inputs, call_model, cloned, device_of
+from bayesnn.sampling.modes import holding
 from bayesnn.sampling.state import SavedState, stateful_modules
 
-_locks: weakref.WeakKeyDictionary[nn.Module, Any] = weakref.WeakKeyDictionary()
+_locks: weakref.WeakKeyDictionary[nn.Module, AbstractContextManager[object]] = (
+    weakref.WeakKeyDictionary()
+)
 
 
-def lock_of(model: nn.Module) -> Any:
+def lock_of(model: nn.Module) -> AbstractContextManager[object]:
     """The lock by which threads take turns with a model, because a held draw is state on it."""
     return _locks.setdefault(model, threading.RLock())
 
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[SavedState]:
-    """`eval()` and `no_grad()`, then each submodule's own mode, buffers and attributes back."""
+    """`eval()` and `no_grad()`. Afterwards, each module has its mode and its state back."""
     with lock_of(model), torch.no_grad():
         modes = [(module, module.training) for module in model.modules()]
         model.eval()
@@ -40,8 +42,8 @@ def evaluating(model: nn.Module) -> Iterator[SavedState]:
                     module.train(training)
 
 
-def uncompiled() -> AbstractContextManager[Any]:
-    """For a trial call: compiled code ignores new hooks, and would compile again for its shape."""
+def uncompiled() -> AbstractContextManager[object]:
+    """A context for a trial call: compiled code ignores new hooks, and would compile again."""
     is_in_use = "torch._dynamo" in sys.modules  # Importing it takes seconds.
     return torch.compiler.set_stance("force_eager") if is_in_use else nullcontext()
 
@@ -65,13 +67,13 @@ def seeded_generators(seed: int | None, device: torch.device | None) -> Iterator
     with torch.random.fork_rng(devices, device_type=devices[0].type if devices else "cuda"):
         if seed is not None:
             torch.default_generator.manual_seed(seed)
-            for own in devices:
-                state = torch.Generator(own).manual_seed(seed).get_state()
-                torch.get_device_module(own).set_rng_state(state, own)
+            for gpu in devices:
+                state = torch.Generator(gpu).manual_seed(seed).get_state()
+                torch.get_device_module(gpu).set_rng_state(state, gpu)
         yield
 
 
-def call_with_gradients(model: nn.Module, inputs: Any) -> Tensor | None:
+def call_with_gradients(model: nn.Module, inputs: Inputs) -> Tensor | None:
     """An output with only the plain parameters in its graph, or None if it cannot give one."""
     with torch.inference_mode(False), torch.enable_grad(), same_random_state(model):
         holds = [(q, Hold("weights", q.mean.detach().clone())) for _, q in named_posteriors(model)]

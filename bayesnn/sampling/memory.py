@@ -42,7 +42,7 @@ def free_bytes(device: torch.device) -> int | None:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """On a CPU, and in some libraries, torch reports it as a plain RuntimeError."""
+    """Whether memory ran out. On a CPU, torch reports that as a plain RuntimeError."""
     signs = "out of memory|allocate memory|not enough memory|bad_alloc|size calculation overflowed"
-    has_own_class = isinstance(error, MemoryError | torch.OutOfMemoryError)
-    return has_own_class or re.search(signs, str(error)) is not None
+    is_named = isinstance(error, MemoryError | torch.OutOfMemoryError)
+    return is_named or re.search(signs, str(error)) is not None

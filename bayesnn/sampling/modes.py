@@ -1,13 +1,15 @@
 """Sampling modes: context managers that decide what a posterior's `rsample` gives."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 
 from torch import nn
 
-from bayesnn.posteriors import named_posteriors
-from bayesnn.sampling.holds import Hold, held_noise, holding
-from bayesnn.sampling.turns import any_turn
+from bayesnn.posteriors import Posterior, named_posteriors
+from bayesnn.posteriors.mixture import mixture_in
+from bayesnn.posteriors.slot import Hold
+
+Holds = Sequence[tuple[Posterior, Hold | None]]
 
 
 @contextmanager
@@ -32,5 +34,33 @@ def fixed_sample(model: nn.Module) -> Iterator[None]:
         model: the module whose posteriors are held.
     """
     holds = [(posterior, held_noise(posterior)) for _, posterior in named_posteriors(model)]
-    with holding(holds), any_turn(model):
+    mixture = mixture_in(model)
+    with holding(holds), nullcontext() if mixture is None else mixture.choosing(mixture.pick()):
         yield
+
+
+@contextmanager
+def holding(holds: Holds) -> Iterator[None]:
+    """Put each hold in force for the block, then restore the one before it."""
+    previous = [(posterior, posterior.hold) for posterior, _ in holds]
+    set_holds(holds)
+    try:
+        yield
+    finally:
+        set_holds(previous)
+
+
+def set_holds(holds: Holds) -> None:
+    for posterior, hold in holds:
+        posterior.slot.set(hold)
+
+
+def held_noise(posterior: Posterior) -> Hold:
+    """A hold of one fresh draw, through which gradients reach the posterior."""
+    return Hold("noise", posterior.noise())
+
+
+def is_free(posterior: Posterior) -> bool:
+    """Whether no enclosing `with` block has decided the posterior's draw."""
+    hold = posterior.hold
+    return hold is None or hold.owner is not None

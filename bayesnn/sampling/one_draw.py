@@ -1,22 +1,93 @@
-"""One draw for each call of a converted model, and for each training step."""
+"""One draw for each training step, and for each call of a converted model.
+
+Tied weights and looped cells then use one set of weights, as the ELBO assumes.
+"""
 
 import functools
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from bayesnn import _torch
-from bayesnn.kernels.dispatch import is_transformed
-from bayesnn.posteriors import Posterior, named_posteriors
+from bayesnn import _torch, kernels
+from bayesnn.kernels.dispatch import is_transformed, takes_fast_path
+from bayesnn.posteriors import GaussianPosterior, Posterior, named_posteriors
+from bayesnn.posteriors.slot import Hold
 from bayesnn.sampling.calls import tensors_in
-from bayesnn.sampling.holds import Holds, holding, is_free, set_holds
-from bayesnn.sampling.pass_noise import StaticNoise, holds_for_pass
+from bayesnn.sampling.modes import Holds, holding, is_free, set_holds
+
+
+class OneDrawPerStep:
+    """`with draw():` holds one fresh draw over a training step's forward and backward pass.
+
+    Args:
+        model: the model that is trained. A draw that an enclosing mode holds is left alone.
+        static: whether to keep the noise at fixed addresses, where a CUDA graph reads it.
+    """
+
+    def __init__(self, model: nn.Module, *, static: bool = False) -> None:
+        self._posteriors, self._is_static = per_step_posteriors(model), static
+        self._static_noise: dict[Posterior, Tensor] = {}
+
+    def __call__(self) -> AbstractContextManager[None]:
+        free = list(filter(is_free, self._posteriors))
+        return holding(self._static_holds(free) if self._is_static else _fresh_holds(free))
+
+    def _static_holds(self, posteriors: Sequence[Posterior]) -> Holds:
+        fresh = {posterior: posterior.noise() for posterior in posteriors}
+        static = {q: self._static_noise.setdefault(q, noise) for q, noise in fresh.items()}
+        _torch.copy_each(list(static.values()), list(fresh.values()))
+        return [(posterior, Hold("noise", noise)) for posterior, noise in static.items()]
+
+
+class OneDrawPerCall:
+    """Hooks that hold one fresh draw during each call of a model.
+
+    Backward gets the same draw back, because activation checkpointing repeats parts of the call.
+    """
+
+    def install(self, model: nn.Module) -> None:
+        model.register_forward_pre_hook(self.begin)
+        model.register_forward_hook(self.end, always_call=True)
+
+    @classmethod
+    def owns(cls, hook: object) -> bool:
+        return isinstance(getattr(hook, "__self__", None), cls)
+
+    @classmethod
+    def remove_from(cls, model: nn.Module) -> None:
+        for module in model.modules():
+            _torch.remove_forward_hooks(module, cls.owns)
+
+    def begin(self, model: nn.Module, args: object) -> None:
+        # If this object still holds a draw, Ctrl-C has cut the last call short.
+        unheld = [q for q in per_step_posteriors(model) if q.hold is None or self._holds(q)]
+        set_holds(_fresh_holds(unheld, owner=self))
+
+    def end(self, model: nn.Module, args: object, output: object) -> None:
+        holds = [(posterior, posterior.hold) for _, posterior in named_posteriors(model)]
+        set_holds([(posterior, None) for posterior, _ in holds if self._holds(posterior)])
+        if torch.compiler.is_compiling() or is_transformed():
+            return
+        for tensor in tensors_in(output):
+            if tensor.grad_fn is not None:
+                tensor.grad_fn.register_prehook(functools.partial(self._hold_for_backward, holds))
+
+    def _hold_for_backward(self, holds: Holds, grads: object) -> None:
+        # Autograd finishes a later call before it starts on an earlier one, so calls do not mix.
+        free = [(q, hold and hold._replace(owner=self)) for q, hold in holds if is_free(q)]
+        set_holds(free)
+        release = functools.partial(set_holds, [(posterior, None) for posterior, _ in free])
+        _torch.after_backward(release)
+
+    def _holds(self, posterior: Posterior) -> bool:
+        hold = posterior.hold
+        return hold is not None and hold.owner is self
 
 
 def per_step_posteriors(model: nn.Module) -> list[Posterior]:
-    """The posteriors that need one draw per step: all but those that draw per example.
+    """The posteriors that need one draw per pass: all but those that draw per example.
 
     A posterior that the model refers to twice needs one draw, whatever its layers' estimator.
     """
@@ -30,62 +101,11 @@ def per_step_posteriors(model: nn.Module) -> list[Posterior]:
     return [posterior for posterior, needed in needs_one_draw.items() if needed]
 
 
-class OneDrawPerStep:
-    """`with draw():` holds one fresh draw over a training step's forward and backward pass.
-
-    Args:
-        model: the model that is trained. A draw that an enclosing mode holds is left alone.
-        static: whether to keep the noise at fixed addresses, where a CUDA graph reads it.
-    """
-
-    def __init__(self, model: nn.Module, *, static: bool = False) -> None:
-        self._posteriors = per_step_posteriors(model)
-        self._holds = StaticNoise().holds if static else holds_for_pass
-
-    def __call__(self) -> AbstractContextManager[None]:
-        return holding(self._holds(list(filter(is_free, self._posteriors))))
-
-
-class OneDrawPerCall:
-    """Hooks that hold the noise during each call, so tied weights and looped cells use one draw.
-
-    Backward gets the same noise back, because activation checkpointing repeats parts of the call.
-    """
-
-    def install(self, model: nn.Module) -> None:
-        model.register_forward_pre_hook(self.begin)
-        model.register_forward_hook(self.end, always_call=True)
-
-    @classmethod
-    def owns(cls, hook: Any) -> bool:
-        return isinstance(getattr(hook, "__self__", None), cls)
-
-    @classmethod
-    def remove_from(cls, model: nn.Module) -> None:
-        for module in model.modules():
-            _torch.remove_forward_hooks(module, cls.owns)
-
-    def begin(self, model: nn.Module, args: Any) -> None:
-        # A hold of our own is left over from a call that Ctrl-C cut short.
-        unheld = [q for q in per_step_posteriors(model) if q.hold is None or self._holds(q)]
-        set_holds(holds_for_pass(unheld, call=self))
-
-    def end(self, model: nn.Module, args: Any, output: Any) -> None:
-        holds = [(posterior, posterior.hold) for _, posterior in named_posteriors(model)]
-        set_holds([(posterior, None) for posterior, _ in holds if self._holds(posterior)])
-        if torch.compiler.is_compiling() or is_transformed():
-            return
-        for tensor in tensors_in(output):
-            if tensor.grad_fn is not None:
-                tensor.grad_fn.register_prehook(functools.partial(self._hold_for_backward, holds))
-
-    def _hold_for_backward(self, holds: Holds, grads: Any) -> None:
-        # Autograd finishes a later call before it starts on an earlier one, so calls do not mix.
-        free = [(q, hold and hold._replace(call=self)) for q, hold in holds if is_free(q)]
-        set_holds(free)
-        release = functools.partial(set_holds, [(posterior, None) for posterior, _ in free])
-        _torch.after_backward(release)
-
-    def _holds(self, posterior: Posterior) -> bool:
-        hold = posterior.hold
-        return hold is not None and hold.call is self
+def _fresh_holds(posteriors: Sequence[Posterior], owner: object = None) -> Holds:
+    """A fresh draw for each posterior, which must be released before the parameters change."""
+    if not takes_fast_path():
+        return [(q, Hold("noise", q.noise(), owner)) for q in posteriors]
+    plain = [q for q in posteriors if type(q) is GaussianPosterior and q.fixed_row is None]
+    prepared = kernels.prepare_noise([(q.mean, q.log_std) for q in plain])
+    noises: dict[Posterior, kernels.Noise] = dict(zip(plain, prepared, strict=True))
+    return [(q, Hold("noise", noises[q] if q in noises else q.noise(), owner)) for q in posteriors]

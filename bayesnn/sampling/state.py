@@ -6,7 +6,7 @@ import operator
 from collections import deque
 from collections.abc import Iterable
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -17,9 +17,11 @@ from bayesnn.posteriors import Posterior, Prior
 from bayesnn.sampling.calls import is_dense
 
 # The mode and the tables of children, parameters, buffers and hooks.
-_OF_EVERY_MODULE = frozenset(vars(nn.Module()))
+_MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
+# A list, a dict, a set, a deque or a tuple.
+_Container: TypeAlias = Any
 _CONTAINERS = list, dict, set, deque
-# Larger attributes are constants as a rule, such as a graph or a vocabulary, and dear to copy.
+# Larger attributes are constants as a rule, such as a graph or a vocabulary, and slow to copy.
 _MAX_VALUES, _MAX_ITEMS = 2**20, 2**10
 
 
@@ -66,7 +68,7 @@ class _SavedModule:
     def __init__(self, module: nn.Module, seen: set[int]) -> None:
         self._module, self._size = module, _num_parts(module)
         self._attributes, self._buffers = _attributes_of(module), _buffers_of(module)
-        self._containers: list[tuple[Any, Any]] = []
+        self._containers: list[tuple[_Container, _Container]] = []
         self.tensors: list[tuple[Tensor, Tensor, int | None]] = []
         for buffer in self._buffers.values():
             self._save_values(buffer)
@@ -75,7 +77,7 @@ class _SavedModule:
     def has_other_objects(self) -> bool:
         if not _same_items(_attributes_of(self._module), self._attributes):
             return True
-        # Plain values that are only collected are a log, which is the user's to keep.
+        # A container that changed but holds no tensor is the user's log, and is left alone.
         changed = [pair for pair in self._containers if not _same_items(*pair)]
         has_tensors = any(_holds_tensors(each) for pair in changed for each in pair)
         return has_tensors or not _same_items(_buffers_of(self._module), self._buffers)
@@ -87,7 +89,7 @@ class _SavedModule:
         )
 
     def restore(self, trusts_versions: bool) -> None:
-        if _num_parts(self._module) != self._size:  # It built a layer, and must remember that.
+        if _num_parts(self._module) != self._size:  # It built a layer, which must stay.
             return
         is_written = self.is_written()
         if is_written or self.has_other_objects():
@@ -101,7 +103,7 @@ class _SavedModule:
                     tensor.data.copy_(values)
 
     def _restore_objects(self) -> None:
-        """All of them, as one may describe another, like a cache's length."""
+        """Restore every object, as one may describe another, such as the length of a cache."""
         module, buffers = self._module, _torch.buffer_table(self._module)
         for name in _attributes_of(module).keys() - self._attributes.keys():
             del vars(module)[name]
@@ -115,7 +117,7 @@ class _SavedModule:
                 now.clear()
                 (now.update if isinstance(now, dict | set) else now.extend)(before)
 
-    def _save_all(self, values: Iterable[Any], seen: set[int]) -> None:
+    def _save_all(self, values: Iterable[object], seen: set[int]) -> None:
         for value in values:
             if isinstance(value, Tensor):
                 if value.numel() <= _MAX_VALUES:
@@ -137,11 +139,11 @@ def _may_change(module: nn.Module) -> bool:
     return has_own_code(module) or bool(_buffers_of(module)) or bool(_torch.hooks_of(module))
 
 
-def _attributes_of(module: nn.Module) -> dict[str, Any]:
-    return {name: vars(module)[name] for name in vars(module).keys() - _OF_EVERY_MODULE}
+def _attributes_of(module: nn.Module) -> dict[str, object]:
+    return {name: vars(module)[name] for name in vars(module).keys() - _MODULE_ATTRIBUTES}
 
 
-def _buffers_of(module: nn.Module) -> dict[str, Any]:
+def _buffers_of(module: nn.Module) -> dict[str, Tensor | None]:
     return dict(_torch.buffer_table(module).items())  # A scripted module's table is no dict.
 
 
@@ -149,7 +151,7 @@ def _num_parts(module: nn.Module) -> int:
     return len(_torch.child_table(module)) + len(_torch.parameter_table(module))
 
 
-def _contents_of(value: Any) -> Any:
+def _contents_of(value: object) -> _Container | None:
     """A container, or the attributes of a record. Any other object is left as it is."""
     if isinstance(value, (*_CONTAINERS, tuple)):
         return value if len(value) <= _MAX_ITEMS else None
@@ -157,16 +159,16 @@ def _contents_of(value: Any) -> Any:
     return getattr(value, "__dict__", None) if is_record else None
 
 
-def _items_in(container: Any) -> Iterable[Any]:
+def _items_in(container: _Container) -> Iterable[object]:
     return container.values() if isinstance(container, dict) else container
 
 
-def _holds_tensors(container: Any) -> bool:
+def _holds_tensors(container: _Container) -> bool:
     leaves = _torch.tree_leaves(list(_items_in(container)))
     return any(isinstance(leaf, Tensor) for leaf in leaves)
 
 
-def _same_items(now: Any, before: Any) -> bool:
+def _same_items(now: _Container, before: _Container) -> bool:
     """Whether two containers of one kind hold the very same objects."""
     if isinstance(now, set):
         return now == before

@@ -2,11 +2,15 @@
 
 import pytest
 import torch
+from torch import distributions as td
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 from bayesnn import kernels
-from bayesnn.kernels import divergence, reference
+from bayesnn.kernels import reference
+from tests.kernels.paths import each_path  # noqa: F401
+
+pytestmark = pytest.mark.usefixtures("each_path")
 
 # Less than a block, a ragged last block, and large enough for threads.
 SIZES = [7, 5000, 40_000]
@@ -27,9 +31,9 @@ def assert_same(fast, plain, variables, constants):
         )
         return value, (kept, batched, torch.autograd.grad(value, inputs)), second
 
-    found, expected = derivatives(fast, torch.float32), derivatives(plain, torch.float64)
-    assert_close(found[:2], expected[:2], rtol=2e-5, atol=2e-5, check_dtype=False)
-    assert_close(found[2], expected[2], rtol=1e-3, atol=1e-3, check_dtype=False)
+    actual, expected = derivatives(fast, torch.float32), derivatives(plain, torch.float64)
+    assert_close(actual[:2], expected[:2], rtol=2e-5, atol=2e-5, check_dtype=False)
+    assert_close(actual[2], expected[2], rtol=1e-3, atol=1e-3, check_dtype=False)
 
 
 @pytest.mark.parametrize("size", SIZES)
@@ -39,7 +43,7 @@ def test_gaussian_kl(size, per_weight, device):
     prior = [
         torch.rand(size if n in per_weight else (), device=device) + 0.5 for n in ("mean", "std")
     ]
-    assert_same(lambda *row: kernels.gaussian_kl(row), reference.gaussian_kl, variables, prior)
+    assert_same(lambda *term: kernels.gaussian_kl(term), reference.gaussian_kl, variables, prior)
 
 
 @pytest.mark.parametrize("size", SIZES)
@@ -87,28 +91,20 @@ def test_autocast_leaves_the_kl_alone():
     assert torch.equal(inside, kernels.gaussian_kl(arguments))
 
 
-def test_rows_of_every_kind_add_up(device):
+def test_terms_of_every_kind_add_up(device):
     scalar, per_weight = torch.tensor(0.7, device=device), torch.rand(6, 5, device=device) + 0.5
     priors = [(0 * scalar, scalar), (scalar, scalar), (per_weight, scalar), (scalar, per_weight)]
 
-    def rows(tensors, constants):
+    def terms(tensors, constants):
         grouped = [(*tensors[2 * i : 2 * i + 2], *constants[2 * i : 2 * i + 2]) for i in range(4)]
         return [*grouped, tuple(tensor.t() for tensor in grouped[1])]
 
     assert_same(
-        lambda *t: kernels.gaussian_kl(*rows(t[:8], t[8:])),
-        lambda *t: sum(reference.gaussian_kl(*row).sum() for row in rows(t[:8], t[8:])),
+        lambda *t: kernels.gaussian_kl(*terms(t[:8], t[8:])),
+        lambda *t: sum(reference.gaussian_kl(*term).sum() for term in terms(t[:8], t[8:])),
         torch.randn(8, 6, 5, device=device),
         [constant for prior in priors for constant in prior],
     )
-
-
-@pytest.mark.parametrize("way", ["_on_cpu", "_joined", "_one_by_one"])
-def test_each_way_without_the_kernel_takes_a_scalar_prior(way):
-    def kl(*row):
-        return getattr(divergence, way)([row])
-
-    assert_same(kl, reference.gaussian_kl, torch.randn(2, 300), torch.tensor([0.2, 0.7]))
 
 
 @pytest.mark.parametrize("shape", [(), (1, 1)])
@@ -122,24 +118,31 @@ def test_a_posterior_equal_to_its_prior_has_no_kl(std, shape):
 @pytest.mark.parametrize("shape", [(), (1,)])
 def test_a_long_sum_keeps_its_digits(shape):
     prior = torch.tensor(0.0), torch.full(shape, 0.003)
-    row = 0.03 * torch.rand(4_000_000), torch.full([4_000_000], -6.0), *prior
-    expected = reference.gaussian_kl(*(tensor.double() for tensor in row)).sum()
-    assert_close(kernels.gaussian_kl(row).double(), expected, rtol=2e-6, atol=0)
+    term = 0.03 * torch.rand(4_000_000), torch.full([4_000_000], -6.0), *prior
+    expected = reference.gaussian_kl(*(tensor.double() for tensor in term)).sum()
+    assert_close(kernels.gaussian_kl(term).double(), expected, rtol=2e-6, atol=0)
 
 
 @pytest.mark.parametrize("std", [0.0, 1e-200, 1e200])
 def test_an_extreme_prior_gives_a_number_and_no_exception(std):
-    row = *torch.ones(2, 3).double(), *torch.tensor([0, std], dtype=torch.float64)
-    found, expected = kernels.gaussian_kl(row), reference.gaussian_kl(*row).sum()
-    assert_close(found, expected, equal_nan=True)
+    term = *torch.ones(2, 3).double(), *torch.tensor([0, std], dtype=torch.float64)
+    actual, expected = kernels.gaussian_kl(term), reference.gaussian_kl(*term).sum()
+    assert_close(actual, expected, equal_nan=True)
 
 
 def test_a_traced_kl_follows_its_inputs():
-    rows = [(*torch.randn(2, 30), *torch.rand(2)) for _ in range(2)]
-    traced = make_fx(lambda *row: kernels.gaussian_kl(row))(*rows[0])
-    assert_close(traced(*rows[1]), reference.gaussian_kl(*rows[1]).sum())
+    terms = [(*torch.randn(2, 30), *torch.rand(2)) for _ in range(2)]
+    traced = make_fx(lambda *term: kernels.gaussian_kl(term))(*terms[0])
+    assert_close(traced(*terms[1]), reference.gaussian_kl(*terms[1]).sum())
 
 
 @pytest.mark.parametrize("shape", [(), (64,), (64, 1)])
 def test_given_noise_may_broadcast(shape):
     assert_same(kernels.draw, reference.draw, torch.randn(2, 64, 64), [torch.randn(shape)])
+
+
+def test_the_kl_is_torchs_in_float64():
+    mean, log_std = torch.randn(2, 300_000, dtype=torch.float64)
+    prior = torch.tensor([0.2, 0.7], dtype=torch.float64)
+    expected = td.kl_divergence(td.Normal(mean, log_std.exp()), td.Normal(*prior)).sum()
+    assert_close(kernels.gaussian_kl((mean, log_std, *prior)), expected)

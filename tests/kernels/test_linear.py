@@ -1,5 +1,7 @@
 """The dense layer over stacked weights, against `F.linear`."""
 
+from unittest import mock
+
 import pytest
 import torch
 from hypothesis import given
@@ -22,8 +24,8 @@ def assert_like_torch(draws, rows, size, dims):
 
     arguments = list(map(stacked, [(*rows, size[1]), size, size[:1]], dims))
     expected = torch.vmap(linear, dims)(*(tensor.double() for tensor in arguments))
-    found = torch.vmap(kernels.linear, dims)(*arguments)
-    assert_close(found, expected.float(), rtol=1e-4, atol=1e-4)
+    actual = torch.vmap(kernels.linear, dims)(*arguments)
+    assert_close(actual, expected.float(), rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize("size", [(1, 2100), (2100, 1), (3, 701), (47, 45), (64, 64), (130, 70)])
@@ -76,14 +78,18 @@ def test_autocast_and_a_wrong_width_behave_as_in_torch():
 
 
 @pytest.mark.skipif(not native.available, reason="the C kernel is not in use")
-def test_a_predictor_takes_the_kernel_for_one_input_with_the_same_bits_at_any_thread_count():
+def test_a_predictor_takes_the_kernel_for_one_input():
     predictor, x = bnn.Predictor(mlp(70, 50, 3, init_std=0.1)), torch.randn(20, 70)
-    with torch.autograd.profiler.profile() as profile:
+    with mock.patch.object(native, "stacked_linear", wraps=native.stacked_linear) as kernel:
         one = predictor(x[:1])
-    assert "bayesnn::stacked_linear" in {event.name for event in profile.function_events}
+    assert kernel.called
     assert_close(one.probs, predictor(x).probs[:1])
-    results = []
+
+
+@pytest.mark.skipif(not native.available, reason="the C kernel is not in use")
+def test_every_thread_count_gives_the_same_bits():
+    x, weights, results = torch.randn(32, 20, 70), torch.randn(32, 50, 70), []
     for threads in 3, 1:
         torch.set_num_threads(threads)
-        results.append(torch.ops.bayesnn.stacked_linear(x.repeat(32, 1, 1), predictor.draws_0))
+        results.append(native.stacked_linear(x, weights))
     assert torch.equal(*results)

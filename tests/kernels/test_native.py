@@ -96,10 +96,10 @@ def test_the_seed_decides_the_numbers_at_any_thread_count():
         assert_close(result, results[0], rtol=0, atol=0)
 
 
-def test_operators_refuse_memory_that_they_would_misread():
+def test_the_kernel_refuses_memory_that_it_would_misread():
     for tensor in torch.zeros(4, 4).T, torch.zeros(4).half():
         with pytest.raises(TypeError, match="contiguous float32 CPU"):
-            native.Draws().add(None, tensor, key=1)
+            native.draw(None, tensor, key=1)
 
 
 def test_a_stale_build_is_left_unused(monkeypatch):

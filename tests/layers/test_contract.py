@@ -45,8 +45,8 @@ class Case:
     def jacobians(self):
         """By each parameter, of the first example's outputs. The layer is linear in them."""
         means = {name: q.mean.detach() for name, q in self.posteriors.items()}
-        found = jacrev(lambda p: functional_call(self.plain, p, self.x[:1]).flatten())(means)
-        return {name: jacobian.flatten(1) for name, jacobian in found.items()}
+        jacobians = jacrev(lambda p: functional_call(self.plain, p, self.x[:1]).flatten())(means)
+        return {name: jacobian.flatten(1) for name, jacobian in jacobians.items()}
 
     def covariance(self):
         scaled = [
@@ -169,5 +169,7 @@ def test_copies_after_a_backward_pass(case):
 
 
 def test_signature_is_torchs_then_keywords(case):
-    own, plain = (list(inspect.signature(type(m)).parameters) for m in (case.layer, case.plain))
-    assert own == [*plain, "prior", "bias_prior", "init_std", "estimator"]
+    bayesian, plain = (
+        list(inspect.signature(type(m)).parameters) for m in (case.layer, case.plain)
+    )
+    assert bayesian == [*plain, "prior", "bias_prior", "init_std", "estimator"]

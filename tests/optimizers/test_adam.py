@@ -4,6 +4,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import bayesnn as bnn
+from tests.kernels.paths import use_path
 from tests.optimizers.cases import (
     BETA,
     CHANGES,
@@ -33,6 +34,13 @@ def assert_same_steps(model, twin):
 @pytest.mark.parametrize("prior", PRIORS)
 def test_it_takes_adams_steps_on_the_elbo(prior, estimator, device):
     assert_same_steps(*twins(prior=PRIORS[prior](), estimator=estimator, device=device))
+
+
+@pytest.mark.parametrize("path", ["torch", "device"])
+@pytest.mark.parametrize("prior", PRIORS)
+def test_also_without_the_c_kernel(prior, path, monkeypatch):
+    use_path(monkeypatch, path)
+    assert_same_steps(*twins(prior=PRIORS[prior]()))
 
 
 @pytest.mark.parametrize("change", CHANGES)
@@ -105,10 +113,10 @@ def test_accumulated_gradients_meet_the_kl_once():
     ours = bnn.ELBOAdam(model, NUM_DATA, beta=BETA, **RATES)
     theirs = torch.optim.Adam(twin.parameters(), **RATES)
     for step in range(2):
-        for optimizer, own, loss in (ours, model, nll), (theirs, twin, negative_elbo):
+        for optimizer, network, loss in (ours, model, nll), (theirs, twin, negative_elbo):
             optimizer.zero_grad()
             for part in range(3):
-                (loss(own, 3 * step + part) / 3).backward()
+                (loss(network, 3 * step + part) / 3).backward()
             optimizer.step()
     assert_close(model.state_dict(), twin.state_dict())
 
@@ -118,10 +126,10 @@ def test_a_clip_acts_on_the_datas_gradient():
     ours = bnn.ELBOAdam(model, NUM_DATA, beta=BETA, **RATES)
     theirs = torch.optim.Adam(twin.parameters(), **RATES)
     for step in range(3):
-        for own in model, twin:
-            own.zero_grad()
-            nll(own, step).backward()
-            assert nn.utils.clip_grad_norm_(own.parameters(), 0.1) > 0.1
+        for network in model, twin:
+            network.zero_grad()
+            nll(network, step).backward()
+            assert nn.utils.clip_grad_norm_(network.parameters(), 0.1) > 0.1
         (BETA * bnn.kl_divergence(twin) / NUM_DATA).backward()
         ours.step()
         theirs.step()
@@ -130,7 +138,7 @@ def test_a_clip_acts_on_the_datas_gradient():
 
 def test_it_goes_on_from_the_state_of_torchs_adam(device):
     model, twin = twins(device=device)
-    first, theirs = (torch.optim.Adam(own.parameters(), **RATES) for own in (model, twin))
+    first, theirs = (torch.optim.Adam(network.parameters(), **RATES) for network in (model, twin))
     train(model, first, negative_elbo, range(2))
     ours = bnn.ELBOAdam(model, NUM_DATA, beta=BETA)
     ours.load_state_dict(first.state_dict())

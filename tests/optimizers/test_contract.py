@@ -48,7 +48,7 @@ def test_it_reaches_the_mean_field_optimum_of_linear_regression(kind, beta, dtyp
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_kl_is_the_whole_models_from_before_the_step(kind, prior, dtype, device):
     model, _ = twins(
-        lambda own: own.to(dtype).first.requires_grad_(False), device, prior=PRIORS[prior]()
+        lambda network: network.to(dtype).first.requires_grad_(False), device, prior=PRIORS[prior]()
     )
     optimizer = kind(model, NUM_DATA, beta=0.1)
     assert optimizer.kl.isnan()
@@ -243,7 +243,7 @@ def test_a_nan_gradient_is_not_hidden(kind):
 
 
 def test_a_bfloat16_model_learns(kind):
-    model, _ = twins(lambda own: own.to(torch.bfloat16))
+    model, _ = twins(lambda network: network.to(torch.bfloat16))
     before = nll(model, 0)
     train(model, kind(model, NUM_DATA, lr=0.02 if kind is bnn.ELBOAdam else 1), steps=[0] * 30)
     assert nll(model, 0) < before / 2
@@ -276,12 +276,12 @@ def test_a_change_of_memory_format_changes_no_step(kind, first):
     model = nn.Sequential(*layers).to(memory_format=first)
     twin = copy.deepcopy(model)
     other = torch.channels_last if first is torch.contiguous_format else torch.contiguous_format
-    for own, second in (model, first), (twin, other):
-        optimizer = kind(own, 16, lr=0.01)
+    for network, second in (model, first), (twin, other):
+        optimizer = kind(network, 16, lr=0.01)
         for step in range(10):
-            own.to(memory_format=first if step < 5 else second)
+            network.to(memory_format=first if step < 5 else second)
             optimizer.zero_grad()
-            with bnn.posterior_mean(own):
-                nn.functional.cross_entropy(own(x), y).backward()
+            with bnn.posterior_mean(network):
+                nn.functional.cross_entropy(network(x), y).backward()
             optimizer.step()
     assert_close(model.state_dict(), twin.state_dict(), check_stride=False, atol=1e-4, rtol=0)

@@ -4,6 +4,7 @@ from torch.testing import assert_close
 
 import bayesnn as bnn
 from tests.helpers import Z
+from tests.kernels.paths import use_path
 from tests.optimizers.cases import BETA, CHANGES, NUM_DATA, PRIORS, nll, train, twins
 
 LR, RHO, MOMENTUM, CLIP, ADAM_LR = 0.3, 0.05, 0.8, 0.02, 0.01
@@ -48,8 +49,11 @@ def by_the_formula(model, steps=4):
         with torch.no_grad():
             for log_std in filter(lambda p: p.requires_grad, stds):
                 curvature = k * (-2 * log_std).exp()
-                haste, error = 0.1 * ((curvature / 0.1).log() / 2).clamp(0, 1), log_std.grad / k
-                u = RHO * error + haste * error.clamp(-1, 1)
+                extra_rate, error = (
+                    0.1 * ((curvature / 0.1).log() / 2).clamp(0, 1),
+                    log_std.grad / k,
+                )
+                u = RHO * error + extra_rate * error.clamp(-1, 1)
                 log_std.copy_(-0.5 * ((-2 * log_std).exp() * (1 + u + u**2 / 2)).log())
             for mean in filter(lambda p: p.requires_grad, means):
                 averages[mean] = MOMENTUM * averages[mean] + (1 - MOMENTUM) * data[mean]
@@ -68,6 +72,13 @@ def assert_follows_the_formula(model, twin):
 @pytest.mark.parametrize("prior", PRIORS)
 def test_every_prior_and_estimator_follows_the_formula(prior, estimator, device):
     assert_follows_the_formula(*twins(prior=PRIORS[prior](), estimator=estimator, device=device))
+
+
+@pytest.mark.parametrize("path", ["torch", "device"])
+@pytest.mark.parametrize("prior", PRIORS)
+def test_also_without_the_c_kernel(prior, path, monkeypatch):
+    use_path(monkeypatch, path)
+    assert_follows_the_formula(*twins(prior=PRIORS[prior]()))
 
 
 @pytest.mark.parametrize("change", CHANGES)
@@ -89,13 +100,13 @@ def test_a_schedule_scales_all_three_rates():
 def test_a_rate_that_rises_becomes_the_peak(placeholder):
     model, twin = twins()
     optimizers = [
-        bnn.NaturalGradient(own, NUM_DATA, **OPTIONS | {"lr": lr})
-        for own, lr in ((model, placeholder), (twin, LR))
+        bnn.NaturalGradient(network, NUM_DATA, **OPTIONS | {"lr": lr})
+        for network, lr in ((model, placeholder), (twin, LR))
     ]
-    for own, optimizer in zip((model, twin), optimizers, strict=True):
+    for network, optimizer in zip((model, twin), optimizers, strict=True):
         for lr in LR, LR / 4:
             optimizer.param_groups[0]["lr"] = lr
-            train(own, optimizer, steps=[0])
+            train(network, optimizer, steps=[0])
     assert_close(model.state_dict(), twin.state_dict(), rtol=0, atol=0)
 
 
@@ -130,10 +141,10 @@ def test_a_std_that_starts_far_too_narrow_adapts_far_faster_at_first(dtype):
 
 def test_a_warm_up_from_zero_takes_steps_of_the_usual_scale():
     model, twin = twins(prior=bnn.GaussianPrior(std=1e6), init_std=0.01)
-    optimizers = [bnn.NaturalGradient(own, NUM_DATA, **OPTIONS) for own in (model, twin)]
+    optimizers = [bnn.NaturalGradient(network, NUM_DATA, **OPTIONS) for network in (model, twin)]
     optimizers[0].beta = 0
-    for own, optimizer in zip((model, twin), optimizers, strict=True):
-        train(own, optimizer, steps=[0])
+    for network, optimizer in zip((model, twin), optimizers, strict=True):
+        train(network, optimizer, steps=[0])
     # Only the entropy's pull on the stds sets them apart.
     ours, theirs = model.wide.weight_posterior, twin.wide.weight_posterior
     assert (theirs.log_std - ours.log_std).mean().item() == pytest.approx((RHO + 0.1) / 2, rel=0.1)

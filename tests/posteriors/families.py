@@ -27,8 +27,8 @@ class RankOnePosterior(bnn.Posterior):
 
     def draw(self, noise=None):
         noise = self.noise() if noise is None else noise
-        own = noise[1:].view(self.mean.shape)
-        return self.mean + self.log_scale.exp() * own + self.direction * noise[0]
+        independent = noise[1:].view(self.mean.shape)
+        return self.mean + self.log_scale.exp() * independent + self.direction * noise[0]
 
     def log_prob(self, weight):
         return self.as_torch().log_prob(weight.flatten())

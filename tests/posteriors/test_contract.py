@@ -111,9 +111,9 @@ def test_the_kl_and_its_gradients_match_monte_carlo(q, prior):
         kl.backward()
         return torch.cat([t.flatten() for t in (kl, *gradients(q).values())])
 
-    own = torch.stack([with_gradients(bnn.kl_divergence(q)) for _ in range(200)])
-    assert_mean(own - torch.stack([with_gradients(monte_carlo()) for _ in range(200)]), 0)
-    assert q.has_exact_kl == torch.equal(own[0], own[1])
+    estimates = torch.stack([with_gradients(bnn.kl_divergence(q)) for _ in range(200)])
+    assert_mean(estimates - torch.stack([with_gradients(monte_carlo()) for _ in range(200)]), 0)
+    assert q.has_exact_kl == torch.equal(estimates[0], estimates[1])
 
 
 def test_gradients_match_finite_differences(q):
@@ -183,9 +183,9 @@ def test_the_evidence_matches_the_closed_form(family):
     task = LinearRegression()
     layer = with_family(bnn.BayesianLinear(3, 1, bias=False).double(), family)
     layer.weight_posterior.mean.data.copy_(task.posterior().mean)
-    found = bnn.estimate_evidence(layer, task.likelihood, (task.x, task.y), num_samples=300)
+    actual = bnn.estimate_evidence(layer, task.likelihood, (task.x, task.y), num_samples=300)
     gap = td.kl_divergence(reference(layer.weight_posterior), task.posterior()).item()
-    assert found.elbo == pytest.approx(task.log_evidence() - gap, abs=Z * found.elbo_se)
+    assert actual.elbo == pytest.approx(task.log_evidence() - gap, abs=Z * actual.elbo_se)
 
 
 def test_families_mix_in_a_converted_model_that_has_one_draw_per_call():

@@ -36,27 +36,27 @@ def test_predictions_weigh_the_components_equally(wrap, num_samples, each):
         bnn.GaussianLikelihood(1),
         torch.ones(9, 1),
     )
-    for found in (
+    for actual in (
         bnn.predict(model, x, likelihood, num_samples=num_samples, batch_size=4),
         bnn.Predictor(model, likelihood, num_samples=num_samples)(x),
     ):
         expected = torch.tensor([0.0, 1, 5]).repeat_interleave(each)[:, None, None].expand(-1, 9, 1)
-        assert_close(found.means.sort(0).values, expected)
-        assert_close(found.means, found.means[:, :1].expand(-1, 9, 1))
+        assert_close(actual.means.sort(0).values, expected)
+        assert_close(actual.means, actual.means[:, :1].expand(-1, 9, 1))
 
 
 def test_the_epistemic_variance_has_a_part_within_and_a_part_between_components():
     mixture, x = constants(-1.0, 1.0, std=0.5), torch.ones(1, 1)
-    found = bnn.predict(mixture, x, bnn.GaussianLikelihood(1), num_samples=4000)
-    assert_mean(found.means**2, 1 + 0.25)
+    actual = bnn.predict(mixture, x, bnn.GaussianLikelihood(1), num_samples=4000)
+    assert_mean(actual.means**2, 1 + 0.25)
 
 
 def test_the_modes():
     mixture, x = constants(0.0, 3.0, std=0.1), torch.ones(1, 1)
     with bnn.posterior_mean(mixture):
         assert mixture(x).item() == 1.5
-        found = bnn.predict(mixture, x, bnn.GaussianLikelihood(1), num_samples=2)
-        assert found.means.flatten().tolist() == [0, 3]
+        actual = bnn.predict(mixture, x, bnn.GaussianLikelihood(1), num_samples=2)
+        assert actual.means.flatten().tolist() == [0, 3]
     seen = set()
     for _ in range(20):
         with bnn.fixed_sample(mixture):
@@ -94,12 +94,12 @@ def test_the_evidence_is_the_mean_of_the_components_bounds():
     for shift in 0, 0.2:
         layers.append(bnn.BayesianLinear(3, 1, bias=False).double())
         set_posterior(layers[-1].weight_posterior, mean + shift, std)
-        own = td.MultivariateNormal(mean + shift, scale_tril=std.diag())
-        gaps.append(td.kl_divergence(own, task.posterior()).item())
+        component = td.MultivariateNormal(mean + shift, scale_tril=std.diag())
+        gaps.append(td.kl_divergence(component, task.posterior()).item())
     data = task.x, task.y
-    found = bnn.estimate_evidence(bnn.Mixture(layers), task.likelihood, data, num_samples=600)
-    assert found.elbo == pytest.approx(task.log_evidence() - sum(gaps) / 2, abs=Z * found.elbo_se)
-    assert (found.num_data, found.num_samples) == (24, 600)
+    actual = bnn.estimate_evidence(bnn.Mixture(layers), task.likelihood, data, num_samples=600)
+    assert actual.elbo == pytest.approx(task.log_evidence() - sum(gaps) / 2, abs=Z * actual.elbo_se)
+    assert (actual.num_data, actual.num_samples) == (24, 600)
 
 
 def test_a_predictor_of_mixed_families_is_saved_and_exported():

@@ -90,9 +90,9 @@ def test_learned_prior_is_the_best_zero_mean_gaussian():
     )
     assert q.kl().item() == pytest.approx(best.fun)
     q.kl().backward()
-    found = gradients(q)
+    actual = gradients(q)
     kl_to(best.x).backward()
-    assert_close(found, gradients(q), rtol=1e-4, atol=1e-5)
+    assert_close(actual, gradients(q), rtol=1e-4, atol=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -133,13 +133,13 @@ def test_a_models_kl_is_the_sum_over_its_tensors_however_they_are_grouped(dtype)
     model[4].weight_posterior.prior = bnn.CenteredPrior()
     together = bnn.kl_divergence(model)
     together.backward()
-    found = gradients(model)
+    actual = gradients(model)
     separate = sum(
         td.kl_divergence(td.Normal(q.mean, q.std), td.Normal(q.prior.mean, q.prior.std)).sum()
         for _, q in bnn.named_posteriors(model)
     )
     separate.backward()
-    assert_close((together, found), (separate, gradients(model)))
+    assert_close((together, actual), (separate, gradients(model)))
 
 
 @pytest.mark.parametrize(

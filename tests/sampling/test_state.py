@@ -155,5 +155,5 @@ def test_a_predictor_forgets_a_peak_that_its_first_call_did_not_reach():
     model, x = Scaled(bnn.BayesianLinear(4, 3)), torch.randn(5, 4)
     model.register_buffer("peak", torch.tensor(10.0))
     predictor = bnn.Predictor(model)
-    first, _, again = (predictor(own).probs for own in (x, 100 * x, x))
+    first, _, again = (predictor(rows).probs for rows in (x, 100 * x, x))
     assert torch.equal(first, again)

@@ -1,4 +1,4 @@
-"""The optional C kernel, as the operators `torch.ops.bayesnn.*` on contiguous float32 CPU tensors.
+"""The optional C kernel, for contiguous float32 CPU tensors. Autograd does not see these calls.
 
 The library links against neither torch nor Python, so one build serves every version of both.
 """
@@ -17,7 +17,7 @@ _INTERFACE = 2
 _FLOAT32 = torch.float32
 _ARRAY, _FLOAT, _DOUBLE, _SIZE = ctypes.c_void_p, ctypes.c_float, ctypes.c_double, ctypes.c_int64
 # Each function's result, and its arguments before the last size and the thread count.
-_SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
+_SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
     "adam": (_DOUBLE, [ctypes.c_char_p]),
     "draw": (None, [_ARRAY] * 5 + [ctypes.c_uint64]),
     "gaussian_kl": (_DOUBLE, [_ARRAY] * 2 + [_FLOAT] * 2),
@@ -60,11 +60,12 @@ def describe() -> str:
 
 
 def new_key() -> Tensor:
-    """Key the generator from torch's, so that seeding, forking and restoring torch's covers it."""
+    """A key from torch's generator, so that seeding or restoring torch's also covers the noise."""
     return torch.randint(2**63 - 1, (), device="cpu")
 
 
 def address(array: Tensor | None, shape: Sequence[int]) -> int:
+    """The pointer to an array, after checking that the kernel would read it rightly."""
     if array is None:
         return 0
     fits = array.dtype is _FLOAT32 and array.is_cpu and array.shape == shape
@@ -73,86 +74,50 @@ def address(array: Tensor | None, shape: Sequence[int]) -> int:
     raise TypeError("the C kernel takes contiguous float32 CPU tensors of matching shapes")
 
 
-def _run(name: str, arrays: Sequence[Any], *numbers: float) -> Any:
-    """Call an elementwise function. Any array but the first may be None."""
-    function, shape = getattr(library, f"bayesnn_{name}"), arrays[0].shape
+def _run(name: str, arrays: Sequence[Tensor | None], shape: torch.Size, *numbers: float) -> float:
+    """Call an elementwise function on arrays of one shape."""
     addresses = [address(array, shape) for array in arrays]
+    function = getattr(library, f"bayesnn_{name}")
     return function(*addresses, *numbers, shape.numel(), torch.get_num_threads())
 
 
-def _empty_noise(key: Tensor, shape: Sequence[int]) -> Tensor:
-    return key.new_empty(shape, dtype=torch.float32)
+def draw(
+    mean: Tensor | None, log_std: Tensor, *, noise: Tensor | None = None, key: int = 0
+) -> tuple[Tensor, Tensor]:
+    """std * noise, and the mean plus that. Give the noise, or a key to make it from."""
+    offset = torch.empty_like(log_std)
+    weight = None if mean is None else torch.empty_like(log_std)
+    _run("draw", [offset, weight, mean, log_std, noise], log_std.shape, key)
+    return offset, offset if weight is None else weight
 
 
-def _normal(key: Tensor, shape: Sequence[int]) -> Tensor:
-    out = _empty_noise(key, shape)
-    _run("draw", [out, None, None, None, None], key.item())
-    return out
+def multiply_(values: Tensor, factors: Tensor) -> Tensor:
+    _run("multiply", [values, factors], values.shape)
+    return values
 
 
-class Draws:
-    """Draws that are made together. Python is many times slower just after a pass over memory."""
-
-    def __init__(self) -> None:
-        self._calls: list[tuple[Any, ...]] = []
-        self._noises: list[Tensor | None] = []  # They must outlive their addresses.
-
-    def add(
-        self, mean: Tensor | None, log_std: Tensor, *, noise: Tensor | None = None, key: Any = 0
-    ) -> tuple[Tensor, Tensor]:
-        """Room for std * noise, and for the mean plus that. Give the noise or a key."""
-        shape, offset = log_std.shape, torch.empty_like(log_std)
-        weight = offset if mean is None else torch.empty_like(log_std)
-        results = offset.data_ptr(), 0 if mean is None else weight.data_ptr()
-        inputs = address(mean, shape), address(log_std, shape), address(noise, shape)
-        self._calls.append((*results, *inputs, int(key), shape.numel()))
-        self._noises.append(noise)
-        return offset, weight
-
-    def run(self) -> None:
-        threads = torch.get_num_threads()
-        for call in reversed(self._calls):  # A layer's large tensor comes first, and so runs last.
-            library.bayesnn_draw(*call, threads)
+def gaussian_kl(mean: Tensor, log_std: Tensor, prior_mean: Tensor, prior_std: Tensor) -> float:
+    """The sum of `reference.gaussian_kl`, for a prior of two scalars."""
+    return _run("gaussian_kl", [mean, log_std], mean.shape, prior_mean.item(), prior_std.item())
 
 
-def multiply_each(values: Sequence[Tensor], factors: Sequence[Tensor]) -> None:
-    """values *= factors, for each pair. Autograd does not learn of the write."""
-    threads = torch.get_num_threads()
-    calls = [
-        (address(own, factor.shape), address(factor, own.shape), own.numel(), threads)
-        for own, factor in zip(values, factors, strict=True)
-    ]
-    for call in calls:
-        library.bayesnn_multiply(*call)
-
-
-def _gaussian_kl(rows: Sequence[Tensor]) -> Tensor:
-    """`rows` holds a mean, a log std, a prior mean and a prior std for each tensor, in turn."""
-    sums = [
-        _run("gaussian_kl", rows[i : i + 2], *map(float, rows[i + 2 : i + 4]))
-        for i in range(0, len(rows), 4)
-    ]
-    return rows[0].new_tensor(sum(sums))
-
-
-def _gaussian_kl_grad(rows: Sequence[Tensor], grad: float) -> list[Tensor]:
-    """The gradient of each mean and log std, in turn."""
-    grads: list[Tensor] = []
-    for i in range(0, len(rows), 4):
-        mean, log_std, *prior = rows[i : i + 4]
-        grads += torch.empty_like(mean), torch.empty_like(log_std)
-        _run("gaussian_kl_grad", [*grads[-2:], mean, log_std], *map(float, prior), grad)
+def gaussian_kl_grad(
+    mean: Tensor, log_std: Tensor, prior_mean: Tensor, prior_std: Tensor, grad: Tensor
+) -> tuple[Tensor, Tensor]:
+    """`reference.gaussian_kl_grad`, for a prior of two scalars."""
+    grads = torch.empty_like(mean), torch.empty_like(log_std)
+    numbers = prior_mean.item(), prior_std.item(), grad.item()
+    _run("gaussian_kl_grad", [*grads, mean, log_std], mean.shape, *numbers)
     return grads
 
 
-def _mixture_energy(weight: Tensor, pi: float, std1: float, std2: float) -> tuple[Tensor, Tensor]:
-    """The summed energy, and its slope in each weight."""
+def mixture_energy(weight: Tensor, pi: float, std1: float, std2: float) -> tuple[float, Tensor]:
+    """The sum of `reference.mixture_energy`, and its slope in each weight."""
     slope = torch.empty_like(weight)
-    energy = _run("mixture_energy", [slope, weight], pi, std1, std2)
-    return weight.new_tensor(energy), slope
+    return _run("mixture_energy", [slope, weight], weight.shape, pi, std1, std2), slope
 
 
-def _stacked_linear(x: Tensor, weight: Tensor) -> Tensor:
+def stacked_linear(x: Tensor, weight: Tensor) -> Tensor:
     """x @ weight.mT, for shapes (draws, rows, inputs) and (draws, outputs, inputs)."""
     (draws, rows, inputs), outputs = x.shape, weight.shape[1]
     out = x.new_empty(draws, rows, outputs)
@@ -161,17 +126,20 @@ def _stacked_linear(x: Tensor, weight: Tensor) -> Tensor:
     return out
 
 
+def _empty_noise(key: Tensor, shape: Sequence[int]) -> Tensor:
+    return key.new_empty(shape, dtype=torch.float32)
+
+
+def _normal(key: Tensor, shape: Sequence[int]) -> Tensor:
+    out = _empty_noise(key, shape)
+    _run("draw", [out, None, None, None, None], out.shape, key.item())
+    return out
+
+
 if available:
+    # torch.compile fuses the other formulas itself, but its own generator is slow. So the noise is
+    # an operator, `torch.ops.bayesnn.normal(key, shape)`, which a compiled graph can call.
     _operators = torch.library.Library("bayesnn", "DEF")
-    for _function in (
-        _normal,
-        _gaussian_kl,
-        _gaussian_kl_grad,
-        _mixture_energy,
-        _stacked_linear,
-    ):
-        _name = _function.__name__.removeprefix("_")
-        _operators.define(torch.library.infer_schema(_function, mutates_args=(), op_name=_name))
-        _operators.impl(_name, _function, "CPU")
-    # A compiler fuses the other formulas itself, but its own generator is slow.
+    _operators.define(torch.library.infer_schema(_normal, mutates_args=(), op_name="normal"))
+    _operators.impl("normal", _normal, "CPU")
     torch.library.register_fake("bayesnn::normal", _empty_noise, lib=_operators)

@@ -15,7 +15,7 @@ INLINE unsigned flush_denormals(void) { return 0; }
 INLINE void restore_denormals(unsigned before) { (void)before; }
 #endif
 
-/* The structs that end in Job are filled in by `updates/in_c.py`. Every field takes 8 bytes. */
+/* The structs that end in Job are filled in by `../updates.py`. Every field takes 8 bytes. */
 
 typedef struct {
     int64_t size;
@@ -123,7 +123,7 @@ double bayesnn_adam(const AdamJob *jobs, int64_t count, int threads) {
 typedef struct {
     PosteriorJob posterior;
     float *mean_step, *log_std_step, *average;
-    double kl_weight, scale, lr, rho, momentum, clip, haste, narrow;
+    double kl_weight, scale, lr, rho, momentum, clip, warmup_rate, warmup_below;
 } NaturalJob;
 
 INLINE float clamp(float x, float low, float high) { /* NaN passes through. */
@@ -137,13 +137,14 @@ VECTORISED double natural_block(const NaturalJob *job, int64_t start) {
     float sums[LANES] = {0}, *average = job->average + start, average_rate = 1 - job->momentum;
     float kl_weight = job->kl_weight, lr = job->lr, clip = job->clip;
     float scale = job->scale, reach = job->scale / q.prior_precision;
-    float rho = job->rho, haste = job->haste, narrow = job->narrow;
+    float rho = job->rho, warmup_rate = job->warmup_rate, warmup_below = job->warmup_below;
     unsigned mode = flush_denormals();
     EACH_VALUE(length, (q.mean, q.log_std, q.mean_grad, q.log_std_grad, average), {
         KL kl = kl_at(q, i);
         sums[lane] += kl.twice;
         float error = scale * (q.log_std_grad[i] + kl_weight * kl.by_log_std);
-        float u = rho * error + haste * clamp(narrow - q.log_std[i], 0, 1) * clamp(error, -1, 1);
+        float extra_rate = warmup_rate * clamp(warmup_below - q.log_std[i], 0, 1);
+        float u = rho * error + extra_rate * clamp(error, -1, 1);
         float growth = 1 + u + 0.5f * u * u;
         q.log_std[i] -= 0.5f * logarithm(growth) + 0 * growth; /* `logarithm` would hide a NaN. */
         average[i] += average_rate * (q.mean_grad[i] - average[i]);

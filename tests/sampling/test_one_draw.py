@@ -1,4 +1,4 @@
-"""The cheaper ways to a training pass's draws give the numbers of the plain one."""
+"""The fast paths of a training pass's draws give the numbers of the plain formula."""
 
 import functools
 
@@ -10,11 +10,12 @@ from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import bayesnn as bnn
-from bayesnn.sampling.holds import holding
-from bayesnn.sampling.pass_noise import holds_for_pass
+from bayesnn.sampling.one_draw import OneDrawPerStep
 from tests.helpers import blobs, gradients, mlp
+from tests.kernels.paths import each_path  # noqa: F401
 
 
+@pytest.mark.usefixtures("each_path")
 @pytest.mark.parametrize("uses", [1, 3])
 def test_held_noise_gives_the_formulas_values_and_gradients_at_every_use(uses):
     prior = bnn.ScaleMixturePrior(0.5, 1, 0.1)
@@ -24,21 +25,20 @@ def test_held_noise_gives_the_formulas_values_and_gradients_at_every_use(uses):
     def by_formula(x):
         return nn.functional.linear(x, *(q.mean + q.std * q.hold.noise for q in posteriors))
 
-    for function in layer, by_formula:
-        torch.manual_seed(1)
-        with holding(holds_for_pass(posteriors)) if function is layer else bnn.fixed_sample(layer):
+    with OneDrawPerStep(layer)():
+        for function in layer, by_formula:
             output = x
             for _ in range(uses):
                 output = function(output).tanh()
             (output.sum() + bnn.kl_divergence(layer) / 100).backward()
-        results.append((output, gradients(layer)))
+            results.append((output, gradients(layer)))
     assert_close(*results)
 
 
 def test_a_frozen_weight_gets_no_gradient_computed_beside_a_trained_bias():
     layer = bnn.BayesianLinear(50, 50)
     layer.weight_posterior.requires_grad_(False)
-    weight, bias = layer._weight_and_bias()
+    weight, bias = layer.weight, layer.bias
     assert (weight.requires_grad, bias.requires_grad) == (False, True)
 
 
@@ -72,12 +72,9 @@ def test_a_mean_of_a_tensor_subclass_is_drawn_around():
     assert_close(output.a, torch.full((1, 64), 320.0))
 
 
-def test_a_layers_own_plain_draw_is_used():
-    class Silent(bnn.BayesianLinear):
-        def plain_draw(self, name):
-            return 0 * super().plain_draw(name)
-
-    assert not Silent(64, 64)(torch.ones(1, 64)).any()
+def test_a_layer_gets_its_weights_from_rsample(monkeypatch):
+    monkeypatch.setattr(bnn.GaussianPosterior, "rsample", lambda self: torch.ones_like(self.mean))
+    assert bnn.BayesianLinear(64, 64)(torch.ones(1, 64)).eq(65).all()
 
 
 def test_selective_checkpointing_may_keep_every_result():
