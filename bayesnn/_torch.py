@@ -50,7 +50,6 @@ class _Foreach:
 # `foreach.add_(tensors, 1)` is `add_` on every tensor of a list, in a few launches on a device.
 # Torch's optimisers are built from these, but none has a public name.
 foreach = _Foreach()
-each = foreach
 
 
 def has_gradient_hooks(parameter: Tensor) -> bool:
@@ -218,16 +217,11 @@ def wrap_vmapped(stack: Tensor) -> Tensor:
 # Derivatives of a user's model.
 
 
-class OperatorMode(_python_dispatch.TorchDispatchMode):
-    """Sees each operator that runs. The public function mode misses those that C++ code calls."""
+class OperatorWatch(_python_dispatch.TorchDispatchMode):
+    """Calls `callback(operator, args, kwargs, output)` after each operator.
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Skipping it would import it, which takes seconds.
-
-
-class OperatorWatch(OperatorMode):
-    """Calls `callback(operator, args, kwargs, output)` after each operator."""
+    The public function mode would miss the operators that C++ code calls.
+    """
 
     def __init__(self, callback: Callable[[Any, tuple[Any, ...], dict[str, Any], Any], None]):
         super().__init__()
@@ -239,6 +233,10 @@ class OperatorWatch(OperatorMode):
         output = operator(*args, **(kwargs or {}))
         self._callback(operator, args, kwargs or {}, output)
         return output
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Skipping it would import it, which takes seconds.
 
 
 _CHECKPOINT_GENERATORS = [n for n in vars(checkpoint) if "_without_reentrant_generator" in n]

@@ -7,7 +7,7 @@ in every direction that leaves the fit unchanged to first order (Immer et al. 20
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
 from types import MethodType
 from typing import Any, SupportsIndex
@@ -48,7 +48,7 @@ class Linearized(nn.Module):
         value: Any = super().__getattr__(name)
         if name != "generate":  # peft may pass this on to the model inside.
             return value
-        return MethodType(_linearized_method(name, lambda _, *a, **k: value(*a, **k)), self)
+        return MethodType(_tracked_method(lambda _, *a, **k: value(*a, **k)), self)
 
 
 def require_linearizing(posterior: CorrelatedPosterior) -> None:
@@ -85,36 +85,13 @@ def linearize_steps(
         return _linearized(model, call)
 
 
-def is_hub_generate(function: Any) -> bool:
-    """Whether it is transformers' or peft's own, which reads its logits from a module's output."""
-    package = str(getattr(function, "__module__", "")).partition(".")[0]
-    return package in ("transformers", "peft") and function.__name__ == "generate"
-
-
-def generate_by_step(
-    module: nn.Module, method: Callable[..., Any], *args: Any, **kwargs: Any
-) -> Any:
-    """Such a `generate`, in a linearised model's method. Tokens come from linearised logits."""
-    call, model = functools.partial(method, *args, **kwargs), _in_method.get()
-    if model is None:
-        return call()
-
-    def finish_step(module: nn.Module, args: Any, output: Any) -> Any:
-        return _with_final_logits(output) if _linearizing.get() is model else output
-
-    with ExitStack() as hooks, _set_to(_in_method, None):
-        for language_model in _language_models_in(module):
-            hooks.enter_context(language_model.register_forward_hook(finish_step))
-        return _linearized(model, call)
-
-
 @functools.cache
 def linearized_class(plain_class: type[nn.Module]) -> type[Linearized]:
     members = {"plain_class": plain_class, "__module__": __name__}
     for name in set(dir(plain_class)) - set(dir(nn.Module)):
         method = inspect.getattr_static(plain_class, name)
         if inspect.isfunction(method) and not name.startswith("__"):
-            members[name] = functools.wraps(method)(_linearized_method(name, method))
+            members[name] = functools.wraps(method)(_tracked_method(method))
     members["forward"] = _linearized_forward(plain_class.forward)
     return type(f"Linearized{plain_class.__name__}", (Linearized, plain_class), members)
 
@@ -146,18 +123,12 @@ def _linearized_forward(plain: Callable[..., Any]) -> Callable[..., Any]:
     return forward
 
 
-def _linearized_method(name: str, plain: Callable[..., Any]) -> Callable[..., Any]:
+def _tracked_method(plain: Callable[..., Any]) -> Callable[..., Any]:
+    """The method, noting that it runs, so that a layer called outside `forward` is refused."""
+
     def method(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        call = functools.partial(plain, self, *args, **kwargs)
-        if _linearizing.get() is not None:
-            return call()
-        with _set_to(_in_method, self):
-            if name != "generate" or not _language_models_in(self):
-                return call()
-            if is_hub_generate(plain):
-                return generate_by_step(self, call)
-            # One linearisation spans all the steps, so that a cache keeps its derivatives.
-            return _linearized(self, call)
+        with _set_to(_in_method, self) if _linearizing.get() is None else nullcontext():
+            return plain(self, *args, **kwargs)
 
     return method
 
@@ -197,11 +168,6 @@ def _with_final_logits(output: Any) -> Any:
         return output._replace(logits=logits)  # type: ignore[attr-defined]
     (output if isinstance(output, dict) else vars(output))["logits"] = logits
     return output
-
-
-def _language_models_in(model: nn.Module) -> list[nn.Module]:
-    """Those of transformers and peft that can generate."""
-    return [m for m in model.modules() if hasattr(type(m), "prepare_inputs_for_generation")]
 
 
 def _is_random(posterior: CorrelatedPosterior) -> bool:

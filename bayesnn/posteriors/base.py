@@ -24,9 +24,6 @@ from bayesnn.posteriors.priors import (
 from bayesnn.posteriors.slot import Hold, HoldSlot, watched
 from bayesnn.posteriors.trained_with import TrainedWith, decode, encode, merged
 
-# Called whenever a posterior is put in training mode.
-TRAIN_HOOKS: list[Callable[[], None]] = []
-
 
 class Posterior(nn.Module, ABC):
     """A distribution q(w) over one weight tensor, with its prior.
