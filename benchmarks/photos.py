@@ -19,8 +19,10 @@ import bayesnn as bnn
 from bayesnn import evaluation
 from bayesnn.cli.process import keep_freed_memory
 from bayesnn.data.images.backbones import Backbone, Extractor
-from bayesnn.data.images.dataset import Images, split_images
+from bayesnn.data.images.dataset import Images
 from bayesnn.data.images.photos import features_of_array
+from bayesnn.data.splitting import split_images
+from bayesnn.data.tables.targets import read_targets
 from bayesnn.pipeline.config import RunConfig
 from bayesnn.pipeline.defaults import OWN_DATA_VAL_FRACTION, with_data_defaults
 from bayesnn.pipeline.fitting import fit_model
@@ -87,9 +89,8 @@ def main():
     for seed in range(arguments.seeds):
         options = {"seed": seed, "split_seed": seed, "val_fraction": OWN_DATA_VAL_FRACTION}
         config = RunConfig.parse(options | {"data": "photos", "progress": False})
-        splits = split_images(
-            "photos", Images.of(features, targets, config, None, extractor.backbone), config
-        )
+        images = Images(features, read_targets(targets, "point", config), None, extractor.backbone)
+        splits = split_images("photos", images, config)
         x, y = splits.test
         run = fit_model(with_data_defaults(config, splits), splits)
         for name, method in methods(run, splits):

@@ -1,1 +1,5 @@
-"""Readers for images and tables."""
+"""From the user's files to tensors.
+
+`datasets.load_splits` gives the training, validation and test tensors, with the `Schema` that
+encoded them. `inputs.read_inputs` encodes new files with that schema.
+"""

@@ -46,6 +46,19 @@ def read_array(path: Path, keys: Sequence[str]) -> np.ndarray:
     return array
 
 
+def read_target_frame(path: Path, names: Sequence[str], num_inputs: int) -> pd.DataFrame:
+    """The arrays with these names side by side, or else the usual array of targets."""
+    frames = []
+    for name in names or [""]:
+        y = read_array(path, [name] if name else TARGET_KEYS)
+        if len(y) != num_inputs:
+            raise InputError(
+                f"{path} has {num_inputs:,} inputs and {len(y):,} targets; save one for each"
+            )
+        frames.append(array_to_frame(y, name or "y"))
+    return pd.concat(frames, axis=1)
+
+
 @contextmanager
 def _opened(path: Path, keys: Sequence[str]) -> Iterator[tuple[str, int, IO[bytes]]]:
     """The array's name, its size in bytes, and its content."""

@@ -1,39 +1,43 @@
-"""From a config's `data` to training, validation and test tensors."""
+"""From the option `data` to training, validation and test tensors."""
 
 import os
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import torch
 
 from bayesnn.data import arrays, mnist
-from bayesnn.data.images import dataset as image_sets
 from bayesnn.data.images.backbones import Backbone
-from bayesnn.data.images.dataset import Hardware, Images
+from bayesnn.data.images.dataset import ImageReader, Images
+from bayesnn.data.images.pixels import PixelScale
+from bayesnn.data.messages import DeferredLog
 from bayesnn.data.options import DEFAULT_RULES, DataOptions, SplitRules, rules_of
 from bayesnn.data.schema import Schema
 from bayesnn.data.source import Source, as_unicode
-from bayesnn.data.splits import Layout, Splits, assembled, without_notes
+from bayesnn.data.splits import Layout, Splits
+from bayesnn.data.splitting import assemble, encode_table, split_images, split_table
 from bayesnn.data.tables.dataset import Table, read_table, table_of_array
-from bayesnn.data.tables.splits import split_table
 from bayesnn.errors import InputError
+from bayesnn.files import checksum
 from bayesnn.groups.ids import numbered
 from bayesnn.limits import require_size
 
 
 def load_splits(
-    config: DataOptions,
+    options: DataOptions,
     rules: SplitRules | None = None,
     *,
     device: str = "cpu",
     progress: bool = False,
 ) -> Splits:
-    rules = rules or rules_of(config)
-    hardware = Hardware(getattr(config, "device", device), getattr(config, "progress", progress))
-    name = config.data or mnist.full_or_sample("mnist", ("train", "test"), config.data_dir)
-    backbone = None if config.backbone is None else Backbone(name=config.backbone)
+    """Read, split and encode the data. `device` and `progress` are for reading images."""
+    rules = rules or rules_of(options)
+    device, progress = getattr(options, "device", device), getattr(options, "progress", progress)
+    name = options.data or mnist.full_or_sample("mnist", ("train", "test"), options.data_dir)
+    backbone = None if options.backbone is None else Backbone(name=options.backbone)
     if name in mnist.NAMES:
-        return image_sets.named(name, config, backbone, hardware)
+        return load_named(name, options, backbone, device=device, progress=progress)
     path = Path(name).expanduser()
     if not path.exists():
         raise InputError(
@@ -42,15 +46,11 @@ def load_splits(
     if path.is_dir() and path.suffix.lower() == ".parquet":
         raise InputError(f"{path} is a folder of Parquet files; save the table as one file")
     name = as_unicode(path.resolve().name if path.is_dir() else path.name)
-    if path.is_dir() or arrays.is_array_file(path):  # Their features are cached by the checksum.
-        source = Source.of(path)
-        rows = _read(path, config, rules, backbone, source, hardware)
-    else:  # One that is too large is refused before it is read through.
-        rows, source = read_table(path, config, rules), Source.of(path)
+    rows, source = _read(path, ImageReader(options, backbone, device, progress), rules)
     if isinstance(rows, Table):
         splits = split_table(name, rows)
     else:
-        splits = image_sets.split_images(name, rows, config, rules)
+        splits = split_images(name, rows, options, rules)
     splits.source = source
     return splits
 
@@ -59,23 +59,27 @@ def load_again(
     name: str,
     path: Path,
     source: Source,
-    config: DataOptions,
+    options: DataOptions,
     schema: Schema,
     layout: Layout,
     *,
     device: str = "cpu",
     progress: bool = False,
 ) -> Splits:
-    """The splits that a run was trained on, from its data at `path`."""
-    hardware = Hardware(getattr(config, "device", device), getattr(config, "progress", progress))
-    with without_notes():  # Training has said all that there is to say of the data.
-        rows = _read(path, config, DEFAULT_RULES, schema.backbone, source, hardware)
-        x = rows.encode(schema) if isinstance(rows, Table) else rows.inputs
+    """Rebuild the splits that a run was trained on, from its data at `path`."""
+    device, progress = getattr(options, "device", device), getattr(options, "progress", progress)
+    reader = ImageReader(options, schema.backbone, device, progress)
+    with DeferredLog():  # Never replayed: training has already given these warnings.
+        rows, _ = _read(path, reader, DEFAULT_RULES, source)
+        if isinstance(rows, Table):
+            x, photo = encode_table(rows, schema), None
+        else:
+            x, photo = rows.inputs, rows.photo
     if len(x) != len(layout.holdout.groups) or rows.targets.classes != schema.classes:
         raise InputError(f"{path} now reads as other rows than this run had; train again")
-    splits = assembled(name, schema, x, rows.targets, layout)
+    splits = assemble(name, schema, x, rows.targets, layout, photo)
     splits.source = source.model_copy(update={"path": as_unicode(os.path.abspath(path))})
-    return splits if isinstance(rows, Table) else rows.with_pictures(splits)
+    return splits
 
 
 def load_named(
@@ -86,8 +90,29 @@ def load_named(
     device: str = "cpu",
     progress: bool = False,
 ) -> Splits:
-    """MNIST or one of its relatives, with its published test set."""
-    return image_sets.named(name, options, backbone, Hardware(device, progress))
+    """Load MNIST or one of its relatives, which keeps its published test set."""
+    if options.target or options.task == "regression":
+        raise InputError(f"target and task are for your own data; name it with --data, not {name}")
+    x, y = mnist.load_images(name, "train", options.data_dir)
+    x_test, y_test = mnist.load_images(name, "test", options.data_dir)
+    test_pixels = x_test
+    if backbone is not None:
+        reader = ImageReader(options, backbone, device, progress)
+        x, backbone = reader.array_features(x.numpy(), 1, checksum(None, x))
+        reader = ImageReader(options, backbone, device, progress)  # Now with its checksum.
+        x_test, _ = reader.array_features(x_test.numpy(), 1, checksum(None, x_test))
+    order = torch.from_numpy(np.random.RandomState(options.split_seed).permutation(len(y)))
+    val, train = order.tensor_split([round(options.val_fraction * len(y))])
+    schema = Schema(
+        kind="features" if backbone else "images",
+        task="classification",
+        input_shape=list(x.shape[1:]),
+        classes=list(map(str, range(mnist.NUM_CLASSES))),
+        pixel_scale=PixelScale(white=255, from_integers=True),
+        backbone=backbone,
+    )
+    pairs = (x[train], y[train]), (x[val], y[val]), (x_test, y_test)
+    return Splits(name, schema, *pairs, picture=lambda index: test_pixels[index])
 
 
 def split_frame(
@@ -99,35 +124,25 @@ def split_frame(
 ) -> Splits:
     """Split a table that is in memory. `groups` has an ID for each row, if the user knows them."""
     table = Table.of(features.drop(columns=options.drop), targets, "point", options, rules=rules)
-    return split_table(
-        "table", table, None if groups is None else numbered(groups[table.targets.kept])
-    )
+    groups = None if groups is None else numbered(groups[table.targets.kept])
+    return split_table("table", table, groups)
 
 
 def _read(
-    path: Path,
-    config: DataOptions,
-    rules: SplitRules,
-    backbone: Backbone | None,
-    source: Source,
-    hardware: Hardware,
-) -> Table | Images:
+    path: Path, reader: ImageReader, rules: SplitRules, source: Source | None = None
+) -> tuple[Table | Images, Source]:
+    """The rows at `path`, and their `source`, which is computed unless it is given."""
+    options = reader.options
+    if not path.is_dir() and not arrays.is_array_file(path):
+        table = read_table(path, options, rules)  # First, to refuse a huge file without hashing it.
+        return table, source or Source.of(path)
+    source = source or Source.of(path)
     if path.is_dir():
-        return image_sets.of_folder(path, config, backbone, source.checksum, hardware)
-    if not arrays.is_array_file(path):
-        return read_table(path, config, rules)
+        return reader.read_folder(path, source.checksum), source
     x = arrays.read_array(path, arrays.INPUT_KEYS)
-    parts = []
-    for name in config.target or [""]:
-        y = arrays.read_array(path, [name] if name else arrays.TARGET_KEYS)
-        if len(x) != len(y):
-            raise InputError(
-                f"{path} has {len(x):,} inputs and {len(y):,} targets; save one for each"
-            )
-        parts.append(arrays.array_to_frame(y, name or "y"))
-    targets = pd.concat(parts, axis=1)
-    if x.ndim <= 2 or not backbone:
+    targets = arrays.read_target_frame(path, options.target, len(x))
+    if x.ndim <= 2 or not reader.backbone:
         require_size(len(x), x[0].size)
     if x.ndim <= 2:
-        return table_of_array(path, x, targets, config, rules)
-    return image_sets.of_array(x, targets, config, backbone, source.checksum, hardware)
+        return table_of_array(path, x, targets, options, rules), source
+    return reader.read_array(x, targets, source.checksum), source

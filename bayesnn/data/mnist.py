@@ -1,9 +1,13 @@
 """MNIST and its relatives: from the data folder, by download, or from the packaged sample."""
 
+import gzip
 import logging
+import math
 import os
 import socket
+import struct
 import tempfile
+import zlib
 from importlib.resources import files
 from pathlib import Path
 from typing import Literal
@@ -12,7 +16,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bayesnn.data.images.idx import read_idx
 from bayesnn.data.options import NAMED_SETS
 from bayesnn.errors import InputError
 
@@ -26,6 +29,7 @@ NAMES = NAMED_SETS
 NUM_CLASSES = 10
 TIMEOUT_SECONDS = 10.0
 
+_IDX_OF_BYTES = b"\0\0\x08"
 _STEMS = {
     "train": ("train-images-idx3-ubyte", "train-labels-idx1-ubyte"),
     "test": ("t10k-images-idx3-ubyte", "t10k-labels-idx1-ubyte"),
@@ -105,9 +109,10 @@ def _locate(name: str, part: Part, data_dir: str | None) -> list[Path]:
 
 def _download(name: str, stems: list[str], folders: list[Path]) -> bool:
     """Fetch into the first folder that can be written. A file appears only once it is verified."""
+    # These are slow to import, and seldom needed.
     from http.client import HTTPException
 
-    from torchvision import datasets  # Slow to import, and seldom needed.
+    from torchvision import datasets
 
     source = getattr(datasets, FULL_SETS[name])
     folder = next(filter(_make_writable, folders), None)
@@ -158,3 +163,27 @@ def _read(images_path: Path, labels_path: Path) -> tuple[np.ndarray, np.ndarray]
             "copy the file again"
         )
     return images, labels
+
+
+def read_idx(path: Path, ndim: int) -> np.ndarray:
+    """Read a file in MNIST's IDX format, gzipped or not."""
+
+    def damaged(how: str) -> InputError:
+        return InputError(f"{path} is {how}; delete it, and download or copy it again")
+
+    content = path.read_bytes()
+    if content.startswith(b"\x1f\x8b"):  # Not by suffix: a browser may unpack it, and keep .gz.
+        try:
+            content = gzip.decompress(content)
+        except (EOFError, OSError, zlib.error):
+            raise damaged("truncated or damaged") from None
+    header_size = 4 + 4 * ndim
+    if len(content) < header_size:
+        raise damaged("truncated")
+    if content[:4] != _IDX_OF_BYTES + bytes([ndim]):
+        raise damaged(f"not an IDX file of bytes in {ndim} dimensions")
+    shape = struct.unpack(f">{ndim}I", content[4:header_size])
+    size, expected = len(content) - header_size, math.prod(shape)
+    if size != expected:
+        raise damaged(f"truncated or damaged: it holds {size:,} values, not {expected:,}")
+    return np.frombuffer(content, np.uint8, offset=header_size).reshape(shape).copy()

@@ -12,21 +12,29 @@ from pydantic import Field
 from torch import Tensor
 
 from bayesnn.data.images.backbones import Backbone, Extractor
-from bayesnn.data.images.scale import PixelScale
+from bayesnn.data.images.pixels import PixelScale
+from bayesnn.data.messages import Problems
 from bayesnn.data.options import Decimal, Task
-from bayesnn.data.tables.features import CategoryColumn, Column, NumericColumn
-from bayesnn.data.tables.frames import as_cells
-from bayesnn.data.tables.problems import Problems
+from bayesnn.data.tables.cells import as_cells
+from bayesnn.data.tables.columns import CategoryColumn, Column, NumericColumn
 from bayesnn.data.tables.reading import TableForm
 from bayesnn.errors import InputError
 from bayesnn.records import VersionedRecord
 
-# Pickles and programs of the first release find the columns here.
-__all__ = ["CategoryColumn", "NumericColumn", "Schema", "Task"]
+# Old pickles name the two column classes in this module.
+__all__ = ["CategoryColumn", "NumericColumn", "Schema"]
 
 
 class Schema(VersionedRecord):
-    """Fitted on the training rows, and saved with the run."""
+    """Fitted on the training rows, and saved with the run.
+
+    Attributes:
+        kind: what the model's inputs are. "features" are those that `backbone` gives for photos.
+        features: a table's input columns.
+        targets: a regression's target columns, with their scales.
+        decimal, form: how the training file was read, to settle what a later one leaves ambiguous.
+        num_columns: the width of the training array, if the table came from one.
+    """
 
     kind: Literal["images", "table", "features"]
     task: Task
@@ -34,21 +42,20 @@ class Schema(VersionedRecord):
     classes: list[str] = Field(default_factory=list)
     features: list[Column] = Field(default_factory=list)
     targets: list[NumericColumn] = Field(default_factory=list)
-    # Of the training file, to settle what a later one leaves open.
     decimal: Decimal = "auto"
     num_columns: int = 0
     pixel_scale: PixelScale | None = None
     form: TableForm | None = None
-    backbone: Backbone | None = None  # What made the inputs, if they are the features of photos.
+    backbone: Backbone | None = None
 
     def encode(
         self, frame: pd.DataFrame, decimal: Decimal = "point", notes: Counter[str] | None = None
     ) -> Tensor:
-        """The model's inputs. `frame` has the features' names; `notes` counts what was mended."""
+        """The model's inputs for a frame with the features' names. `notes` collects warnings."""
         return self.inputs(self.read(frame, decimal, Counter() if notes is None else notes))
 
     def read(self, frame: pd.DataFrame, decimal: Decimal, notes: Counter[str]) -> pd.DataFrame:
-        """The first half of `encode`: one number for each cell."""
+        """The first half of `encode`: parse each cell to one number."""
         values, problems = {}, Problems()
         for column in self.features:
             with problems.collect():
@@ -58,12 +65,12 @@ class Schema(VersionedRecord):
         return pd.DataFrame(values, frame.index)
 
     def inputs(self, values: pd.DataFrame) -> Tensor:
-        """The second half of `encode`."""
+        """The second half of `encode`: standardise and one-hot encode the parsed values."""
         parts = [column.inputs(values[column.name]) for column in self.features]
         return torch.from_numpy(np.concatenate(parts, axis=1, dtype=np.float32))
 
     def encode_photos(self, paths: Iterable[str | Path]) -> Tensor:
-        """The model's inputs, from files, for a run with a backbone. Each call loads that anew."""
+        """The model's inputs for image files, in a run with a backbone. Each call loads it."""
         from bayesnn.data.images.photos import read_photo  # A table needs no Pillow.
 
         paths = [paths] if isinstance(paths, str | Path) else list(paths)

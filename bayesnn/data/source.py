@@ -1,4 +1,4 @@
-"""Knowing a run's data again, since the run does not keep it."""
+"""Which files a run's data is, and their checksum. The run itself keeps no copy of them."""
 
 import hashlib
 import os
@@ -7,6 +7,8 @@ from pathlib import Path
 from bayesnn.errors import InputError
 from bayesnn.files import file_checksum
 from bayesnn.records import VersionedRecord
+
+IMAGE_SUFFIXES = tuple(".png .jpg .jpeg .jfif .bmp .gif .tif .tiff .webp .avif .pgm .ppm".split())  # noqa: SIM905
 
 
 class Source(VersionedRecord):
@@ -20,7 +22,7 @@ class Source(VersionedRecord):
         return cls(path=as_unicode(os.path.abspath(path)), checksum=_checksum(path))
 
     def locate(self, given: str | None, as_typed: str | None) -> Path:
-        """The `given` path, or else where the data was: in full, or `as_typed` to train."""
+        """Find the data, unchanged: at `given`, or else at its absolute path or `as_typed`."""
         places = [given] if given else [self.path, as_typed or self.path]
         present = [path for name in places if (path := Path(name).expanduser()).exists()]
         for path in present:
@@ -37,19 +39,31 @@ class Source(VersionedRecord):
         )
 
 
+def files_under(folder: Path) -> list[Path]:
+    """All files, sorted, except hidden ones and those of any run that is kept in the folder."""
+    return [
+        path
+        for entry in sorted(folder.iterdir())
+        if not entry.name.startswith((".", "__MACOSX")) and not (entry / "run.json").is_file()
+        for path in (files_under(entry) if entry.is_dir() else [entry])
+    ]
+
+
+def is_image(path: Path) -> bool:
+    return path.suffix.lower() in IMAGE_SUFFIXES
+
+
 def as_unicode(name: str) -> str:
-    """A file's name may hold bytes that are not UTF-8."""
+    """Escape the bytes of a file's name that are not UTF-8."""
     return name.encode(errors="backslashreplace").decode()
 
 
 def _checksum(path: Path) -> str:
     if not path.is_dir():
         return file_checksum(path)
-    from bayesnn.data.images.pixels import files_under, is_image  # A table needs no Pillow.
-
     digest = hashlib.sha256()
     for image in filter(is_image, files_under(path)):
-        # One that cannot be opened is skipped in training too.
+        # Training skips a file that cannot be opened, too.
         if os.access(image, os.R_OK):
             name = os.fsencode(image.relative_to(path).as_posix())
             digest.update(name + b"\0" + file_checksum(image).encode())

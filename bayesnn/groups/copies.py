@@ -7,20 +7,20 @@ from scipy.stats import binom
 from bayesnn.groups.ids import equal_rows, first_rows, group_sizes, linked, numbered
 
 SKETCH_WIDTH = 256
-# A repeat is a copy if chance gives under this many of the row, and under this share of them.
-_MOST_EXPECTED, _MOST_EXPECTED_SHARE = 0.5, 0.1
-_FEWEST_GROUPS = 20
-# Radii to try, where rows lie 1 from their mean. Up to `_ROUNDING`, rows differ only by rounding.
+# Equal rows are copies if chance would give fewer than this many, and under this share of them.
+_MAX_EXPECTED, _MAX_EXPECTED_SHARE = 0.5, 0.1
+_MIN_GROUPS = 20
+# Radii to try, for points at a scale of 1. Within `_ROUNDING`, rows differ only by rounding.
 _RADII, _ROUNDING = np.geomspace(2e-6, 0.2, 21), 1e-3
 # Near copies have few further neighbours up to this many times the radius.
 _GAP = 3
-_OUTSIZE, _MOST_OUTSIZE = 20, 0.25
+_OVERSIZE_FACTOR, _MAX_OVERSIZE_SHARE = 20, 0.25
 _NUM_QUERIES, _NUM_REFERENCES = 512, 200_000
 _SEARCH_WIDTH, _NUM_NEIGHBOURS = 8, 8
 
 
 def sketch(rows: np.ndarray) -> np.ndarray:
-    """Fold wide rows into `SKETCH_WIDTH` columns, with their distances about kept.
+    """Project wide rows to `SKETCH_WIDTH` columns, roughly keeping their distances.
 
     Narrow rows stay as they are, and zeros that pad a row change nothing.
     """
@@ -33,39 +33,39 @@ def sketch(rows: np.ndarray) -> np.ndarray:
 
 
 def exact_copies(columns: np.ndarray) -> np.ndarray:
-    """Join equal rows, unless their values are common enough to meet by chance."""
+    """Group equal rows, unless their values are common enough to coincide by chance."""
     ids = equal_rows(columns)
     sizes = group_sizes(ids)
     if sizes.max() == 1:
         return ids
     # Chance does not repeat every row a multiple of k times, as appending a file does.
-    if np.gcd.reduce(sizes) > 1 and ids.max() + 1 >= _FEWEST_GROUPS:
+    if np.gcd.reduce(sizes) > 1 and ids.max() + 1 >= _MIN_GROUPS:
         return ids
     expected = np.full(len(ids), float(len(ids)))
     for column in columns.T:
         expected *= group_sizes(numbered(column)) / len(ids)
-    is_copy = expected < np.minimum(_MOST_EXPECTED, _MOST_EXPECTED_SHARE * (sizes - 1))
+    is_copy = expected < np.minimum(_MAX_EXPECTED, _MAX_EXPECTED_SHARE * (sizes - 1))
     return numbered(np.where(is_copy, ids, len(ids) + np.arange(len(ids))))
 
 
-def near_copies(
-    points: np.ndarray, num_classes: int = 1, most_radius: float = np.inf
-) -> np.ndarray:
-    """Join points that lie far closer to each other than to any other. Their scale must be 1.
+def near_copies(points: np.ndarray, num_classes: int = 1, max_radius: float = np.inf) -> np.ndarray:
+    """Group points that lie far closer to each other than to any other. Their scale must be 1.
 
-    Equal points are joined only if they have a near copy too, since they may be equal by chance.
+    Equal points are grouped only if they have a near copy too, since they may be equal by chance.
     """
     equal, alone = equal_rows(points), np.arange(len(points))
     distinct = points[first_rows(equal)]
     for radius in _radii_with_a_gap(distinct):
-        if radius > most_radius:
+        if radius > max_radius:
             continue
         ids = _within(distinct, radius)
-        # The bulk of a long-tailed column is one large cluster beside lone points, and no copies.
-        if (group_sizes(ids) > _OUTSIZE * np.median(np.bincount(ids))).mean() > _MOST_OUTSIZE:
+        # One large cluster beside lone points is the bulk of a long-tailed column, not copies.
+        if (
+            group_sizes(ids) > _OVERSIZE_FACTOR * np.median(np.bincount(ids))
+        ).mean() > _MAX_OVERSIZE_SHARE:
             continue
         # A few tight clusters are classes or kinds of row, which new rows will fall into too.
-        if radius <= _ROUNDING or ids.max() + 1 >= max(_FEWEST_GROUPS, 3 * num_classes):
+        if radius <= _ROUNDING or ids.max() + 1 >= max(_MIN_GROUPS, 3 * num_classes):
             is_joined = (group_sizes(ids) > 1)[equal]
             return numbered(np.where(is_joined, ids[equal], len(points) + alone))
     return alone
@@ -98,7 +98,7 @@ def _radii_with_a_gap(points: np.ndarray) -> list[float]:
 
 
 def _within(points: np.ndarray, radius: float) -> np.ndarray:
-    """A tree finds neighbours in a projection, as it is slow in many dimensions."""
+    """Link the points within `radius`. The k-d tree searches a projection, for speed."""
     mixing = np.random.default_rng(0).standard_normal((points.shape[1], _SEARCH_WIDTH))
     projected = points @ (mixing / _SEARCH_WIDTH**0.5)
     _, neighbours = KDTree(projected).query(

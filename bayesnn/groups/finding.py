@@ -6,17 +6,17 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from bayesnn.groups import effects, keys
+from bayesnn.groups import keys
 from bayesnn.groups.copies import exact_copies, near_copies, sketch
 from bayesnn.groups.ids import equal_rows, first_rows, group_sizes, merged, numbered
 
-# Under this many inputs, made of under that many values, are all that there can be.
+# Fewer distinct rows than this, made of fewer values than that, are discrete inputs and not copies.
 _FEW_INPUTS, _FEW_VALUES = 8, 16
 _FEW_COLUMNS = 8
 # With this many groups, new ones are to be expected.
 MANY_GROUPS = 30
-# Rows that nearly share only some columns must be this close in them, as towns on a map are not.
-_MOST_JITTER = 0.04
+# Rows that nearly agree in only some columns must be this close in them. Nearby towns are not.
+_MAX_JITTER = 0.04
 
 
 class Groups(NamedTuple):
@@ -25,8 +25,8 @@ class Groups(NamedTuple):
     Attributes:
         ids: each row's group. A row's copies are always in it.
         copies: the same for copies alone.
-        key: the columns by which rows of one group were known, if any were.
-        is_id: whether the first of those is an ID, whose values are only names.
+        key: the columns that identify a group, if any do.
+        is_id: whether the first of those is an ID, whose values are mere labels.
     """
 
     ids: np.ndarray
@@ -39,7 +39,7 @@ class Groups(NamedTuple):
         return cls(np.arange(num_rows), np.arange(num_rows))
 
     def describe(self) -> str:
-        """What was found, or "" if every row stands alone."""
+        """A sentence about the groups, or "" if every row stands alone."""
         num_rows, num_distinct = len(self.ids), self.copies.max() + 1
         parts = []
         if num_distinct < num_rows:
@@ -65,9 +65,9 @@ def table_groups(
 
     Args:
         values: floats and pandas' categories, with NaN for a gap.
-        targets: a matrix of numbers, or one column of class numbers. NaN is not known.
+        targets: a matrix of numbers, or one column of class numbers. NaN marks an unknown one.
         num_classes: 0 for numbers.
-        named: the user's own groups, as IDs. Only copies within them are then sought.
+        named: group IDs from the user. Then the search is only for copies within them.
     """
     if not values.shape[1]:
         return Groups.none(len(values))
@@ -80,20 +80,19 @@ def table_groups(
     copies = near_copies(points, num_classes)
     if not num_classes and points.shape[1] < _FEW_COLUMNS:
         # In few columns, near copies are crowded by other rows until the target sets them apart.
-        target = targets[:, :1] / keys.spread(pd.Series(targets[:, 0]))
+        target = targets[:, :1] / keys.robust_std(pd.Series(targets[:, 0]))
         copies = merged(copies, near_copies(np.column_stack([points, target - target.mean()])))
     if _may_have_copies(values.iloc[:, compared], codes[:, compared]):
         cells = [numbered(values.iloc[:, index]).astype(np.int32) for index in compared]
-        copies = merged(
-            copies, exact_copies(np.stack([*cells, equal_rows(targets).astype(np.int32)]).T)
-        )
+        cells.append(equal_rows(targets).astype(np.int32))
+        copies = merged(copies, exact_copies(np.stack(cells).T))
     if named is not None:
         return Groups(named, equal_rows(np.column_stack([copies, named])))
 
     distinct = first_rows(copies)
-    errors = effects.linear_errors(values.iloc[distinct], targets[distinct, 0])
-    candidates = list(_candidates(values, codes, targets[:, 0], copies, errors))
-    return _best_grouping(candidates, distinct, errors) if candidates else Groups(copies, copies)
+    residuals = keys.linear_residuals(values.iloc[distinct], targets[distinct, 0])
+    candidates = list(_candidates(values, codes, targets[:, 0], copies, residuals))
+    return _best_grouping(candidates, distinct, residuals) if candidates else Groups(copies, copies)
 
 
 def _candidates(
@@ -101,9 +100,9 @@ def _candidates(
     codes: np.ndarray,
     target: np.ndarray,
     copies: np.ndarray,
-    errors: np.ndarray,
+    residuals: np.ndarray,
 ) -> Iterator[Groups]:
-    """Each way to group the rows, the surest first. `errors` are of the rows that are no copies."""
+    """Each plausible grouping, the surest first. `residuals` are those of the distinct rows."""
     distinct = first_rows(copies)
     rows, row_codes = values.iloc[distinct], np.asfortranarray(codes[distinct])
 
@@ -125,20 +124,20 @@ def _candidates(
     if shared:
         return
     if close := keys.nearly_shared_columns(rows):
-        ids = near_copies(_points(values.iloc[:, close], codes[:, close]), most_radius=_MOST_JITTER)
-        if 1 < len(distinct) / len(np.unique(ids[distinct])) <= keys.MOST_ROWS_PER_UNNAMED:
+        ids = near_copies(_points(values.iloc[:, close], codes[:, close]), max_radius=_MAX_JITTER)
+        if 1 < len(distinct) / len(np.unique(ids[distinct])) <= keys.MAX_ROWS_PER_UNNAMED:
             yield Groups(merged(copies, ids), copies)
     for index in numbers:
-        if effects.has_group_effect(rows.iloc[:, index].to_numpy(), errors):
-            yield by_column(index, effects.is_label(values.iloc[:, index], target))
+        if keys.has_group_effect(rows.iloc[:, index].to_numpy(), residuals):
+            yield by_column(index, keys.is_label(values.iloc[:, index], target))
             return
 
 
-def _best_grouping(candidates: list[Groups], distinct: np.ndarray, errors: np.ndarray) -> Groups:
-    """The groups whose rows tell most of each other: customers, and not their orders or shops."""
+def _best_grouping(candidates: list[Groups], distinct: np.ndarray, residuals: np.ndarray) -> Groups:
+    """The grouping that explains most of the residuals: customers, not their orders or shops."""
 
     def rank(groups: Groups) -> tuple[bool, bool, float]:
-        shared = effects.shared_variance(groups.ids[distinct], errors)
+        shared = keys.shared_variance(groups.ids[distinct], residuals)
         return shared > 0, groups.ids.max() + 1 >= MANY_GROUPS, shared
 
     best = max(candidates, key=rank)
@@ -146,8 +145,8 @@ def _best_grouping(candidates: list[Groups], distinct: np.ndarray, errors: np.nd
         outer = coarser.ids[first_rows(best.ids)]
         is_nested = (outer[best.ids] == coarser.ids).all() and outer.max() < best.ids.max()
         if is_nested and outer.max() + 1 >= MANY_GROUPS:
-            means = np.bincount(best.ids[distinct], np.nan_to_num(errors))
-            best = coarser if effects.shared_variance(outer, means) else best
+            means = np.bincount(best.ids[distinct], np.nan_to_num(residuals))
+            best = coarser if keys.shared_variance(outer, means) else best
     return best
 
 
@@ -170,7 +169,7 @@ def _is_serial(column: pd.Series, codes: np.ndarray) -> bool:
 
 
 def _may_have_copies(values: pd.DataFrame, codes: np.ndarray) -> bool:
-    """Not if new rows must repeat these too: with one category, or with a few simple inputs."""
+    """False for one categorical column or a few discrete inputs, where rows repeat anyway."""
     distinct = first_rows(equal_rows(codes))
     numbers = values.iloc[distinct].select_dtypes(float)
     if numbers.empty and values.shape[1] == 1:
@@ -184,7 +183,7 @@ def _points(values: pd.DataFrame, codes: np.ndarray) -> np.ndarray:
     numbers = values.loc[:, is_number]
     scaled = np.empty(numbers.shape, np.float32)
     for index, (_, column) in enumerate(numbers.items()):
-        scaled[:, index] = ((column - column.median()) / keys.spread(column)).fillna(0)
+        scaled[:, index] = ((column - column.median()) / keys.robust_std(column)).fillna(0)
     scaled = scaled.clip(-1e6, 1e6) / np.float32(max(numbers.shape[1], 1) ** 0.5)
     gaps = numbers.isna()
     kinds = equal_rows(np.column_stack([codes[:, ~is_number], gaps.loc[:, gaps.any()]]))

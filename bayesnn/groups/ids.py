@@ -1,14 +1,13 @@
-"""Arithmetic on group IDs, which are whole numbers with one for each row."""
-
-from typing import Any
+"""Arithmetic on group IDs: an integer for each row, equal for the rows of one group."""
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 
 from bayesnn.errors import InputError
 
 
-def read_groups(groups: Any, num_rows: int) -> np.ndarray:
+def read_groups(groups: ArrayLike | None, num_rows: int) -> np.ndarray:
     """IDs from a user's labels of any type. Without labels, each row is its own group."""
     if groups is None:
         return np.arange(num_rows)
@@ -54,8 +53,8 @@ def num_pairs(ids: np.ndarray) -> float:
 
 
 def linked(num_rows: int, rows: np.ndarray, others: np.ndarray) -> np.ndarray:
-    """The groups that result when each of `rows` joins the one beside it in `others`."""
-    from scipy.sparse import coo_array
+    """The connected components, with an edge from each of `rows` to its partner in `others`."""
+    from scipy.sparse import coo_array  # Slow to import.
     from scipy.sparse.csgraph import connected_components
 
     graph = coo_array((np.ones(len(rows), bool), (rows, others)), (num_rows, num_rows))
@@ -78,10 +77,10 @@ def balanced_rows(ids: np.ndarray) -> np.ndarray:
 
 
 def effective_size(ids: np.ndarray) -> float:
-    """How many independent rows these are worth, if a group's rows are all alike (Kish)."""
+    """Kish's effective sample size, if the rows of a group are perfectly correlated."""
     return len(ids) ** 2 / (2 * num_pairs(ids) + len(ids))
 
 
 def standard_error(values: np.ndarray, ids: np.ndarray) -> float:
-    """Of the mean of `values`, when only the groups are independent."""
+    """The cluster-robust standard error of the mean of `values`."""
     return float(np.linalg.norm(np.bincount(ids, values - values.mean())) / len(values))

@@ -8,29 +8,16 @@ import pytest
 from torch.testing import assert_close
 
 from bayesnn import InputError
-from bayesnn.data.tables.columns import fit_scale
+from bayesnn.data.options import DataOptions, SplitRules
+from bayesnn.data.tables.columns import CategoryColumn
 from bayesnn.data.tables.dataset import Table
-from bayesnn.data.tables.features import CategoryColumn
-from bayesnn.pipeline.certify_config import CertifyConfig
-from tests.data.test_table_files import inputs, load
-
-
-def table(count=60, **columns):
-    generator = np.random.default_rng(0)
-    base = {"area": generator.normal(size=count), "price": generator.normal(size=count)}
-    pd.DataFrame(base | columns).to_csv("t.csv", index=False)
-    return "t.csv"
-
-
-def names(splits):
-    return [column.name for column in splits.schema.features]
+from bayesnn.data.tables.fitting import fit_scale
+from tests.data.helpers import inputs, load, names, table
 
 
 def test_years_are_no_row_counter():
-    assert names(load(table(built=1960 + np.arange(60), row=1 + np.arange(60)))) == [
-        "area",
-        "built",
-    ]
+    path = table(built=1960 + np.arange(60), row=1 + np.arange(60))
+    assert names(load(path)) == ["area", "built"]
 
 
 def test_codes_stay_apart_and_a_merge_is_reported(caplog):
@@ -44,10 +31,9 @@ def test_codes_stay_apart_and_a_merge_is_reported(caplog):
 @pytest.mark.parametrize(
     ("categories", "codes"), [(["007", "02", "002"], [0, 0, -1, 1]), (["7", "2"], [0, 0, 1, 1])]
 )
-def test_a_code_may_lose_its_zeros_if_that_leaves_no_doubt(categories, codes):
+def test_a_code_may_lose_its_zeros_if_that_is_unambiguous(categories, codes):
     column, cells = CategoryColumn(name="c", categories=categories), ["7", "007", "2", "02"]
-    found = column.read(pd.Series(cells, dtype=object), "point", Counter())
-    assert found.tolist() == codes
+    assert column.read(pd.Series(cells, dtype=object), "point", Counter()).tolist() == codes
 
 
 def test_mixed_codes_are_left_out_but_one_typo_is_an_error(caplog):
@@ -62,10 +48,8 @@ def test_mixed_codes_are_left_out_but_one_typo_is_an_error(caplog):
 def test_numbers_with_one_unit_are_numbers():
     weights = np.arange(60) * 7 % 41 / 2
     clean = load(table(weight=weights))
-    expected, splits = (
-        inputs("t.csv", clean.schema),
-        load(table(weight=[f"{w} kg" for w in weights])),
-    )
+    expected = inputs("t.csv", clean.schema)
+    splits = load(table(weight=[f"{w} kg" for w in weights]))
     assert_close(inputs("t.csv", splits.schema), expected)
     with pytest.raises(InputError, match="lb' is not a number"):
         inputs(table(weight=[f"{w} lb" for w in weights]), splits.schema)
@@ -100,13 +84,8 @@ def test_a_new_spelling_matches_unless_it_could_mean_two_categories():
     column = load(table(120, kind=["AA", "Aa", "None", "NA", ""] * 24)).schema.features[1]
     cells = pd.Series(["Aa", "aa", "NONE", "NA", "n/a"], dtype=object)
     codes = column.read(cells, "point", Counter())
-    assert [column.categories[code] if code >= 0 else None for code in codes] == [
-        "Aa",
-        None,
-        "none",
-        "NA",
-        "",
-    ]
+    matches = [column.categories[code] if code >= 0 else None for code in codes]
+    assert matches == ["Aa", None, "none", "NA", ""]
 
 
 @pytest.mark.parametrize("options", [{}, {"categorical": "who"}])
@@ -116,10 +95,8 @@ def test_a_rare_category_is_not_stored(options, num_rare, is_unusual):
     schema = load(table(120, who=who), **options).schema
     column = schema.features[1]
     assert "person" not in schema.model_dump_json()
-    assert (
-        column.is_unusual(column.read(pd.Series(["new"], dtype=object), "point", Counter()))[0]
-        == is_unusual
-    )
+    codes = column.read(pd.Series(["new"], dtype=object), "point", Counter())
+    assert column.is_unusual(codes)[0] == is_unusual
 
 
 @pytest.mark.parametrize(
@@ -194,16 +171,15 @@ def test_dates_may_begin_on_a_day_that_is_often_a_code(count, step):
     assert "sold" in names(load(table(sold=np.resize(days, 60))))
 
 
-def test_a_certificates_schema_sees_its_own_rows_alone():
-    generator, config = np.random.default_rng(0), CertifyConfig()
+def test_a_certificates_encoding_sees_only_the_priors_rows():
+    generator, rules = np.random.default_rng(0), SplitRules(encoding_fraction=0.3)
     frame = pd.DataFrame({"a": generator.normal(size=100), "b": generator.integers(9, size=100)})
-    frame["b"], target = (
-        frame["b"].astype(str),
-        pd.DataFrame({"y": generator.integers(2, size=100)}),
-    )
+    frame["b"] = frame["b"].astype(str)
+    target = pd.DataFrame({"y": generator.integers(2, size=100)})
     changed = frame.assign(b=frame["b"].where(frame.index < 30, "text"))
     first, second = (
-        Table.of(f, target, "point", config).fit_schema(np.arange(30), []) for f in (frame, changed)
+        Table.of(f, target, "point", DataOptions(), rules=rules).fit_columns(np.arange(30))
+        for f in (frame, changed)
     )
     assert first == second
 

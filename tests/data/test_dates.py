@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 from bayesnn import InputError
 from bayesnn.data.tables.dates import is_date_column, to_dates
-from tests.data.test_table_files import inputs, load
+from tests.data.helpers import inputs, load
 
 SPELLINGS = [
     "%Y-%m-%d",

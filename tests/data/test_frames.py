@@ -12,6 +12,7 @@ from torch.testing import assert_close
 
 import bayesnn as bnn
 from bayesnn.data.options import DataOptions
+from bayesnn.data.splitting import encode_table, fit_table_schema
 from bayesnn.data.tables.dataset import Table
 from tests.helpers import ROOT
 
@@ -20,7 +21,7 @@ MONTHS = pd.Series(pd.date_range("2020-01-01", periods=40, freq="MS")).mask(STEP
 INSTANTS = (MONTHS + pd.to_timedelta(STEPS, "h")).dt.tz_localize("UTC")
 SPANS = pd.to_timedelta(STEPS, "h")
 TIMES = STEPS.map(lambda hour: datetime.time(int(hour)), na_action="ignore")
-TRUTHS = (STEPS > 11).astype("boolean").mask(STEPS.isna())
+BOOLEANS = (STEPS > 11).astype("boolean").mask(STEPS.isna())
 WORDS = STEPS.map(lambda step: "abc"[int(step) % 3], na_action="ignore")
 CODES = (STEPS % 3).astype("Int64") + 2**62
 
@@ -40,7 +41,7 @@ MEANINGS = {
         each(STEPS, str),
     ],
     "text": typed(WORDS, object, "string", "category", pd.ArrowDtype(pa.string())),
-    "truths": [*typed(TRUTHS, object, "bool[pyarrow]", "category"), each(TRUTHS, str)],
+    "booleans": [*typed(BOOLEANS, object, "bool[pyarrow]", "category"), each(BOOLEANS, str)],
     "codes": [*typed(CODES, "UInt64", "int64[pyarrow]", object, "category", "string")],
     "dates": [
         *typed(MONTHS, "datetime64[s]", "date32[pyarrow]", "timestamp[ms][pyarrow]", "category"),
@@ -60,8 +61,9 @@ MEANINGS = {
 def fit(cells):
     target = pd.DataFrame({"y": np.random.default_rng(0).normal(size=len(cells))})
     table = Table.of(cells.to_frame("a"), target, "point", DataOptions())
-    schema = table.fit_schema(np.arange(len(cells)), [])
-    return schema, table.encode(schema)
+    rows = np.arange(len(cells))
+    schema = fit_table_schema(table, rows, rows)
+    return schema, encode_table(table, schema)
 
 
 @pytest.mark.parametrize("meaning", MEANINGS)
@@ -73,9 +75,9 @@ def test_every_dtype_of_one_meaning_gives_the_same_inputs(meaning):
         assert_close(schema.encode(cells.to_frame("a")), expected, msg=f"later {cells.dtype}")
 
 
-def test_truths_and_digits_stand_for_each_other():
-    digits = TRUTHS.astype("Float64")
-    for trained, later in (digits, TRUTHS), (digits, each(TRUTHS, str)), (TRUTHS, digits):
+def test_booleans_and_digits_stand_for_each_other():
+    digits = BOOLEANS.astype("Float64")
+    for trained, later in (digits, BOOLEANS), (digits, each(BOOLEANS, str)), (BOOLEANS, digits):
         schema, expected = fit(trained)
         assert_close(schema.encode(later.to_frame("a")), expected)
 
@@ -104,10 +106,12 @@ def test_the_documented_server_encodes_as_the_schema_does():
     frame["sold"] = each(MONTHS.fillna(pd.Timestamp("1900-01-01")), pd.Timestamp.isoformat)
     target = pd.DataFrame({"y": np.random.default_rng(0).normal(size=40)})
     table = Table.of(frame, target, "point", DataOptions(missing=["-999", "32767", "1900-01-01"]))
-    schema = table.fit_schema(np.arange(40), [])
+    schema = fit_table_schema(table, np.arange(40), np.arange(40))
     assert schema.features[-1].days.missing == ["1900-01-01"]
 
-    (code,) = re.findall(r"```py\n(.*?)```", (ROOT / "docs/serving.md").read_text(), re.DOTALL)
+    (code,) = re.findall(
+        r"```py\n(.*?)```", (ROOT / "docs/guides/saving.md").read_text(), re.DOTALL
+    )
     server = {}
     exec(re.sub(r"(?m)^(session =|notes =|import onnxruntime).*", "", code), server)
     later = frame.assign(paris=each(INSTANTS, pd.Timestamp.isoformat))
@@ -115,4 +119,4 @@ def test_the_documented_server_encodes_as_the_schema_does():
     rows = later.astype(object).where(later.notna(), None).to_dict("records")
     entries = [entry for column in schema.features for entry in column.described()]
     served = [[server["encode"](row[entry["column"]], entry) for entry in entries] for row in rows]
-    assert np.allclose(np.array(served, float), table.encode(schema), atol=1e-5)
+    assert np.allclose(np.array(served, float), encode_table(table, schema), atol=1e-5)

@@ -10,9 +10,8 @@ from torch.testing import assert_close
 from bayesnn import InputError
 from bayesnn.data import arrays
 from bayesnn.data.images import photos
-from bayesnn.data.images import pixels as images
 from bayesnn.data.images.backbones import Backbone, Extractor
-from bayesnn.data.images.scale import fit_pixel_scale
+from bayesnn.data.images.pixels import array_to_images, fit_pixel_scale
 
 
 @pytest.mark.parametrize("channels", [1, 3])
@@ -29,32 +28,32 @@ from bayesnn.data.images.scale import fit_pixel_scale
 def test_any_mode_and_size(mode, colour, grey, channels):
     Image.new(mode, (50, 9), colour).save("a.png")
     assert_close(
-        images.read_images([Path("a.png")], [channels, 4, 5]), torch.full((1, channels, 4, 5), grey)
+        photos.read_images([Path("a.png")], [channels, 4, 5]), torch.full((1, channels, 4, 5), grey)
     )
 
 
-def test_photos_are_turned_upright():
+def test_photos_are_rotated_upright():
     image, exif = Image.fromarray(np.array([[0, 255], [0, 255]], np.uint8)), Image.Exif()
     exif[0x0112] = 3  # Upside down.
     image.save("a.png", exif=exif)
-    assert_close(images.read_images([Path("a.png")], [1, 2, 2])[0, 0, 0], torch.tensor([1.0, 0.0]))
+    assert_close(photos.read_images([Path("a.png")], [1, 2, 2])[0, 0, 0], torch.tensor([1.0, 0.0]))
 
 
 @pytest.mark.parametrize("white", [1, 255, 65535])
 def test_arrays_in_any_channel_order_and_scale(white):
     array = np.random.RandomState(0).randint(256, size=(2, 5, 6, 3)).astype(np.uint8)
     other = array.transpose(0, 3, 1, 2) / 255 * white
-    assert_close(*(images.array_to_images(a, images.white_level(a)) for a in (array, other)))
+    assert_close(*(array_to_images(a, fit_pixel_scale([a]).white) for a in (array, other)))
 
 
 def test_bad_files_are_named(monkeypatch):
     Path("a.png").write_text("no image")
     with pytest.raises(InputError, match=r"a\.png is not a readable image"):
-        images.read_images([Path("a.png")], [1, 2, 2])
+        photos.read_images([Path("a.png")], [1, 2, 2])
     Image.new("L", (9, 9)).save("b.png")
-    monkeypatch.setattr(images, "MAX_PIXELS", 80)
+    monkeypatch.setattr(photos, "MAX_PIXELS", 80)
     with pytest.raises(InputError, match="scale it down"):
-        images.readable([Path("b.png")])
+        photos.readable([Path("b.png")])
 
 
 def test_an_archive_is_never_unpickled():
@@ -66,11 +65,11 @@ def test_an_archive_is_never_unpickled():
 
 
 def by_pixels(paths):
-    return images.read_images(images.readable(paths), images.common_shape(paths, None))
+    return photos.read_images(photos.readable(paths), photos.common_shape(paths, None))
 
 
 def by_backbone(paths):
-    white = fit_pixel_scale(images.stored_values(paths)).white
+    white = fit_pixel_scale(photos.stored_values(paths)).white
     return photos.features_of_files(Extractor(Backbone(name="wavelets")), paths, white)[0]
 
 
@@ -89,8 +88,8 @@ def test_every_orientation_is_undone_as_pillow_does(orientation, suffix):
 
 def test_avif_keeps_its_colour():
     Image.new("RGB", (8, 8), (204, 51, 102)).save("a.avif")
-    found = by_pixels(images.image_paths(Path()))
-    assert_close(found.mean((0, 2, 3)), torch.tensor([0.8, 0.2, 0.4]), rtol=0, atol=0.02)
+    pixels = by_pixels(photos.image_paths(Path()))
+    assert_close(pixels.mean((0, 2, 3)), torch.tensor([0.8, 0.2, 0.4]), rtol=0, atol=0.02)
 
 
 @pytest.mark.parametrize("read", [by_pixels, by_backbone])
@@ -105,7 +104,7 @@ def test_an_odd_file_is_read_or_else_named_and_skipped(read, caplog):
     photo.save("cut.avif")
     Path("cut.avif").write_bytes(Path("cut.avif").read_bytes()[:-40])
     Path("cut.ppm").write_bytes(b"P6 2")
-    good, with_wrong_tag = read(images.image_paths(Path()))
+    good, with_wrong_tag = read(photos.image_paths(Path()))
     assert_close(with_wrong_tag, good)
     for name in "large_profile.png", "no_tags.png", "cut.avif", "cut.ppm":
         assert f"Skipped a file: {name} is not a readable image" in caplog.text

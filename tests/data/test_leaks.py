@@ -1,12 +1,11 @@
-"""Columns that would give the target away, and the honest ones that resemble them."""
+"""Columns that would give the target away, and the legitimate ones that resemble them."""
 
 import numpy as np
 import pandas as pd
 import pytest
 
 from bayesnn import InputError
-from tests.data.test_columns import names, table
-from tests.data.test_table_files import load
+from tests.data.helpers import load, names, table
 
 COUNT = 150
 Y, NOISE = np.random.default_rng(1).normal(size=(2, COUNT))
@@ -44,7 +43,7 @@ def test_a_function_of_the_target_stops_training(case):
 
 
 @pytest.mark.parametrize("case", CAUSES)
-def test_an_honest_input_is_no_copy(case):
+def test_a_legitimate_input_is_no_copy(case):
     assert "extra" in names(load(table(COUNT, extra=CAUSES[case][0], price=CAUSES[case][1])))
 
 

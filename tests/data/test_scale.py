@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 from bayesnn import InputError, open_run
 from bayesnn.data.datasets import load_splits
-from bayesnn.data.images import pixels as images
+from bayesnn.data.images import photos
 from bayesnn.data.inputs import read_inputs
 from bayesnn.data.options import DataOptions
 
@@ -45,8 +45,8 @@ def test_the_runs_scale_serves_every_kind_of_file(cli, source):
     assert levels(splits.train[0]) == pytest.approx([value / 65535 for value in values])
     cli("train", f"--data={source}", "--epochs=1", "--beta=1", "--no-progress", "--out=run")
     for path in "new", "new.npz", "new.npy":
-        found = predicted_levels(save(path, [0.5], np.float32), open_run("run").schema)
-        assert found == pytest.approx([0.5 / 65535])
+        predicted = predicted_levels(save(path, [0.5], np.float32), open_run("run").schema)
+        assert predicted == pytest.approx([0.5 / 65535])
 
 
 @pytest.mark.parametrize(
@@ -69,25 +69,25 @@ def test_inputs_of_another_type(trained, value, dtype, expected, path):
 def test_a_run_with_no_saved_scale_judges_all_its_inputs_together():
     schema = load_splits(DataOptions(data=save("old.npz", [0, 9] * 12, np.uint8))).schema
     schema.pixel_scale = None
-    found = predicted_levels(save("new", [1, 51], np.float32), schema)
-    assert found == pytest.approx([1 / 255, 0.2])
+    predicted = predicted_levels(save("new", [1, 51], np.float32), schema)
+    assert predicted == pytest.approx([1 / 255, 0.2])
 
 
 def test_a_file_with_nan_is_named():
     with pytest.raises(InputError, match=r"01\.tif has pixels that are NaN"):
-        images.read_images(images.image_paths(Path(save("a", [1, np.nan], "f"))), [1, 4, 4])
+        photos.read_images(photos.image_paths(Path(save("a", [1, np.nan], "f"))), [1, 4, 4])
 
 
 @pytest.mark.parametrize("suffix", ["png", "jpg", "tif", "webp"])
-def test_a_turned_photo_has_its_upright_size(suffix):
+def test_a_rotated_photo_has_its_upright_size(suffix):
     pixels, exif, path = np.zeros((20, 40), np.uint8), Image.Exif(), Path(f"a.{suffix}")
     pixels[:, :16] = 255
     exif[0x0112] = 6  # The left side is the top.
     Image.fromarray(pixels).save(path, exif=exif)
-    shape = images.common_shape([path], None)
+    shape = photos.common_shape([path], None)
     assert shape[1:] == [40, 20]
     expected = torch.tensor(pixels.T / 255).float()
-    assert_close(images.read_images([path], shape)[0, 0], expected, rtol=0, atol=0.05)
+    assert_close(photos.read_images([path], shape)[0, 0], expected, rtol=0, atol=0.05)
 
 
 @pytest.mark.parametrize(

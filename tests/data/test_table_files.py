@@ -3,6 +3,10 @@
 import datetime
 import gzip
 import logging
+import os
+import pickle
+import subprocess
+import sys
 import zipfile
 from pathlib import Path
 
@@ -10,15 +14,13 @@ import numpy as np
 import openpyxl
 import pandas as pd
 import pytest
-import torch
 from torch.testing import assert_close
 
 from bayesnn import InputError
-from bayesnn.data import datasets
-from bayesnn.data.inputs import Reading, read_inputs
-from bayesnn.data.options import DataOptions
+from bayesnn.data.inputs import read_inputs
 from bayesnn.data.tables import dataset as table_sets
-from bayesnn.data.tables import typed_files
+from tests.data.helpers import inputs, load
+from tests.helpers import ROOT
 
 STEPS = np.arange(30)
 TABLE = pd.DataFrame(
@@ -32,19 +34,11 @@ TABLE = pd.DataFrame(
 )
 
 
-def load(path, **options):
-    return datasets.load_splits(DataOptions.parse({"data": path, "target": "price"} | options))
-
-
-def inputs(path, schema, **reading):
-    return torch.cat([x for x, _ in read_inputs(Path(path), schema, Reading(**reading))])
-
-
 def assert_as_clean(path, **options):
     TABLE.to_csv("clean.csv", index=False)
-    clean, found = load("clean.csv"), load(path, **options)
+    clean, splits = load("clean.csv"), load(path, **options)
     assert len(clean.schema.features) == 4
-    assert_close((found.train, found.val, found.test), (clean.train, clean.val, clean.test))
+    assert_close((splits.train, splits.val, splits.test), (clean.train, clean.val, clean.test))
     assert_close(inputs(path, clean.schema, **options), inputs("clean.csv", clean.schema))
 
 
@@ -130,8 +124,8 @@ def test_long_codes_keep_every_digit(name, first):
 def test_kept_cells_come_back_as_they_were_saved():
     table = TABLE.assign(id=pd.Series(2**62 + STEPS, dtype="Int64").mask(STEPS == 1))
     table.to_parquet("t.parquet")
-    schema, reading = load("t.parquet", drop="id").schema, Reading(keep=["id", "sold"])
-    ((_, texts),) = read_inputs(Path("t.parquet"), schema, reading)
+    schema = load("t.parquet", drop="id").schema
+    ((_, texts),) = read_inputs(Path("t.parquet"), schema, keep=["id", "sold"])
     assert (texts["id"][:2], texts["sold"][0]) == ([str(2**62), ""], "2024-01-01")
 
 
@@ -179,7 +173,33 @@ def test_limits_count_what_a_file_unpacks_to(monkeypatch):
     book = openpyxl.Workbook()
     book.active["A1"], book.active["XFD5000"] = "price", datetime.date(2024, 1, 1)
     book.save("stray.xlsx")
-    assert typed_files._MAX_WORKBOOK_CELLS < 5000 * 2**14
-    for name in "t.csv.gz", "t.parquet", "stray.xlsx":
-        with pytest.raises(InputError, match=r"over (the|a workbook's) limit"):
+    for name, limit in ("t.csv.gz", "the"), ("t.parquet", "the"), ("stray.xlsx", "a workbook's"):
+        with pytest.raises(InputError, match=f"over {limit} limit"):
             load(name)
+
+
+def test_a_pickle_of_release_0_1_finds_the_form_of_its_file():
+    TABLE.to_csv("t.csv", index=False, sep=";")
+    form = load("t.csv").schema.form
+    stored = pickle.dumps(form, 0).replace(b"data.tables.reading\n", b"data.tables\n")
+    assert b"bayesnn.data.tables\nTableForm" in stored
+    assert pickle.loads(stored) == form
+
+
+@pytest.mark.slow
+def test_reading_new_rows_loads_no_heavy_library():
+    TABLE.to_csv("t.csv", index=False)
+    Path("schema.json").write_text(load("t.csv").schema.model_dump_json())
+    program = """
+import sys
+import bayesnn.data.options
+assert not {"torch", "numpy", "pandas"} & set(sys.modules)
+from pathlib import Path
+from bayesnn.data import inputs, schema, splits
+fitted = schema.Schema.model_validate_json(Path("schema.json").read_text())
+assert list(inputs.read_inputs(Path("t.csv"), fitted))
+heavy = {"torchvision", "PIL", "sklearn", "scipy", "openpyxl", "matplotlib"} & set(sys.modules)
+assert not heavy, heavy
+"""
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    subprocess.run([sys.executable, "-c", program], check=True, env=environment)

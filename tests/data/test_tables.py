@@ -1,6 +1,5 @@
 import logging
 import math
-from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -10,11 +9,9 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from bayesnn import InputError
-from bayesnn.data import datasets
-from bayesnn.data.inputs import read_inputs
-from bayesnn.data.options import DataOptions
 from bayesnn.data.tables import dataset as table_sets
-from bayesnn.data.tables.cells import parse_number
+from bayesnn.data.tables.numbers import parse_number
+from tests.data import helpers
 
 ROWS = [f"{1000 + 37.25 * i},{'Café' if i % 3 else 'Bar'},{-i * i / 8}" for i in range(30)]
 CLEAN = "\n".join(["Floor area,kind,price", *ROWS]) + "\n"
@@ -41,19 +38,22 @@ VARIANTS = {
 
 def load(content, **options):
     Path("t.csv").write_bytes(content.encode() if isinstance(content, str) else content)
-    return datasets.load_splits(DataOptions.parse({"data": "t.csv", "target": "price"} | options))
+    return helpers.load("t.csv", **options)
 
 
 def inputs(content, schema):
     Path("new.csv").write_bytes(content.encode() if isinstance(content, str) else content)
-    return torch.cat([x for x, _ in read_inputs(Path("new.csv"), schema)])
+    return helpers.inputs("new.csv", schema)
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_a_table_as_people_save_it_reads_as_the_clean_one(variant):
-    clean, found = load(CLEAN), load(VARIANTS[variant])
+    clean, splits = load(CLEAN), load(VARIANTS[variant])
     assert_close(
-        (found.train, found.val, found.test), (clean.train, clean.val, clean.test), rtol=0, atol=0
+        (splits.train, splits.val, splits.test),
+        (clean.train, clean.val, clean.test),
+        rtol=0,
+        atol=0,
     )
     assert torch.equal(inputs(VARIANTS[variant], clean.schema), inputs(CLEAN, clean.schema))
 
@@ -101,7 +101,7 @@ def test_numbers_read_back_in_either_convention(number):
         ("1e999", math.nan),
     ],
 )
-def test_ornamented_numbers(cell, value):
+def test_formatted_numbers(cell, value):
     assert parse_number(cell, "point") == pytest.approx(value, nan_ok=True)
 
 
@@ -132,10 +132,10 @@ def test_the_task_is_inferred_and_can_be_overridden():
     graded = "x,price\n" + "".join(f"{i * i},{(2, 10, 10.0)[i % 3]}\n" for i in range(30))
     splits = load(graded)
     assert [float(name) for name in splits.schema.classes] == [2, 10]
-    assert Counter(torch.cat([splits.train[1], splits.val[1], splits.test[1]]).tolist()) == {
-        0: 10,
-        1: 20,
-    }
+    assert torch.cat([splits.train[1], splits.val[1], splits.test[1]]).bincount().tolist() == [
+        10,
+        20,
+    ]
     assert load(graded, task="regression").schema.targets[0].name == "price"
 
 
@@ -199,7 +199,7 @@ def test_classes_are_neither_merged_nor_made_up(labels, classes):
     assert load("x,price\n" + rows, task="classification").schema.classes == classes
 
 
-def test_new_files_are_read_in_the_light_of_the_training_file():
+def test_new_files_take_the_training_files_decimal_mark():
     schema = load(AMBIGUOUS, decimal="comma").schema
     assert torch.equal(inputs("x\n1,5\n2,5\n", schema), inputs("x,y\n1.5,0\n2.5,0\n", schema))
     assert len(inputs('x\n1\n""\n', schema)) == 2

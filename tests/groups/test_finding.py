@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from sklearn import datasets
-from sklearn.metrics import adjusted_rand_score
+from sklearn.metrics import adjusted_rand_score as agreement
 
 from bayesnn import InputError
 from bayesnn.groups import ids
@@ -27,19 +27,15 @@ def groups_of(x, y, num_classes=0):
     return table_groups(frame.astype(kinds), np.asarray(y, float)[:, None], num_classes)
 
 
-def agreement(found, truth):
-    return adjusted_rand_score(found, truth)
-
-
 @pytest.mark.parametrize(
     ("width", "jitter"), [(1, 0), (1, 1e-3), (6, 0), (6, 1e-6), (6, 0.02), (40, 0.1), (300, 1e-3)]
 )
 def test_exact_and_near_copies(generator, width, jitter):
     x, y = rows(generator, 100, width)
     truth = generator.permutation(np.repeat(np.arange(100), generator.integers(1, 8, 100)))
-    found = groups_of(x[truth] + jitter * generator.normal(size=x[truth].shape), y[truth])
-    assert agreement(found.copies, truth) > 0.95
-    assert (found.ids == found.copies).all()
+    groups = groups_of(x[truth] + jitter * generator.normal(size=x[truth].shape), y[truth])
+    assert agreement(groups.copies, truth) > 0.95
+    assert (groups.ids == groups.copies).all()
 
 
 def test_a_serial_number_or_a_category_does_not_hide_near_copies(generator):
@@ -62,10 +58,12 @@ def test_rows_that_agree_in_many_columns(generator, levels, sizes):
     truth = np.repeat(np.arange(200), generator.choice(sizes, 200))
     traits = generator.integers(0, levels, (200, len(levels)))
     per_row = generator.normal(size=len(truth)), generator.integers(0, 3, len(truth))
-    found = groups_of(np.column_stack([traits[truth], *per_row]), generator.normal(size=len(truth)))
-    assert agreement(found.ids, truth) > 0.95
-    assert set(found.key) <= set(map(str, range(len(levels))))
-    assert found.copies.max() + 1 == len(truth)
+    groups = groups_of(
+        np.column_stack([traits[truth], *per_row]), generator.normal(size=len(truth))
+    )
+    assert agreement(groups.ids, truth) > 0.95
+    assert set(groups.key) <= set(map(str, range(len(levels))))
+    assert groups.copies.max() + 1 == len(truth)
 
 
 @pytest.mark.parametrize(
@@ -75,15 +73,15 @@ def test_a_repeating_id(generator, name, as_text):
     x, y, who = Customers(generator, 80).rows(5)
     codes = generator.permutation(80)[who]
     frame = pd.DataFrame({"amount": x[:, -1], name: codes.astype(str) if as_text else codes})
-    found = groups_of(frame, y)
-    assert (found.key, found.is_id, agreement(found.ids, who)) == ((name,), True, 1)
-    assert f"The 400 rows fall into 80 groups: 400 share {name!r}" in found.describe()
+    groups = groups_of(frame, y)
+    assert (groups.key, groups.is_id, agreement(groups.ids, who)) == ((name,), True, 1)
+    assert f"The 400 rows fall into 80 groups: 400 share {name!r}" in groups.describe()
 
 
 def test_a_number_with_a_trend_tells_groups_and_is_no_mere_name(generator):
     x, y, who = Customers(generator, 80).rows(5)
-    found = groups_of(np.c_[(1e7 * x[:, 0]).round(), x[:, -1]], y)
-    assert (found.key, found.is_id, agreement(found.ids, who)) == (("0",), False, 1)
+    groups = groups_of(np.c_[(1e7 * x[:, 0]).round(), x[:, -1]], y)
+    assert (groups.key, groups.is_id, agreement(groups.ids, who)) == (("0",), False, 1)
 
 
 @pytest.mark.parametrize("other", ["order_id", "product_id", "item", "shop_id"])

@@ -11,7 +11,7 @@ import torch
 
 import bayesnn as bnn
 from bayesnn import evaluation
-from bayesnn.data.tables.known_groups import KnownGroups
+from bayesnn.data.tables.known_groups import fit_known_groups
 from bayesnn.evaluation.abstention import lowest_guaranteed_error
 from bayesnn.evaluation.intervals import rate_interval, unbounded_mean_interval
 from bayesnn.likelihoods import ClassPrediction, RegressionPrediction
@@ -148,12 +148,12 @@ def test_a_prior_that_was_made_from_data_needs_that_data(way):
     assert bnn.certify(model, new, num_passes=1, prior_data=old).num_data == 40
 
 
-def test_known_groups_are_all_told_and_few_others_are():
+def test_known_groups_are_all_recognised_and_few_others_are():
     known, other = torch.randn(2, 3000, 3)
-    is_known = KnownGroups.of(known.repeat(2, 1), np.tile(np.arange(3000), 2), [0, 2])
+    is_known = fit_known_groups(known.repeat(2, 1), np.tile(np.arange(3000), 2), [0, 2])
     assert is_known(known * torch.tensor([1, 5, 1])).all()
     assert is_known(other).double().mean() < 0.02
-    assert KnownGroups.of(known[:100], np.arange(100), [0, 1, 2]).steps <= 32
+    assert fit_known_groups(known[:100], np.arange(100), [0, 1, 2]).steps <= 32
 
 
 def test_one_row_of_a_new_shop_gets_no_bounds_and_the_others_do():

@@ -4,7 +4,6 @@ import contextlib
 import logging
 import os
 from pathlib import Path
-from typing import Any
 
 from torch import Tensor
 
@@ -19,24 +18,24 @@ MAX_BYTES = 2**31
 _VERSION = 2  # Raise it when the same files come to give other features.
 
 
-def fetch(content: str, backbone: Backbone) -> tuple[Tensor, Any] | None:
-    """The features of the photos with the checksum `content`, and the notes stored with them."""
+def fetch(content: str, backbone: Backbone) -> tuple[Tensor, list[str]] | None:
+    """The features of the photos whose checksum is `content`, and their file names."""
     path = _path(content, backbone)
     try:
-        tensors, notes = read_tensors(path, "")
+        tensors, names = read_tensors(path, "")
     except (InputError, OSError):
         return None
     with contextlib.suppress(OSError):
         os.utime(path)
-    return tensors["features"], notes
+    return tensors["features"], names
 
 
-def store(content: str, backbone: Backbone, features: Tensor, notes: Any) -> None:
-    """Make room by removing those that were used longest ago."""
+def store(content: str, backbone: Backbone, features: Tensor, names: list[str]) -> None:
+    """Store the features, and evict the least recently used files if the cache is full."""
     path = _path(content, backbone)
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        write_tensors(path, {"features": features}, notes)
+        write_tensors(path, {"features": features}, names)
         files = [*path.parent.glob("*.safetensors"), *path.parent.glob(".*.partial")]
         total = 0
         for file in sorted(files, key=lambda file: -file.stat().st_mtime_ns):

@@ -4,6 +4,7 @@ import json
 import math
 import os
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -42,7 +43,7 @@ class Pretrained(nn.Module):
             output = self._output(self._trial_batch())
             self.pooling = self._best_pooling(output)
             first, second = self._pooled(output), self(self._trial_batch())
-        except Exception as error:  # Its loaders raise every kind.
+        except Exception as error:  # transformers raises errors of every type.
             cause = (str(error).strip() or type(error).__name__).splitlines()[0][:200]
             has_code = b'"auto_map"' in (folder / "config.json").read_bytes()
             raise InputError(
@@ -72,15 +73,15 @@ class Pretrained(nn.Module):
         hidden = output.last_hidden_state
         if self.pooling == "first token":
             return hidden[:, 0]
-        # A map has its channels first, but in a few networks, such as SAM 2.
+        # A feature map has its channels first, except in a few networks such as SAM 2.
         if hidden.ndim == 4 and not hidden.shape[1] == hidden.shape[2] != hidden.shape[3]:
             hidden = hidden.movedim(1, -1)
         return hidden.flatten(1, -2).mean(1)
 
-    def _load(self, transformers: Any, folder: Path) -> list[str]:
-        """Returns the names of the weights that the files lack, with a pooler's last."""
-        safely: dict[str, Any] = {"trust_remote_code": False, "local_files_only": True}
-        config = transformers.AutoConfig.from_pretrained(folder, **safely)
+    def _load(self, transformers: ModuleType, folder: Path) -> list[str]:
+        """Load the network, and return the names of the missing weights, with a pooler's last."""
+        safe_options: dict[str, Any] = {"trust_remote_code": False, "local_files_only": True}
+        config = transformers.AutoConfig.from_pretrained(folder, **safe_options)
         if timm_arguments := getattr(config, "model_args", None):
             timm_arguments.pop("num_classes", None)  # transformers passes its own, of 0.
         channels = (timm_arguments or {}).get("in_chans", getattr(config, "num_channels", 3))
@@ -89,7 +90,7 @@ class Pretrained(nn.Module):
         self.was_masked = self._is_mae and config.mask_ratio > 0
         if self._is_mae:
             config.mask_ratio = 0.0
-        self.processor = transformers.AutoImageProcessor.from_pretrained(folder, **safely)
+        self.processor = transformers.AutoImageProcessor.from_pretrained(folder, **safe_options)
         network, report = transformers.AutoModel.from_pretrained(
             folder,
             config=config,
@@ -97,10 +98,10 @@ class Pretrained(nn.Module):
             attn_implementation="eager",  # A config could name a kernel to download.
             dtype="float32",
             output_loading_info=True,
-            **safely,
+            **safe_options,
         )
         self.network = getattr(network, "vision_model", network).requires_grad_(False)
-        # They would differ at each loading. As NaN, they show in any output that depends on them.
+        # Missing weights would be random. As NaN, they show in any output that depends on them.
         state = network.state_dict()
         missing = [name for name in report["missing_keys"] if "num_batches_tracked" not in name]
         for name in missing:
@@ -118,7 +119,7 @@ class Pretrained(nn.Module):
 
     def _output(self, pixels: Tensor) -> Any:
         inputs = {"pixel_values": pixels.contiguous(memory_format=torch.channels_last)}
-        if self._is_mae:  # It sorts the patches by this, which is random unless it is given.
+        if self._is_mae:  # It shuffles the patches at random unless `noise` orders them.
             count = self.network.embeddings.patch_embeddings.num_patches
             inputs["noise"] = torch.arange(count, device=pixels.device).expand(len(pixels), -1)
         return self.network(**inputs)
@@ -140,17 +141,17 @@ def locate(name: str, revision: str | None) -> tuple[Path, str | None]:
     from huggingface_hub import snapshot_download
 
     try:
-        found = snapshot_download(
+        snapshot = snapshot_download(
             name, revision=revision, allow_patterns=_FILES, local_files_only=is_offline()
         )
-    except Exception as error:  # Which kind depends on the hub's HTTP client.
-        if revision and hasattr(error, "snapshot_path"):  # It lacks a file; the checksum decides.
+    except Exception as error:  # The type depends on the hub's HTTP client.
+        if revision and hasattr(error, "snapshot_path"):  # Incomplete; the checksum decides.
             return Path(error.snapshot_path), revision
         raise InputError(
             f"backbone: {name} is no folder, and {why_no_download()}; check the name and the "
             f"network, or run `hf download {name} --local-dir FOLDER` elsewhere and give that"
         ) from None
-    return Path(found), Path(found).name
+    return Path(snapshot), Path(snapshot).name
 
 
 def _require_whole_model(folder: Path, name: str) -> None:
@@ -159,14 +160,14 @@ def _require_whole_model(folder: Path, name: str) -> None:
             f"backbone: {name} has no config.json with .safetensors weights, and pickles are "
             f"not loaded; give a model such as {_EXAMPLE}"
         )
-    if (folder / "adapter_config.json").exists():  # It can send transformers to other weights.
+    if (folder / "adapter_config.json").exists():  # It can point to other weights.
         raise InputError(
             f"backbone: {name} holds a peft adapter; save merge_and_unload() in a new folder"
         )
 
 
 def _checksum_of(folder: Path) -> str:
-    """Of only the files that transformers reads, as a download may or may not hold others."""
+    """Hash only the files that transformers reads, since a download may or may not hold others."""
 
     def parsed(name: str) -> Any:  # Git may change a text file's line endings.
         return json.loads((folder / name).read_bytes())
@@ -180,7 +181,7 @@ def _checksum_of(folder: Path) -> str:
     return checksum([settings, {name: file_checksum(folder / name) for name in weights}])
 
 
-def _transformers() -> Any:
+def _transformers() -> ModuleType:
     try:
         import timm  # noqa: F401
         import transformers
@@ -188,7 +189,7 @@ def _transformers() -> Any:
         raise InputError(
             "a backbone needs two more packages; run: pip install timm 'transformers>=5.3'"
         ) from None
-    # It would list the classifier's weights as unused.
+    # Else transformers lists the classifier's weights as unused.
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     return transformers

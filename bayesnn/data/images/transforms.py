@@ -1,4 +1,4 @@
-"""Geometric changes to whole batches of images, on their device."""
+"""Augmentations and corruptions of whole batches of images, on their device."""
 
 import math
 
@@ -11,19 +11,18 @@ _OVERLAID = 16
 
 def random_affine(images: Tensor, strength: float = 1.0) -> Tensor:
     """At strength 1, each image gets up to 12° of rotation, 10% of zoom and shear, 7% of shift."""
-    angle, zoom, shear, dx, dy = strength * (
-        2 * torch.rand(5, len(images), device=images.device) - 1
-    )
+    uniform = 2 * torch.rand(5, len(images), device=images.device) - 1
+    angle, zoom, shear, dx, dy = strength * uniform
     angle, zoom = angle * math.radians(12), 1 + zoom / 10
     cos, sin = zoom * angle.cos(), zoom * angle.sin()
     return _warp(images, torch.stack([cos, shear / 10 - sin, dx / 7, sin, cos, dy / 7], dim=1))
 
 
 def overlay(images: Tensor, share: float) -> Tensor:
-    """Lay other images of the batch over `share` of them, at a random brightness.
+    """Blend `share` of the images with others of the batch, at a random brightness.
 
-    Such an image keeps its label, which is now one among many that fit it equally. From that a
-    network learns to be unsure of clutter, with no data beyond its own.
+    A blend keeps its label, although many labels now fit it equally. This teaches a network to be
+    uncertain about clutter, without any out-of-distribution data.
     """
     count = len(images)
     stack = sum(images.roll(shift, 0) for shift in range(_OVERLAID)) / _OVERLAID

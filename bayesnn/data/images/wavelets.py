@@ -14,9 +14,9 @@ from torch import Tensor, nn
 if TYPE_CHECKING:
     from PIL import Image
 
-# How many priors a certificate on MNIST must pay for, as its training rows chose this design.
+# This design was tuned on MNIST's training set, so a certificate there pays for this many priors.
 NUM_DESIGNS = 10**8
-_SIDE, _INK_STD = 28, 0.4  # The second is a share of half the side.
+_SIDE, _INK_STD = 28, 0.4  # The std is in units of half the side.
 _ANGLES, _WAVELET_STD, _RADIANS_PER_STD, _RADIUS = 8, 1.3, 1.5, 5
 _CELLS, _CELL_SIDE, _POWER = 5, 4.8, 0.33
 

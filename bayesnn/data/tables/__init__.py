@@ -1,1 +1,10 @@
-"""Tables: from files to typed columns, and from those to tensors."""
+"""Tables: from files and data frames to typed columns.
+
+formats and reading turn a file into cells. numbers, dates and categories parse cells. fitting
+decides what each training column holds, and makes the objects in columns that encode it.
+gap_codes and leaks refuse columns that would mislead a model. dataset puts these steps together.
+"""
+
+from bayesnn._lazy import exports
+
+__getattr__ = exports(__name__, {"reading": ["TableForm"]})  # Pickled runs name it here.

@@ -1,48 +1,44 @@
-"""Reading cells as names, and as numbers with either decimal mark.
+"""A table's cells before they are parsed: their text, their gaps and their dtypes.
 
-A column of dtype object holds text, with "" for a gap. Numbers may stand among the text, as they
-do in a workbook.
+A column of dtype object holds text, with "" for a gap (a missing value). Numbers may stand among
+the text, as they do in a workbook.
 """
 
 import datetime
-import math
-import re
+import decimal
+import numbers
 import unicodedata
-from collections.abc import Iterable, Sequence
-from pathlib import Path
-from typing import Any
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+from pandas.api import types
 
-from bayesnn.data.options import Decimal
 from bayesnn.errors import InputError
 
-Row = tuple[int, list[Any]]  # A line number and its cells.
+Cell: TypeAlias = Any  # Text, or whatever a workbook or a data frame holds.
+Row = tuple[int, list[Cell]]  # A line number and its cells.
 
-# Excel's accounting formats pad a zero in just this way, so it is never stripped.
+TIME_OF_DAY = pd.ArrowDtype(pa.time64("us"))
+# Excel's accounting formats write zero like this, so its spaces are never stripped.
 PADDED_DASH = "-   "
-# "None" and "-" can be real categories, so they mean a gap only among numbers.
+DASHES = "-", "–", "—", PADDED_DASH
 MISSING_TEXT = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "?"})
-_DASHES = "-", "–", "—", PADDED_DASH
-_MISSING_NUMBER = MISSING_TEXT | {*_DASHES, "none", "--", ".", "#div/0!", "#value!"}
-_TYPOGRAPHY = str.maketrans("−－＋．，０１２３４５６７８９", "--+.,0123456789")
-_CURRENCY = r"(?:(?:US|[ACR])?\$|[€£¥₹₩₽₺]|USD|EUR|GBP|CHF|kr|zł)"
-_ORNAMENTS = re.compile(
-    rf"^(?:{_CURRENCY}|')\s*|(?<=^[-+])\s*{_CURRENCY}?\s*|\s*(?:{_CURRENCY}|%)$"
-)
-_ACCOUNTING_ZERO = re.compile(rf"{_CURRENCY}\s*[-–—]|[-–—]\s*{_CURRENCY}")
-_ACCOUNTING_LOSS = re.compile(rf"(?:{_CURRENCY}\s*)?\(([^()]+)\)(?:\s*{_CURRENCY})?")
-_WORD = re.compile(rf"(?!{_CURRENCY})[A-Za-z]")
-_QUANTITY = re.compile(r"\W*[\d.,]+\D*")  # Such as <3, or 12 kg.
-_WITH_UNIT = re.compile(r"[-+]?\d[\d.,]*\s*(?P<unit>[^\d\s.,][^\d]{0,11})")
-_MEASUREMENT = re.compile(r"\W{0,2}\d[\d,.]*[.,]\d+\s*(?P<unit>[^\W\d]{1,3})")
-_FEW_LABELS = 12
+# "None" and "-" can be real categories, so they mean a gap only among numbers.
+_MISSING_NUMBER = MISSING_TEXT | {*DASHES, "none", "--", ".", "#div/0!", "#value!"}
+_EXACT_IN_A_FLOAT = 2**53
+
+
+def normalized(text: str) -> str:
+    """The text in Unicode's NFKC form, with single spaces."""
+    return " ".join(unicodedata.normalize("NFKC", text).split())
 
 
 def name_key(name: str) -> str:
-    """Names are the same whatever their case and spacing."""
-    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+    """A key that is equal for names that differ only in case or spacing."""
+    return normalized(name).casefold()
 
 
 def names_in(cells: Iterable[str], expected: Sequence[str]) -> int:
@@ -50,7 +46,7 @@ def names_in(cells: Iterable[str], expected: Sequence[str]) -> int:
     return len(set(map(name_key, cells)) & set(map(name_key, expected))) if expected else 0
 
 
-def cell_text(cell: Any) -> str:
+def cell_text(cell: Cell) -> str:
     """A typed cell as a CSV would hold it."""
     if isinstance(cell, str):
         return cell
@@ -63,200 +59,102 @@ def cell_text(cell: Any) -> str:
     return str(cell).removesuffix(".0")
 
 
-def _number_pattern(mark: str, groupers: str) -> re.Pattern[str]:
-    grouped = rf"[1-9]\d{{0,2}}(?:[{groupers}\s'’]\d{{3}})+"
-    digits = rf"(?:{grouped}|\d+)(?:[{mark}]\d*)?|[{mark}]\d+"
-    return re.compile(rf"[-+]?(?:{digits})(?:[eE][-+]?\d+)?")
-
-
-_PATTERNS: dict[Decimal, re.Pattern[str]] = {
-    "point": _number_pattern(".", ","),
-    "comma": _number_pattern(",", "."),
-}
-
-
-def parse_number(cell: str | float, decimal: Decimal) -> float:
-    """NaN if the cell is no number."""
-    if not isinstance(cell, str):
-        return float(cell)
-    if _WORD.match(cell):
-        return math.nan
-    text = cell.translate(_TYPOGRAPHY)
-    if _ACCOUNTING_ZERO.fullmatch(text):
-        return 0.0
-    if loss := _ACCOUNTING_LOSS.fullmatch(text):
-        text = "-" + loss[1]
-    elif text.endswith("-"):  # As ledgers write a loss.
-        text = "-" + text[:-1]
-    text = re.sub(r"(?<=^-)\s+", "", _ORNAMENTS.sub("", text))
-    if not _PATTERNS[decimal].fullmatch(text):
-        return math.nan
-    if decimal == "comma":
-        text = text.replace(".", "").replace(",", ".")
-    value = float(re.sub(r"[,\s'’]", "", text)) / (100 if cell.endswith("%") else 1)
-    return value if math.isfinite(value) else math.nan
-
-
-def looks_numeric(cell: str | float) -> bool:
-    return not (math.isnan(parse_number(cell, "point")) and math.isnan(parse_number(cell, "comma")))
-
-
 def is_missing(cells: pd.Series) -> pd.Series:
+    """Which cells are gaps, in a column of numbers, dates or times."""
     if cells.dtype != object:
         return cells.isna()
     texts = (cell for cell in cells.unique() if isinstance(cell, str))
     return cells.isin([text for text in texts if text.casefold() in _MISSING_NUMBER])
 
 
-def filled_sample(cells: pd.Series, most: int = 500) -> pd.Series:
-    """Cells from all along the column that are no gaps."""
-    filled = cells.iloc[:: len(cells) // (20 * most) + 1]
+def filled_sample(cells: pd.Series, size: int = 500) -> pd.Series:
+    """Up to `size` filled cells, evenly spaced along the column."""
+    filled = cells.iloc[:: len(cells) // (20 * size) + 1]
     filled = filled[~is_missing(filled)]
-    if len(filled) < most:  # The column is short, or mostly gaps.
+    if len(filled) < size:  # The column is short, or mostly gaps.
         filled = cells[~is_missing(cells)]
-    return filled.iloc[:: len(filled) // most + 1]
+    return filled.iloc[:: len(filled) // size + 1]
 
 
-def is_numeric_column(cells: pd.Series) -> bool:
-    """Whether most cells are numbers. Then the others are mistakes, not categories."""
-    if cells.dtype != object:
-        return cells.dtype == float
-    sample = filled_sample(cells)
-    return 2 * sum(map(looks_numeric, sample)) > len(sample)
+def unreadable(cells: pd.Series, is_unparsed: pd.Series | np.ndarray) -> pd.Series:
+    """The cells that could not be parsed, although they are not gaps."""
+    unparsed = cells[is_unparsed]
+    return unparsed[~is_missing(unparsed)]
 
 
-def holds_long_integers(cells: pd.Series) -> bool:
-    """Whether the cells have more digits than any measurement, or than a float can tell apart."""
-    sample = filled_sample(cells, 50)
-    is_long = [re.fullmatch(r"-?\d{16,}", cell_text(cell)) is not None for cell in sample]
-    return 2 * sum(is_long) > len(is_long)
+def as_cells(column: pd.Series) -> pd.Series:
+    """Reduce pandas' many dtypes to floats, booleans, dates, durations, times of day or text.
 
-
-def shared_unit(cells: pd.Series) -> str:
-    """The unit, such as kg, that every cell has after a number; or "" if they are a few labels."""
-    sample = filled_sample(cells) if cells.dtype == object else []
-    matches = [_WITH_UNIT.fullmatch(cell_text(cell)) for cell in sample]
-    units = {match and match["unit"] for match in matches}
-    return (units.pop() or "") if len(units) == 1 and len(set(sample)) > _FEW_LABELS else ""
-
-
-def mixed_units(cells: pd.Series) -> list[str]:
-    """The few units, such as kg and lb, of a column of measurements that has more than one."""
-    if cells.dtype != object:
-        return []
-    matches = [_MEASUREMENT.fullmatch(str(cell)) for cell in filled_sample(cells).unique()]
-    units = sorted({match["unit"] for match in matches if match})
-    are_measurements = len(matches) > 2 * _FEW_LABELS and np.mean([*map(bool, matches)]) > 0.8
-    return units if are_measurements and 1 < len(units) <= 4 else []
-
-
-def without_unit(cells: pd.Series, unit: str) -> pd.Series:
-    if not unit or cells.dtype != object:
-        return cells
-    bare = cells.map(
-        lambda cell: cell.removesuffix(unit).rstrip() if isinstance(cell, str) else cell
-    )
-    return bare.astype(object)
-
-
-def dash_means_zero(cells: pd.Series) -> bool:
-    """Whether the column is in an accounting format that has no currency sign."""
-    if cells.dtype != object:
-        return False
-    sample = filled_sample(cells)
-    has_losses = any(cell_text(cell).startswith("(") for cell in sample)
-    has_zeros = any(parse_number(cell, mark) == 0 for cell in sample for mark in _PATTERNS)
-    return not has_zeros and (has_losses or bool((cells.to_numpy() == PADDED_DASH).any()))
-
-
-def holds_codes(cells: pd.Series) -> bool:
-    """Whether the text among a column's numbers is too common and too varied to be mistakes."""
-    if cells.dtype != object:
-        return False
-    sample = list(map(cell_text, filled_sample(cells)))
-    codes = {cell for cell in sample if not looks_numeric(cell) and not _QUANTITY.fullmatch(cell)}
-    has_fractions = any(looks_numeric(cell) and not cell.isdigit() for cell in sample)
-    return len(codes) >= max(5, len(sample) / 20) and not has_fractions
-
-
-def to_numbers(
-    cells: pd.Series, decimal: Decimal, missing: Sequence[str] = (), dash_is_zero: bool = False
-) -> pd.Series:
-    """Floats, with NaN for a gap or a `missing` code. Any other cell is an error."""
-    if cells.dtype != object:
-        numbers = cells.astype(float)
-    else:
-        cells = cells.mask(cells.isin(missing), "") if missing else cells
-        cells = cells.mask(cells.isin(_DASHES), "0") if dash_is_zero else cells
-        plain = _plain_numbers(cells, decimal)
-        numbers = _written_numbers(cells, decimal) if plain is None else plain
-    for code in (parse_number(text, "point") for text in missing):
-        # A fraction may have been stored as a float32.
-        numbers = numbers.mask(np.isclose(numbers, code, rtol=1e-7 if code % 1 else 0, atol=0))
-    return numbers
-
-
-def _plain_numbers(cells: pd.Series, decimal: Decimal) -> pd.Series | None:
-    """The fast conversion, which most columns are plain enough for."""
-    texts, pattern = cells.to_numpy(), r"[-+\d.eE]*" if decimal == "point" else r"[-+\d,eE]*"
-    try:
-        if not re.fullmatch(pattern, "".join(texts)):
-            return None
-        numbers = np.array([float(text.replace(",", ".") or "nan") for text in texts])
-    except (TypeError, ValueError):
-        return None
-    return None if np.isinf(numbers).any() else pd.Series(numbers, cells.index, name=cells.name)
-
-
-def _written_numbers(cells: pd.Series, decimal: Decimal) -> pd.Series:
-    codes, distinct = pd.factorize(cells)
-    parsed = np.array([parse_number(cell, decimal) for cell in distinct], dtype=float)
-    numbers = pd.Series(parsed[codes], cells.index, name=cells.name)
-    has_sign = np.array([isinstance(cell, str) and cell.endswith("%") for cell in distinct], bool)
-    is_text = np.array([isinstance(cell, str) for cell in distinct], bool)
-    is_percent = pd.Series(has_sign[codes], cells.index)[(is_text & (np.abs(parsed) > 0))[codes]]
-    if is_percent.nunique() > 1:
-        line = (is_percent != is_percent.mode().iloc[0]).idxmax()
-        raise InputError(
-            f"line {line}, column {cells.name!r}: some cells have a % sign and some do not; "
-            "write them all one way"
-        )
-    unread = cells[numbers.isna()]
-    if len(wrong := unread[~is_missing(unread)]):
-        raise InputError(
-            f"line {wrong.index[0]}, column {cells.name!r}: {wrong.iloc[0]!r} is not a number with "
-            f"a decimal {decimal}; correct or empty the cell, or train with it named in --missing, "
-            "or with the column named in --categorical or --drop"
-        )
-    return numbers
-
-
-def infer_decimal(
-    frames: Iterable[pd.DataFrame], path: Path, may_be_comma: bool, known: Decimal
-) -> Decimal:
-    """The mark that the cells prove, or else the `known` one. 1,234 is never guessed at.
-
-    Nor is 1.234, if the mark `may_be_comma`. "auto" means that nothing shows the mark.
+    Numbers that stand among text stay Python numbers, as do integers too long for a float.
     """
-    doubt = None
-    for frame in frames:
-        votes: dict[Decimal, int] = {"point": 0, "comma": 0}
-        for name, cells in frame.items():
-            for line, cell in cells.drop_duplicates().items() if cells.dtype == object else ():
-                if not isinstance(cell, str) or ("." not in cell and "," not in cell):
-                    continue
-                point, comma = parse_number(cell, "point"), parse_number(cell, "comma")
-                if math.isnan(point) != math.isnan(comma):
-                    votes["comma" if math.isnan(point) else "point"] += 1
-                elif not math.isnan(point) and ("," in cell or may_be_comma):
-                    doubt = doubt or f"line {line}, column {name!r}: {cell!r}"
-                if max(votes.values()) >= 50:
-                    break
-        if any(votes.values()):
-            return max(votes, key=votes.__getitem__)
-    if doubt and known == "auto":
+    dtype = column.dtype
+    if isinstance(dtype, pd.SparseDtype):
+        return as_cells(column.sparse.to_dense())
+    if isinstance(dtype, pd.PeriodDtype):
+        return column.dt.to_timestamp()
+    if dtype.kind == "b":
+        return column.astype("boolean")
+    if dtype.kind == "f" or (dtype.kind in "iu" and not _has_long_integers(column)):
+        values = column.to_numpy(dtype=float, na_value=np.nan)
+        if np.isinf(values).any():
+            raise InputError(f"column {column.name!r} holds infinity; make it a number or a gap")
+        return pd.Series(values, column.index, name=column.name)
+    if dtype.kind in "mM":
+        index_type = pd.DatetimeIndex if dtype.kind == "M" else pd.TimedeltaIndex
+        return pd.Series(index_type(column), column.index, name=column.name)
+    try:
+        codes, distinct = pd.factorize(column if dtype == "category" else column.astype(object))
+    except TypeError:
         raise InputError(
-            f"{path}, {doubt} could have a decimal mark or a thousands separator; "
-            "pass --decimal point or --decimal comma"
-        )
-    return known
+            f"column {column.name!r} holds lists or other objects; give one value a cell"
+        ) from None
+    typed = _with_common_dtype([*distinct.astype(object), None], column.name)
+    return typed.take(codes).set_axis(column.index).rename(column.name)
+
+
+def _has_long_integers(column: pd.Series) -> bool:
+    filled = column.dropna()
+    return len(filled) > 0 and max(int(filled.max()), -int(filled.min())) > _EXACT_IN_A_FLOAT
+
+
+def _with_common_dtype(cells: list[Cell], name: Hashable) -> pd.Series:
+    """Convert Python objects to the dtype that they have in common."""
+    cells = [_stripped(cell) if isinstance(cell, str | bytes) else cell for cell in cells]
+    filled = pd.Series([None if cell == "" else cell for cell in cells], dtype=object, name=name)
+    kind = types.infer_dtype(filled, skipna=True)
+    if kind == "boolean":
+        return filled.astype("boolean")
+    if kind in ("timedelta", "timedelta64"):
+        return pd.to_timedelta(filled)
+    if kind == "time":
+        return filled.astype(TIME_OF_DAY)
+    if kind == "period":
+        return pd.to_datetime(filled.map(pd.Period.to_timestamp, na_action="ignore"))
+    if kind in ("date", "datetime", "datetime64"):
+        zones = {str(getattr(cell, "tzinfo", None)) for cell in filled.dropna()}
+        if len(zones) == 1 and (dates := pd.to_datetime(filled, errors="coerce")).notna().any():
+            return dates
+    if kind in ("string", "empty"):
+        return filled.where(filled.notna(), "")
+    mixed = pd.Series(list(map(_number_or_text, cells)), dtype=object, name=name)
+    is_float = all(isinstance(cell, float) or cell == "" for cell in mixed)
+    return as_cells(mixed.mask(mixed == "").astype(float)) if is_float else mixed
+
+
+def _stripped(text: str | bytes) -> str:
+    text = str(text)
+    return PADDED_DASH if text.lstrip() == PADDED_DASH else text.strip()
+
+
+def _number_or_text(cell: Cell) -> float | str:
+    if isinstance(cell, bool) or not isinstance(cell, numbers.Real | decimal.Decimal):
+        return cell_text(cell)
+    number: Cell = cell
+    is_exact = isinstance(cell, numbers.Integral | decimal.Decimal)
+    return int(number) if is_exact and abs(number) > _EXACT_IN_A_FLOAT else float(number)
+
+
+def __getattr__(name: str) -> Any:  # Moved.
+    if name not in ("to_numbers", "looks_numeric"):
+        raise AttributeError(name)
+    return getattr(__import__("bayesnn.data.tables.numbers", fromlist=[name]), name)

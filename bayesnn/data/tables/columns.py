@@ -1,131 +1,332 @@
-"""Fitting the columns of a schema to the training rows, and saying what was decided."""
+"""The fitted columns that a schema stores: how each parses, encodes and checks new cells."""
 
-import logging
 import math
 import re
-from collections.abc import Mapping
-from typing import Any
+from abc import abstractmethod
+from collections import Counter
+from collections.abc import Iterable
+from typing import Literal
 
 import numpy as np
 import pandas as pd
+from pydantic import Field
 
-from bayesnn.data.tables.cells import Decimal, cell_text
-from bayesnn.data.tables.dates import in_days
-from bayesnn.data.tables.durations import in_hours
-from bayesnn.data.tables.features import (
-    FEWEST_ROWS_STORED,
-    MAX_CATEGORIES,
-    CategoryColumn,
-    Column,
-    Cycle,
-    DateColumn,
-    NumericColumn,
-    Seen,
-    round_size,
+from bayesnn.data.options import DateOrder, Decimal
+from bayesnn.data.tables.categories import category_key
+from bayesnn.data.tables.cells import Cell, cell_text, is_missing, name_key, normalized, unreadable
+from bayesnn.data.tables.dates import (
+    UNKNOWN_ZONE,
+    in_days,
+    in_hours,
+    is_typed_duration,
+    to_dates,
+    to_durations,
 )
-from bayesnn.data.tables.spellings import category_keys
+from bayesnn.data.tables.numbers import to_numbers, without_unit
 from bayesnn.errors import InputError
+from bayesnn.records import VersionedRecord
 
-log = logging.getLogger(__name__)
-
-_CONSTANT = "constant in the training rows"
-# From this share of the training rows, a category that was not kept is nothing unusual.
-_COMMON = 0.05
-# A cycle is learnt from dates that are closer than its period, and span nearly a whole one.
-_CYCLE_DAYS: dict[Cycle, float] = {"day": 1, "week": 7, "year": 365}
-_CYCLE_NAMES = {"day": "time of day", "week": "weekday", "year": "season"}
-_TOTAL = re.compile(r"(grand )?(totals?|sum|average):?", re.IGNORECASE)
-
-
-def fit_column(values: pd.Series, form: Mapping[str, Any], decimal: Decimal) -> Column | str:
-    """The column for the parsed values of the training rows, or why they are of no use."""
-    if values.isna().all():
-        return "empty in the training rows"
-    if values.dtype == "category":
-        return _fit_categories(values, decimal)
-    if values.dtype.kind == "M":
-        return _fit_dates(values, form)
-    numbers = in_hours(values) if values.dtype.kind == "m" else values
-    if numbers.min() == numbers.max() and not numbers.hasnans:
-        return _CONSTANT
-    return fit_scale(str(values.name), numbers).model_copy(update=form)
+MAX_CATEGORIES = 100
+# Privacy: a run is meant to be shared, so its schema holds no value that fewer rows have.
+MIN_ROWS_STORED = 5
+_MAX_STDS = 1e12
+# A value is far if it is beyond the training range by this share of that range.
+_FAR_SHARE = 0.25
+# If a column has no stored range, the range is this many stds on each side of the mean.
+_ASSUMED_STDS = 4
+_BOOLEAN_SYNONYMS = {"0": "false", "1": "true", "false": "0", "true": "1"}
+_DAYS_IN = {"day": 1.0, "year": 365.2425}
+Cycle = Literal["day", "week", "year"]
+InputSpec = dict[str, object]
 
 
-def usable_columns(fitted: Mapping[str, Column | str]) -> list[Column]:
-    """The columns in `fitted`. A string there says why one is left out, and goes in a warning."""
-    left_out: dict[str, list[str]] = {}
-    for name, reason in fitted.items():
-        if isinstance(reason, str):
-            left_out.setdefault(reason, []).append(repr(name))
-    for reason, names in left_out.items():
-        more = f" and {len(names) - 20} more" if len(names) > 20 else ""
-        log.warning("Left out %s%s: %s.", ", ".join(names[:20]), more, reason)
-    if columns := [column for column in fitted.values() if not isinstance(column, str)]:
-        return columns
-    reasons = "".join(f"{', '.join(names[:3])}: {why}; " for why, names in left_out.items())
-    raise InputError(f"no usable column is left beside the target; {reasons}add inputs that vary")
+class Seen(VersionedRecord):
+    """The training values' range, rounded outward, and the moments of their log magnitudes."""
+
+    low: float
+    high: float
+    log_mean: float | None = None
+    log_std: float = 0.0
+    num_sizes: int = 0
+
+    @classmethod
+    def of(cls, values: pd.Series) -> "Seen":
+        minimum, maximum = values.min(), values.max()
+        step = round_magnitude((maximum - minimum) / 8 or abs(maximum))
+        low, high = step * math.floor(minimum / step), step * math.ceil(maximum / step)
+        if low <= 0 < minimum:  # Keep the sign: the table recipe checks for positive targets.
+            low = round_magnitude(minimum)
+        seen, logs = cls(low=low, high=high), log_magnitudes(values)
+        if len(logs) >= MIN_ROWS_STORED:
+            seen.log_mean, seen.log_std = float(logs.mean()), float(logs.std())
+            seen.num_sizes = len(logs)
+        return seen
+
+    def is_far(self, values: pd.Series) -> pd.Series:
+        margin = _FAR_SHARE * (self.high - self.low)
+        return (values < self.low - margin) | (values > self.high + margin)
 
 
-def fit_scale(name: str, values: pd.Series) -> NumericColumn:
-    filled = values.dropna()
-    mean, std = float(filled.mean()), float(filled.std(ddof=0))
-    if (filled != filled.median()).sum() < FEWEST_ROWS_STORED:  # Exact moments would reveal cells.
-        std = round_size(std if filled.min() < filled.max() else abs(mean))
-        mean = math.copysign(std * math.ceil(abs(mean) / std), mean)
-    return NumericColumn(
-        name=name, mean=mean, std=std or 1, flags_gaps=values.hasnans, seen=Seen.of(filled)
-    )
+def round_magnitude(size: float) -> float:
+    """The largest of ..., 0.5, 1, 2, 5, 10, ... that is at maximum `size`; or 1 for a size of 0."""
+    if not size > 0:
+        return 1.0
+    digit, exponent = f"{size:.12e}"[0], f"{size:.12e}".partition("e")[2]
+    return float(f"{max(d for d in '125' if d <= digit)}e{exponent}")
 
 
-def refuse_totals(frame: pd.DataFrame) -> None:
-    for name, cell in frame.iloc[-1].items() if len(frame) else ():
-        is_total = isinstance(cell, str) and _TOTAL.fullmatch(cell)
-        if is_total and (frame[[name]] == cell).to_numpy().sum() == 1:
+def log_magnitudes(values: pd.Series) -> np.ndarray:
+    sizes = np.abs(values.to_numpy())
+    return np.log(sizes[sizes > 0])
+
+
+class _Column(VersionedRecord):
+    """`read` parses each cell to one number, and `inputs` turns those into the model's inputs."""
+
+    name: str
+
+    @abstractmethod
+    def read(self, cells: pd.Series, decimal: Decimal, notes: Counter[str]) -> pd.Series: ...
+
+    @abstractmethod
+    def inputs(self, values: pd.Series, /) -> np.ndarray: ...
+
+    @abstractmethod
+    def described(self) -> list[InputSpec]:
+        """A JSON description of each input, for a server that encodes rows itself."""
+
+    @abstractmethod
+    def shown(self, inputs: list[float]) -> str:
+        """The cell's text, recovered as far as possible from one row of `inputs`."""
+
+
+class NumericColumn(_Column):
+    """Standardised. A gap becomes the mean, and sets a flag if the training rows had gaps."""
+
+    mean: float
+    std: float
+    flags_gaps: bool = False
+    seen: Seen | None = None
+    missing: list[str] = Field(default_factory=list)  # Codes that stand for a gap.
+    dash_is_zero: bool = False
+    unit: str = ""  # What follows each number, such as kg.
+    is_hours: bool = False  # The cells are times of day, or durations.
+
+    @property
+    def width(self) -> int:
+        return 2 if self.flags_gaps else 1
+
+    def read(self, cells: pd.Series, decimal: Decimal, notes: Counter[str]) -> pd.Series:
+        """Floats, with NaN for a gap."""
+        if self.is_hours:
+            _require_kind(cells, "times or durations")
+            values = in_hours(to_durations(cells))
+        else:
+            _require_kind(cells, "numbers")
+            bare = without_unit(_booleans_as_digits(cells), self.unit)
+            values = to_numbers(bare, decimal, self.missing, self.dash_is_zero)
+        if len(huge := cells[(values - self.mean).abs() > _MAX_STDS * self.std]):
             raise InputError(
-                f"line {frame.index[-1]} holds totals ({cell!r}), not an example; delete it"
+                f"line {huge.index[0]}, column {self.name!r}: {huge.iloc[0]} is absurdly far from "
+                "the training values; correct or empty the cell"
             )
+        gaps = int(values.isna().sum())
+        notes[f"empty cell(s) in {self.name!r}, filled with the training mean"] += gaps
+        return values
+
+    def inputs(self, values: pd.Series) -> np.ndarray:
+        filled = ((values - self.mean) / self.std).fillna(0).to_numpy()
+        return np.stack([filled, values.isna()], axis=1) if self.flags_gaps else filled[:, None]
+
+    def described(self) -> list[InputSpec]:
+        entries: list[InputSpec] = [
+            {"column": self.name, "kind": "number", "mean": self.mean, "std": self.std},
+            {"column": self.name, "kind": "gap"},
+        ]
+        extras = {"missing": self.missing, "is_hours": self.is_hours}
+        shared: InputSpec = {key: value for key, value in extras.items() if value}
+        return [entry | shared for entry in entries[: self.width]]
+
+    def value(self, inputs: list[float]) -> float | None:
+        if self.flags_gaps and inputs[1]:
+            return None
+        # The inputs are float32, so further digits are noise.
+        return round(inputs[0] * self.std + self.mean, 5 - math.floor(math.log10(self.std))) + 0.0
+
+    def shown(self, inputs: list[float]) -> str:
+        if (value := self.value(inputs)) is None:
+            return ""
+        if self.is_hours:
+            minutes, seconds = divmod(round(abs(value) * 3600), 60)
+            return f"{'-' * (value < 0)}{minutes // 60:02}:{minutes % 60:02}:{seconds:02}"
+        return f"{value:.12g}"
+
+    def is_unusual(self, values: pd.Series) -> pd.Series:
+        margin = _ASSUMED_STDS * self.std
+        seen = self.seen or Seen(low=self.mean - margin, high=self.mean + margin)
+        return seen.is_far(values) | (values.isna() & (not self.flags_gaps))
 
 
-def _fit_dates(dates: pd.Series, form: Mapping[str, Any]) -> DateColumn | str:
-    name, days = str(dates.name), in_days(dates)
-    distinct = np.unique(days.dropna())
-    if len(distinct) < 2 and not days.hasnans:
-        return _CONSTANT
-    step = np.quantile(np.diff(distinct), 0.25) if len(distinct) > 1 else math.inf
-    cycles = [c for c, length in _CYCLE_DAYS.items() if step < 0.9 * length <= np.ptp(distinct)]
-    parts = ", ".join(["trend", *(_CYCLE_NAMES[cycle] for cycle in cycles)])
-    first = "" if form["order"] == "auto" else f", with the {form['order']} first"
-    period = f"from {dates.min():%Y-%m-%d} to {dates.max():%Y-%m-%d}"
-    log.info("Column %r holds dates %s%s; using their %s.", name, period, first, parts)
-    scale = fit_scale(name, days).model_copy(update={"missing": form["missing"]})
-    return DateColumn(name=name, days=scale, cycles=cycles, order=form["order"], zone=form["zone"])
+class CategoryColumn(_Column):
+    """One-hot. A category that was unseen or rare in training sets none of the columns."""
+
+    categories: list[str]
+    # Case-sensitive categories, such as Aa beside AA, or NA beside gaps.
+    verbatim: list[str] = Field(default_factory=list)
+    others_are_common: bool = False  # Many training rows had a category too rare to keep.
+
+    @property
+    def width(self) -> int:
+        return len(self.categories)
+
+    def read(self, cells: pd.Series, decimal: Decimal, notes: Counter[str]) -> pd.Series:
+        """Each cell's index among the categories, or -1."""
+        positions, distinct = pd.factorize(cells, use_na_sentinel=False)
+        keys = self._keys_of(distinct, decimal)
+        codes = pd.Series(self._codes_of(distinct, keys)[positions], cells.index)
+        gaps = np.array([key == "" for key in keys], dtype=bool)[positions]
+        unseen = int(((codes < 0) & ~gaps).sum())
+        notes[f"empty cell(s) in {self.name!r}, read as a category of their own"] += int(gaps.sum())
+        notes[f"cell(s) in {self.name!r} with a category unseen or rare in training"] += unseen
+        return codes
+
+    def inputs(self, codes: pd.Series) -> np.ndarray:
+        return codes.to_numpy()[:, None] == np.arange(len(self.categories))
+
+    def described(self) -> list[InputSpec]:
+        return [
+            {"column": self.name, "kind": "category", "value": key}
+            | ({"is_verbatim": True} if key in self.verbatim else {})
+            for key in self.categories
+        ]
+
+    def shown(self, inputs: list[float]) -> str:
+        return self.categories[inputs.index(1)] if 1 in inputs else "(other)"
+
+    def is_unusual(self, codes: pd.Series) -> pd.Series:
+        is_closed = len(self.categories) < MAX_CATEGORIES and not self.others_are_common
+        return (codes < 0) & is_closed
+
+    def _keys_of(self, cells: Iterable[Cell], decimal: Decimal) -> list[str]:
+        cased = set(map(name_key, self.verbatim))
+
+        def key(cell: Cell) -> str:
+            if isinstance(cell, str) and normalized(cell) in self.verbatim:
+                return normalized(cell)
+            loose = category_key(cell, decimal)
+            return normalized(cell) if loose in cased else loose
+
+        return list(map(key, cells))
+
+    def _codes_of(self, cells: Iterable[Cell], keys: list[str]) -> np.ndarray:
+        """Match exactly, or else loosely: a spreadsheet saves 007 as 7, and True as 1."""
+        exact = {key: index for index, key in enumerate(self.categories)}
+        bare = list(map(_loose_key, self.categories))
+        loose = {key: index for index, key in enumerate(bare) if bare.count(key) == 1}
+        loose |= {key: exact[same] for key, same in _BOOLEAN_SYNONYMS.items() if same in exact}
+        # An older run may have stored an amount such as $(5) as text, and not as its value.
+        as_text = {key: index for key, index in exact.items() if key not in self.verbatim}
+        codes = [
+            exact.get(key, loose.get(_loose_key(key), as_text.get(str(cell).casefold(), -1)))
+            for cell, key in zip(cells, keys, strict=True)
+        ]
+        return np.array(codes, dtype=int)
 
 
-def _fit_categories(cells: pd.Series, decimal: Decimal) -> CategoryColumn | str:
-    keys, verbatim = category_keys(cells, decimal)
-    counts = pd.Series(np.bincount(keys.cat.codes), keys.cat.categories)
-    if len(counts) < 2:
-        return "empty in the training rows" if "" in counts else _CONSTANT
-    if counts.max() < FEWEST_ROWS_STORED:
-        return f"no value is in {FEWEST_ROWS_STORED} training rows, as with an ID or a comment"
-    common = counts[(counts >= FEWEST_ROWS_STORED) | (counts.index == "")].sort_index()
-    kept = sorted(common.sort_values(ascending=False, kind="stable").index[:MAX_CATEGORIES])
-    others = counts.drop(kept)
-    pooled = f"; {len(others):,} rarer one(s) are read as one" if len(others) else ""
-    log.info("Column %r is categorical, with %d categories%s.", cells.name, len(kept), pooled)
-    _note_spellings(cells[keys.isin(kept) & (keys != "")], keys)
-    return CategoryColumn(
-        name=str(cells.name),
-        categories=kept,
-        verbatim=[key for key in kept if key in verbatim],
-        others_are_common=len(others) > 1 and others.sum() >= max(_COMMON * len(cells), 10),
-    )
+class DateColumn(_Column):
+    """A trend, and the phase in each cycle that the training dates can resolve.
+
+    The weekday is one-hot. The time of day and the season are each two harmonics.
+    """
+
+    days: NumericColumn
+    cycles: list[Cycle]
+    order: DateOrder = "auto"
+    zone: str | None = None  # Times are converted to this zone. None takes them as written.
+
+    @property
+    def width(self) -> int:
+        return self.days.width + sum(7 if cycle == "week" else 4 for cycle in self.cycles)
+
+    def read(self, cells: pd.Series, decimal: Decimal, notes: Counter[str]) -> pd.Series:
+        """Days since 1970, with NaN for a gap."""
+        if cells.dtype != float:  # Numbers may be dates, as 20240331 is.
+            _require_kind(cells, "dates")
+        days = in_days(read_dates(cells, self.order, self.zone, self.days.missing, notes))
+        gaps = int(is_missing(cells[days.isna()]).sum())
+        notes[f"empty cell(s) in {self.name!r}, filled with the training mean"] += gaps
+        return days
+
+    def inputs(self, days: pd.Series) -> np.ndarray:
+        parts, column = [self.days.inputs(days)], days.to_numpy()[:, None]
+        for cycle in self.cycles:
+            if cycle == "week":
+                parts.append(np.floor(column) % 7 == np.arange(7))
+            else:
+                angles = 2 * np.pi * np.arange(1, 3) * column / _DAYS_IN[cycle]
+                parts += [np.nan_to_num(np.sin(angles)), np.nan_to_num(np.cos(angles))]
+        return np.concatenate(parts, axis=1)
+
+    def described(self) -> list[InputSpec]:
+        entries = self.days.described()
+        for cycle in self.cycles:
+            if cycle == "week":
+                entries += [{"kind": "weekday", "value": day} for day in range(7)]
+            else:
+                periods = _DAYS_IN[cycle], _DAYS_IN[cycle] / 2
+                entries += [{"kind": kind, "period": p} for kind in ("sin", "cos") for p in periods]
+        extras = {"zone": self.zone != UNKNOWN_ZONE and self.zone, "missing": self.days.missing}
+        shared: InputSpec = {key: value for key, value in extras.items() if value}
+        return [{"column": self.name, "is_date": True} | shared | entry for entry in entries]
+
+    def shown(self, inputs: list[float]) -> str:
+        if (days := self.days.value(inputs)) is None:
+            return ""
+        if "day" in self.cycles:
+            return str(np.datetime64(round(days * 24 * 60), "m")).replace("T", " ")
+        return str(np.datetime64(round(days), "D"))
+
+    def is_unusual(self, days: pd.Series) -> pd.Series:
+        return self.days.is_unusual(days)
 
 
-def _note_spellings(cells: pd.Series, keys: pd.Series) -> None:
-    firsts = cells.drop_duplicates()
-    spellings: dict[str, list[str]] = {}
-    for cell, key in zip(firsts, keys[firsts.index], strict=True):
-        spellings.setdefault(key, []).append(repr(cell_text(cell)))
-    if merged := [" = ".join(texts[:3]) for texts in spellings.values() if len(texts) > 1]:
-        log.warning("In %r, these are read as one category: %s.", cells.name, "; ".join(merged[:5]))
+Column = NumericColumn | CategoryColumn | DateColumn
+
+
+def read_dates(
+    cells: pd.Series, order: DateOrder, zone: str | None, missing: list[str], notes: Counter[str]
+) -> pd.Series:
+    """Like `to_dates`, but the `missing` days become gaps, and unreadable cells are noted."""
+    dates = to_dates(cells, order, zone)
+    if count := len(wrong := unreadable(cells, dates.isna())):
+        if cells.dtype == float and dates.isna().all():
+            _require_kind(cells, "dates")
+        first = f"{cell_text(wrong.iloc[0])!r} at line {wrong.index[0]}"
+        notes[f"cell(s) in {cells.name!r} with no date, such as {first}, read as gaps"] += count
+    return dates.mask(dates.dt.normalize().isin(pd.to_datetime(missing))) if missing else dates
+
+
+def _require_kind(cells: pd.Series, trained: str) -> None:
+    """Refuse a typed column of another kind than in training. Text and gaps always pass."""
+    if cells.dtype == object or cells.isna().all():
+        return
+    is_date = pd.api.types.is_datetime64_any_dtype(cells)
+    kind = "dates" if is_date else "times or durations" if is_typed_duration(cells) else "numbers"
+    if kind != trained:
+        raise InputError(
+            f"column {cells.name!r} holds {kind}, but held {trained} in training; convert it"
+        )
+
+
+def _booleans_as_digits(cells: pd.Series) -> pd.Series:
+    if cells.dtype != object:
+        return cells
+    is_true, is_false = (cells.isin([w, w.lower(), w.upper()]) for w in ("True", "False"))
+    return cells.mask(is_true, "1").mask(is_false, "0")
+
+
+def _loose_key(key: str) -> str:
+    """The key without leading zeros, or without the digits that float32 rounding adds."""
+    if re.fullmatch(r"-?\d+\.\d+", key):
+        return str(np.float32(key))
+    return re.sub(r"^0+(?=\d+$)", "", key)

@@ -1,15 +1,15 @@
-"""Reading cells as dates. One such as 01/02/2024 is never guessed at."""
+"""Parsing dates, times of day and durations. The order of 01/02/2024 is never guessed."""
 
+import math
 import re
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Hashable, Iterable, Iterator
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 
 from bayesnn.data.options import DateOrder
-from bayesnn.data.tables.cells import cell_text, filled_sample
+from bayesnn.data.tables.cells import TIME_OF_DAY, cell_text, filled_sample, unreadable
 from bayesnn.errors import InputError
 
 _MONTH = (
@@ -17,7 +17,7 @@ _MONTH = (
     r"|oct(ober)?|nov(ember)?|dec(ember)?)\.?"
 )
 _DAY, _YEAR = r"\d\d?(st|nd|rd|th)?", r"(\d\d)?\d\d"
-_NO_VERSION = r"(?!\d\.\d\d?\.\d\d$|\d\d\.\d\.\d\d$)"  # Such as 1.2.10.
+_NO_VERSION = r"(?!\d\.\d\d?\.\d\d$|\d\d\.\d\.\d\d$)"  # 1.2.10 is a version number.
 _FORMS = (
     r"\d{4}[-/.]\d\d?[-/.]\d\d?",  # 2024-03-31
     r"\d{4}[-/]\d\d",  # 2024-03
@@ -38,48 +38,56 @@ _ZONE = r" ?(?P<zone>[a-z]{0,5}) ?(?P<offset>[-+]\d\d?(:?\d\d)?)?"
 _DATE = re.compile(
     rf"(?P<date>{'|'.join(_FORMS)})((?P<time>{'|'.join(_TIMES)}){_ZONE})?", re.IGNORECASE
 )
-# Hours east of UTC. Names with several meanings, such as CST and IST, are not here.
+# Hours east of UTC. Ambiguous names, such as CST and IST, are left out.
 _ZONE_HOURS = {"z": 0, "utc": 0, "gmt": 0, "cet": 1, "cest": 2, "eet": 2, "eest": 3, "jst": 9}
 _ZONE_HOURS |= {"edt": -4, "est": -5, "cdt": -5, "mdt": -6, "mst": -7, "pdt": -7, "pst": -8}
-# The zone of training times that named none.
+# Stands for the zone of training times that had no offset from UTC.
 UNKNOWN_ZONE = "unknown"
 _SHORT_YEAR = re.compile(r"^(?!\d{4}).*[-/., ](\d\d)$")
-# A spreadsheet's count of days, from 1954 to 2091, which shows where a cell has lost its format.
+# A spreadsheet's serial day number (1954 to 2091), as shown by a date that has lost its format.
 _SERIAL = re.compile(r"[2-6]\d{4}([.,]\d+)?")
 _EPOCH, _SERIAL_EPOCH = pd.Timestamp(0), pd.Timestamp("1899-12-30")
-# Any other year stands for "unknown", as in 9999-12-31.
+# A date outside these years is a placeholder, such as 9999-12-31, and is read as a gap.
 YEARS = 1500, 2200
 _FIRST_SHORT_YEAR, _LONGEST_SHORT_SPAN = 1969, 60
-_FEWEST_REGULAR_DATES = 6
+_MIN_REGULAR_DATES = 6
+# Such as 14:05, 2:05:30 pm, 2 pm, 14h05, 36:00:00, or pandas' 1 days 12:00:00.
+_DURATION = re.compile(
+    r"((?P<days>-?\d{1,5}) days?,? ?\+?)?"
+    r"((?P<sign>-)?(?P<hours>\d{1,5})"
+    r"([:h](?P<minutes>[0-5]\d)(:(?P<seconds>[0-5]\d([.,]\d+)?))?|(?= ?[ap]\.?m))"
+    r"(\s?(?P<half>[ap])\.?m\.?)?)?",
+    re.IGNORECASE,
+)
 
 
 def is_date_column(cells: pd.Series) -> bool:
-    """Whether most filled cells have the form of a date, and nearly all of those exist."""
+    """Whether most filled cells look like dates, and nearly all of those are valid."""
     if cells.dtype not in (object, float):
         return pd.api.types.is_datetime64_any_dtype(cells)
     sample = list(map(cell_text, filled_sample(cells, 200)))
     is_named = re.search(r"(?<![a-z])date|Date|DATE", str(cells.name))
-    alike = [c for c in sample if _DATE.fullmatch(c) or (is_named and _SERIAL.fullmatch(c))]
-    if 2 * len(alike) <= len(sample):
+    datelike = [c for c in sample if _DATE.fullmatch(c) or (is_named and _SERIAL.fullmatch(c))]
+    if 2 * len(datelike) <= len(sample):
         return False
-    return (_parsed(alike, "day").notna() | _parsed(alike, "month").notna()).mean() > 0.95
+    return (_parsed(datelike, "day").notna() | _parsed(datelike, "month").notna()).mean() > 0.95
 
 
 def to_dates(cells: pd.Series, order: DateOrder, zone: str | None = None) -> pd.Series:
-    """The time on a clock in `zone`, or as it is written if that is None. NaT for no date.
+    """Parse to local times in `zone`, or to the times as written if that is None.
 
-    A cell that names no zone is taken to be in `zone`.
+    A cell with no offset is taken to be in `zone`. A cell that is not a date gives NaT.
     """
     if pd.api.types.is_datetime64_any_dtype(cells):
         clock = cells.dt.tz_localize(None)
         instants = cells.dt.tz_convert("UTC") if cells.dt.tz else None
     else:
         order = infer_order([cells]) if order == "auto" else order
-        for line, cell, proved in _orders_shown(cells):
+        for line, cell, proved in _order_evidence(cells):
             if proved not in (order, "auto"):
                 raise InputError(
                     f"line {line}, column {cells.name!r}: {cell!r} has the {proved} first, unlike "
-                    "the other dates or --date-order; write them all one way"
+                    "the other dates or --date-order; write them all one fix"
                 )
         codes, distinct = pd.factorize(cells, use_na_sentinel=False)
         texts = list(map(cell_text, distinct))
@@ -103,33 +111,36 @@ def infer_zone(cells: pd.Series) -> str | None:
 
 
 def in_days(dates: pd.Series) -> pd.Series:
-    """Since 1970, as floats."""
+    """Days since 1970, as floats."""
     return (dates.dt.as_unit("ms") - _EPOCH.as_unit("ms")) / pd.Timedelta(days=1).as_unit("ms")
 
 
 def order_of_column(cells: pd.Series) -> DateOrder:
-    """The order that a cell proves, or else the only one in which the dates are regular."""
-    shown = {proved for _, _, proved in _orders_shown(cells)}
+    """The order that a cell proves, or else the only one that makes the dates regular."""
+    shown = {proved for _, _, proved in _order_evidence(cells)}
     return infer_order([cells], _regular_order(cells) if shown == {"auto"} else "auto")
 
 
-def infer_order(chunks: Iterable[pd.Series], usual: DateOrder = "auto") -> DateOrder:
-    """The order that a column's cells prove, or else the `usual` one; "auto" if none needs one."""
-    doubt = None
+def infer_order(chunks: Iterable[pd.Series], default: DateOrder = "auto") -> DateOrder:
+    """The order that a cell proves, as 31/01 does, or else `default`.
+
+    If there is neither, an ambiguous date is an error. "auto" means that there is no such date.
+    """
+    ambiguous = None
     for cells in chunks:
-        for line, cell, proved in _orders_shown(cells):
+        for line, cell, proved in _order_evidence(cells):
             if proved != "auto":
                 return proved
-            doubt = doubt or f"line {line}, column {cells.name!r}: {cell!r}"
-    if doubt and usual == "auto":
+            ambiguous = ambiguous or f"line {line}, column {cells.name!r}: {cell!r}"
+    if ambiguous and default == "auto":
         raise InputError(
-            f"{doubt} could begin with the day or the month; pass --date-order day or month"
+            f"{ambiguous} could begin with the day or the month; pass --date-order day or month"
         )
-    return usual
+    return default
 
 
 def require_clear_years(cells: pd.Series, is_order_given: bool) -> None:
-    """Refuse two-digit years that may be of another century, or may stand first."""
+    """Refuse two-digit years if their century is unclear, or if they may be the days."""
     texts = map(cell_text, cells.unique()) if cells.dtype == object else []
     matches = [m for m in map(_DATE.fullmatch, texts) if m and _SHORT_YEAR.match(m["date"])]
     years = {_full_year(match["date"][-2:]) for match in matches}
@@ -138,19 +149,22 @@ def require_clear_years(cells: pd.Series, is_order_given: bool) -> None:
     may_be_days = 0 < len(firsts) < len(years) and all(1 <= year % 100 <= 31 for year in years)
     is_long = years and max(years) - min(years) > _LONGEST_SHORT_SPAN
     if is_long or (may_be_days and not is_order_given):
-        way = "name the column in --drop" if is_long else "if it is last, pass --date-order"
+        fix = "name the column in --drop" if is_long else "if it is last, pass --date-order"
         raise InputError(
             f"in {cells.name!r}, the year of dates such as {matches[0][0]!r} is unclear; write it "
-            f"with four digits, or {way}"
+            f"with four digits, or {fix}"
         )
 
 
 def _regular_order(cells: pd.Series) -> DateOrder:
-    """Read in the wrong order, monthly dates are twelve days in each January."""
+    """The order that makes the dates evenly spaced or sorted, if only one does.
+
+    Read in the wrong order, monthly dates fall on the first twelve days of each January.
+    """
     texts = list(map(cell_text, cells.unique()))
     orders: tuple[DateOrder, DateOrder] = "day", "month"
     dates = {order: _parsed(texts, order).dropna().normalize().unique() for order in orders}
-    if min(map(len, dates.values())) < _FEWEST_REGULAR_DATES:
+    if min(map(len, dates.values())) < _MIN_REGULAR_DATES:
         return "auto"
     steps = {order: np.diff(np.sort(in_days(pd.Series(dates[order])))) for order in orders}
     spread = {order: steps[order].std() / steps[order].mean() for order in orders}
@@ -191,8 +205,8 @@ def _offsets(texts: Iterable[str]) -> pd.TimedeltaIndex:
     return pd.to_timedelta(np.array(list(map(minutes, texts)), dtype=float), unit="min")
 
 
-def _orders_shown(cells: pd.Series) -> Iterator[tuple[Any, str, DateOrder]]:
-    """Each cell whose meaning hangs on the order, with its line, and any order that it proves."""
+def _order_evidence(cells: pd.Series) -> Iterator[tuple[Hashable, str, DateOrder]]:
+    """The line and text of each date that depends on the order, and the order that it proves."""
     for line, cell in cells.drop_duplicates().items() if cells.dtype == object else ():
         if (match := _DATE.fullmatch(cell_text(cell))) and match["first"]:
             first, second = int(match["first"]), int(match["second"])
@@ -203,11 +217,12 @@ def _orders_shown(cells: pd.Series) -> Iterator[tuple[Any, str, DateOrder]]:
 
 
 def _parsed(cells: Iterable[str], order: DateOrder) -> pd.DatetimeIndex:
-    texts = pd.Index([_unambiguous(cell, order) for cell in cells], dtype=object)
+    texts = pd.Index([_unambiguous_text(cell, order) for cell in cells], dtype=object)
     return pd.to_datetime(texts, format="mixed", errors="coerce")
 
 
-def _unambiguous(cell: str, order: DateOrder) -> str | None:
+def _unambiguous_text(cell: str, order: DateOrder) -> str | None:
+    """Rewrite the cell so that pandas can read it in only one way. None if it is not a date."""
     if _SERIAL.fullmatch(cell):
         days = pd.Timedelta(days=float(cell.replace(",", ".")))
         return (_SERIAL_EPOCH + days).round("s").isoformat()
@@ -241,3 +256,50 @@ def _clock(match: re.Match[str]) -> str:
 
 def _full_year(digits: str) -> int:
     return _FIRST_SHORT_YEAR + (int(digits) - _FIRST_SHORT_YEAR) % 100
+
+
+def is_typed_duration(cells: pd.Series) -> bool:
+    return cells.dtype == TIME_OF_DAY or cells.dtype.kind == "m"
+
+
+def is_duration_column(cells: pd.Series) -> bool:
+    """Whether nearly all filled cells are times. Ratios such as 16:10 and 4:3 are not."""
+    if cells.dtype != object:
+        return is_typed_duration(cells)
+    sample = filled_sample(cells, 200)
+    return sum(not math.isnan(_seconds(cell_text(cell))) for cell in sample) > 0.9 * len(sample)
+
+
+def to_durations(cells: pd.Series) -> pd.Series:
+    """Parse to timedeltas, with NaT for a gap. A time of day is the duration since midnight."""
+    if cells.dtype.kind == "m":
+        return cells
+    if cells.dtype == TIME_OF_DAY:
+        seconds = pa.array(cells).cast("int64").to_numpy(zero_copy_only=False) / 1e6
+    else:
+        codes, distinct = pd.factorize(cells, use_na_sentinel=False)
+        seconds = np.array([_seconds(cell_text(cell)) for cell in distinct], dtype=float)[codes]
+        if len(wrong := unreadable(cells, np.isnan(seconds))):
+            raise InputError(
+                f"line {wrong.index[0]}, column {cells.name!r}: {wrong.iloc[0]!r} is not a time "
+                "such as 14:05; correct or empty the cell, or train with the column named in "
+                "--categorical or --drop"
+            )
+    return pd.Series(pd.to_timedelta(seconds, unit="s"), cells.index, name=cells.name)
+
+
+def in_hours(durations: pd.Series) -> pd.Series:
+    return durations.dt.total_seconds() / 3600
+
+
+def _seconds(text: str) -> float:
+    match = _DURATION.fullmatch(text)
+    if not text or match is None:
+        return math.nan
+    days, hours, minutes, seconds = (
+        float((match[part] or "0").replace(",", "."))
+        for part in ("days", "hours", "minutes", "seconds")
+    )
+    if match["half"]:
+        hours = hours % 12 + 12 * (match["half"].lower() == "p")
+    return 86_400 * days + (-1 if match["sign"] else 1) * (3600 * hours + 60 * minutes + seconds)

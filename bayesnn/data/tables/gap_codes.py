@@ -1,10 +1,12 @@
-"""Finding numbers such as -999, and dates such as 1900-01-01, that stand for a gap."""
+"""Sentinel values, such as -999 or 1900-01-01, that stand for a gap."""
 
 import re
 
 import numpy as np
 import pandas as pd
 
+from bayesnn.data.options import TableOptions
+from bayesnn.data.tables.cells import name_key
 from bayesnn.errors import InputError
 
 _USUAL_CODE = re.compile(
@@ -16,12 +18,23 @@ _USUAL_DATES = pd.to_datetime(
     [f"{year}-01-01" for year in (1753, 1800, 1900, 1901, 1904, 1970, 2099, 2100)]
     + ["1899-12-30", "1899-12-31", "2079-06-06", "2099-12-31"]
 )
-# A code repeats, unless it lies this many ranges of the other values away from them.
-_FEWEST_REPEATS, _VERY_FAR = 3, 8
+# A code must occur this often, or lie this many times the other values' range away from them.
+_MIN_REPEATS, _VERY_FAR = 3, 8
+
+
+def gap_codes_of(name: str, options: TableOptions) -> list[str]:
+    """The codes that the user gave for this column, as CODE or as COLUMN=CODE."""
+    pairs = (entry.rpartition("=") for entry in options.missing)
+    return [code for column, _, code in pairs if not column or name_key(column) == name_key(name)]
+
+
+def columns_with_codes(options: TableOptions) -> list[str]:
+    """The columns that `--missing` names."""
+    return [name for entry in options.missing if (name := entry.rpartition("=")[0])]
 
 
 def refuse_gap_codes(values: pd.Series) -> None:
-    """`values` are floats or dates."""
+    """Raise if a column of floats or dates seems to hold a code that the user has not declared."""
     are_dates = values.dtype.kind == "M"
     values = values.dt.normalize() if are_dates else values
     if codes := _date_codes(values) if are_dates else _number_codes(values):
@@ -48,7 +61,7 @@ def _date_codes(days: pd.Series) -> list[pd.Timestamp]:
         day
         for day, count in zip(counts.index[is_usual], counts[is_usual], strict=True)
         if max(rest[0] - day, day - rest[-1])
-        > max(3 * step, (0.25 if count >= _FEWEST_REPEATS else 2) * span)
+        > max(3 * step, (0.25 if count >= _MIN_REPEATS else 2) * span)
     ]
 
 
@@ -64,19 +77,21 @@ def _number_codes(values: pd.Series) -> list[float]:
     if len(rest) < 2:
         return []
     below = [
-        distinct[i] for i in range(start) if _is_low(distinct[i], counts[i], rest, rest_counts)
+        distinct[i] for i in range(start) if _is_low_code(distinct[i], counts[i], rest, rest_counts)
     ]
     above = [
-        distinct[i] for i in range(stop, len(distinct)) if _is_high(distinct[i], counts[i], rest)
+        distinct[i]
+        for i in range(stop, len(distinct))
+        if _is_high_code(distinct[i], counts[i], rest)
     ]
     return below + above or _unusual_codes(distinct, counts)
 
 
-def _is_low(code: float, count: int, rest: np.ndarray, rest_counts: np.ndarray) -> bool:
+def _is_low_code(code: float, count: int, rest: np.ndarray, rest_counts: np.ndarray) -> bool:
     distance = (rest[0] - code) / (rest[-1] - rest[0])
     if distance > (2 if code < -9 else _VERY_FAR) and code < -1:
         return True
-    if count < _FEWEST_REPEATS:
+    if count < _MIN_REPEATS:
         return False
     if rest[0] < 0:
         return distance > (0.25 if code < -9 else 2)
@@ -88,18 +103,20 @@ def _is_low(code: float, count: int, rest: np.ndarray, rest_counts: np.ndarray) 
     return len(rest) >= 4 and (is_spike or not is_next_step)
 
 
-def _is_high(code: float, count: int, rest: np.ndarray) -> bool:
-    if (rest % 10 >= 9).mean() > 0.5:  # Prices.
+def _is_high_code(code: float, count: int, rest: np.ndarray) -> bool:
+    if (rest % 10 >= 9).mean() > 0.5:  # Prices end in 9, so 999 is a real one.
         return False
     span = rest[-1] - rest[0]
     # After a long tail, 99999 is a cap on real amounts.
     has_long_tail = span > 4 * (np.median(rest) - rest[0])
-    least = _VERY_FAR if count < _FEWEST_REPEATS else 3 if has_long_tail or len(rest) < 10 else 0.5
-    return code - rest[-1] > least * span
+    min_distance = (
+        _VERY_FAR if count < _MIN_REPEATS else 3 if has_long_tail or len(rest) < 10 else 0.5
+    )
+    return code - rest[-1] > min_distance * span
 
 
 def _unusual_codes(distinct: np.ndarray, counts: np.ndarray) -> list[float]:
-    """Any whole number that repeats, far from all the rest. A zero is none, as it means never."""
+    """Any whole number that repeats, far from the rest. Zero is exempt: it is a real count."""
     if len(distinct) <= 10:
         return []
     ends = (0, distinct[1:]), (-1, distinct[:-1])
@@ -108,7 +125,7 @@ def _unusual_codes(distinct: np.ndarray, counts: np.ndarray) -> list[float]:
         for end, rest in ends
         if distinct[end] % 1 == 0
         and distinct[end] != 0
-        and counts[end] >= 2 * _FEWEST_REPEATS
+        and counts[end] >= 2 * _MIN_REPEATS
         and np.abs(rest - distinct[end]).min() > _VERY_FAR * np.ptp(rest)
     ]
 

@@ -1,4 +1,4 @@
-"""Telling whether a row is of a group that training saw, from hashes of its rounded key."""
+"""Recognising the rows of groups that were in training, from hashes of their rounded keys."""
 
 import numpy as np
 import torch
@@ -8,9 +8,9 @@ from bayesnn.groups.ids import equal_rows, first_rows, group_sizes
 from bayesnn.groups.keys import STEPS_PER_STD
 
 # About 1 in 150 other keys passes for a known one.
-_NUM_HASHES, _SLOTS_PER_KEY, _FEWEST_SLOTS = 4, 12, 256
+_NUM_HASHES, _SLOTS_PER_KEY, _MIN_SLOTS = 4, 12, 256
 _PRIME = 2**31 - 1
-_FEWEST_STEPS, _MARGIN, _MOST_SHARED = 4, 4, 0.01
+_MIN_STEPS, _MARGIN, _MAX_SHARED = 4, 4, 0.01
 
 
 class KnownGroups(nn.Module):
@@ -34,26 +34,9 @@ class KnownGroups(nn.Module):
         for name, value in buffers.items():
             self.register_buffer(name, value)
 
-    @classmethod
-    def of(cls, x: Tensor, groups: np.ndarray, columns: list[int]) -> "KnownGroups":
-        """A key that several of the groups have, as all rare categories do, stays unknown."""
-        x = x[identifying_rows(x, groups, columns)]
-        # Keys can be found by trying them all, so they are as coarse as tells the groups apart.
-        steps = STEPS_PER_STD
-        while steps > _FEWEST_STEPS and _are_distinct(x[:, columns], steps // _MARGIN):
-            steps //= 2
-        # Every unseen ID has the key 0, so one false match there would be one for them all.
-        zero = torch.zeros(1, x.shape[1])
-        is_zero_known = bool((_rounded(x[:, columns], steps) == 0).all(1).any())
-        generator = torch.Generator().manual_seed(0)
-        while True:
-            shape = len(columns) + 1, _NUM_HASHES
-            multipliers = torch.randint(1, _PRIME, shape, generator=generator)
-            slots = torch.zeros(max(_SLOTS_PER_KEY * len(x), _FEWEST_SLOTS), dtype=torch.bool)
-            known = cls(torch.tensor(columns), torch.tensor(steps).float(), multipliers, slots)
-            slots[known.hashes(x)] = True
-            if is_zero_known or not known(zero):
-                return known
+    @staticmethod
+    def of(x: Tensor, groups: np.ndarray, columns: list[int]) -> "KnownGroups":
+        return fit_known_groups(x, groups, columns)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.slots[self.hashes(x)].long().sum(1) == self.multipliers.shape[1]
@@ -66,6 +49,27 @@ class KnownGroups(nn.Module):
         return sums * sums % _PRIME % len(self.slots)
 
 
+def fit_known_groups(x: Tensor, groups: np.ndarray, columns: list[int]) -> KnownGroups:
+    """A key that several groups share, as all rare categories do, is left unknown."""
+    x = x[identifying_rows(x, groups, columns)]
+    # Privacy: keys can be recovered by trial, so round them as coarsely as keeps them distinct.
+    steps = STEPS_PER_STD
+    while steps > _MIN_STEPS and _are_distinct(x[:, columns], steps // _MARGIN):
+        steps //= 2
+    # Every unseen ID has the key 0, so one false match there would be one for them all.
+    zero = torch.zeros(1, x.shape[1])
+    is_zero_known = bool((_rounded(x[:, columns], steps) == 0).all(1).any())
+    generator = torch.Generator().manual_seed(0)
+    while True:
+        shape = len(columns) + 1, _NUM_HASHES
+        multipliers = torch.randint(1, _PRIME, shape, generator=generator)
+        slots = torch.zeros(max(_SLOTS_PER_KEY * len(x), _MIN_SLOTS), dtype=torch.bool)
+        known = KnownGroups(torch.tensor(columns), torch.tensor(steps).float(), multipliers, slots)
+        slots[known.hashes(x)] = True
+        if is_zero_known or not known(zero):
+            return known
+
+
 def identifying_rows(x: Tensor, groups: np.ndarray, columns: list[int]) -> np.ndarray:
     """The position of one row for each key that only one group has."""
     keys = equal_rows(_rounded(x[:, columns], STEPS_PER_STD).numpy())
@@ -75,7 +79,7 @@ def identifying_rows(x: Tensor, groups: np.ndarray, columns: list[int]) -> np.nd
 
 def _are_distinct(keys: Tensor, steps: int) -> bool:
     is_shared = group_sizes(equal_rows(_rounded(keys, steps).numpy())) > 1
-    return bool(is_shared.sum() <= _MOST_SHARED * len(keys))
+    return bool(is_shared.sum() <= _MAX_SHARED * len(keys))
 
 
 def _rounded(x: Tensor, steps: Tensor | int) -> Tensor:

@@ -1,4 +1,4 @@
-"""Reading a table as people save it: its header, its rows, and how it writes its numbers."""
+"""From a table's file to frames of cells: finding its header, its rows and its decimal mark."""
 
 import itertools
 import logging
@@ -6,31 +6,28 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
 
-from bayesnn.data.tables.cells import (
-    Decimal,
-    Row,
-    cell_text,
-    infer_decimal,
-    looks_numeric,
-    name_key,
-    names_in,
-)
-from bayesnn.data.tables.delimited import (
+from bayesnn.data.messages import warn_of
+from bayesnn.data.options import Decimal
+from bayesnn.data.tables.cells import Cell, Row, cell_text, name_key, names_in
+from bayesnn.data.tables.formats import (
     DELIMITERS,
     DelimitedText,
-    first_rows,
+    Parquet,
+    TypedFile,
+    Workbook,
     is_blank,
+    leading_rows,
     unpacks_to_over,
 )
-from bayesnn.data.tables.typed_files import Parquet, TypedFile, Workbook
+from bayesnn.data.tables.numbers import infer_decimal, looks_numeric
 from bayesnn.errors import InputError
 from bayesnn.records import VersionedRecord
 
 log = logging.getLogger(__name__)
+
 
 _WORKBOOKS, _PARQUET = (".xlsx", ".xlsm"), (".parquet", ".pq")
 SUFFIXES = (".csv", ".tsv", *_WORKBOOKS, *_PARQUET)
@@ -41,28 +38,23 @@ _SHORT = "row(s) end early, and their last cells are read as empty; the first is
 
 
 class TableForm(VersionedRecord):
-    """How a file was read, which settles what a later one leaves open."""
+    """How the training file was read. It settles what is ambiguous in a later file."""
 
     encoding: str | None = None
     delimiter: str | None = None
     decimal: Decimal = "auto"
 
 
-def report(notes: Counter[str]) -> None:
-    for note, count in (+notes).items():
-        log.warning("%s %s.", f"{count:,}", note)
-
-
 class TableFile:
     """A table in a file. Its chunks are frames of text or typed cells, indexed by line number.
 
     Args:
-        path: delimited text, packed or not, a workbook or a Parquet file.
-        expected: names of columns that mark the header, wherever it stands.
+        path: delimited text (compressed or not), a workbook or a Parquet file.
+        expected: column names by which to recognise the header below any title rows.
         decimal: the decimal mark, if the user has named it.
         encoding: the text's encoding, if the user has named it.
-        earlier: the form of the training file, if this is a later one.
-        max_bytes: the most that it may hold as text.
+        training_form: how the training file was read, if this file is for prediction.
+        max_bytes: the limit on its size as uncompressed text.
     """
 
     def __init__(
@@ -72,16 +64,18 @@ class TableFile:
         decimal: Decimal = "auto",
         *,
         encoding: str | None = None,
-        earlier: TableForm | None = None,
+        training_form: TableForm | None = None,
         max_bytes: int | None = None,
     ) -> None:
-        self.path, self._decimal, self._earlier = path, decimal, earlier or TableForm()
+        self.path, self._decimal, self._training_form = path, decimal, training_form or TableForm()
         typed = _typed_file(path, expected)
         if max_bytes is not None:
             _require_within(path, typed, max_bytes)
-        self._source = typed or DelimitedText(path, expected, encoding, self._earlier.encoding)
+        self._source = typed or DelimitedText(
+            path, expected, encoding, self._training_form.encoding
+        )
         self.encoding, self.delimiter = self._source.encoding, self._source.delimiter
-        first = first_rows(self._source.rows())
+        first = leading_rows(self._source.rows())
         rows = [(line, list(map(cell_text, cells))) for line, cells in first]
         if not rows:
             raise InputError(f"{path} is empty")
@@ -104,14 +98,14 @@ class TableFile:
 
     @property
     def form(self) -> TableForm:
-        """What has been given or found so far."""
+        """The encoding, delimiter and decimal mark that are known so far."""
         if not self.is_text:
             return TableForm()
         return TableForm(encoding=self.encoding, delimiter=self.delimiter, decimal=self._decimal)
 
     def find(self, name: str) -> str:
-        """The file's own spelling of a column's name."""
-        matches = [own for own in self.names if name_key(own) == name_key(name)]
+        """The file's column spelling of a column's name."""
+        matches = [column for column in self.names if name_key(column) == name_key(name)]
         if len(matches) > 1:
             raise InputError(f"{self.path} has {len(matches)} columns named {name!r}; rename them")
         if not matches:
@@ -119,26 +113,29 @@ class TableFile:
             raise InputError(f"{self.path} has no column {name!r}; its columns are {shown}")
         return matches[0]
 
-    def decimal(self, columns: Sequence[str], usual: Decimal = "auto") -> Decimal:
-        """The decimal mark of those columns, from the first chunk that shows it.
+    def decimal(self, columns: Sequence[str], training_mark: Decimal = "auto") -> Decimal:
+        """The decimal mark of these columns, from the first chunk that shows it.
 
-        `usual` is the mark that the user's earlier file was read with, if there was one.
+        `training_mark` is the one that the training file was read with.
         """
         if self._decimal == "auto":
-            is_alike = self.delimiter == self._earlier.delimiter or len(self.names) == 1
-            known = self._earlier.decimal if is_alike and self.is_text else "auto"
-            may_be_comma = self.delimiter == ";" or (usual == "comma" and self.delimiter != ",")
+            is_same_format = self.delimiter == self._training_form.delimiter or len(self.names) == 1
+            default = self._training_form.decimal if is_same_format and self.is_text else "auto"
+            may_be_comma = self.delimiter == ";" or (
+                training_mark == "comma" and self.delimiter != ","
+            )
             frames = (chunk[list(columns)] for chunk in self.chunks(quiet=True))
-            self._decimal = infer_decimal(frames, self.path, may_be_comma, known)
+            self._decimal = infer_decimal(frames, self.path, may_be_comma, default)
         return "point" if self._decimal == "auto" else self._decimal
 
     def chunks(self, *, quiet: bool = False, keep_empty: bool = False) -> Iterator[pd.DataFrame]:
-        """With `keep_empty`, a row of empty cells is a row, unless only such rows follow it."""
+        """Frames of the data rows. `quiet` suppresses the warnings about skipped rows.
+
+        With `keep_empty`, a row of empty cells is kept, unless only such rows follow it.
+        """
         if isinstance(self._source, Parquet):
-            width = len(self.names)
-            yield from (
-                f.iloc[:, :width].set_axis(self.names, axis=1) for f in self._source.frames()
-            )
+            for frame in self._source.frames():
+                yield frame.iloc[:, : len(self.names)].set_axis(self.names, axis=1)
             return
         rows = self._data_rows(quiet, keep_empty)
         size = max(1, _CELLS_PER_CHUNK // len(self.names))
@@ -148,7 +145,7 @@ class TableFile:
 
     def _data_rows(self, quiet: bool, keep_empty: bool) -> Iterator[Row]:
         width, notes = len(self.names), Counter[str]()
-        waiting: list[int] = []
+        pending_blanks: list[int] = []
         first_short = None
         for line, cells in self._source.rows():
             if line <= self.header_line:
@@ -157,7 +154,7 @@ class TableFile:
             if is_blank(cells) and (width > 1 or not cells):
                 notes["blank row(s) skipped"] += 1
                 if keep_empty and len(cells) > 1:
-                    waiting.append(line)
+                    pending_blanks.append(line)
             elif len(cells) < width and cells[0].startswith("# "):
                 notes["comment line(s) skipped"] += 1
             elif len(cells) > width and not is_blank(cells[width:]):
@@ -169,15 +166,15 @@ class TableFile:
                     first_short = first_short or line
                     notes[_SHORT.format(first_short)] += 1
                     cells = cells + [""] * (width - len(cells))
-                if waiting:
-                    notes["blank row(s) skipped"] -= len(waiting)
-                    yield from ((empty, [""] * width) for empty in waiting)
-                    waiting.clear()
+                if pending_blanks:
+                    notes["blank row(s) skipped"] -= len(pending_blanks)
+                    yield from ((empty, [""] * width) for empty in pending_blanks)
+                    pending_blanks.clear()
                 yield line, cells[:width]
         if not quiet:
-            report(notes)
+            warn_of(notes)
 
-    def _overflow(self, line: int, cells: list[Any]) -> str:
+    def _overflow(self, line: int, cells: list[Cell]) -> str:
         width = len(self.names)
         if isinstance(self._source, TypedFile):
             stray = next(cell_text(cell) for cell in cells[width:] if cell != "")
