@@ -16,15 +16,11 @@ from training_step import BATCH_SIZE, CONTENDERS
 
 import bayesnn as bnn
 from bayesnn import kernels
-from bayesnn.kernels import divergence, native, noise, reference
+from bayesnn.kernels import divergence, native, reference
 from bayesnn.optimizers import base
 
 CPU = torch.device("cpu")
 linear = importlib.import_module("bayesnn.kernels.linear")
-
-
-def stored_noise(parameters):
-    return [kernels.standard_normal(log_std) for _, log_std in parameters]
 
 
 def plain_draw(mean, log_std, given=None):
@@ -34,7 +30,14 @@ def plain_draw(mean, log_std, given=None):
 
 def step(contender, build, shape):
     x, y = torch.randn(BATCH_SIZE, *shape), torch.randint(10, (BATCH_SIZE,))
-    return functools.partial(CONTENDERS[contender](build, CPU), x, y)
+    update = CONTENDERS[contender](build, CPU)
+
+    def job():
+        update(x, y)
+        if hasattr(update, "optimizer"):  # The peak then counts the gradients, as in the loop.
+            update.optimizer.zero_grad()
+
+    return job
 
 
 def one_row(build, shape):
@@ -47,7 +50,7 @@ NO_KERNEL = native, "available", False
 PATHS = {
     "The C kernel": (TRAINER, NO_KERNEL),
     "The update with the KL, in C": (TRAINER, (base, "_as_fusable", lambda _: None)),
-    "Held noise as a key": (TRAINER, (kernels, "prepare_noise", stored_noise)),
+    "Held noise as a key": (TRAINER, (kernels, "lazy_normal", kernels.standard_normal)),
     "The draw's backward, in C": (TRAINER, (native, "multiply_", torch.Tensor.mul_)),
     "One row under stacked draws, in C": (one_row, (linear, "_MAX_ROWS", 0)),
     "No kernel: the draw's own backward": (LOOP, (kernels, "draw", plain_draw), NO_KERNEL),

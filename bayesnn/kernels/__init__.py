@@ -7,16 +7,24 @@ on a CPU, or in few launches on a device. benchmarks/fast_paths.py measures what
 from bayesnn.kernels.divergence import gaussian_kl, mixture_energy, total
 from bayesnn.kernels.heap import reserve_heap
 from bayesnn.kernels.linear import linear
-from bayesnn.kernels.noise import Noise, draw, noise_values, prepare_noise, standard_normal
+from bayesnn.kernels.noise import (
+    Noise,
+    draw,
+    draw_together,
+    lazy_normal,
+    noise_values,
+    standard_normal,
+)
 
 __all__ = [
     "Noise",
     "draw",
+    "draw_together",
     "gaussian_kl",
+    "lazy_normal",
     "linear",
     "mixture_energy",
     "noise_values",
-    "prepare_noise",
     "reserve_heap",
     "standard_normal",
     "total",

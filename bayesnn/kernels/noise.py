@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -22,6 +22,7 @@ from bayesnn.kernels.dispatch import (
 
 # Weights that are drawn together keep three tensors for the whole pass, even if it is checkpointed.
 _MAX_DRAWN_TOGETHER = 2**25
+_Key = TypeVar("_Key")
 
 
 class KeyedNoise:
@@ -144,28 +145,26 @@ def _has_native_noise(like: Tensor) -> bool:
     return like.numel() >= MIN_FAST_SIZE and suits_native(like)
 
 
-def prepare_noise(parameters: Sequence[tuple[Tensor, Tensor]]) -> list[Noise]:
-    """Fresh noise for each mean and log std, in the form that makes a pass's `draw` cheapest."""
-    noises: dict[int, Noise] = {}
-    together: dict[tuple[torch.device, torch.dtype], list[int]] = defaultdict(list)
+def lazy_normal(like: Tensor) -> Noise:
+    """`standard_normal`, as only a key where the C kernel can make the noise while it draws."""
+    return KeyedNoise(like.shape) if _has_native_noise(like) else standard_normal(like)
+
+
+def draw_together(parameters: dict[_Key, tuple[Tensor, Tensor]]) -> dict[_Key, DrawnNoise]:
+    """Draws in a few launches, for those of the means and log stds that gain from it."""
+    if not torch.is_grad_enabled():  # Each draw can then be freed as soon as its layer has run.
+        return {}
+    groups: dict[tuple[torch.device, torch.dtype], list[_Key]] = defaultdict(list)
     room = _MAX_DRAWN_TOGETHER
-    for index, (mean, log_std) in enumerate(parameters):
-        if _has_native_noise(log_std):
-            noises[index] = KeyedNoise(log_std.shape)
-        elif _gains_from_foreach(mean) and _fits_foreach(mean, log_std) and mean.numel() <= room:
+    for key, (mean, log_std) in parameters.items():
+        if dispatch.has_launch_cost(mean) and _fits_foreach(mean, log_std) and mean.numel() <= room:
             room -= mean.numel()
-            together[mean.device, mean.dtype].append(index)
-        else:
-            noises[index] = standard_normal(log_std)
-    for indices in together.values():
-        drawn = _draw_together(*zip(*[parameters[index] for index in indices], strict=True))
-        noises.update(zip(indices, drawn, strict=True))
-    return [noises[index] for index in range(len(parameters))]
-
-
-def _gains_from_foreach(mean: Tensor) -> bool:
-    """Without gradients, it is better to free each draw as soon as its layer has run."""
-    return dispatch.has_launch_cost(mean) and torch.is_grad_enabled()
+            groups[mean.device, mean.dtype].append(key)
+    drawn: dict[_Key, DrawnNoise] = {}
+    for keys in groups.values():
+        means, log_stds = zip(*[parameters[key] for key in keys], strict=True)
+        drawn.update(zip(keys, _draw_by_foreach(means, log_stds), strict=True))
+    return drawn
 
 
 def _fits_foreach(mean: Tensor, log_std: Tensor) -> bool:
@@ -175,7 +174,7 @@ def _fits_foreach(mean: Tensor, log_std: Tensor) -> bool:
 
 
 @torch.no_grad()
-def _draw_together(means: Sequence[Tensor], log_stds: Sequence[Tensor]) -> list[DrawnNoise]:
+def _draw_by_foreach(means: Sequence[Tensor], log_stds: Sequence[Tensor]) -> list[DrawnNoise]:
     sizes = [mean.numel() for mean in means]
     parts = torch.randn(sum(sizes), dtype=means[0].dtype, device=means[0].device).split(sizes)
     # A foreach operation needs equal strides, or it takes one launch for each tensor.

@@ -27,7 +27,7 @@ class OneDrawPerStep:
     """
 
     def __init__(self, model: nn.Module, *, static: bool = False) -> None:
-        self._posteriors, self._is_static = per_step_posteriors(model), static
+        self._posteriors, self._is_static = _per_pass_posteriors(model), static
         self._static_noise: dict[Posterior, Tensor] = {}
 
     def __call__(self) -> AbstractContextManager[None]:
@@ -62,7 +62,7 @@ class OneDrawPerCall:
 
     def begin(self, model: nn.Module, args: object) -> None:
         # If this object still holds a draw, Ctrl-C has cut the last call short.
-        unheld = [q for q in per_step_posteriors(model) if q.hold is None or self._holds(q)]
+        unheld = [q for q in _per_pass_posteriors(model) if q.hold is None or self._holds(q)]
         set_holds(_fresh_holds(unheld, owner=self))
 
     def end(self, model: nn.Module, args: object, output: object) -> None:
@@ -86,7 +86,7 @@ class OneDrawPerCall:
         return hold is not None and hold.owner is self
 
 
-def per_step_posteriors(model: nn.Module) -> list[Posterior]:
+def _per_pass_posteriors(model: nn.Module) -> list[Posterior]:
     """The posteriors that need one draw per pass: all but those that draw per example.
 
     A posterior that the model refers to twice needs one draw, whatever its layers' estimator.
@@ -105,7 +105,16 @@ def _fresh_holds(posteriors: Sequence[Posterior], owner: object = None) -> Holds
     """A fresh draw for each posterior, which must be released before the parameters change."""
     if not takes_fast_path():
         return [(q, Hold("noise", q.noise(), owner)) for q in posteriors]
-    plain = [q for q in posteriors if type(q) is GaussianPosterior and q.fixed_row is None]
-    prepared = kernels.prepare_noise([(q.mean, q.log_std) for q in plain])
-    noises: dict[Posterior, kernels.Noise] = dict(zip(plain, prepared, strict=True))
-    return [(q, Hold("noise", noises[q] if q in noises else q.noise(), owner)) for q in posteriors]
+    plain: dict[Posterior, tuple[Tensor, Tensor]] = {
+        q: (q.mean, q.log_std)
+        for q in posteriors
+        if type(q) is GaussianPosterior and q.fixed_row is None
+    }
+    drawn = kernels.draw_together(plain)
+
+    def noise_of(q: Posterior) -> kernels.Noise:
+        if q not in plain:
+            return q.noise()
+        return drawn.get(q) or kernels.lazy_normal(plain[q][1])
+
+    return [(q, Hold("noise", noise_of(q), owner)) for q in posteriors]
