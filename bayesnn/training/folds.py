@@ -10,14 +10,11 @@ class Folded(Stack):
         held_out = torch.arange(len(networks)) % num_folds
         self.register_buffer("learners", held_out, persistent=False)
 
-    def forward(self, x, folds=None):
-        return super().forward(x, None if folds is None else folds[:, None] != self.learners)
+    def forward(self, x, folds):
+        return super().forward(x, folds[:, None] != self.learners)
 
-    def arranged(self, inputs, target):
-        return super().arranged((inputs[0], inputs[1][:, None] != self.learners), target)
-
-    def count_weights(self, folds):
-        super().count_weights(folds[:, None] != self.learners)
+    def set_weights(self, folds):
+        super().set_weights(None if folds is None else folds[:, None] != self.learners)
 
     def copy_into(self, networks):
         pass

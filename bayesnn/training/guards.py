@@ -22,11 +22,10 @@ from bayesnn.likelihoods.checks import TargetCheck
 from bayesnn.likelihoods.heads import require_suitable_output
 from bayesnn.likelihoods.targets import IGNORE_INDEX, Target, values_of
 from bayesnn.predicting.batches import Batches, keep_values_with_examples
-from bayesnn.predicting.cutting import can_shuffle
+from bayesnn.predicting.cutting import Inputs, can_shuffle
 from bayesnn.sampling.calls import call_model, cloned, is_dense
 from bayesnn.sampling.evaluating import evaluating, uncompiled
 from bayesnn.sampling.state import SavedState, stateful_modules
-from bayesnn.training.stack import Inputs
 
 # Larger buffers, such as masks, are constants as a rule, and too costly to copy in every step.
 _MAX_STATISTICS = 2**14

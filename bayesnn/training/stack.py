@@ -9,7 +9,6 @@ Any others run in turn. That changes the speed and the order of the random draws
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -29,10 +28,10 @@ from bayesnn.posteriors import (
     require_posteriors,
 )
 from bayesnn.predicting.batches import Batches
+from bayesnn.predicting.cutting import Inputs
 from bayesnn.sampling.calls import call_model, cloned, device_of
 from bayesnn.sampling.one_draw import OneDrawPerCall
 
-Inputs = Any
 # Above this many weights, a network's arithmetic outweighs the overhead that batching saves.
 MAX_BATCHED_WEIGHTS = 2**18
 # Torch's modules that accept an extra leading dimension.
@@ -70,13 +69,22 @@ class Stack(nn.Module):
         if self.is_batched:
             parts = zip(*(network.parameters() for network in networks), strict=True)
             self.parts = dict(zip(self.body.parameters(), parts, strict=True))
-        # The mean, over the training rows, of a row's total weight.
-        self.weight_per_row: float = len(networks)
-        self._is_weighted = False
         self._has_dropout = any(isinstance(module, nn.Dropout) for module in self.body.modules())
+        self.set_weights(None)
+
+    def set_weights(self, weights: Tensor | None) -> None:
+        """Prepare for these weights of all the training rows. Without any, every weight is 1."""
+        self._has_weights = weights is not None
+        weights = torch.ones(1, len(self.networks)) if weights is None else weights.float()
+        # The mean of a row's total weight, and the most networks that any row trains.
+        self.weight_per_row = weights.sum().item() / len(weights)
+        self._scores_per_row = int(weights.count_nonzero(1).max())
+        # Equal weights, such as those of folds, cancel, and plain targets are faster to score.
+        largest = weights.topk(self._scores_per_row).values
+        self._are_weights_equal = bool(largest.min() == largest.max())
 
     def forward(self, inputs: Inputs, weights: Tensor | None = None) -> Tensor:
-        """The networks' outputs end to end; in eval mode, each row's from one network."""
+        """The outputs that `arranged` gives targets for; in eval mode, one for each row."""
         if self.is_batched:
             # The networks share the work before the first dense layer, unless it may be random.
             copies = len(self.networks) if self._has_dropout else 1
@@ -84,28 +92,31 @@ class Stack(nn.Module):
             outputs = call_model(self.body, inputs)
         else:
             outputs = torch.stack([call_model(each, cloned(inputs)) for each in self.networks])
-        if self.training or weights is None:
+        if weights is None:
             return outputs.flatten(0, 1)
-        return outputs[weights.float().argmin(1), torch.arange(len(weights), device=weights.device)]
+        if self.training:
+            networks = weights.float().topk(self._scores_per_row).indices.T
+        else:
+            networks = weights.float().argmin(1)
+        rows = torch.arange(len(weights), device=weights.device)
+        return outputs.flatten(0, 1).index_select(0, rows.add(networks, alpha=len(rows)).flatten())
 
-    def count_weights(self, weights: Tensor) -> None:
-        """Take in the weights of all the training rows. Without them, every weight is 1."""
-        self.weight_per_row, self._is_weighted = weights.sum().item() / len(weights), True
-
-    def arranged(self, inputs: Inputs, target: Target) -> tuple[tuple[Inputs], Target]:
-        """A batch as `forward`'s arguments, and a target for each of its outputs."""
-        count = len(self.networks)
+    def arranged(self, inputs: Inputs, target: Target) -> tuple[Inputs, Target]:
+        """A training batch as `forward`'s arguments, and a target for each of its outputs."""
+        count = self._scores_per_row
         if isinstance(target, Weighted):
             target = Weighted(*(torch.cat([part] * count) for part in target))
         else:
             target = torch.cat([target] * count)
-        if not self._is_weighted:
-            return (inputs,), target
-        inputs, weights = inputs
-        weights = weights.T.flatten() * (count / self.weight_per_row)  # Their mean is then 1.
-        if isinstance(target, Weighted):
-            weights = target.weight * weights.view(-1, *[1] * (target.weight.ndim - 1))
-        return (inputs,), Weighted(values_of(target), weights)
+        if not self._are_weights_equal:
+            # Over an epoch, their mean is 1.
+            weights = inputs[1].float().topk(count).values.T.flatten() * (
+                count / self.weight_per_row
+            )
+            if isinstance(target, Weighted):
+                weights = target.weight * weights.view(-1, *[1] * (target.weight.ndim - 1))
+            target = Weighted(values_of(target), weights)
+        return inputs if self._has_weights else (inputs,), target
 
     def clip_each(self, max_norm: float) -> None:
         """Clip each network's gradient as if it trained alone."""
@@ -156,7 +167,7 @@ def training_together(
     model, num_data = objective.model, objective.num_data
     if isinstance(model, Stack):
         stack, (_, weights) = model, batches.tensors[0]
-        stack.count_weights(weights)
+        stack.set_weights(weights)
     elif type(objective) is ELBOLoss and isinstance(model, Mixture) and _are_apart(model):
         size = sum(parameter.numel() for parameter in model[0].parameters()) // 2
         stack = Stack(model.components, may_batch=may_batch and size <= MAX_BATCHED_WEIGHTS)
@@ -197,7 +208,8 @@ def can_batch(networks: Sequence[nn.Module]) -> bool:
         and not any(map(_torch.has_gradient_hooks, parameters))
         and all(layer.estimator != "flipout" for layer in layers)
         and all(_broadcasts(module) for network in networks for module in network.modules())
-        and all(_has_same_design(first, other) for other in networks[1:])
+        and len(set(map(_design, networks))) == 1
+        and all(all(map(torch.equal, first.buffers(), other.buffers())) for other in networks[1:])
     )
 
 
@@ -209,12 +221,9 @@ def _broadcasts(module: nn.Module) -> bool:
     return is_known and not has_hooks and not getattr(module, "inplace", False)
 
 
-def _has_same_design(first: nn.Module, other: nn.Module) -> bool:
-    def design(network: nn.Module) -> object:
-        return repr(network), [(n, p.requires_grad, p.dtype) for n, p in network.named_parameters()]
-
-    buffers = zip(first.buffers(), other.buffers(), strict=True)
-    return design(first) == design(other) and all(torch.equal(*pair) for pair in buffers)
+def _design(network: nn.Module) -> tuple[object, ...]:
+    parameters = [(name, p.requires_grad, p.dtype) for name, p in network.named_parameters()]
+    return repr(network), *parameters
 
 
 def _batched(networks: Sequence[nn.Module], shared_prior: bool) -> nn.Module:
@@ -248,7 +257,7 @@ class _BatchedLinear(BayesianLinear):
 class _LearnedPriorOfEach(LearnedPrior):
     """A variance for each network."""
 
-    def variance(self, posterior: Any) -> Tensor:
+    def variance(self, posterior: GaussianPosterior) -> Tensor:  # type: ignore[override]
         mean, log_std = posterior.precise_parameters()
         second_moments = mean.square() + (2 * log_std).exp()
         return second_moments.mean(list(range(1, mean.ndim)), keepdim=True)
