@@ -1,4 +1,4 @@
-"""What a device lacks, and so what runs on the CPU instead. Only Apple's GPU lacks anything."""
+"""Fallbacks to the CPU for what Apple's GPU (MPS) lacks: float64, collectives, some operators."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -10,7 +10,6 @@ from torch.overrides import TorchFunctionMode
 
 from bayesnn._torch import tree_map_only
 
-# These have no float64 and no collectives, and fewer operators.
 _LIMITED = frozenset({"mps"})
 
 
@@ -32,7 +31,7 @@ def in_float64(tensor: Tensor) -> Tensor:
 
 
 def narrowed_for(device: torch.device, tensor: Tensor) -> Tensor:
-    """`tensor` where it is, but in float32 if it is float64 and `device` could not hold that."""
+    """`tensor`, not yet moved, but cast from float64 to float32 if `device` has no float64."""
     return tensor.float() if tensor.dtype == torch.float64 and not has_float64(device) else tensor
 
 
@@ -44,10 +43,10 @@ def cpu_by_default() -> Iterator[None]:
         yield
 
 
-def cpu_fallback(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+def cpu_fallback(device: torch.device) -> contextlib.AbstractContextManager[object]:
     """A context in which an operator that `device` lacks runs on the CPU.
 
-    It is for `torch.distributions`, whose samplers and special functions reach MPS one by one.
+    It is for `torch.distributions`, as MPS lacks some of its samplers and special functions.
     """
     return _CpuFallback(device) if device.type in _LIMITED else contextlib.nullcontext()
 
@@ -58,13 +57,13 @@ class _CpuFallback(TorchFunctionMode):
         self.device = device
 
     def __torch_function__(
-        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+        self, function: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None
     ) -> Any:
         try:
             return function(*args, **(kwargs or {}))
         except NotImplementedError:
             cpu_args, cpu_kwargs = tree_map_only(Tensor, Tensor.cpu, (args, kwargs or {}))
         result = function(*cpu_args, **cpu_kwargs)
-        if args and result is cpu_args[0]:  # It works in place.
+        if args and result is cpu_args[0]:  # An in-place operator.
             return args[0].copy_(result)
         return tree_map_only(Tensor, lambda tensor: tensor.to(self.device), result)

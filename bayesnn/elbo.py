@@ -1,6 +1,6 @@
 """Training objectives."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor, nn
 
@@ -53,11 +53,11 @@ class Objective(nn.Module):
         # A warm-up sets this in each step. A compiled step reads a tensor without recompiling.
         self.beta: float | Tensor = beta
 
-    def terms(self, output: Any, target: Target) -> LossTerms:
+    def terms(self, output: object, target: Target) -> LossTerms:
         """The loss and its parts, for an output and a target of shape (examples, ...)."""
         raise NotImplementedError
 
-    def nll(self, output: Any, target: Target) -> Tensor:
+    def nll(self, output: object, target: Target) -> Tensor:
         """The negative log likelihood, averaged over the batch."""
         if (
             getattr(self.likelihood, "is_class_dim_assumed", False)
@@ -66,7 +66,7 @@ class Objective(nn.Module):
             require_classes_last_in_loop(self.model, logits_of(output).shape)
         return self.likelihood.mean_nll(output, target)
 
-    def forward(self, output: Any, target: Target) -> Tensor:
+    def forward(self, output: object, target: Target) -> Tensor:
         return self.terms(output, target).loss
 
 
@@ -94,7 +94,7 @@ class ELBOLoss(Objective):
         require_posteriors(model)
         super().__init__(model, likelihood, num_data, beta=beta)
 
-    def terms(self, output: Any, target: Target) -> LossTerms:
+    def terms(self, output: object, target: Target) -> LossTerms:
         return self.terms_from(self.nll(output, target), kl_divergence(self.model))
 
     def terms_from(self, nll: Tensor, kl: Tensor) -> LossTerms:
@@ -112,6 +112,6 @@ class NLLLoss(Objective):
         beta: unused.
     """
 
-    def terms(self, output: Any, target: Target) -> LossTerms:
+    def terms(self, output: object, target: Target) -> LossTerms:
         nll = self.nll(output, target)
         return LossTerms(nll, nll, nll.new_zeros(()))

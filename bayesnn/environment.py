@@ -5,7 +5,7 @@ import os
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -19,8 +19,9 @@ T = TypeVar("T")
 
 
 def pick_device(name: str) -> torch.device:
+    """The device of that name, if it is usable. "auto" tries CUDA, then MPS, then the CPU."""
     available = {"cuda": torch.cuda.is_available(), "mps": torch.mps.is_available(), "cpu": True}
-    usable = [kind for kind, is_there in available.items() if is_there]
+    usable = [kind for kind in available if available[kind]]
     if _is_under_torchrun() or world_size() > 1:
         usable = [kind for kind in usable if has_collectives(torch.device(kind))]
     if name == "auto":
@@ -57,21 +58,22 @@ def rank() -> int:
 
 
 def from_first_rank(value: T) -> T:
-    box: list[Any] = [value]
+    """Rank 0's `value`, in every process."""
+    box = [value]
     if world_size() > 1:
         dist.broadcast_object_list(box)
     return box[0]
 
 
 def make_current(device: torch.device) -> torch.device:
-    """Pinned memory, CUDA graphs and a bare "cuda" all go to the current GPU, which starts as 0."""
+    """Select this GPU, as pinned memory, CUDA graphs and a bare "cuda" use the current one."""
     if device.type == "cuda":
         torch.cuda.set_device(device)
     return device
 
 
 def start_on(device: torch.device) -> None:
-    """Make it current, and join the other processes if torchrun started this one."""
+    """Make `device` current, and join the other processes if torchrun started this one."""
     make_current(device)
     if _is_under_torchrun() and not dist.is_initialized():
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
@@ -79,6 +81,7 @@ def start_on(device: torch.device) -> None:
 
 
 def derive_seed(*parts: int) -> int:
+    """An independent seed for each sequence of numbers, such as (seed, epoch, rank)."""
     return int(np.random.SeedSequence([len(parts), *parts]).generate_state(1)[0])
 
 

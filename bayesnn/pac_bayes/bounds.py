@@ -17,7 +17,7 @@ def binary_kl(q: float, p: float) -> float:
 
 
 def kl_inverse(q: float, budget: float) -> float:
-    """Invert the KL between two coins.
+    """Invert the KL between two Bernoulli distributions.
 
     Args:
         q: an observed error rate, from 0 to 1.

@@ -4,7 +4,7 @@ import math
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +17,7 @@ from bayesnn.likelihoods.targets import IGNORE_INDEX, is_ignored, require_labels
 from bayesnn.pac_bayes.bounds import DELTA, DELTA_MC, MIN_EXAMPLES, require_confidence, risk_bound
 from bayesnn.pac_bayes.examples import examples, shapes_of
 from bayesnn.pac_bayes.gibbs import GibbsClassifier, is_wrong
-from bayesnn.pac_bayes.repeats import RepeatFinder
+from bayesnn.pac_bayes.repeats import RepeatFinder, Repeats
 from bayesnn.pac_bayes.soundness import (
     fixed_tensor_assumption,
     require_certifiable_data,
@@ -31,11 +31,15 @@ from bayesnn.predicting.evidence import in_float64
 from bayesnn.sampling.calls import take
 from bayesnn.sampling.evaluating import same_random_state
 
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike
+
 DEFAULT_NUM_DRAWS = 150_000
 MAX_PASSES = 1_000_000
 _PASSES_AT_ONCE = 16
+# Discounting more than this share of the examples draws a warning.
 _NOTABLE_SHARE = 0.01
-_VOUCH = ", or pass allow_repeats=True if they are independent draws"
+_REPEATS_HINT = ", or pass allow_repeats=True if they are independent draws"
 FIXED_IN_ADVANCE = (
     "These were fixed before any result on the certification data was seen: the prior's means and "
     "std, the seed and any training behind those means, the architecture, the preprocessing, the "
@@ -88,6 +92,7 @@ class Certificate:
 
 
 def percent_above(bound: float) -> str:
+    """The bound as a percentage, rounded up."""
     return f"{math.ceil(bound * 10_000) / 100:.2f}%"
 
 
@@ -102,7 +107,7 @@ def certify(
     allow_repeats: bool = False,
     prior_data: Data | None = None,
     ignore_index: int = IGNORE_INDEX,
-    groups: Any = None,
+    groups: "ArrayLike | None" = None,
 ) -> Certificate:
     """Bound the 0-1 risk of the Gibbs classifier, with probability 1 - delta - delta_mc.
 
@@ -144,30 +149,27 @@ def certify(
 
     finder = RepeatFinder(model, prior_data)
     errors, num_passes, ignored = count_errors(model, data, num_passes, ignore_index, finder)
+    group_ids = None
     if groups is not None:
-        from bayesnn.groups.ids import read_groups  # It needs more than torch.
+        from bayesnn.groups.ids import read_groups  # A late import, as it needs more than torch.
 
-        groups = read_groups(groups, len(ignored))[~ignored.numpy()]
-    repeats, num_ignored = finder.repeats(groups, allow_repeats), int(ignored.sum())
-    num_repeats, by_chance = int(repeats.suspect.sum()), int(repeats.by_chance.sum())
+        group_ids = read_groups(groups, len(ignored))[~ignored.numpy()]
+    repeats = finder.repeats(group_ids, allow_repeats)
     num_data = int(repeats.firsts.sum())
     if num_data < min(MIN_EXAMPLES, len(errors)):
         raise InputError(
             f"cannot certify: all but {num_data} examples are there more than once, in another's "
-            f"group, or in the prior's data; give new ones{'' if allow_repeats else _VOUCH}"
+            f"group, or in the prior's data; give new ones{'' if allow_repeats else _REPEATS_HINT}"
         )
     num_draws, risk = num_data * num_passes, repeats.risk(errors.double() / num_passes)
     bound = risk_bound(
         risk, kl, num_data, num_draws, delta=delta, delta_mc=delta_mc, num_priors=num_priors
     )
-    repeat_notes = list(_repeat_notes(num_repeats, by_chance))
-    num_discounted = num_repeats + by_chance
-    if (num_grouped := len(errors) - num_repeats) > num_data:
-        num_discounted += num_grouped - num_data if groups is None else 0
-        repeat_notes.append(
-            f"{num_grouped:,} examples fall into {num_data:,} groups, and each group counts once. "
-            "The bound is for an example of a new group."
-        )
+
+    repeat_notes = list(_repeat_notes(repeats))
+    # Groups that the user named are no surprise.
+    counted = repeats.firsts if groups is None else ~repeats.suspect
+    num_discounted = int((~counted).sum() + repeats.by_chance.sum())
     if not allow_repeats and num_discounted > _NOTABLE_SHARE * len(errors):
         advice = "If all the examples are independent draws, pass allow_repeats=True."
         warnings.warn(" ".join([*repeat_notes, advice]), stacklevel=2)
@@ -177,18 +179,12 @@ def certify(
         *fixed_tensor_assumption(model),
         *repeat_notes,
     )
-    if num_ignored:
+    if num_ignored := int(ignored.sum()):
         assumptions += (f"Inputs like the {num_ignored:,} with an ignored label do not count.",)
     confidence = 1 - delta - delta_mc
     return Certificate(
         bound, confidence, risk, kl, num_data, num_draws, delta, delta_mc, num_priors, assumptions
     )
-
-
-def gibbs_errors(model: nn.Module, data: Data, num_passes: int | None) -> tuple[int, int, int]:
-    """Count the errors, examples and passes, with new weights for each example in each pass."""
-    errors, num_passes, _ = count_errors(model, data, num_passes)
-    return int(errors.sum()), len(errors), num_passes
 
 
 def count_errors(
@@ -206,8 +202,7 @@ def count_errors(
     require_count("num_passes", num_passes)
     if num_passes > MAX_PASSES:
         raise InputError(f"num_passes is over the limit of {MAX_PASSES:,}; leave it out")
-    # Which layers meet one row only can depend on the shape of an example.
-    classifiers: dict[tuple[torch.Size, ...], GibbsClassifier] = {}
+    classifier, shapes = None, None
     errors: list[Tensor] = []
     masks: list[Tensor] = []
     for inputs, target in examples(model, data):
@@ -217,8 +212,9 @@ def count_errors(
             masks.append(ignored.cpu())
         if not len(target):
             continue
-        classifier = classifiers.pop(shapes_of(inputs), None) or GibbsClassifier(model, inputs)
-        classifiers = {shapes_of(inputs): classifier}
+        # An example's shape decides which layers get a single row.
+        if classifier is None or shapes != shapes_of(inputs):
+            classifier, shapes = GibbsClassifier(model, inputs), shapes_of(inputs)
         wrong = torch.zeros(len(target), dtype=torch.long, device=target.device)
         for done in range(0, num_passes, _PASSES_AT_ONCE):
             passes = classifier(inputs, len(target), min(_PASSES_AT_ONCE, num_passes - done))
@@ -229,7 +225,9 @@ def count_errors(
         require_labels(target, max(passes.shape[-1], 2), ignore_index)
         if not errors:
             require_nothing_else_trainable(model, take(inputs, slice(0, 1)))
-            if passes.shape[-1] == 1:  # A softmax, unlike a sigmoid, keeps the answer.
+            if (
+                passes.shape[-1] == 1
+            ):  # A final sigmoid would change the answer; a softmax would not.
                 require_suitable_output(model, inputs, passes, BernoulliLikelihood())
         errors.append(wrong.cpu())
         if finder is not None:
@@ -239,15 +237,22 @@ def count_errors(
     return torch.cat(errors), num_passes, torch.cat(masks)
 
 
-def _repeat_notes(num_repeats: int, by_chance: int) -> Iterator[str]:
+def _repeat_notes(repeats: Repeats) -> Iterator[str]:
+    num_repeats, by_chance = int(repeats.suspect.sum()), int(repeats.by_chance.sum())
+    num_grouped, num_groups = len(repeats.suspect) - num_repeats, int(repeats.firsts.sum())
     if num_repeats:
         yield (
             f"The {num_repeats:,} further examples that repeat another's input, or nearly, may be "
-            "copies. "
-            "Their errors count and their successes do not, which raises the empirical risk."
+            "copies. Their errors count and their successes do not, which raises the empirical "
+            "risk."
         )
     if by_chance:
         yield (
             f"The {by_chance:,} examples that equal another are taken for independent draws. If "
             "they are copies, the bound is false."
+        )
+    if num_grouped > num_groups:
+        yield (
+            f"{num_grouped:,} examples fall into {num_groups:,} groups, and each group counts "
+            "once. The bound is for an example of a new group."
         )

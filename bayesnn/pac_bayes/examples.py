@@ -1,8 +1,7 @@
-"""Reading certification data, so that each example is what it would be alone."""
+"""Reading certification data in batches, with no example changed by the others in its batch."""
 
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,12 +10,10 @@ from torch.utils.data import DataLoader
 from bayesnn import _torch
 from bayesnn.errors import InputError
 from bayesnn.predicting import loaders
-from bayesnn.predicting.batches import Batches, Data
-from bayesnn.predicting.cutting import DEFAULT_BATCH_SIZE, num_rows
+from bayesnn.predicting.batches import Batch, Batches, Data
+from bayesnn.predicting.cutting import DEFAULT_BATCH_SIZE, Inputs, num_rows
 from bayesnn.sampling.calls import device_of, dtype_of, tensors_in
 from bayesnn.sampling.evaluating import same_random_state
-
-Batch = tuple[Any, Tensor]
 
 
 def examples(model: nn.Module, data: Data) -> Iterator[Batch]:
@@ -31,7 +28,8 @@ def examples(model: nn.Module, data: Data) -> Iterator[Batch]:
     return _joined_by_shape(checked) if is_collated else checked
 
 
-def shapes_of(inputs: Any) -> tuple[torch.Size, ...]:
+def shapes_of(inputs: Inputs) -> tuple[torch.Size, ...]:
+    """The shape of one example in each tensor."""
     return tuple(tensor.shape[1:] for tensor in tensors_in(inputs))
 
 
@@ -51,6 +49,7 @@ def _checked(model: nn.Module, batches: Iterator[Batch]) -> Iterator[Batch]:
 
 
 def _joined_by_shape(singles: Iterator[Batch]) -> Iterator[Batch]:
+    """Gather batches of one example into larger ones, in which all examples have one shape."""
     waiting: defaultdict[tuple[torch.Size, ...], list[Batch]] = defaultdict(list)
     for single in singles:
         if len(single[1]) > 1:
@@ -58,10 +57,10 @@ def _joined_by_shape(singles: Iterator[Batch]) -> Iterator[Batch]:
                 "cannot certify: the collate_fn makes several rows of one example, and they are "
                 "not independent; let it make one"
             )
-        alike = waiting[shapes_of(single)]
-        alike.append(single)
-        if len(alike) == DEFAULT_BATCH_SIZE:
-            yield _joined(waiting.pop(shapes_of(single)))
+        shapes = shapes_of(single)
+        waiting[shapes].append(single)
+        if len(waiting[shapes]) == DEFAULT_BATCH_SIZE:
+            yield _joined(waiting.pop(shapes))
     yield from map(_joined, waiting.values())
 
 

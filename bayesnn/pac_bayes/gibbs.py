@@ -4,7 +4,6 @@ import copy
 import functools
 import math
 from collections import Counter, defaultdict
-from typing import Any
 
 import torch
 import torch.nn.functional as F  # noqa: N812
@@ -15,6 +14,7 @@ from bayesnn.convert.model import copy_of
 from bayesnn.errors import InputError
 from bayesnn.layers import BayesianLinear
 from bayesnn.posteriors import Posterior, require_posteriors
+from bayesnn.predicting.cutting import Inputs
 from bayesnn.sampling.calls import call_model, cloned, device_of, take
 from bayesnn.sampling.draws import try_vmap
 from bayesnn.sampling.holds import Hold, holding
@@ -41,48 +41,49 @@ def is_wrong(logits: Tensor, target: Tensor) -> Tensor:
 class GibbsClassifier:
     """Runs a copy of a model on each example alone, with weights independent of all the others'.
 
-    The copy's means and stds are NaN, so the draws that it is handed are all that it can use.
-    A dense layer that meets one row, once, draws its output instead of its weights. That has the
-    same distribution, except where rounding decides, as in a tie. Those examples get real weights.
+    The copy's means and stds are NaN, so it can use nothing but the draws that it is given. A dense
+    layer that is called once, on one row, draws its output instead of its weights, as in the local
+    reparameterisation. That has the same distribution except where rounding decides the answer, as
+    in a tie, so such examples get real weights.
     """
 
-    def __init__(self, model: nn.Module, inputs: Any) -> None:
+    def __init__(self, model: nn.Module, inputs: Inputs) -> None:
         self.model = copy_of(model).eval()
         example = take(inputs, slice(0, 1))
         self._sources = {q: copy.deepcopy(q) for q in require_posteriors(self.model)}
-        self._shortcuts = {
+        self._output_draws = {
             layer: _OutputDraw(layer) for layer in _dense_layers_used_once(self.model, example)
         }
-        self._spoil_parameters(example)
-        self._vectorises = True
+        self._fill_parameters_with_nan(example)
+        self._can_vectorise = True
 
     @torch.no_grad()
-    def __call__(self, inputs: Any, count: int, num_passes: int = 1) -> Tensor:
+    def __call__(self, inputs: Inputs, count: int, num_passes: int = 1) -> Tensor:
         """The logits for `count` examples in each pass, with the passes end to end."""
         rows = torch.arange(count, device=device_of(self.model))
-        # A pass that is thrown away picks the route. Drawing again after a look would be biased.
+        # A discarded pass picks each example's method. Choosing from a scored pass would be biased.
         needs_weights = torch.ones_like(rows, dtype=torch.bool)
-        if self._shortcuts and (trial := self._by_outputs(inputs, rows)) is not None:
+        if self._output_draws and (trial := self._by_outputs(inputs, rows)) is not None:
             needs_weights = trial.isnan().flatten(1).any(1)
-        quick, slow = rows[~needs_weights], rows[needs_weights]
-        order, passes = torch.cat([quick, slow]).argsort(), []
+        by_outputs, by_weights = rows[~needs_weights], rows[needs_weights]
+        order, passes = torch.cat([by_outputs, by_weights]).argsort(), []
         for _ in range(num_passes):
-            parts = [self._by_outputs(inputs, quick)] if len(quick) else []
-            parts += [self._by_weights(inputs, slow)] if len(slow) else []
+            parts = [self._by_outputs(inputs, by_outputs)] if len(by_outputs) else []
+            parts += [self._by_weights(inputs, by_weights)] if len(by_weights) else []
             passes.append(torch.cat(parts)[order])  # type: ignore[arg-type]
         return torch.cat(passes)
 
-    def _by_outputs(self, inputs: Any, rows: Tensor) -> Tensor | None:
-        """Logits through the shortcuts, and NaN, which is an error, where one was not faithful."""
-        for layer, shortcut in self._shortcuts.items():
-            vars(layer)["forward"] = shortcut
+    def _by_outputs(self, inputs: Inputs, rows: Tensor) -> Tensor | None:
+        """Logits from drawn outputs. They are NaN, which is an error, where rounding may matter."""
+        for layer, output_draw in self._output_draws.items():
+            vars(layer)["forward"] = output_draw
         try:
-            return self._vectorised(inputs, rows, list(self._shortcuts.values()))
+            return self._vectorised(inputs, rows, list(self._output_draws.values()))
         finally:
-            for layer in self._shortcuts:
+            for layer in self._output_draws:
                 del vars(layer)["forward"]
 
-    def _by_weights(self, inputs: Any, rows: Tensor) -> Tensor:
+    def _by_weights(self, inputs: Inputs, rows: Tensor) -> Tensor:
         logits = self._vectorised(inputs, rows, [])
         if logits is not None:
             return logits
@@ -92,14 +93,16 @@ class GibbsClassifier:
             outputs.append(self._logits(inputs, row, weights))
         return torch.stack(outputs)
 
-    def _vectorised(self, inputs: Any, rows: Tensor, shortcuts: list[Any]) -> Tensor | None:
-        replaced = {q for shortcut in shortcuts for q in shortcut.posteriors}
+    def _vectorised(
+        self, inputs: Inputs, rows: Tensor, output_draws: "list[_OutputDraw]"
+    ) -> Tensor | None:
+        replaced = {q for output_draw in output_draws for q in output_draw.posteriors}
         drawn = {q: source for q, source in self._sources.items() if q not in replaced}
 
         def run_one(row: Tensor, weights: list[Tensor]) -> Tensor:
             logits = self._logits(inputs, row, dict(zip(drawn, weights, strict=True)))
-            for shortcut in shortcuts:
-                logits = logits.where(shortcut.was_faithful, math.nan)
+            for output_draw in output_draws:
+                logits = logits.where(output_draw.is_accurate, math.nan)
             return logits
 
         parts = []
@@ -107,24 +110,24 @@ class GibbsClassifier:
         for chunk in rows[:, None].split(max(size, 1)):
             weights = [source.draws(len(chunk)) for source in drawn.values()]
             try:
-                logits = try_vmap(run_one, chunk, weights) if self._vectorises else None
+                logits = try_vmap(run_one, chunk, weights) if self._can_vectorise else None
             except torch.OutOfMemoryError:  # One example at a time may fit.
                 logits = None
             if logits is None:
-                # Control flow may depend on the data, so what one example showed proves nothing.
-                self._vectorises = False
+                # Control flow may depend on the data, so other examples may use layers otherwise.
+                self._can_vectorise = False
                 return None
             parts.append(logits)
         return torch.cat(parts)
 
-    def _logits(self, inputs: Any, row: Tensor, weights: dict[Posterior, Tensor]) -> Tensor:
-        with holding([(q, Hold("weights", own)) for q, own in weights.items()]):
+    def _logits(self, inputs: Inputs, row: Tensor, weights: dict[Posterior, Tensor]) -> Tensor:
+        with holding([(q, Hold("weights", draw)) for q, draw in weights.items()]):
             # The model may itself have squeezed the batch of one away.
             return torch.atleast_1d(call_model(self.model, take(inputs, row)).squeeze())
 
     @torch.no_grad()
-    def _spoil_parameters(self, example: Any) -> None:
-        """Fill the posteriors' parameters with NaN. With the draws fixed, nothing may change."""
+    def _fill_parameters_with_nan(self, example: Inputs) -> None:
+        """Refuse a model whose output changes by that, although its draws are fixed."""
         with holding([(q, Hold("weights", source.draw())) for q, source in self._sources.items()]):
             before = call_model(self.model, cloned(example)).clone()
             state = torch.get_rng_state()
@@ -146,9 +149,9 @@ class GibbsClassifier:
 
 
 class _OutputDraw:
-    """Stands in for a dense layer's `forward`, and notes whether real weights would act alike."""
+    """Replaces a dense layer's `forward`, and records whether its noise was well above rounding."""
 
-    was_faithful: Tensor
+    is_accurate: Tensor
 
     @torch.no_grad()
     def __init__(self, layer: BayesianLinear) -> None:
@@ -164,16 +167,17 @@ class _OutputDraw:
         std = F.linear(input.square(), self.weight_variance, self.bias_variance).sqrt()
         size = input.norm() * self.weight_norms + (0 if self.bias is None else self.bias.abs())
         rounding = (limits.eps * size).clamp_min(math.sqrt(limits.tiny))
-        self.was_faithful = ((std > _ABOVE_ROUNDING * rounding) & std.isfinite()).all()
-        if self.bias_variance is None:  # Without input, it has no noise either way.
-            self.was_faithful = self.was_faithful | (input == 0).all()
+        self.is_accurate = ((std > _ABOVE_ROUNDING * rounding) & std.isfinite()).all()
+        if self.bias_variance is None:  # A zero input has no noise by either method.
+            self.is_accurate = self.is_accurate | (input == 0).all()
         return F.linear(input, self.weight, self.bias) + std * kernels.standard_normal(std)
 
 
-def _dense_layers_used_once(model: nn.Module, example: Any) -> list[BayesianLinear]:
+def _dense_layers_used_once(model: nn.Module, example: Inputs) -> list[BayesianLinear]:
+    """The dense layers that one example calls once, on one row, and reads in no other way."""
     if torch.is_autocast_enabled(device_of(model).type):
         return []
-    rows_met: defaultdict[nn.Module, list[int]] = defaultdict(list)
+    rows_per_call: defaultdict[nn.Module, list[int]] = defaultdict(list)
     probe = copy_of(model)
     reads: Counter[Posterior] = Counter()
 
@@ -184,20 +188,20 @@ def _dense_layers_used_once(model: nn.Module, example: Any) -> list[BayesianLine
     for posterior in require_posteriors(probe):
         vars(posterior)["rsample"] = functools.partial(counted_rsample, posterior)
     pairs = zip(model.modules(), probe.modules(), strict=True)
-    dense: list[Any] = [
-        (layer, twin)
-        for layer, twin in pairs
-        if type(layer) is BayesianLinear and "forward" not in vars(layer)
+    dense = [
+        (layer, probed)
+        for layer, probed in pairs
+        if type(layer) is type(probed) is BayesianLinear and "forward" not in vars(layer)
     ]
-    for _, twin in dense:
-        twin.register_forward_hook(
-            lambda m, _, out: rows_met[m].append(out.shape[:-1].numel()), prepend=True
+    for _, probed in dense:
+        probed.register_forward_hook(
+            lambda m, _, out: rows_per_call[m].append(out.shape[:-1].numel()), prepend=True
         )
     with torch.no_grad(), fixed_sample(probe):
         call_model(probe, cloned(example))
     return [
         layer
-        for layer, twin in dense
-        if rows_met[twin] == [1]
-        and all(q.is_diagonal_gaussian and reads[q] == 1 for q in twin.own_posteriors().values())
+        for layer, probed in dense
+        if rows_per_call[probed] == [1]
+        and all(q.is_diagonal_gaussian and reads[q] == 1 for q in probed.own_posteriors().values())
     ]

@@ -1,7 +1,5 @@
 """A training objective whose gradient follows the risk certificate's."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
@@ -60,11 +58,11 @@ class PACBayesLoss(Objective):
         device = require_posteriors(model)[0].mean.device
         self.register_buffer("running_error", torch.tensor(0.5, device=device))
 
-    def terms(self, output: Any, target: Target) -> LossTerms:
+    def terms(self, output: object, target: Target) -> LossTerms:
         if isinstance(target, Weighted) or has_class_weights(self.likelihood):
             raise InputError("the bound counts each example once; leave the weights out")
         logits, kl = logits_of(output), kl_divergence(self.model)
-        check_scoring(self.likelihood, logits)  # Before they are sharpened.
+        check_scoring(self.likelihood, logits)  # Check the logits before they are sharpened.
         smooth_error = 1 - self.likelihood.log_prob(self.sharpness * logits, target).exp().mean()
         complexity = (kl + confidence_cost(self.num_data, self.delta)) / self.num_data
         with torch.no_grad():

@@ -1,7 +1,7 @@
-"""Finding the examples that are no further evidence: copies, and more rows of one group."""
+"""Finding the examples that are not independent: copies, and further rows of one group."""
 
 import hashlib
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,21 +14,23 @@ from bayesnn.pac_bayes.bounds import MIN_EXAMPLES
 from bayesnn.pac_bayes.examples import examples
 from bayesnn.posteriors import require_posteriors
 from bayesnn.predicting.batches import Data
+from bayesnn.predicting.cutting import Inputs
 from bayesnn.sampling.calls import call_model, cloned, tensors_in
 from bayesnn.sampling.evaluating import same_random_state
-from bayesnn.sampling.holds import Hold, holding
+from bayesnn.sampling.holds import Hold, Holds, holding
 
 # Inputs with this many different values between them are unlikely to come twice by chance.
 _DETAILED_VALUES = 5
+# A share of repeated inputs that is too small to suggest discrete data.
 _RARE = 0.02
 
 
 class Repeats(NamedTuple):
-    """For each example that came with a label.
+    """What is known of each labelled example. Each field has a value for each.
 
     Attributes:
         suspect: it copies an earlier one, or is of a group that the prior saw.
-        by_chance: it equals an earlier one, as independent examples must.
+        by_chance: it equals an earlier one, and is still taken for an independent draw.
         groups: its group.
     """
 
@@ -47,9 +49,9 @@ class Repeats(NamedTuple):
     def risk(self, errors: Tensor) -> float:
         """The empirical risk, from each example's error rate.
 
-        A repeat's errors count and its successes do not. That is sound if it is a copy, which adds
-        nothing, and also if it came by chance, when leaving it out would favour rare inputs. If
-        the groups are what is independent, the bound is on the mean of their error rates.
+        A repeat's errors count and its successes do not. That is sound for a copy, which adds no
+        evidence, and for a repeat by chance, whose removal would favour rare inputs. The result is
+        at least the mean of the groups' error rates, since only groups may be independent.
         """
         of_rows = errors.sum() / ((~self.suspect).sum() + errors[self.suspect].sum())
         groups, clean = self.groups[~self.suspect], errors[~self.suspect]
@@ -61,7 +63,7 @@ class Repeats(NamedTuple):
 class RepeatFinder:
     """Compares inputs as they are given, and as the first Bayesian layers get them.
 
-    So it also finds copies that the model itself makes equal, by binarising or cropping.
+    The second comparison finds copies that the model itself makes equal, by binarising or cropping.
     """
 
     def __init__(self, model: nn.Module, prior_data: Data | None) -> None:
@@ -72,30 +74,31 @@ class RepeatFinder:
         self._layer_inputs: list[Tensor] = []
         for module in self._model.modules():
             if isinstance(module, BayesianModule):
-                module.register_forward_pre_hook(self._note, with_kwargs=True)
-        self._given, self._seen = _Rows(), _Rows()
+                module.register_forward_pre_hook(self._record_inputs, with_kwargs=True)
+        self._given, self._seen = _DistinctRows(), _DistinctRows()
         self._outputs: list[Tensor] = []
         self._labels: list[Tensor] = []
         self._sketches: list[np.ndarray] = []
         self._columns: list[np.ndarray] = []
         self._is_table, self._is_wide = True, False
-        self._before_draws: list[int] | None = None
+        # The positions of the layer inputs that no draw affects.
+        self._deterministic: list[int] | None = None
         if hasattr(prior_data, "__array__"):  # Its labels play no part.
             prior_data = prior_data, torch.zeros(len(prior_data))  # type: ignore[arg-type]
         for inputs, _ in [] if prior_data is None else examples(model, prior_data):
             self.add(inputs)
 
     @torch.no_grad()
-    def add(self, inputs: Any, labels: Tensor | None = None) -> None:
-        """Take in a batch. Only the prior's come without labels."""
+    def add(self, inputs: Inputs, labels: Tensor | None = None) -> None:
+        """Take in a batch. The prior's examples come first, and without labels."""
         count = len(tensors_in(inputs)[0])
         self._given.add(tensors_in(inputs))
         self._add_sketch(tensors_in(inputs))
         (first, seen), (second, seen_again) = (self._run(inputs, draw) for draw in self._draws)
-        if self._before_draws is None:
+        if self._deterministic is None:
             pairs = enumerate(zip(seen, seen_again, strict=False))
-            self._before_draws = [index for index, pair in pairs if torch.equal(*pair)]
-        fixed = [seen[i] for i in self._before_draws if i < len(seen) and len(seen[i]) == count]
+            self._deterministic = [index for index, pair in pairs if torch.equal(*pair)]
+        fixed = [seen[i] for i in self._deterministic if i < len(seen) and len(seen[i]) == count]
         self._seen.add(fixed or tensors_in(inputs))
         if first.numel() % count:
             raise InputError("cannot certify: the model must put out a row for each example")
@@ -105,16 +108,16 @@ class RepeatFinder:
             self._labels.append(labels.flatten().long().cpu())
 
     def repeats(self, named: np.ndarray | None = None, allow_repeats: bool = False) -> Repeats:
-        """Judge the examples that came with labels. `named` are their groups, if known."""
+        """Judge the labelled examples. `named` holds their groups, if the user gave any."""
         labels = torch.cat(self._labels).numpy()
         num_prior = len(self._given.groups) - len(labels)
         given = np.array(self._given.groups)
-        seen = self._alike_in_output(self._seen.groups).numpy()
+        seen = self._split_by_output(self._seen.groups).numpy()
         is_chance = _repeats_earlier(given)[num_prior:]
         groups = np.arange(len(labels))
         suspect = np.zeros(len(labels), bool)
         if allow_repeats:
-            # Inputs that repeat within neither set do not meet across them by chance.
+            # If inputs rarely repeat within either set, many matches between them are copies.
             if all(
                 _repeats_earlier(ids).sum() <= _RARE * len(ids)
                 for ids in np.split(given, [num_prior])
@@ -123,21 +126,23 @@ class RepeatFinder:
                 suspect |= is_in_prior & (is_in_prior.mean() > 2 * _RARE)
         else:
             seeks_key = named is None or num_prior > 0
-            copies, found = self._near_groups(labels, num_prior, seeks_key)
+            copies, all_groups = self._near_groups(labels, num_prior, seeks_key)
             for ids, rows in (given, self._given), (seen, self._seen):
                 suspect |= np.isin(ids[num_prior:], ids[:num_prior])
                 if not rows.are_few:
                     suspect |= _repeats_earlier(ids)[num_prior:]
-            groups = found[num_prior:]
-            suspect |= _repeats_earlier(copies)[num_prior:] | np.isin(groups, found[:num_prior])
+            groups = all_groups[num_prior:]
+            suspect |= _repeats_earlier(copies)[num_prior:] | np.isin(
+                groups, all_groups[:num_prior]
+            )
         fields = suspect, is_chance & ~suspect, groups if named is None else named
         return Repeats(*map(torch.from_numpy, fields))
 
     def _near_groups(
         self, labels: np.ndarray, num_prior: int, seeks_key: bool
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Each row's near copies, and its group."""
-        import pandas as pd  # These need more than torch.
+        """For each row, an id that its near copies share, and the id of its group."""
+        import pandas as pd  # Late imports, as these need more than torch.
 
         from bayesnn.groups.finding import image_groups, table_groups
         from bayesnn.groups.ids import merged
@@ -146,15 +151,15 @@ class RepeatFinder:
         if self._given.are_few:
             return copies, copies
         if self._is_wide or not self._is_table:
-            copies = image_groups(_stacked(self._sketches), num_classes).copies
+            copies = image_groups(_padded_and_joined(self._sketches), num_classes).copies
         if not self._is_table or (self._is_wide and not seeks_key):
             return copies, copies
         targets = np.concatenate([np.full(num_prior, np.nan), labels])[:, None]
         together = None if seeks_key else np.zeros(len(copies), int)
-        values = pd.DataFrame(_stacked(self._columns), dtype=float)
-        found = table_groups(values, targets, num_classes, together)
-        copies = copies if self._is_wide else found.copies
-        return copies, merged(copies, found.ids) if seeks_key else copies
+        values = pd.DataFrame(_padded_and_joined(self._columns), dtype=float)
+        grouping = table_groups(values, targets, num_classes, together)
+        copies = copies if self._is_wide else grouping.copies
+        return copies, merged(copies, grouping.ids) if seeks_key else copies
 
     def _add_sketch(self, tensors: list[Tensor]) -> None:
         from bayesnn.groups.copies import SKETCH_WIDTH, sketch
@@ -164,19 +169,19 @@ class RepeatFinder:
         self._is_table &= all(tensor.ndim <= 2 for tensor in tensors)
         self._is_wide |= rows.shape[1] > SKETCH_WIDTH
         self._sketches.append(sketch(rows))
-        if self._is_table:  # Of a wide one, an even sample of the columns.
+        if self._is_table:  # A wide table gives an evenly spaced sample of its columns.
             chosen = np.linspace(0, rows.shape[1] - 1, min(rows.shape[1], SKETCH_WIDTH))
             self._columns.append(rows[:, chosen.round().astype(int)])
 
-    def _run(self, inputs: Any, draw: Any) -> tuple[Tensor, list[Tensor]]:
+    def _run(self, inputs: Inputs, draw: Holds) -> tuple[Tensor, list[Tensor]]:
         self._layer_inputs = []
         with holding(draw), same_random_state(self._model):
             return call_model(self._model, cloned(inputs)), self._layer_inputs
 
-    def _note(self, module: nn.Module, *arguments: Any) -> None:
+    def _record_inputs(self, module: nn.Module, *arguments: object) -> None:
         self._layer_inputs += [tensor.clone() for tensor in tensors_in(arguments) if tensor.ndim]
 
-    def _alike_in_output(self, groups: list[int]) -> Tensor:
+    def _split_by_output(self, groups: list[int]) -> Tensor:
         """Split the groups by output, since other inputs may join the model further on."""
         outputs, group = torch.cat(self._outputs), torch.tensor(groups, device="cpu")
         order = outputs[:, 0].argsort(stable=True)
@@ -187,12 +192,12 @@ class RepeatFinder:
         return torch.cat([starts.new_zeros(1), starts]).cumsum(0)[order.argsort()]
 
 
-class _Rows:
+class _DistinctRows:
     """Numbers the distinct rows of some tensors, in memory that does not depend on their width."""
 
     def __init__(self) -> None:
         self.groups: list[int] = []
-        # Whether there are only a few simple inputs, which independent examples must repeat.
+        # Whether there are so few distinct inputs that independent examples must repeat them.
         self.are_few = True
         self._numbers: dict[bytes, int] = {}
         self._values: set[float] = set()
@@ -211,7 +216,7 @@ class _Rows:
             self.groups.append(self._numbers.setdefault(digest, len(self._numbers)))
 
 
-def _stacked(batches: list[np.ndarray]) -> np.ndarray:
+def _padded_and_joined(batches: list[np.ndarray]) -> np.ndarray:
     width = max(batch.shape[1] for batch in batches)
     return np.concatenate([np.pad(rows, [(0, 0), (0, width - rows.shape[1])]) for rows in batches])
 

@@ -25,6 +25,7 @@ from bayesnn.posteriors import LearnedPrior, named_posteriors, require_posterior
 from bayesnn.posteriors.mixture import refuse_mixture
 from bayesnn.predicting import loaders
 from bayesnn.predicting.batches import Data, is_in_memory
+from bayesnn.predicting.cutting import Inputs
 from bayesnn.sampling.calls import tensors_in
 from bayesnn.sampling.evaluating import call_with_gradients, evaluating
 
@@ -37,7 +38,7 @@ def _refusal(reason: str) -> InputError:
 
 
 def require_certifiable_model(model: nn.Module) -> None:
-    # The Gibbs classifier lets a posterior's parameters act only through its draws.
+    """Refuse a model with anything that depends on the data and that the KL does not pay for."""
     posteriors = require_posteriors(model)
     refuse_mixture(model, "certify", "certify one of its components")
     if any(isinstance(module, CorrelatedLayer) for module in model.modules()):
@@ -45,6 +46,7 @@ def require_certifiable_model(model: nn.Module) -> None:
             "fit_posterior chooses the prior from the data, which the bound does not pay for; "
             "train a model from bayesianize instead"
         )
+    # The Gibbs classifier lets a posterior's parameters act only through its draws.
     paid_for = {id(p) for q in posteriors for p in q.parameters()}
     paid_for -= {id(p) for q in posteriors for p in q.prior.parameters()}
     for name, posterior in named_posteriors(model):
@@ -89,7 +91,7 @@ def require_data_free_prior(model: nn.Module) -> None:
             )
 
 
-def require_nothing_else_trainable(model: nn.Module, example: Any) -> None:
+def require_nothing_else_trainable(model: nn.Module, example: Inputs) -> None:
     """Refuse a trainable tensor that `parameters()` does not list, but that reaches the output."""
     with evaluating(model):
         output = call_with_gradients(model, example)
@@ -125,12 +127,13 @@ def require_certifiable_data(data: Data) -> None:
 
 
 def fixed_tensor_assumption(model: nn.Module) -> tuple[str, ...]:
+    """The assumption about the model's tensors outside the posteriors, if it has any."""
     inside = tuple(f"{name}." for name, _ in named_posteriors(model))
-    found = [name for name, _ in (*model.named_parameters(), *model.named_buffers())]
+    names = [name for name, _ in (*model.named_parameters(), *model.named_buffers())]
     for prefix, module in model.named_modules():
-        loose = (name for name, value in vars(module).items() if isinstance(value, Tensor))
-        found += [f"{prefix}.{name}".removeprefix(".") for name in loose]
-    names = [name for name in found if not name.startswith(inside)]
+        attributes = (name for name, value in vars(module).items() if isinstance(value, Tensor))
+        names += [f"{prefix}.{name}".removeprefix(".") for name in attributes]
+    names = [name for name in names if not name.startswith(inside)]
     if not names:
         return ()
     more = f" and {len(names) - 4} more" if len(names) > 4 else ""

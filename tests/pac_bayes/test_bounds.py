@@ -20,10 +20,10 @@ def scipy_inverse(q, budget):
 
 @given(st.just(0.0) | st.floats(1e-9, 0.9), st.floats(1e-7, 1))
 def test_kl_inverse_matches_scipy_and_rounds_up(q, budget):
-    found = kl_inverse(q, budget)
-    assert found == pytest.approx(scipy_inverse(q, budget), abs=1e-9)
+    inverse = kl_inverse(q, budget)
+    assert inverse == pytest.approx(scipy_inverse(q, budget), abs=1e-9)
     with mpmath.workdps(60):
-        q, p = mpmath.mpf(q), mpmath.mpf(found)
+        q, p = mpmath.mpf(q), mpmath.mpf(inverse)
         assert (q and q * mpmath.log(q / p)) + (1 - q) * mpmath.log((1 - q) / (1 - p)) >= budget
 
 
@@ -44,5 +44,5 @@ def test_the_objectives_weight_is_the_ratio_of_the_bounds_slopes(error, complexi
     by_error, by_complexity = optimize.approx_fprime(
         [error, complexity], lambda a: scipy_inverse(*a)
     )
-    found = slope_ratio(torch.tensor(error), torch.tensor(complexity))
-    assert found.item() == pytest.approx(by_error / by_complexity, rel=0.01)
+    ratio = slope_ratio(torch.tensor(error), torch.tensor(complexity))
+    assert ratio.item() == pytest.approx(by_error / by_complexity, rel=0.01)

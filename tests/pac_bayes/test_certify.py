@@ -17,21 +17,29 @@ def test_the_certificate_holds_what_recomputes_it(device):
     bnn.Trainer(
         model, objective=bnn.PACBayesLoss, lr=0.1, epochs=8, **QUIET | {"device": device}
     ).fit(data)
-    found = bnn.certify(model, DataLoader(TensorDataset(*data), 256, shuffle=True), num_passes=3)
-    assert found.risk_bound < 0.2 < before.risk_bound
-    assert (found.num_data, found.num_draws, found.confidence) == (600, 1800, pytest.approx(0.965))
-    assert found.kl == pytest.approx(bnn.kl_divergence(model.double()).item(), rel=1e-12)
-    assert found.risk_bound == risk_bound(found.empirical_risk, found.kl, 600, 1800)
-    assert "With probability 96.5%" in str(found)
-    assert "independent draws" in str(found)
+    certificate = bnn.certify(
+        model, DataLoader(TensorDataset(*data), 256, shuffle=True), num_passes=3
+    )
+    assert certificate.risk_bound < 0.2 < before.risk_bound
+    assert (certificate.num_data, certificate.num_draws, certificate.confidence) == (
+        600,
+        1800,
+        pytest.approx(0.965),
+    )
+    assert certificate.kl == pytest.approx(bnn.kl_divergence(model.double()).item(), rel=1e-12)
+    assert certificate.risk_bound == risk_bound(
+        certificate.empirical_risk, certificate.kl, 600, 1800
+    )
+    assert "With probability 96.5%" in str(certificate)
+    assert "independent draws" in str(certificate)
 
 
 def test_memorised_random_labels_get_no_useful_certificate():
     model, data = mlp(30, 60, 2, init_std=1e-3), (torch.randn(100, 30), torch.randint(2, (100,)))
     bnn.Trainer(model, beta=0, lr=0.03, epochs=40, **QUIET).fit(data)
-    found = bnn.certify(model, data, num_passes=2)
-    assert found.empirical_risk < 0.02
-    assert found.risk_bound > 0.5
+    certificate = bnn.certify(model, data, num_passes=2)
+    assert certificate.empirical_risk < 0.02
+    assert certificate.risk_bound > 0.5
 
 
 class Using(nn.Module):
@@ -174,9 +182,9 @@ def test_a_short_first_batch_does_not_vouch_for_longer_sequences():
     set_posterior(model.layer.weight_posterior, 0.0, 1.0)
     rows = [(torch.ones(1 if index < 100 else 12, 1), 1) for index in range(1000)]
     with pytest.warns(UserWarning, match="allow_repeats"):
-        found = bnn.certify(model, DataLoader(rows, 100), num_passes=1)
-    assert found.empirical_risk == pytest.approx(0.5, abs=Z * 0.5 / 1000**0.5)
-    assert "998 examples that equal another" in str(found)
+        certificate = bnn.certify(model, DataLoader(rows, 100), num_passes=1)
+    assert certificate.empirical_risk == pytest.approx(0.5, abs=Z * 0.5 / 1000**0.5)
+    assert "998 examples that equal another" in str(certificate)
 
 
 def test_what_only_the_user_can_vouch_for_is_named():

@@ -35,14 +35,14 @@ def test_coverage_in_every_estimator_and_mode(estimator, mode, trials):
         set_posterior(layer.weight_posterior, mean, 0.6)
         true_risk = 0.1 + 0.8 * stats.norm.cdf(-mean / 0.6)  # A draw errs where w < 0.
         with bnn.fixed_sample(model if mode == "held" else nn.Identity()):
-            found = bnn.certify(model, (x, y), num_passes=2)
-        failures += found.risk_bound < true_risk
-        slack.append((found.empirical_risk - true_risk, found.risk_bound - true_risk))
+            certificate = bnn.certify(model, (x, y), num_passes=2)
+        failures += certificate.risk_bound < true_risk
+        slack.append((certificate.empirical_risk - true_risk, certificate.risk_bound - true_risk))
     assert failures <= FAILURE_RATE * trials
     assert_mean(torch.tensor(slack)[:, 0], 0)
     assert max(gap for _, gap in slack) < 0.25
     assert model.training == (mode == "train")
-    assert "eval mode" in str(found)
+    assert "eval mode" in str(certificate)
 
 
 def tied_model(cause, estimator):
@@ -72,15 +72,15 @@ def test_a_tie_is_broken_as_real_weights_break_it(cause, estimator):
     with bnn.fixed_sample(model):
         assert not model(x).argmax(1).any()
     for label in 0, 1:
-        found = bnn.certify(model, (x, torch.full((600,), label)), num_passes=2)
-        assert found.empirical_risk == label
+        certificate = bnn.certify(model, (x, torch.full((600,), label)), num_passes=2)
+        assert certificate.empirical_risk == label
 
 
 def test_noise_too_small_to_square_still_decides():
     model = bnn.BayesianLinear(1, 2, bias=False)
     set_posterior(model.weight_posterior, 0.0, 1.0)
-    found = bnn.certify(model, (1e-25 * torch.randn(800, 1), torch.zeros(800)), num_passes=2)
-    assert found.empirical_risk == pytest.approx(0.5, abs=Z * 0.5 / 1600**0.5)
+    certificate = bnn.certify(model, (1e-25 * torch.randn(800, 1), torch.zeros(800)), num_passes=2)
+    assert certificate.empirical_risk == pytest.approx(0.5, abs=Z * 0.5 / 1600**0.5)
 
 
 def memoriser(x, y, before=None):
@@ -111,9 +111,9 @@ def test_copies_of_the_priors_rows_earn_nothing(kind):
         data = torch.cat([copies, fresh[0]]), torch.cat([known[1], fresh[1]])
         if kind == "other precision":
             known = known[0].double().numpy(), known[1].numpy()
-        found = bnn.certify(model, data, prior_data=known, num_passes=20)
-        assert found.num_data == 50
-        failures += found.risk_bound < 0.5
+        certificate = bnn.certify(model, data, prior_data=known, num_passes=20)
+        assert certificate.num_data == 50
+        failures += certificate.risk_bound < 0.5
         fooled += bnn.certify(model, data, num_passes=20).risk_bound < 0.5
     assert failures == 0 < fooled
 
@@ -131,10 +131,14 @@ def test_copies_within_the_data_count_once(as_loader):
     model, data = memoriser(x, y), (x.repeat(100, 1), y.repeat(100))
     model[1].weight_posterior.prior = bnn.GaussianPrior(std=0.1)  # It pays for what it knows.
     data = DataLoader(TensorDataset(*data), 300, shuffle=True) if as_loader else data
-    found = bnn.certify(model, data, num_passes=1)
-    assert (found.num_data, found.num_draws) == (20, 20)
-    assert found.risk_bound == risk_bound(found.empirical_risk, found.kl, 20, 20) > 0.5
-    assert "1,980 further examples" in str(found)
+    certificate = bnn.certify(model, data, num_passes=1)
+    assert (certificate.num_data, certificate.num_draws) == (20, 20)
+    assert (
+        certificate.risk_bound
+        == risk_bound(certificate.empirical_risk, certificate.kl, 20, 20)
+        > 0.5
+    )
+    assert "1,980 further examples" in str(certificate)
     assert bnn.certify(model, data, num_passes=1, allow_repeats=True).risk_bound < 0.5
 
 
@@ -153,10 +157,10 @@ def test_discrete_inputs_keep_a_tight_bound_only_if_the_user_vouches_for_them():
     x = F.one_hot(torch.randint(20, (5000,))).float()
     y, model = (torch.rand(5000) > 0.1).long(), memoriser(torch.eye(20), torch.ones(20))
     assert bnn.certify(model, (x, y), num_passes=2).num_data == 20
-    found = bnn.certify(model, (x, y), num_passes=2, allow_repeats=True)
-    assert "4,980 examples that equal another" in str(found)
-    assert found.num_data == 5000
-    assert 0.1 < found.risk_bound < 0.15
+    certificate = bnn.certify(model, (x, y), num_passes=2, allow_repeats=True)
+    assert "4,980 examples that equal another" in str(certificate)
+    assert certificate.num_data == 5000
+    assert 0.1 < certificate.risk_bound < 0.15
 
 
 def test_padding_hides_no_copy():
@@ -179,8 +183,8 @@ def test_a_data_set_that_seeds_torch_does_not_fix_the_draws():
     model = bnn.BayesianLinear(1, 1, bias=False)
     set_posterior(model.weight_posterior, 0.0, 1.0)
     loader = DataLoader(Seeding(1 + torch.rand(200, 1), torch.ones(200)))
-    found = bnn.certify(model, loader, num_passes=1)
-    assert found.empirical_risk == pytest.approx(0.5, abs=Z * 0.5 / 200**0.5)
+    certificate = bnn.certify(model, loader, num_passes=1)
+    assert certificate.empirical_risk == pytest.approx(0.5, abs=Z * 0.5 / 200**0.5)
 
 
 def test_a_common_input_that_repeats_by_chance_keeps_its_errors():
@@ -188,9 +192,9 @@ def test_a_common_input_that_repeats_by_chance_keeps_its_errors():
     model, failures = memoriser(torch.eye(3), torch.ones(3)), 0
     for _ in range(10):
         x = (1 + torch.rand(600, 3)) * (torch.rand(600, 1) > 1 / 3)
-        found = bnn.certify(model, (x, torch.ones(600)), num_passes=2)
-        assert found.empirical_risk == pytest.approx((x[:, 0] == 0).float().mean())
-        failures += found.risk_bound < 1 / 3
+        certificate = bnn.certify(model, (x, torch.ones(600)), num_passes=2)
+        assert certificate.empirical_risk == pytest.approx((x[:, 0] == 0).float().mean())
+        failures += certificate.risk_bound < 1 / 3
     assert failures == 0
 
 
@@ -213,9 +217,9 @@ def test_ignored_labels_are_left_out(ignored):
     model, (x, y) = mlp(4, 3, init_std=1e-4), blobs(90)
     expected = bnn.certify(model, (x[30:], y[30:]), num_passes=1)
     y[:30] = ignored
-    found = bnn.certify(model, (x, y), num_passes=1, ignore_index=ignored)
-    assert (found.risk_bound, found.num_data) == (expected.risk_bound, 60)
-    assert "the 30 with an ignored label" in str(found)
+    certificate = bnn.certify(model, (x, y), num_passes=1, ignore_index=ignored)
+    assert (certificate.risk_bound, certificate.num_data) == (expected.risk_bound, 60)
+    assert "the 30 with an ignored label" in str(certificate)
 
 
 def test_a_branch_that_reads_the_means_earns_nothing():
