@@ -1,18 +1,20 @@
-"""Writing files whole or not at all, knowing them again, and reading tensors without code."""
+"""Atomic writes, checksums, and files of tensors that load without running code."""
 
 import hashlib
 import json
 import os
 import re
 import secrets
+import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import safetensors
 import safetensors.torch
 import torch
+from filelock import FileLock
 from torch import Tensor
 
 from bayesnn.errors import InputError
@@ -23,10 +25,10 @@ TENSORS_MARKER = (
     rb'.{8}\{"__metadata__":\{("format_version":"\d+",)?("bayesnn_checksum"|"notes":"(null"|\{\\"))'
 )
 _MARKED_BYTES = 2**20
-_SCRATCH_DIGITS, _SCRATCH_NAME_LENGTH = 16, 50
+SCRATCH_PATTERN = ".bayesnn-*.partial"
 
 
-def is_own(path: Path, marker: bytes) -> bool:
+def begins_with(path: Path, marker: bytes) -> bool:
     """Whether it is a file, not a link, that is empty or begins with the pattern `marker`."""
     if path.is_symlink() or not path.is_file():
         return False
@@ -36,8 +38,8 @@ def is_own(path: Path, marker: bytes) -> bool:
 
 
 def require_own(path: Path, marker: bytes) -> None:
-    """Refuse to go on if writing `path` would replace something of the user's."""
-    if os.path.lexists(path) and not is_own(path, marker):
+    """Refuse to replace a file that does not begin with `marker`, in a folder with no manifest."""
+    if os.path.lexists(path) and not begins_with(path, marker):
         raise not_ours(path)
 
 
@@ -46,27 +48,56 @@ def not_ours(path: Path) -> InputError:
     return InputError(f"{path} {what}, so it is never replaced; move it, or write somewhere else")
 
 
+def is_real_folder(path: Path) -> bool:
+    return path.is_dir() and not path.is_symlink()
+
+
+def normalize_path(path: Path) -> Path:
+    """Resolve `missing/../x` to `x`, which it would become once `missing` is made."""
+    if ".." not in path.parts or path.parent.exists():
+        return path
+    return Path(os.path.normpath(path.parent.resolve() / path.name))
+
+
+@contextmanager
+def scratch_folder(parent: Path) -> Iterator[Path]:
+    """An empty, hidden folder in `parent`, which is removed after the block.
+
+    It is locked while in use. If the process is killed, the next write to `parent` removes it.
+    """
+    remove_abandoned_scratch(parent)
+    home = parent / SCRATCH_PATTERN.replace("*", secrets.token_hex(8))
+    home.mkdir(parents=True)
+    lock = FileLock(home / "lock")
+    try:
+        with suppress(OSError, NotImplementedError):  # Some network file systems have no locks.
+            lock.acquire(timeout=1)
+        (home / "files").mkdir(parents=True)
+        yield home / "files"
+    finally:
+        lock.release()
+        shutil.rmtree(home, ignore_errors=True)
+
+
+def remove_abandoned_scratch(parent: Path) -> None:
+    """Remove the scratch folders whose lock no process holds."""
+    for home in filter(is_real_folder, list(parent.glob(SCRATCH_PATTERN))):
+        with suppress(OSError, NotImplementedError):
+            with FileLock(home / "lock", timeout=0):
+                shutil.rmtree(home / "files", ignore_errors=True)
+            (home / "lock").unlink(missing_ok=True)
+            home.rmdir()
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """A scratch path that takes `path`'s place once the block has written it without error."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = path.with_name(_scratch_name(path, secrets.token_hex(_SCRATCH_DIGITS // 2)))
-    try:
+    with scratch_folder(path.parent) as folder:
+        scratch = folder / path.name
         yield scratch
         with scratch.open("rb+") as file:
             os.fsync(file.fileno())
         scratch.replace(path)
-    finally:
-        scratch.unlink(missing_ok=True)
-
-
-def scratch_files(path: Path) -> list[Path]:
-    """What `replacing(path)` left behind in processes that were killed."""
-    return list(path.parent.glob(_scratch_name(path, "[0-9a-f]" * _SCRATCH_DIGITS)))
-
-
-def _scratch_name(path: Path, digits: str) -> str:
-    return f".{path.name[:_SCRATCH_NAME_LENGTH]}.{digits}.partial"
 
 
 def write_text(path: Path, text: str) -> None:
@@ -74,17 +105,17 @@ def write_text(path: Path, text: str) -> None:
         scratch.write_text(text, encoding="utf-8")
 
 
-def write_json(path: Path, content: Any) -> None:
+def write_json(path: Path, content: object) -> None:
     write_text(path, json_text(content))
 
 
-def json_text(content: Any) -> str:
+def json_text(content: object) -> str:
     """Strict JSON: a number that is not finite is written as null."""
     finite = json.loads(json.dumps(content), parse_constant=lambda _: None)
     return json.dumps(finite, indent=2, ensure_ascii=False) + "\n"
 
 
-def checksum(content: Any, *tensors: Tensor) -> str:
+def checksum(content: object, *tensors: Tensor) -> str:
     """A digest of anything that JSON can hold, and of tensors."""
     digest = hashlib.sha256(json.dumps(content, sort_keys=True).encode())
     for tensor in tensors:
@@ -105,7 +136,7 @@ def file_checksum(path: Path) -> str:
     return digest.hexdigest()
 
 
-def write_tensors(path: Path, tensors: Mapping[str, Tensor], notes: Any = None) -> None:
+def write_tensors(path: Path, tensors: Mapping[str, Tensor], notes: object = None) -> None:
     """Save from any device. Tied tensors are stored under each of their names."""
     layout = torch.contiguous_format
     copies = {k: v.detach().to("cpu", copy=True, memory_format=layout) for k, v in tensors.items()}
@@ -129,7 +160,7 @@ def read_tensors(path: Path, fix: str) -> tuple[dict[str, Tensor], Any]:
     require_known_format(path, version)
     if "bayesnn_checksum" in metadata:
         is_intact = metadata["bayesnn_checksum"] == _checksum_of_file(tensors, metadata["notes"])
-    else:  # The first release wrote none.
+    else:  # Early files of format 1 have no checksum.
         is_intact = not any(tensor.isnan().any() for tensor in tensors.values())
     if not is_intact:
         raise damaged(path, fix)

@@ -9,6 +9,7 @@ import torch
 from PIL import Image
 from torch import nn
 from torch.distributions import MultivariateNormal
+from torch.testing import assert_close
 
 import bayesnn as bnn
 
@@ -77,6 +78,15 @@ class LinearRegression:
     def log_evidence(self):
         covariance = self.x @ self.x.T + self.noise_std**2 * torch.eye(len(self.x))
         return MultivariateNormal(0 * self.y, covariance).log_prob(self.y).item()
+
+
+def assert_same_run(first, second):
+    assert_close(bnn.load(first).state_dict(), bnn.load(second).state_dict(), rtol=0, atol=0)
+
+
+def snapshot(folder="."):
+    """The content of each file but a run's lock."""
+    return {p: p.read_bytes() for p in Path(folder).rglob("*") if p.is_file() and p.name != ".lock"}
 
 
 def write_table(path):

@@ -1,6 +1,8 @@
 """Process-wide settings, which a command may make and a library should not."""
 
+import atexit
 import ctypes
+import gc
 import logging
 import os
 import platform
@@ -9,9 +11,6 @@ import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
-
-import torch
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
@@ -26,7 +25,39 @@ def is_first_rank() -> bool:
 
 @contextmanager
 def command_process() -> Iterator[None]:
-    def terminate(*_: Any) -> None:
+    with _libraries_imported(), _settings():
+        yield
+
+
+@contextmanager
+def _libraries_imported() -> Iterator[None]:
+    """Import torch and pandas, and hide their objects from the garbage collector.
+
+    Those live as long as the process. Scanning them takes about a third of the imports' time, and
+    as much again at exit.
+    """
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        import bayesnn.runs.run  # noqa: F401
+
+        gc.freeze()
+    finally:
+        if was_enabled:
+            gc.enable()
+    try:
+        yield
+    finally:
+        gc.unfreeze()  # The caller may be a program that goes on.
+        atexit.unregister(gc.freeze)
+        atexit.register(gc.freeze)
+
+
+@contextmanager
+def _settings() -> Iterator[None]:
+    import torch
+
+    def terminate(*_: object) -> None:
         raise Terminated
 
     log, handler = logging.getLogger("bayesnn"), logging.StreamHandler(sys.stderr)
@@ -47,7 +78,7 @@ def command_process() -> Iterator[None]:
 
 
 def keep_freed_memory() -> None:
-    """glibc returns a step's tensors to the system, and the next step faults them in again."""
+    """Stop glibc returning a step's memory to the system, for the next step to fault in again."""
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)

@@ -1,1 +1,1 @@
-"""A fitted model to and from a folder, and the commands that write or read one."""
+"""A run's folder, and the commands' work of writing or reading one."""

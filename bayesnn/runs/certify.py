@@ -1,13 +1,10 @@
 """`bayesnn certify`."""
 
 import dataclasses
-import functools
 import json
 import logging
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
-
-import torch
 
 from bayesnn import environment as env
 from bayesnn.files import write_json
@@ -15,15 +12,15 @@ from bayesnn.pac_bayes import Certificate
 from bayesnn.pac_bayes.certificate import percent_above
 from bayesnn.pipeline.certify import CertifyConfig, certify_fitted, fit_certifiable, prepare
 from bayesnn.pipeline.summaries import summarise
-from bayesnn.runs import contents, resuming, writing
-from bayesnn.runs.contents import CERTIFICATE_FILE
-from bayesnn.runs.run import Run, read_header
+from bayesnn.runs import folders, writing
+from bayesnn.runs.folders import CERTIFICATE_FILE
+from bayesnn.runs.run import Run
 
 log = logging.getLogger(__name__)
 
 
 def train_and_certify(
-    values: dict[str, Any],
+    values: Mapping[str, object],
     out: Path | None = None,
     *,
     overwrite: bool = False,
@@ -31,51 +28,37 @@ def train_and_certify(
     trust_code: bool = False,
 ) -> tuple[Certificate, Path]:
     """Train and certify by the config `values`, and return the certificate and the run's folder."""
-    config = CertifyConfig.parse(values)
-    out, place = resuming.locate(out, "certify", resume, overwrite)
-    if out is not None and place is not None:
-        header = read_header(place)
-        config, splits = resuming.reopen(place, header, "certify", config, trust_code)
-        contents.require_replaceable(place, [CERTIFICATE_FILE])
-        job = writing.continued_run(writing.Site(out, place), header, config.run_config())
-    else:
-        env.pick_device(config.device)
-        config, splits = prepare(config)
-        shared, own = config.run_config(), config.own_options()
-        job = writing.new_run(
-            out, shared, splits, "certify", overwrite, resume, certify_options=own
-        )
-    torch.set_num_threads(config.threads or torch.get_num_threads())
-
-    env.start_on(env.pick_device(config.device))
-    with writing.on_first_rank(job) as (folder, place):
-        log.info("If it stops: bayesnn certify --resume --out %s", folder)
-        checkpoints = functools.partial(contents.folder_of_part, place)
-        run = Run.of(fit_certifiable(config, splits, checkpoints))
+    flags = {"resume": resume, "overwrite": overwrite, "trust_code": trust_code}
+    given = CertifyConfig.parse(values)
+    with writing.training(given, prepare, out, **flags) as (config, splits, paths):
+        log.info("If it stops: bayesnn certify --resume --out %s", paths.folder)
+        run = Run.of(fit_certifiable(config, splits, paths.checkpoints))
         if env.rank() == 0:
             summarise(run, splits)
-            run.save(place)
+            with folders.updating(paths.working) as scratch:
+                run.save(scratch)
         certificate, context = certify_fitted(config, splits, run)
         if env.rank() == 0:
-            write_json(place / CERTIFICATE_FILE, dataclasses.asdict(certificate) | context)
+            with folders.updating(paths.working) as scratch:
+                write_json(scratch / CERTIFICATE_FILE, dataclasses.asdict(certificate) | context)
     log.info("Its error on the %s test set: %.2f%%.", splits.name, 100 * context["test_error"])
-    return certificate, folder
+    return certificate, paths.folder
 
 
 def beside_held_out(folder: Path) -> str:
     """How the run's certificate compares with the plain bound from its test rows."""
-    found = json.loads((folder / CERTIFICATE_FILE).read_bytes())
-    drawn, means = found["held_out_bound"], found["held_out_bound_of_means"]
+    saved = json.loads((folder / CERTIFICATE_FILE).read_bytes())
+    drawn, means = saved["held_out_bound"], saved["held_out_bound_of_means"]
     better = "The certificate is the tighter."
-    if min(drawn, means) <= found["risk_bound"]:
+    if min(drawn, means) <= saved["risk_bound"]:
         better = "Held-out rows serve you better, if you chose nothing by them."
-    if min(drawn, means, found["risk_bound"]) >= found["error_of_a_guess"]:
+    if min(drawn, means, saved["risk_bound"]) >= saved["error_of_a_guess"]:
         better = (
             "None of these beats always answering the commonest class, which errs "
-            f"{found['error_of_a_guess']:.1%} of the time; a useful bound needs more rows."
+            f"{saved['error_of_a_guess']:.1%} of the time; a useful bound needs more rows."
         )
     return (
-        f"With the same probability, {found['num_held_out']:,} held-out rows, one of each "
+        f"With the same probability, {saved['num_held_out']:,} held-out rows, one of each "
         f"group, bound that error by {percent_above(drawn)}, and the error at the posterior's "
         f"means by {percent_above(means)}. {better}"
     )

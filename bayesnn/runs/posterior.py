@@ -9,10 +9,10 @@ from bayesnn.errors import InputError
 from bayesnn.pipeline.config import PosteriorOptions
 from bayesnn.pipeline.fitting import after_training
 from bayesnn.pipeline.summaries import summarise
-from bayesnn.runs import contents, writing
+from bayesnn.runs import folders, writing
+from bayesnn.runs.folders import CHECKPOINT_FILE, HISTORY_FILE, PARTS_FOLDER
 from bayesnn.runs.rows import read_splits
 from bayesnn.runs.run import Run, open_run
-from bayesnn.training.trainer import CHECKPOINT_FILE, HISTORY_FILE
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ def fit_posterior_of_run(
     if out is not None:
         if out.resolve() == source.resolve():
             raise InputError(f"--out is {source} itself; name another folder, so that it is kept")
-        writing.require_room(out, "train", overwrite)
+        writing.require_vacant(out, "fit-posterior", overwrite)
     splits = read_splits(source, plain.config, plain.info, options.data, options.backbone)
     changes = {"method": "laplace", "components": len(plain.members), "include": options.include}
     config = plain.config.model_copy(update=changes)
@@ -38,14 +38,12 @@ def fit_posterior_of_run(
     run = Run.of(after_training(plain, config, splits))
     run.info.source = splits.source
     summarise(run, splits)
-    with writing.new_run(out, config, splits, "train", overwrite) as (folder, place):
+    with writing.whole_run(out, config, splits, overwrite) as (folder, scratch):
         # With these, the new run has its training curves, and can be trained for longer.
-        for path in contents.own_files(
-            source, (CHECKPOINT_FILE, HISTORY_FILE, contents.PARTS_FOLDER)
-        ):
-            copy = place / path.relative_to(source)
+        for path in folders.written_files(source, (CHECKPOINT_FILE, HISTORY_FILE, PARTS_FOLDER)):
+            copy = scratch / path.relative_to(source)
             copy.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(path, copy)
-        run.save(place)
+        run.save(scratch)
     log.info("Next: bayesnn evaluate %s --compare %s", folder, source)
     return folder

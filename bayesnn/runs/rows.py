@@ -1,28 +1,26 @@
-"""Getting a run's rows back. It keeps where each row went, and reads the rows from their source."""
+"""A run's split. A run stores which part each row is in, and reads the rows from their source."""
 
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from bayesnn.data import mnist
-from bayesnn.data.datasets import load_again
 from bayesnn.data.holdout import Holdout
-from bayesnn.data.images import dataset as image_sets
+from bayesnn.data.options import NAMED_SETS
 from bayesnn.data.splits import Layout, Splits
 from bayesnn.errors import InputError
 from bayesnn.files import damaged, read_tensors, under, write_tensors
 from bayesnn.pipeline.config import RunConfig
 from bayesnn.pipeline.fitted import FitInfo
 from bayesnn.runs import integrity
-from bayesnn.runs.contents import CONFIG_FILE, DATA_FILE, INFO_FILE, SPLIT_FILE
+from bayesnn.runs.folders import CONFIG_FILE, DATA_FILE, INFO_FILE, SPLIT_FILE
 from bayesnn.runs.integrity import RESTORE
 
 _PARTS = "train", "val", "test"
 
 
 def write_split(folder: Path, config: RunConfig, splits: Splits) -> None:
-    """The rows themselves are written only if they came from a run of format 1, which had them."""
+    """Write the split, or the rows themselves if they came from a run of format 1."""
     notes = integrity.notes_for(config, splits.schema)
     if splits.source is not None and splits.layout is not None:
         holdouts = {"": splits.layout.holdout, "known.": splits.layout.known}
@@ -32,7 +30,7 @@ def write_split(folder: Path, config: RunConfig, splits: Splits) -> None:
             for name, values in zip(Holdout._fields, holdout or (), strict=False)
         }
         write_tensors(folder / SPLIT_FILE, tensors, notes)
-    elif splits.is_from_run and config.data not in mnist.NAMES:
+    elif splits.is_from_run and config.data not in NAMED_SETS:
         pairs = {part: zip("xy", getattr(splits, part), strict=True) for part in _PARTS}
         tensors = {f"{part}.{k}": t for part, pair in pairs.items() for k, t in pair}
         write_tensors(folder / DATA_FILE, tensors, notes | {"test_names": splits.test_names})
@@ -45,22 +43,33 @@ def read_splits(
     data: str | None = None,
     backbone: str | None = None,
 ) -> Splits:
-    """The very rows that the run trained on and held out.
+    """The rows that the run trained on and held out.
 
-    `data` and `backbone` are their places, if they have moved.
+    `data` and `backbone` are the new paths of those, if they have moved.
     """
-    schema = info.data_schema
+    from bayesnn.data.datasets import load_again, load_named  # Predicting need not import these.
+
+    schema, device, progress = info.data_schema, config.device, config.progress
     if backbone and schema.backbone:
         schema = schema.model_copy(update={"backbone": schema.backbone.moved_to(backbone)})
     if info.source is not None:
         path, layout = info.source.locate(data, config.data), _layout(folder, config, info)
-        splits = load_again(info.dataset, path, info.source, config, schema, layout)
-    elif config.data not in mnist.NAMES or (folder / DATA_FILE).exists():
+        splits = load_again(
+            info.dataset,
+            path,
+            info.source,
+            config,
+            schema,
+            layout,
+            device=device,
+            progress=progress,
+        )
+    elif config.data not in NAMED_SETS or (folder / DATA_FILE).exists():
         return _saved_rows(folder / DATA_FILE, config, info)
     elif config.data != info.dataset:
         raise InputError(f"{folder} trained on {info.dataset}; restore data in {CONFIG_FILE}")
     else:
-        splits = image_sets.named(info.dataset, config, schema.backbone)
+        splits = load_named(info.dataset, config, schema.backbone, device=device, progress=progress)
     splits.schema = info.data_schema if schema.backbone else splits.schema
     return splits
 

@@ -1,11 +1,8 @@
 """`bayesnn train`."""
 
-import functools
 import logging
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
-
-import torch
 
 from bayesnn import environment as env
 from bayesnn.data.splits import Splits
@@ -13,16 +10,15 @@ from bayesnn.pipeline.config import RunConfig
 from bayesnn.pipeline.defaults import resolve
 from bayesnn.pipeline.fitting import check_recipe, fit_model
 from bayesnn.pipeline.summaries import summarise
-from bayesnn.runs import contents, resuming, writing
+from bayesnn.runs import folders, writing
 from bayesnn.runs.run import Run, read_header
 from bayesnn.training.checkpoint import write_history
-from bayesnn.training.trainer import HISTORY_FILE
 
 log = logging.getLogger(__name__)
 
 
 def train(
-    values: dict[str, Any],
+    values: Mapping[str, object],
     out: Path | None = None,
     *,
     resume: bool = False,
@@ -30,34 +26,23 @@ def train(
     trust_code: bool = False,
 ) -> Path:
     """Train by the config `values`, and return the run's folder."""
-    config = RunConfig.parse(values)
-    out, place = resuming.locate(out, "train", resume, overwrite)
-    if out is not None and place is not None:
-        header = read_header(place)
-        config, splits = resuming.reopen(place, header, "train", config, trust_code)
-        job = writing.continued_run(writing.Site(out, place), header, config)
-    else:
-        env.pick_device(config.device)
-        config, splits = resolve(config)
-        check_recipe(config, splits)
-        job = writing.new_run(out, config, splits, "train", overwrite, resume)
-    torch.set_num_threads(config.threads or torch.get_num_threads())
-    device = env.pick_device(config.device)
-
-    env.start_on(device)
-    with writing.on_first_rank(job) as (folder, place):
+    flags = {"resume": resume, "overwrite": overwrite, "trust_code": trust_code}
+    with writing.training(RunConfig.parse(values), _load, out, **flags) as (config, splits, paths):
         sizes = [f"{len(pair[1]):,}" for pair in (splits.train, splits.val, splits.test)]
         log.info(
             "Data: %s, with %s training, %s validation and %s test examples.", splits.name, *sizes
         )
+        device, folder = env.pick_device(config.device), paths.folder
         log.info("Training on %s. If it stops: bayesnn train --resume --out %s", device, folder)
-        run = fit_run(config, splits, place)
+        run = Run.of(fit_model(config, splits, paths.checkpoints))
         if env.rank() == 0:
+            write_history(paths.checkpoints("") / folders.HISTORY_FILE, run.history)
             summarise(run, splits)
-            # Until here, a finished run that is being extended has kept its weights and results.
-            if read_header(place)[1].train_seconds != run.info.train_seconds:
-                contents.clear(place, contents.RESULTS)
-            run.save(place)
+            # A finished run that is being extended keeps its weights and results until here.
+            has_changed = read_header(paths.working)[1].train_seconds != run.info.train_seconds
+            stale = folders.RESULTS if has_changed else ()
+            with folders.updating(paths.working, stale=stale) as scratch:
+                run.save(scratch)
     is_tempered = run.method.is_variational and run.info.beta != 1
     tempered = f", tempered at beta {run.info.beta:g}" if is_tempered else ""
     log.info("Trained on %s in %.0f s%s.", splits.name, run.info.train_seconds, tempered)
@@ -65,11 +50,7 @@ def train(
     return folder
 
 
-def fit_run(config: RunConfig, splits: Splits, folder: Path | None = None) -> Run:
-    """Fit a model with its checkpoints and its history in `folder`, and go on from those there."""
-    if folder is None:
-        return Run.of(fit_model(config, splits))
-    fitted = fit_model(config, splits, functools.partial(contents.folder_of_part, folder))
-    if env.rank() == 0:
-        write_history(folder / HISTORY_FILE, fitted.history)
-    return Run.of(fitted)
+def _load(given: RunConfig) -> tuple[RunConfig, Splits]:
+    config, splits = resolve(given)
+    check_recipe(config, splits)
+    return config, splits

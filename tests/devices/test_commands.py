@@ -66,12 +66,12 @@ def assert_predicts_as_the_cpu(run, inputs, on_device, cli):
     command = f"predict {run} {inputs} --conformal --level 0.8 --num-samples {NUM_DRAWS}"
     on_device(f"{command} --out device.csv")
     cli(*f"{command} --out cpu.csv --device cpu".split())
-    found, expected = pd.read_csv("device.csv"), pd.read_csv("cpu.csv")
-    assert list(found) == list(expected)
+    actual, expected = pd.read_csv("device.csv"), pd.read_csv("cpu.csv")
+    assert list(actual) == list(expected)
     # The variance of a probability over the draws is at most half the mutual information.
-    error = np.sqrt((found.epistemic + expected.epistemic) / NUM_DRAWS)
-    for name in [name for name in found if name.startswith("prob_")] or ["prediction"]:
-        assert ((found[name] - expected[name]).abs() <= 5 * error + 1e-4).all()
+    error = np.sqrt((actual.epistemic + expected.epistemic) / NUM_DRAWS)
+    for name in [name for name in actual if name.startswith("prob_")] or ["prediction"]:
+        assert ((actual[name] - expected[name]).abs() <= 5 * error + 1e-4).all()
 
 
 @pytest.mark.parametrize("name", RUNS)
@@ -86,11 +86,11 @@ def test_a_run_trains_and_then_predicts_on_either_device(name, on_device, cli):
 def test_evaluate_agrees_with_the_saved_run_on_the_cpu(name, on_device, cli):
     cli(*f"train --data {RUNS[name]} --out run --device cpu".split())
     on_device("evaluate run")
-    found = json.loads(Path("run/metrics.json").read_text())
+    actual = json.loads(Path("run/metrics.json").read_text())
     cli("evaluate", "run", "--device=cpu")
     expected = json.loads(Path("run/metrics.json").read_text())
-    assert found.keys() == expected.keys()
-    assert found["nll"] == pytest.approx(expected["nll"], abs=0.05)
+    assert actual.keys() == expected.keys()
+    assert actual["nll"] == pytest.approx(expected["nll"], abs=0.05)
 
 
 def test_a_run_resumes_on_the_other_device(on_device, cli):

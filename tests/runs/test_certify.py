@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 import bayesnn as bnn
 from bayesnn.cli import main
-from bayesnn.data.images.idx import read_idx
+from bayesnn.data.mnist import read_idx
 from bayesnn.data.options import DataOptions
 from bayesnn.pac_bayes import risk_bound
 from bayesnn.runs.rows import read_splits
@@ -26,12 +26,12 @@ def test_the_certificate_can_be_recomputed_and_its_prior_never_sees_its_data(cli
     raw = write_digits("data", sizes=(1000, 100))
     flags = *SMALL, "--prior-fraction=0.6", "--prior-epochs=5", "--augment=0.5", "--num-priors=3"
     assert "true error is at most" in cli("certify", *flags, "--out=first")
-    found = json.loads(Path("first/certificate.json").read_text())
+    saved = json.loads(Path("first/certificate.json").read_text())
     names = "empirical_risk", "kl", "num_data", "num_draws", "delta", "delta_mc", "num_priors"
-    assert found["risk_bound"] == risk_bound(**{name: found[name] for name in names})
-    assert (found["num_data"], found["num_draws"], found["num_priors"]) == (400, 800, 3)
-    assert found["test_error"] < found["risk_bound"] < 0.9
-    assert found["kl"] == pytest.approx(bnn.kl_divergence(bnn.load("first")).item(), abs=0.01)
+    assert saved["risk_bound"] == risk_bound(**{name: saved[name] for name in names})
+    assert (saved["num_data"], saved["num_draws"], saved["num_priors"]) == (400, 800, 3)
+    assert saved["test_error"] < saved["risk_bound"] < 0.9
+    assert saved["kl"] == pytest.approx(bnn.kl_divergence(bnn.load("first")).item(), abs=0.01)
 
     path = raw / "train-images-idx3-ubyte.gz"
     images = read_idx(path, 3)
@@ -81,9 +81,9 @@ def test_copies_of_the_priors_rows_are_found_before_training(cli, model):
     output = cli("certify", "--data=coins.npz", *options, "--num-passes=2", "--out=run")
     assert output.index("are copies of the prior's rows") < output.index("Training the prior")
     assert "counts in num_priors" in output[: output.index("Training the prior")]
-    found = json.loads(Path("run/certificate.json").read_text())
-    assert found["num_data"] + found["num_prior_data"] / 4 + found["num_held_out"] == 150
-    assert found["risk_bound"] > 0.5
+    saved = json.loads(Path("run/certificate.json").read_text())
+    assert saved["num_data"] + saved["num_prior_data"] / 4 + saved["num_held_out"] == 150
+    assert saved["risk_bound"] > 0.5
 
 
 def certificate(run="run"):
@@ -94,24 +94,24 @@ def test_the_kl_on_principal_axes_is_that_of_a_correlated_posterior_on_the_featu
     write_digits("data", sizes=(600, 100))
     flags = "--backbone=wavelets", "--data-dir=data", "--epochs=8", "--num-passes=1", "--out=run"
     assert "100 held-out rows" in cli("certify", *flags)
-    found, model = certificate(), bnn.load("run").double()
+    saved, model = certificate(), bnn.load("run").double()
     weights, bias = (q for _, q in bnn.named_posteriors(model))
-    axes, std = model.rotation.axes, found["config"]["prior_std"]
+    axes, std = model.rotation.axes, saved["config"]["prior_std"]
     assert (axes - torch.eye(800)).abs().max() > 0.5
     prior = MultivariateNormal(0 * axes[0], scale_tril=std * torch.eye(800).double())
     kl = bias.kl()
     for mean, stds in zip(weights.mean, weights.std, strict=True):
         kl = kl + kl_divergence(MultivariateNormal(axes @ mean, axes * stds**2 @ axes.T), prior)
-    assert found["kl"] == pytest.approx(kl.item(), abs=0.01)
-    assert found["test_error"] < found["risk_bound"] < 0.8
-    assert found["num_priors"] == 10**8
+    assert saved["kl"] == pytest.approx(kl.item(), abs=0.01)
+    assert saved["test_error"] < saved["risk_bound"] < 0.8
+    assert saved["num_priors"] == 10**8
     cli("certify", *flags, "--overwrite", "--num-priors=10", fails_with="chose the design")
-    assert not any("not fitted" in line or "backbone" in line for line in found["assumptions"])
+    assert not any("not fitted" in line or "backbone" in line for line in saved["assumptions"])
     for bound, error in (
         ("held_out_bound", "test_error"),
         ("held_out_bound_of_means", "test_error_of_means"),
     ):
-        assert stats.binom.cdf(round(100 * found[error]), 100, found[bound]) == pytest.approx(0.035)
+        assert stats.binom.cdf(round(100 * saved[error]), 100, saved[bound]) == pytest.approx(0.035)
 
 
 @pytest.mark.parametrize("flag", ["--prior-fraction=0.5", "--prior=centered"])
@@ -141,10 +141,10 @@ QUICK = "--prior-epochs=20", "--epochs=4"
 def test_a_tables_bound_holds_and_its_encoding_never_sees_the_bounds_rows(cli):
     (table := customers(1000)).to_csv("t.csv", index=False)
     cli(*TABLE, *QUICK, "--out=first")
-    found, run, new = certificate("first"), bnn.open_run("first"), customers(20_000, seed=1)
+    saved, run, new = certificate("first"), bnn.open_run("first"), customers(20_000, seed=1)
     probs = run.predict(run.schema.encode(new), 1).probs  # One draw serves all the rows.
     error = (probs.argmax(1).numpy() != new.leaves).mean()
-    assert error + Z * (0.25 / len(new)) ** 0.5 < min(found["risk_bound"], 0.4)
+    assert error + Z * (0.25 / len(new)) ** 0.5 < min(saved["risk_bound"], 0.4)
 
     prior_rows = read_splits(Path("first"), run.config, run.info).holdout.train[:255]
     others = np.setdiff1d(np.arange(1000), prior_rows)
@@ -153,8 +153,8 @@ def test_a_tables_bound_holds_and_its_encoding_never_sees_the_bounds_rows(cli):
     table.to_csv("t.csv", index=False)
     cli(*TABLE, *QUICK, "--out=second", "--init-std=0.001")
     second = bnn.open_run("second")
-    assert (found["num_prior_data"], second.schema) == (255, run.schema)
-    assert_close(*(dict(own.model.named_buffers()) for own in (run, second)), rtol=0, atol=0)
+    assert (saved["num_prior_data"], second.schema) == (255, run.schema)
+    assert_close(*(dict(each.model.named_buffers()) for each in (run, second)), rtol=0, atol=0)
 
 
 def test_a_row_counter_is_no_input_and_a_useless_bound_says_so(cli):
@@ -167,8 +167,8 @@ def test_a_row_counter_is_no_input_and_a_useless_bound_says_so(cli):
 def test_a_table_is_certified_by_its_named_groups(cli):
     customers(600).assign(family=np.arange(600) // 3).to_csv("t.csv", index=False)
     cli(*TABLE, *QUICK, "--split-by=family", "--out=run")
-    found = certificate()
-    assert (found["num_prior_data"], found["num_data"], found["num_held_out"]) == (153, 119, 30)
+    saved = certificate()
+    assert (saved["num_prior_data"], saved["num_data"], saved["num_held_out"]) == (153, 119, 30)
 
 
 def test_an_unsound_table_is_refused(cli):
@@ -184,9 +184,9 @@ def test_copies_tighten_neither_bound_through_a_backbone(cli):
     x, y = generator.integers(0, 255, (70, 9, 9), dtype=np.uint8), generator.integers(0, 2, 70)
     np.savez("coins.npz", x=np.tile(x, (5, 1, 1)), y=np.tile(y, 5))
     cli("certify", "--data=coins.npz", "--backbone=wavelets", *QUICK, "--num-passes=1", "--out=run")
-    found = certificate()
-    assert (found["num_data"], found["num_held_out"]) == (59, 11)
-    assert min(found["risk_bound"], found["held_out_bound"]) > 0.5
+    saved = certificate()
+    assert (saved["num_data"], saved["num_held_out"]) == (59, 11)
+    assert min(saved["risk_bound"], saved["held_out_bound"]) > 0.5
 
 
 @pytest.mark.parametrize("stop_at", [10, 22])

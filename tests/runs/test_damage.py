@@ -12,7 +12,7 @@ import yaml
 
 import bayesnn as bnn
 from bayesnn.files import read_tensors, write_tensors
-from tests.helpers import write_digits
+from tests.helpers import assert_same_run
 
 PREDICT = "predict run t.csv --out=out.csv"
 RESUME = "train --resume --out=run --epochs=3"
@@ -29,8 +29,8 @@ def edit(name, change):
 @pytest.mark.parametrize(
     ("name", "command"), [("weights", PREDICT), ("checkpoint", RESUME), ("split", "evaluate run")]
 )
-def test_one_changed_bit_is_found(train, cli, name, command):
-    train("--beta=1")
+def test_one_changed_bit_is_found(trained, train, cli, name, command):
+    trained("--beta=1")
     path = Path(f"run/{name}.safetensors")
     content = bytearray(path.read_bytes())
     content[-44] ^= 1
@@ -38,6 +38,22 @@ def test_one_changed_bit_is_found(train, cli, name, command):
     cli(*command.split(), fails_with=f"{path} is truncated or damaged")
     assert not Path("out.csv").exists()
     train("--overwrite", "--beta=1")
+
+
+def test_resuming_rebuilds_damaged_weights(trained, cli):
+    path = trained("--beta=1") / "weights.safetensors"
+    path.write_bytes(path.read_bytes()[:-100])
+    cli("train", "--resume", "--out=run")
+    assert_same_run("run", trained("--beta=1", out="whole"))
+
+
+def test_a_damaged_manifest_is_named_and_the_run_still_predicts(trained, cli):
+    path = trained("--beta=1") / "manifest.json"
+    path.write_bytes(path.read_bytes()[:100])
+    cli(*PREDICT.split())
+    cli(*RESUME.split(), fails_with=f"{path} is damaged")
+    path.rename("moved")
+    cli(*RESUME.split())
 
 
 def test_any_tensor_comes_back():
@@ -48,8 +64,8 @@ def test_any_tensor_comes_back():
         "flag": torch.tensor(True),
     }
     write_tensors(Path("file"), tensors, {"a": 1})
-    found, notes = read_tensors(Path("file"), "")
-    torch.testing.assert_close(found, tensors, equal_nan=True)
+    loaded, notes = read_tensors(Path("file"), "")
+    torch.testing.assert_close(loaded, tensors, equal_nan=True)
     assert notes == {"a": 1}
 
 
@@ -62,27 +78,26 @@ def test_any_tensor_comes_back():
         ("config.yaml", lambda config: config.update(prior_std=2.0)),
     ],
 )
-def test_weights_are_tied_to_their_description(train, cli, name, change):
-    train("--beta=1")
+def test_weights_are_tied_to_their_description(trained, cli, name, change):
+    trained("--beta=1")
     edit(name, change)
     cli(*PREDICT.split(), fails_with=name)
 
 
-def test_resuming_does_not_adopt_a_changed_schema(train, cli):
-    train("--beta=1")
+def test_resuming_does_not_adopt_a_changed_schema(trained, cli):
+    trained("--beta=1")
     edit("run.json", lambda info: info["data_schema"]["targets"][0].update(mean=1.0))
     cli(*RESUME.split(), fails_with="was not saved with this run.json")
 
 
-def test_a_run_is_evaluated_on_the_named_set_that_it_trained_on(cli):
-    write_digits("data")
-    cli("train", "--data-dir=data", "--model=mlp", "--epochs=1", "--no-progress", "--out=run")
+def test_a_run_is_evaluated_on_the_named_set_that_it_trained_on(trained, cli):
+    trained(digits=True)
     edit("config.yaml", lambda config: config.update(data="mnist-sample"))
     cli("evaluate", "run", fails_with="run trained on mnist;")
 
 
-def test_a_file_of_another_run_is_refused_and_a_new_layout_is_not(train, cli):
-    train("--beta=1"), train("--beta=1", "--split-seed=1", "--out=other")
+def test_a_file_of_another_run_is_refused_and_a_new_layout_is_not(trained, cli):
+    trained("--beta=1"), trained("--beta=1", "--split-seed=1", out="other")
     edit("run.json", lambda _: None)
     edit("config.yaml", lambda config: config.update(device="auto", data_dir="moved"))
     cli(*PREDICT.split())
@@ -91,8 +106,8 @@ def test_a_file_of_another_run_is_refused_and_a_new_layout_is_not(train, cli):
         cli(*command.split(), fails_with=f"{name}.safetensors was not saved with")
 
 
-def test_a_run_changed_in_python_can_be_saved(train):
-    train("--beta=1")
+def test_a_run_changed_in_python_can_be_saved(trained):
+    trained("--beta=1")
     run = bnn.open_run("run")
     run.info.noise_scale = 2
     run.save(Path("run"))
@@ -145,14 +160,15 @@ def test_a_released_run_is_evaluated_unless_its_data_does_not_fit(released, cli,
 
 
 @pytest.mark.slow
-def test_changed_metrics_are_measured_again(train, cli):
-    train("--beta=1")
+def test_changed_metrics_are_measured_again_with_overwrite(trained, cli):
+    trained("--beta=1")
     path, first = Path("run/metrics.json"), cli("evaluate", "run", "--num-samples=2")
     saved = json.loads(path.read_text())
     assert "test set" in first
     assert "test set" not in cli("evaluate", "run", "--num-samples=2")
     path.write_text(json.dumps(saved | {"rmse": 0.0}))
-    cli("evaluate", "run", "--num-samples=2")
+    cli("evaluate", "run", "--num-samples=2", fails_with=f"{path} has changed")
+    cli("evaluate", "run", "--num-samples=2", "--overwrite")
     assert json.loads(path.read_text()) == saved
 
 

@@ -7,18 +7,13 @@ import shutil
 from pathlib import Path
 
 import pytest
-from torch.testing import assert_close
 
 import bayesnn as bnn
 from bayesnn.runs import folders
 from bayesnn.training.trainer import Trainer
-from tests.helpers import write_digits
+from tests.helpers import assert_same_run, write_digits
 
 STAGED = Path("run", folders.STAGING_FOLDER)
-
-
-def assert_same_run(first, second):
-    assert_close(bnn.load(first).state_dict(), bnn.load(second).state_dict(), rtol=0, atol=0)
 
 
 def fail_at(patch, count, error, *names):
@@ -37,9 +32,9 @@ def fail_at(patch, count, error, *names):
         patch.setattr(Path, name, failing(getattr(Path, name)))
 
 
-@pytest.mark.parametrize("count", range(4))
-def test_the_old_run_survives_a_full_disk(train, cli, monkeypatch, count):
-    train("--beta=1")
+@pytest.mark.parametrize("count", range(6))
+def test_the_old_run_survives_a_full_disk(trained, train, cli, monkeypatch, count):
+    trained("--beta=1")
     shutil.copytree("run", "old")
     with monkeypatch.context() as patch:
         full = OSError(errno.ENOSPC, "No space left on device")
@@ -72,8 +67,8 @@ def test_stopped_at_any_move_an_overwrite_leaves_one_whole_run(train, cli, monke
     assert not Path("run/checkpoint.safetensors").exists()
 
 
-def test_an_extension_that_cannot_be_saved_keeps_the_old_weights(train, monkeypatch):
-    train("--beta=1")
+def test_an_extension_that_cannot_be_saved_keeps_the_old_weights(trained, train, monkeypatch):
+    trained("--beta=1")
     shutil.copytree("run", "old")
     with monkeypatch.context() as patch:
         fail_at(patch, 1, OSError(errno.ENOSPC, "No space left"), "write_bytes")
@@ -97,9 +92,9 @@ def test_certify_keeps_the_old_run_until_it_has_a_certificate(cli, monkeypatch):
 
 
 def test_during_an_overwrite_predict_uses_the_old_run_and_others_are_refused(
-    train, cli, monkeypatch
+    trained, train, cli, monkeypatch
 ):
-    train("--beta=1"), train("--beta=1", "--out=other")
+    trained("--beta=1"), trained("--beta=1", out="other")
     cli("predict", "run", "t.csv", "--out=before.csv")
     fit = Trainer.fit
 
@@ -117,10 +112,10 @@ def test_during_an_overwrite_predict_uses_the_old_run_and_others_are_refused(
 
 
 @pytest.mark.parametrize("resume", [False, True])
-def test_a_run_that_appears_while_the_data_loads_is_kept(train, monkeypatch, resume):
-    train("--beta=1", "--seed=1", "--out=other")
+def test_a_run_that_appears_while_the_data_loads_is_kept(trained, train, monkeypatch, resume):
+    trained("--beta=1", "--seed=1", out="other")
     if resume:
-        train("--beta=1")
+        trained("--beta=1")
 
     def appear(_):
         shutil.copytree("other", "run", dirs_exist_ok=True)
@@ -138,9 +133,25 @@ def test_resuming_where_there_is_no_run_starts_one_and_says_so(train):
     train("--resume", fails_with="config.yaml does not exist")
 
 
-def stop_an_overwrite(train, monkeypatch):
+@pytest.mark.parametrize("flags", [[], ["--epochs=20", "--device=cpu"]])
+def test_resuming_a_mistyped_folder_trains_nothing(cli, flags):
+    cli("train", "--resume", "--out=typo", *flags, fails_with="no run to resume in typo")
+    assert not Path("typo").exists()
+
+
+def test_only_a_command_that_can_resume_a_run_advises_it(trained, cli):
+    trained("--method=plain", out="plain"), trained("--beta=1")
+    cli("train", "--out=run", fails_with="pass --resume")
+    for command in "certify", "fit-posterior plain":
+        assert "--resume" not in cli(*command.split(), "--out=run", fails_with="pass --overwrite")
+    cli("fit-posterior", "plain", "--out=run", "--overwrite")
+    assert bnn.open_run("run").config.method == "laplace"
+
+
+@pytest.fixture
+def _stopped_overwrite(trained, train, monkeypatch):
     """Leave a run of seed 0, and an unfinished replacement of seed 1."""
-    train("--beta=1")
+    trained("--beta=1")
     with monkeypatch.context() as patch:
         patch.setattr("bayesnn.runs.run.Run.save", lambda *_: Path("none").read_text())
         train("--overwrite", "--beta=1", "--seed=1", fails_with="none")
@@ -153,8 +164,8 @@ def remove_visible_files():
         path.unlink()
 
 
-def test_an_abandoned_overwrite_does_not_replace_a_later_run(train, cli, monkeypatch):
-    stop_an_overwrite(train, monkeypatch)
+@pytest.mark.usefixtures("_stopped_overwrite")
+def test_an_abandoned_overwrite_does_not_replace_a_later_run(train, cli):
     remove_visible_files()
     train("--beta=1", "--seed=2")
     cli("train", "--resume", "--out=run", "--epochs=3")
@@ -162,8 +173,8 @@ def test_an_abandoned_overwrite_does_not_replace_a_later_run(train, cli, monkeyp
 
 
 @pytest.mark.parametrize("is_old_run_deleted", [False, True])
-def test_resuming_an_overwrite_says_so(train, cli, monkeypatch, is_old_run_deleted):
-    stop_an_overwrite(train, monkeypatch)
+@pytest.mark.usefixtures("_stopped_overwrite")
+def test_resuming_an_overwrite_says_so(cli, is_old_run_deleted):
     if is_old_run_deleted:  # To make room on the disk.
         remove_visible_files()
     assert "unfinished --overwrite" in cli("train", "--resume", "--out=run")
@@ -172,8 +183,8 @@ def test_resuming_an_overwrite_says_so(train, cli, monkeypatch, is_old_run_delet
 
 
 @pytest.mark.parametrize("flag", ["--beta=1", "--method=ensemble"])
-def test_resuming_without_checkpoints_says_that_it_starts_again(train, flag):
-    train(flag)
+def test_resuming_without_checkpoints_says_that_it_starts_again(trained, train, flag):
+    trained(flag)
     assert "from the start" not in train(flag, "--resume")
     for path in list(Path("run").rglob("checkpoint.safetensors")):
         path.unlink()

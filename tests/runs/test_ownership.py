@@ -1,7 +1,6 @@
 """No command removes or replaces a file that bayesnn did not write."""
 
-import base64
-import io
+import hashlib
 import json
 import shutil
 from pathlib import Path
@@ -9,17 +8,12 @@ from pathlib import Path
 import pytest
 import safetensors.torch
 import torch
-from PIL import Image
 
 import bayesnn as bnn
 from bayesnn.data import mnist
 from bayesnn.files import replacing
-from bayesnn.runs import contents, folders
-from tests.helpers import blobs, mlp
-
-
-def snapshot(folder="."):
-    return {p: p.read_bytes() for p in Path(folder).rglob("*") if p.is_file() and p.name != ".lock"}
+from bayesnn.runs import folders
+from tests.helpers import blobs, mlp, snapshot
 
 
 def put(path, text="mine"):
@@ -38,16 +32,16 @@ def test_a_folder_is_a_run_only_if_its_run_json_says_so(train, flag, out, info):
     assert snapshot() == before
 
 
-def test_the_latest_run_is_a_run(train):
-    train("--out=runs/ours")
+def test_the_latest_run_is_a_run(trained):
+    trained("--beta=1", out="runs/ours")
     put("runs/other/run.json", "{}"), put("runs/other/config.yaml")
     assert folders.latest_run() == Path("runs/ours")
 
 
 @pytest.mark.parametrize("flags", [["--overwrite", "--beta=1"], ["--resume", "--epochs=3"]])
 @pytest.mark.slow
-def test_the_users_files_in_a_run_stay_and_stale_results_go(train, cli, flags):
-    train()
+def test_the_users_files_in_a_run_stay_and_stale_results_go(trained, train, cli, flags):
+    trained()
     cli("evaluate", "run", "--num-samples=2")
     shutil.copy("run/figures/history.png", "run/figures/kept.png")
     shutil.copytree("run/parts/beta-0.1", "run/parts/backup")
@@ -58,7 +52,7 @@ def test_the_users_files_in_a_run_stay_and_stale_results_go(train, cli, flags):
     train(*flags)
     after = snapshot()
     assert {path: after.get(path) for path in mine} == {path: before[path] for path in mine}
-    assert contents.own_files(Path("run"), contents.RESULTS) == []
+    assert not {Path("run/metrics.json"), Path("run/report.html")} & set(after)
     assert {path.name for path in Path("run/figures").iterdir()} == {"kept.png", "examples.png"}
     assert "Not writing" in cli("evaluate", "run", "--num-samples=2")
     assert Path("run/figures/examples.png").read_text() == "mine"
@@ -68,8 +62,8 @@ def test_the_users_files_in_a_run_stay_and_stale_results_go(train, cli, flags):
 @pytest.mark.parametrize(
     "name", ["history.csv", "weights.safetensors", "parts/beta-0.1/history.csv", "config.yaml"]
 )
-def test_a_file_in_the_place_of_one_of_ours_stops_training(train, name, is_link):
-    train()
+def test_a_file_in_the_place_of_one_of_ours_stops_training(trained, train, name, is_link):
+    trained()
     path = Path("run", name)
     path.rename("moved")
     if is_link:
@@ -86,17 +80,18 @@ def test_a_file_in_the_place_of_one_of_ours_stops_training(train, name, is_link)
 
 
 @pytest.mark.parametrize("name", ["metrics.json", "report.html"])
-def test_evaluate_keeps_a_file_of_the_users(train, cli, name):
-    train("--beta=1")
+def test_evaluate_keeps_a_file_of_the_users(trained, cli, name):
+    trained("--beta=1")
     path = put(Path("run", name), json.dumps({"dataset": "mine"}))
-    before = snapshot()
-    cli("evaluate", "run", fails_with=f"{path} is not what bayesnn writes")
-    assert snapshot() == before
+    before = snapshot("run")
+    for flags in [], ["--overwrite"]:
+        cli("evaluate", "run", *flags, fails_with=f"{path} is not what bayesnn writes")
+    assert snapshot("run") == before
 
 
 @pytest.mark.slow
-def test_nothing_goes_through_a_linked_folder(train, cli):
-    train("--beta=1")
+def test_nothing_goes_through_a_linked_folder(trained, train, cli):
+    trained("--beta=1")
     cli("evaluate", "run", "--num-samples=2")
     Path("run/figures").rename("paper")
     Path("run/figures").symlink_to("../paper")
@@ -107,51 +102,30 @@ def test_nothing_goes_through_a_linked_folder(train, cli):
     assert Path("run/figures").is_symlink()
 
 
-def test_a_released_figure_is_known_by_the_report_that_shows_it(released):
-    released("table")
-    Image.new("L", (2, 2)).save(png := io.BytesIO(), "png")
-    shown = base64.b64encode(png.getvalue()).decode()
-    page = f'<title>a: uncertainty report</title><h2 id="ood">b</h2><img src="x;base64,{shown}">'
-    put("run/report.html", page), Path("run/figures").mkdir()
-    for name in "ood", "copy":
-        Path(f"run/figures/{name}.png").write_bytes(png.getvalue())
-    contents.clear(Path("run"))
-    assert list(snapshot()) == [Path("run/figures/copy.png")]
+def test_the_manifest_lists_each_file_with_its_checksum(trained):
+    files = {path.relative_to("run").as_posix(): data for path, data in snapshot(trained()).items()}
+    listed = json.loads(files.pop("manifest.json"))["written_by_bayesnn"]
+    assert {name: entry["sha256"] for name, entry in listed.items()} == {
+        name: [hashlib.sha256(data).hexdigest()] for name, data in files.items()
+    }
 
 
-def test_predict_replaces_only_predictions(train, cli):
-    train("--beta=1")
-    put("empty.csv", "")
-    for _ in range(2):
-        cli("predict", "run", "t.csv", "--out=empty.csv")
-    lines = Path("empty.csv").read_text().splitlines()
-    assert len(lines) == 61
-    put("checked.csv", "\n".join(f"{line},checked" for line in lines))
-    put("notes.csv"), Path("link.csv").symlink_to("empty.csv"), Path("lost.csv").symlink_to("none")
-    Path("alias").symlink_to("run")
-    before = snapshot()
-    taken = "notes.csv checked.csv link.csv lost.csv missing/../t.csv missing/../notes.csv run"
-    ours = "run/metrics.json alias/report.html run/figures/ood.png run/parts/../history.csv"
-    for out in *taken.split(), *ours.split():
-        cli("predict", "run", "t.csv", f"--out={out}", fails_with=Path(out).name)
-    assert snapshot() == before
+@pytest.mark.parametrize("name", ["../mine.txt", "link/mine.txt", "{here}/mine.txt"])
+def test_a_manifest_reaches_nothing_outside_its_run(trained, train, name):
+    path, mine = trained("--beta=1") / "manifest.json", put("mine.txt")
+    Path("run/link").symlink_to("..")
+    manifest = json.loads(path.read_text())
+    manifest["written_by_bayesnn"][name.format(here=Path.cwd())] = {"sha256": [], "start": ""}
+    path.write_text(json.dumps(manifest))
+    train("--overwrite", "--beta=1", fails_with="move it")
+    assert mine.read_text() == "mine"
 
 
-@pytest.mark.parametrize(
-    "header",
-    [
-        'prediction,prob_a,"prob_b,""c""",aleatoric,epistemic,file',
-        ",".join(
-            f"{field}_{target}"
-            for target in "ab"
-            for field in ("prediction", "std", "lower", "upper", "aleatoric", "epistemic")
-        ),
-    ],
-)
-def test_predictions_of_any_task_are_known(train, cli, header):
-    train("--beta=1")
-    put("out.csv", f"{header}\n")
-    assert "Wrote 60" in cli("predict", "run", "t.csv", "--out=out.csv")
+@pytest.mark.parametrize("flags", [["--overwrite"], ["--resume", "--epochs=3"]])
+def test_a_config_with_the_users_comment_is_still_the_runs(trained, train, flags):
+    path = trained("--beta=1") / "config.yaml"
+    path.write_text(f"# For the paper.\n{path.read_text()}")
+    train("--beta=1", *flags)
 
 
 def test_two_writers_of_one_file_each_write_it_whole():
@@ -176,13 +150,3 @@ def test_a_download_keeps_a_link_to_a_disk_that_is_away(monkeypatch):
     Path("data/MNIST/raw/t10k-images-idx3-ubyte.gz").symlink_to("away")
     with pytest.raises(bnn.InputError, match="broken link"):
         mnist.load_images("mnist", "test", "data")
-
-
-def test_what_the_first_release_had_half_written_goes(train):
-    train()
-    half, mine = Path("run/parts/beta-0.1/.checkpoint.safetensors.partial"), "run/.run.json.partial"
-    half.write_bytes(half.with_name("checkpoint.safetensors").read_bytes()[:500])
-    put(mine)
-    train("--overwrite", "--beta=1")
-    assert not Path("run/parts").exists()
-    assert Path(mine).read_text() == "mine"

@@ -20,7 +20,7 @@ def test_each_regression_column_describes_the_ensembles_mixture(cli):
     prediction = run.predict(run.schema.encode(table[["x"]]))
     means, stds = torch.stack(tuple(prediction))[..., 0].numpy()
     assert len(means) == 3
-    for found, expected in (
+    for actual, expected in (
         (out.prediction, means.mean(0)),
         (out.aleatoric, np.mean(stds**2, 0)),
         (out.epistemic, means.var(0)),
@@ -28,4 +28,4 @@ def test_each_regression_column_describes_the_ensembles_mixture(cli):
         (stats.norm.cdf(out.lower, means, stds).mean(0), 0.2),
         (stats.norm.cdf(out.upper, means, stds).mean(0), 0.8),
     ):
-        assert np.asarray(found) == pytest.approx(expected, rel=1e-4)
+        assert np.asarray(actual) == pytest.approx(expected, rel=1e-4)

@@ -28,8 +28,6 @@ def test_each_row_gets_a_row_with_its_keys_and_its_unusual_columns(trained, pred
     assert out.area.tolist() == ["5", "", "9999", "-999", "11"]
     assert out.unusual.tolist() == ["", "area; place", "area", "area; place", ""]
     assert "3 of 5 row(s) are unlike the training rows, in 'area', 'place'" in said
-    predict("area,place\n5,town\n", fails_with="never replaced")
-    Path("out.csv").unlink()
     predict("area,place\n5,town\n", "--keep=key", fails_with="no column 'key'")
     predict("area,place,std\n5,town,1\n", "--keep=std", fails_with="its own 'std'")
 

@@ -17,16 +17,7 @@ from bayesnn.pipeline.config import RunConfig
 from bayesnn.pipeline.config_file import read_config
 from bayesnn.runs import folders
 from bayesnn.runs.run import Run
-from tests.helpers import ROOT, write_digits
-
-SMALL = (
-    "--data-dir=data",
-    "--model=mlp",
-    "--hidden=8",
-    "--epochs=2",
-    "--no-progress",
-    "--device=cpu",
-)
+from tests.helpers import DIGITS_FLAGS, ROOT, assert_same_run, write_digits
 
 
 @pytest.fixture(autouse=True)
@@ -36,14 +27,12 @@ def _digits(_isolated):
 
 def test_flags_override_the_config_and_the_run_records_the_result(cli):
     Path("c.yaml").write_text("lr: 1e-3\nbeta: 0.5\nepochs: 9\nseed: 010\n")
-    assert "tempered at beta 0.5" in cli("train", "--config=c.yaml", *SMALL)
+    assert "tempered at beta 0.5" in cli("train", "--config=c.yaml", *DIGITS_FLAGS)
     config = yaml.safe_load(Path("runs/mnist/config.yaml").read_text())
     assert [config[key] for key in ("lr", "epochs", "data", "seed")] == [0.001, 2, "mnist", 10]
     assert json.loads(Path("runs/mnist/run.json").read_text())["format_version"] == 2
     cli("train", "--config=runs/mnist/config.yaml")
-    assert_close(
-        bnn.load("runs/mnist-2").state_dict(), bnn.load("runs/mnist").state_dict(), rtol=0, atol=0
-    )
+    assert_same_run("runs/mnist-2", "runs/mnist")
 
 
 @pytest.mark.parametrize(
@@ -78,7 +67,8 @@ def test_shipped_configs_are_valid(path):
 def test_a_mistake_is_one_line_and_makes_no_folder(cli, config, flags, message):
     Path("c.yaml").write_text(config)
     assert (
-        len(cli("train", "--config=c.yaml", *SMALL, *flags, fails_with=message).splitlines()) == 1
+        len(cli("train", "--config=c.yaml", *DIGITS_FLAGS, *flags, fails_with=message).splitlines())
+        == 1
     )
     assert not Path("runs").exists()
 
@@ -88,9 +78,9 @@ def test_cuda_without_one(cli):
     cli("train", "--device=cuda", fails_with="'cuda' is not available")
 
 
-def test_a_run_is_never_overwritten_unasked(cli):
-    flags = "train", *SMALL, "--out=run"
-    cli(*flags)
+def test_a_run_is_never_overwritten_unasked(trained, cli):
+    flags = "train", *DIGITS_FLAGS, "--out=run"
+    trained(digits=True)
     Path("run/notes.txt").write_text("mine")
     weights = Path("run/weights.safetensors").read_bytes()
     cli(*flags, fails_with="already holds a run")
@@ -106,21 +96,23 @@ def test_a_run_is_never_overwritten_unasked(cli):
     assert len(Path("run/history.csv").read_text().splitlines()) == 4
 
     Path("config.yaml").write_text("epochs: 1")
-    cli("train", *SMALL, "--out=.", "--overwrite", fails_with="would replace its config.yaml")
+    cli(
+        "train", *DIGITS_FLAGS, "--out=.", "--overwrite", fails_with="would replace its config.yaml"
+    )
 
 
 @pytest.mark.parametrize(
     "name", ["checkpoint.safetensors", "weights.safetensors", "run.json", "config.yaml"]
 )
-def test_a_truncated_file_is_named(cli, name):
-    cli("train", *SMALL, "--out=run")
+def test_a_truncated_file_is_named(trained, cli, name):
+    trained(digits=True)
     Path("run", name).write_bytes(Path("run", name).read_bytes()[:90])
     command = ("train", "--out=run", "--resume") if "checkpoint" in name else ("evaluate", "run")
     cli(*command, fails_with=name)
 
 
-def test_a_newer_format_is_refused(cli):
-    cli("train", *SMALL, "--out=run")
+def test_a_newer_format_is_refused(trained, cli):
+    trained(digits=True)
     Path("run/run.json").write_text('{"format_version": 99}')
     cli("evaluate", "run", fails_with="upgrade bayesnn")
 
@@ -128,7 +120,7 @@ def test_a_newer_format_is_refused(cli):
 @pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
 @pytest.mark.slow
 def test_resuming_after_each_signal_gives_the_same_bits(cli):
-    flags = [*SMALL, "--epochs=45", "--batch-size=32", "--augment=1"]
+    flags = [*DIGITS_FLAGS, "--epochs=45", "--batch-size=32", "--augment=1"]
     command = [sys.executable, ROOT / "scripts/train_mnist.py", *flags, "--out=broken", "--resume"]
     history = Path("broken/history.csv")
 
@@ -148,7 +140,7 @@ def test_resuming_after_each_signal_gives_the_same_bits(cli):
         assert process.returncode == status
     cli("train", "--out=broken", "--resume")
     cli("train", *flags, "--out=whole")
-    assert_close(bnn.load("broken").state_dict(), bnn.load("whole").state_dict(), rtol=0, atol=0)
+    assert_same_run("broken", "whole")
 
 
 def test_the_users_own_model_runs_only_when_trusted(cli):
@@ -157,7 +149,7 @@ def test_the_users_own_model_runs_only_when_trusted(cli):
         "def build(num_outputs):\n    return nn.Sequential(nn.Flatten(), nn.Linear(784, "
         "num_outputs))\n"
     )
-    cli("train", *SMALL, "--model=nets.py:build", "--out=run")
+    cli("train", *DIGITS_FLAGS, "--model=nets.py:build", "--out=run")
     Path("imported").unlink()
     cli("evaluate", "run", fails_with="--trust-code")
     cli("train", "--out=run", "--resume", fails_with="--trust-code")
@@ -166,15 +158,15 @@ def test_the_users_own_model_runs_only_when_trusted(cli):
     )
     assert not Path("imported").exists()
     assert_close(bnn.load("run", trust_code=True).state_dict(), passed_in.state_dict())
-    cli("train", *SMALL, "--model=nets.py:missing", fails_with="no function 'missing'")
+    cli("train", *DIGITS_FLAGS, "--model=nets.py:missing", fails_with="no function 'missing'")
 
 
 def test_version_names_the_active_path(cli):
     assert ("C kernel" if bnn.kernels.native.available else "pure torch") in cli("--version")
 
 
-def test_an_abandoned_extension_loses_nothing(cli, monkeypatch):
-    cli("train", *SMALL, "--out=run")
+def test_an_abandoned_extension_loses_nothing(trained, cli, monkeypatch):
+    trained(digits=True)
     weights = Path("run/weights.safetensors").read_bytes()
     with monkeypatch.context() as patch:
         patch.setattr("bayesnn.training.step.Step.__call__", lambda *_: torch.full((3,), torch.nan))
@@ -186,7 +178,7 @@ def test_an_abandoned_extension_loses_nothing(cli, monkeypatch):
 
 def test_a_beta_flag_overrides_the_files_grid(cli):
     Path("c.yaml").write_text("beta_grid: [0.1, 0.2]")
-    cli("train", "--config=c.yaml", *SMALL, "--beta=1", "--out=run")
+    cli("train", "--config=c.yaml", *DIGITS_FLAGS, "--beta=1", "--out=run")
     assert bnn.open_run("run").info.beta == 1
 
 
@@ -197,7 +189,7 @@ def test_an_own_model_that_ends_in_a_softmax_is_refused(cli):
     )
     for method in "bayesian", "plain":
         flags = "--model=nets.py:build", f"--method={method}", "--out=run"
-        cli("train", *SMALL, *flags, fails_with="would be applied twice")
+        cli("train", *DIGITS_FLAGS, *flags, fails_with="would be applied twice")
     assert not Path("run").exists()
 
 
@@ -206,14 +198,14 @@ def test_resuming_cannot_relabel_a_tempered_run(cli, monkeypatch, is_finished):
     with monkeypatch.context() as patch:
         if not is_finished:
             patch.setattr(Run, "save", lambda *_: None)
-        cli("train", *SMALL, "--beta=0.1", "--out=run")
+        cli("train", *DIGITS_FLAGS, "--beta=0.1", "--out=run")
     config = Path("run/config.yaml")
     config.write_text(config.read_text().replace("beta: 0.1", "beta: 1.0"))
     cli("train", "--out=run", "--resume", fails_with="was trained with beta: 0.1")
 
 
 def test_resuming_with_fewer_epochs_gives_every_member_as_many(cli):
-    cli("train", *SMALL, "--method=ensemble", "--members=2", "--out=run")
+    cli("train", *DIGITS_FLAGS, "--method=ensemble", "--members=2", "--out=run")
     whole = bnn.load("run").state_dict()
     shutil.rmtree("run/parts/member-2")
     assert "Using epochs: 2" in cli("train", "--out=run", "--resume", "--epochs=1")
