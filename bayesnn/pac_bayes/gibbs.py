@@ -17,8 +17,7 @@ from bayesnn.posteriors import Posterior, require_posteriors
 from bayesnn.predicting.cutting import Inputs
 from bayesnn.sampling.calls import call_model, cloned, device_of, take
 from bayesnn.sampling.draws import try_vmap
-from bayesnn.sampling.holds import Hold, holding
-from bayesnn.sampling.modes import fixed_sample
+from bayesnn.sampling.modes import Hold, fixed_sample, holding
 
 # How many per-example weights exist at once.
 _MAX_WEIGHTS = 2**22

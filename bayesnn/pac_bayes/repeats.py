@@ -17,7 +17,7 @@ from bayesnn.predicting.batches import Data
 from bayesnn.predicting.cutting import Inputs
 from bayesnn.sampling.calls import call_model, cloned, tensors_in
 from bayesnn.sampling.evaluating import same_random_state
-from bayesnn.sampling.holds import Hold, Holds, holding
+from bayesnn.sampling.modes import Hold, Holds, holding
 
 # Inputs with this many different values between them are unlikely to come twice by chance.
 _DETAILED_VALUES = 5
