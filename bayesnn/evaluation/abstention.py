@@ -3,17 +3,17 @@
 import math
 import numbers
 import warnings
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from bayesnn.errors import InputError, require_fraction, shown
-from bayesnn.evaluation.inputs import read_outcomes
+from bayesnn.evaluation.inputs import Values, read_outcomes
 from bayesnn.evaluation.intervals import highest_rate
 from bayesnn.likelihoods.targets import IGNORE_INDEX
 
 DELTA = 0.05
-_FEWEST_CANDIDATES, _MOST_CANDIDATES = 2, 20
+_MIN_CANDIDATES, _MAX_CANDIDATES = 2, 20
 _SHARES_ANSWERED = 0.25, 0.5, 0.7, 0.85, 0.95, 1.0
 _ROUND_TARGETS = 0.001, 0.002, 0.005, 0.01, 0.02, 0.03, 0.05, 0.1, 0.15, 0.2, 0.25, 0.3, 0.4, 0.5
 
@@ -31,7 +31,7 @@ class RiskCoverage(NamedTuple):
 
 
 def risk_coverage(
-    confidence: Any, correct: Any, *, ignore_index: int = IGNORE_INDEX
+    confidence: Values, correct: Values, *, ignore_index: int = IGNORE_INDEX
 ) -> RiskCoverage:
     """Trace the error rate against the share of examples answered, most confident first.
 
@@ -48,8 +48,8 @@ def risk_coverage(
 
 
 def abstention_threshold(
-    confidence: Any,
-    correct: Any,
+    confidence: Values,
+    correct: Values,
     target_error: float,
     *,
     delta: float | None = None,
@@ -69,8 +69,8 @@ def abstention_threshold(
         ignore_index: a value of `correct` that leaves its example out.
 
     Returns:
-        The lowest of up to 20 candidates that the examples can back. If they back none, it is
-        infinite, so that nothing is answered, and a warning says why.
+        The lowest of up to 20 candidates that the examples support. If they support none, it
+        is infinite, so that nothing is answered, and a warning says why.
     """
     if not isinstance(target_error, numbers.Real) or not 0 <= target_error <= 1:
         raise InputError(f"target_error must be a fraction from 0 to 1, got {shown(target_error)}")
@@ -93,28 +93,28 @@ def guaranteed_threshold(
     if target_error == 1:
         return float(confidence.min())
     # Each candidate makes the others' tests stricter, so few examples get few candidates.
-    count = int(np.clip(size * target_error / 2, _FEWEST_CANDIDATES, _MOST_CANDIDATES))
-    fewest = _fewest_examples(target_error, delta / count)
-    if size < fewest:
+    count = int(np.clip(size * target_error / 2, _MIN_CANDIDATES, _MAX_CANDIDATES))
+    needed = _examples_needed(target_error, delta / count)
+    if size < needed:
         return math.inf
-    thresholds, bounds = _bounds(confidence, correct, np.linspace(fewest, size, count), delta)
+    thresholds, bounds = _error_bounds(confidence, correct, np.linspace(needed, size, count), delta)
     return float(thresholds[bounds <= target_error].min(initial=math.inf))
 
 
 def lowest_guaranteed_error(
     confidence: np.ndarray, correct: np.ndarray, delta: float
 ) -> tuple[float, float]:
-    """A round target that these examples can back, and its threshold, which may be infinite.
+    """A round target that these examples support, and its threshold, which may be infinite.
 
     The bounds hold for all the candidates at once, so the target may be chosen after seeing them.
     """
     shares = np.array(_SHARES_ANSWERED)
-    thresholds, bounds = _bounds(confidence, correct, shares * len(correct), delta)
+    thresholds, bounds = _error_bounds(confidence, correct, shares * len(correct), delta)
     target = next((t for t in _ROUND_TARGETS if (bounds <= t).any()), _ROUND_TARGETS[-1])
     return target, float(thresholds[bounds <= target].min(initial=math.inf))
 
 
-def _bounds(
+def _error_bounds(
     confidence: np.ndarray, correct: np.ndarray, counts: np.ndarray, delta: float
 ) -> tuple[np.ndarray, np.ndarray]:
     """The thresholds that answer at most these `counts`, and bounds on their true errors.
@@ -124,7 +124,7 @@ def _bounds(
     thresholds, answered, errors = _counts(confidence, correct)
     candidates = np.searchsorted(answered, counts, side="right") - 1
     candidates = candidates[candidates >= 0]
-    # The example that sets a threshold is no random draw from above it: it counts only if wrong.
+    # The example that sets a threshold is not a random draw above it, so it counts only if wrong.
     bounds = highest_rate(errors[candidates], answered[candidates] - 1, delta / len(counts))
     return thresholds[candidates], bounds
 
@@ -133,11 +133,11 @@ def why_no_threshold(size: int, target_error: float, delta: float) -> str:
     goal = f"an error of at most {100 * target_error:g}% with {100 * (1 - delta):g}% confidence"
     if target_error == 0:
         return f"No number of examples can guarantee {goal}."
-    fewest = _fewest_examples(target_error, delta / _FEWEST_CANDIDATES)
-    if size < fewest:
+    needed = _examples_needed(target_error, delta / _MIN_CANDIDATES)
+    if size < needed:
         return (
             f"{size:,} examples are too few for an abstention threshold that guarantees {goal}: "
-            f"that takes {fewest:,} with no mistake among them, and more if there are some."
+            f"that takes {needed:,} with no mistake among them, and more if there are some."
         )
     return (
         f"No abstention threshold guarantees {goal}: the most confident of these {size:,} "
@@ -145,8 +145,8 @@ def why_no_threshold(size: int, target_error: float, delta: float) -> str:
     )
 
 
-def _fewest_examples(target_error: float, delta: float) -> float:
-    """How many answers without a mistake pass the test."""
+def _examples_needed(target_error: float, delta: float) -> float:
+    """How many answers it takes to pass the test, if none is a mistake."""
     if target_error == 0:
         return math.inf
     return math.floor(math.log(delta) / math.log1p(-target_error)) + 2

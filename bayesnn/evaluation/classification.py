@@ -1,11 +1,11 @@
 """Accuracy and calibration of class probabilities."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from bayesnn.errors import InputError, require_count
-from bayesnn.evaluation.inputs import read_classes
+from bayesnn.evaluation.inputs import Values, read_classes
 from bayesnn.evaluation.intervals import mean_interval, percentiles, rate_interval, resample
 from bayesnn.groups.ids import numbered, read_groups
 from bayesnn.likelihoods.targets import IGNORE_INDEX
@@ -23,7 +23,7 @@ class _Scores(NamedTuple):
 
 
 def classification_metrics(
-    probs: Any, labels: Any, num_bins: int = NUM_BINS, *, ignore_index: int = IGNORE_INDEX
+    probs: Values, labels: Values, num_bins: int = NUM_BINS, *, ignore_index: int = IGNORE_INDEX
 ) -> dict[str, float]:
     """Score class probabilities.
 
@@ -44,9 +44,9 @@ def classification_metrics(
 
 
 def bootstrap_intervals(
-    probs: Any, labels: Any, *, ignore_index: int = IGNORE_INDEX, groups: Any = None
+    probs: Values, labels: Values, *, ignore_index: int = IGNORE_INDEX, groups: Values | None = None
 ) -> dict[str, list[float]]:
-    """95% intervals for what `classification_metrics` would give on endless examples like these.
+    """95% intervals for what `classification_metrics` would give on unlimited such examples.
 
     Accuracy's is Clopper and Pearson's. The others are from a bootstrap that allows for a mistake
     not yet seen. Noise inflates a measured ECE, so its interval often reaches down to 0.
@@ -70,7 +70,9 @@ def bootstrap_intervals(
     ids = numbered(read_groups(groups, len(scored))[scored.ravel()])
     # An unseen mistake costs what the least likely class does on average, or the worst seen. A few
     # examples understate both; by simulation, the factor makes up for that.
-    worst_nll = max(_surprise(probs.min(1)).mean(), scores.nll.max()) * (1 + 10 / (ids.max() + 1))
+    worst_nll = max(_negative_log(probs.min(1)).mean(), scores.nll.max()) * (
+        1 + 10 / (ids.max() + 1)
+    )
     return {
         "accuracy": rate_interval(scores.correct, ids),
         "nll": mean_interval(scores.nll, 0, worst_nll, ids),
@@ -80,7 +82,7 @@ def bootstrap_intervals(
 
 
 def reliability(
-    probs: Any, labels: Any, num_bins: int = NUM_BINS, *, ignore_index: int = IGNORE_INDEX
+    probs: Values, labels: Values, num_bins: int = NUM_BINS, *, ignore_index: int = IGNORE_INDEX
 ) -> dict[str, list[float]]:
     """Bin the examples by confidence, for a reliability diagram.
 
@@ -106,14 +108,14 @@ def _per_example(probs: np.ndarray, labels: np.ndarray) -> _Scores:
     rows, guesses = np.arange(len(probs)), probs.argmax(1)
     if labels.ndim == 1:
         correct, truth = 1.0 * (guesses == labels), probs[rows, labels]
-        nll = _surprise(truth)
+        nll = _negative_log(truth)
     else:
         correct, truth = labels[rows, guesses], (labels * probs).sum(1)
-        nll = (labels * _surprise(probs)).sum(1)
+        nll = (labels * _negative_log(probs)).sum(1)
     return _Scores(correct, probs.max(1), nll, np.square(probs).sum(1) - 2 * truth + 1)
 
 
-def _surprise(probs: np.ndarray) -> np.ndarray:
+def _negative_log(probs: np.ndarray) -> np.ndarray:
     return -np.log(probs.clip(min=np.finfo(float).tiny))
 
 

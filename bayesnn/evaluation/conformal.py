@@ -3,7 +3,6 @@
 import math
 import warnings
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 import torch
@@ -11,7 +10,7 @@ from torch import Tensor
 
 from bayesnn.devices import float64_device, in_float64
 from bayesnn.errors import InputError, require_fraction
-from bayesnn.evaluation.inputs import as_array, read_targets
+from bayesnn.evaluation.inputs import Values, as_array, read_targets
 from bayesnn.likelihoods import ClassPrediction, NumericPrediction, RegressionPrediction
 
 _SLACK = 1e-6  # For the rounding of a rank.
@@ -34,24 +33,30 @@ class Conformal:
         lower, upper = Conformal(predict(model, x_held, likelihood), y_held).interval(new, 0.9)
     """
 
-    # A pickle from before there were groups has none.
+    # The default for a pickle that has no weights.
     _weights: Tensor | None = None
 
     def __init__(
-        self, prediction: NumericPrediction | ClassPrediction, targets: Any, groups: Any = None
+        self,
+        prediction: NumericPrediction | ClassPrediction,
+        targets: Values,
+        groups: Values | None = None,
     ) -> None:
         self._is_regression = isinstance(prediction, NumericPrediction)
-        self._shape = _shape_of_one(prediction)
+        self._shape = _example_shape(prediction)
         self._scores: list[Tensor] = []
         self.add(prediction, targets, groups)
 
     def add(
-        self, prediction: NumericPrediction | ClassPrediction, targets: Any, groups: Any = None
+        self,
+        prediction: NumericPrediction | ClassPrediction,
+        targets: Values,
+        groups: Values | None = None,
     ) -> "Conformal":
         """Take in more held-out examples, of other groups."""
         from bayesnn.groups.ids import group_sizes, read_groups  # It loads pandas and SciPy.
 
-        self._require_alike(prediction)
+        self._require_compatible(prediction)
         scores = _scores(prediction, targets)
         weights = torch.from_numpy(1 / group_sizes(read_groups(groups, len(scores))))
         self._weights = torch.cat([self._all_weights(), weights])
@@ -59,7 +64,7 @@ class Conformal:
         return self
 
     def state(self) -> dict[str, Tensor]:
-        """All that it holds, in an order that does not tell which example had which score."""
+        """Its tensors, sorted so that they do not reveal which example had which score."""
         scores = torch.cat(self._scores)
         order = scores.reshape(len(scores), -1)[:, 0].argsort()
         state = {"scores": scores[order], "weights": self._all_weights()[order]}
@@ -82,7 +87,7 @@ class Conformal:
 
         Each of several targets has its own. If no interval held enough, the bounds are infinite.
         """
-        self._require_alike(prediction, wants_regression=True)
+        self._require_compatible(prediction, wants_regression=True)
         log_tail = -self._threshold(level).to(float64_device(prediction.means.device))
         if log_tail.isinf().any():
             warnings.warn(
@@ -98,7 +103,7 @@ class Conformal:
 
         These are the smallest sets on average (Sadinle et al. 2019), and one may be empty.
         """
-        self._require_alike(prediction, wants_regression=False)
+        self._require_compatible(prediction, wants_regression=False)
         is_kept = -in_float64(prediction.log_probs) <= self._threshold(level).item()
         return is_kept.to(prediction.log_probs.device)
 
@@ -133,16 +138,16 @@ class Conformal:
             return torch.from_numpy(np.ones(sum(map(len, self._scores))))
         return self._weights
 
-    def _require_alike(self, prediction: Any, wants_regression: bool | None = None) -> None:
+    def _require_compatible(self, prediction: object, wants_regression: bool | None = None) -> None:
         kind = RegressionPrediction if self._is_regression else ClassPrediction
         base = NumericPrediction if self._is_regression else ClassPrediction
         if not isinstance(prediction, base) or wants_regression is (not self._is_regression):
             method = "interval" if self._is_regression else "sets"
             raise InputError(f"this was fitted to a {kind.__name__}; give one to its {method}()")
-        if _shape_of_one(prediction) != self._shape:
+        if _example_shape(prediction) != self._shape:
             raise InputError(
                 f"each held-out example's prediction had shape {self._shape}, and these have "
-                f"{_shape_of_one(prediction)}; predict both with one model"
+                f"{_example_shape(prediction)}; predict both with one model"
             )
         if any(field.isnan().any() for field in prediction.tensors()):
             raise InputError(
@@ -151,7 +156,7 @@ class Conformal:
             )
 
 
-def _shape_of_one(prediction: Any) -> tuple[int, ...]:
+def _example_shape(prediction: object) -> tuple[int, ...]:
     if not isinstance(prediction, NumericPrediction | ClassPrediction):
         raise InputError(
             f"prediction must be a RegressionPrediction or a ClassPrediction, got "
@@ -161,8 +166,8 @@ def _shape_of_one(prediction: Any) -> tuple[int, ...]:
 
 
 @torch.no_grad()
-def _scores(prediction: NumericPrediction | ClassPrediction, targets: Any) -> Tensor:
-    """How odd each target is: minus the log of its probability, or of the tail beyond it."""
+def _scores(prediction: NumericPrediction | ClassPrediction, targets: Values) -> Tensor:
+    """Nonconformity: minus the log of each target's probability, or of the tail beyond it."""
     if not isinstance(prediction, ClassPrediction):
         points = read_targets(prediction, targets).double()
         return -prediction.map(in_float64).log_tail(points).cpu()

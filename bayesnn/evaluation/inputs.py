@@ -1,9 +1,8 @@
 """Reading what the scores are given. Targets follow the rule in `likelihoods.targets`."""
 
-from typing import Any
-
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from bayesnn.devices import float64_device
@@ -16,8 +15,10 @@ from bayesnn.likelihoods.targets import (
     require_real_targets,
 )
 
+Values = Tensor | ArrayLike
 
-def as_array(name: str, values: Any) -> np.ndarray:
+
+def as_array(name: str, values: Values) -> np.ndarray:
     """`values` in float64. What a masked array hides becomes NaN."""
     if isinstance(values, Tensor):
         return values.detach().cpu().double().numpy()
@@ -29,7 +30,7 @@ def as_array(name: str, values: Any) -> np.ndarray:
         raise InputError(f"{name} must be a tensor or an array of numbers: {error}") from None
 
 
-def as_scores(name: str, values: Any) -> np.ndarray:
+def as_scores(name: str, values: Values) -> np.ndarray:
     scores = as_array(name, values)
     if scores.ndim != 1 or not len(scores):
         raise _not_a_list(name, scores)
@@ -39,7 +40,7 @@ def as_scores(name: str, values: Any) -> np.ndarray:
 
 
 def read_classes(
-    probs: Any, labels: Any, ignore_index: int
+    probs: Values, labels: Values, ignore_index: int
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Check class probabilities and their labels, and drop those with an ignored label.
 
@@ -70,7 +71,7 @@ def read_classes(
 
 
 def read_outcomes(
-    confidence: Any, correct: Any, ignore_index: int
+    confidence: Values, correct: Values, ignore_index: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """Check confidences and whether each was right, and drop those with an ignored outcome."""
     confidence = as_array("confidence", confidence)
@@ -82,8 +83,8 @@ def read_outcomes(
     return as_scores("confidence", confidence[scored]), correct.numpy()[scored]
 
 
-def read_targets(prediction: Any, targets: Any) -> Tensor:
-    """Check a regression's prediction, and give its targets in its shape, where it is scored."""
+def read_targets(prediction: object, targets: Values) -> Tensor:
+    """Check a regression's prediction. Return its targets in its shape, on the scoring device."""
     if not isinstance(prediction, NumericPrediction):
         raise InputError(
             f"prediction must be a RegressionPrediction, got {type(prediction).__name__}; for one "
@@ -117,7 +118,7 @@ def _not_a_list(name: str, values: np.ndarray) -> InputError:
     return InputError(f"{name} must be one number per example, got shape {values.shape}{fix}")
 
 
-def _as_tensor(name: str, values: Any) -> Tensor:
+def _as_tensor(name: str, values: Values) -> Tensor:
     return torch.from_numpy(as_array(name, values).copy())
 
 

@@ -1,6 +1,6 @@
 """95% intervals that cover with few examples too, and where no mistake has been seen.
 
-A plain bootstrap cannot imagine an example that it has not met. This one gives the examples
+A plain bootstrap never draws a score outside those observed. This one gives the examples
 Dirichlet weights, and leaves one example's weight for the best or the worst that could still come
 (Gaffke's bound). For scores of 0 and 1 that is the Clopper–Pearson interval.
 
@@ -10,7 +10,6 @@ examples count as many as they would if each group's scores were all alike.
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 from scipy.stats import beta
@@ -20,17 +19,17 @@ from bayesnn.groups.ids import effective_size, read_groups
 TAIL = 0.025
 _NUM_RESAMPLES = 1000
 _WEIGHTS_AT_ONCE = 2**20
-# Fewer scores than this say nothing of how high one without a ceiling can be.
-_FEWEST_UNBOUNDED = 5
+# With fewer scores than this, a mean of unbounded scores gets no interval.
+_MIN_UNBOUNDED_SCORES = 5
 
 
-def highest_rate(count: Any, size: Any, delta: float) -> Any:
+def highest_rate(count: np.ndarray | float, size: np.ndarray | float, delta: float) -> np.ndarray:
     """The Clopper–Pearson bound: a rate seen `count` times in `size` is higher with chance δ."""
     return np.where(count < size, beta.isf(delta, count + 1, size - count), 1.0)
 
 
 def rate_interval(outcomes: np.ndarray, groups: np.ndarray | None = None) -> list[float]:
-    """For the mean of outcomes from 0 to 1, one for each example."""
+    """The interval for the mean of outcomes from 0 to 1, one for each example."""
     size = len(outcomes) if groups is None else effective_size(groups)
     count = outcomes.sum() * (size / len(outcomes))
     lower, upper = 1 - highest_rate(size - count, size, TAIL), highest_rate(count, size, TAIL)
@@ -40,7 +39,7 @@ def rate_interval(outcomes: np.ndarray, groups: np.ndarray | None = None) -> lis
 def mean_interval(
     scores: np.ndarray, lowest: float, highest: float, groups: np.ndarray | None = None
 ) -> list[float]:
-    """For the mean of scores, given the lowest and the highest that an unseen one might be."""
+    """The interval for the mean of scores, given the range in which an unseen one may lie."""
     means, unseen = resample(lambda weights: weights @ scores, read_groups(groups, len(scores)))
     return percentiles(means + unseen * (lowest - means), means + unseen * (highest - means))
 
@@ -48,15 +47,17 @@ def mean_interval(
 def unbounded_mean_interval(
     scores: np.ndarray, floor: float = -math.inf, groups: np.ndarray | None = None
 ) -> list[float]:
-    """For the mean of scores that have no ceiling, so that the unseen one must be guessed."""
+    """The interval for the mean of unbounded scores, whose range is extrapolated."""
     ids = read_groups(groups, len(scores))
-    of_groups = np.bincount(ids, scores) / np.bincount(ids)
-    if len(of_groups) < _FEWEST_UNBOUNDED:
+    group_means = np.bincount(ids, scores) / np.bincount(ids)
+    if len(group_means) < _MIN_UNBOUNDED_SCORES:
         return [floor, math.inf]
-    # The fewer the scores, the less their extremes say about the tails. By simulation, this reach
+    # The fewer the scores, the less their extremes say about the tails. By simulation, this factor
     # covers the squares of Gaussian, Laplace and Student's t errors.
-    mean, reach = scores.mean(), 2 + 60 / len(of_groups)
-    lowest, highest = (mean + reach * (end - mean) for end in (of_groups.min(), of_groups.max()))
+    mean, factor = scores.mean(), 2 + 60 / len(group_means)
+    lowest, highest = (
+        mean + factor * (end - mean) for end in (group_means.min(), group_means.max())
+    )
     return mean_interval(scores, max(lowest, floor), highest, groups)
 
 

@@ -1,15 +1,13 @@
 """How well an uncertainty score tells unfamiliar inputs from familiar ones."""
 
-from typing import Any
-
 import numpy as np
 
-from bayesnn.evaluation.inputs import as_scores
+from bayesnn.evaluation.inputs import Values, as_scores
 from bayesnn.evaluation.intervals import percentiles, resample
 from bayesnn.groups.ids import read_groups
 
 
-def ood_metrics(familiar: Any, unfamiliar: Any) -> dict[str, float]:
+def ood_metrics(familiar: Values, unfamiliar: Values) -> dict[str, float]:
     """Score how well an uncertainty tells unfamiliar inputs from familiar ones.
 
     Args:
@@ -33,7 +31,9 @@ def ood_metrics(familiar: Any, unfamiliar: Any) -> dict[str, float]:
     }
 
 
-def auroc_interval(familiar: Any, unfamiliar: Any, groups: np.ndarray | None = None) -> list[float]:
+def auroc_interval(
+    familiar: Values, unfamiliar: Values, groups: np.ndarray | None = None
+) -> list[float]:
     """A 95% interval, given the familiar inputs' groups. Sorted, a resample is a running sum."""
     familiar, unfamiliar = as_scores("familiar", familiar), as_scores("unfamiliar", unfamiliar)
     order = familiar.argsort()

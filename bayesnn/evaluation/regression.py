@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from bayesnn.devices import narrowed_for
-from bayesnn.evaluation.inputs import as_array, read_targets
+from bayesnn.evaluation.inputs import Values, as_array, read_targets
 from bayesnn.evaluation.intervals import rate_interval, unbounded_mean_interval
 from bayesnn.kernels.reference import at_least_float32
 from bayesnn.likelihoods import NumericPrediction
@@ -17,7 +17,7 @@ LEVELS = (50, 90, 95)
 _VALUES_AT_ONCE = 2**18
 
 
-def regression_metrics(prediction: NumericPrediction, targets: Any) -> dict[str, Any]:
+def regression_metrics(prediction: NumericPrediction, targets: Values) -> dict[str, Any]:
     """Score a regression's predictive distribution.
 
     Args:
@@ -31,17 +31,7 @@ def regression_metrics(prediction: NumericPrediction, targets: Any) -> dict[str,
     return RegressionScores.of(prediction, targets).averages()
 
 
-def regression_intervals(prediction: NumericPrediction, targets: Any) -> dict[str, list[float]]:
-    """95% intervals for the RMSE, the NLL, the CRPS and each coverage."""
-    return RegressionScores.of(prediction, targets).intervals()
-
-
-def calibration_curve(prediction: NumericPrediction, targets: Any) -> dict[str, list[float]]:
-    """For each `level`, the share of targets `observed` inside that central interval."""
-    return RegressionScores.of(prediction, targets).calibration_curve()
-
-
-def crps(prediction: NumericPrediction, targets: Any) -> Tensor:
+def crps(prediction: NumericPrediction, targets: Values) -> Tensor:
     """The continuous ranked probability score of each target, in the shape of `prediction.mean`."""
     targets = read_targets(prediction, targets)
     (scores,) = _in_chunks(lambda part, y: [part.crps(y)], prediction, targets)
@@ -65,7 +55,7 @@ class RegressionScores(NamedTuple):
 
     @classmethod
     @torch.no_grad()
-    def of(cls, prediction: NumericPrediction, targets: Any) -> "RegressionScores":
+    def of(cls, prediction: NumericPrediction, targets: Values) -> "RegressionScores":
         fields = _in_chunks(_score_values, prediction, read_targets(prediction, targets))
         return cls(*(as_array("scores", field) for field in fields))
 
@@ -83,6 +73,7 @@ class RegressionScores(NamedTuple):
         }
 
     def intervals(self, groups: np.ndarray | None = None) -> dict[str, list[float]]:
+        """95% intervals for the RMSE, the NLL, the CRPS and each coverage."""
         # An example's values may depend on each other, so they count as one.
         covered = zip(LEVELS, self.covered.mean(1).T, strict=True)
         return {
@@ -94,6 +85,7 @@ class RegressionScores(NamedTuple):
         } | {f"coverage.{level}": rate_interval(shares, groups) for level, shares in covered}
 
     def calibration_curve(self) -> dict[str, list[float]]:
+        """For each `level`, the share of targets `observed` inside that central interval."""
         levels = [step / 20 for step in range(21)]
         observed = [float((self.level_needed <= level).mean()) for level in levels]
         return {"level": levels, "observed": observed}
@@ -119,22 +111,22 @@ def _rank(prediction: NumericPrediction, targets: Tensor) -> Tensor:
 
 def _in_chunks(
     score: Callable[[NumericPrediction, Tensor], list[Tensor]],
-    prediction: Any,
+    prediction: NumericPrediction,
     targets: Tensor,
 ) -> list[Tensor]:
     """Score a few examples at a time on the targets' device, as (examples, values, ...)."""
-    fields = [field.expand_as(prediction.means) for field in prediction]
+    dtype = at_least_float32(torch.promote_types(prediction.means.dtype, prediction.noise.dtype))
+    prediction = prediction.broadcast()
     if targets.ndim == 0:
-        fields, targets = [field[:, None] for field in fields], targets[None]
-    dtype = at_least_float32(torch.promote_types(fields[0].dtype, fields[1].dtype))
-    at_once, results = max(1, _VALUES_AT_ONCE // fields[0][:, 0].numel()), list[Tensor]()
+        prediction, targets = prediction.map(lambda field: field[:, None]), targets[None]
+    at_once, results = max(1, _VALUES_AT_ONCE // prediction.means[:, 0].numel()), list[Tensor]()
     for start in range(0, len(targets), at_once):
         rows = slice(start, start + at_once)
-        part = (each[:, rows].flatten(1).to(targets.device, dtype) for each in fields)
-        found = score(type(prediction)(*part), targets[rows].flatten())
-        found = [field.unflatten(0, (len(targets[rows]), -1)) for field in found]
-        # Small pieces kept for a final `cat` would pin the freed memory between them.
-        results = results or [field.new_empty(len(targets), *field.shape[1:]) for field in found]
-        for result, field in zip(results, found, strict=True):
+        part = prediction.take(rows).map(lambda field: field.flatten(1).to(targets.device, dtype))
+        scores = score(part, targets[rows].flatten())
+        scores = [field.unflatten(0, (len(targets[rows]), -1)) for field in scores]
+        # Preallocate: small pieces kept for a final `cat` would fragment the heap.
+        results = results or [field.new_empty(len(targets), *field.shape[1:]) for field in scores]
+        for result, field in zip(results, scores, strict=True):
             result[rows] = field
     return results

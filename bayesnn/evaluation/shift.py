@@ -1,7 +1,6 @@
 """How predictions degrade as inputs move away from the training data."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -40,17 +39,17 @@ def shift_curve(
     ]
 
 
-def summarize(prediction: Any, labels: Any, ignore_index: int = IGNORE_INDEX) -> dict[str, float]:
-    has_draws = isinstance(prediction, ClassPrediction)
-    probs = precise_probs(prediction) if has_draws else prediction
-    probs, labels, scored = read_classes(probs, labels, ignore_index)
-    if has_draws:
-        prediction = ClassPrediction(
-            *(field.cpu()[torch.from_numpy(scored)] for field in prediction)
-        )
+def summarize(
+    prediction: ClassPrediction | Tensor, labels: Tensor, ignore_index: int = IGNORE_INDEX
+) -> dict[str, float]:
+    """The classification metrics, and the mean of each uncertainty."""
+    given = precise_probs(prediction) if isinstance(prediction, ClassPrediction) else prediction
+    probs, targets, scored = read_classes(given, labels, ignore_index)
+    if isinstance(prediction, ClassPrediction):
+        prediction = prediction.to("cpu").take(torch.from_numpy(scored))
     else:
         prediction = ClassPrediction.from_logits([torch.from_numpy(probs).log()[None]])
-    return classification_metrics(probs, labels) | {
+    return classification_metrics(probs, targets) | {
         name: getattr(prediction, name).mean().item()
         for name in ("entropy", "aleatoric", "epistemic")
     }

@@ -1,5 +1,6 @@
 """The sections of metrics.json, each measured on a run."""
 
+import copy
 import dataclasses
 import functools
 import math
@@ -15,6 +16,7 @@ from bayesnn.convert import prune
 from bayesnn.data import mnist
 from bayesnn.data.images.transforms import add_noise, rotate
 from bayesnn.data.splits import Splits
+from bayesnn.environment import seeded
 from bayesnn.evaluation.abstention import (
     DELTA,
     guaranteed_threshold,
@@ -25,30 +27,30 @@ from bayesnn.evaluation.intervals import rate_interval, unbounded_mean_interval
 from bayesnn.evaluation.ood import auroc_interval
 from bayesnn.evaluation.regression import RegressionScores
 from bayesnn.evaluation.shift import precise_probs, summarize
-from bayesnn.groups.ids import first_rows
-from bayesnn.likelihoods import ClassPrediction
-from bayesnn.likelihoods.lognormal import OnLogScale, PositivePrediction
+from bayesnn.groups.ids import first_rows, standard_error
+from bayesnn.likelihoods import ClassPrediction, PositivePrediction, Prediction
+from bayesnn.likelihoods.lognormal import OnLogScale
 from bayesnn.pipeline.config import EvaluateOptions
-from bayesnn.pipeline.fitted import FittedModel, pooled
+from bayesnn.pipeline.fitted import FittedModel
 from bayesnn.pipeline.summaries import unusual_photos
 from bayesnn.pipeline.table.folds import Rows, pools_validation, predict_out_of_fold
 from bayesnn.predicting.evidence import estimate_evidence, mean_evidence
 from bayesnn.predicting.predict import predict
-from bayesnn.reports import checking
-from bayesnn.reports.columns import MAX_COLUMNS, column_importance
+from bayesnn.reports import Metrics, baselines, review
 from bayesnn.reports.diagnostics import posterior_diagnostics
-from bayesnn.reports.plots import Metrics
+from bayesnn.sampling.calls import device_of
 from bayesnn.sampling.modes import posterior_mean
 
 ROTATIONS = (0, 15, 30, 45, 60, 90, 120, 150, 180)
 NOISE_STDS = (0, 0.1, 0.2, 0.4, 0.7)
 PRUNED_FRACTIONS = (0, 0.5, 0.75, 0.9, 0.95, 0.98)
-# Sweeps use less, so that a whole evaluation takes about a minute.
+# The shift curves use fewer examples and draws, to keep an evaluation near a minute.
 SHIFT_EXAMPLES, SHIFT_SAMPLES = 1000, 8
 EVIDENCE_PASSES = 200_000
 # Each point of a regression's curve over the draws is scored afresh, so only the last is large.
-_MOST_DRAWS_ON_CURVE = 64
-_PLOTTED_POINTS, _AVERAGED_ROWS, _FEWEST_AVERAGED = 200, 2000, 5
+_MAX_DRAWS_ON_CURVE = 64
+_PLOTTED_POINTS, _AVERAGED_ROWS, _MIN_ROWS_PER_POINT = 200, 2000, 5
+_MAX_COLUMNS, _IMPORTANCE_ROWS, _IMPORTANCE_DRAWS = 500, 2000, 8
 
 
 class Assessment:
@@ -60,8 +62,8 @@ class Assessment:
         self.run, self.splits, self.ood, self.options = run, splits, ood, options
         self.x, self.y = splits.test[0], run.in_user_units(splits.test[1])
         self.groups = splits.groups("test")
-        # One row of each group, for what needs independent rows.
-        self.firsts = first_rows(self.groups)
+        # The first row of each group. These rows are independent.
+        self.independent_rows = first_rows(self.groups)
         self.prediction: Any = None
 
     def steps(self) -> Iterator[tuple[str, Callable[[], Metrics]]]:
@@ -69,15 +71,15 @@ class Assessment:
         schema = self.run.schema
         classifies, is_bayesian = bool(schema.classes), self.run.method.is_bayesian
         yield "test set", self.classification if classifies else self.regression
-        yield "unfamiliar inputs", self.unfamiliar if classifies else self.unfamiliar_stds
-        yield "what to check", self.checking
-        yield "rivals", self.rivals
+        yield "unfamiliar inputs", self.ood_of_classes if classifies else self.ood_of_numbers
+        yield "what to check", self.review
+        yield "baselines", self.baselines
         if classifies:
             yield "abstention", self.abstention
         if classifies and schema.kind == "images":
             yield "shift", self.shift
         if schema.kind == "table":
-            yield "columns", self.columns
+            yield "columns", self.column_importance
         if is_bayesian:
             yield "posterior", self.posterior
             yield "evidence", self.evidence
@@ -85,21 +87,19 @@ class Assessment:
             yield "pruning", self.pruning
 
     def classification(self) -> Metrics:
-        # The first draws of one prediction give the curve too, at no further cost.
-        total, sums, by_count = 0, [], []
+        # Pooling more and more draws gives the curve over their number at no further cost.
+        parts, sizes, by_count = [], list[int](), []
         for count in self._sample_counts():
-            part: Any = self.run.predict(self.x, count - total)
-            sums.append((part, count - total))
-            self.prediction, total = pooled(sums), count
+            sizes.append(count - sum(sizes))
+            parts.append(self.run.predict(self.x, sizes[-1]))
+            self.prediction = Prediction.pool(parts, sizes)
             by_count.append({"num_samples": count} | summarize(self.prediction, self.y))
-        probs = precise_probs(self.prediction)
         by_class = _by_class(self.prediction, self.y, self.run.schema.classes)
-        untested = [repr(own["class"]) for own in by_class if not own["count"]]
-        note = f"No test example is of {', '.join(untested[:10])}, so no figure speaks for it."
-        return summarize(self.prediction, self.y) | {
+        untested = [repr(row["class"]) for row in by_class if not row["count"]]
+        note = f"No test example is of {', '.join(untested[:10])}, so no figure applies to it."
+        return self._main_scores(self.prediction) | {
             "warnings": [note] if untested else [],
-            "intervals": evaluation.bootstrap_intervals(probs, self.y, groups=self.groups),
-            "reliability": evaluation.reliability(probs, self.y),
+            "reliability": evaluation.reliability(precise_probs(self.prediction), self.y),
             "by_class": by_class,
             "by_num_samples": by_count if self._has_one_posterior() else [],
         }
@@ -112,11 +112,10 @@ class Assessment:
         def first_draws(count: int) -> Metrics:
             if count == len(prediction.means):
                 return scores.averages()
-            part = type(prediction)(*(field[:count] for field in prediction))
-            return evaluation.regression_metrics(part, self.y)
+            return evaluation.regression_metrics(prediction.map(lambda t: t[:count]), self.y)
 
         *fewer, most = self._sample_counts()
-        counts = [*(count for count in fewer if count <= _MOST_DRAWS_ON_CURVE), most]
+        counts = [*(count for count in fewer if count <= _MAX_DRAWS_ON_CURVE), most]
         by_count = [
             {"num_samples": n} | first_draws(n) for n in counts if self._has_one_posterior()
         ]
@@ -129,26 +128,30 @@ class Assessment:
             "intervals": scores.intervals(self.groups),
             "calibration": scores.calibration_curve(),
             "by_num_samples": by_count,
-            "examples": self._plotted(names),
+            "examples": self._predicted_against_actual(names),
         }
 
-    def _plotted(self, names: list[str]) -> Metrics:
-        """Each target's actual values beside its predictions; as averages, unless rows may show."""
-        rows = np.arange(len(self.y))[:_PLOTTED_POINTS] if self.options.show_data else self.firsts
-        plotted = type(self.prediction)(
-            *(field[:, rows[:_AVERAGED_ROWS]] for field in self.prediction)
+    def _predicted_against_actual(self, names: list[str]) -> Metrics:
+        """Each target's actual values and predictions; in bins, unless `show_data` is set."""
+        rows = (
+            np.arange(len(self.y))[:_PLOTTED_POINTS]
+            if self.options.show_data
+            else self.independent_rows
         )
+        indices = torch.from_numpy(rows[:_AVERAGED_ROWS])
+        plotted, actual = self.prediction.take(indices), self.y[indices]
         lower, upper = plotted.interval(0.9)
-        actual = self.y[rows[:_AVERAGED_ROWS]]
         shown = {"actual": actual, "mean": plotted.mean, "lower": lower, "upper": upper}
-        count = len(actual) if self.options.show_data else min(len(actual) // _FEWEST_AVERAGED, 20)
+        count = (
+            len(actual) if self.options.show_data else min(len(actual) // _MIN_ROWS_PER_POINT, 20)
+        )
         examples = {}
         for i, name in enumerate(names if count else []):
             bins = plotted.mean[:, i].argsort().tensor_split(count)
             examples[name] = {k: [v[b, i].mean().item() for b in bins] for k, v in shown.items()}
         return examples
 
-    def unfamiliar(self) -> Metrics:
+    def ood_of_classes(self) -> Metrics:
         prediction = self._predict(self.ood[1])
         scores, histograms = {}, {}
         edges = np.linspace(0, math.log(len(self.run.schema.classes)) + 1e-5, 31)
@@ -160,30 +163,32 @@ class Assessment:
                 "test": np.histogram(familiar.numpy(), edges)[0].tolist(),
                 "ood": np.histogram(unfamiliar.numpy(), edges)[0].tolist(),
             }
-        more: Metrics = {"histograms": histograms}
+        extras: Metrics = {"histograms": histograms}
         if self.run.schema.backbone:
             unusual = self.run.unusual or unusual_photos(self.run, self.splits)
             scores["distance"] = unusual.distances(self.x), unusual.distances(self.ood[1])
             for key, inputs in ("false_alarms", self.x), ("flagged", self.ood[1]):
-                more[key] = unusual.flags(inputs, self.run.epistemic(inputs)).double().mean().item()
-        return self._separation(scores, more)
+                extras[key] = (
+                    unusual.flags(inputs, self.run.epistemic(inputs)).double().mean().item()
+                )
+        return self._ood_scores(scores, extras)
 
-    def unfamiliar_stds(self) -> Metrics:
+    def ood_of_numbers(self) -> Metrics:
         chunks = self.run.in_chunks(self.options.num_samples, self.ood[1])
         stds = self.prediction.std, torch.cat([self._predict(x).std for (x,) in chunks])
         scale = self.run.schema.target_scale()[1]
         familiar, unfamiliar = (
-            (own / scale).mean(1).nan_to_num(math.inf).nan_to_num() for own in stds
+            (std / scale).mean(1).nan_to_num(math.inf).nan_to_num() for std in stds
         )
-        return self._separation({"std": (familiar, unfamiliar)}, {})
+        return self._ood_scores({"std": (familiar, unfamiliar)}, {})
 
-    def _separation(self, scores: dict[str, tuple[Tensor, Tensor]], more: Metrics) -> Metrics:
+    def _ood_scores(self, scores: dict[str, tuple[Tensor, Tensor]], extras: Metrics) -> Metrics:
         """How well each score tells the unfamiliar inputs from the test inputs."""
         result, intervals = {"dataset": self.ood[0], "num_examples": len(self.ood[1])}, {}
         for score, pair in scores.items():
             result |= {f"{k}_{score}": v for k, v in evaluation.ood_metrics(*pair).items()}
             intervals[f"auroc_{score}"] = auroc_interval(*pair, self.groups)
-        return {"ood": result | more, "intervals": intervals}
+        return {"ood": result | extras, "intervals": intervals}
 
     def abstention(self) -> Metrics:
         confidence, correct = (part.double().numpy() for part in _outcomes(self.prediction, self.y))
@@ -235,52 +240,92 @@ class Assessment:
             for name, shift in shifts.items()
         }
 
-    def checking(self) -> Metrics:
-        shows = self.options.show_data or self.run.config.data in mnist.NAMES
+    def review(self) -> Metrics:
+        shows_data = self.options.show_data or self.run.config.data in mnist.NAMES
+        splits, prediction = self.splits, self.prediction
         if self.run.schema.classes:
-            outcomes = _outcomes(self.prediction, self.y)
+            outcomes = _outcomes(prediction, self.y)
             confidence, correct = (part.double().numpy() for part in outcomes)
-            check = checking.check_of_classes(confidence, correct, self.groups)
-            examples = checking.examples_of_classes(self.splits, self.prediction, *outcomes, shows)
+            rule = review.rule_for_classes(confidence, correct, self.groups)
+            galleries = review.galleries_for_classes(splits, prediction, *outcomes, shows_data)
         else:
-            means, stds, y = (
-                own[:, 0] for own in (self.prediction.mean, self.prediction.std, self.y)
-            )
-            check = checking.check_of_numbers(stds, y - means, self.groups)
-            examples = checking.examples_of_numbers(self.splits, means, stds, y, shows)
-        return {"check": check, "galleries": examples, "shows_data": shows}
+            means, stds, y = prediction.mean[:, 0], prediction.std[:, 0], self.y[:, 0]
+            rule = review.rule_for_numbers(stds, y - means, self.groups)
+            galleries = review.galleries_for_numbers(splits, means, stds, y, shows_data)
+        return {"check": rule, "galleries": galleries, "shows_data": shows_data}
 
     def headline(self) -> Metrics:
         """The main scores alone, with their intervals."""
-        return self._summary_of(self._predict(self.x))
+        return self._main_scores(self._predict(self.x))
 
-    def rivals(self) -> Metrics:
-        from bayesnn.reports import rivals  # It loads much of scikit-learn.
-
-        config = self.run.config
-        result = {"constant": self._scores_of(rivals.constant(self.splits, config.has_counts))}
-        if reason := rivals.why_no_rivals(self.splits):
+    def baselines(self) -> Metrics:
+        constant = baselines.predict_constant(self.splits, self.run.config.has_counts)
+        result = {"constant": self._baseline_scores(constant)}
+        if reason := baselines.why_no_baselines(self.splits):
             note = f"A linear model and boosted trees are not shown: {reason}."
             return result | {"warnings": [note] if self.run.schema.kind == "table" else []}
-        refits, likelihood = pools_validation(config, self.splits), self.run.members[0].likelihood
-        if isinstance(likelihood, OnLogScale):
-            found = rivals.on_log_scale(self.splits, refits, likelihood)
-        else:
-            found = rivals.rival_predictions(self.splits, refits, config.likelihood)
-        return result | {"rivals": {name: self._scores_of(own) for name, own in found.items()}}
+        predictions = self._predict_baselines().items()
+        return result | {"rivals": {name: self._baseline_scores(p) for name, p in predictions}}
 
-    def columns(self) -> Metrics:
-        if len(self.run.schema.features) > MAX_COLUMNS:
+    def _predict_baselines(self) -> dict[str, Prediction]:
+        """They learn the target on the run's own scale, and predict in the user's units."""
+        config, splits, likelihood = self.run.config, self.splits, self.run.members[0].likelihood
+        encode: Callable[[Tensor], Tensor] = lambda y: y  # noqa: E731
+        decode: Callable[[Any], Prediction] = lambda prediction: prediction  # noqa: E731
+        if isinstance(likelihood, OnLogScale):
+            scale = copy.deepcopy(likelihood).cpu()
+            encode = scale.to_logs
+
+            def decode(prediction: Any) -> Prediction:
+                means, stds = scale.from_logs(prediction)
+                stds = stds * splits.schema.target_scale()[1]
+                return PositivePrediction(self.run.in_user_units(means), stds)
+        elif config.has_counts:
+            encode = lambda y: self.run.in_user_units(y).float()  # noqa: E731
+        elif splits.schema.targets:
+            decode = lambda prediction: prediction.affine(*splits.schema.target_scale())  # noqa: E731
+        train, val = ((x, encode(y)) for x, y in (splits.train, splits.val))
+        encoded = dataclasses.replace(splits, train=train, val=val)
+        refits = pools_validation(config, splits)
+        predictions = baselines.predict_baselines(encoded, config.likelihood, refits)
+        return {name: decode(prediction) for name, prediction in predictions.items()}
+
+    def _baseline_scores(self, baseline: Prediction) -> Metrics:
+        """Its main scores, and an interval for the run's lead in NLL from paired differences."""
+        leads = self.prediction.log_prob(self.y) - baseline.log_prob(self.y)
+        leads = leads.double().reshape(len(leads), -1).mean(1).numpy()
+        interval = [-math.inf, math.inf]
+        if np.isfinite(leads).all():
+            interval = unbounded_mean_interval(leads, groups=self.groups)
+        return self._main_scores(baseline) | {"nll_lead": interval}
+
+    def column_importance(self) -> Metrics:
+        """How much the NLL rises when a column is shuffled, with its standard error over groups."""
+        if len(self.run.schema.features) > _MAX_COLUMNS:
             return {}
-        return {"columns": column_importance(self.run, self.x, self.y, self.groups)}
+        rows = torch.randperm(len(self.y))[:_IMPORTANCE_ROWS]
+        x, y, seed = self.x[rows], self.y[rows], int(torch.randint(2**62, ()))
+
+        def nlls(inputs: Tensor) -> Tensor:
+            with seeded(seed, device_of(self.run.members[0])):  # Every pass has the same draws.
+                return -self.run.predict(inputs, _IMPORTANCE_DRAWS).log_prob(y).double()
+
+        entries, unshuffled, start = [], nlls(x), 0
+        for column in self.run.schema.features:
+            shuffled, span = x.clone(), slice(start, start := start + column.width)
+            shuffled[:, span] = x[:, span].roll(1, 0)
+            rises = (nlls(shuffled) - unshuffled).reshape(len(y), -1).mean(1).numpy()
+            error = standard_error(rises, self.groups[rows.numpy()])
+            entries.append({"column": column.name, "nll_rise": rises.mean().item(), "se": error})
+        return {"columns": sorted(entries, key=lambda entry: -entry["nll_rise"])}
 
     def posterior(self) -> Metrics:
-        found = posterior_diagnostics(self.run.members[0].model.get_submodule("network"))
+        diagnostics = posterior_diagnostics(self.run.members[0].model.get_submodule("network"))
         notes = []
-        if self.run.info.command == "train":  # A certificate pays for leaving the prior.
+        if self.run.info.command == "train":  # A certified posterior rightly stays near its prior.
             fault = self.run.why_degenerate(self.splits.train)
-            notes = found["warnings"] + ([f"{fault[0].upper()}{fault[1:]}."] if fault else [])
-        return {"posterior": {"layers": found["layers"]}, "warnings": notes}
+            notes = diagnostics["warnings"] + ([f"{fault[0].upper()}{fault[1:]}."] if fault else [])
+        return {"posterior": {"layers": diagnostics["layers"]}, "warnings": notes}
 
     def evidence(self) -> Metrics:
         """The evidence of the uncalibrated model, on the training rows that its prior never saw."""
@@ -289,11 +334,11 @@ class Assessment:
         count = max(
             min(math.ceil(EVIDENCE_PASSES / size / len(members)), self.options.num_samples), 2
         )
-        found = [
+        estimates = [
             estimate_evidence(member.model[:-1], member.likelihood, data, num_samples=count)
             for member in members
         ]
-        return {"evidence": dataclasses.asdict(mean_evidence(found))}
+        return {"evidence": dataclasses.asdict(mean_evidence(estimates))}
 
     def pruning(self) -> Metrics:
         rows = []
@@ -306,35 +351,19 @@ class Assessment:
             )
         return {"pruning": rows}
 
-    def _scores_of(self, prediction: Any) -> Metrics:
-        """The headline figures of another model, whose regression is in standardised units."""
-        if not isinstance(prediction, ClassPrediction) and not self.run.config.has_counts:
-            means, widths, *rest = prediction
-            widths = widths * self.run.schema.target_scale()[1]
-            prediction = type(prediction)(self.run.in_user_units(means), widths, *rest)
-        return self._summary_of(prediction) | self._lead_over(prediction)
-
-    def _summary_of(self, prediction: Any) -> Metrics:
-        if isinstance(prediction, ClassPrediction):
-            probs = precise_probs(prediction)
-            intervals = evaluation.bootstrap_intervals(probs, self.y, groups=self.groups)
-            return summarize(prediction, self.y) | {"intervals": intervals}
-        each = RegressionScores.of(prediction, self.y)
-        return each.averages() | {"intervals": each.intervals(self.groups)}
-
-    def _lead_over(self, rival: Any) -> Metrics:
-        """The interval of how much lower the run's NLL is, from each example's own difference."""
-        leads = self.prediction.log_prob(self.y) - rival.log_prob(self.y)
-        leads = leads.double().reshape(len(leads), -1).mean(1).numpy()
-        if not np.isfinite(leads).all():
-            return {"nll_lead": [-math.inf, math.inf]}
-        return {"nll_lead": unbounded_mean_interval(leads, groups=self.groups)}
+    def _main_scores(self, prediction: Any) -> Metrics:
+        if not self.run.schema.classes:
+            scores = RegressionScores.of(prediction, self.y)
+            return scores.averages() | {"intervals": scores.intervals(self.groups)}
+        probs = precise_probs(prediction)
+        intervals = evaluation.bootstrap_intervals(probs, self.y, groups=self.groups)
+        return summarize(prediction, self.y) | {"intervals": intervals}
 
     def _predict(self, inputs: Tensor) -> Any:
         return self.run.predict(inputs, self.options.num_samples)
 
     def _predict_validation(self) -> Any:
-        """If the validation rows trained too, the components that held each out predict it."""
+        """If the validation rows were trained on too, predict them out of fold."""
         x, _ = self.splits.val
         if not pools_validation(self.run.config, self.splits):
             return self._predict(x)
@@ -342,7 +371,7 @@ class Assessment:
         return predict_out_of_fold(self.run, rows, self.options.num_samples)
 
     def _has_one_posterior(self) -> bool:
-        """Whether any number of draws, from one network, makes a fair prediction."""
+        """Whether the run is one stochastic network, so that any number of draws is valid."""
         return self.run.is_stochastic and len(self.run.members) == 1
 
     def _sample_counts(self) -> list[int]:

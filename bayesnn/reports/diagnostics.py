@@ -1,8 +1,7 @@
-"""Whether a trained posterior has learnt anything about its own width."""
+"""Each posterior's stds and signal-to-noise ratios, and whether training has set those stds."""
 
 import math
 import numbers
-from typing import Any
 
 import numpy as np
 import torch
@@ -12,6 +11,7 @@ from bayesnn.convert.surgery import signal_to_noise
 from bayesnn.evaluation.inputs import as_array
 from bayesnn.layers.correlated import layers_of
 from bayesnn.posteriors import Posterior, named_posteriors
+from bayesnn.reports import Metrics
 
 PERCENTILES = (5, 25, 50, 75, 95)
 _STUCK_WITHIN = math.log(1.1)
@@ -20,7 +20,7 @@ _COLLAPSED_KL_PER_WEIGHT = 1e-3
 
 
 @torch.no_grad()
-def posterior_diagnostics(model: nn.Module) -> dict[str, Any]:
+def posterior_diagnostics(model: nn.Module) -> Metrics:
     """`layers`, with the percentiles of each tensor's std and |mean| / std, and `warnings`."""
     layers, stuck, collapsed = [], [], []
     for full_name, posterior in named_posteriors(model):
@@ -54,6 +54,6 @@ def posterior_diagnostics(model: nn.Module) -> dict[str, Any]:
 def _is_stuck(posterior: Posterior) -> bool:
     init_std = getattr(posterior, "init_std", None)
     if not isinstance(init_std, numbers.Real):
-        return False  # A relative std came from initial means, which are gone.
+        return False  # A relative init_std depended on the initial means, which are not kept.
     has_moved = (posterior.std.log() - math.log(init_std)).abs() > _STUCK_WITHIN
     return bool(has_moved.float().mean() < 0.05)

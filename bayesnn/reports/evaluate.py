@@ -29,10 +29,10 @@ from bayesnn.limits import MAX_VALUES, require_within
 from bayesnn.pipeline.config import EvaluateOptions
 from bayesnn.pipeline.fitted import FittedModel
 from bayesnn.pipeline.ignored import warn_ignored_in_inference
+from bayesnn.reports import Metrics
 from bayesnn.reports.assessment import Assessment
 from bayesnn.reports.headline import headline_table, verdict_text
-from bayesnn.reports.plots import Metrics
-from bayesnn.reports.report import Picture, write_report
+from bayesnn.reports.page import Picture, write_report
 from bayesnn.reports.verdict import verdict
 from bayesnn.runs import contents, staging
 from bayesnn.runs.contents import FIGURES_FOLDER, METRICS_FILE, REPORT_FILE
@@ -45,7 +45,7 @@ log = logging.getLogger(__name__)
 
 _NUM_NOISE_INPUTS, _MAX_NOISE_VALUES = 2000, 2**26
 _NOISE_PHOTOS = 200, 32, 32, 3
-_METRICS_FORMAT = 5  # Raise it when a figure's method changes, so that saved ones are not reused.
+_METRICS_FORMAT = 6  # Raise it when a figure's method changes, so that saved ones are not reused.
 
 
 def evaluate(folder: Path, options: EvaluateOptions, compare: Sequence[Path] = ()) -> str:
@@ -62,7 +62,7 @@ def evaluate(folder: Path, options: EvaluateOptions, compare: Sequence[Path] = (
         results, picture = _measure(paths, options)
         _publish_report(folder, results, picture)
     notes = [
-        f"\nWarning ({k}): {note}" for k, found in results.items() for note in found["warnings"]
+        f"\nWarning ({k}): {note}" for k, metrics in results.items() for note in metrics["warnings"]
     ]
     label, first = next(iter(results.items()))
     return "\n".join(
@@ -73,7 +73,7 @@ def evaluate(folder: Path, options: EvaluateOptions, compare: Sequence[Path] = (
 def _measure(
     paths: list[tuple[Path, Path]], options: EvaluateOptions
 ) -> tuple[dict[str, Metrics], Picture | None]:
-    """Each run's metrics by its label, and test pictures. Each path is in full and as given."""
+    """The runs' metrics, and the test images. `paths` pairs resolved and given paths."""
     device, folder = make_current(pick_device(options.device)), paths[0][1]
     runs = [open_run(path, trust_code=options.trust_code) for _, path in paths]
     warn_ignored_in_inference(options, max(runs, key=lambda run: run.is_stochastic))
@@ -82,7 +82,7 @@ def _measure(
     results: dict[str, Metrics] = {}
     first, oods = None, {}
     for label, (_, path), run in zip(labels, paths, runs, strict=True):
-        data_dir = options.data_dir or _if_present(run.config.data_dir)
+        data_dir = options.data_dir or _existing_folder(run.config.data_dir)
         config = run.config.model_copy(update={"data_dir": data_dir})
         splits = read_splits(path, config, run.info, options.data, options.backbone)
         first = first or splits
@@ -114,7 +114,7 @@ def _share_test_set(one: Splits, other: Splits) -> bool:
     """Backbones give different features for the same images, so their names must agree instead."""
     if one.schema.backbone is None and other.schema.backbone is None:
         return checksum(None, *one.test) == checksum(None, *other.test)
-    # A run may have recorded none.
+    # A run may have recorded no names.
     names = zip(one.test_names, other.test_names, strict=False)
     return (
         one.name == other.name
@@ -131,7 +131,7 @@ def _metrics(
     `assessments` are of new groups and, if the run has a fit for those, of known ones.
     """
     kinds = dict(zip(("new", "known"), assessments, strict=False))
-    # A test set then holds under five groups, which say little of new ones.
+    # With so few groups the test set has under five, too few to judge new groups by.
     has_few = assessments[0].splits.holdout.groups.max() + 1 < MANY_GROUPS
     assessment = kinds.pop(kind := "known" if has_few and "known" in kinds else "new")
     options, path = assessment.options, folder / METRICS_FILE
@@ -154,7 +154,7 @@ def _metrics(
         "groups": {
             "note": run.info.grouping.note,
             "tested": "later" if run.info.grouping.is_by_time else kind,
-            "num_test": len(assessment.firsts),
+            "num_test": len(assessment.independent_rows),
             "effective_size": effective_size(assessment.groups),
         },
         "num_samples": options.num_samples,
@@ -174,10 +174,10 @@ def _metrics(
         for name, step in steps:
             steps.set_postfix_str(name)
             with seeded(options.seed, device):
-                found = step()
-            metrics["warnings"] += found.pop("warnings", [])
-            metrics["intervals"] |= found.pop("intervals", {})
-            metrics |= found
+                section = step()
+            metrics["warnings"] += section.pop("warnings", [])
+            metrics["intervals"] |= section.pop("intervals", {})
+            metrics |= section
     for kind, other in kinds.items():
         with seeded(options.seed, device):
             metrics["groups"]["other"] = {"tested": kind} | other.headline()
@@ -266,6 +266,6 @@ def _history(folder: Path) -> list[dict[str, float]]:
     return rows
 
 
-def _if_present(folder: str | None) -> str | None:
+def _existing_folder(folder: str | None) -> str | None:
     """The folder if it exists: a run may have moved to a machine with its data elsewhere."""
     return folder if folder and os.path.isdir(folder) else None

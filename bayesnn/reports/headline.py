@@ -1,13 +1,11 @@
 """The table of headline figures, for the terminal and the report."""
 
-import functools
 import textwrap
 from typing import Any
 
 from tabulate import tabulate
 
-from bayesnn.reports.amounts import amount
-from bayesnn.reports.plots import Metrics, Runs
+from bayesnn.reports import Metrics, Runs
 
 _AMOUNT = "amount"
 # A title, the figure's path in metrics.json, and its format.
@@ -42,8 +40,14 @@ _ROWS = (
 )
 
 
-def with_rivals(runs: Runs) -> Runs:
-    """The table's columns: the runs, the first one's rivals, and its other kind of group."""
+def amount(value: float, digits: int = 4, separator: str = ",") -> str:
+    """A number in the target's units: `digits` significant digits, or in full, as 1,250,000."""
+    is_large = 10 ** (digits - 1) <= abs(value) < 1e12
+    return format(value, separator + (".0f" if is_large else f".{digits}g"))
+
+
+def with_baselines(runs: Runs) -> Runs:
+    """The table's columns: the runs, the first one's baselines, and its other kind of group."""
     label, first = next(iter(runs.items()))
     columns = runs | {f"({name})": scores for name, scores in first.get("rivals", {}).items()}
     other = first["groups"].get("other")
@@ -51,7 +55,7 @@ def with_rivals(runs: Runs) -> Runs:
 
 
 def groups_note(metrics: Metrics) -> str:
-    """What the test rows stand for, if any rows belong together."""
+    """Say which groups the test rows represent, if the rows form groups."""
     groups = metrics["groups"]
     if not groups["note"]:
         return ""
@@ -75,7 +79,7 @@ def headline_rows(runs: Runs) -> list[tuple[str, list[tuple[str, str]]]]:
 
 
 def headline_table(runs: Runs) -> str:
-    columns = with_rivals(runs)
+    columns = with_baselines(runs)
     rows = [[title, *map(" ".join, cells)] for title, cells in headline_rows(columns)]
     table = tabulate(rows, ["", *columns], disable_numparse=True)
     notes = filter(None, [groups_note(next(iter(runs.values()))), *guarantees(runs)])
@@ -83,7 +87,7 @@ def headline_table(runs: Runs) -> str:
 
 
 def verdict_text(metrics: Metrics) -> str:
-    lines = (f"{own['question']} {own['answer']} {own['reason']}" for own in metrics["verdict"])
+    lines = ("{question} {answer} {reason}".format_map(finding) for finding in metrics["verdict"])
     return "\n".join(
         textwrap.fill(
             line, 100, initial_indent="- ", subsequent_indent="  ", break_on_hyphens=False
@@ -96,14 +100,15 @@ def guarantees(runs: Runs) -> list[str]:
     """What each run's abstention threshold promises, if it has one."""
     sentences = []
     for label, metrics in runs.items():
-        found = metrics.get("abstention", {})
-        if found.get("threshold") is not None and "delta" in found:
+        abstention = metrics.get("abstention", {})
+        if abstention.get("threshold") is not None and "delta" in abstention:
             sentences.append(
-                f"Abstention ({label}): with {1 - found['delta']:.0%} confidence, at most "
-                f"{100 * found['target_error']:g}% of the answers that reach the confidence needed "
-                f"are wrong, on inputs like the {found['num_val']:,} validation examples."
+                f"Abstention ({label}): with {1 - abstention['delta']:.0%} confidence, at most "
+                f"{100 * abstention['target_error']:g}% of the answers that reach the "
+                "confidence needed are wrong, on inputs like the "
+                f"{abstention['num_val']:,} validation examples."
             )
-            if found["val_tuned_model"]:
+            if abstention["val_tuned_model"]:
                 sentences[-1] += (
                     " Those examples also tuned the model, so this is approximate; the test error "
                     "is an independent check."
@@ -116,7 +121,7 @@ def _cell(metrics: Metrics, path: str, spec: str) -> tuple[str, str]:
     if value is None:
         return "-", ""
 
-    def text(figure: Any) -> str:
+    def text(figure: float) -> str:
         return amount(figure) if spec == _AMOUNT else format(figure, spec)
 
     if interval := metrics["intervals"].get(path.removeprefix("ood.")):
@@ -127,4 +132,7 @@ def _cell(metrics: Metrics, path: str, spec: str) -> tuple[str, str]:
 
 
 def _lookup(metrics: Metrics, path: str) -> Any:
-    return functools.reduce(lambda node, key: (node or {}).get(key), path.split("."), metrics)  # type: ignore[arg-type, return-value]
+    value: Any = metrics
+    for key in path.split("."):
+        value = (value or {}).get(key)
+    return value

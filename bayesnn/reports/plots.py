@@ -9,8 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 from torch import Tensor
 
-Metrics = dict[str, Any]
-Runs = dict[str, Metrics]
+from bayesnn.reports import Runs
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 _COLORS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
@@ -23,7 +22,7 @@ _SHIFT_METRICS = ("accuracy", "nll", "ece", "entropy", "epistemic")
 def reliability(runs: Runs) -> Figure:
     figure, (diagram, counts) = _panels(2)
     diagram.plot([0, 1], [0, 1], color="grey", linestyle=":")
-    for label, bins, color in _each(runs, "reliability"):
+    for label, bins, color in _runs_with(runs, "reliability"):
         filled = np.array(bins["count"]) > 0
         x, y = (np.array(bins[key], dtype=float)[filled] for key in ("confidence", "accuracy"))
         diagram.plot(x, y, "o-", color=color, label=label, markersize=4)
@@ -37,11 +36,11 @@ def reliability(runs: Runs) -> Figure:
 def ood(runs: Runs) -> Figure:
     figure, panels = _panels(2)
     for axes, score in zip(panels, ("entropy", "epistemic"), strict=True):
-        for label, result, color in _each(runs, "ood"):
+        for label, result, color in _runs_with(runs, "ood"):
             histogram = result["histograms"][score]
             for part, name, style in (
                 ("test", "test", "-"),
-                ("ood", literal(result["dataset"]), "--"),
+                ("ood", escape_label(result["dataset"]), "--"),
             ):
                 shares = np.array(histogram[part]) / sum(histogram[part])
                 axes.stairs(
@@ -64,8 +63,8 @@ def pixel_noise(runs: Runs) -> Figure:
     return _curves(runs, "pixel_noise", "level", "Noise std", _SHIFT_METRICS)
 
 
-def samples(runs: Runs) -> Figure:
-    first = next(_each(runs, "by_num_samples"))[1][0]
+def by_num_samples(runs: Runs) -> Figure:
+    first = next(_runs_with(runs, "by_num_samples"))[1][0]
     keys = [key for key in ("accuracy", "rmse", "nll", "ece") if key in first]
     figure = _curves(runs, "by_num_samples", "num_samples", "Draws", keys)
     for axes in figure.axes:
@@ -83,7 +82,7 @@ def pruning(runs: Runs) -> Figure:
 
 def abstention(runs: Runs) -> Figure:
     figure, (axes,) = _panels(1)
-    for label, result, color in _each(runs, "abstention"):
+    for label, result, color in _runs_with(runs, "abstention"):
         axes.plot(result["curve"]["coverage"], result["curve"]["risk"], color=color, label=label)
         if result.get("error") is not None:
             axes.plot(result["coverage"], result["error"], "o", color=color)
@@ -94,9 +93,9 @@ def abstention(runs: Runs) -> Figure:
 
 
 def training(runs: Runs) -> Figure:
-    has_kl = any(history[-1]["kl"] for _, history, _ in _each(runs, "history"))
+    has_kl = any(history[-1]["kl"] for _, history, _ in _runs_with(runs, "history"))
     figure, panels = _panels(2 if has_kl else 1)
-    for label, history, color in _each(runs, "history"):
+    for label, history, color in _runs_with(runs, "history"):
         epochs = [row["epoch"] for row in history]
         style: dict[str, Any] = {"color": color, "marker": "." if len(epochs) < 30 else None}
         for key, part, line in ("nll", "training", "-"), ("val_nll", "validation", "--"):
@@ -107,14 +106,14 @@ def training(runs: Runs) -> Figure:
         if history[-1]["kl"]:
             panels[1].plot(epochs, [row["kl"] for row in history], **style)
     for axes, name in zip(panels, ("NLL per example", "KL (nats)"), strict=False):
-        is_positive = all(min(line.get_ydata()) > 0 for line in axes.lines)  # type: ignore[arg-type, operator, type-var]
+        is_positive = all(np.asarray(line.get_ydata()).min() > 0 for line in axes.lines)
         axes.set(xlabel="Epoch", ylabel=name, yscale="log" if is_positive else "linear")
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     return _with_legend(figure)
 
 
 def posterior(runs: Runs) -> Figure:
-    layers = next(_each(runs, "posterior"))[1]["layers"]
+    layers = next(_runs_with(runs, "posterior"))[1]["layers"]
     figure, panels = _panels(2, height=1 + 0.25 * len(layers))
     for axes, key, title in zip(
         panels, ("std", "signal_to_noise"), ("Std", "|mean| / std"), strict=True
@@ -130,34 +129,34 @@ def posterior(runs: Runs) -> Figure:
 
 
 def columns(runs: Runs) -> Figure:
-    shown = next(_each(runs, "columns"))[1][:_COLUMNS_SHOWN]
+    shown = next(_runs_with(runs, "columns"))[1][:_COLUMNS_SHOWN]
     figure, (axes,) = _panels(1, height=1 + 0.25 * len(shown))
     rises, errors = np.array([(c["nll_rise"], c["se"]) for c in shown], dtype=float).T
     axes.barh(np.arange(len(shown)), rises, xerr=2 * errors, color=_COLORS[0])
     axes.set(xlabel="Rise in NLL (nats)", ylim=(len(shown) - 0.5, -0.5))
-    axes.set_yticks(np.arange(len(shown)), [literal(c["column"][:30]) for c in shown])
+    axes.set_yticks(np.arange(len(shown)), [escape_label(c["column"][:30]) for c in shown])
     return figure
 
 
 def interval_calibration(runs: Runs) -> Figure:
     figure, (axes,) = _panels(1)
     axes.plot([0, 1], [0, 1], color="grey", linestyle=":")
-    for label, curve, color in _each(runs, "calibration"):
+    for label, curve, color in _runs_with(runs, "calibration"):
         axes.plot(curve["level"], curve["observed"], ".-", color=color, label=label)
     axes.set(xlabel="Interval's level", ylabel="Share of targets inside")
     return _with_legend(figure)
 
 
 def predicted_against_actual(runs: Runs) -> Figure:
-    targets = list(next(_each(runs, "examples"))[1])[:6]
+    targets = list(next(_runs_with(runs, "examples"))[1])[:6]
     figure, panels = _panels(len(targets))
     for axes, name in zip(panels, targets, strict=True):
-        for label, examples, color in _each(runs, "examples"):
+        for label, examples, color in _runs_with(runs, "examples"):
             points = examples[name]
             axes.vlines(points["actual"], points["lower"], points["upper"], color=color, alpha=0.3)
             axes.plot(points["actual"], points["mean"], ".", color=color, label=label)
         axes.axline((points["actual"][0],) * 2, slope=1, color="grey", linestyle=":")
-        axes.set(xlabel=f"Actual {literal(name)}", ylabel="Predicted")
+        axes.set(xlabel=f"Actual {escape_label(name)}", ylabel="Predicted")
     return _with_legend(figure)
 
 
@@ -169,11 +168,11 @@ def gallery(images: Tensor, captions: Sequence[str]) -> Figure:
             pixels = images[index].clamp(0, 1)
             shown = pixels.permute(1, 2, 0) if len(pixels) == 3 else pixels[0]
             axes.imshow(shown.numpy(), cmap="gray_r", vmin=0, vmax=1)
-            axes.set_title(literal(captions[index]), fontsize=9)
+            axes.set_title(escape_label(captions[index]), fontsize=9)
     return figure
 
 
-def literal(text: str) -> str:
+def escape_label(text: str) -> str:
     """Escape a label: Matplotlib reads dollar signs as maths, and skips labels like _this."""
     escaped = text.replace("$", r"\$")
     return f" {escaped}" if text.startswith("_") else escaped
@@ -182,7 +181,7 @@ def literal(text: str) -> str:
 def _curves(runs: Runs, section: str, x_key: str, x_label: str, y_keys: Sequence[str]) -> Figure:
     figure, panels = _panels(len(y_keys))
     for axes, key in zip(panels, y_keys, strict=True):
-        for label, rows, color in _each(runs, section):
+        for label, rows, color in _runs_with(runs, section):
             axes.plot(
                 [r[x_key] for r in rows], [r[key] for r in rows], ".-", color=color, label=label
             )
@@ -190,11 +189,11 @@ def _curves(runs: Runs, section: str, x_key: str, x_label: str, y_keys: Sequence
     return _with_legend(figure)
 
 
-def _each(runs: Runs, section: str) -> Iterator[tuple[str, Any, str]]:
+def _runs_with(runs: Runs, section: str) -> Iterator[tuple[str, Any, str]]:
     """The runs that have `section`, each in the colour that it has in every figure."""
     for index, (label, metrics) in enumerate(runs.items()):
         if metrics.get(section):
-            yield literal(label), metrics[section], _COLORS[index % len(_COLORS)]
+            yield escape_label(label), metrics[section], _COLORS[index % len(_COLORS)]
 
 
 def _panels(count: int, height: float = 3.4) -> tuple[Figure, list[Axes]]:

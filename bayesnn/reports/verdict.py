@@ -9,20 +9,20 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from bayesnn.evaluation.intervals import rate_interval
-from bayesnn.reports.amounts import amount
-from bayesnn.reports.plots import Metrics
+from bayesnn.reports import Metrics
+from bayesnn.reports.headline import amount
 
 Tone = Literal["good", "bad", "mixed", "unclear"]
 
-_FEWEST_ROWS, _FEWEST_RARE = 30, 10
+_MIN_ROWS, _MIN_RARE_ROWS = 30, 10
 _TIED_NLL = 0.05  # In nats, for each example.
 _SMALL_ECE, _CLEAR_ECE, _MISTAKES_FACTOR = 0.05, 0.02, 2
 # For each level, how far its coverage may be off.
 _COVERAGE_SLACK = {"90": 0.03, "50": 0.07}
 _FAIR_COVERAGE = 0.85, 0.95
 _GOOD_AUROC, _POOR_AUROC, _ABOVE_CHANCE = 0.9, 0.7, 0.55
-# A check that leaves more of the error than this is not worth making.
-_MOST_LEFT, _SIGNIFICANT = 0.8, 0.025
+# Checking is not worthwhile if it leaves more than this share of the error rate.
+_MAX_ERROR_LEFT, _SIGNIFICANT = 0.8, 0.025
 _TOO_FEW = "Too few test rows to tell."
 _BACKBONE = "--backbone timm/resnet18.a1_in1k"
 _SCORES = {
@@ -45,78 +45,80 @@ def verdict(metrics: Metrics) -> list[dict[str, str]]:
     classifies = metrics["task"] == "classification"
     stated = "probabilities" if classifies else "intervals"
     judges = {
-        "Is it better than a simple baseline?": _against_baselines,
-        f"Can its {stated} be taken at face value?": _probabilities if classifies else _intervals,
-        "Does it notice unfamiliar inputs?": _unfamiliar,
+        "Is it better than a simple baseline?": _beats_baselines,
+        f"Can its {stated} be taken at face value?": _probabilities_hold
+        if classifies
+        else _intervals_hold,
+        "Does it notice unfamiliar inputs?": _notices_unfamiliar,
         "Which predictions should a person check?": _check_classes if classifies else _check_stds,
     }
-    lack = _what_it_lacks(metrics)
-    too_few = Finding("unclear", _TOO_FEW, lack)
-    found = {question: too_few if lack else own(metrics) for question, own in judges.items()}
-    found["What should you try next?"] = _next_steps(metrics, list(found.values()))
+    shortage = _why_too_few_rows(metrics)
+    too_few = Finding("unclear", _TOO_FEW, shortage)
+    findings = {
+        question: too_few if shortage else judge(metrics) for question, judge in judges.items()
+    }
+    findings["What should you try next?"] = _next_steps(metrics, list(findings.values()))
     return [
-        {"question": question, "tone": own.tone, "answer": own.answer, "reason": own.reason}
-        for question, own in found.items()
+        {"question": question, "tone": tone, "answer": answer, "reason": reason}
+        for question, (tone, answer, reason, _) in findings.items()
     ]
 
 
-def _what_it_lacks(metrics: Metrics) -> str:
+def _why_too_few_rows(metrics: Metrics) -> str:
     count, num_groups = metrics["num_test"], metrics["groups"]["num_test"]
-    if num_groups < _FEWEST_ROWS:
+    if num_groups < _MIN_ROWS:
         in_groups = f" in {num_groups} groups" if num_groups < count else ""
-        return f"It has {count:,}{in_groups}, and needs {_FEWEST_ROWS} that are independent."
-    rare = count - max((own["count"] for own in metrics.get("by_class", [])), default=0)
-    if rare < _FEWEST_RARE:
-        return f"It has {rare} outside the commonest class, and needs {_FEWEST_RARE}."
+        return f"It has {count:,}{in_groups}, and needs {_MIN_ROWS} that are independent."
+    rare = count - max((row["count"] for row in metrics.get("by_class", [])), default=0)
+    if rare < _MIN_RARE_ROWS:
+        return f"It has {rare} outside the commonest class, and needs {_MIN_RARE_ROWS}."
     return ""
 
 
-def _against_baselines(metrics: Metrics) -> Finding:
+def _beats_baselines(metrics: Metrics) -> Finding:
     constant = metrics["constant"]
-    rivals = metrics.get("rivals", {}) | {"constant guess": constant}
-    name, rival = min(rivals.items(), key=lambda pair: _finite(pair[1]["nll"]))
+    baselines = metrics.get("rivals", {}) | {"constant guess": constant}
+    name, baseline = min(baselines.items(), key=lambda pair: _or_infinity(pair[1]["nll"]))
     if "accuracy" in metrics:
-        other = f"accuracy is {metrics['accuracy']:.1%} against {rival['accuracy']:.1%}"
+        other = f"accuracy is {metrics['accuracy']:.1%} against {baseline['accuracy']:.1%}"
         tie = _TIED_NLL * min(constant["nll"], 1)  # With a rare class, every NLL is small.
     else:
         other, tie = (
-            f"RMSE is {_number(metrics['rmse'])} against {_number(rival['rmse'])}",
+            f"RMSE is {_number(metrics['rmse'])} against {_number(baseline['rmse'])}",
             _TIED_NLL,
         )
+    on_pixels = metrics["recipe"]["inputs"] == "images" and name in metrics.get("rivals", {})
+    nll, baseline_nll = _or_infinity(metrics["nll"]), _or_infinity(baseline["nll"])
     reason = (
-        f"Beside the {name}{' on pixels' if _is_pixel_rival(metrics, name) else ''}, its "
-        f"NLL is {_finite(metrics['nll']):.3f} against {_finite(rival['nll']):.3f}, where "
+        f"Compared with the {name}{' on pixels' if on_pixels else ''}, "
+        f"its NLL is {nll:.3f} against {baseline_nll:.3f}, where "
         f"lower is better, and its {other}."
     )
     if not metrics.get("rivals"):
         reason += " No stronger baseline could be fitted."
-    low, high = _ends(rival["nll_lead"])
+    low, high = _ends(baseline["nll_lead"])
     if low > 0:
         return Finding("good", "Yes.", reason)
     if high < 0 or metrics["nll"] is None:
-        return Finding("bad", "No, it is worse.", reason, _stronger_model(metrics))
+        return Finding("bad", "No, it is worse.", reason, _accuracy_advice(metrics))
     guess_low, guess_high = _ends(constant["nll_lead"])
     if guess_low <= 0 and guess_high < tie:
         advice = "Check the labels, and whether the inputs say anything about them."
         return Finding("bad", "No, it does no better than a constant guess.", reason, advice)
     if max(-low, high) < tie:
-        return Finding("mixed", "No, they are level.", reason, _stronger_model(metrics))
+        return Finding("mixed", "No, they are tied.", reason, _accuracy_advice(metrics))
     return Finding("unclear", _TOO_FEW, reason)
 
 
-def _is_pixel_rival(metrics: Metrics, name: str) -> bool:
-    return metrics["recipe"]["inputs"] == "images" and name in metrics.get("rivals", {})
-
-
-def _stronger_model(metrics: Metrics) -> str:
+def _accuracy_advice(metrics: Metrics) -> str:
     return {
         "images": f"Train for more --epochs or with --augment 1; for photos, use {_BACKBONE}.",
         "features": "Try a larger --backbone, such as facebook/dinov2-small.",
-        "table": "Train with the defaults if you changed them; else the simpler model may serve.",
+        "table": "Train with the defaults if you changed them; or else use the simpler model.",
     }[metrics["recipe"]["inputs"]]
 
 
-def _probabilities(metrics: Metrics) -> Finding:
+def _probabilities_hold(metrics: Metrics) -> Finding:
     count, expected = metrics["num_test"], metrics["check"]["expected_error"]
     low, high = _ends(metrics["intervals"]["ece"])
     most, least = (1 - end for end in metrics["intervals"]["accuracy"])
@@ -128,7 +130,7 @@ def _probabilities(metrics: Metrics) -> Finding:
     is_miscounted = least > _MISTAKES_FACTOR * expected or _MISTAKES_FACTOR * most < expected
     if is_miscounted or (low > _CLEAR_ECE and high > _SMALL_ECE):
         side = "over" if error > expected else "under"
-        return Finding("bad", f"No, it is {side}confident.", reason, _recalibrate(metrics))
+        return Finding("bad", f"No, it is {side}confident.", reason, _calibration_advice(metrics))
     return (
         Finding("good", "Yes.", reason)
         if high <= _SMALL_ECE
@@ -136,13 +138,14 @@ def _probabilities(metrics: Metrics) -> Finding:
     )
 
 
-def _intervals(metrics: Metrics) -> Finding:
-    """The worst target's, as too wide and too narrow would cancel in an average."""
+def _intervals_hold(metrics: Metrics) -> Finding:
+    """Judge the worst target, as too wide and too narrow would cancel in an average."""
     targets = metrics["by_target"]
-    found = [
-        _coverage(metrics, own["coverage"], f"values of {name}") for name, own in targets.items()
+    findings = [
+        _coverage(metrics, scores["coverage"], f"values of {name}")
+        for name, scores in targets.items()
     ]
-    return min(found, key=lambda own: ("bad", "unclear", "good").index(own.tone))
+    return min(findings, key=lambda finding: ("bad", "unclear", "good").index(finding.tone))
 
 
 def _coverage(metrics: Metrics, shares: dict[str, float], values: str) -> Finding:
@@ -156,9 +159,8 @@ def _coverage(metrics: Metrics, shares: dict[str, float], values: str) -> Findin
     has_counts = metrics["recipe"]["has_counts"]
     if has_counts:
         reason += " Whole-number ends make them hold more than their level."
-    advice = (
-        f"{_recalibrate(metrics)} Or give predict --conformal, which sizes them by the test rows."
-    )
+    advice = _calibration_advice(metrics)
+    advice += " Or give predict --conformal, which sizes them by the test rows."
     for level, slack in _COVERAGE_SLACK.items():
         if ends[level][1] < int(level) / 100 - slack:
             return Finding("bad", f"No, the {level}% ones are too narrow.", reason, advice)
@@ -169,13 +171,13 @@ def _coverage(metrics: Metrics, shares: dict[str, float], values: str) -> Findin
     return Finding("unclear", _TOO_FEW, reason)
 
 
-def _recalibrate(metrics: Metrics) -> str:
+def _calibration_advice(metrics: Metrics) -> str:
     if metrics["recipe"]["is_calibrated"]:
         return "Calibrate on more rows, with a larger --val-fraction."
     return "Train with --calibrate."
 
 
-def _unfamiliar(metrics: Metrics) -> Finding:
+def _notices_unfamiliar(metrics: Metrics) -> Finding:
     ood = metrics["ood"]
     score = max((s for s in _SCORES if f"auroc_{s}" in ood), key=lambda s: ood[f"auroc_{s}"])
     low, high = metrics["intervals"][f"auroc_{score}"]
@@ -196,24 +198,24 @@ def _unfamiliar(metrics: Metrics) -> Finding:
         return Finding("mixed", "It notices noise, which is only a first test.", reason, advice)
     if low >= _GOOD_AUROC:
         return Finding("good", "Yes.", reason)
-    advice = f"{_more_doubt(metrics)} {advice}".strip()
+    advice = f"{_ood_advice(metrics)} {advice}".strip()
     if high < _POOR_AUROC:
         return Finding("bad", "No.", reason, advice)
     if low >= _POOR_AUROC or (low > _ABOVE_CHANCE and high < _GOOD_AUROC):
-        reason += f" A yes takes an AUROC of {_GOOD_AUROC:.0%}, and this may be {low:.1%}."
+        reason += f" A yes needs an AUROC of {_GOOD_AUROC:.0%}, and this may be only {low:.1%}."
         return Finding("mixed", "Partly.", reason, advice)
     return Finding("unclear", _TOO_FEW, reason)
 
 
-def _more_doubt(metrics: Metrics) -> str:
+def _ood_advice(metrics: Metrics) -> str:
     recipe = metrics["recipe"]
     if recipe["inputs"] == "features":
-        return _stronger_model(metrics)
+        return _accuracy_advice(metrics)
     if recipe["inputs"] == "table":
         return "Distrust the rows that predict marks as unusual."
     if recipe["is_plain"]:
         return "Give it a posterior, with bayesnn fit-posterior."
-    return "Train a mixture with --components 5, or teach it doubt with --overlay 0.1."
+    return "Train a mixture with --components 5, or augment the images with --overlay 0.1."
 
 
 def _check_classes(metrics: Metrics) -> Finding:
@@ -221,7 +223,11 @@ def _check_classes(metrics: Metrics) -> Finding:
     low, high = check["interval"]
     if not error:
         most = 1 - metrics["intervals"]["accuracy"][0]
-        return Finding("unclear", _TOO_FEW, f"It made no mistake, but may err up to {most:.2%}.")
+        return Finding(
+            "unclear",
+            _TOO_FEW,
+            f"It made no mistake, but its error rate may be as high as {most:.2%}.",
+        )
     reason = (
         f"That is {check['share']:.1%} of them. The rest are wrong {check['error']:.2%} of the "
         f"time ({low:.2%} to {high:.2%}), against {error:.2%} for all."
@@ -230,7 +236,7 @@ def _check_classes(metrics: Metrics) -> Finding:
     if check["p_value"] < _SIGNIFICANT:
         return Finding("good", f"Those {rule}", reason)
     reason = f"Checking those {rule[:-1]} does no better than chance might. {reason}"
-    if low > _MOST_LEFT * error:
+    if low > _MAX_ERROR_LEFT * error:
         return Finding("bad", "Its confidence does not pick out its mistakes.", reason)
     return Finding("unclear", _TOO_FEW, reason)
 
@@ -250,9 +256,9 @@ def _check_stds(metrics: Metrics) -> Finding:
 
 
 def _next_steps(metrics: Metrics, findings: list[Finding]) -> Finding:
-    """The advice on what is bad comes first."""
-    steps = [own.advice for own in sorted(findings, key=lambda own: own.tone != "bad")]
-    if any(own.tone == "unclear" for own in findings):
+    worst_first = sorted(findings, key=lambda finding: finding.tone != "bad")
+    steps = [finding.advice for finding in worst_first]
+    if any(finding.tone == "unclear" for finding in findings):
         steps.append("For firmer answers, add data or raise --test-fraction.")
     if metrics["galleries"]["mistakes"]:
         steps.append("Look through the report's confident mistakes for wrong labels.")
@@ -261,18 +267,18 @@ def _next_steps(metrics: Metrics, findings: list[Finding]) -> Finding:
 
 
 def _number(value: float | None) -> str:
-    return amount(_finite(value))
+    return amount(_or_infinity(value))
 
 
 def _probability(value: float) -> str:
-    """With three digits of its distance from 1, as confidences crowd there."""
+    """Format with three digits of its distance from 1, as confidences crowd there."""
     return f"{value:.{2 - math.floor(math.log10(max(1 - value, 1e-12)))}f}"
 
 
-def _finite(value: float | None) -> float:
+def _or_infinity(value: float | None) -> float:
     """JSON holds an infinite score as null."""
     return math.inf if value is None else value
 
 
 def _ends(interval: list[float | None]) -> tuple[float, float]:
-    return -math.inf if interval[0] is None else interval[0], _finite(interval[1])
+    return -math.inf if interval[0] is None else interval[0], _or_infinity(interval[1])

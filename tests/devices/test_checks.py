@@ -52,7 +52,7 @@ def test_the_trainer_and_the_evidence_refuse_a_bad_target(device, case, form):
 
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize(("steps", "bad_step"), [(1, 0), (101, 3), (5, 3)])
-def test_so_does_a_loop_of_the_users_or_the_prediction_after_it(device, case, steps, bad_step):
+def test_a_users_loop_or_the_next_prediction_refuses_a_bad_target(device, case, steps, bad_step):
     model, likelihood, x, y, message = problem(case, device, 2 * steps, 2 * bad_step)
 
     def finish(model, x):

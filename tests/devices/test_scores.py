@@ -10,7 +10,7 @@ from torch.testing import assert_close
 import bayesnn as bnn
 from bayesnn import evaluation
 from bayesnn.evaluation.regression import crps
-from bayesnn.likelihoods.lognormal import PositivePrediction
+from bayesnn.likelihoods import PositivePrediction
 from tests.devices.helpers import LABELS, LIKELIHOODS, REALS, X, as_array, assert_as_on_cpu, plain
 
 NUMERIC = ["gaussian", "student", "poisson", "negative_binomial", "positive"]
@@ -35,11 +35,7 @@ def on_cpu(kind):
 
 def moved(kind, device, form="tensor"):
     prediction, y = on_cpu(kind)
-    if kind == "function":
-        prediction = type(prediction)(prediction.outputs.to(device), prediction.likelihood)
-    else:
-        prediction = type(prediction)(*(field.to(device) for field in prediction))
-    return prediction, TARGETS[form](y, device)
+    return prediction.to(device), TARGETS[form](y, device)
 
 
 @pytest.mark.parametrize("form", TARGETS)
@@ -50,7 +46,7 @@ def test_a_prediction_scores_each_form_of_target(kind, form, device):
         methods = [name for name in ("log_prob", "cdf") if hasattr(prediction, name)]
         return [getattr(prediction, name)(y).float() for name in methods]
 
-    assert all(found.device == device for found in assert_as_on_cpu(job, device))
+    assert all(actual.device == device for actual in assert_as_on_cpu(job, device))
 
 
 @pytest.mark.parametrize("kind", [*NUMERIC, "function"])
@@ -59,7 +55,7 @@ def test_a_predictions_spread(kind, either_gpu):
         prediction, _ = moved(kind, place)
         return *prediction.interval(0.9), prediction.std, prediction.epistemic
 
-    assert all(found.device == either_gpu for found in assert_as_on_cpu(job, either_gpu))
+    assert all(actual.device == either_gpu for actual in assert_as_on_cpu(job, either_gpu))
 
 
 @pytest.mark.parametrize("form", ["device_tensor", "array"])
@@ -133,6 +129,6 @@ def test_large_counts_keep_their_digits_without_float64(dispersion, device):
 
 
 @pytest.mark.parametrize("df", [0.1, 1, 4, 7.5, 8, 30, 1e3, 1e7])
-def test_so_does_students_density_at_any_df(df, device):
-    found = bnn.StudentTLikelihood(df).log_prob(0 * REALS.to(device), REALS.to(device))
-    assert_close(found.cpu(), torch.tensor(stats.t.logpdf(REALS[:, 0], df)).float())
+def test_students_density_keeps_its_digits_at_any_df(df, device):
+    actual = bnn.StudentTLikelihood(df).log_prob(0 * REALS.to(device), REALS.to(device))
+    assert_close(actual.cpu(), torch.tensor(stats.t.logpdf(REALS[:, 0], df)).float())

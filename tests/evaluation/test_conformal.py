@@ -8,7 +8,7 @@ from sklearn.linear_model import LinearRegression, LogisticRegression
 
 import bayesnn as bnn
 from bayesnn.evaluation import Conformal
-from bayesnn.likelihoods.lognormal import PositivePrediction
+from bayesnn.likelihoods import PositivePrediction
 from tests.helpers import assert_mean
 
 TRAIN, HELD, NEW = slice(100), slice(100, 299), slice(299, None)
@@ -25,8 +25,8 @@ def test_with_constant_noise_the_intervals_are_mapies(level):
     model = LinearRegression().fit(x[TRAIN], y[TRAIN])
     mapie = SplitConformalRegressor(model, level).conformalize(x[HELD], y[HELD])
     ours = Conformal(gaussian(model.predict(x[HELD])), y[HELD])
-    found = torch.stack(ours.interval(gaussian(model.predict(x[NEW])), level), 1)
-    assert np.allclose(found, mapie.predict_interval(x[NEW])[1][..., 0], atol=1e-4)
+    actual = torch.stack(ours.interval(gaussian(model.predict(x[NEW])), level), 1)
+    assert np.allclose(actual, mapie.predict_interval(x[NEW])[1][..., 0], atol=1e-4)
 
 
 @pytest.mark.parametrize("level", [0.5, 0.9, 0.97])
@@ -38,19 +38,19 @@ def test_the_sets_are_mapies(level):
     def predict(rows):
         return bnn.ClassPrediction.from_logits([torch.tensor(model.predict_log_proba(rows))[None]])
 
-    found = Conformal(predict(x[HELD]), y[HELD]).sets(predict(x[NEW]), level).numpy()
+    actual = Conformal(predict(x[HELD]), y[HELD]).sets(predict(x[NEW]), level).numpy()
     # MAPIE's threshold is the next score up, so its sets hold ours, and at times one class more.
     theirs = mapie.predict_set(x[NEW])[1][..., 0]
-    assert (found <= theirs).all()
+    assert (actual <= theirs).all()
     next_up = Conformal(predict(x[HELD]), y[HELD]).sets(predict(x[NEW]), level + 1 / 200).numpy()
-    assert (found == theirs).all() or (next_up == theirs).all()
+    assert (actual == theirs).all() or (next_up == theirs).all()
 
 
 def test_a_wrong_model_covers_at_the_exact_rate_for_each_target():
     """From 19 scores, the 16th covers a new one with probability 16 / 20."""
     stds = 0.5 + torch.rand(119, 60).double()
     y = 1 + torch.empty(119, 60).double().exponential_() * torch.linspace(0.1, 1, 60)
-    held, new = (gaussian(0 * own, 2 * own) for own in (stds[:19], stds[19:]))
+    held, new = (gaussian(0 * part, 2 * part) for part in (stds[:19], stds[19:]))
     lower, upper = Conformal(held, y[:19]).interval(new, 0.8)
     assert_mean(((lower <= y[19:]) & (y[19:] <= upper)).double().mean(0), 0.8)
 
@@ -72,11 +72,11 @@ def test_positive_targets_are_bounded_by_ratios_unless_too_many_are_zero():
     prediction = PositivePrediction(*gaussian(torch.ones(99).double()))
     median = 0.5**0.5
     ratio = (y / median).log().abs().kthvalue(90)[0].exp().item()
-    bounds = [own[0].item() for own in Conformal(prediction, y).interval(prediction)]
+    bounds = [bound[0].item() for bound in Conformal(prediction, y).interval(prediction)]
     assert bounds == pytest.approx([median / ratio, median * ratio])
     with pytest.warns(UserWarning, match="unbounded"):
         bounds = Conformal(prediction, y * (y > 1)).interval(prediction)
-    assert [own[0].item() for own in bounds] == [0, np.inf]
+    assert [bound[0].item() for bound in bounds] == [0, np.inf]
 
 
 def test_misuse_is_named():

@@ -9,20 +9,20 @@ import bayesnn as bnn
 from bayesnn import evaluation
 from bayesnn.evaluation.intervals import mean_interval, rate_interval
 from bayesnn.evaluation.ood import auroc_interval
-from bayesnn.evaluation.regression import regression_intervals, regression_metrics
+from bayesnn.evaluation.regression import RegressionScores, regression_metrics
 from tests.helpers import Z
 
 pytestmark = pytest.mark.slow
 TRIALS = 200
 # An interval that covers 95% of the time misses more often than this in one test in a thousand.
-MOST_MISSES = stats.binom.isf(1e-3, TRIALS, 0.05)
+MAX_MISSES = stats.binom.isf(1e-3, TRIALS, 0.05)
 
 
 def assert_covers(truth, find_intervals):
-    found = [find_intervals() for _ in range(TRIALS)]
+    intervals = [find_intervals() for _ in range(TRIALS)]
     for key, value in truth.items():
-        misses = sum(not each[key][0] - 1e-9 <= value <= each[key][1] + 1e-9 for each in found)
-        assert misses <= MOST_MISSES, key
+        misses = sum(not each[key][0] - 1e-9 <= value <= each[key][1] + 1e-9 for each in intervals)
+        assert misses <= MAX_MISSES, key
 
 
 def softened(scale, temperature, classes=3):
@@ -65,16 +65,16 @@ def test_class_intervals_cover(name, size):
 
 def test_class_intervals_are_narrow_with_many_examples():
     probs, labels = draw_examples(np.random.default_rng(0), "overconfident", 5000)
-    found, truth = evaluation.bootstrap_intervals(probs, labels), np.eye(3)[labels]
+    intervals, truth = evaluation.bootstrap_intervals(probs, labels), np.eye(3)[labels]
     scores = {
         "accuracy": probs.argmax(1) == labels,
         "nll": -np.log((probs * truth).sum(1)),
         "brier": np.square(probs - truth).sum(1),
     }
     for key, values in scores.items():
-        assert 0.9 < np.ptp(found[key]) / (2 * 1.96 * stats.sem(values)) < 1.2
+        assert 0.9 < np.ptp(intervals[key]) / (2 * 1.96 * stats.sem(values)) < 1.2
     ece = evaluation.classification_metrics(*CLASSIFIERS["overconfident"])["ece"]
-    assert found["ece"] == pytest.approx([ece, ece], rel=0.3)
+    assert intervals["ece"] == pytest.approx([ece, ece], rel=0.3)
 
 
 @pytest.mark.parametrize(("count", "size"), [(0, 1), (23, 23), (0, 23), (22, 23), (200, 1000)])
@@ -100,9 +100,16 @@ def test_the_aurocs_interval_covers(distance, sizes):
 
 def test_the_aurocs_interval_is_narrow_and_counts_a_tie_as_half():
     # Against constant familiar scores, the AUROC is (1 + the share above them) / 2.
-    found, error = auroc_interval(np.zeros(5000), np.arange(1000) >= 200), (0.16 / 1000) ** 0.5 / 2
+    intervals, error = (
+        auroc_interval(np.zeros(5000), np.arange(1000) >= 200),
+        (0.16 / 1000) ** 0.5 / 2,
+    )
     # A 2.5th percentile of 1,000 resamples is itself off by 0.085 standard errors.
-    assert found == pytest.approx(stats.norm.interval(0.95, 0.9, error), abs=Z * 0.085 * error)
+    assert intervals == pytest.approx(stats.norm.interval(0.95, 0.9, error), abs=Z * 0.085 * error)
+
+
+def regression_intervals(prediction, targets):
+    return RegressionScores.of(prediction, targets).intervals()
 
 
 def standard_normal_prediction(errors):
@@ -128,9 +135,9 @@ def test_regression_intervals_cover_even_if_an_examples_targets_are_copies(error
     )
 
 
-def test_regression_intervals_are_narrow_with_many_examples_and_endless_with_few():
+def test_regression_intervals_are_narrow_with_many_examples_and_unbounded_with_few():
     errors = np.random.default_rng(0).normal(size=5000)
-    found = regression_intervals(*standard_normal_prediction(errors))
-    assert 0.9 < np.ptp(found["nll"]) / (2 * 1.96 * stats.sem(errors**2 / 2)) < 1.3
-    assert np.ptp(found["rmse"]) == pytest.approx(np.ptp(found["nll"]), rel=0.1)
+    intervals = regression_intervals(*standard_normal_prediction(errors))
+    assert 0.9 < np.ptp(intervals["nll"]) / (2 * 1.96 * stats.sem(errors**2 / 2)) < 1.3
+    assert np.ptp(intervals["rmse"]) == pytest.approx(np.ptp(intervals["nll"]), rel=0.1)
     assert regression_intervals(*standard_normal_prediction(errors[:4]))["rmse"] == [0, np.inf]

@@ -32,8 +32,8 @@ def test_crps_matches_quadrature(name, offset):
     means, stds = MIXTURES[name]()
     means, target = means + offset, torch.tensor(0.25 + offset)
     expected = by_quadrature(means.double().numpy(), stds.double().numpy(), target.item())
-    found = crps(bnn.RegressionPrediction(means, stds), target)
-    assert found.item() == pytest.approx(expected, rel=1e-5)
+    actual = crps(bnn.RegressionPrediction(means, stds), target)
+    assert actual.item() == pytest.approx(expected, rel=1e-5)
 
 
 def test_wide_and_narrow_targets_together_match_the_closed_form_and_its_gradient():
@@ -46,9 +46,9 @@ def test_wide_and_narrow_targets_together_match_the_closed_form_and_its_gradient
 
     m, s = means.detach().numpy(), stds.numpy()
     spread = mean_absolute(m[:, None] - m, np.hypot(s[:, None], s)).mean((0, 1)) / 2
-    found = crps(bnn.RegressionPrediction(means, stds), y)
+    actual = crps(bnn.RegressionPrediction(means, stds), y)
     expected = mean_absolute(m - y.numpy(), s).mean(0) - spread
-    assert found.tolist() == pytest.approx(expected, rel=1e-6)
+    assert actual.tolist() == pytest.approx(expected, rel=1e-6)
     assert torch.autograd.gradcheck(
         lambda each: crps(bnn.RegressionPrediction(each, stds), y), means, fast_mode=True
     )

@@ -66,9 +66,9 @@ def test_a_soft_label_scores_as_the_labels_that_it_stands_for():
     probs, _ = examples(20)
     votes = torch.randint(3, (20, 4))
     soft = F.one_hot(votes).double().mean(1)
-    found = evaluation.classification_metrics(probs, soft)
-    assert found["nll"] == pytest.approx(F.cross_entropy(probs.log(), soft).item())
-    assert found == pytest.approx(
+    actual = evaluation.classification_metrics(probs, soft)
+    assert actual["nll"] == pytest.approx(F.cross_entropy(probs.log(), soft).item())
+    assert actual == pytest.approx(
         evaluation.classification_metrics(probs.repeat_interleave(4, 0), votes.flatten())
     )
 
@@ -77,9 +77,9 @@ def test_pixels_are_scored_but_get_no_intervals():
     probs, labels = examples(4, 5, 6)
     labels[:, 0] = 255
     prediction = bnn.ClassPrediction.from_logits([probs.log()[None]])
-    found = shifted(prediction, labels, ignore_index=255)
+    actual = shifted(prediction, labels, ignore_index=255)
     nll = F.cross_entropy(probs.log().movedim(-1, 1), labels, ignore_index=255)
-    assert [found["nll"], found["entropy"]] == pytest.approx(
+    assert [actual["nll"], actual["entropy"]] == pytest.approx(
         [nll.item(), prediction.entropy[:, 1:].mean().item()]
     )
     with pytest.raises(bnn.InputError, match="independent"):

@@ -17,14 +17,13 @@ def gamma(output):
     return distributions.Gamma(5.0, 5 / output.exp())
 
 
-def test_it_trains_and_predicts_with_no_other_code(monkeypatch):
+def test_a_function_trains_and_predicts_with_no_other_code():
     x = torch.randn(500, 1)
     y, model = gamma(0.5 * x).sample(), bnn.BayesianLinear(1, 1)
     history = bnn.Trainer(model, gamma, epochs=20, lr=0.05).fit((x, y), (x, y))
     assert history[-1]["val_nll"] == pytest.approx(
         -gamma(0.5 * x).log_prob(y).mean().item(), abs=0.03
     )
-    monkeypatch.setattr("bayesnn.predicting.predict._BLOCK_BYTES", 1)
     lower, upper = bnn.predict(model, x[:200], gamma, batch_size=64).interval(0.8)
     covered = ((lower < y[:200]) & (y[:200] < upper)).float().mean()
     assert covered == pytest.approx(0.8, abs=5 * (0.16 / 200) ** 0.5)
@@ -74,9 +73,9 @@ def test_a_known_distribution_gets_the_librarys_own_prediction():
         bnn.PoissonLikelihood: lambda output: distributions.Poisson(output.exp()),
     }
     for kind, function in pairs.items():
-        found, expected = as_likelihood(function).combine(outputs), kind().combine(outputs)
-        assert type(found) is type(expected)
-        assert_close(tuple(found), tuple(expected))
+        actual, expected = as_likelihood(function).combine(outputs), kind().combine(outputs)
+        assert type(actual) is type(expected)
+        assert_close(tuple(actual), tuple(expected))
 
 
 def test_mistakes_are_named():

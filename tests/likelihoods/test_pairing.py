@@ -31,7 +31,7 @@ def loaded(state):
 
 def averaged(model):
     states = model.state_dict(), mlp(4, 2).state_dict()
-    return loaded({key: torch.stack([own[key] for own in states]).mean(0) for key in states[0]})
+    return loaded({key: torch.stack([state[key] for state in states]).mean(0) for key in states[0]})
 
 
 def moving_average(model):
@@ -42,8 +42,8 @@ def moving_average(model):
 
 def written_in_place(model):
     average = mlp(4, 2)
-    for own, new in zip(average.state_dict().values(), model.state_dict().values(), strict=True):
-        own.lerp_(new, 0.01)
+    for old, new in zip(average.state_dict().values(), model.state_dict().values(), strict=True):
+        old.lerp_(new, 0.01)
     return average
 
 
@@ -74,8 +74,8 @@ def test_a_likelihood_with_no_noise_goes_with_the_model(copied, kind, field, lin
 def test_rounding_in_a_moving_average_keeps_the_kind():
     model, average = paired(bnn.BernoulliLikelihood()).bfloat16(), mlp(4, 2).bfloat16()
     pairs = list(zip(average.state_dict().values(), model.state_dict().values(), strict=True))
-    for own, new in pairs * 300:
-        own.mul_(0.99).add_(new, alpha=0.01)
+    for old, new in pairs * 300:
+        old.mul_(0.99).add_(new, alpha=0.01)
     assert type(bnn.Predictor(average).likelihood) is bnn.BernoulliLikelihood
 
 
@@ -105,8 +105,8 @@ def test_any_other_must_be_given(copied, kind):
 def test_a_state_dict_with_no_kind_loads_and_changes_none():
     model = paired(bnn.BernoulliLikelihood())
     state = {key: value for key, value in mlp(4, 2).state_dict().items() if "kind" not in key}
-    for own in state, mlp(4, 2).state_dict(), nn.Sequential(nn.Linear(4, 2)).state_dict():
-        model.load_state_dict(own)
+    for loaded_state in state, mlp(4, 2).state_dict(), nn.Sequential(nn.Linear(4, 2)).state_dict():
+        model.load_state_dict(loaded_state)
         assert isinstance(bnn.predict(model, torch.ones(1, 4)), bnn.BinaryPrediction)
 
 
@@ -181,7 +181,7 @@ def test_a_noise_that_was_never_set_does_not_predict(kind):
     model, x = mlp(4, 1), torch.randn(8, 4)
     trainer = bnn.Trainer(model, kind(), **QUIET)
     trainer.fit((x, torch.ones(8, 1)))
-    for call in bnn.predict, lambda m, x, own: bnn.Predictor(m, own)(x):
+    for call in bnn.predict, lambda m, x, given: bnn.Predictor(m, given)(x):
         for new in kind(), kind().double(), kind().bfloat16():
             with pytest.raises(bnn.InputError, match="never trained or set"):
                 call(model, x, new)
@@ -210,8 +210,8 @@ def test_the_loss_may_have_seen_the_logits_transposed():
     with pytest.raises(bnn.InputError, match="class_dim=-1 if they are last"):
         bnn.predict(tagger, x)
     with bnn.posterior_mean(tagger):
-        found = bnn.predict(tagger, x, bnn.CategoricalLikelihood(-1))
-        assert_close(found.probs, tagger(x).softmax(-1))
+        actual = bnn.predict(tagger, x, bnn.CategoricalLikelihood(-1))
+        assert_close(actual.probs, tagger(x).softmax(-1))
 
 
 class Transposed(nn.Module):
@@ -237,8 +237,8 @@ def test_without_training_it_is_not_guessed(model, shape):
             bnn.Predictor(model, likelihood)(x)
     with bnn.posterior_mean(model):
         for dim in 1, -1:
-            found = bnn.predict(model, x, bnn.CategoricalLikelihood(dim)).probs
-            assert_close(found, model(x).softmax(dim).movedim(dim, -1))
+            actual = bnn.predict(model, x, bnn.CategoricalLikelihood(dim)).probs
+            assert_close(actual, model(x).softmax(dim).movedim(dim, -1))
 
 
 class HeadFirst(nn.Module):

@@ -20,9 +20,9 @@ def test_a_void_label_above_the_classes_adds_nothing(dtype):
     y[:, 0] = 255
     expected = F.cross_entropy(logits, y, ignore_index=255, reduction="none")
     likelihood = bnn.CategoricalLikelihood(class_dim=1, ignore_index=255)
-    found = -likelihood.log_prob(logits, y.to(dtype))
-    assert_close(found, expected.sum((1, 2)))
-    assert_close(*(torch.autograd.grad(loss.sum(), logits) for loss in (found, expected)))
+    actual = -likelihood.log_prob(logits, y.to(dtype))
+    assert_close(actual, expected.sum((1, 2)))
+    assert_close(*(torch.autograd.grad(loss.sum(), logits) for loss in (actual, expected)))
     assert_close(-likelihood.combine([logits[None]]).log_prob(y.to(dtype), 255), expected)
 
 

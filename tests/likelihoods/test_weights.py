@@ -21,16 +21,16 @@ def test_class_weights_are_torchs(is_soft):
         if is_soft
         else torch.randint(3, (6, 4)).index_fill(1, torch.tensor(0), -100)
     )
-    found = bnn.CategoricalLikelihood(1, class_weights=weights).mean_nll(logits, y)
-    assert_close(6 * found, F.cross_entropy(logits, y, weights, reduction="sum"))
+    actual = bnn.CategoricalLikelihood(1, class_weights=weights).mean_nll(logits, y)
+    assert_close(6 * actual, F.cross_entropy(logits, y, weights, reduction="sum"))
 
 
 def test_class_weights_on_a_table_and_on_one_logit():
     logits, y = torch.randn(6, 2), torch.randint(2, (6,))
-    found = bnn.CategoricalLikelihood(class_weights=[1, 4]).mean_nll(logits, y)
+    actual = bnn.CategoricalLikelihood(class_weights=[1, 4]).mean_nll(logits, y)
     odds, scale = logits[:, 1] - logits[:, 0], torch.tensor(4.0)
-    assert_close(found, F.binary_cross_entropy_with_logits(odds, y.float(), pos_weight=scale))
-    assert_close(found, bnn.BernoulliLikelihood(class_weights=[1, 4]).mean_nll(odds, y))
+    assert_close(actual, F.binary_cross_entropy_with_logits(odds, y.float(), pos_weight=scale))
+    assert_close(actual, bnn.BernoulliLikelihood(class_weights=[1, 4]).mean_nll(odds, y))
 
 
 @pytest.mark.parametrize(
@@ -45,10 +45,10 @@ def test_class_weights_on_a_table_and_on_one_logit():
 def test_a_masked_value_may_be_nan_and_gives_no_gradient(likelihood):
     criterion = bnn.NLLLoss(torch.nn.Identity(), likelihood, 4)
     output, mask = torch.randn(4, 3, requires_grad=True), torch.rand(4, 3) < 0.5
-    found = criterion(output, bnn.Weighted(torch.ones(4, 3).where(mask, math.nan), mask))
+    actual = criterion(output, bnn.Weighted(torch.ones(4, 3).where(mask, math.nan), mask))
     expected = criterion(output[mask], torch.ones(int(mask.sum()))) * mask.sum() / 4
-    assert_close(found, expected)
-    assert_close(*(torch.autograd.grad(loss, output) for loss in (found, expected)))
+    assert_close(actual, expected)
+    assert_close(*(torch.autograd.grad(loss, output) for loss in (actual, expected)))
 
 
 def test_a_mask_on_tokens_or_soft_labels():
@@ -67,7 +67,9 @@ def test_a_weight_is_that_many_copies_in_the_posterior():
     data = problem.x, bnn.Weighted(problem.y.where(weights > 0, math.nan), weights)
     model = bnn.BayesianLinear(3, 1, bias=False, init_std=0.1, estimator="local").double()
     bnn.Trainer(model, problem.likelihood, epochs=500, lr=0.03).fit(data)
-    problem.x, problem.y = (own.repeat_interleave(weights, 0) for own in (problem.x, problem.y))
+    problem.x, problem.y = (
+        values.repeat_interleave(weights, 0) for values in (problem.x, problem.y)
+    )
     mean, std = problem.mean_field()
     assert ((model.weight_posterior.mean[0] - mean).abs() < std / 2).all()
     assert_close(model.weight_posterior.std[0], std, rtol=0.15, atol=0)
@@ -83,10 +85,10 @@ def test_the_trainer_takes_them_in_any_form_of_data(count):
         return bnn.Trainer(copy.deepcopy(start), epochs=2, seed=0).fit(data, data)[-1]
 
     expected = last_record((x, y.where(mask, -100)))
-    found = last_record((x.numpy(), bnn.Weighted(y.numpy(), mask.numpy())))
-    assert found["nll"] == pytest.approx(expected["nll"], 1e-5)
-    assert found["val_accuracy"] == expected["val_accuracy"]
-    assert found["val_nll"] == pytest.approx(expected["val_nll"], 1e-5)
+    actual = last_record((x.numpy(), bnn.Weighted(y.numpy(), mask.numpy())))
+    assert actual["nll"] == pytest.approx(expected["nll"], 1e-5)
+    assert actual["val_accuracy"] == expected["val_accuracy"]
+    assert actual["val_nll"] == pytest.approx(expected["val_nll"], 1e-5)
     for data in rows, DataLoader(rows, 64):
         assert last_record(data)["nll"] == pytest.approx(expected["nll"], 0.03)
 

@@ -5,13 +5,13 @@ from pathlib import Path
 
 import pytest
 import torch
-from sklearn import metrics
+from sklearn.metrics import log_loss
 
 import bayesnn as bnn
 from bayesnn.data.datasets import load_splits
 from bayesnn.data.mnist import load_images
-from bayesnn.pipeline.fitted import pooled
-from tests.helpers import write_digits
+from bayesnn.reports.diagnostics import posterior_diagnostics
+from tests.helpers import mlp, set_posterior, write_digits
 
 SMALL = ("--model=mlp", "--hidden=16", "--epochs=2", "--lr=0.01", "--no-progress")
 
@@ -26,14 +26,21 @@ def test_the_default_job_falls_back_to_the_sample_and_says_so(cli):
         "train", "--epochs=1", "--channels=4", "--kernel-sizes=5", "--pool-sizes=4"
     )
     output = cli("evaluate", "--num-samples=2")
-    found, page = read("runs/mnist-sample"), Path("runs/mnist-sample/report.html").read_text()
-    assert (found["dataset"], found["ood"]["dataset"]) == ("mnist-sample", "fashion-mnist-sample")
-    assert found["intervals"]["accuracy"][0] < found["accuracy"] < found["intervals"]["accuracy"][1]
-    assert found["rotation"][0]["accuracy"] > 0.6 > found["rotation"][5]["accuracy"]
-    assert found["pruning"][0]["accuracy"] > found["pruning"][-1]["accuracy"]
-    assert found["evidence"]["num_data"] == 5700
-    assert found["by_num_samples"][-1]["nll"] == found["nll"]
-    assert f"{found['accuracy']:.2%}" in output
+    metrics, page = read("runs/mnist-sample"), Path("runs/mnist-sample/report.html").read_text()
+    assert (metrics["dataset"], metrics["ood"]["dataset"]) == (
+        "mnist-sample",
+        "fashion-mnist-sample",
+    )
+    assert (
+        metrics["intervals"]["accuracy"][0]
+        < metrics["accuracy"]
+        < metrics["intervals"]["accuracy"][1]
+    )
+    assert metrics["rotation"][0]["accuracy"] > 0.6 > metrics["rotation"][5]["accuracy"]
+    assert metrics["pruning"][0]["accuracy"] > metrics["pruning"][-1]["accuracy"]
+    assert metrics["evidence"]["num_data"] == 5700
+    assert metrics["by_num_samples"][-1]["nll"] == metrics["nll"]
+    assert f"{metrics['accuracy']:.2%}" in output
     assert str(Path("runs/mnist-sample/report.html").resolve()) in output
     assert "mnist-sample" in page
     assert set(re.findall(r'(?:src|href)="(#|data:|.)', page)) == {"#", "data:"}
@@ -64,7 +71,7 @@ def test_baselines_stand_side_by_side(cli):
 
     x, y = load_images("mnist", "test", "data")
     probs = bnn.load("ensemble")(x).softmax(-1).mean(0).detach()
-    assert read("ensemble")["nll"] == pytest.approx(metrics.log_loss(y, probs), rel=1e-4)
+    assert read("ensemble")["nll"] == pytest.approx(log_loss(y, probs), rel=1e-4)
 
     cli("train", *SMALL, "--data=mnist-sample", "--out=other")
     cli(
@@ -80,12 +87,15 @@ def test_baselines_stand_side_by_side(cli):
     cli("evaluate", "data", fails_with="not a run")
 
 
-def test_pooling_parts_equals_predicting_with_all_their_draws():
-    logits = 3 * torch.randn(7, 5, 4)
-    parts = [
-        (bnn.ClassPrediction.from_logits([part]), len(part)) for part in logits.split([1, 2, 4])
-    ]
-    torch.testing.assert_close(pooled(parts), bnn.ClassPrediction.from_logits([logits]))
+def test_warnings_for_a_stuck_and_a_collapsed_posterior():
+    model = mlp(3, 3, 3, 3)
+    set_posterior(model[2].weight_posterior, 0.0, 1.0)
+    set_posterior(model[4].weight_posterior, 0.6, 0.2)
+    diagnostics = posterior_diagnostics(model)
+    stuck, collapsed = diagnostics["warnings"]
+    assert "initial value in 0.weight," in stuck
+    assert "prior in 2.weight." in collapsed
+    assert diagnostics["layers"][4]["signal_to_noise"] == pytest.approx([3] * 5)
 
 
 def test_calibration_minimises_the_validation_nll(cli):

@@ -31,21 +31,24 @@ def test_the_threshold_comes_with_its_guarantee_or_the_data_are_called_too_few(c
     assert "with 95% confidence, at most" not in output
     assert [read_metrics()["abstention"][key] for key in ("threshold", "coverage")] == [None, 0]
 
-    output, found = cli("evaluate", "run", "--num-samples=2", "--target-error=0.1"), read_metrics()
+    output, metrics = (
+        cli("evaluate", "run", "--num-samples=2", "--target-error=0.1"),
+        read_metrics(),
+    )
     for text in output, Path("run/report.html").read_text(encoding="utf-8"):
         assert "with 95% confidence, at most 10% of the answers" in text
         assert "also tuned the model" in text
-    answered = round(found["abstention"]["coverage"] * found["num_test"])
-    wrong = round(found["abstention"]["error"] * answered)
+    answered = round(metrics["abstention"]["coverage"] * metrics["num_test"])
+    wrong = round(metrics["abstention"]["error"] * answered)
     exact = stats.binomtest(wrong, answered).proportion_ci()
-    assert found["intervals"]["abstention.error"] == pytest.approx(exact)
+    assert metrics["intervals"]["abstention.error"] == pytest.approx(exact)
 
-    # A release that had other intervals saved no format, and its figures must not be reused.
+    # Figures that were saved without a format must not be reused.
     older = read_metrics() | {"intervals": {}}
     del older["settings"]["format"]
     Path("run/metrics.json").write_text(json.dumps(older))
     cli("evaluate", "run", "--num-samples=2", "--target-error=0.1")
-    assert read_metrics() == found
+    assert read_metrics() == metrics
 
 
 @pytest.mark.slow
@@ -53,8 +56,21 @@ def test_a_tiny_regression_claims_no_interval_and_has_a_short_curve(cli):
     x, noise = np.random.default_rng(0).normal(size=(2, 30))
     pd.DataFrame({"x": x, "y": x + noise}).to_csv("rows.csv", index=False)
     cli("train", "--data=rows.csv", "--target=y", "--test-fraction=0.1", *SMALL)
-    output, found = cli("evaluate", "run", "--num-samples=300"), read_metrics()
-    assert output.count("[too few examples]") == 3 * 3  # Three scores, of it and its two rivals.
-    assert "[{:.1%}, {:.1%}]".format(*found["intervals"]["coverage.90"]) in output
-    assert [row["num_samples"] for row in found["by_num_samples"]] == [1, 2, 4, 8, 16, 32, 64, 300]
-    assert found["by_num_samples"][-1]["crps"] == found["by_target"]["y"]["crps"] == found["crps"]
+    output, metrics = cli("evaluate", "run", "--num-samples=300"), read_metrics()
+    assert output.count("[too few examples]") == 3 * 3  # Three scores, of it and its two baselines.
+    assert "[{:.1%}, {:.1%}]".format(*metrics["intervals"]["coverage.90"]) in output
+    assert [row["num_samples"] for row in metrics["by_num_samples"]] == [
+        1,
+        2,
+        4,
+        8,
+        16,
+        32,
+        64,
+        300,
+    ]
+    assert (
+        metrics["by_num_samples"][-1]["crps"]
+        == metrics["by_target"]["y"]["crps"]
+        == metrics["crps"]
+    )

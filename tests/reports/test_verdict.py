@@ -25,9 +25,7 @@ HOSTILE = "<img src=x onerror=alert(1)>" + "W" * 90
 @pytest.fixture
 def judge(cli, monkeypatch):
     """Trains on a table if one is given, lets `spoil` change the run, and gives the verdict."""
-    monkeypatch.setattr("bayesnn.reports.rivals._LEAVES", (4,))
-    monkeypatch.setattr("bayesnn.reports.rivals._MAX_TREES", 20)
-    monkeypatch.setattr(evaluate, "_publish_report", lambda *_: None)
+    monkeypatch.setattr(evaluate, "write_report", lambda path, *_: path.touch())  # Plots are slow.
 
     def verdict(table=None, *flags, spoil=None):
         if table is not None:
@@ -37,17 +35,19 @@ def judge(cli, monkeypatch):
             spoil(run := bnn.open_run("run"))
             run.save(Path("run"))
         output = cli("evaluate", "run", "--num-samples=4")
-        found = json.loads(Path("run/metrics.json").read_text())["verdict"]
-        assert found[BASELINE]["answer"] in " ".join(output.split())
-        return [f"{own['answer']} {own['reason']}" for own in found]
+        findings = json.loads(Path("run/metrics.json").read_text())["verdict"]
+        assert findings[BASELINE]["answer"] in " ".join(output.split())
+        return [f"{finding['answer']} {finding['reason']}" for finding in findings]
 
     return verdict
 
 
 def classes(count=3000, strength=3):
     generator = np.random.default_rng(0)
-    table = pd.DataFrame(generator.normal(size=(count, 2)), columns=["a", "b"])
-    is_yes = strength * table.a * table.b + generator.logistic(size=count) > 0
+    table = pd.DataFrame(generator.normal(size=(count, 4)), columns=[*"abcd"])
+    # The boundary is oblique, so that a network can beat the trees.
+    signal = (table.a + table.c) * (table.b + table.d) / 2
+    is_yes = strength * signal + generator.logistic(size=count) > 0
     return table.assign(y=np.where(is_yes, "yes", "no"))
 
 
@@ -77,13 +77,13 @@ def test_a_classifier_and_its_spoilt_confidence(judge):
 
 
 def test_labels_that_mean_nothing(judge):
-    found = judge(classes(strength=0), "--epochs=10")
-    assert found[BASELINE].startswith("No")
-    assert found[CHECK].startswith("Its confidence does not pick out")
+    findings = judge(classes(strength=0), "--epochs=10")
+    assert findings[BASELINE].startswith("No")
+    assert findings[CHECK].startswith("Its confidence does not pick out")
 
 
 def test_a_plain_line_grows_surer_far_from_its_data(judge):
-    table = classes(600).assign(y=lambda own: own.a + own.b.to_numpy()[::-1] > 0)
+    table = classes(600).assign(y=lambda rows: rows.a + rows.b.to_numpy()[::-1] > 0)
     assert judge(table, "--method=plain", "--model=linear")[UNFAMILIAR].startswith("No.")
 
 
@@ -100,20 +100,20 @@ def test_targets_that_err_in_opposite_ways_do_not_cancel(judge):
         run.members[0].likelihood.log_noise_std.data += torch.tensor([-0.3, 0.4])
 
     table = pd.DataFrame(np.random.default_rng(0).normal(size=(1500, 3)), columns=[*"ayz"])
-    found = judge(table, "--target=z", "--noise=constant", "--epochs=20", spoil=spoil)
-    assert re.match("No, .* too narrow.* values of y", found[FACE_VALUE])
+    findings = judge(table, "--target=z", "--noise=constant", "--epochs=20", spoil=spoil)
+    assert re.match("No, .* too narrow.* values of y", findings[FACE_VALUE])
 
 
 def test_a_rare_class_gets_no_answer(judge):
-    found = judge(classes(500).assign(y=np.arange(500) < 6), "--epochs=1")
-    assert "outside the commonest class" in found[BASELINE]
+    findings = judge(classes(500).assign(y=np.arange(500) < 6), "--epochs=1")
+    assert "outside the commonest class" in findings[BASELINE]
 
 
 def test_few_rows_get_no_answer_and_are_shown_as_they_were_typed(judge, cli):
     table = numbers(40).round(2).assign(town=["ely", "rye"] * 20, size=[0, 1250.5, None, 7] * 10)
     table["day"] = pd.date_range("2021-01-01", periods=40, freq="11D").strftime("%Y-%m-%d")
-    found = judge(table, "--epochs=1", "--noise=constant")
-    assert all(own.startswith("Too few test rows") for own in found[:NEXT])
+    findings = judge(table, "--epochs=1", "--noise=constant")
+    assert all(answer.startswith("Too few test rows") for answer in findings[:NEXT])
     cli("evaluate", "run", "--num-samples=2", "--show-data")
     typed = pd.read_csv("t.csv", dtype=str, keep_default_na=False).drop(columns="y")
     for entry in json.loads(Path("run/metrics.json").read_text())["galleries"]["mistakes"]:
@@ -123,12 +123,12 @@ def test_few_rows_get_no_answer_and_are_shown_as_they_were_typed(judge, cli):
 
 def test_the_rule_for_checking_gives_its_stated_error(judge, cli):
     judge(classes(800), "--epochs=10", "--method=plain")
-    found = json.loads(Path("run/metrics.json").read_text())["check"]
+    rule = json.loads(Path("run/metrics.json").read_text())["check"]
     lines = evaluate.read_splits(Path("run"), *evaluate.read_header(Path("run"))).test_names
     cli("predict", "run", "t.csv", "--out=new.csv")
     rows = pd.read_csv("new.csv").assign(y=classes(800).y).iloc[[int(n) - 2 for n in lines]]
-    left = rows[rows.filter(like="prob_").max(axis=1) >= found["threshold"] - 1e-6]
-    assert (left.prediction != left.y).mean() == pytest.approx(found["error"])
+    left = rows[rows.filter(like="prob_").max(axis=1) >= rule["threshold"] - 1e-6]
+    assert (left.prediction != left.y).mean() == pytest.approx(rule["error"])
 
 
 _PROBE = """<iframe src="run/report.html" width="%d" onload="const page = this.contentDocument;
@@ -155,5 +155,5 @@ def test_the_page_fits_a_browser_and_keeps_text_as_text(cli, data, tmp_path):
         Path("probe.html").write_text(_PROBE % width)
         command = [browser, *flags.split(), f"--user-data-dir={tmp_path / 'profile'}", "probe.html"]
         page = subprocess.run(command, capture_output=True, text=True, timeout=120).stdout
-        found = json.loads(re.search("<title>(.*)</title>", page)[1])
-        assert found == {"overflow": 0, "broken": 0, "first": "Verdict", "has_text": True}
+        layout = json.loads(re.search("<title>(.*)</title>", page)[1])
+        assert layout == {"overflow": 0, "broken": 0, "first": "Verdict", "has_text": True}

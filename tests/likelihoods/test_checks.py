@@ -40,7 +40,7 @@ def train(model, loss, *optimizers, accumulate=1):
 @pytest.mark.parametrize(
     "kind", [torch.optim.Adam, torch.optim.SGD, bnn.ELBOAdam, bnn.NaturalGradient]
 )
-def test_one_that_no_optimiser_holds_stops_training(make, kind):
+def test_a_noise_that_no_optimiser_holds_stops_training(make, kind):
     model = bnn.BayesianLinear(3, 1)
     criterion = bnn.ELBOLoss(model, make(), 20)
     if kind.__module__.startswith("torch"):
@@ -85,7 +85,7 @@ def test_its_optimiser_may_step_rarely():
     assert likelihood.noise_std != 1
 
 
-def test_it_may_wait_at_a_rate_of_zero():
+def test_a_noise_may_wait_at_a_rate_of_zero():
     model, likelihood = bnn.BayesianLinear(3, 1), bnn.GaussianLikelihood()
     optimizer = bnn.ELBOAdam(model, 20, likelihood=likelihood)
     optimizer.param_groups[-1]["lr"] = 0

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 import bayesnn as bnn
 from bayesnn import evaluation
-from bayesnn.evaluation.regression import calibration_curve, crps
+from bayesnn.evaluation.regression import RegressionScores, crps
 from bayesnn.likelihoods.special import incomplete_beta
 
 LEVELS = 1e-6, 0.05, 0.5, 0.9, 0.999
@@ -62,13 +62,13 @@ def test_a_prediction_is_the_mixture_of_scipys_distributions(likelihood):
     assert_close(prediction.log_prob(y).numpy(), expected, rtol=1e-6, atol=1e-6)
     assert_close(prediction.cdf(y).numpy(), each.cdf(y).mean(0))
     for level in LEVELS:
-        found = prediction.quantile(level).numpy()
+        actual = prediction.quantile(level).numpy()
         if isinstance(prediction, bnn.CountPrediction):
-            assert (found == found.round()).all()
-            assert (each.cdf(found - 1).mean(0) < level).all()
-            assert (each.cdf(found).mean(0) >= level).all()
+            assert (actual == actual.round()).all()
+            assert (each.cdf(actual - 1).mean(0) < level).all()
+            assert (each.cdf(actual).mean(0) >= level).all()
         else:
-            assert_close(each.cdf(found).mean(0), np.full(5, level), rtol=1e-6, atol=0)
+            assert_close(each.cdf(actual).mean(0), np.full(5, level), rtol=1e-6, atol=0)
     assert_close(prediction.interval(0.8)[1], prediction.quantile(0.9))
 
 
@@ -119,7 +119,7 @@ def test_metrics_and_conformal_bounds_on_targets_from_the_model(kind):
     assert abs(scores.mean() - exact) < 5 * scores.std() / 20
 
     part = likelihood.combine([outputs[:, :500]])
-    curve = calibration_curve(part, y[:500])
+    curve = RegressionScores.of(part, y[:500]).calibration_curve()
     assert np.allclose(curve["observed"], curve["level"], atol=5 * 0.5 / 1000**0.5)
 
     wrong = likelihood.combine([outputs - 1])

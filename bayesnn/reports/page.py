@@ -16,14 +16,12 @@ from torch import Tensor
 
 from bayesnn.data.images.photos import array_photos
 from bayesnn.files import replacing, write_text
-from bayesnn.reports import plots
-from bayesnn.reports.amounts import amount
-from bayesnn.reports.headline import groups_note, guarantees, headline_rows, with_rivals
-from bayesnn.reports.plots import Metrics, Runs
+from bayesnn.reports import Metrics, Runs, plots
+from bayesnn.reports.headline import amount, groups_note, guarantees, headline_rows, with_baselines
 
 # A test image by its position, with pixels from 0 to 1, if there is one.
 Picture = Callable[[int], Tensor | None]
-_AVERAGED = (
+_AVERAGED_CAPTION = (
     "Each dot averages at least five test rows with similar predictions, and should lie near the "
     "dotted line. Its bar is their average 90% interval. With --show-data, each row is plotted."
 )
@@ -33,7 +31,7 @@ class Section(NamedTuple):
     key: str  # In metrics.json, and the name of the figure's file.
     title: str
     plot: Callable[[Runs], Figure]
-    how_to_read: str
+    caption: str
 
 
 _SECTIONS = (
@@ -42,7 +40,7 @@ _SECTIONS = (
         "Calibration",
         plots.reliability,
         "On the dotted line, the model is right as often as it says; below it, it is "
-        "overconfident. Trust a point only as far as its bin's count, on the right, allows.",
+        "overconfident. A point is unreliable if its bin, on the right, has few examples.",
     ),
     Section(
         "calibration",
@@ -63,8 +61,8 @@ _SECTIONS = (
         "Which columns matter",
         plots.columns,
         "The rise in test NLL when a column's cells are shuffled, with two standard errors. It "
-        "shows what this model relies on, not what causes the target; columns that say the same "
-        "thing share the credit.",
+        "shows what this model relies on, not what causes the target; columns with the same "
+        "information share the credit.",
     ),
     Section(
         "ood",
@@ -77,8 +75,8 @@ _SECTIONS = (
         "rotation",
         "Shift: rotation",
         plots.rotation,
-        "Accuracy falls as test images turn. A model that knows this raises its entropy, and so "
-        "keeps its NLL and ECE low.",
+        "Accuracy falls as the test images are rotated. A well-calibrated model raises its "
+        "entropy, and so keeps its NLL and ECE low.",
     ),
     Section(
         "pixel_noise",
@@ -92,18 +90,18 @@ _SECTIONS = (
         "Abstention",
         plots.abstention,
         "The model answers its most confident inputs first, so a lower curve is better. A dot "
-        "shows what the threshold gives on the test set, if the validation data could back one. It "
-        "errs on the safe side, so the dot usually lies below the wanted error.",
+        "shows what the threshold gives on the test set, if the validation data supported one. It "
+        "is conservative, so the dot usually lies below the wanted error.",
     ),
     Section(
         "history",
         "Training",
         plots.training,
         "Validation NLL that rises while training NLL falls is overfitting. Under the ELBO, a KL "
-        "that is still falling means that the stds have not settled. In regression, these curves "
+        "that is still falling means that the stds have not converged. In regression, these curves "
         "and the ELBO are of the standardised target, unless it is a count. They come before any "
-        "calibration. With the recipe for tables they are of single networks, which may grow far "
-        "too sure of themselves before it corrects that; judge the run by its test scores.",
+        "calibration. With the recipe for tables they are of single networks, which may be very "
+        "overconfident until the recipe calibrates them; judge the run by its test scores.",
     ),
     Section(
         "posterior",
@@ -111,7 +109,7 @@ _SECTIONS = (
         plots.posterior,
         "Lines span the 5th to 95th percentile of a tensor's weights, and bars the middle half. In "
         "a mean-field posterior, a weight with |mean| / std below 1 is mostly noise. Correlated "
-        "weights may each be that wide, and still be pinned down together.",
+        "weights may each be that wide, and still be well determined jointly.",
     ),
     Section(
         "pruning",
@@ -123,16 +121,16 @@ _SECTIONS = (
     Section(
         "by_num_samples",
         "Number of draws",
-        plots.samples,
+        plots.by_num_samples,
         "Each draw costs a forward pass. Use as many as it takes for these curves to flatten.",
     ),
 )
 _GALLERIES = {
     "mistakes": (
         "Most confident mistakes",
-        "Look here for wrong labels, and for the model's blind spots.",
+        "Look here for wrong labels, and for inputs that the model gets wrong.",
     ),
-    "least_sure": ("Least sure inputs", "These are the first to hand to a person."),
+    "least_sure": ("Least sure inputs", "A person should review these first."),
     "aleatoric": (
         "Most aleatoric inputs",
         "Each draw is unsure of these: they are ambiguous, and more data would not help.",
@@ -148,21 +146,24 @@ _PICTURE_SIZE = 96, 96
 def write_report(path: Path, figures_folder: Path, runs: Runs, picture: Picture | None) -> None:
     """Write the page, and each figure as a PNG.
 
-    The verdict and the galleries are the first run's. Without `picture`, those have none.
+    The verdict and the galleries are the first run's. Without `picture`, they show no images.
     """
     label, metrics = next(iter(runs.items()))
     figures, galleries = [], []
     with matplotlib.rc_context({"axes.formatter.min_exponent": 3}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         for name, title, figure, caption in _figures(runs):
-            png, width = _saved(figure, figures_folder, name), round(figure.get_figwidth() * 92)
+            png, width = (
+                _save_figure(figure, figures_folder, name),
+                round(figure.get_figwidth() * 92),
+            )
             figures.append(
                 {"name": name, "title": title, "png": png, "width": width, "caption": caption}
             )
         for name, (title, caption) in _GALLERIES.items():
             if entries := metrics["galleries"].get(name):
                 pixels = [picture(entry["index"]) if picture else None for entry in entries]
-                shown = [e | {"png": _png(p)} for e, p in zip(entries, pixels, strict=True)]
+                shown = [e | {"png": _thumbnail(p)} for e, p in zip(entries, pixels, strict=True)]
                 galleries.append(
                     {"name": name, "title": title, "caption": caption, "entries": shown}
                 )
@@ -177,8 +178,8 @@ def write_report(path: Path, figures_folder: Path, runs: Runs, picture: Picture 
             label=label,
             metrics=metrics,
             runs=runs,
-            columns=with_rivals(runs),
-            rows=headline_rows(with_rivals(runs)),
+            columns=with_baselines(runs),
+            rows=headline_rows(with_baselines(runs)),
             groups_note=groups_note(metrics),
             guarantees=guarantees(runs),
             figures=figures,
@@ -189,22 +190,28 @@ def write_report(path: Path, figures_folder: Path, runs: Runs, picture: Picture 
 
 def _figures(runs: Runs) -> Iterator[tuple[str, str, Figure, str]]:
     label, metrics = next(iter(runs.items()))
-    of_first = f" ({label})" if len(runs) > 1 else ""
+    suffix = f" ({label})" if len(runs) > 1 else ""
     for section in _SECTIONS:
         if section.key == "ood" and metrics["task"] == "regression":
-            continue  # The headline figures say all that is measured of it.
-        is_single = section.key in ("posterior", "columns")
-        if any(each.get(section.key) for each in ([metrics] if is_single else runs.values())):
+            continue  # A regression has no histograms.
+        shows_one_run = section.key in ("posterior", "columns")
+        if any(each.get(section.key) for each in ([metrics] if shows_one_run else runs.values())):
             figure = section.plot(runs)
             figure.text(
-                1, 1, plots.literal(metrics["dataset"]), ha="right", va="top", color="grey", size=7
+                1,
+                1,
+                plots.escape_label(metrics["dataset"]),
+                ha="right",
+                va="top",
+                color="grey",
+                size=7,
             )
-            title = section.title + of_first if is_single else section.title
+            title = section.title + suffix if shows_one_run else section.title
             is_averaged = section.key == "examples" and not metrics["shows_data"]
-            yield section.key, title, figure, _AVERAGED if is_averaged else section.how_to_read
+            yield section.key, title, figure, _AVERAGED_CAPTION if is_averaged else section.caption
 
 
-def _saved(figure: Figure, folder: Path, name: str) -> str:
+def _save_figure(figure: Figure, folder: Path, name: str) -> str:
     """Write the figure's file, and return its content in base 64."""
     buffer = io.BytesIO()
     figure.savefig(buffer, format="png", dpi=130, metadata={"Software": f"bayesnn figure {name}."})
@@ -221,10 +228,12 @@ def _save_gallery(
         captions = [
             f"{e['label'][:8]} → {e['prediction'][:8]}\n{e['confidence']:.0%}" for e, _ in shown
         ]
-        _saved(plots.gallery(torch.stack([image for _, image in shown]), captions), folder, name)
+        _save_figure(
+            plots.gallery(torch.stack([image for _, image in shown]), captions), folder, name
+        )
 
 
-def _png(pixels: Tensor | None) -> str | None:
+def _thumbnail(pixels: Tensor | None) -> str | None:
     if pixels is None:
         return None
     photo = next(array_photos(pixels[None, : 3 if len(pixels) == 3 else 1].numpy(), 1))

@@ -1,4 +1,4 @@
-"""A likelihood that does not suit the model, and a subclass that a shortcut could pass over."""
+"""A likelihood that does not suit the model, and subclasses that a fast path must honour."""
 
 import pytest
 import torch
@@ -134,10 +134,10 @@ def test_a_softmax_is_found_when_it_is_added_later():
 def test_heads_that_do_no_harm_are_accepted():
     inner, (x, _) = mlp(4, 3), blobs()
     with bnn.posterior_mean(inner):
-        found = bnn.predict(nn.Sequential(inner, nn.LogSoftmax(1)), x)
-        assert_close(found.probs, inner(x).softmax(1))
-        found = bnn.predict(nn.Sequential(inner, nn.Sigmoid()), x, bnn.GaussianLikelihood(1))
-        assert_close(found.mean, inner(x).sigmoid())
+        actual = bnn.predict(nn.Sequential(inner, nn.LogSoftmax(1)), x)
+        assert_close(actual.probs, inner(x).softmax(1))
+        actual = bnn.predict(nn.Sequential(inner, nn.Sigmoid()), x, bnn.GaussianLikelihood(1))
+        assert_close(actual.mean, inner(x).sigmoid())
 
 
 class Tempered(bnn.CategoricalLikelihood):
@@ -166,8 +166,8 @@ class Positive(bnn.GaussianLikelihood):
 def test_prediction_follows_a_subclass_distribution(likelihood, y):
     model, (x, _) = mlp(4, 3), blobs()
     with bnn.posterior_mean(model):
-        found = bnn.predict(model, x, likelihood).log_prob(y)
-        assert_close(found.reshape(64, -1).sum(1), likelihood.log_prob(model(x), y))
+        actual = bnn.predict(model, x, likelihood).log_prob(y)
+        assert_close(actual.reshape(64, -1).sum(1), likelihood.log_prob(model(x), y))
 
 
 def test_a_distribution_that_the_inherited_prediction_cannot_hold_is_refused():
@@ -208,8 +208,8 @@ def test_probabilities_are_recognised_after_they_are_joined_or_resized(head):
 def test_logits_with_one_squashed_column_are_accepted():
     logits = torch.randn(5, 3, requires_grad=True)
     output = torch.cat([logits, logits[:, :1].sigmoid()], 1)
-    found = bnn.CategoricalLikelihood().log_prob(output, torch.zeros(5))
-    assert_close(found, output.log_softmax(1)[:, 0])
+    actual = bnn.CategoricalLikelihood().log_prob(output, torch.zeros(5))
+    assert_close(actual, output.log_softmax(1)[:, 0])
 
 
 def test_a_subclass_may_take_probabilities():
