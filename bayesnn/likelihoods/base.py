@@ -22,7 +22,6 @@ from bayesnn.likelihoods.targets import (
     can_read,
     matched_target,
     require_real_targets,
-    require_weights,
     values_of,
 )
 from bayesnn.sampling.calls import from_arrays, logits_of
@@ -72,12 +71,6 @@ class Likelihood(nn.Module, Generic[PredictionT]):
 
     def check_target(self, output: Tensor, target: Tensor) -> None:
         """Raise if `target` holds impossible values. Only the shape of `output` counts."""
-
-    def check_values(self, output: Tensor, target: Tensor, weight: Tensor | None) -> None:
-        """`check_target`, and the same for any weights."""
-        if weight is not None:
-            require_weights("weights", weight)
-        self.check_target(output, target)
 
     def why_unset(self) -> str | None:
         """The error message, if a noise was neither given a value nor trained."""

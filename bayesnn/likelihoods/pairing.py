@@ -19,7 +19,7 @@ from bayesnn.likelihoods.student import StudentTLikelihood
 from bayesnn.posteriors import named_posteriors
 from bayesnn.posteriors.trained_with import OWN, UNCLEAR, TrainedWith, merged
 
-_BUILT_IN: tuple[type[Likelihood], ...] = (
+BUILT_IN: tuple[type[Likelihood], ...] = (
     BernoulliLikelihood,
     CategoricalLikelihood,
     GaussianLikelihood,
@@ -135,7 +135,7 @@ def _attached_to(model: nn.Module) -> Likelihood | None:
 def _kind_of(likelihood: Likelihood) -> TrainedWith:
     """A subclass is of its base's kind, unless it reads the output in its own way."""
     reading = "distribution", "forward", "combine"
-    bases = (base for base in _BUILT_IN if not overrides(type(likelihood), base, *reading))
+    bases = (base for base in BUILT_IN if not overrides(type(likelihood), base, *reading))
     name = next((base.__name__ for base in bases), OWN)
     return TrainedWith(name=name, class_dim=getattr(likelihood, "class_dim", -1))
 
@@ -168,5 +168,5 @@ def _with_class_dim(likelihood: Likelihood, kinds: list[TrainedWith | None]) -> 
 
 def _clash(trained: TrainedWith, given: TrainedWith) -> bool:
     names = {trained["name"], given["name"]}
-    are_built_in = names <= {base.__name__ for base in _BUILT_IN}
+    are_built_in = names <= {base.__name__ for base in BUILT_IN}
     return len(names) > 1 and are_built_in and names not in _SAME_OUTPUT

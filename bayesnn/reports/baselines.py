@@ -33,8 +33,9 @@ from bayesnn.likelihoods import (
 _MAX_TREE_WORK, _MAX_TREE_OUTPUTS, _MAX_LINEAR_WORK = 2**26, 50, 2**28
 _POOLED_SIDE = 14
 _PENALTIES = (1e-2, 1e-1, 1, 1e1, 1e2, 1e3)
+LEAVES, MAX_TREES = (4, 31), 1000
 # Trees are added in rounds, until validation has not improved for `_PATIENCE` of them.
-_LEAVES, _TREES_PER_ROUND, _MAX_TREES, _PATIENCE = (4, 31), 20, 1000, 2
+_TREES_PER_ROUND, _PATIENCE = 20, 2
 _MIN_DF, _MAX_DF = 2.01, 1e3  # Above 2, as the run's is, so that there is a std.
 
 
@@ -166,9 +167,9 @@ def _try_linear(search: _Search) -> None:
 def _try_trees(search: _Search) -> None:
     options = {"warm_start": True, "early_stopping": False, "random_state": 0}
     options["min_samples_leaf"] = min(20, math.ceil(len(search.y) / 20))
-    for leaves in _LEAVES:
+    for leaves in LEAVES:
         model, losses = search.task.trees(max_leaf_nodes=leaves, **options), []
-        for count in range(_TREES_PER_ROUND, _MAX_TREES + 1, _TREES_PER_ROUND):
+        for count in range(_TREES_PER_ROUND, MAX_TREES + 1, _TREES_PER_ROUND):
             losses.append(search.try_out(model.set_params(max_iter=count)))
             if np.argmin(losses) < len(losses) - _PATIENCE:
                 break

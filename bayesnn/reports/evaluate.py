@@ -6,7 +6,6 @@ import json
 import logging
 import math
 import os
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -34,8 +33,8 @@ from bayesnn.reports.assessment import Assessment
 from bayesnn.reports.headline import headline_table, verdict_text
 from bayesnn.reports.page import Picture, write_report
 from bayesnn.reports.verdict import verdict
-from bayesnn.runs import contents, staging
-from bayesnn.runs.contents import FIGURES_FOLDER, METRICS_FILE, REPORT_FILE
+from bayesnn.runs import folders
+from bayesnn.runs.folders import FIGURES_FOLDER, METRICS_FILE, REPORT_FILE
 from bayesnn.runs.integrity import fingerprint
 from bayesnn.runs.rows import read_splits
 from bayesnn.runs.run import Run, open_run, read_header
@@ -48,19 +47,22 @@ _NOISE_PHOTOS = 200, 32, 32, 3
 _METRICS_FORMAT = 6  # Raise it when a figure's method changes, so that saved ones are not reused.
 
 
-def evaluate(folder: Path, options: EvaluateOptions, compare: Sequence[Path] = ()) -> str:
+def evaluate(
+    folder: Path, options: EvaluateOptions, compare: Sequence[Path] = (), *, overwrite: bool = False
+) -> str:
     """Write the run's metrics and report, and return the headline table with any warnings."""
     paths = list({path.resolve(): path for path in (folder, *compare)}.items())
     with contextlib.ExitStack() as locks:
         for _, path in paths:
-            staging.recover(path)
+            folders.recover(path)
             read_header(path)  # Only a run gets a lock file.
             if os.access(path, os.W_OK):  # A read-only run can still be compared.
-                locks.enter_context(staging.exclusive(path))
-            contents.require_replaceable(path, [METRICS_FILE])
-        contents.require_replaceable(folder, [REPORT_FILE])
-        results, picture = _measure(paths, options)
-        _publish_report(folder, results, picture)
+                locks.enter_context(folders.locked(path))
+                folders.require_replaceable(path, [METRICS_FILE], overwrite)
+        folders.require_replaceable(folder, [REPORT_FILE], overwrite)
+        results, picture = _measure(paths, options, overwrite)
+        with folders.updating(folder, overwrite=overwrite, stale=[FIGURES_FOLDER]) as scratch:
+            write_report(scratch / REPORT_FILE, scratch / FIGURES_FOLDER, results, picture)
     notes = [
         f"\nWarning ({k}): {note}" for k, metrics in results.items() for note in metrics["warnings"]
     ]
@@ -71,7 +73,7 @@ def evaluate(folder: Path, options: EvaluateOptions, compare: Sequence[Path] = (
 
 
 def _measure(
-    paths: list[tuple[Path, Path]], options: EvaluateOptions
+    paths: list[tuple[Path, Path]], options: EvaluateOptions, overwrite: bool
 ) -> tuple[dict[str, Metrics], Picture | None]:
     """The runs' metrics, and the test images. `paths` pairs resolved and given paths."""
     device, folder = make_current(pick_device(options.device)), paths[0][1]
@@ -103,6 +105,10 @@ def _measure(
             for model, part in run.with_splits(splits)
         ]
         results[label] = _metrics(path, label, run, assessments, device)
+        if os.access(path, os.W_OK):
+            with folders.updating(path, overwrite=overwrite) as scratch:
+                metrics = results[label]
+                write_json(scratch / METRICS_FILE, metrics | {"checksum": checksum(metrics)})
         options = options.model_copy(update={"show_data": False})  # Only the first run's is shown.
     assert first is not None
     if not results[labels[0]]["shows_data"]:
@@ -183,29 +189,7 @@ def _metrics(
             metrics["groups"]["other"] = {"tested": kind} | other.headline()
     metrics = json.loads(json_text(metrics | {"history": history, "settings": settings}))
     metrics["verdict"] = verdict(metrics)
-    if os.access(folder, os.W_OK):
-        contents.require_replaceable(folder, [METRICS_FILE])
-        write_json(path, metrics | {"checksum": checksum(metrics)})
     return metrics
-
-
-def _publish_report(folder: Path, results: dict[str, Metrics], picture: Picture | None) -> None:
-    """Replace the report and its figures. The page holds each figure, so a file may be skipped."""
-    figures = folder / FIGURES_FOLDER
-    with tempfile.TemporaryDirectory(prefix=".report.", suffix=".partial", dir=folder) as name:
-        scratch = Path(name)
-        write_report(scratch / REPORT_FILE, scratch / FIGURES_FOLDER, results, picture)
-        contents.require_replaceable(folder, [REPORT_FILE])
-        contents.clear(folder, [FIGURES_FOLDER])
-        (scratch / REPORT_FILE).replace(folder / REPORT_FILE)
-        if not os.path.lexists(figures):
-            figures.mkdir()
-        for figure in sorted(scratch.glob(f"{FIGURES_FOLDER}/*")):
-            target = figures / figure.name
-            if contents.is_real_folder(figures) and not os.path.lexists(target):
-                figure.replace(target)
-            else:
-                log.warning("Not writing %s: that place is not bayesnn's.", target)
 
 
 def _unfamiliar_inputs(

@@ -15,7 +15,6 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from bayesnn.data.images.photos import array_photos
-from bayesnn.files import replacing, write_text
 from bayesnn.reports import Metrics, Runs, plots
 from bayesnn.reports.headline import amount, groups_note, guarantees, headline_rows, with_baselines
 
@@ -150,6 +149,7 @@ def write_report(path: Path, figures_folder: Path, runs: Runs, picture: Picture 
     """
     label, metrics = next(iter(runs.items()))
     figures, galleries = [], []
+    figures_folder.mkdir(exist_ok=True)
     with matplotlib.rc_context({"axes.formatter.min_exponent": 3}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         for name, title, figure, caption in _figures(runs):
@@ -170,22 +170,20 @@ def write_report(path: Path, figures_folder: Path, runs: Runs, picture: Picture 
                 if metrics["task"] == "classification":
                     _save_gallery(entries, pixels, figures_folder, name)
     source = (files("bayesnn.reports") / "report.html").read_text(encoding="utf-8")
-    page = jinja2.Environment(autoescape=True).from_string(source)
-    write_text(
-        path,
-        page.render(
-            amount=amount,
-            label=label,
-            metrics=metrics,
-            runs=runs,
-            columns=with_baselines(runs),
-            rows=headline_rows(with_baselines(runs)),
-            groups_note=groups_note(metrics),
-            guarantees=guarantees(runs),
-            figures=figures,
-            galleries=galleries,
-        ),
+    template = jinja2.Environment(autoescape=True).from_string(source)
+    page = template.render(
+        amount=amount,
+        label=label,
+        metrics=metrics,
+        runs=runs,
+        columns=with_baselines(runs),
+        rows=headline_rows(with_baselines(runs)),
+        groups_note=groups_note(metrics),
+        guarantees=guarantees(runs),
+        figures=figures,
+        galleries=galleries,
     )
+    path.write_text(page, encoding="utf-8")
 
 
 def _figures(runs: Runs) -> Iterator[tuple[str, str, Figure, str]]:
@@ -213,11 +211,9 @@ def _figures(runs: Runs) -> Iterator[tuple[str, str, Figure, str]]:
 
 def _save_figure(figure: Figure, folder: Path, name: str) -> str:
     """Write the figure's file, and return its content in base 64."""
-    buffer = io.BytesIO()
-    figure.savefig(buffer, format="png", dpi=130, metadata={"Software": f"bayesnn figure {name}."})
-    with replacing(folder / f"{name}.png") as scratch:
-        scratch.write_bytes(buffer.getvalue())
-    return base64.b64encode(buffer.getvalue()).decode()
+    path = folder / f"{name}.png"
+    figure.savefig(path, dpi=130)
+    return base64.b64encode(path.read_bytes()).decode()
 
 
 def _save_gallery(

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import bayesnn as bnn
-from bayesnn.reports import evaluate
+from bayesnn.reports import baselines, evaluate
 from tests.helpers import write_photos
 
 pytestmark = pytest.mark.slow
@@ -25,6 +25,9 @@ HOSTILE = "<img src=x onerror=alert(1)>" + "W" * 90
 @pytest.fixture
 def judge(cli, monkeypatch):
     """Trains on a table if one is given, lets `spoil` change the run, and gives the verdict."""
+    # A few small trees are quick to fit, and a good network beats them.
+    monkeypatch.setattr(baselines, "LEAVES", (4,))
+    monkeypatch.setattr(baselines, "MAX_TREES", 20)
     monkeypatch.setattr(evaluate, "write_report", lambda path, *_: path.touch())  # Plots are slow.
 
     def verdict(table=None, *flags, spoil=None):
@@ -44,10 +47,8 @@ def judge(cli, monkeypatch):
 
 def classes(count=3000, strength=3):
     generator = np.random.default_rng(0)
-    table = pd.DataFrame(generator.normal(size=(count, 4)), columns=[*"abcd"])
-    # The boundary is oblique, so that a network can beat the trees.
-    signal = (table.a + table.c) * (table.b + table.d) / 2
-    is_yes = strength * signal + generator.logistic(size=count) > 0
+    table = pd.DataFrame(generator.normal(size=(count, 2)), columns=["a", "b"])
+    is_yes = strength * table.a * table.b + generator.logistic(size=count) > 0
     return table.assign(y=np.where(is_yes, "yes", "no"))
 
 
