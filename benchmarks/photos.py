@@ -49,7 +49,7 @@ def logistic(splits, scaled):
 
 
 def methods(run, splits):
-    """Each takes features to a prediction, and to the method's own score of doubt."""
+    """Each takes features to a prediction, and to the method's own uncertainty score."""
 
     def with_energy(logits):
         return lambda x: (
@@ -94,16 +94,16 @@ def main():
         x, y = splits.test
         run = fit_model(with_data_defaults(config, splits), splits)
         for name, method in methods(run, splits):
-            (own, doubt), (other, other_doubt) = method(x), method(unfamiliar)
-            found = evaluation.classification_metrics(own.probs, y)
-            pairs = (own.entropy, other.entropy), (doubt, other_doubt)
+            (familiar, score), (other, other_score) = method(x), method(unfamiliar)
+            metrics = evaluation.classification_metrics(familiar.probs, y)
+            pairs = (familiar.entropy, other.entropy), (score, other_score)
             aurocs = [evaluation.ood_metrics(*pair)["auroc"] for pair in pairs]
-            scores.setdefault(name, []).append([found["accuracy"], found["nll"], *aurocs])
+            scores.setdefault(name, []).append([metrics["accuracy"], metrics["nll"], *aurocs])
         unusual = unusual_photos(run, splits)
         flags.append(
             [
-                unusual.flags(own, run.epistemic(own)).float().mean().item()
-                for own in (x, unfamiliar)
+                unusual.flags(part, run.epistemic(part)).float().mean().item()
+                for part in (x, unfamiliar)
             ]
         )
     measure.print_spreads(scores, COLUMNS)

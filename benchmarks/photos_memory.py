@@ -26,21 +26,12 @@ def write_photos(root, count):
 
 
 def peak_and_features(count, backbone):
-    """In MiB."""
+    """The peak resident memory and the size of the cached features, in MiB."""
     with tempfile.TemporaryDirectory() as name:
         write_photos(Path(name, "photos"), count)
-        flags = (
-            "--data=photos",
-            f"--backbone={backbone}",
-            "--out=run",
-            "--epochs=1",
-            "--no-progress",
-        )
-        command, env = (
-            [sys.executable, "-m", "bayesnn", "train"],
-            os.environ | {"XDG_CACHE_HOME": name},
-        )
-        process = subprocess.Popen([*command, *flags], cwd=name, env=env)
+        command = [sys.executable, "-m", "bayesnn", "train", "--data=photos", "--out=run"]
+        command += [f"--backbone={backbone}", "--epochs=1", "--no-progress"]
+        process = subprocess.Popen(command, cwd=name, env=os.environ | {"XDG_CACHE_HOME": name})
         _, status, usage = os.wait4(process.pid, 0)
         assert status == 0
         (cached,) = Path(name, "bayesnn/features").iterdir()

@@ -32,15 +32,15 @@ def coverage(bounds, y):
 
 
 def test_a_conformal_interval_covers_a_new_group_however_large_the_easy_ones_are():
-    found = {"by group": [], "by row": []}
+    coverages = {"by group": [], "by row": []}
     for _ in range(300):
         effects = torch.randn(99, dtype=torch.float64)
         groups = torch.arange(99).repeat_interleave(torch.where(effects.abs() < 1, 10, 1))
         for name, ids in ("by group", groups), ("by row", None):
             conformal = evaluation.Conformal(standard(len(groups)), effects[groups], ids)
-            found[name].append(2 * torch.special.ndtr(conformal.interval(standard(1))[1]) - 1)
-    assert_mean(torch.cat(found["by group"]), 0.9)
-    assert torch.cat(found["by row"]).mean() < 0.75
+            coverages[name].append(2 * torch.special.ndtr(conformal.interval(standard(1))[1]) - 1)
+    assert_mean(torch.cat(coverages["by group"]), 0.9)
+    assert torch.cat(coverages["by row"]).mean() < 0.75
 
 
 def test_conformal_needs_enough_groups_and_no_nan():
@@ -102,9 +102,9 @@ def test_a_certificate_counts_groups(kind):
             x += {"sixth digit": 1e-6, "jitter": 0.03, "named": 0.5}[kind] * torch.randn_like(x)
             groups = [f"patient {index}" for index in who.tolist()] if kind == "named" else None
         model = memorised(traits, labels)
-        found = bnn.certify(model, (x, y), num_passes=1, groups=groups)
-        assert found.num_data == 24
-        assert found.risk_bound > 0.5
+        certificate = bnn.certify(model, (x, y), num_passes=1, groups=groups)
+        assert certificate.num_data == 24
+        assert certificate.risk_bound > 0.5
         assert bnn.certify(model, (x, y), num_passes=1, allow_repeats=True).risk_bound < 0.5
 
 
@@ -114,8 +114,8 @@ def test_a_certificate_of_groups_bounds_the_mean_of_their_errors():
     model = bnn.BayesianLinear(1, 1, bias=False)
     set_posterior(model.weight_posterior, 1.0, 1e-3)
     data = 1 + torch.rand(1000, 1, dtype=torch.float64), groups % 2
-    found = bnn.certify(model.double(), data, num_passes=1, groups=groups)
-    assert (found.num_data, found.empirical_risk) == (200, pytest.approx(0.5))
+    certificate = bnn.certify(model.double(), data, num_passes=1, groups=groups)
+    assert (certificate.num_data, certificate.empirical_risk) == (200, pytest.approx(0.5))
 
 
 @pytest.mark.parametrize(("width", "is_named"), [(6, False), (6, True), (360, False)])
@@ -224,13 +224,13 @@ def test_a_run_with_an_id_tests_reports_and_exports_both_kinds(cli):
 
     Path("t.csv").unlink()
     cli("predict", "run", "new.csv", "--conformal", "--out=out.csv")
-    found = pd.read_csv("out.csv")
-    covered = (found.lower <= mixed.y.to_numpy()) & (mixed.y.to_numpy() <= found.upper)
+    predicted = pd.read_csv("out.csv")
+    covered = (predicted.lower <= mixed.y.to_numpy()) & (mixed.y.to_numpy() <= predicted.upper)
     assert min(covered[:400].mean(), covered[400:].mean()) > 0.75
-    assert found["std"][:400].max() < found["std"][400:].median()
+    assert predicted["std"][:400].max() < predicted["std"][400:].median()
 
     runtime = pytest.importorskip("onnxruntime")
     cli("export", "run", "--num-samples=5", "--out=m.onnx")
     inputs = bnn.open_run("run").schema.encode(mixed).numpy()
     (stds,) = runtime.InferenceSession("m.onnx").run(["std"], {"inputs": inputs})
-    assert np.allclose(stds[:, 0], found["std"], rtol=0.5)
+    assert np.allclose(stds[:, 0], predicted["std"], rtol=0.5)

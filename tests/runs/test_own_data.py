@@ -1,3 +1,5 @@
+"""Training, evaluating and predicting on the user's own tables, arrays and images."""
+
 import json
 from pathlib import Path
 
@@ -7,8 +9,7 @@ import pytest
 from PIL import Image
 from scipy import stats
 
-from bayesnn.data import inputs
-from bayesnn.data.tables import reading as tables
+from tests.data.helpers import load
 
 QUICK = ("--no-progress", "--out=run", "--beta=0.1", "--lr=0.03")
 
@@ -22,26 +23,18 @@ def houses(count, seed):
 
 
 @pytest.mark.slow
-def test_regression_end_to_end_in_the_users_units(cli, monkeypatch):
+def test_regression_end_to_end_in_the_users_units(cli):
     houses(1000, 0).rename(columns={"price": "<b>$_$"}).to_csv("t.csv", index=False)
-    output = cli(
-        "train",
-        "--data=t.csv",
-        "--target=<b>$_$",
-        "--model=mlp",
-        "--epochs=40",
-        "--lr=0.03",
-        "--out=run",
-        "--no-progress",
-    )
+    flags = "--model=mlp", "--epochs=40", "--lr=0.03", "--out=run", "--no-progress"
+    output = cli("train", "--data=t.csv", "--target=<b>$_$", *flags)
     assert "Task: regression" in output
     assert output.count("Validation NLL at beta") > 1
     cli("evaluate", "run", "--num-samples=8")
-    found = json.loads(Path("run/metrics.json").read_text())
-    assert found["rmse"] == pytest.approx(20, rel=3 / 300**0.5)
-    test_rows = houses(1000, 0).iloc[np.random.RandomState(0).permutation(1000)[1:151]]
+    metrics = json.loads(Path("run/metrics.json").read_text())
+    assert metrics["rmse"] == pytest.approx(20, rel=3 / 300**0.5)
+    test_rows = houses(1000, 0).iloc[load("t.csv", target="<b>$_$").holdout.test]
     noise = test_rows.price - (1e9 + 50 * test_rows.area + 200 * (test_rows.place == "town"))
-    assert found["rmse"] == pytest.approx((noise**2).mean() ** 0.5, rel=0.03)
+    assert metrics["rmse"] == pytest.approx((noise**2).mean() ** 0.5, rel=0.03)
     assert "<b>$" not in Path("run/report.html").read_text()
 
     new = houses(500, 1)
@@ -58,10 +51,10 @@ def test_regression_end_to_end_in_the_users_units(cli, monkeypatch):
     assert np.allclose((out.upper + out.lower) / 2 - out.prediction, 0, atol=1)
     assert np.allclose(out["std"] ** 2, out.aleatoric + out.epistemic)
 
-    monkeypatch.setattr(tables, "_CELLS_PER_CHUNK", 400)
-    monkeypatch.setattr(inputs, "_ROWS_AT_ONCE", 100)
-    cli("predict", "run", "new.csv", "--out=chunked.csv")
-    assert np.allclose(pd.read_csv("chunked.csv")[list(out)], out, rtol=1e-4)
+    # A file that is long and wide enough to be read in several chunks.
+    pd.concat([new] * 20).assign(**{f"unused {i}": 0 for i in range(52)}).to_csv("long.csv")
+    cli("predict", "run", "long.csv", "--out=chunked.csv")
+    assert np.allclose(pd.read_csv("chunked.csv")[list(out)], pd.concat([out] * 20), rtol=1e-4)
 
     with open("new.csv", "a") as file:
         file.write("1,town,big\n")
@@ -104,14 +97,8 @@ def test_a_folder_of_images_by_class(cli):
             image = Image.new("L", (20 + index, 30), shade + index)
             image.convert(["L", "RGB", "RGBA"][index % 3]).save(f"pictures/{name}/{index:02}.png")
     Path("pictures/dark/notes.txt").touch()
-    flags = (
-        "--data=pictures",
-        "--epochs=15",
-        "--image-size=16",
-        "--channels=4",
-        "--kernel-sizes=3",
-        "--pool-sizes=2",
-    )
+    flags = "--data=pictures", "--epochs=15", "--image-size=16"
+    flags += "--channels=4", "--kernel-sizes=3", "--pool-sizes=2"
     assert "Skipped 1 file(s)" in cli("train", *flags, *QUICK)
     cli("predict", "run", "pictures", "--out=out.csv")
     out = pd.read_csv("out.csv")

@@ -1,4 +1,4 @@
-"""`--backbone`."""
+"""Frozen backbones: their features, their checksums, and runs that are trained on them."""
 
 import json
 import os
@@ -69,6 +69,7 @@ def features_of(name):
     return Extractor(Backbone(name=name)).features([PHOTO], 1)
 
 
+@pytest.mark.slow
 def test_a_folder_trains_and_predicts_by_the_networks_own_features(cli, vit):
     paths = write_photos("photos")
     Path("photos/red/cut.png").write_bytes(paths[0].read_bytes()[:60])
@@ -121,11 +122,11 @@ def test_a_hubs_model_stays_at_its_revision(cli, vit, monkeypatch, tmp_path):
     cli("predict", "run", "photos", "--out=new.csv")
 
 
-def test_no_code_of_a_backbones_is_run(cli, vit):
+def test_a_backbones_code_is_never_run(cli, vit):
     write_photos("photos")
-    Path("vit/own.py").write_text("open('ran', 'w')")
-    own = {"model_type": "own", "auto_map": {"AutoConfig": "own.C", "AutoModel": "own.M"}}
-    Path("vit/config.json").write_text(json.dumps(own))
+    Path("vit/custom.py").write_text("open('ran', 'w')")
+    auto_map = {"AutoConfig": "custom.C", "AutoModel": "custom.M"}
+    Path("vit/config.json").write_text(json.dumps({"model_type": "custom", "auto_map": auto_map}))
     cli(*TRAIN, "--backbone=vit", fails_with="loads without its own code")
     Path("vit/model.safetensors").rename("vit/pytorch_model.bin")
     cli(*TRAIN, "--backbone=vit", fails_with="pickles are not loaded")
@@ -163,9 +164,9 @@ def test_a_masked_autoencoder_sees_the_whole_photo(save_tiny):
     model, pixels = save_tiny("vit_mae")
     model.config.mask_ratio = 0.0
     extractor = Extractor(Backbone(name="tiny"))
-    found = extractor.features([PHOTO], 1)
-    assert_close(found, model(pixels).last_hidden_state[:, 0])
-    assert torch.equal(extractor.features([PHOTO], 1), found)
+    features = extractor.features([PHOTO], 1)
+    assert_close(features, model(pixels).last_hidden_state[:, 0])
+    assert torch.equal(extractor.features([PHOTO], 1), features)
 
 
 def test_without_a_class_token_the_features_are_a_mean(save_tiny):
@@ -217,7 +218,7 @@ def test_only_weights_that_the_features_use_are_needed(save_tiny):
 @pytest.mark.parametrize(
     ("change", "fault"), [(torch.rand_like, "other features each time"), (torch.zeros_like, "same")]
 )
-def test_features_that_say_nothing_are_refused(change, fault, vit, transformers, monkeypatch):
+def test_random_or_constant_features_are_refused(change, fault, vit, transformers, monkeypatch):
     forward = transformers.ViTModel.forward
     monkeypatch.setattr(
         transformers.ViTModel,
@@ -247,7 +248,7 @@ def test_a_missing_package_is_named(cli, monkeypatch):
     cli(*TRAIN, "--backbone=maker/vit", fails_with="pip install timm")
 
 
-def test_photos_are_let_go_as_they_are_read(monkeypatch):
+def test_photos_are_freed_as_they_are_read(monkeypatch):
     paths, read, alive, most = write_photos("photos"), photos.read_photo, [], 0
 
     def watched(*arguments):
@@ -264,12 +265,12 @@ def test_photos_are_let_go_as_they_are_read(monkeypatch):
 
 def test_a_photo_is_the_same_however_it_is_stored():
     grey = np.arange(0, 240, 10, dtype=np.uint8).reshape(4, 6)
-    turned = Image.Exif()
-    turned[0x0112] = 6
-    Image.fromarray(np.rot90(grey)).save("turned.png", exif=turned)
+    rotated = Image.Exif()
+    rotated[0x0112] = 6
+    Image.fromarray(np.rot90(grey)).save("rotated.png", exif=rotated)
     Image.fromarray(grey.astype(np.uint16) * 257).save("deep.png")
     Image.fromarray(np.stack([0 * grey, 255 - grey], -1)).save("clear.png")
-    for name in "turned.png", "deep.png", "clear.png":
+    for name in "rotated.png", "deep.png", "clear.png":
         assert (np.asarray(photos.read_photo(Path(name), 255)) == grey[..., None]).all()
 
 
@@ -311,9 +312,9 @@ def test_a_glyph_is_straightened():
 
 def test_wavelets_stay_the_features_that_saved_runs_were_trained_on():
     digit = load_images("mnist-sample", "test")[0][:1].numpy()
-    found = photos.features_of_array(Extractor(Backbone(name="wavelets")), digit, 1)
+    features = photos.features_of_array(Extractor(Backbone(name="wavelets")), digit, 1)
     released = [-0.0595, 0.0075, -0.0146, 0.0579, -0.0878, -0.0287, -0.0725, -0.0211]
-    assert found[0, 12::100].tolist() == pytest.approx(released, abs=1e-3)
+    assert features[0, 12::100].tolist() == pytest.approx(released, abs=1e-3)
 
 
 def test_a_real_timm_network(transformers, monkeypatch):

@@ -5,18 +5,24 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from bayesnn.data import arrays
 from bayesnn.data.messages import Problems, warn_of
-from bayesnn.data.options import DEFAULT_RULES, DataOptions, Decimal, SplitRules, rules_of
+from bayesnn.data.options import DataOptions, Decimal, SplitRules, rules_of
 from bayesnn.data.tables.categories import as_categories
 from bayesnn.data.tables.cells import as_cells
 from bayesnn.data.tables.columns import MIN_ROWS_STORED, Column
-from bayesnn.data.tables.fitting import Parsed, comparable, fit_column, parse_column, usable_columns
+from bayesnn.data.tables.fitting import (
+    ColumnForm,
+    Parsed,
+    comparable,
+    fit_column,
+    parse_column,
+    usable_columns,
+)
 from bayesnn.data.tables.gap_codes import columns_with_codes, refuse_gap_codes
 from bayesnn.data.tables.leaks import (
     are_years,
@@ -42,23 +48,23 @@ class Table:
     Attributes:
         features: the columns that may become inputs, as floats, dates, durations or categories.
         options: the user's options, with each column named as the table spells it.
+        column_forms: how each feature was written.
+        cells: the features before parsing, if the encoding may see only some of the rows.
         by: the column that `split_by` names, parsed in the same way.
         form: how the file was read.
         num_columns: the width of the array that it came from, if it did.
-        column_forms: how each feature was written.
-        cells: the features before parsing, if the encoding may see only some of the rows.
     """
 
     features: pd.DataFrame
     targets: Targets
     decimal: Decimal
     options: DataOptions
-    by: pd.Series | None = None
+    rules: SplitRules
+    column_forms: dict[str, ColumnForm]
+    cells: pd.DataFrame | None
+    by: pd.Series | None
     form: TableForm | None = None
     num_columns: int = 0
-    column_forms: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
-    cells: pd.DataFrame | None = None
-    rules: SplitRules = DEFAULT_RULES
 
     @classmethod
     def of(
@@ -72,6 +78,8 @@ class Table:
     ) -> "Table":
         """Parse frames of any dtypes. One error names every column that is wrong."""
         rules = rules or rules_of(options)
+        if not rules.encoding_fraction:
+            raise InputError("a table's encoding needs rows of its own; raise prior_fraction")
         problems, parsed_targets, kept = Problems(), None, np.ones(len(features), dtype=bool)
         with problems.collect():
             parsed_targets = read_targets(targets, decimal, options, rules.min_rows)
@@ -94,19 +102,8 @@ class Table:
         assert parsed_targets is not None
         warn_of(notes)
         forms = {name: column.form for name, column in parsed.items()}
-        if not rules.encoding_fraction:
-            raise InputError("a table's encoding needs rows of its own; raise prior_fraction")
         unparsed = cells if rules.encoding_fraction < 1 else None
-        return cls(
-            frame,
-            parsed_targets,
-            decimal,
-            options,
-            by,
-            column_forms=forms,
-            cells=unparsed,
-            rules=rules,
-        )
+        return cls(frame, parsed_targets, decimal, options, rules, forms, unparsed, by)
 
     def comparable(self) -> pd.DataFrame:
         """The features in a form to compare rows by: floats or categoricals, with NaN."""

@@ -57,17 +57,15 @@ _COMMON_SHARE = 0.05
 _CYCLE_DAYS: dict[Cycle, float] = {"day": 1, "week": 7, "year": 365}
 _CYCLE_NAMES = {"day": "time of day", "week": "weekday", "year": "season"}
 
+# How a column's cells were written, as values for the fields of its fitted `Column`.
+ColumnForm = dict[str, Any]
+
 
 class Parsed(NamedTuple):
-    """A training column after parsing.
-
-    Attributes:
-        values: floats, dates, durations or a pandas categorical.
-        form: how they were written, as field values for the fitted column.
-    """
+    """A training column as floats, dates, durations or a pandas categorical."""
 
     values: pd.Series
-    form: dict[str, Any]
+    form: ColumnForm
 
 
 def parse_column(
@@ -123,7 +121,7 @@ def comparable(values: pd.Series, decimal: Decimal) -> pd.Series:
     return in_hours(values) if values.dtype.kind == "m" else values
 
 
-def fit_column(values: pd.Series, form: Mapping[str, Any], decimal: Decimal) -> Column | str:
+def fit_column(values: pd.Series, form: ColumnForm, decimal: Decimal) -> Column | str:
     """Fit a column to the parsed training values, or give the reason why they are of no use."""
     if values.isna().all():
         return "empty in the training rows"
@@ -148,7 +146,7 @@ def fit_scale(name: str, values: pd.Series) -> NumericColumn:
     )
 
 
-def _fit_dates(dates: pd.Series, form: Mapping[str, Any]) -> DateColumn | str:
+def _fit_dates(dates: pd.Series, form: ColumnForm) -> DateColumn | str:
     name, days = str(dates.name), in_days(dates)
     distinct = np.unique(days.dropna())
     if len(distinct) < 2 and not days.hasnans:
