@@ -6,7 +6,6 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -17,7 +16,7 @@ from bayesnn.data import arrays
 from bayesnn.data.images.backbones import Extractor
 from bayesnn.data.images.pixels import array_chunks, images_at_once, white_for
 from bayesnn.data.messages import warn_of
-from bayesnn.data.options import DateOrder, Decimal, ReadingOptions
+from bayesnn.data.options import Decimal, ReadingOptions
 from bayesnn.data.schema import Schema
 from bayesnn.data.tables.cells import cell_text
 from bayesnn.data.tables.columns import DateColumn, NumericColumn, log_magnitudes
@@ -38,14 +37,6 @@ _MIN_FACTOR, _MIN_STANDARD_ERRORS = 1.5, 5
 _MIN_ROWS = 5  # Fewer rows say nothing of a column as a whole.
 
 
-class Reading(NamedTuple):
-    decimal: Decimal = "auto"
-    date_order: DateOrder = "auto"
-    encoding: str | None = None
-    keep: Sequence[str] = ()
-    time_zone: str | None = None
-
-
 def read_inputs(
     source: Path,
     schema: Schema,
@@ -58,7 +49,6 @@ def read_inputs(
     `extractor` is the schema's backbone, if it has one. `keep` names columns of a table to return
     as text.
     """
-    keep = keep or getattr(options, "keep", ())
     if schema.kind == "table":
         return _table_chunks(source, schema, options or ReadingOptions(), keep)
     return _image_chunks(source, schema, extractor)

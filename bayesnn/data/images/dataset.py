@@ -167,9 +167,3 @@ def _require_class_folders(root: Path, paths: list[Path]) -> None:
         )
     if len(folders) < 2:
         raise InputError(f"{root} has one class, {folders[0]}; give --data the classes' parent")
-
-
-def __getattr__(name: str) -> object:  # Moved.
-    if name != "named":
-        raise AttributeError(name)
-    return __import__("bayesnn.data.datasets", fromlist=[name]).load_named

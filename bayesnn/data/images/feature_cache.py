@@ -36,7 +36,7 @@ def store(content: str, backbone: Backbone, features: Tensor, names: list[str]) 
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         write_tensors(path, {"features": features}, names)
-        files = [*path.parent.glob("*.safetensors"), *path.parent.glob(".*.partial")]
+        files = path.parent.glob("*.safetensors")
         total = 0
         for file in sorted(files, key=lambda file: -file.stat().st_mtime_ns):
             if (total := total + file.stat().st_size) > MAX_BYTES:
