@@ -148,7 +148,7 @@ def locked(folder: Path) -> Iterator[None]:
 def recover(folder: Path) -> None:
     """Wait for an update that is under way, or finish one that was killed."""
     deadline, staged = time.monotonic() + _UPDATE_SECONDS, folder / STAGING_FOLDER
-    while is_real_folder(folder / _INCOMING) or _has_swap_mark(staged):
+    while _is_updating(folder) or (is_real_folder(staged) and _is_updating(staged)):
         try:
             with locked(folder):
                 return
@@ -158,7 +158,12 @@ def recover(folder: Path) -> None:
             time.sleep(0.05)
 
 
+def _is_updating(folder: Path) -> bool:
+    return is_real_folder(folder / _INCOMING) or _has_swap_mark(folder / STAGING_FOLDER)
+
+
 def _has_swap_mark(staged: Path) -> bool:
+    """Whether an --overwrite of format 1 was killed as it swapped the runs."""
     marks = legacy.REMOVING_OLD, legacy.MOVING_NEW
     return is_real_folder(staged) and any((staged / mark).exists() for mark in marks)
 
