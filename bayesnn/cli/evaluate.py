@@ -27,5 +27,5 @@ def run(arguments: Namespace) -> None:
 
     options = EvaluateOptions.parse(flags.given_values(arguments, EvaluateOptions))
     folder = arguments.run or latest_run()
-    print(evaluate(folder, options, arguments.compare))
+    print(evaluate(folder, options, arguments.compare, overwrite=arguments.overwrite))
     print(f"\nReport: {(folder / REPORT_FILE).resolve()}")
