@@ -75,6 +75,7 @@ def patched(job, patches):
 def main():
     parser = measure.parser(__doc__)
     parser.add_argument("--network", choices=contenders.NETWORKS, default="784-400-400-10")
+    parser.add_argument("--paths", nargs="+", choices=PATHS, default=list(PATHS))
     parser.add_argument("--rounds", type=int, default=25)
     arguments = parser.parse_args()
     if not native.available or arguments.device != CPU:
@@ -83,7 +84,8 @@ def main():
     for threads in arguments.threads:
         torch.set_num_threads(threads)
         rows = []
-        for name, (make_job, turn_off, *common) in PATHS.items():
+        for name in arguments.paths:
+            make_job, turn_off, *common = PATHS[name]
             job = make_job(*contenders.NETWORKS[arguments.network])
             unchanged = *turn_off[:2], getattr(*turn_off[:2])  # Patching costs both sides alike.
             sides = {"with": [unchanged, *common], "without": [turn_off, *common]}
