@@ -51,7 +51,6 @@ PATHS = {
     "The C kernel": (TRAINER, NO_KERNEL),
     "The update with the KL, in C": (TRAINER, (base, "_as_fusable", lambda _: None)),
     "Held noise as a key": (TRAINER, (kernels, "lazy_normal", kernels.standard_normal)),
-    "The draw's backward, in C": (TRAINER, (native, "multiply_", torch.Tensor.mul_)),
     "One row under stacked draws, in C": (one_row, (linear, "_MAX_ROWS", 0)),
     "No kernel: the draw's own backward": (LOOP, (kernels, "draw", plain_draw), NO_KERNEL),
     "No kernel: the KL's own backward": (

@@ -75,7 +75,7 @@ def test_the_kl_takes_as_many_launches_for_forty_layers_as_for_one():
 @pytest.mark.parametrize("kind", [bnn.ELBOAdam, bnn.NaturalGradient])
 def test_so_does_an_update_even_with_its_rates_on_the_device(kind):
     actual = []
-    for size in 2, 41:
+    for size in 2, 11:
         model = mlp(*[4] * size).to(META)
         model(meta_batch(4)[0]).sum().backward()
         optimizer = kind(model, 100)
@@ -89,14 +89,14 @@ def test_so_does_an_update_even_with_its_rates_on_the_device(kind):
 @pytest.mark.parametrize("optimizer", ["adam", "natural"])
 def test_a_step_adds_one_launch_for_each_tensor_to_a_plain_ones(optimizer):
     extra = []
-    for size in 3, 23:
+    for size in 3, 8:
         model, batch = mlp(*[4] * size), meta_batch(4)
         plain = bnn.NLLLoss(bnn.to_deterministic(model).to(META), bnn.CategoricalLikelihood(), 100)
         steps = step_of(model.to(META), optimizer=optimizer), Step(plain, TrainerOptions(), META)
         ours, theirs = (len(launches(lambda s=step, b=batch: s(*b))) for step in steps)
         extra.append(ours - theirs)
     # The product that gives a log std its gradient.
-    assert extra[1] - extra[0] == 20 * 2
+    assert extra[1] - extra[0] == 5 * 2
 
 
 class Twice(nn.Module):

@@ -32,8 +32,8 @@ def elbo(model):
     ("estimator", "prior"),
     [
         ("weight", None),
-        ("local", bnn.LearnedPrior()),
-        ("flipout", bnn.ScaleMixturePrior(0.5, 1, 0.1)),
+        pytest.param("local", bnn.LearnedPrior(), marks=pytest.mark.slow),
+        pytest.param("flipout", bnn.ScaleMixturePrior(0.5, 1, 0.1), marks=pytest.mark.slow),
     ],
 )
 def test_compiles_whole_and_once_with_eagers_gradients(estimator, prior):

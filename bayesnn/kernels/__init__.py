@@ -5,7 +5,7 @@ on a CPU, or in few launches on a device. benchmarks/fast_paths.py measures what
 """
 
 from bayesnn.kernels.divergence import gaussian_kl, mixture_energy, total
-from bayesnn.kernels.heap import reserve_heap
+from bayesnn.kernels.heap import HeapReserve
 from bayesnn.kernels.linear import linear
 from bayesnn.kernels.noise import (
     Noise,
@@ -17,6 +17,7 @@ from bayesnn.kernels.noise import (
 )
 
 __all__ = [
+    "HeapReserve",
     "Noise",
     "draw",
     "draw_together",
@@ -25,7 +26,7 @@ __all__ = [
     "linear",
     "mixture_energy",
     "noise_values",
-    "reserve_heap",
     "standard_normal",
     "total",
 ]
+reserve_heap = HeapReserve

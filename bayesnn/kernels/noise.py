@@ -106,8 +106,7 @@ class _Draw(torch.autograd.Function):
         offset, log_std = ctx.saved_tensors
         mean_grad = grad if ctx.needs_input_grad[0] else None
         if ctx.may_overwrite and takes_fast_backward(grad) and not _torch.backward_keeps_graph():
-            multiply = native.multiply_ if takes_native_path(offset, grad) else Tensor.mul_
-            return mean_grad, multiply(offset, grad), None
+            return mean_grad, offset.mul_(grad), None
         if torch.is_grad_enabled():  # This factor is 1, and gives the offset its derivative.
             offset = offset.detach() * (log_std - log_std.detach()).exp()
         return mean_grad, grad * offset, None

@@ -68,7 +68,9 @@ class AffineLayer(BayesianModule):
         return self._conv_forward(x, weight, bias)
 
     def _sample_weights(self) -> tuple[Tensor, Tensor | None]:
-        return self.plain_draw("weight"), self.plain_draw("bias")
+        children: dict[str, Any] = self._modules  # A module's attribute lookup is slow.
+        weight, bias = children["weight_posterior"], children.get("bias_posterior")
+        return weight.rsample(), self.bias if bias is None else bias.rsample()
 
     def _draws_on_outputs(self) -> bool:
         """Whether this call adds noise to the outputs, in place of drawing the weights."""

@@ -126,6 +126,8 @@ class ELBOOptimizer(torch.optim.Optimizer):
             kl = kl + self._step_by_autograd(others, group_of, is_separable)
         self._step_in_torch(group_of, kl_grads={})
         self._kl = kl
+        if self._heap is not None and not torch.compiler.is_compiling():
+            self._heap.renew()
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -191,7 +193,8 @@ class ELBOOptimizer(torch.optim.Optimizer):
             state["step"] = torch.zeros((), dtype=torch.float32, device=parameter.device)
             state.update({name: torch.zeros_like(parameter) for name in names})
         for name in names:
-            state[name] = _in_layout_of(parameter, state[name])  # `model.to` may have changed it.
+            if state[name].stride() != parameter.stride():  # `model.to` may change the layout.
+                state[name] = _in_layout_of(parameter, state[name])
         return state
 
     def _adam(
@@ -235,7 +238,7 @@ class ELBOOptimizer(torch.optim.Optimizer):
         if posteriors != self._posteriors:
             self._posteriors, device = posteriors, posteriors[0].mean.device
             self._watch = KLWatch([q.slot for q in posteriors], device)
-            self._heap = kernels.reserve_heap() if device.type == "cpu" else None
+            self._heap = kernels.HeapReserve() if device.type == "cpu" else None
 
     def _take_fusable(self, group_of: dict[Tensor, Group]) -> dict[Posterior, FusedJob]:
         jobs = {}

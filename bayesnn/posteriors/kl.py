@@ -28,7 +28,8 @@ def kl_divergence(model: nn.Module) -> Tensor:
     components = posteriors_by_component(model)
     first = (components[0] or require_posteriors(model))[0]
     if torch.is_grad_enabled() and not torch.compiler.is_compiling() and first.mean.is_cpu:
-        first.slot.heap = kernels.reserve_heap()  # The model is in training.
+        first.slot.heap = first.slot.heap or kernels.HeapReserve()
+        first.slot.heap.renew()
     kls = [summed_kl(posteriors) for posteriors in components]
     return kls[0] if len(kls) == 1 else kernels.total(kls) / len(kls)
 

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from bayesnn import _torch, kernels
-from bayesnn.kernels.heap import HeapReserve
 
 _SPANS_KEPT = 64
 
@@ -80,7 +79,8 @@ class HoldSlot:
     # Whether a differentiable KL or an optimiser that adds the KL has included the posterior.
     has_met_a_kl = False
     kl_witness: weakref.ref[Tensor] | None = None
-    heap: HeapReserve | None = None
+    # For a training loop in which no object of ours lasts but the model.
+    heap: kernels.HeapReserve | None = None
 
     def __init__(self) -> None:
         self.hold: Hold | None = None

@@ -4,7 +4,7 @@ import copy
 import inspect
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import torch
@@ -153,7 +153,7 @@ def to_device(tree: _Tree, device: torch.device) -> _Tree:
             return leaf.contiguous().pin_memory().to(device, non_blocking=True)
         return narrowed_for(device, leaf).to(device)
 
-    return tree_map_only(object, move, tree, lambda node: isinstance(node, PackedSequence))
+    return _map_leaves(move, tree, lambda node: isinstance(node, PackedSequence))
 
 
 def cloned(tree: _Tree) -> _Tree:
@@ -162,7 +162,7 @@ def cloned(tree: _Tree) -> _Tree:
     def clone(leaf: Any) -> Any:
         return leaf.clone() if hasattr(type(leaf), "clone") else leaf
 
-    return tree_map_only(object, clone, tree)
+    return _map_leaves(clone, tree)
 
 
 def is_dense(tensor: Tensor) -> bool:
@@ -185,4 +185,15 @@ def common_length(tree: object) -> int | None:
 
 
 def take(tree: _Tree, rows: Tensor | slice) -> _Tree:
-    return tree_map_only(Tensor, lambda tensor: tensor[rows], tree)
+    return _map_leaves(lambda leaf: leaf[rows] if isinstance(leaf, Tensor) else leaf, tree)
+
+
+def _map_leaves(
+    function: Callable[[Any], Any], tree: Any, is_leaf: Callable[[object], bool] | None = None
+) -> Any:
+    # Most batches are a tensor or a tuple, and torch's walk would slow a small model's step.
+    if isinstance(tree, Tensor):
+        return function(tree)
+    if type(tree) is tuple:
+        return tuple(_map_leaves(function, item, is_leaf) for item in tree)
+    return tree_map_only(object, function, tree, is_leaf)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from bayesnn import _torch
+from bayesnn import _torch, kernels
 from bayesnn.errors import InputError
 from bayesnn.posteriors import Posterior, named_posteriors
 from bayesnn.posteriors.mixture import Mixture, mixture_in, posteriors_by_component
@@ -200,13 +200,15 @@ def sample_outputs(
     turns, guard = turns_of(model), DrawGuard(state)
     count = samples_each(num_samples, len(turns))
     size = min(draws_at_once(t.network, t.free_posteriors, b) for t in turns for b in batches)
-    shapes = set()
+    shapes, heap = set(), kernels.HeapReserve()
     for start, turn in itertools.product(range(0, count, size), turns):
         posteriors = turn.free_posteriors
         draws = [draw_weights(q, min(size, count - start)) for q in posteriors]
         with turn.taken():
             outputs = [call_with_draws(model, batch, posteriors, draws, guard) for batch in batches]
         guard.end_draw()
+        if outputs[0].is_cpu:
+            heap.renew()
         if len(turns) > 1:
             shapes.add(tuple(outputs[0].shape[1:]))
         if len(shapes) > 1:

@@ -8,7 +8,7 @@ from tests.helpers import ROOT
 
 # It needs a new process, because freeing any large tensor changes what glibc keeps.
 SCRIPT = """
-import gc, resource, torch, bayesnn as bnn
+import gc, resource, time, torch, bayesnn as bnn
 
 def page_faults():
     for _ in range(3):
@@ -20,6 +20,8 @@ def page_faults():
 model = bnn.BayesianLinear(64, 64)
 model(torch.ones(64)).sum().backward()
 print(page_faults())
+bnn.kl_divergence(model)
+time.sleep(0.2)
 bnn.kl_divergence(model)
 print(page_faults())
 del model

@@ -5,6 +5,7 @@ import gc
 import io
 import math
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -23,8 +24,15 @@ def assert_same(model, twin):
     assert_close(dict(model.named_parameters()), dict(twin.named_parameters()), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("estimator", ["weight", "local"])
-@pytest.mark.parametrize(("beta", "dtype"), [(1.0, torch.float32), (0.3, torch.float64)])
+@pytest.mark.parametrize(
+    ("beta", "dtype", "estimator"),
+    [
+        (1.0, torch.float32, "weight"),
+        pytest.param(1.0, torch.float32, "local", marks=pytest.mark.slow),
+        pytest.param(0.3, torch.float64, "weight", marks=pytest.mark.slow),
+        pytest.param(0.3, torch.float64, "local", marks=pytest.mark.slow),
+    ],
+)
 def test_it_reaches_the_mean_field_optimum_of_linear_regression(kind, beta, dtype, estimator):
     problem, copies, steps = LinearRegression(), 40, 1500 if kind is bnn.ELBOAdam else 3000
     x, y = problem.x.to(dtype), problem.y.to(dtype)[:, None]
@@ -80,7 +88,7 @@ def compiled_elbo(model, seed):
     "loss",
     [
         elbo_loss,
-        compiled_elbo,
+        pytest.param(compiled_elbo, marks=pytest.mark.slow),
         lambda model, seed: nll(model, seed) + bnn.kl_divergence(model.head),
         lambda model, seed: nll(model, seed) + model.head.weight_posterior.kl(),
         lambda model, seed: nll(model, seed) + (q := model.head.weight_posterior).prior.kl(q),
@@ -89,8 +97,6 @@ def compiled_elbo(model, seed):
 def test_a_kl_in_the_loss_is_refused_before_anything_changes(kind, loss):
     model, twin = twins()
     optimizer = kind(model, NUM_DATA)
-    kind(model, NUM_DATA)  # One that is built and dropped takes nothing with it.
-    gc.collect()
     with pytest.raises(bnn.InputError, match="would add it again"):
         train(model, optimizer, loss)
     assert_same(model, twin)
@@ -99,14 +105,24 @@ def test_a_kl_in_the_loss_is_refused_before_anything_changes(kind, loss):
     assert_same(model, twin)
 
 
-def test_a_kl_that_is_only_looked_at_is_allowed(kind):
+def test_it_still_sees_a_kl_after_another_optimizer_is_dropped(kind):
+    model, _ = twins()
+    optimizer, other = kind(model, NUM_DATA), weakref.ref(kind(model, NUM_DATA))
+    if other() is not None:
+        gc.collect()
+    with pytest.raises(bnn.InputError, match="would add it again"):
+        train(model, optimizer, negative_elbo)
+
+
+@pytest.mark.parametrize("compiles", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_kl_that_is_only_looked_at_is_allowed(kind, compiles):
     model, twin = twins()
 
     def loss(model, seed):
         torch.autograd.grad(bnn.kl_divergence(model), model.head.weight_posterior.mean)
         return both(model, nll(model, seed))[0]
 
-    both = torch.compile(lambda m, nll: (nll * 1, bnn.kl_divergence(m)), backend="aot_eager")
+    both = torch.compile(lambda m, nll: (nll * 1, bnn.kl_divergence(m)), backend="aot_eager", disable=not compiles)
     optimizer = kind(model, NUM_DATA)
     negative_elbo(model, 0).backward()  # zero_grad clears it.
     train(model, optimizer, loss)

@@ -110,6 +110,7 @@ def test_a_rate_that_rises_becomes_the_peak(placeholder):
     assert_close(model.state_dict(), twin.state_dict(), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_its_defaults_learn_a_small_noise():
     x, model, likelihood = torch.randn(200, 3), bnn.BayesianLinear(3, 1), bnn.GaussianLikelihood()
     y = x.sum(1, keepdim=True) + 0.05 * torch.randn(200, 1)

@@ -66,6 +66,11 @@ def q(family, device):
     return posterior
 
 
+def repeated(function, count):
+    """The results of as many calls, each with its own noise."""
+    return torch.vmap(lambda _: function(), randomness="different")(torch.empty(count))
+
+
 def reference(q):
     return td.MultivariateNormal(q.mean.flatten(), FAMILIES[type(q)](q))
 
@@ -78,7 +83,7 @@ def test_a_draws_moments(q, way):
     elif way == "batch of noise":
         weights = torch.vmap(q.draw)(q.noise(count))
     else:
-        weights = torch.stack([getattr(q, way)() for _ in range(count)])
+        weights = repeated(getattr(q, way), count)
     assert weights.shape == (count, *q.mean.shape)
     centred = (weights if way == "offset" else weights - q.mean).flatten(1)
     assert_mean(centred, 0)
@@ -99,7 +104,7 @@ def test_the_kl_and_its_gradients_match_monte_carlo(q, prior):
 
     def monte_carlo():
         distribution = reference(q)
-        weights = distribution.rsample((20,))
+        weights = distribution.rsample((160,))
         density = q.prior
         if prior == "learned":
             second_moment = (distribution.mean**2 + distribution.variance).mean()
@@ -111,8 +116,11 @@ def test_the_kl_and_its_gradients_match_monte_carlo(q, prior):
         kl.backward()
         return torch.cat([t.flatten() for t in (kl, *gradients(q).values())])
 
-    estimates = torch.stack([with_gradients(bnn.kl_divergence(q)) for _ in range(200)])
-    assert_mean(estimates - torch.stack([with_gradients(monte_carlo()) for _ in range(200)]), 0)
+    count = 2 if q.has_exact_kl else 200
+    estimates = torch.stack([with_gradients(bnn.kl_divergence(q)) for _ in range(count)])
+    expected = torch.stack([with_gradients(monte_carlo()) for _ in range(25)])
+    error = (estimates.var(0) / len(estimates) + expected.var(0) / len(expected)).sqrt()
+    assert ((estimates.mean(0) - expected.mean(0)).abs() <= Z * error + 1e-6).all()
     assert q.has_exact_kl == torch.equal(estimates[0], estimates[1])
 
 
@@ -163,7 +171,7 @@ def test_dtype_and_device_moves(q):
 def test_a_layers_outputs_have_the_posteriors_variance(family, estimator):
     layer = with_family(bnn.BayesianLinear(3, 1, bias=False, estimator=estimator), family)
     x, q = torch.ones(1, 3), layer.weight_posterior
-    centred = torch.cat([layer(x) for _ in range(2000)]) - q.mean.sum()
+    centred = repeated(lambda: layer(x)[0], 2000) - q.mean.sum()
     assert_mean(centred**2, reference(q).covariance_matrix.sum())
 
 

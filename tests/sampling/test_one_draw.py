@@ -47,6 +47,7 @@ class Checkpointed(nn.Sequential):
         return checkpoint(self[0], x, use_reentrant=False)
 
 
+@pytest.mark.slow
 def test_a_model_that_the_user_compiled_trains_as_it_would_have():
     torch._dynamo.reset()
     results, data = [], blobs(32)

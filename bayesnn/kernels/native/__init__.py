@@ -23,7 +23,6 @@ _SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
     "gaussian_kl": (_DOUBLE, [_ARRAY] * 2 + [_FLOAT] * 2),
     "gaussian_kl_grad": (None, [_ARRAY] * 4 + [_FLOAT] * 3),
     "mixture_energy": (_DOUBLE, [_ARRAY] * 2 + [_FLOAT] * 3),
-    "multiply": (None, [_ARRAY] * 2),
     "natural": (_DOUBLE, [ctypes.c_char_p]),
     "stacked_linear": (None, [_ARRAY] * 3 + [_SIZE] * 3),
 }
@@ -89,11 +88,6 @@ def draw(
     weight = None if mean is None else torch.empty_like(log_std)
     _run("draw", [offset, weight, mean, log_std, noise], log_std.shape, key)
     return offset, offset if weight is None else weight
-
-
-def multiply_(values: Tensor, factors: Tensor) -> Tensor:
-    _run("multiply", [values, factors], values.shape)
-    return values
 
 
 def gaussian_kl(mean: Tensor, log_std: Tensor, prior_mean: Tensor, prior_std: Tensor) -> float:

@@ -96,26 +96,6 @@ void bayesnn_draw(float *offset, float *weight, const float *mean, const float *
         draw_block(offset, weight, mean, log_std, noise, key, start, block_length(start, size));
 }
 
-/* Reading from several distant places at once gets more from memory. */
-VECTORISED void multiply_part(float *restrict values, const float *factors, int64_t length) {
-    int64_t span = length / (WAYS * LANES) * LANES;
-    for (int64_t first = 0; first < span; first += LANES) EACH_WAY {
-        int64_t start = first + w * span;
-        __builtin_prefetch(values + start + AHEAD), __builtin_prefetch(factors + start + AHEAD);
-        _Pragma("GCC unroll 1") for (int i = 0; i < LANES; i++)
-            values[start + i] *= factors[start + i];
-    }
-    for (int64_t i = WAYS * span; i < length; i++) values[i] *= factors[i];
-}
-
-/* The draw's backward pass: values *= factors. */
-void bayesnn_multiply(float *values, const float *factors, int64_t size, int threads) {
-    int64_t span = (size / BLOCK / threads + 1) * BLOCK;
-    _Pragma("omp parallel for num_threads(threads) if (size >= MIN_THREADED)")
-    for (int64_t start = 0; start < size; start += span)
-        multiply_part(values + start, factors + start, size - start < span ? size - start : span);
-}
-
 /* The bare generator, for known-answer tests. */
 void bayesnn_threefry(uint32_t words[2], uint64_t key) {
     uint32_t a[WAYS] = {words[0]}, b[WAYS] = {words[1]};
