@@ -116,12 +116,12 @@ def layers_of(posterior: nn.Module, model: nn.Module) -> list[str]:
 
 
 @functools.cache
-def correlated_class(layer_class: type[AffineLayer]) -> type[CorrelatedLayer]:
+def correlated_class(layer_class: type) -> type[CorrelatedLayer]:
     name = layer_class.__name__.replace("Bayesian", "Correlated")
     members = {"layer_class": layer_class, "__module__": __name__}
     return type(name, (CorrelatedLayer, layer_class), members)
 
 
-def new_correlated(layer_class: type[AffineLayer]) -> nn.Module:
+def new_correlated(layer_class: type) -> nn.Module:
     """An empty layer. Pickled models call this by name."""
     return object.__new__(correlated_class(layer_class))

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
 from types import MethodType
-from typing import Any, SupportsIndex
+from typing import Any, SupportsIndex, cast
 
 import torch
 from torch import Tensor, nn
@@ -86,17 +86,17 @@ def linearize_steps(
 
 
 @functools.cache
-def linearized_class(plain_class: type[nn.Module]) -> type[Linearized]:
+def linearized_class(plain_class: type) -> type[Linearized]:
     members = {"plain_class": plain_class, "__module__": __name__}
     for name in set(dir(plain_class)) - set(dir(nn.Module)):
         method = inspect.getattr_static(plain_class, name)
         if inspect.isfunction(method) and not name.startswith("__"):
             members[name] = functools.wraps(method)(_tracked_method(method))
-    members["forward"] = _linearized_forward(plain_class.forward)
+    members["forward"] = _linearized_forward(cast(type[nn.Module], plain_class).forward)
     return type(f"Linearized{plain_class.__name__}", (Linearized, plain_class), members)
 
 
-def new_linearized(plain_class: type[nn.Module]) -> nn.Module:
+def new_linearized(plain_class: type) -> nn.Module:
     """An empty model. Pickled ones call this by name."""
     return object.__new__(linearized_class(plain_class))
 

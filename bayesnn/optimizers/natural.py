@@ -131,8 +131,8 @@ class NaturalGradient(ELBOOptimizer):
         self, group: Group, params: list[Tensor], kl_grads: dict[Tensor, Tensor]
     ) -> None:
         owners = self._owners()
-        log_stds = [p for p in params if p in owners and p is owners[p].log_std]
-        means = [p for p in params if p in owners and p is owners[p].mean]
+        log_stds: list[Tensor] = [p for p in params if p in owners and p is owners[p].log_std]
+        means: list[Tensor] = [p for p in params if p in owners and p is owners[p].mean]
         # A prior of the user's own may leave a mean or a std out of the KL.
         kl_grads |= {p: torch.zeros_like(p) for p in log_stds + means if p not in kl_grads}
         if log_stds:
@@ -141,7 +141,8 @@ class NaturalGradient(ELBOOptimizer):
             foreach_natural_stds(log_stds, whole_gradients(log_stds, kl_grads), rates)
             foreach.add_(steps, 1)
         if means:
-            directions, stds = [kl_grads[p] for p in means], [owners[p].log_std for p in means]
+            directions = [kl_grads[p] for p in means]
+            stds: list[Tensor] = [owners[p].log_std for p in means]
             foreach.add_(directions, self._updated_averages(means, group["momentum"]))
             foreach_natural_means(means, stds, directions, _rates(group, math.inf))
         if others := [parameter for parameter in params if parameter not in owners]:

@@ -122,7 +122,9 @@ def test_a_kl_that_is_only_looked_at_is_allowed(kind, compiles):
         torch.autograd.grad(bnn.kl_divergence(model), model.head.weight_posterior.mean)
         return both(model, nll(model, seed))[0]
 
-    both = torch.compile(lambda m, nll: (nll * 1, bnn.kl_divergence(m)), backend="aot_eager", disable=not compiles)
+    both = torch.compile(
+        lambda m, nll: (nll * 1, bnn.kl_divergence(m)), backend="aot_eager", disable=not compiles
+    )
     optimizer = kind(model, NUM_DATA)
     negative_elbo(model, 0).backward()  # zero_grad clears it.
     train(model, optimizer, loss)
