@@ -23,7 +23,7 @@ CPU = torch.device("cpu")
 linear = importlib.import_module("bayesnn.kernels.linear")
 
 
-def plain_draw(mean, log_std, given=None):
+def draw_by_formula(mean, log_std, given=None):
     values = kernels.standard_normal(log_std) if given is None else kernels.noise_values(given)
     return reference.draw(mean, log_std, values)
 
@@ -52,7 +52,7 @@ PATHS = {
     "The update with the KL, in C": (TRAINER, (base, "_as_fusable", lambda _: None)),
     "Held noise as a key": (TRAINER, (kernels, "lazy_normal", kernels.standard_normal)),
     "One row under stacked draws, in C": (one_row, (linear, "_MAX_ROWS", 0)),
-    "No kernel: the draw's own backward": (LOOP, (kernels, "draw", plain_draw), NO_KERNEL),
+    "No kernel: the draw's own backward": (LOOP, (kernels, "draw", draw_by_formula), NO_KERNEL),
     "No kernel: the KL's own backward": (
         LOOP,
         (divergence, "_in_torch", divergence._by_formula),

@@ -58,7 +58,7 @@ def main():
     problems = [{"data": table, "target": target, "noise": "constant"}]
     problems += [{"data": name, "epochs": 15, "check_every": 15} for name in UNFAMILIAR]
     for problem in problems:
-        rows = [[name, *score(problem | own)] for name, own in CONTENDERS.items()]
+        rows = [[name, *score(problem | options)] for name, options in CONTENDERS.items()]
         headers = problem["data"], "Accuracy or RMSE", "NLL", "AUROC", "Training loss", "CPU s"
         measure.print_table(rows, headers)
 

@@ -101,7 +101,7 @@ CONTENDERS = {
 }
 # What each is timed against, besides plain torch. BEST_PEER is whichever is fastest in the run.
 BEST_PEER = object()
-RIVALS = {
+BASELINES = {
     "ELBOAdam": [BEST_PEER, "ivon-opt"],
     "NaturalGradient": [BEST_PEER, "ivon-opt"],
     "Trainer, adam": ["ELBOAdam"],
@@ -131,13 +131,15 @@ def compare(network, names, device, rounds):
     steps = {name: make_step(name, update, x, y) for name, update in updates}
     seconds = measure.interleaved(steps, device, rounds, calls=3)
     best = min(PEERS.keys() & seconds, key=lambda name: np.median(seconds[name]), default=None)
-    for name, own in seconds.items():
-        rivals = dict.fromkeys(best if r is BEST_PEER else r for r in RIVALS.get(name, []))
+    for name, times in seconds.items():
+        baselines = dict.fromkeys(best if r is BEST_PEER else r for r in BASELINES.get(name, []))
         yield [
             name,
-            f"{1000 * np.median(own):.1f}",
-            measure.ratio(own, seconds[PLAIN]),
-            "; ".join(f"{measure.ratio(seconds[r], own)} × {r}" for r in rivals if r in seconds),
+            f"{1000 * np.median(times):.1f}",
+            measure.ratio(times, seconds[PLAIN]),
+            "; ".join(
+                f"{measure.ratio(seconds[r], times)} × {r}" for r in baselines if r in seconds
+            ),
             f"{measure.peak_megabytes(steps[name], device):.1f}",
         ]
 

@@ -84,7 +84,7 @@ class AffineLayer(BayesianModule):
         bias_mean = self.bias if bias is None else bias.mean
         # Exact types only: a subclass's computation may not survive `vmap`.
         is_convolution = type(self) in (BayesianConv1d, BayesianConv2d, BayesianConv3d)
-        if self.estimator == "flipout" and is_convolution and suits_one_pass(self, x, weight):
+        if self.estimator == "flipout" and is_convolution and suits_one_pass(self, x, weight):  # type: ignore[arg-type]
             return flipout_in_one_pass(affine, x, bias_mean, weight, bias)
         estimate = local_reparameterization if self.estimator == "local" else flipout
         return estimate(affine, x, affine(x, weight.mean, bias_mean), weight, bias)

@@ -6,12 +6,12 @@ The third estimator, weight sampling, is the torch layer's own computation on a 
 
 import math
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor
 
-from bayesnn import kernels
+from bayesnn import _torch, kernels
 from bayesnn.errors import InputError, shown
 from bayesnn.kernels.dispatch import takes_fast_path
 from bayesnn.posteriors import Posterior
@@ -75,7 +75,7 @@ def flipout(
     return torch.addcmul(mean, perturbation, _signs(_per_channel(mean, channel_dim), mean))
 
 
-def suits_one_pass(layer: Any, x: Tensor, weight: Posterior) -> bool:
+def suits_one_pass(layer: _torch.Convolution, x: Tensor, weight: Posterior) -> bool:
     """Whether `flipout_in_one_pass` is the cheaper way for a convolution."""
     return (
         takes_fast_path(x, weight.mean)

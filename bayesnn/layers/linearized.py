@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
 from types import MethodType
-from typing import Any, SupportsIndex, cast
+from typing import Any, SupportsIndex, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -29,9 +29,11 @@ from bayesnn.posteriors.slot import Hold
 from bayesnn.sampling.calls import cloned, logits_of, tensors_in
 from bayesnn.sampling.modes import holding
 
-# The model whose weights now carry derivatives, and the one that is in a method of its own but
-# not in its `forward`.
+_Output = TypeVar("_Output")
+
+# The model whose weights now carry derivatives.
 _linearizing: ContextVar[nn.Module | None] = ContextVar("linearizing", default=None)
+# The model that is running one of its other methods, outside its `forward`.
 _in_method: ContextVar[nn.Module | None] = ContextVar("in_method", default=None)
 
 
@@ -68,8 +70,8 @@ def linearized_owner(module: nn.Module) -> nn.Module | None:
 
 
 def linearize_steps(
-    model: nn.Module, call: Callable[[], Any], heads: Sequence[nn.Module] = ()
-) -> Any:
+    model: nn.Module, call: Callable[[], _Output], heads: Sequence[nn.Module] = ()
+) -> _Output:
     """Run `call` in one linearisation, so that a cache keeps its derivatives between steps.
 
     Each call of one of `heads` gives final logits. Without heads, `call` must go through the
@@ -133,7 +135,7 @@ def _tracked_method(plain: Callable[..., Any]) -> Callable[..., Any]:
     return method
 
 
-def _linearized(model: nn.Module, call: Callable[[], Any]) -> Any:
+def _linearized(model: nn.Module, call: Callable[[], _Output]) -> _Output:
     """The call's output, with each floating-point tensor to first order in one draw."""
     if _linearizing.get() is model:
         with outside_inference_mode():
