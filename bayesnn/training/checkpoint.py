@@ -120,7 +120,7 @@ class TrainingState:
             warnings.warn(
                 f"{path} began with lr {', '.join(saved_lrs)}, and goes on from there; for another "
                 "rate, load() the model and train it into a new folder",
-                stacklevel=6,
+                stacklevel=5,
             )
         self._first_lrs = saved_lrs
 

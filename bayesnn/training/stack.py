@@ -195,19 +195,21 @@ def _are_apart(mixture: Mixture) -> bool:
 
 
 def can_batch(networks: Sequence[nn.Module]) -> bool:
-    """Whether they are Bayesian dense networks that differ only in their parameters' values."""
+    """Whether they are Bayesian dense networks of one design, with no tied weights."""
     first, together = networks[0], nn.ModuleList(networks)
-    layers = {module for module in together.modules() if type(module) is BayesianLinear}
+    _, *modules = together.modules()
+    layers = {module for module in modules if type(module) is BayesianLinear}
     posteriors = {q for layer in layers for q in (layer.weight_posterior, layer.bias_posterior)}
     posteriors.discard(None)
-    parameters = list(together.parameters())
+    # With duplicates, so that a tied parameter shows in the count.
+    parameters = [parameter for _, parameter in together.named_parameters(remove_duplicate=False)]
     return (
         len(networks) > 1
         and all(type(q) is GaussianPosterior and q.fixed_row is None for q in posteriors)
-        and len(parameters) == 2 * len(posteriors) == len(networks) * len(list(first.parameters()))
+        and len(parameters) == 2 * len(posteriors)
         and not any(map(_torch.has_gradient_hooks, parameters))
         and all(layer.estimator != "flipout" for layer in layers)
-        and all(_broadcasts(module) for network in networks for module in network.modules())
+        and all(_broadcasts(module) for module in modules)
         and len(set(map(_design, networks))) == 1
         and all(all(map(torch.equal, first.buffers(), other.buffers())) for other in networks[1:])
     )

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -46,7 +47,11 @@ class Step:
         self.parameters = [p for p in objective.parameters() if p.requires_grad]
         self.optimizer = build_optimizer(objective, self.parameters, options, factory)
         self._optimizer_adds_kl = isinstance(self.optimizer, ELBOOptimizer)
-        self._one_draw = OneDrawPerStep(objective.model, static=options.compile)
+        self._one_draw: Callable[[], contextlib.AbstractContextManager[None]]
+        if self.stack is not None and self.stack.is_batched and self._optimizer_adds_kl:
+            self._one_draw = contextlib.nullcontext  # The step uses each weight once.
+        else:
+            self._one_draw = OneDrawPerStep(objective.model, static=options.compile)
         self._heap = kernels.reserve_heap() if device.type == "cpu" else None
         # On a device, reading the loss would wait; under DDP, one rank could leave the others.
         self._can_read_loss = device.type == "cpu" and world_size() == 1

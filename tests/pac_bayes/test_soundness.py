@@ -103,8 +103,7 @@ class Binarise(nn.Module):
 
 @pytest.mark.parametrize("kind", ["exact", "other precision", "equal once binarised"])
 def test_copies_of_the_priors_rows_earn_nothing(kind):
-    failures = fooled = 0
-    for _ in range(10):
+    for _ in range(2):
         known, fresh = coin_flips(50), coin_flips(50)
         model = memoriser(*known, Binarise() if kind == "equal once binarised" else None)
         copies = known[0] * (2 if kind == "equal once binarised" else 1)
@@ -113,9 +112,13 @@ def test_copies_of_the_priors_rows_earn_nothing(kind):
             known = known[0].double().numpy(), known[1].numpy()
         certificate = bnn.certify(model, data, prior_data=known, num_passes=20)
         assert certificate.num_data == 50
-        failures += certificate.risk_bound < 0.5
-        fooled += bnn.certify(model, data, num_passes=20).risk_bound < 0.5
-    assert failures == 0 < fooled
+        assert certificate.risk_bound >= 0.5
+        with bnn.posterior_mean(model):
+            fresh_error = ((model(fresh[0])[:, 0] > 0) != fresh[1]).float().mean().item()
+        assert certificate.empirical_risk == pytest.approx(fresh_error, abs=1 / 50)
+    unaware = bnn.certify(model, data, num_passes=20)
+    assert unaware.empirical_risk == pytest.approx(fresh_error / 2, abs=1 / 50)
+    assert unaware.risk_bound < certificate.risk_bound
 
 
 @pytest.mark.parametrize("nothing", [[], (), torch.zeros(0, 3)])

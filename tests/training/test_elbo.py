@@ -116,3 +116,11 @@ def test_next_token_and_padding_match_cross_entropy():
     output, labels = torch.randn(2, 4, 5), torch.tensor([[1, 2, 3, 4], [0, 1, -100, -100]])
     expected = F.cross_entropy(output[:, :-1].mT, labels[:, 1:], reduction="none").sum(1)
     assert_close(bnn.CategoricalLikelihood(next_token=True).log_prob(output, labels), -expected)
+
+
+def test_nll_loss_is_the_cross_entropy_and_reports_no_kl():
+    model, (x, y) = mlp(4, 3), blobs()
+    output = model(x)
+    terms = bnn.NLLLoss(model, bnn.CategoricalLikelihood(), 1000, beta=0.3).terms(output, y)
+    expected = F.cross_entropy(output, y)
+    assert_close(tuple(terms), (expected, expected, torch.tensor(0.0)))

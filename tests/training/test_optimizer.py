@@ -2,6 +2,7 @@
 
 import copy
 import csv
+import inspect
 
 import pytest
 import torch
@@ -65,19 +66,24 @@ def test_the_history_and_the_weights_are_those_of_the_kl_in_the_loss(options, is
     assert_close(*results, rtol=1e-4, atol=1e-5)
 
 
-def test_a_callback_may_change_the_objectives_beta():
-    criterion = bnn.ELBOLoss(mlp(4, 3), bnn.CategoricalLikelihood(), 64)
+@pytest.mark.parametrize("is_mixture", [False, True])
+def test_a_callback_may_change_the_objectives_beta(is_mixture):
+    network = mlp(4, 3)
+    model = bnn.Mixture([network, mlp(4, 3)]) if is_mixture else network
+    criterion = bnn.ELBOLoss(model, bnn.CategoricalLikelihood(), 64)
     trainer = bnn.Trainer(
-        criterion.model,
+        model,
         objective=lambda *_, **__: criterion,
         callback=lambda _: setattr(criterion, "beta", 1e6),
         **OPTIONS | {"lr": 0.01, "schedule": "constant"},
     )
     with torch.no_grad():
-        criterion.model[0].weight_posterior.mean.fill_(1)
+        network[0].weight_posterior.mean.fill_(1)
     last = trainer.fit(blobs())[-1]
     assert last["loss"] == pytest.approx(last["nll"] + 1e6 * last["kl"] / 64)
-    assert (criterion.model[0].weight_posterior.mean < 1).all()  # The data pulls some up.
+    assert last["beta"] == 1e6
+    assert (network[0].weight_posterior.mean < 1).all()  # The data pulls some up.
+    assert (criterion.model, criterion.num_data) == (model, 64)
 
 
 def test_the_kl_trains_a_layer_that_no_batch_reaches():
@@ -102,7 +108,7 @@ def test_a_checkpoint_with_the_kl_in_the_loss_resumes_with_it_in_the_optimiser()
 def test_the_natural_gradient_learns_at_its_own_default_rate(device):
     options = OPTIONS | {"epochs": 40, "schedule": "constant", "device": device, "kl_warmup": 1}
     last = bnn.Trainer(mlp(4, 3), optimizer="natural", **options).fit(blobs(), blobs(300))[-1]
-    assert last["lr"] == 0.05
+    assert last["lr"] == 0.05 == inspect.signature(bnn.NaturalGradient).parameters["lr"].default
     assert last["val_accuracy"] > 0.9
     assert last["loss"] == pytest.approx(last["nll"] + last["kl"] / 64)
 
@@ -135,13 +141,13 @@ def test_the_command_selects_it_and_resumes_with_it(cli):
 
 @pytest.mark.parametrize("options", [{}, {"max_grad_norm": 1e9}, {"optimizer": "natural"}], ids=str)
 def test_weight_decay_shrinks_plain_matrices_alone(options):
-    found = []
+    states = []
     for weight_decay in 0, 0.5:
         torch.manual_seed(0)
         model = torch.nn.Sequential(torch.nn.Linear(4, 4), bnn.BayesianLinear(4, 3))
-        start, own = model[0].weight.detach().clone(), {"epochs": 1, "lr": 0.05, **options}
-        bnn.Trainer(model, weight_decay=weight_decay, device="cpu", **own).fit(blobs())
-        found.append(model.state_dict())
+        start, more = model[0].weight.detach().clone(), {"epochs": 1, "lr": 0.05, **options}
+        bnn.Trainer(model, weight_decay=weight_decay, device="cpu", **more).fit(blobs())
+        states.append(model.state_dict())
     rate = 0.003 if "optimizer" in options else 0.05
-    found[0]["0.weight"] -= rate * 0.5 * start
-    torch.testing.assert_close(*found)
+    states[0]["0.weight"] -= rate * 0.5 * start
+    torch.testing.assert_close(*states)

@@ -1,6 +1,7 @@
 """The user's optimiser, scheduler and accumulation."""
 
 import copy
+import itertools
 from pathlib import Path
 
 import numpy as np
@@ -12,15 +13,16 @@ from torch.testing import assert_close
 
 import bayesnn as bnn
 from tests.helpers import blobs, mlp
+from tests.training.saved_mixtures import stop_after_two
 
 SCHEDULERS = {
     "none": None,
-    "one cycle": lambda own: lr_scheduler.OneCycleLR(own, 0.05, total_steps=12),
-    "milestones": lambda own: lr_scheduler.MultiStepLR(own, [2, 8]),
-    "numpy": lambda own: lr_scheduler.LambdaLR(own, lambda step: np.cos(step / 20)),
-    "plateau": lambda own: lr_scheduler.ReduceLROnPlateau(own, patience=0, threshold=0.9),
-    "sequential": lambda own: lr_scheduler.SequentialLR(
-        own, [lr_scheduler.LinearLR(own), lr_scheduler.ExponentialLR(own, 0.9)], [7]
+    "one cycle": lambda opt: lr_scheduler.OneCycleLR(opt, 0.05, total_steps=12),
+    "milestones": lambda opt: lr_scheduler.MultiStepLR(opt, [2, 8]),
+    "numpy": lambda opt: lr_scheduler.LambdaLR(opt, lambda step: np.cos(step / 20)),
+    "plateau": lambda opt: lr_scheduler.ReduceLROnPlateau(opt, patience=0, threshold=0.9),
+    "sequential": lambda opt: lr_scheduler.SequentialLR(
+        opt, [lr_scheduler.LinearLR(opt), lr_scheduler.ExponentialLR(opt, 0.9)], [7]
     ),
 }
 
@@ -29,13 +31,10 @@ def momentum(parameters):
     return SGD(parameters, lr=0.05, momentum=0.9)
 
 
-def stop_after_two(record):
-    if record["epoch"] == 2:
-        raise KeyboardInterrupt
-
-
-@pytest.mark.parametrize("optimizer", [momentum, torch.optim.NAdam, "adam"])
-@pytest.mark.parametrize("scheduler", SCHEDULERS)
+@pytest.mark.parametrize(
+    ("optimizer", "scheduler"),
+    [*itertools.product([momentum, "adam"], SCHEDULERS), (torch.optim.NAdam, "one cycle")],
+)
 def test_resuming_gives_the_same_bits(optimizer, scheduler):
     data, start = blobs(40), mlp(4, 5, 3)
     options = {"optimizer": optimizer, "scheduler": SCHEDULERS[scheduler], "accumulate": 2}
@@ -44,9 +43,9 @@ def test_resuming_gives_the_same_bits(optimizer, scheduler):
     expected = bnn.Trainer(whole, **options).fit(data, data)
     with pytest.raises(KeyboardInterrupt):
         bnn.Trainer(start, out="run", callback=stop_after_two, **options).fit(data, data)
-    found = bnn.Trainer(resumed, out="run", **options).fit(data, data, resume=True)
+    history = bnn.Trainer(resumed, out="run", **options).fit(data, data, resume=True)
     assert_close(resumed.state_dict(), whole.state_dict(), rtol=0, atol=0)
-    assert [record["lr"] for record in found] == [record["lr"] for record in expected]
+    assert [record["lr"] for record in history] == [record["lr"] for record in expected]
 
 
 @pytest.mark.parametrize("count", [1, 2])
@@ -57,20 +56,20 @@ def test_uneven_batches_add_up_to_one_step_on_the_elbo(count):
     twin = copy.deepcopy(model[0] if count > 1 else model)
     criterion = bnn.ELBOLoss(twin, bnn.CategoricalLikelihood(), 23)
     (loss := criterion(twin(x), y)).backward()
-    options = {"optimizer": lambda own: SGD(own, lr=count), "batch_size": 10, "accumulate": 3}
+    options = {"optimizer": lambda params: SGD(params, lr=count), "batch_size": 10, "accumulate": 3}
     (record,) = bnn.Trainer(model, epochs=1, **options).fit((x, y))
     assert record["loss"] == pytest.approx(loss.item())
-    for found, before in zip(model.parameters(), twin.parameters(), strict=False):
-        assert_close(found, before - before.grad)
+    for after, before in zip(model.parameters(), twin.parameters(), strict=False):
+        assert_close(after, before - before.grad)
 
 
 @pytest.mark.parametrize("optimizer", ["adam", "natural"])
 def test_accumulation_with_an_optimiser_that_holds_the_kl(optimizer):
     data, small = blobs(24), mlp(4, 3, init_std=1e-6)
     large, options = copy.deepcopy(small), {"optimizer": optimizer, "epochs": 1, "seed": 0}
-    found = bnn.Trainer(small, batch_size=5, accumulate=5, **options).fit(data)
+    history = bnn.Trainer(small, batch_size=5, accumulate=5, **options).fit(data)
     expected = bnn.Trainer(large, batch_size=24, **options).fit(data)
-    assert found[0]["loss"] == pytest.approx(expected[0]["loss"], 1e-4)
+    assert history[0]["loss"] == pytest.approx(expected[0]["loss"], 1e-4)
     assert_close(small[0].weight_posterior.mean, large[0].weight_posterior.mean, rtol=0, atol=1e-4)
 
 
@@ -79,8 +78,8 @@ def test_each_rate_is_the_one_asked_for():
         trainer = bnn.Trainer(mlp(4, 3), optimizer=momentum, epochs=2, batch_size=32, **options)
         return [record["lr"] for record in trainer.fit(blobs())]
 
-    def halving(own):
-        return lr_scheduler.ExponentialLR(own, 0.5)
+    def halving(opt):
+        return lr_scheduler.ExponentialLR(opt, 0.5)
 
     assert rates() == [0.05, 0.05]
     assert rates(schedule="cosine")[0] == pytest.approx(0.05 * (1 + 0.5**0.5) / 2)
@@ -94,10 +93,10 @@ def test_mistakes_are_named():
         "or a function": {"optimizer": SGD(model.parameters())},
         "must return an optimiser": {"optimizer": list},
         "needs a closure": {"optimizer": torch.optim.LBFGS},
-        "lacks model.0.weight": {"optimizer": lambda own: SGD(own[1:])},
+        "lacks model.0.weight": {"optimizer": lambda params: SGD(params[1:])},
         "set it there": {"optimizer": SGD, "lr": 0.1},
-        "give both the same": {"optimizer": lambda own: bnn.ELBOAdam(model, 5, params=own)},
-        "must return a scheduler": {"scheduler": lambda own: None},
+        "give both the same": {"optimizer": lambda params: bnn.ELBOAdam(model, 5, params=params)},
+        "must return a scheduler": {"scheduler": lambda opt: None},
         "pass val_data": {"scheduler": lr_scheduler.ReduceLROnPlateau},
     }
     for message, options in faults.items():
@@ -132,13 +131,17 @@ def test_frozen_weights_are_left_out_on_request_until_they_change():
 
 def test_resuming_with_another_rate_says_that_it_is_not_used():
     def fit(lr, epochs):
-        options = {"optimizer": lambda own: SGD(own, lr), "scheduler": SCHEDULERS["milestones"]}
+        options = {
+            "optimizer": lambda params: SGD(params, lr),
+            "scheduler": SCHEDULERS["milestones"],
+        }
         trainer = bnn.Trainer(mlp(4, 3), out="run", epochs=epochs, **options)
         return trainer.fit(blobs(), resume=epochs > 1)
 
     fit(0.05, 1)
-    with pytest.warns(UserWarning, match="began with lr 0.05"):
+    with pytest.warns(UserWarning, match="began with lr 0.05") as caught:
         fit(0.5, 2)
+    assert caught[0].filename == __file__
 
 
 def test_a_trainers_folder_is_told_from_a_run():

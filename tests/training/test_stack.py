@@ -1,6 +1,7 @@
 """Several networks that train as one: a `Mixture`'s components, and a `Stack` with weights."""
 
 import copy
+import shutil
 
 import pytest
 import torch
@@ -12,6 +13,8 @@ import bayesnn as bnn
 from bayesnn.training import stack
 from bayesnn.training.stack import Stack, can_batch
 from tests.helpers import LinearRegression, blobs, mlp
+from tests.training import saved_mixtures
+from tests.training.saved_mixtures import stop_after_two
 
 pytestmark = pytest.mark.filterwarnings("ignore::bayesnn.PosteriorWarning")
 QUIET = {"progress": False, "device": "cpu", "seed": 0}
@@ -23,11 +26,6 @@ NO_NOISE = 1e-12
 @pytest.fixture(params=WAYS)
 def either_way(request, monkeypatch):
     monkeypatch.setattr(stack, "MAX_BATCHED_WEIGHTS", WAYS[request.param])
-
-
-def stop_after_two(record):
-    if record["epoch"] == 2:
-        raise KeyboardInterrupt
 
 
 @pytest.mark.slow
@@ -133,6 +131,13 @@ def test_a_checkpoint_is_the_same_either_way_and_resumes_in_the_other(options, m
             assert_close(tensors[name], expected[name], rtol=1e-6, atol=1e-9)
 
 
+@pytest.mark.parametrize("case", saved_mixtures.CASES)
+def test_a_format_1_checkpoint_resumes_to_where_its_release_took_it(case, either_way):
+    shutil.copytree(saved_mixtures.FOLDER / case, "run")
+    expected = load_file("run/expected.safetensors")
+    assert_close(saved_mixtures.fit(case, "run"), expected, rtol=0, atol=1e-8)
+
+
 def test_only_networks_of_one_design_run_batched():
     frozen, body = mlp(4, 3).requires_grad_(False), mlp(4, 4)
     others = mlp(4, 5, 3), mlp(4, 3, estimator="local"), mlp(4, 3, prior=bnn.GaussianPrior(1.0))
@@ -141,6 +146,7 @@ def test_only_networks_of_one_design_run_batched():
         assert not can_batch([mlp(4, 3), other])
     for shared in body, nn.Linear(4, 4):
         assert not can_batch([nn.Sequential(shared, mlp(4, 3)) for _ in range(2)])
+    assert not can_batch([nn.Sequential(layer, layer) for layer in (mlp(4, 4), mlp(4, 4))])
 
 
 @pytest.mark.parametrize("layer", [nn.RReLU(), nn.Dropout(inplace=True), nn.Softmax(1)], ids=str)

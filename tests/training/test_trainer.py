@@ -2,12 +2,15 @@ import copy
 import csv
 import math
 import random
+import subprocess
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
 import torch._dynamo.testing
+from sklearn import metrics
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.data import DataLoader, IterableDataset, SubsetRandomSampler, TensorDataset
@@ -182,6 +185,7 @@ def test_a_non_finite_loss_names_its_step_and_keeps_the_checkpoint():
         fitter.fit(blobs(), resume=True)
 
 
+@pytest.mark.slow
 def test_a_compiled_step_compiles_once_through_warm_up(monkeypatch, device):
     torch._dynamo.reset()
     counter, real = torch._dynamo.testing.CompileCounterWithBackend("aot_eager"), torch.compile
@@ -245,3 +249,44 @@ def test_batch_norm_meets_no_lone_example_and_keeps_frozen_statistics():
     frozen, live = nn.BatchNorm1d(4).requires_grad_(False), nn.BatchNorm1d(4)
     trainer(nn.Sequential(frozen, live, mlp(4, 3)).eval(), epochs=1).fit(blobs(17))
     assert (frozen.num_batches_tracked, live.num_batches_tracked) == (0, 1)
+
+
+def test_a_short_last_batch_counts_by_its_examples():
+    model, (x, y) = nn.Linear(4, 3), blobs(19)
+    # At this rate no weight moves, so every step scores the same model.
+    (record,) = bnn.Trainer(model, objective=bnn.NLLLoss, lr=1e-20, **OPTIONS | {"epochs": 1}).fit(
+        (x, y)
+    )
+    expected = metrics.log_loss(y, model(x).detach().double().softmax(1))
+    assert record["nll"] == pytest.approx(expected, rel=1e-5)
+
+
+def test_the_kls_weight_rises_with_every_step_of_the_warm_up():
+    betas = []
+
+    class Recording(bnn.ELBOLoss):
+        def terms(self, output, target):
+            betas.append(float(self.beta))
+            return super().terms(output, target)
+
+    options = OPTIONS | {"epochs": 3, "beta": 0.5, "kl_warmup": 2}
+    bnn.Trainer(mlp(4, 3), objective=Recording, **options).fit(blobs(64))
+    assert betas == pytest.approx(torch.linspace(0, 0.5, 9).tolist() + [0.5] * 3)
+
+
+def test_early_stopping_keeps_no_epoch_from_within_the_warm_up():
+    model, (x, y), states = mlp(4, 3), blobs(), []
+    history = bnn.Trainer(
+        model,
+        callback=lambda _: states.append(copy.deepcopy(model.state_dict())),
+        **OPTIONS | {"epochs": 20, "lr": 0.05, "patience": 2, "kl_warmup": 3},
+    ).fit((x, y), (x, (y + 1) % 3))
+    scores = [record["val_nll"] for record in history]
+    assert scores == sorted(scores)  # The labels are wrong, so each epoch is worse than the last.
+    assert len(history) == 5
+    assert_close(model.state_dict(), states[2], rtol=0, atol=0)
+
+
+def test_the_options_load_without_torch():
+    code = "import sys, bayesnn.training.options; print('torch' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"

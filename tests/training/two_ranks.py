@@ -13,6 +13,7 @@ from torch.testing import assert_close
 
 import bayesnn as bnn
 from bayesnn.cli import main
+from bayesnn.training.optimizer import Schedule
 from bayesnn.training.options import TrainerOptions
 from bayesnn.training.step import Step
 from tests.helpers import blobs, gradients, mlp
@@ -40,7 +41,7 @@ def ddp_matches_one_process(rank):
         torch.manual_seed(rank)
         step(*shards[rank])
     assert_close(gradients(stepped[1]), expected)
-    assert_close(*(own.state_dict() for own in stepped))
+    assert_close(*(each.state_dict() for each in stepped))
 
 
 class Routed(nn.Module):
@@ -59,6 +60,15 @@ def a_pass_may_skip_a_bayesian_layer(rank):
         bnn.Trainer(model, epochs=2, seed=0, progress=False, device="cpu", **options).fit(data)
         results.append(model.state_dict())
         assert_close(results[-1], results[0])
+
+
+def a_batched_mixture_keeps_the_ranks_equal(rank):
+    mixture, everyone = bnn.Mixture(mlp(4, 5, 3) for _ in range(2)), [None, None]
+    before = copy.deepcopy(mixture[1][0].weight_posterior.mean)
+    bnn.Trainer(mixture, epochs=2, batch_size=16, progress=False, device="cpu").fit(blobs())
+    dist.all_gather_object(everyone, mixture.state_dict())
+    assert_close(*everyone, rtol=0, atol=0)
+    assert not torch.equal(mixture[1][0].weight_posterior.mean, before)
 
 
 def the_optimisers_keep_the_ranks_equal(rank):
@@ -107,23 +117,23 @@ def fsdp_matches_one_process(rank):
         model = bnn.bayesianize(plain, prior=prior, init_std=0.3)
         is_exact = model[0].weight_posterior.prior.has_exact_kl
         # A sampled KL takes each shard's noise from its own rank, so both get the same here.
-        own = shards if is_exact else shards[:1]
-        expected, whole = one_process_gradients(model, own), copy.deepcopy(model)
+        used = shards if is_exact else shards[:1]
+        expected, whole = one_process_gradients(model, used), copy.deepcopy(model)
         for module in (*model[:2], model):
             fully_shard(module, mesh=mesh)
         criterion = bnn.ELBOLoss(model, bnn.CategoricalLikelihood(), 50)
-        x, y = own[rank % len(own)]
-        torch.manual_seed(rank % len(own))
+        x, y = used[rank % len(used)]
+        torch.manual_seed(rank % len(used))
         with bnn.fixed_sample(model):
-            (criterion(model(x), y) * len(own) / 2).backward()
+            (criterion(model(x), y) * len(used) / 2).backward()
         assert_close({name: p.grad.full_tensor() for name, p in model.named_parameters()}, expected)
         for name, parameter in whole.named_parameters():
             parameter.grad = expected[name]
         for kind in bnn.ELBOAdam, bnn.NaturalGradient:
             kind(model, 50).step()
             kind(whole, 50).step()
-            found = {name: p.full_tensor() for name, p in model.named_parameters()}
-            assert_close(found, dict(whole.named_parameters()))
+            gathered = {name: p.full_tensor() for name, p in model.named_parameters()}
+            assert_close(gathered, dict(whole.named_parameters()))
         optimizer, before = torch.optim.Adam(model.parameters(), 0.1), bnn.kl_divergence(model)
         for _ in range(5):
             optimizer.zero_grad()
@@ -139,14 +149,15 @@ def the_command_resumes_and_only_the_first_rank_writes(rank):
         if rank:
             patch.setattr(Path, "replace", lambda *_: pytest.fail("rank 1 wrote a file"))
         assert main([*flags, "--out=whole"]) == 0
-        finish = bnn.Trainer._finish_epoch
+        before_step = Schedule.before_step
 
-        def finish_then_stop(*arguments):
-            finish(*arguments)
-            raise KeyboardInterrupt
+        def stop_halfway(schedule, share_done):
+            if share_done >= 0.5:
+                raise KeyboardInterrupt
+            before_step(schedule, share_done)
 
         with pytest.MonkeyPatch.context() as stopping:
-            stopping.setattr(bnn.Trainer, "_finish_epoch", finish_then_stop)
+            stopping.setattr(Schedule, "before_step", stop_halfway)
             assert main([*flags, "--out=broken"]) == 130
         dist.barrier()
         assert main([*flags, "--out=broken", "--resume"]) == 0
@@ -159,6 +170,7 @@ if __name__ == "__main__":
     for check in (
         ddp_matches_one_process,
         a_pass_may_skip_a_bayesian_layer,
+        a_batched_mixture_keeps_the_ranks_equal,
         the_optimisers_keep_the_ranks_equal,
         ranks_get_their_own_noise_and_examples,
         fsdp_matches_one_process,

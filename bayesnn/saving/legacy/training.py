@@ -7,14 +7,14 @@ from torch import Tensor, nn
 
 from bayesnn.posteriors import Mixture
 
-# The first checkpoints named neither.
+# For checkpoints that name no optimiser or scheduler.
 DEFAULT_NOTES = {"optimizer": "adam", "scheduler": None}
 _IN_TURN, _BATCHED = "optimizer.model.components.", "optimizer.model.network."
 
 
 def renamed_checkpoint(tensors: dict[str, Tensor], model: nn.Module) -> dict[str, Tensor]:
     """The tensors of a table's stack or of a mixture, under today's names."""
-    if "objective.model.learners" in tensors and not hasattr(model, "stack"):
+    if "objective.model.learners" in tensors and "learners" not in model.state_dict():
         return {
             name.replace(".model.stack.", ".model.body.", 1): tensor
             for name, tensor in tensors.items()
