@@ -177,12 +177,13 @@ class TrainingState:
                 for index, name in enumerate(names):
                     tensors[f"optimizer.{name}/{key}"] = value[index] if is_batched else value
         if scheduler:  # It has changed the groups' rates.
-            groups = [group | {"params": []} for group in self._optimizer.param_groups]
+            groups = [group | {"params": ()} for group in self._optimizer.param_groups]
             tensors[_PACKED] = _packed([{"param_groups": groups}, scheduler])
         return tensors
 
     def _load_optimizer_state(self, tensors: Tensors) -> None:
-        optimizer, scheduler = _unpacked(tensors[_PACKED]) if _PACKED in tensors else ({}, {})
+        states: list[Notes] = _unpacked(tensors[_PACKED]) if _PACKED in tensors else [{}, {}]
+        optimizer, scheduler = states
         if self.is_custom_optimizer:
             self._optimizer.load_state_dict(optimizer)
         else:

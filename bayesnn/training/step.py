@@ -52,7 +52,7 @@ class Step:
             self._one_draw = contextlib.nullcontext  # The step uses each weight once.
         else:
             self._one_draw = OneDrawPerStep(objective.model, static=options.compile)
-        self._heap = kernels.reserve_heap() if device.type == "cpu" else None
+        self._heap = kernels.HeapReserve()
         # On a device, reading the loss would wait; under DDP, one rank could leave the others.
         self._can_read_loss = device.type == "cpu" and world_size() == 1
         self._statistics = Snapshot.of_statistics(objective) if self._can_read_loss else Snapshot()
@@ -75,6 +75,8 @@ class Step:
         is not finite, the step changes nothing.
         """
         objective, optimizer = self.objective, self.optimizer
+        if self.device.type == "cpu":
+            self._heap.renew()  # Freed memory is then reused, without page faults.
         optimizer.zero_grad()
         self._statistics.save()
         try:
