@@ -103,7 +103,7 @@ class Prediction:
 
         def choose(pair: Sequence[Tensor]) -> Tensor:
             trailing = [1] * (pair[0].ndim - self.example_dim - 1)
-            return torch.where(condition.reshape(-1, *trailing), *pair)
+            return torch.where(condition.reshape(-1, *trailing), pair[0], pair[1])
 
         return _zipped(choose, [self, other])
 

@@ -36,8 +36,7 @@ of_regression = pytest.mark.parametrize(
     [
         evaluation.regression_metrics,
         regression.crps,
-        regression.regression_intervals,
-        regression.calibration_curve,
+        regression.RegressionScores.of,
     ],
 )
 
