@@ -75,7 +75,8 @@ def become_bayesian(module: nn.Module, names: list[str], estimator: str) -> None
         module.__class__ = LAYER_CLASSES[type(module)]
         module.estimator = estimator  # type: ignore[assignment]
     else:
-        module.__class__ = converted_class(module.__class__)
+        plain_class: type = type(module)
+        module.__class__ = converted_class(plain_class)
 
 
 def become_plain(module: BayesianModule) -> None:
@@ -89,7 +90,7 @@ def become_plain(module: BayesianModule) -> None:
         _torch.parameter_table(module)[name] = posterior.mean
     if not isinstance(module, _Converted):
         del module.estimator
-    module.__class__ = plain_class
+    module.__class__ = plain_class  # type: ignore[assignment]
     if isinstance(module, nn.RNNBase):
         _torch.rebuild_weight_cache(module)
 

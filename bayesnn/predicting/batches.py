@@ -335,7 +335,7 @@ def aligned_after_prompt(
     if not getattr(likelihood, "next_token", False):
         return logits[:, count:], target
     # The last virtual token predicts the first label, as in transformers' own loss.
-    labels = F.pad(labels, (count, 0), value=likelihood.ignore_index)
+    labels = F.pad(labels, (count, 0), value=likelihood.ignore_index)  # type: ignore[arg-type]
     if not isinstance(target, Weighted):
         return logits, labels
     weight = target.weight
