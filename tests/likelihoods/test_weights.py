@@ -62,6 +62,7 @@ def test_a_mask_on_tokens_or_soft_labels():
     assert_close(likelihood.log_prob(logits, bnn.Weighted(soft, mask)), expected)
 
 
+@pytest.mark.slow
 def test_a_weight_is_that_many_copies_in_the_posterior():
     problem, weights = LinearRegression(), torch.randint(4, (24,))
     data = problem.x, bnn.Weighted(problem.y.where(weights > 0, math.nan), weights)
