@@ -49,7 +49,7 @@ class Objective(nn.Module):
         require_non_negative("beta", beta)
         pair(model, likelihood)
         self.model, self.likelihood = model, likelihood
-        self.num_data: float = num_data
+        self.num_data = num_data
         # A warm-up sets this in each step. A compiled step reads a tensor without recompiling.
         self.beta: float | Tensor = beta
 

@@ -174,7 +174,8 @@ def training_together(
     else:
         yield objective
         return
-    objective.model, objective.num_data = stack, num_data * stack.weight_per_row
+    objective.model = stack
+    objective.num_data = num_data * stack.weight_per_row  # type: ignore[assignment]
     try:
         with stack.updating_networks():
             yield nn.ModuleDict({"model": model, "likelihood": objective.likelihood})

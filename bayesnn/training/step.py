@@ -16,7 +16,7 @@ from bayesnn.errors import overrides
 from bayesnn.likelihoods.targets import Target, values_of
 from bayesnn.optimizers.base import ELBOOptimizer
 from bayesnn.posteriors import require_posteriors
-from bayesnn.predicting.batches import aligned_after_prompt
+from bayesnn.predicting.batches import Batch, aligned_after_prompt
 from bayesnn.predicting.cutting import Inputs
 from bayesnn.sampling.calls import call_model, cloned
 from bayesnn.sampling.one_draw import OneDrawPerStep
@@ -24,8 +24,6 @@ from bayesnn.training.guards import Snapshot
 from bayesnn.training.optimizer import OptimizerFactory, build_optimizer
 from bayesnn.training.options import TrainerOptions
 from bayesnn.training.stack import Stack
-
-Batch = tuple[Inputs, Target]
 
 
 class Step:
@@ -99,7 +97,7 @@ class Step:
         optimizer.step()
         return torch.stack(objective.terms_from(terms, optimizer.kl.to(terms)))
 
-    def _backward(self, batches: list[Batch]) -> Tensor:
+    def _backward(self, batches: list[tuple[Inputs, Target]]) -> Tensor:
         """Forward and backward for each draw on each batch. Returns the mean of `_Loss`'s terms."""
         sizes, draws = [len(values_of(target)) for _, target in batches], self.options.train_samples
         weighted_terms = []

@@ -21,7 +21,7 @@ from bayesnn.likelihoods import LikelihoodLike, as_likelihood
 from bayesnn.likelihoods.checks import TargetCheck, targets_checked_by_caller
 from bayesnn.likelihoods.pairing import forgotten_if_refused, own_or_assumed, remember
 from bayesnn.likelihoods.targets import values_of
-from bayesnn.predicting.batches import Batches, Data
+from bayesnn.predicting.batches import Batch, Batches, Data
 from bayesnn.predicting.cutting import Inputs
 from bayesnn.predicting.width import warn_if_degenerate
 from bayesnn.sampling.calls import dtype_of
@@ -37,7 +37,7 @@ from bayesnn.training.guards import Guards, are_finite, refuse_copying, undone_i
 from bayesnn.training.optimizer import OptimizerFactory, Schedule, SchedulerFactory
 from bayesnn.training.options import TrainerOptions
 from bayesnn.training.stack import training_together
-from bayesnn.training.step import Batch, Step
+from bayesnn.training.step import Step
 from bayesnn.training.validation import validate, validation_batches
 
 _SHOWN = "epoch", "nll", "kl", "elbo", "val_nll", "val_accuracy"

@@ -8,6 +8,7 @@ from torch import nn
 from bayesnn.errors import InputError
 from bayesnn.likelihoods import Likelihood
 from bayesnn.predicting.batches import (
+    Batch,
     Batches,
     Data,
     aligned_after_prompt,
@@ -18,7 +19,6 @@ from bayesnn.predicting.cutting import DEFAULT_BATCH_SIZE
 from bayesnn.sampling.draws import sample_outputs
 from bayesnn.sampling.evaluating import evaluating
 from bayesnn.training.checkpoint import Record
-from bayesnn.training.step import Batch
 
 
 def validation_batches(
