@@ -98,9 +98,9 @@ def test_further_training_raises_the_elbo(fitted, optimizer):
         q.log_std.data -= 2
     options = {"lr": 0.05} if optimizer == "adam" else {"optimizer": optimizer}
     likelihood, data = bnn.CategoricalLikelihood(), (x, y.to(x.device))
-    before = bnn.estimate_evidence(model, likelihood, data)
-    bnn.Trainer(model, epochs=40, batch_size=60, **options, **QUIET).fit(data)
-    after = bnn.estimate_evidence(model, likelihood, (x.cpu(), y))
+    before = bnn.estimate_evidence(model, likelihood, data, num_samples=16)
+    bnn.Trainer(model, epochs=40, batch_size=120, **options, **QUIET).fit(data)
+    after = bnn.estimate_evidence(model, likelihood, (x.cpu(), y), num_samples=16)
     assert after.elbo - before.elbo > 3 * (after.elbo_se + before.elbo_se)
 
 
@@ -206,7 +206,7 @@ def two_clusters(count=100):
     return x, (2.5 * x).sin() + 0.1 * torch.randn_like(x)
 
 
-@pytest.mark.parametrize("activation", [nn.Tanh, nn.ReLU])
+@pytest.mark.parametrize("activation", [nn.Tanh, pytest.param(nn.ReLU, marks=pytest.mark.slow)])
 def test_the_band_widens_in_a_gap(activation):
     data, likelihood = two_clusters(), bnn.GaussianLikelihood()
     layers = nn.Linear(1, 50), activation(), nn.Linear(50, 50), activation(), nn.Linear(50, 1)
