@@ -27,7 +27,7 @@ from bayesnn.pipeline.config import RunConfig
 from bayesnn.pipeline.defaults import OWN_DATA_VAL_FRACTION, with_data_defaults
 from bayesnn.pipeline.fitting import fit_model
 from bayesnn.pipeline.summaries import unusual_photos
-from bayesnn.reports.rivals import best_temperature
+from bayesnn.reports.baselines import best_temperature
 
 COLUMNS = {"Accuracy": ".2%", "NLL": ".3f", "AUROC, entropy": ".3f", "AUROC, own score": ".3f"}
 

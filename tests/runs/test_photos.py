@@ -155,6 +155,15 @@ def test_the_checksum_is_of_the_files_that_are_read(shard_size, vit, transformer
         Extractor(recorded)
 
 
+def test_loading_a_backbone_leaves_the_logging_of_transformers_as_it_was(vit, transformers):
+    settings = transformers.logging
+    settings.set_verbosity_warning()
+    settings.enable_progress_bar()
+    features_of("vit")
+    assert settings.get_verbosity() == settings.WARNING
+    assert settings.is_progress_bar_enabled()
+
+
 def test_a_run_on_wavelets_takes_no_other_backbone():
     with pytest.raises(bnn.InputError, match="not the backbone"):
         Backbone(name="wavelets").moved_to("vit")

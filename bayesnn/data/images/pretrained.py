@@ -3,6 +3,8 @@
 import json
 import math
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -39,8 +41,9 @@ class Pretrained(nn.Module):
         transformers = _transformers()
         try:
             self.checksum = _checksum_of(folder)
-            missing = self._load(transformers, folder)
-            output = self._output(self._trial_batch())
+            with _silenced(transformers):
+                missing = self._load(transformers, folder)
+                output = self._output(self._trial_batch())
             self.pooling = self._best_pooling(output)
             first, second = self._pooled(output), self(self._trial_batch())
         except Exception as error:  # transformers raises errors of every type.
@@ -137,13 +140,14 @@ def locate(name: str, revision: str | None) -> tuple[Path, str | None]:
         return folder.resolve(), None
     if os.path.isabs(folder) or name.startswith("."):
         raise InputError(f"backbone: there is no folder {name}; give its place with --backbone")
-    _transformers()
+    transformers = _transformers()
     from huggingface_hub import snapshot_download
 
     try:
-        snapshot = snapshot_download(
-            name, revision=revision, allow_patterns=_FILES, local_files_only=is_offline()
-        )
+        with _silenced(transformers):
+            snapshot = snapshot_download(
+                name, revision=revision, allow_patterns=_FILES, local_files_only=is_offline()
+            )
     except Exception as error:  # The type depends on the hub's HTTP client.
         if revision and hasattr(error, "snapshot_path"):  # Incomplete; the checksum decides.
             return Path(error.snapshot_path), revision
@@ -189,7 +193,19 @@ def _transformers() -> ModuleType:
         raise InputError(
             "a backbone needs two more packages; run: pip install timm 'transformers>=5.3'"
         ) from None
-    # Else transformers lists the classifier's weights as unused.
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
     return transformers
+
+
+@contextmanager
+def _silenced(transformers: ModuleType) -> Iterator[None]:
+    """Hide its progress bars and its list of the classifier's unused weights, in this block."""
+    logging = transformers.logging
+    verbosity, has_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if has_bars:
+            logging.enable_progress_bar()
