@@ -21,8 +21,7 @@ from bayesnn.likelihoods.function import LikelihoodLike
 from bayesnn.likelihoods.pairing import attach, own_or_assumed
 from bayesnn.likelihoods.weights import values_of
 from bayesnn.optimizers.base import ELBOOptimizer
-from bayesnn.predicting.batches import split_batch
-from bayesnn.predicting.prompts import aligned_after_prompt
+from bayesnn.predicting.batches import aligned_after_prompt, split_batch
 from bayesnn.sampling.calls import is_encoder_decoder
 from bayesnn.saving import saved
 from bayesnn.training.guards import labels_are_tokens, refuse_copying

@@ -16,8 +16,15 @@ from bayesnn.laplace.layers import Layers
 from bayesnn.laplace.recording import frozen, gradients_by_layer, patches_of, recorded_call
 from bayesnn.layers.correlated import Layout
 from bayesnn.layers.derivatives import differentiable, first_order
-from bayesnn.predicting.cutting import Inputs
-from bayesnn.sampling.calls import arguments_of, call_model, cloned, is_dense, logits_of, tensors_in
+from bayesnn.sampling.calls import (
+    Inputs,
+    arguments_of,
+    call_model,
+    cloned,
+    is_dense,
+    logits_of,
+    tensors_in,
+)
 from bayesnn.sampling.evaluating import evaluating, same_random_state, uncompiled
 
 _CONSTANT, _LINEAR, _NONLINEAR = range(3)

@@ -13,8 +13,7 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from bayesnn import _torch
 from bayesnn.layers.derivatives import differentiable
-from bayesnn.predicting.cutting import Inputs
-from bayesnn.sampling.calls import call_model, cloned
+from bayesnn.sampling.calls import Inputs, call_model, cloned
 from bayesnn.sampling.evaluating import same_random_state
 
 

@@ -27,12 +27,12 @@ from bayesnn.predicting.cutting import (
     DEFAULT_BATCH_SIZE,
     MAX_TRIAL_ROWS,
     BatchSize,
-    Inputs,
     num_rows,
     require_batch_size,
     rows_at_once,
 )
 from bayesnn.sampling.calls import (
+    Inputs,
     as_inputs,
     cloned,
     common_length,

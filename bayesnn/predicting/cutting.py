@@ -17,6 +17,7 @@ from torch.nn.utils.rnn import PackedSequence
 from bayesnn import _torch
 from bayesnn.errors import InputError, require_count
 from bayesnn.sampling.calls import (
+    Inputs,
     call_model,
     cloned,
     common_length,
@@ -35,8 +36,6 @@ from bayesnn.sampling.one_draw import OneDrawPerCall
 from bayesnn.sampling.state import has_own_code
 from bayesnn.sampling.turns import turns_of
 
-# Whatever a model is called with: a tensor, a tuple of arguments, a dict of keywords or a graph.
-Inputs = Any
 BatchSize = int | Literal["auto"] | None
 DEFAULT_BATCH_SIZE = 512
 

@@ -19,8 +19,7 @@ from bayesnn.posteriors import GaussianPosterior, Posterior, RelativeStd, named_
 from bayesnn.posteriors.correlated import CorrelatedPosterior
 from bayesnn.posteriors.kl import summed_kl
 from bayesnn.predicting.batches import Batch
-from bayesnn.predicting.cutting import Inputs
-from bayesnn.sampling.calls import call_model, cloned, device_of
+from bayesnn.sampling.calls import Inputs, call_model, cloned, device_of
 from bayesnn.sampling.draws import sample_outputs
 from bayesnn.sampling.evaluating import evaluating, seeded_generators
 from bayesnn.sampling.modes import posterior_mean
