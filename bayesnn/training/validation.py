@@ -40,9 +40,9 @@ def validate(
     """`val_nll`, and for classes `val_accuracy`."""
     nlls, hits = [], []
     with evaluating(model) as state:
-        for inputs, target in batches:
+        for inputs, labels in batches:
             outputs = torch.cat(list(sample_outputs(model, [inputs], num_samples, state)))
-            first, target = aligned_after_prompt(model, likelihood, outputs[0], target)
+            first, target = aligned_after_prompt(model, likelihood, outputs[0], labels)
             if first.shape != outputs.shape[1:]:
                 outputs = outputs[:, :, -first.shape[1] :]
             nlls.append(likelihood.predictive_nll(outputs, target))
