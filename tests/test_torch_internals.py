@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import re
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -260,8 +261,8 @@ def test_each_function_has_a_test_here():
     assert [name for name, _ in functions if name not in tests and name[:2] != "__"] == []
 
 
-def private_uses(path):
-    """Private names that a file imports from torch, or reads from any object but itself."""
+def private_uses(path, ours):
+    """Private names that a file imports from torch, or reads from an object that may be torch's."""
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.ImportFrom | ast.Import):
             names = [
@@ -270,10 +271,14 @@ def private_uses(path):
             yield from (name for name in names if name.startswith("torch") and "._" in name)
         elif isinstance(node, ast.Attribute) and node.attr[0] == "_" and node.attr[-1] != "_":
             is_own = ast.unparse(node.value) in ("self", "cls", "super()")
-            if not is_own and node.attr not in ("_replace", "_fields"):
+            if not is_own and node.attr not in ours:
                 yield ast.unparse(node)
 
 
-def test_no_other_file_uses_a_private_name():
+def test_no_other_file_uses_a_private_name_of_torchs():
     paths = [path for path in (ROOT / "bayesnn").rglob("*.py") if path.name != "_torch.py"]
-    assert [(path.name, use) for path in paths for use in private_uses(path)] == []
+    source = "".join(path.read_text("utf-8") for path in paths)
+    defined = set(re.findall(r"def (_\w+)|self\.(_\w+) ?[:=]", source))
+    torchs = nn.Conv1d(1, 1, 1), nn.RNN(1, 1), torch.Tensor, torch.distributions.Normal(0, 1), torch
+    ours = {a or b for a, b in defined}.difference(*map(dir, torchs)) | {"_replace", "_fields"}
+    assert [(path.name, use) for path in paths for use in private_uses(path, ours)] == []

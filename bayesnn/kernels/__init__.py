@@ -29,4 +29,3 @@ __all__ = [
     "standard_normal",
     "total",
 ]
-reserve_heap = HeapReserve
