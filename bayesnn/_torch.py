@@ -102,6 +102,17 @@ def child_table(module: nn.Module) -> dict[str, Any]:
     return module._modules
 
 
+def modules_of(model: nn.Module) -> list[nn.Module]:
+    """`list(model.modules())` without the cost of their names, for a walk in every step."""
+    seen: dict[nn.Module, None] = {}
+    waiting: list[nn.Module | None] = [model]
+    while waiting:
+        if (module := waiting.pop()) is not None and module not in seen:
+            seen[module] = None
+            waiting.extend(list(module._modules.values())[::-1])
+    return list(seen)
+
+
 def parameter_table(module: nn.Module) -> dict[str, Any]:
     """The live table of the module's own parameters."""
     return module._parameters

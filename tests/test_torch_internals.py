@@ -106,6 +106,12 @@ def test_child_table_and_parameter_table():
     assert layer.bias is bias
 
 
+def test_modules_of():
+    shared = nn.Sequential(nn.Tanh(), torch.jit.trace(nn.Sequential(nn.ReLU()), torch.ones(1)))
+    model = nn.ModuleList([nn.Sequential(shared, nn.ReLU()), shared, None, nn.Identity()])
+    assert _torch.modules_of(model) == list(model.modules())
+
+
 def test_hooks_of_and_remove_forward_hooks():
     module, hooks = nn.Identity(), [lambda *_: None for _ in range(4)]
     module.register_forward_pre_hook(hooks[0])

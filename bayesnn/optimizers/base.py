@@ -79,6 +79,7 @@ class ELBOOptimizer(torch.optim.Optimizer):
             )
         refuse_mixture(model, type(self).__name__, "use one for each of its components")
         self._model = model
+        self._modules: list[nn.Module] = []
         self._posteriors: list[Posterior] = []
         self._kl: float | Tensor = math.nan
         self._find_posteriors()
@@ -131,7 +132,12 @@ class ELBOOptimizer(torch.optim.Optimizer):
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        super().zero_grad(set_to_none)
+        if set_to_none:  # Torch's own goes through wrappers that slow a small model's step.
+            for group in self.param_groups:
+                for parameter in group["params"]:
+                    parameter.grad = None
+        else:
+            super().zero_grad(set_to_none)
         self._watch.reset()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -145,8 +151,7 @@ class ELBOOptimizer(torch.optim.Optimizer):
         super().load_state_dict(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
-        # With no posteriors yet, a copy finds its own and starts to watch them.
-        return super().__getstate__() | {"_model": self._model, "_posteriors": [], "_kl": self._kl}
+        return super().__getstate__() | {"_model": self._model, "_kl": self._kl}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -154,6 +159,7 @@ class ELBOOptimizer(torch.optim.Optimizer):
             group.update(self.defaults | group)
         for parameter, saved in self.state.items():
             saved.update({key: laid_out_for(parameter, key, value) for key, value in saved.items()})
+        vars(self).setdefault("_modules", [])  # A copy has yet to find its posteriors.
         self._find_posteriors()
 
     # What a subclass defines.
@@ -234,9 +240,11 @@ class ELBOOptimizer(torch.optim.Optimizer):
 
     def _find_posteriors(self) -> None:
         """Follow the model, which may have gained or lost a layer."""
-        posteriors = require_posteriors(self._model)
-        if posteriors != self._posteriors:
-            self._posteriors, device = posteriors, posteriors[0].mean.device
+        modules = _torch.modules_of(self._model)
+        if modules != self._modules:
+            posteriors = require_posteriors(self._model)
+            self._modules, self._posteriors = modules, posteriors
+            device = posteriors[0].mean.device
             self._watch = KLWatch([q.slot for q in posteriors], device)
             self._heap = kernels.HeapReserve() if device.type == "cpu" else None
 
