@@ -57,7 +57,9 @@ _EXPORTS = {
     "predicting.predict": ["predict"],
     "predicting.predictor": ["Predictor"],
     "runs.export": ["export_onnx"],
-    "runs.run": ["load", "open_run"],
+    "loading": ["load"],
+    "runs.run": ["open_run"],
+    "saving.folder": ["save"],
     "sampling.modes": ["fixed_sample", "posterior_mean"],
     "predicting.evidence": ["Evidence", "estimate_evidence"],
     "training.trainer": ["Trainer"],
@@ -103,6 +105,7 @@ if TYPE_CHECKING:
         StudentTPrediction,
         Weighted,
     )
+    from bayesnn.loading import load
     from bayesnn.optimizers import ELBOAdam, NaturalGradient
     from bayesnn.pac_bayes import Certificate, PACBayesLoss, certify
     from bayesnn.posteriors import (
@@ -123,6 +126,7 @@ if TYPE_CHECKING:
     from bayesnn.predicting.predict import predict
     from bayesnn.predicting.predictor import Predictor
     from bayesnn.runs.export import export_onnx
-    from bayesnn.runs.run import load, open_run
+    from bayesnn.runs.run import open_run
     from bayesnn.sampling.modes import fixed_sample, posterior_mean
+    from bayesnn.saving.folder import save
     from bayesnn.training.trainer import Trainer

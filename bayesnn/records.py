@@ -38,7 +38,9 @@ def option(default: Any, description: str, **limits: Any) -> Any:
 class Options(VersionedRecord):
     """Typed settings whose errors are one line that names the key."""
 
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True
+    )
 
     @classmethod
     def parse(cls: type[Self], values: Mapping[str, Any]) -> Self:
@@ -46,6 +48,11 @@ class Options(VersionedRecord):
             return cls.model_validate(values)
         except ValidationError as error:
             raise InputError("; ".join(map(cls._explain, error.errors()))) from None
+
+    def part(self, kind: type[Self]) -> Self:
+        """Those of its options that `kind` has, as they are."""
+        values = {name: getattr(self, name) for name in kind.model_fields}
+        return kind.model_construct(self.model_fields_set & values.keys(), **values)
 
     @field_validator("*", mode="before")
     @classmethod

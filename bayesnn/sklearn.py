@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -13,25 +13,27 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data
 from torch import Tensor
 
+from bayesnn.data.datasets import split_frame
+from bayesnn.data.options import DataOptions, SplitRules
 from bayesnn.data.tables.cells import cell_text, name_key, to_numbers
 from bayesnn.data.tables.classes import usual_spellings
-from bayesnn.data.tables.dataset import Table, columns_with_codes
+from bayesnn.data.tables.dataset import columns_with_codes
 from bayesnn.data.tables.features import CategoryColumn
 from bayesnn.data.tables.frames import FrameForm
 from bayesnn.data.tables.gap_codes import refuse_gap_codes
 from bayesnn.data.tables.novelty import Novelty
 from bayesnn.data.tables.parsing import gap_codes_of
-from bayesnn.data.tables.splits import split_table
 from bayesnn.devices import cpu_by_default
 from bayesnn.environment import seeded
 from bayesnn.errors import InputError, require_samples
 from bayesnn.evaluation import Conformal
 from bayesnn.groups.finding import table_groups
 from bayesnn.groups.ids import numbered, read_groups
-from bayesnn.likelihoods import RegressionPrediction
+from bayesnn.likelihoods import Prediction, RegressionPrediction
 from bayesnn.limits import check_epoch_limit
+from bayesnn.pipeline.checks import check_recipe
 from bayesnn.pipeline.config import RunConfig
-from bayesnn.pipeline.defaults import with_data_defaults
+from bayesnn.pipeline.defaults import defaults_for
 from bayesnn.pipeline.estimator_arguments import (
     are_labels,
     as_list,
@@ -40,19 +42,18 @@ from bayesnn.pipeline.estimator_arguments import (
     frame_of_array,
     position_names,
 )
-from bayesnn.pipeline.fitted import FittedModel
-from bayesnn.pipeline.fitting import check_recipe, fit_model
+from bayesnn.pipeline.fitting import fit_run
+from bayesnn.pipeline.run import Run
+from bayesnn.pipeline.spec import RunSpec
 from bayesnn.pipeline.summaries import score_out_of_fold
-from bayesnn.predicting.predict import joined
+from bayesnn.saving.legacy import modules as old_modules
 
 __all__ = ["BayesianClassifier", "BayesianRegressor"]
+__getattr__ = old_modules.names_of(__name__)
 
 _ROWS_AT_ONCE = 8192
+_RULES = SplitRules(min_rows=4)
 _COLUMN_ARGUMENTS = "categorical", "numeric", "drop", "keep"
-
-
-class _Config(RunConfig):
-    fewest_rows: ClassVar[int] = 4
 
 
 class _TableEstimator(BaseEstimator):
@@ -80,10 +81,10 @@ class _TableEstimator(BaseEstimator):
         random_state: the seed of the folds, the training and the draws.
 
     Attributes:
-        model_: the fitted mixture, with its `config`, `info`, `schema` and `history`.
+        model_: the fitted run, with its `predictor`, `config`, `info`, `schema` and `history`.
     """
 
-    model_: FittedModel
+    model_: Run
     _form: FrameForm | None = None  # Only in a pickle of format 1.
 
     def __init__(
@@ -120,11 +121,10 @@ class _TableEstimator(BaseEstimator):
         return tags
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if (conformal := state.pop("_conformal", None)) is not None and "model_" in state:
-            tensors = conformal.state()  # Format 1 kept it here, in the shape of y.
-            if state.get("_is_flat"):
-                tensors |= {"scores": tensors["scores"][:, None], "shape": torch.tensor([1])}
-            state["model_"].conformal = Conformal.from_state(tensors, "_is_flat" in state)
+        if "_conformal" in state:
+            from bayesnn.saving.legacy.runs import upgrade_estimator
+
+            upgrade_estimator(state)
         super().__setstate__(vars(_TableEstimator()) | state)  # With the arguments added since.
 
     def __sklearn_is_fitted__(self) -> bool:
@@ -132,13 +132,15 @@ class _TableEstimator(BaseEstimator):
 
     def predict_distribution(self, X: Any) -> Any:
         """The library's `RegressionPrediction` or `ClassPrediction`, in the target's own units."""
-        return self._shaped(joined([part for _, part in self._predictions(X)]))
+        return self._shaped(Prediction.cat([part for _, part in self._predictions(X)]))
 
     def unusual_columns(self, X: Any) -> np.ndarray:
         """For each row, the columns in which it is unlike the training rows, or "" for none."""
         check_is_fitted(self)
         novelty = Novelty(self.model_.schema, skips_constants=True)
-        return np.array([own for part in self._read(X) for own in novelty.flag(part)], dtype=object)
+        return np.array(
+            [names for part in self._read(X) for names in novelty.flag(part)], dtype=object
+        )
 
     def conformalize(self, X: Any, y: Any, groups: Any = None) -> Any:
         """Base conformal intervals or sets on these rows, which `fit` must not have seen.
@@ -147,14 +149,15 @@ class _TableEstimator(BaseEstimator):
         From now on, `predict_interval` is conformal by default. `groups` is as in `fit`.
         """
         inputs, parts = zip(*self._predictions(X), strict=True)
-        fitted, prediction, targets = self.model_, joined(list(parts)), self._held_out_targets(y)
+        predictor, prediction = self.model_.predictor, Prediction.cat(parts)
+        targets = self._held_out_targets(y)
         conformal = Conformal(prediction, targets, groups)  # This checks the targets too.
         if groups is None:
-            groups = self._groups_among(X, targets, fitted.is_known(torch.cat(inputs)).numpy())
+            groups = self._groups_among(X, targets, predictor.is_known(torch.cat(inputs)).numpy())
             conformal = Conformal(prediction, targets, groups)
-        fitted.conformal = conformal
-        if fitted.known is not None:  # These rows stand for both kinds.
-            fitted.known.conformal = None
+        predictor.conformal = conformal
+        if predictor.known is not None:  # These rows stand for both kinds.
+            predictor.known.conformal = None
         self._is_conformalized = True
         return self
 
@@ -179,22 +182,20 @@ class _TableEstimator(BaseEstimator):
         frame, targets = self._as_frame(X, reset=True), pd.DataFrame(y).add_prefix("y")
         check_consistent_length(frame, targets)
         config = self._config(frame, task, list(targets))
-        if len(frame) < config.fewest_rows:
-            raise InputError(f"fit needs {config.fewest_rows} rows, got n_samples={len(frame)}")
+        if len(frame) < _RULES.min_rows:
+            raise InputError(f"fit needs {_RULES.min_rows} rows, got n_samples={len(frame)}")
         ids = None if groups is None else read_groups(groups, len(frame))
         with flags_as_arguments():
             targets, config = self._training_targets(targets, config)
-            table = Table.of(frame.drop(columns=config.drop), targets, "point", config)
-            ids = None if ids is None else numbered(ids[table.targets.kept])
-            splits = split_table("table", table, ids)
-        config = with_data_defaults(config, splits)
-        check_recipe(config, splits)
-        fitted = fit_model(config, splits)
-        fitted.all_members().cpu()
-        score_out_of_fold(fitted, splits, self.num_samples)
+            splits = split_frame(frame, targets, config.part(DataOptions), _RULES, ids)
+        spec = RunSpec.of(config.settled(defaults_for(config, splits), {}))
+        check_recipe(spec, splits)
+        run = fit_run(spec, splits)
+        run.predictor.cpu()
+        score_out_of_fold(run, splits, self.num_samples)
         # In float32, a row's last digits would depend on the rows beside it.
-        fitted.all_members().double()
-        self.model_, self._is_conformalized = fitted, False
+        run.predictor.double()
+        self.model_, self._is_conformalized = run, False
 
     def _config(self, frame: pd.DataFrame, task: str, targets: list[str]) -> RunConfig:
         require_samples(self.num_samples)
@@ -211,7 +212,7 @@ class _TableEstimator(BaseEstimator):
             columns=values["numeric"], errors="ignore"
         )
         values["categorical"] += [name for name, cells in categories.items() if are_labels(cells)]
-        config = _Config.parse(values | {"missing": list(map(cell_text, as_list(self.missing)))})
+        config = RunConfig.parse(values | {"missing": list(map(cell_text, as_list(self.missing)))})
         column_names("missing", columns_with_codes(config), [*frame, *targets])
         check_epoch_limit(config.epochs, config.patience)
         return config.model_copy(update={"val_fraction": 0, "test_fraction": 0})
@@ -244,18 +245,19 @@ class _TableEstimator(BaseEstimator):
     def _predictions(self, X: Any) -> Iterator[tuple[Tensor, Any]]:
         """A chunk of inputs at a time with its prediction, each under the same draws."""
         check_is_fitted(self)
-        fitted, novelty = self.model_, Novelty(self.model_.schema, skips_constants=True)
+        run, novelty = self.model_, Novelty(self.model_.schema, skips_constants=True)
         for values in self._read(X):
             novelty.flag(values)
-            for (inputs,) in fitted.in_chunks(self.num_samples, fitted.schema.inputs(values)):
-                with seeded(fitted.config.seed):
-                    prediction = fitted.predict(inputs.double(), self.num_samples)
+            for (inputs,) in run.in_chunks(self.num_samples, run.schema.inputs(values)):
+                with seeded(run.spec.seed):
+                    prediction = run.predict(inputs.double(), self.num_samples)
                 yield inputs, prediction
         novelty.report()
 
+    @cpu_by_default()
     def _conformal_bounds(self, X: Any, level: float) -> Tensor:
         parts = self._predictions(X)
-        return torch.cat([self.model_.conformal_bounds(x, part, level) for x, part in parts])
+        return torch.cat([self.model_.predictor.conformal_bounds(*part, level) for part in parts])
 
     def _shaped(self, prediction: Any) -> Any:
         return prediction
@@ -321,7 +323,7 @@ class BayesianRegressor(RegressorMixin, _TableEstimator):
         return (bounds[:, 0] if self._is_flat else bounds).numpy()
 
     def _shaped(self, prediction: RegressionPrediction) -> RegressionPrediction:
-        return type(prediction)(*(f[..., 0] for f in prediction)) if self._is_flat else prediction
+        return prediction.map(lambda field: field[..., 0]) if self._is_flat else prediction
 
 
 class BayesianClassifier(ClassifierMixin, _TableEstimator):

@@ -69,7 +69,7 @@ def on_fashion(folder):
     """Each contender's scores, and its seconds to fit and to predict."""
     run = bnn.open_run(folder)
     splits = read_splits(folder, run.config, run.info)
-    model = run.members[0].model[:-1].eval()  # Without the ensemble's temperature.
+    model = run.predictor.members[0].model.requires_grad_()
     (x, y), (x_val, y_val) = splits.test, splits.val
     shifted = rotate(x, DEGREES), load_images("mnist", "test")[0]
     epoch = min(timed(one_epoch(folder))[1] for _ in range(2))

@@ -20,6 +20,7 @@ from bayesnn.data.images.transforms import rotate
 from bayesnn.data.mnist import load_images
 from bayesnn.pipeline.config_file import read_config
 from bayesnn.pipeline.fitting import after_training, train_member
+from bayesnn.pipeline.spec import RunSpec
 from bayesnn.runs.rows import read_splits
 from bayesnn.runs.train import train
 
@@ -53,9 +54,11 @@ def train_and_score(job):
 
 def part_of(run, count, method, splits):
     """Its first `count` networks under `method`, with a temperature of their own."""
-    part = dataclasses.replace(run, members=copy.deepcopy(run.members[:count]))
+    part = dataclasses.replace(
+        run, predictor=copy.deepcopy(run.predictor).for_new_groups(slice(count))
+    )
     config = run.config.model_copy(update={"method": method, "components": count})
-    return after_training(part, config, splits)
+    return after_training(part, RunSpec.of(config), splits)
 
 
 def score(fitted, splits):
@@ -84,9 +87,11 @@ def training_cost(out):
 def one_epoch(folder):
     """A job that trains the run's last network for another epoch, in memory."""
     run = open_run(folder)
-    config = run.config.model_copy(update={"epochs": 1})
-    arguments = run.members[-1], config, read_splits(folder, config, run.info).train, None, None
-    return functools.partial(train_member, *arguments, objective=run.method.objective)
+    member = run.predictor.requires_grad_().members[-1]
+    arguments = member, run.spec, read_splits(folder, run.config, run.info).train, None, None
+    return functools.partial(
+        train_member, *arguments, epochs=1, **run.method.objective(run.info.beta)
+    )
 
 
 def main():

@@ -17,7 +17,7 @@ from bayesnn import evaluation
 from bayesnn.data.mnist import load_images
 from bayesnn.pipeline.config import RunConfig
 from bayesnn.pipeline.defaults import resolve
-from bayesnn.pipeline.fitting import fit_model
+from bayesnn.pipeline.fitting import fit_run
 
 CONTENDERS = {
     "Plain, calibrated": {"method": "plain", "calibrate": True},
@@ -31,16 +31,16 @@ MAX_EXAMPLES = 20_000
 
 
 def score(values):
-    config, splits = resolve(RunConfig.parse({"calibrate": False, "progress": False} | values))
+    spec, splits = resolve(RunConfig.parse({"calibrate": False, "progress": False} | values))
     splits = dataclasses.replace(splits, train=tuple(t[:MAX_EXAMPLES] for t in splits.train))
     started = time.process_time()
-    fitted, (x, y) = fit_model(config, splits), splits.test
+    fitted, (x, y) = fit_run(spec, splits), splits.test
     seconds = time.process_time() - started
     torch.manual_seed(0)
     prediction = fitted.predict(x, num_samples=10)
-    if config.data in UNFAMILIAR:
+    if spec.data.data in UNFAMILIAR:
         metrics = evaluation.classification_metrics(prediction.probs, y)
-        others = fitted.predict(load_images(UNFAMILIAR[config.data], "test")[0], num_samples=10)
+        others = fitted.predict(load_images(UNFAMILIAR[spec.data.data], "test")[0], num_samples=10)
         auroc = evaluation.ood_metrics(prediction.entropy, others.entropy)["auroc"]
         cells = [f"{metrics['accuracy']:.2%}", f"{metrics['nll']:.3f}", f"{auroc:.3f}"]
     else:

@@ -24,8 +24,9 @@ from bayesnn.data.images.photos import features_of_array
 from bayesnn.data.splitting import split_images
 from bayesnn.data.tables.targets import read_targets
 from bayesnn.pipeline.config import RunConfig
-from bayesnn.pipeline.defaults import OWN_DATA_VAL_FRACTION, with_data_defaults
-from bayesnn.pipeline.fitting import fit_model
+from bayesnn.pipeline.defaults import OWN_DATA_VAL_FRACTION, defaults_for
+from bayesnn.pipeline.fitting import fit_run
+from bayesnn.pipeline.spec import RunSpec
 from bayesnn.pipeline.summaries import unusual_photos
 from bayesnn.reports.baselines import best_temperature
 
@@ -92,7 +93,7 @@ def main():
         images = Images(features, read_targets(targets, "point", config), None, extractor.backbone)
         splits = split_images("photos", images, config)
         x, y = splits.test
-        run = fit_model(with_data_defaults(config, splits), splits)
+        run = fit_run(RunSpec.of(config.settled(defaults_for(config, splits), {})), splits)
         for name, method in methods(run, splits):
             (familiar, score), (other, other_score) = method(x), method(unfamiliar)
             metrics = evaluation.classification_metrics(familiar.probs, y)

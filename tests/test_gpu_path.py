@@ -26,7 +26,7 @@ from tests.helpers import ROOT, blobs, gradients, mlp
 from tests.kernels.paths import use_path
 
 META = torch.device("meta")
-predict_module = importlib.import_module("bayesnn.predicting.predict")
+predict_module = importlib.import_module("bayesnn.predicting.bulk")
 
 
 class DeviceOnly(TorchDispatchMode):

@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 
 from bayesnn.cli import flags
 from bayesnn.cli.process import is_first_rank
-from bayesnn.pipeline.certify_config import CertifyConfig
+from bayesnn.pipeline.config import CertifyConfig
 
 ABOUT = "Train a classifier, and bound its true error."
 USAGE = "[--config FILE] [--out RUN]"

@@ -25,5 +25,5 @@ def run(arguments: Namespace) -> None:
         raise InputError(f"export writes ONNX, and --out is {arguments.out}; end its name in .onnx")
     opened = open_run(arguments.run, trust_code=options.trust_code)
     settings = options.model_dump(exclude={"trust_code"})
-    export_onnx(opened, arguments.out, **settings)
+    export_onnx(opened, arguments.out, overwrite=arguments.overwrite, **settings)
     print(f"Wrote {arguments.out}, which gives the same results in ONNX Runtime as in torch.")

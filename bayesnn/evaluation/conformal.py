@@ -11,7 +11,7 @@ from torch import Tensor
 from bayesnn.devices import float64_device, in_float64
 from bayesnn.errors import InputError, require_fraction
 from bayesnn.evaluation.inputs import Values, as_array, read_targets
-from bayesnn.likelihoods import ClassPrediction, NumericPrediction, RegressionPrediction
+from bayesnn.likelihoods import ClassPrediction, NumericPrediction, Prediction, RegressionPrediction
 
 _SLACK = 1e-6  # For the rounding of a rank.
 
@@ -38,7 +38,7 @@ class Conformal:
 
     def __init__(
         self,
-        prediction: NumericPrediction | ClassPrediction,
+        prediction: Prediction,
         targets: Values,
         groups: Values | None = None,
     ) -> None:
@@ -49,7 +49,7 @@ class Conformal:
 
     def add(
         self,
-        prediction: NumericPrediction | ClassPrediction,
+        prediction: Prediction,
         targets: Values,
         groups: Values | None = None,
     ) -> "Conformal":
@@ -68,14 +68,15 @@ class Conformal:
         scores = torch.cat(self._scores)
         order = scores.reshape(len(scores), -1)[:, 0].argsort()
         state = {"scores": scores[order], "weights": self._all_weights()[order]}
+        state["is_regression"] = torch.tensor(self._is_regression, device="cpu")
         return state | {"shape": torch.tensor(self._shape, dtype=torch.long, device="cpu")}
 
     @classmethod
-    def from_state(cls, state: Mapping[str, Tensor], is_regression: bool) -> "Conformal":
+    def from_state(cls, state: Mapping[str, Tensor]) -> "Conformal":
         """The reverse of `state`."""
         conformal = cls.__new__(cls)
         vars(conformal).update(
-            _is_regression=is_regression,
+            _is_regression=bool(state["is_regression"]),
             _shape=tuple(state["shape"].tolist()),
             _scores=[state["scores"]],
             _weights=state["weights"],
@@ -166,7 +167,7 @@ def _example_shape(prediction: object) -> tuple[int, ...]:
 
 
 @torch.no_grad()
-def _scores(prediction: NumericPrediction | ClassPrediction, targets: Values) -> Tensor:
+def _scores(prediction: Prediction, targets: Values) -> Tensor:
     """Nonconformity: minus the log of each target's probability, or of the tail beyond it."""
     if not isinstance(prediction, ClassPrediction):
         points = read_targets(prediction, targets).double()

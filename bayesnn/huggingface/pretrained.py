@@ -10,7 +10,9 @@ from bayesnn.convert.model import copy_of, make_plain
 from bayesnn.errors import InputError
 from bayesnn.files import file_checksum, read_tensors, under, write_tensors
 from bayesnn.huggingface import adapters
+from bayesnn.likelihoods import LikelihoodLike
 from bayesnn.posteriors import named_posteriors
+from bayesnn.sampling.evaluating import seeded_generators
 from bayesnn.saving import saved
 
 # In a folder of its own, as some servers read every safetensors file beside the config.
@@ -30,21 +32,30 @@ def save_pretrained(
     if state_dict is not None:
         model = copy_of(model)
         model.load_state_dict(state_dict)
-    _at_means(model).save_pretrained(save_directory, *args, **kwargs)
+    _plain_view(model).save_pretrained(save_directory, *args, **kwargs)
     if not any(named_posteriors(model)) or not kwargs.get("is_main_process", True):
         return
     is_whole = not adapters.has_adapters(model)
     if kwargs.get("selected_adapters") is not None:
         model = adapters.with_only(model, kwargs["selected_adapters"])
-    both = holder_of(model)
     elsewhere = saved.plain_parameters(model) if is_whole else saved.frozen_backbone(model)
-    left_out = saved.checksums_of(both, elsewhere)
-    notes = saved.notes_on(model, vars(model).get("likelihood"), left_out)
-    state = {saved.PREFIX + k: v for k, v in both.state_dict().items() if k not in left_out}
+    notes, state = saved.stored_form(model, leave_out=elsewhere)
     if not is_whole:
         notes["adapters"] = adapters.complete_folder(model, folder)
     notes |= {"is_whole": is_whole, "files": _checksums(folder, notes)}
-    write_tensors(folder / POSTERIOR_FILE, state, notes)
+    write_tensors(folder / POSTERIOR_FILE, {saved.PREFIX + k: v for k, v in state.items()}, notes)
+
+
+def load_pretrained(folder: Path, given: nn.Module, likelihood: LikelihoodLike | None) -> nn.Module:
+    """What `save_pretrained` stored, built from a copy of a plain or a Bayesian model."""
+    state, notes = read_pretrained(folder)
+    with seeded_generators(0, None):  # Building draws numbers, which the caller should not notice.
+        if any(named_posteriors(given)):
+            given = copy_of(given, shares_tensors=not notes["is_whole"])
+            load_plain_weights(given, folder, notes)
+        else:
+            given = with_saved_means(given, folder, notes)
+    return saved.restored(notes, state, given, likelihood, folder)
 
 
 def read_pretrained(folder: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
@@ -75,16 +86,16 @@ def with_saved_means(plain: Any, folder: Path, notes: dict[str, Any]) -> nn.Modu
 def load_plain_weights(model: nn.Module, folder: Path, notes: dict[str, Any]) -> None:
     """Give a Bayesian model those of its weights that only the folder's other files hold."""
     if notes["is_whole"]:
-        state = with_saved_means(_at_means(model), folder, notes).state_dict()
-        own = {name: t for name, t in state.items() if f"model.{name}" in notes["left_out"]}
-        model.load_state_dict(own, strict=False)
+        state = with_saved_means(_plain_view(model), folder, notes).state_dict()
+        weights = {name: t for name, t in state.items() if f"model.{name}" in notes["left_out"]}
+        model.load_state_dict(weights, strict=False)
 
 
 def holder_of(model: nn.Module) -> nn.Module:
-    return nn.ModuleDict({"model": model, "likelihood": vars(model).get("likelihood", nn.Module())})
+    return saved.holder_of(model)
 
 
-def _at_means(model: nn.Module) -> Any:
+def _plain_view(model: nn.Module) -> Any:
     """The plain model, which shares its memory with `model`."""
     return make_plain(copy_of(model, shares_tensors=True))
 

@@ -1,22 +1,109 @@
-"""The config of each command. They are flat: every key is also a command-line flag."""
+"""The flags of each command, which are also the keys of its YAML. It loads no numeric library.
 
-from typing import Annotated, Any
+A config is flat, as the user writes it. `spec.py` makes the typed parts that fitting reads.
+"""
 
-from pydantic import Field, NonNegativeFloat
+import itertools
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import Field, NonNegativeFloat, field_validator, model_validator
 
 from bayesnn.data.options import DataOptions, ReadingOptions
 from bayesnn.errors import MAX_SAMPLES
-from bayesnn.limits import MAX_BETAS
-from bayesnn.pipeline.methods import INCLUDE_HELP, MethodOptions, method_of
+from bayesnn.limits import (
+    MAX_BETAS,
+    MAX_COUNT,
+    MAX_EPOCHS,
+    MAX_LAYERS,
+    MAX_MEMBERS,
+    MAX_PASSES,
+    MAX_WIDTH,
+)
+from bayesnn.pac_bayes.bounds import DELTA, DELTA_MC
 from bayesnn.records import Names, OneOrMany, Options, option
 from bayesnn.training.options import LR_HELP, TrainerOptions
 
+_Config = TypeVar("_Config", bound="RunConfig")
+_Size = Annotated[int, Field(gt=0, le=MAX_WIDTH)]
+Sizes = Annotated[list[_Size], Field(max_length=MAX_LAYERS), OneOrMany]
+Estimator = Literal["weight", "local", "flipout"]
+
+INCLUDE_HELP = "layers that get a posterior, as names or a quoted '*'; by default the last"
 _TRUST_HELP = "let a run import and call the model factory that it names"
 _DATA_HELP = "the data that the run was trained on, if it has moved"
 _BACKBONE_HELP = "the run's backbone, if it has moved"
 
 
-class RunConfig(TrainerOptions, MethodOptions, DataOptions):
+class ModelOptions(Options):
+    """The network, how it is made Bayesian, and its likelihood."""
+
+    model: str = option(
+        "cnn", "cnn, mlp, linear, table, or your own factory as module:function or file.py:function"
+    )
+    channels: Sizes = option([16, 32, 32], "width of each of the CNN's convolutions")
+    kernel_sizes: Sizes = option([5, 3, 3], "side of each convolution's kernel, or one for all")
+    pool_sizes: Sizes = option(
+        [2, 1, 2], "max-pooling after each convolution, or one for all; 1 is none"
+    )
+    norm: Literal["none", "batch", "group"] = option("none", "normalisation after each convolution")
+    hidden: Sizes = option([128], "width of each hidden dense layer")
+    exclude: Names = option([], "layers that stay plain, as names or a quoted pattern: 'conv*'")
+    prior: Literal["gaussian", "mixture", "learned", "centered"] = option(
+        "gaussian", "the prior; centered is a Gaussian around the initial weights"
+    )
+    prior_std: float = option(0.2, "the prior's std, or its first component's", gt=0)
+    prior_std2: float = option(0.0025, "std of the mixture's second component", gt=0)
+    prior_pi: float = option(0.5, "weight of the mixture's first component", gt=0, lt=1)
+    init_std: float = option(0.01, "the posterior's initial std", gt=0)
+    estimator: Estimator = option("local", "gradient estimator of the dense layers")
+    conv_estimator: Estimator = option("weight", "gradient estimator of the convolutions")
+    likelihood: Literal["gaussian", "student-t", "poisson", "negative-binomial"] = option(
+        "gaussian", "of a numeric target: student-t suits outliers, and the last two counts"
+    )
+    noise: Literal["constant", "input", "auto"] = option(
+        "constant", "what regression noise depends on; auto keeps the better by validation NLL"
+    )
+    method: Literal["bayesian", "laplace", "plain", "dropout", "ensemble"] = option(
+        "bayesian",
+        "Bayesian by the ELBO; laplace, Bayesian after plain training; or a baseline: plain, "
+        "MC dropout or a deep ensemble",
+    )
+    components: int = option(1, "Bayesian networks in a mixture", gt=0, le=MAX_MEMBERS)
+    include: Names = option([], f"with laplace, {INCLUDE_HELP}")
+    members: int = option(5, "networks in an ensemble", gt=1, le=MAX_MEMBERS)
+    dropout: float = option(0.25, "MC dropout's rate, before each dense layer", gt=0, lt=1)
+
+    @field_validator("likelihood", mode="before")
+    @classmethod
+    def _in_any_spelling(cls, name: object) -> object:
+        spellings = {"studentt": "student-t", "negativebinomial": "negative-binomial"}
+        letters = "".join(filter(str.isalpha, name.lower())) if isinstance(name, str) else None
+        return spellings.get(letters, letters) if letters else name
+
+    @property
+    def has_own_model(self) -> bool:
+        return ":" in self.model
+
+    @model_validator(mode="after")
+    def _check_architecture(self) -> "ModelOptions":
+        if self.model not in ("cnn", "mlp", "linear", "table") and not self.has_own_model:
+            raise ValueError(
+                f"model: should be cnn, mlp, linear, table or module:function, got {self.model!r}"
+            )
+        for name in "kernel_sizes", "pool_sizes":
+            if name in self.model_fields_set and len(getattr(self, name)) not in (
+                1,
+                len(self.channels),
+            ):
+                raise ValueError(f"{name}: give one size, or {len(self.channels)} as in channels")
+            if name not in self.model_fields_set:  # The default, cut or repeated to fit.
+                sizes = itertools.cycle(getattr(self, name))
+                self.__dict__[name] = list(itertools.islice(sizes, len(self.channels)))
+        return self
+
+
+class RunConfig(TrainerOptions, ModelOptions, DataOptions):
     """All that `bayesnn train` takes. The defaults are the MNIST recipe."""
 
     epochs: int = option(12, "passes over the training data", gt=0)
@@ -32,22 +119,64 @@ class RunConfig(TrainerOptions, MethodOptions, DataOptions):
     )
     augment: float = option(0.0, "strength of random affine changes to images; 1 is mild", ge=0)
     overlay: float = option(
-        0.0, "share of images that others are laid over, to teach doubt", ge=0, lt=1
+        0.0, "share of images that others are laid over, to teach uncertainty", ge=0, lt=1
     )
     calibrate: bool = option(False, "fit a temperature, or the noise's scale, on validation data")
     threads: int | None = option(None, "CPU threads; by default torch's choice", gt=0, le=1024)
 
-    def trainer_options(self) -> dict[str, Any]:
-        options = self.model_dump(include=set(TrainerOptions.model_fields))
-        if self.plain_lr is None or method_of(self).is_variational:
-            return options
-        return options | {"optimizer": "adam", "lr": self.plain_lr}
+    def settled(self: _Config, defaults: Mapping[str, Any], changes: Mapping[str, Any]) -> _Config:
+        """A copy with `defaults` wherever the user gave no value, and with `changes` anyway."""
+        unset = {key: value for key, value in defaults.items() if key not in self.model_fields_set}
+        return self.model_copy(update=unset | dict(changes))
 
-    def with_defaults(self, **defaults: Any) -> "RunConfig":
-        """A copy with these values wherever the user gave none."""
-        return self.model_copy(
-            update={k: v for k, v in defaults.items() if k not in self.model_fields_set}
-        )
+
+class BoundOptions(Options):
+    """What `bayesnn certify` takes and `bayesnn train` does not."""
+
+    objective: Literal["bound", "elbo"] = option("bound", "what the posterior minimises")
+    sharpness: float = option(2.0, "steepness of the smooth stand-in for the 0-1 loss", gt=0)
+    prior_fraction: float = option(
+        0.0,
+        "share of the training data that trains the prior, and that the bound leaves out; 0.3 for "
+        "a table",
+        ge=0,
+        lt=1,
+    )
+    prior_epochs: int = option(20, "passes over the prior's data", gt=0, le=MAX_EPOCHS)
+    prior_lr: float = option(3e-3, "peak learning rate of the prior's training", gt=0)
+    num_priors: int = option(
+        1,
+        "how many priors you have tried on this data, this one included; another seed, prior_std, "
+        "prior training, architecture or split is another, and the bound must pay for it",
+        gt=0,
+        le=MAX_COUNT,
+    )
+    allow_repeats: bool = option(
+        False, "vouch that rows which are alike are independent, not copies"
+    )
+    delta: float = option(DELTA, "chance that the bound fails through the data", gt=0, lt=1)
+    delta_mc: float = option(DELTA_MC, "chance that it fails through the draws", gt=0, lt=1)
+    num_passes: int | None = option(
+        None, "draws per example; by default 150,000 draws in all", gt=0, le=MAX_PASSES
+    )
+
+
+class CertifyConfig(BoundOptions, RunConfig):
+    """All that `bayesnn certify` takes. The defaults are for MNIST, with a data-free prior."""
+
+    val_fraction: float = option(0.0, "share of the training data held out to validate", ge=0, lt=1)
+    channels: Sizes = option([16, 32], "width of each of the CNN's convolutions")
+    kernel_sizes: Sizes = option([5], "side of each convolution's kernel, or one for all")
+    pool_sizes: Sizes = option([2], "max-pooling after each convolution, or one for all; 1 is none")
+    epochs: int = option(6, "passes over the certification data", gt=0)
+    hidden: Sizes = option([], "width of each hidden dense layer")
+    prior: Literal["gaussian", "mixture", "learned", "centered"] = option(
+        "centered", "centered is a Gaussian around the initial or the learnt weights"
+    )
+    prior_std: float = option(0.05, "the prior's std", gt=0)
+    init_std: float = option(0.05, "the posterior's initial std; by default the prior's", gt=0)
+    lr: float = option(5e-3, LR_HELP, gt=0)
+    augment: float = option(0.0, "strength of random affine changes, for the prior only", ge=0)
 
 
 class OpeningOptions(Options):

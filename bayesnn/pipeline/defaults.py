@@ -1,78 +1,121 @@
 """Settling what a config leaves to the data or to the machine."""
 
 import math
+from collections import ChainMap
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from bayesnn.data import mnist
 from bayesnn.data.datasets import load_splits
+from bayesnn.data.options import NAMED_SETS, DataOptions
 from bayesnn.data.splits import Splits
 from bayesnn.limits import check_epoch_limit
 from bayesnn.pipeline.config import RunConfig
-from bayesnn.pipeline.ignored import warn_ignored_in_training
-from bayesnn.pipeline.methods import method_of
+from bayesnn.pipeline.methods import METHODS
 from bayesnn.pipeline.networks import anchored
-from bayesnn.pipeline.table.defaults import takes_recipe, with_recipe_defaults
+from bayesnn.pipeline.outputs import Output
+from bayesnn.pipeline.spec import RunSpec, warn_of_unread_options
+
+Values = dict[str, Any]
 
 OWN_DATA_VAL_FRACTION = 0.15
-_TABLE_DEFAULTS = {
-    "model": "mlp",
-    "hidden": [50],
-    "prior": "learned",
-    "lr": 0.02,
-    "batch_size": 256,
+# For one network, by the kind of data: the settings, the betas to try, and the steps.
+_NETWORK = {
+    "table": {"model": "mlp", "hidden": [50], "prior": "learned", "lr": 0.02, "batch_size": 256},
+    "images": {"model": "cnn", "batch_size": 64},
+    "features": {"model": "linear", "init_std": 0.05, "lr": 0.02, "batch_size": 256},
 }
-_HEAD_DEFAULTS = {"model": "linear", "init_std": 0.05, "lr": 0.02, "batch_size": 256}
-_BETAS = {"table": (0.1, 1.0), "images": (0.01, 0.1), "features": (0.3, 1.0)}
+_BETAS = {"table": [0.1, 1.0], "images": [0.01, 0.1], "features": [0.3, 1.0]}
 _STEPS = {"table": 2000, "images": 1000, "features": 1000}
+_MIN_SIDE_FOR_CNN = 16
+
+_RECIPE: Values = {
+    "model": "table",
+    "hidden": [64, 64],
+    "components": 10,
+    "prior": "learned",
+    "estimator": "weight",
+    "lr": 0.01,
+    "calibrate": True,
+}
+# From this many rows on: the batch size, the steps, and a beta for each design.
+_RECIPE_BY_ROWS = {
+    0: (64, 900, [0.01, 0.1, 0.25]),
+    500: (128, 900, [0.01, 0.1, 0.25]),
+    2000: (256, 2000, [0.03, 0.1]),
+    12_000: (256, 4000, [0.05, 0.1]),
+    250_000: (1024, 4000, [0.05, 0.1]),
+}
+_RECIPE_MIN_EPOCHS, _RECIPE_MAX_EPOCHS = 4, 300
 
 
-def resolve(config: RunConfig) -> tuple[RunConfig, Splits]:
-    """Load the data, and settle all that the config left to the data or to the machine."""
-    check_epoch_limit(config.epochs, config.patience)
-    is_own_data = config.data is not None and config.data not in mnist.NAMES
-    if is_own_data:
-        config = config.with_defaults(val_fraction=OWN_DATA_VAL_FRACTION)
-    if is_own_data and config.likelihood != "gaussian" and config.task == "auto":
-        config = config.model_copy(update={"task": "regression"})
-    splits = load_splits(config)
-    resolved = with_data_defaults(with_places(config, splits), splits)
-    warn_ignored_in_training(config, resolved, splits.schema)
-    return resolved, splits
+def resolve(given: RunConfig) -> tuple[RunSpec, Splits]:
+    """Load the data, and settle all that the config leaves open."""
+    check_epoch_limit(given.epochs, given.patience)
+    of_data: Values = {}
+    if given.data is not None and given.data not in NAMED_SETS:
+        if "val_fraction" not in given.model_fields_set:
+            of_data["val_fraction"] = OWN_DATA_VAL_FRACTION
+        if given.likelihood != "gaussian" and given.task == "auto":
+            of_data["task"] = "regression"
+    options = given.part(DataOptions).model_copy(update=of_data)
+    splits = load_splits(options, device=given.device, progress=given.progress)
+    spec = RunSpec.of(given.settled(defaults_for(given, splits), of_data | places(given, splits)))
+    warn_of_unread_options(given, spec, splits.schema)
+    return spec, splits
 
 
-def with_places(config: RunConfig, splits: Splits) -> RunConfig:
-    """With its files named in full, and this machine's number of threads."""
-    settled = {
-        "data": splits.name if config.data in (None, *mnist.NAMES) else config.data,
-        "data_dir": config.data_dir and str(Path(config.data_dir).expanduser().resolve()),
-        "threads": config.threads or torch.get_num_threads(),
-    }
-    if config.has_own_model:
-        settled["model"] = anchored(config.model)
-    return config.model_copy(update=settled)
+def places(given: RunConfig, splits: Splits) -> Values:
+    """The config's files by their full names, and this machine's number of threads."""
+    return {
+        "data": splits.name if given.data in (None, *NAMED_SETS) else given.data,
+        "data_dir": given.data_dir and str(Path(given.data_dir).expanduser().resolve()),
+        "threads": given.threads or torch.get_num_threads(),
+    } | ({"model": anchored(given.model)} if given.has_own_model else {})
 
 
-def with_data_defaults(config: RunConfig, splits: Splits) -> RunConfig:
-    """Fill in what the user left open with values that suit their own data."""
+def defaults_for(given: RunConfig, splits: Splits) -> Values:
+    """The defaults that suit this data. Only `model`, `method` and its kind pick the recipe."""
     kind = splits.schema.kind
-    if config.data in mnist.NAMES and kind == "images":
-        return config
-    if kind == "table" and takes_recipe(config):
-        return with_recipe_defaults(config, splits)
-    chooses_beta = method_of(config).is_variational and "beta" not in config.model_fields_set
+    if given.data in (None, *NAMED_SETS) and kind == "images" and splits.name in NAMED_SETS:
+        return {}
+    is_open = "model" not in given.model_fields_set and given.method == "bayesian"
+    takes_recipe = kind == "table" and (is_open or given.model == "table")
+    defaults = (_recipe_defaults if takes_recipe else _network_defaults)(given, splits)
+    if "beta" in given.model_fields_set:
+        defaults.pop("beta_grid", None)
+    return defaults
+
+
+def _recipe_defaults(given: RunConfig, splits: Splits) -> Values:
+    rows = len(splits.train[1]) + (0 if splits.grouping.is_by_time else len(splits.val[1]))
+    batch_size, steps, betas = _RECIPE_BY_ROWS[max(n for n in _RECIPE_BY_ROWS if n <= rows)]
+    defaults: Values = _RECIPE | {"batch_size": batch_size, "beta_grid": list(betas)}
+    if _has_noise(given, splits):
+        defaults["noise"] = "input"
+    values = ChainMap(given.model_dump(exclude_unset=True), defaults)
+    epochs = math.ceil(steps / math.ceil(rows / values["batch_size"]))
+    defaults["epochs"] = min(max(epochs, _RECIPE_MIN_EPOCHS), _RECIPE_MAX_EPOCHS)
+    return defaults | {"check_every": math.ceil(values["epochs"] / 10)}
+
+
+def _network_defaults(given: RunConfig, splits: Splits) -> Values:
+    schema = splits.schema
+    defaults: Values = dict(_NETWORK[schema.kind])
+    if schema.kind == "images" and min(schema.input_shape[1:]) < _MIN_SIDE_FOR_CNN:
+        defaults["model"] = "mlp"
     if len(splits.val[1]):
-        config = config.with_defaults(calibrate=True)
-        if splits.schema.task == "regression" and not (config.has_own_model or config.has_counts):
-            config = config.with_defaults(noise="auto")
-        if chooses_beta:
-            config = config.with_defaults(beta_grid=list(_BETAS[kind]))
-    if kind != "images":
-        config = config.with_defaults(**(_TABLE_DEFAULTS if kind == "table" else _HEAD_DEFAULTS))
-    else:
-        is_tiny = min(splits.schema.input_shape[1:]) < 16
-        config = config.with_defaults(model="mlp" if is_tiny else "cnn", batch_size=64)
-    steps_per_epoch = math.ceil(len(splits.train[1]) / config.batch_size)
-    config = config.with_defaults(epochs=max(10, math.ceil(_STEPS[kind] / steps_per_epoch)))
-    return config.with_defaults(check_every=math.ceil(config.epochs / 20))
+        defaults["calibrate"] = True
+        if _has_noise(given, splits) and not given.has_own_model:
+            defaults["noise"] = "auto"
+        if METHODS[given.method].is_variational:
+            defaults["beta_grid"] = list(_BETAS[schema.kind])
+    values = ChainMap(given.model_dump(exclude_unset=True), defaults)
+    steps_per_epoch = math.ceil(len(splits.train[1]) / values["batch_size"])
+    defaults["epochs"] = max(10, math.ceil(_STEPS[schema.kind] / steps_per_epoch))
+    return defaults | {"check_every": math.ceil(values["epochs"] / 20)}
+
+
+def _has_noise(given: RunConfig, splits: Splits) -> bool:
+    return bool(splits.schema.targets) and not Output(given.likelihood, given.noise).has_counts

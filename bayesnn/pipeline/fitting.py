@@ -1,36 +1,37 @@
-"""From a config and its data to a fitted model."""
+"""From a spec and its data to a run: train each candidate, calibrate it, and keep the best."""
 
 import functools
-import itertools
 import logging
 import time
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from bayesnn import environment as env
 from bayesnn.data.images import transforms
 from bayesnn.data.splits import Pair, Splits, input_positions
-from bayesnn.data.tables.known_groups import KnownGroups
-from bayesnn.errors import InputError, PosteriorWarning
-from bayesnn.groups.ids import balanced_rows
-from bayesnn.likelihoods.heads import require_suitable_output
-from bayesnn.pipeline.calibration import NUM_SAMPLES, calibrate
-from bayesnn.pipeline.config import RunConfig
-from bayesnn.pipeline.fitted import FitInfo, FittedModel
-from bayesnn.pipeline.likelihoods import require_suitable_targets
-from bayesnn.pipeline.methods import CONVERSION_OPTIONS, method_of
-from bayesnn.pipeline.models import Member, PrincipalAxes, Standardize, build_member, own_network
-from bayesnn.pipeline.table.defaults import require_recipe_fits
-from bayesnn.posteriors import Mixture, named_posteriors
-from bayesnn.records import warn_ignored
-from bayesnn.sampling.calls import call_model, device_of
-from bayesnn.sampling.evaluating import evaluating
-from bayesnn.training.checkpoint import Record
-from bayesnn.training.stacking import can_stack
+from bayesnn.data.tables.known_groups import fit_known_groups
+from bayesnn.errors import PosteriorWarning
+from bayesnn.evaluation.regression import crps
+from bayesnn.groups.ids import standard_error
+from bayesnn.likelihoods import ClassPrediction
+from bayesnn.pipeline.candidates import DESIGN_ROWS, Candidate, candidates
+from bayesnn.pipeline.held_out import Rows
+from bayesnn.pipeline.run import VALUES_AT_ONCE, Run, RunInfo
+from bayesnn.pipeline.spec import RunSpec
+from bayesnn.pipeline.stages import PrincipalAxes, Standardize
+from bayesnn.pipeline.table_network import Bins
+from bayesnn.posteriors import Mixture
+from bayesnn.predicting.calibration import Calibration
+from bayesnn.predicting.predictor import Member, Predictor, join_members
+from bayesnn.predicting.targets import TargetTransform
+from bayesnn.sampling.calls import Inputs, device_of
+from bayesnn.training.checkpoint import CHECKPOINT_FILE, Record
+from bayesnn.training.stack import Stack
 from bayesnn.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -38,215 +39,234 @@ log = logging.getLogger(__name__)
 # Where the checkpoint of each named part of a fit is kept. A fit of one network has the name "".
 Checkpoints = Callable[[str], Path | None]
 
-
-def check_recipe(config: RunConfig, splits: Splits) -> None:
-    """Raise the errors that can be foreseen, before any work is done or lost."""
-    require_suitable_targets(config, splits)
-    if config.model == "table":
-        require_recipe_fits(config, splits)
-    lacks_validation = not len(splits.val[1]) and config.model != "table"  # Its folds serve.
-    for name in "calibrate", "beta_grid", "patience":
-        if getattr(config, name) and lacks_validation:
-            raise InputError(f"{name} needs validation data; raise val_fraction")
-    if config.noise == "auto" and lacks_validation:
-        raise InputError("noise: auto needs validation data; raise val_fraction")
-    if (config.augment or config.overlay) and splits.schema.kind != "images":
-        raise InputError(
-            "augment and overlay are for pixels; leave them out for a table or a backbone"
-        )
-    if config.beta_grid and not method_of(config).is_variational:
-        raise InputError(f"beta_grid has no effect with method: {config.method}; leave it out")
-    is_natural = config.trainer_options()["optimizer"] == "natural"
-    if is_natural and not method_of(config).is_variational:
-        raise InputError(
-            f"method: {config.method} has no posterior; use optimizer: adam, or set plain_lr"
-        )
-    if is_natural and 0 in (config.beta_grid or [config.beta]):
-        raise InputError("optimizer: natural needs a beta above 0; raise it, or use adam")
-    with env.seeded(config.seed):
-        network = own_network(config, splits.schema) if config.has_own_model else None
-        if network is not None and any(named_posteriors(network)):
-            warn_ignored(config, CONVERSION_OPTIONS, "on a model that is already Bayesian")
-        member = build_member(config, splits.schema, network)
-    x, y = (tensor[:2] for tensor in splits.train)
-    random_state = torch.get_rng_state()
-    with evaluating(member):
-        try:
-            output = call_model(member.model, x)
-        except RuntimeError as error:
-            cause = str(error).splitlines()[0]
-            raise InputError(
-                f"the model fails on inputs of shape {tuple(x.shape)}: {cause}"
-            ) from None
-        if member.likelihood.takes_logits:
-            # The temperature comes last, and would hide the network's own final softmax.
-            require_suitable_output(member.model[:-1], x, output, member.likelihood)
-        member.likelihood.log_prob(output, y)
-    method_of(config).check(member.model, not torch.equal(random_state, torch.get_rng_state()))
-    if splits.schema.classes and output.shape[-1] != len(splits.schema.classes):
-        raise InputError(
-            f"the model has {output.shape[-1]} outputs for {len(splits.schema.classes)} classes; "
-            "let its factory take num_outputs"
-        )
+_NUM_SAMPLES = 40
+# The rows that calibrate: as many as `VALUES_AT_ONCE` allows, within these.
+_MIN_HELD_OUT, _MAX_HELD_OUT = 1000, 10_000
+_HISTORY_ROWS = 1000  # Of the folds, for the history's validation NLL.
+_LINEAR_LR_FACTOR = 3  # A linear model's few weights have further to go.
 
 
-def fit_model(
-    config: RunConfig, splits: Splits, checkpoints: Checkpoints = lambda part: None
-) -> FittedModel:
-    """Train each candidate, and return the best on held-out rows; for known groups, again.
+def fit_run(spec: RunSpec, splits: Splits, checkpoints: Checkpoints = lambda part: None) -> Run:
+    """Fit for new groups, and if the splits have known ones, for those too.
 
     Without `checkpoints` it works in memory alone. With them, it goes on from any that exist.
     """
-    fitted = _best_candidate(config, splits, checkpoints)
+    run = _best_candidate(spec, splits, checkpoints)
     if splits.known is not None:
         log.info("That was for new groups. Now the same for rows of known groups.")
-        fitted.known = _best_candidate(
-            config, splits.known, lambda part: checkpoints(f"known-{part}".rstrip("-"))
+        known = _best_candidate(
+            spec, splits.known, lambda part: checkpoints(f"known-{part}".rstrip("-"))
         )
         columns = input_positions(splits.schema, splits.grouping.key)
         groups = splits.holdout.groups[splits.known.holdout.train]
-        fitted.known_groups = KnownGroups.of(splits.known.train[0], groups, columns)
-        fitted.info.known = fitted.known.info
-        fitted.info.train_seconds += fitted.known.info.train_seconds
-    return fitted
+        run.predictor.known_groups = fit_known_groups(splits.known.train[0], groups, columns)
+        run.predictor.known, run.info.known = known.predictor, known.info
+        run.info.train_seconds += known.info.train_seconds
+    return run
 
 
-def _best_candidate(config: RunConfig, splits: Splits, checkpoints: Checkpoints) -> FittedModel:
-    with warnings.catch_warnings():  # Only the one that is kept should be warned of.
-        warnings.simplefilter("ignore", PosteriorWarning)
-        if config.model == "table":
-            from bayesnn.pipeline.table.recipe import fit_table  # Its metrics are slow to import.
-
-            best = fit_table(config, splits, checkpoints)
-        else:
-            best = _best_of_grid(config, splits, checkpoints)
+def _best_candidate(spec: RunSpec, splits: Splits, checkpoints: Checkpoints) -> Run:
+    every = candidates(spec, splits)
+    best, least, seconds = None, torch.empty(0), 0.0
+    for candidate in every:
+        with warnings.catch_warnings():  # Only the one that is kept should be warned of.
+            warnings.simplefilter("ignore", PosteriorWarning)
+            run = _trained(spec, splits, candidate, checkpoints)
+        seconds += run.info.train_seconds
+        if len(every) == 1 and not spec.calibrate:
+            best = run
+            break
+        losses, groups = _calibrate(run, splits)
+        if candidate.name:
+            measure = "CRPS, in stds of the target," if _has_tail(run) else "NLL"
+            log.info("Held-out %s of %s: %.4f.", measure, candidate.name, losses.mean())
+        if best is None or _is_gain(spec, least - losses, groups):
+            best, least, kept = run, losses, candidate.name
+    assert best is not None
+    if len(every) > 1:
+        log.info("Keeping %s.", kept)
+    best.info.train_seconds = seconds
     if fault := best.why_degenerate(splits.train):
         warnings.warn(fault, PosteriorWarning, stacklevel=3)
     return best
 
 
-def _best_of_grid(config: RunConfig, splits: Splits, checkpoints: Checkpoints) -> FittedModel:
-    """Over each beta and noise, by validation NLL."""
-    tries_both = config.noise == "auto" and bool(splits.schema.targets) and not config.has_counts
-    noises = ["constant", "input"] if tries_both else [config.noise.replace("auto", "constant")]
-    choices = list(itertools.product(config.beta_grid or [config.beta], noises))
-    candidates: list[tuple[float, FittedModel]] = []
-    seconds, val = 0.0, _balanced_val(splits)
-    for beta, noise in choices:
-        name = ""
-        if len(choices) > 1:
-            name = f"beta-{beta}-{noise}-noise" if tries_both else f"beta-{beta}"
-        own_config = config.model_copy(update={"beta": beta, "noise": noise})
-        fitted = _fit_candidate(own_config, splits, checkpoints, name)
-        with env.seeded(config.seed, env.pick_device(config.device)):
-            if config.calibrate:
-                calibrate(fitted, val)
-            candidates.append((_val_nll(fitted, val, name) if name else 0.0, fitted))
-        seconds += fitted.info.train_seconds
-        candidates = [min(candidates, key=lambda candidate: candidate[0])]  # Frees the other.
-    _, best = candidates[0]
-    best.info.train_seconds = seconds
-    return best
+def _is_gain(spec: RunSpec, gains: Tensor, groups: Tensor) -> bool:
+    """A table's designs come simplest first, and a later one must win by a standard error."""
+    margin = standard_error(gains.numpy(), groups.numpy()) if spec.is_table_recipe else 0
+    return bool(gains.mean() > margin)
 
 
-def _fit_candidate(
-    config: RunConfig, splits: Splits, checkpoints: Checkpoints, name: str
-) -> FittedModel:
-    """Train every member of one candidate."""
-    choice = config.model_dump(include={"beta", "noise"})
-    info = FitInfo.of(splits, **choice)
-    method = method_of(config)
-    seeds = [
-        env.derive_seed(config.seed, i) if i else config.seed for i in range(method.num_members)
-    ]
-    members = [new_member(config, splits, seed) for seed in seeds]
-    fitted, jobs = FittedModel(config, info, members), list(zip(members, seeds, strict=True))
-    is_mixture = method.is_variational and len(members) > 1
-    if is_mixture and can_stack(mixture := Mixture(member.model for member in members)):
-        for member in members:
-            member.likelihood = members[0].likelihood
-        jobs = [(Member(mixture, members[0].likelihood), config.seed)]  # type: ignore[arg-type]
-    for index, (member, seed) in enumerate(jobs):
-        part = f"{name}-member-{index + 1}".lstrip("-") if len(jobs) > 1 else name
+class _Plan(NamedTuple):
+    """A candidate's members, and how to train them.
+
+    Attributes:
+        jobs: for each call of `Trainer`, its checkpoint's name, what it trains and its options.
+        train: the inputs and the standardised targets, as is `val`.
+    """
+
+    members: list[Member]
+    jobs: list[tuple[str, Member, dict[str, Any]]]
+    train: tuple[Inputs, Tensor]
+    val: tuple[Inputs, Tensor]
+    target: TargetTransform | None
+
+
+def _trained(spec: RunSpec, splits: Splits, candidate: Candidate, checkpoints: Checkpoints) -> Run:
+    """One candidate's networks, trained but not calibrated."""
+    if spec.is_table_recipe:
+        plan = _plan_for_folds(spec, splits, candidate)
+    else:
+        plan = _plan_for_networks(spec, splits, candidate, checkpoints)
+    train, val = (
+        (x, spec.output.for_network(splits.schema, y, plan.target))
+        for x, y in (plan.train, plan.val)
+    )
+    info = RunInfo.of(splits, beta=candidate.beta, noise=candidate.noise, design=candidate.design)
+    for part, member, options in plan.jobs:
         if part:
             log.info("Training %s.", part)
-        options = {"objective": method.objective, "seed": seed}
-        fitted.history = train_member(
-            member, config, splits.train, splits.val, checkpoints(part), **options
-        )
-        info.train_seconds += total_seconds(fitted.history)
-    _finish_members(fitted, splits.train)
-    return fitted
+        options |= spec.method.objective(candidate.beta)
+        history = train_member(member, spec, train, val, checkpoints(part), **options)
+        info.train_seconds += total_seconds(history)
+    run = _finished(spec, info, plan.members, plan.target, train)
+    run.history = history
+    return run
 
 
-def after_training(trained: FittedModel, config: RunConfig, splits: Splits) -> FittedModel:
-    """Take over the networks of `trained`, and finish and calibrate them as `config` says."""
-    info = trained.info.model_copy(update={"noise_scale": 1.0, "noise_floor": 0.0}, deep=True)
-    fitted = FittedModel(config, info, trained.members)
-    for member in fitted.members:
-        member.model.get_buffer("temperature.temperature").fill_(1)
-    _finish_members(fitted, splits.train)
-    if config.calibrate:
-        with env.seeded(config.seed, device_of(fitted.members[0])):
-            calibrate(fitted, _balanced_val(splits))
-    if trained.known is not None and splits.known is not None:
-        fitted.known = after_training(trained.known, config, splits.known)
-        fitted.known_groups, info.known = trained.known_groups, fitted.known.info
-    return fitted
+def _plan_for_networks(
+    spec: RunSpec, splits: Splits, candidate: Candidate, checkpoints: Checkpoints
+) -> _Plan:
+    """Each member starts from its own seed, and trains on all of the training rows."""
+    count, name = spec.method.num_members, candidate.name
+    seeds = [env.derive_seed(spec.seed, i) if i else spec.seed for i in range(count)]
+    members = []
+    for seed in seeds:
+        with env.seeded(seed):
+            members.append(spec.new_member(splits.schema, candidate.noise))
+        for stage in members[-1].model.children():
+            if isinstance(stage, Standardize | PrincipalAxes):
+                stage.fit(splits.train[0])
+    data = splits.train, splits.val, spec.output.transform(splits.schema)
+    if count == 1:
+        return _Plan(members, [(name, members[0], {})], *data)
+
+    def has_begun(part: str) -> bool:
+        folder = checkpoints(part)
+        return folder is not None and (folder / CHECKPOINT_FILE).exists()
+
+    parts = [f"{name}-member-{index + 1}".lstrip("-") for index in range(count)]
+    # A resumed fit goes on in the way that it began.
+    is_together = not has_begun(parts[0]) if spec.network.trains_together else has_begun(name)
+    if not (spec.method.is_variational and is_together):
+        options = [{"seed": seed} for seed in seeds]
+        return _Plan(members, list(zip(parts, members, options, strict=True)), *data)
+    networks, likelihood = [member.model for member in members], members[0].likelihood
+    job: Any = name, Member(Mixture(networks), likelihood), {}
+    return _Plan([Member(network, likelihood) for network in networks], [job], *data)
 
 
-def _balanced_val(splits: Splits) -> Pair:
-    rows = balanced_rows(splits.groups("val"))
-    return splits.val if rows.all() else (splits.val[0][rows], splits.val[1][rows])
-
-
-def _finish_members(fitted: FittedModel, train: Pair) -> None:
-    """Do what the method does after training. Its time counts as training's."""
-    for member in fitted.members:
-        started = time.perf_counter()
-        model, structure = fitted.method.finish(member.model, member.likelihood, train)
-        if structure is not None:
-            member.model = model  # type: ignore[assignment]
-            fitted.info.structures.append(structure)
-            fitted.info.train_seconds += time.perf_counter() - started
-
-
-def new_member(config: RunConfig, splits: Splits, seed: int) -> Member:
-    """Build an untrained member from `seed`, with its input stages fitted to the training rows."""
-    with env.seeded(seed):
-        member = build_member(config, splits.schema)
-    for stage in member.model:
-        if isinstance(stage, Standardize | PrincipalAxes):
-            stage.fit(splits.train[0])
-    return member
+def _plan_for_folds(spec: RunSpec, splits: Splits, candidate: Candidate) -> _Plan:
+    """The members train as one stack with one likelihood, each without its own fold."""
+    schema, design, count = splits.schema, candidate.design, spec.method.num_members
+    assert design is not None
+    with env.seeded(spec.seed):
+        members = [spec.new_member(schema, candidate.noise, design) for _ in range(count)]
+    networks, likelihood = [member.model for member in members], members[0].likelihood
+    rows, watched = Rows.in_folds(spec, splits), Rows.held_out(spec, splits)
+    sample, target = rows.last(DESIGN_ROWS), spec.output.transform(schema)
+    Bins.fit_all([m for net in networks for m in net.modules() if isinstance(m, Bins)], sample.x)
+    if design.is_log:
+        target = TargetTransform.of_logs(spec.output.in_user_units(schema, sample.y, True).abs())
+    if watched.num_folds > 1:
+        watched = watched.last(_HISTORY_ROWS)
+    options = {"lr": _LINEAR_LR_FACTOR * spec.training.lr} if design.kind == "linear" else {}
+    job = candidate.name, Member(Stack(networks, shared_prior=True), likelihood), options
+    train, val = (((each.x, each.weights(count)), each.y) for each in (rows, watched))
+    return _Plan([Member(network, likelihood) for network in networks], [job], train, val, target)
 
 
 def train_member(
-    member: Member,
-    config: RunConfig,
-    train: Pair,
-    val: Pair | None,
-    out: Path | None,
-    **overrides: Any,
+    member: Member, spec: RunSpec, train: Any, val: Any, out: Path | None, **overrides: Any
 ) -> list[Record]:
-    """Train one network, and return its history. `overrides` are arguments of `Trainer`."""
-    augment = functools.partial(
-        transforms.augment, strength=config.augment, overlay_share=config.overlay
-    )
-    options = config.trainer_options() | overrides
-    trainer = Trainer(member.model, member.likelihood, augment=augment, out=out, **options)
-    history = trainer.fit(train, val if val and len(val[1]) else None, resume=out is not None)
-    member.eval()
-    return history
+    """Train on (inputs, targets), and return the history. `overrides` are `Trainer`'s arguments."""
+    strength, overlay = spec.augmentation.augment, spec.augmentation.overlay
+    augment = functools.partial(transforms.augment, strength=strength, overlay_share=overlay)
+    options = spec.training.model_dump()
+    options["augment"] = augment if strength or overlay else None
+    trainer = Trainer(member.model, member.likelihood, out=out, **options | overrides)
+    return trainer.fit(train, val if val and len(val[1]) else None, resume=out is not None)
 
 
-def total_seconds(history: Sequence[Record]) -> float:
+def total_seconds(history: list[Record]) -> float:
     return sum(record["seconds"] for record in history)
 
 
-def _val_nll(fitted: FittedModel, val: Pair, name: str) -> float:
-    chunks = fitted.in_chunks(NUM_SAMPLES, *val)
-    scores = [fitted.predict(x, NUM_SAMPLES).log_prob(fitted.in_user_units(y)) for x, y in chunks]
-    nll = -torch.cat(scores).mean().item()
-    log.info("Validation NLL at %s: %.4f.", name, nll)
-    return nll
+def _finished(
+    spec: RunSpec, info: RunInfo, members: list[Member], target: TargetTransform | None, train: Pair
+) -> Run:
+    """Do what the method does after training, whose time counts as training's."""
+    started = time.perf_counter()
+    finished = [spec.method.finish(member, train) for member in members]
+    if finished != members:
+        info.train_seconds += time.perf_counter() - started
+    predictor = Predictor.of(*join_members(finished))
+    predictor.target, predictor.is_stochastic = target, spec.method.is_stochastic
+    return Run(spec, info, predictor)
+
+
+def after_training(trained: Run, spec: RunSpec, splits: Splits) -> Run:
+    """Take over the networks of `trained`, and finish and calibrate them as `spec` says."""
+    runs = []
+    for plain, part in trained.with_splits(splits):
+        kept = set(RunInfo.model_fields) - {"format_version"}
+        info = RunInfo(**{name: getattr(plain.info, name) for name in kept})
+        members, target = plain.predictor.requires_grad_().members, plain.predictor.target
+        runs.append(_finished(spec, info, members, target, plain.for_networks(part.train)))
+        if spec.calibrate:
+            _calibrate(runs[-1], part)
+    run, *others = runs
+    for known in others:
+        run.predictor.known, run.info.known = known.predictor, known.info
+        run.predictor.known_groups = trained.predictor.known_groups
+    return run
+
+
+def _calibrate(run: Run, splits: Splits) -> tuple[Tensor, Tensor]:
+    """Calibrate if the spec says so. Return each held-out row's loss, and its group."""
+    spec, schema, predictor = run.spec, run.schema, run.predictor
+    rows = Rows.held_out(spec, splits).that_calibrate().balanced()
+    components = len(predictor.members) // rows.num_folds
+    draws = max(_NUM_SAMPLES if predictor.is_stochastic else 1, components)
+    most = VALUES_AT_ONCE // (draws * len(schema.classes or schema.targets))
+    rows = rows.last(min(max(most, _MIN_HELD_OUT), _MAX_HELD_OUT))
+    with env.seeded(spec.seed, device_of(predictor)):
+        held_out: Any = (rows.outputs if schema.classes else rows.predictions)(
+            predictor, _NUM_SAMPLES
+        )
+    y = run.in_user_units(rows.y)
+    if schema.classes:
+        if spec.calibrate:
+            predictor.calibration = Calibration.fit_temperature(held_out, y)
+        logits = predictor.calibration.on_logits(held_out.split(1))
+        return -ClassPrediction.from_logits(logits).log_prob(y), rows.groups
+
+    calibration = Calibration()
+    if spec.calibrate and spec.output.likelihood != "poisson":  # Its mean sets its variance.
+        has_tail = _has_tail(run)
+        has_floor = has_tail or run.info.noise == "input"
+        calibration = Calibration.fit_noise(
+            held_out, y, components, has_floor=has_floor, has_tail=has_tail
+        )
+        if has_tail and rows.num_folds > 1:
+            calibration = calibration.for_whole_mixture(held_out, y, components)
+    predictor.calibration, prediction = calibration, calibration.on_noise(held_out, components)
+    if _has_tail(run):  # The NLL would favour whichever design hits a few rows exactly.
+        return (crps(prediction, y) / schema.target_scale()[1]).mean(1), rows.groups
+    return -prediction.log_prob(y).mean(1), rows.groups
+
+
+def _has_tail(run: Run) -> bool:
+    """The recipe for tables gives Gaussian noise heavy tails. Other likelihoods have their own."""
+    spec = run.spec
+    return spec.is_table_recipe and not run.schema.classes and spec.output.likelihood == "gaussian"

@@ -1,39 +1,28 @@
-"""The values of `method`: what each builds, how it is fitted and how it predicts."""
+"""The values of `method` and of `prior`, each with its own options."""
 
 import logging
-from typing import Any, Literal
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
-import torch
 import torch.nn.functional as F  # noqa: N812
 from torch import Tensor, nn
 
+from bayesnn import posteriors
 from bayesnn.convert import bayesianize
-from bayesnn.convert.correlated import Structure
 from bayesnn.convert.selection import matching, slots
-from bayesnn.elbo import ELBOLoss, NLLLoss, Objective
-from bayesnn.errors import InputError, require_samples
+from bayesnn.elbo import ELBOLoss, NLLLoss
+from bayesnn.errors import InputError
 from bayesnn.laplace.fit import fit_with_structure
-from bayesnn.likelihoods import Likelihood
-from bayesnn.limits import MAX_MEMBERS
-from bayesnn.pipeline.options import ModelOptions
-from bayesnn.posteriors import (
-    CenteredPrior,
-    GaussianPrior,
-    LearnedPrior,
-    Mixture,
-    Prior,
-    ScaleMixturePrior,
-    named_posteriors,
-    require_posteriors,
-)
+from bayesnn.pipeline.config import Estimator
+from bayesnn.posteriors import named_posteriors, require_posteriors
 from bayesnn.predicting.batches import Data
-from bayesnn.records import Names, option
-from bayesnn.sampling.turns import samples_each
+from bayesnn.predicting.predictor import Member
+from bayesnn.saving.legacy import modules as old_modules
 
 log = logging.getLogger(__name__)
+__getattr__ = old_modules.names_of(__name__)
 
-INCLUDE_HELP = "layers that get a posterior, as names or a quoted '*'; by default the last"
-CONVERSION_OPTIONS = "exclude prior prior_std prior_std2 prior_pi init_std estimator conv_estimator"
 _DROPOUTS = (
     nn.Dropout,
     nn.Dropout1d,
@@ -44,21 +33,65 @@ _DROPOUTS = (
 )
 
 
+@dataclass(frozen=True)
+class PriorSpec:
+    def build(self) -> posteriors.Prior:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Gaussian(PriorSpec):
+    prior_std: float
+
+    def build(self) -> posteriors.Prior:
+        return posteriors.GaussianPrior(std=self.prior_std)
+
+
+@dataclass(frozen=True)
+class Centered(PriorSpec):
+    prior_std: float
+
+    def build(self) -> posteriors.Prior:
+        return posteriors.CenteredPrior(self.prior_std)
+
+
+@dataclass(frozen=True)
+class ScaleMixture(PriorSpec):
+    prior_std: float
+    prior_std2: float
+    prior_pi: float
+
+    def build(self) -> posteriors.Prior:
+        return posteriors.ScaleMixturePrior(self.prior_pi, self.prior_std, self.prior_std2)
+
+
+@dataclass(frozen=True)
+class Learned(PriorSpec):
+    def build(self) -> posteriors.Prior:
+        return posteriors.LearnedPrior()
+
+
+PRIORS: dict[str, type[PriorSpec]] = {
+    "gaussian": Gaussian,
+    "centered": Centered,
+    "mixture": ScaleMixture,
+    "learned": Learned,
+}
+
+
+@dataclass(frozen=True)
 class Method:
-    """One plain network, fitted by maximum likelihood. Each other method overrides a part."""
+    """One plain network, fitted by maximum likelihood. Each other method overrides a part.
 
-    objective: type[Objective] = NLLLoss
+    A subclass's fields are the config's keys that it reads.
+    """
+
     # Whether it ends with posteriors, and so with an evidence.
-    is_bayesian = False
+    is_bayesian: ClassVar[bool] = False
     # Whether it trains them by the ELBO, and so has a beta, a prior to set and weights to prune.
-    is_variational = False
-    # The options that it reads and that some other method ignores.
-    own_options = ""
+    is_variational: ClassVar[bool] = False
     # Whether a prediction averages several passes through each network.
-    is_stochastic = False
-
-    def __init__(self, config: "MethodOptions") -> None:
-        self.config = config
+    is_stochastic: ClassVar[bool] = False
 
     @property
     def title(self) -> str:
@@ -67,175 +100,181 @@ class Method:
 
     @property
     def num_members(self) -> int:
-        """How many networks are trained, each from its own seed."""
+        """How many networks are trained."""
         return 1
 
-    def on_hidden_features(self) -> dict[str, nn.Module]:
-        """Named layers for a reference network to put before each dense layer but the input's."""
+    @property
+    def betas(self) -> Sequence[float]:
+        """The weights of the KL to try."""
+        return [1.0]
+
+    def objective(self, beta: float) -> dict[str, Any]:
+        """The arguments that tell `Trainer` what to minimise."""
+        return {"objective": NLLLoss}
+
+    def before_dense(self) -> dict[str, nn.Module]:
+        """Named layers for a built-in network to put before each dense layer but the input's."""
         return {}
 
-    def convert(self, network: nn.Module) -> nn.Module:
-        """The network to train, given the plain one."""
+    def prepare(self, network: nn.Module) -> nn.Module:
+        """The plain network as this method runs it."""
         return network
 
-    def check(self, network: nn.Module, is_random: bool) -> None:
-        """Refuse a converted network that would not be of this kind.
+    def convert(self, network: nn.Module) -> nn.Module:
+        """The network to train, given the prepared one."""
+        return network
 
-        `is_random` tells whether a pass in eval mode draws any number.
+    def check(self, model: nn.Module, is_random: bool, is_users: bool) -> None:
+        """Refuse a converted model that would not be of this kind.
+
+        `is_random` tells whether a pass in eval mode draws any number, and `is_users` whether the
+        network is from the user's factory.
         """
-        if not self.is_variational and any(named_posteriors(network)):
+        if not self.is_variational and any(named_posteriors(model)):
+            name = next(name for name, kind in METHODS.items() if kind is type(self))
             raise InputError(
-                f"the model has Bayesian layers, which method: {self.config.method} would train "
-                "without their KL; use method: bayesian, or a plain model"
+                f"the model has Bayesian layers, which method: {name} would train without their "
+                "KL; use method: bayesian, or a plain model"
             )
 
-    def finish(
-        self, model: nn.Module, likelihood: Likelihood, data: Data
-    ) -> tuple[nn.Module, Structure | None]:
-        """The model to keep after training on `data`, and how it differs from the one built."""
-        return model, None
-
-    def passes(self, num_samples: int) -> int:
-        """How often each network runs, for a prediction from `num_samples`."""
-        if not self.is_stochastic:
-            return 1
-        require_samples(num_samples)
-        return num_samples
-
-    def join(self, models: list[nn.Module]) -> nn.Module:
-        """The members' models as the one module that `load` returns."""
-        return models[0]
+    def finish(self, member: Member, data: Data) -> Member:
+        """The member to keep after training on `data`."""
+        return member
 
 
+@dataclass(frozen=True)
 class _WithPosteriors(Method):
     """One Bayesian network, or a mixture of `components` of them."""
 
     is_bayesian = is_stochastic = True
-    name: str
+    components: int
 
     @property
     def title(self) -> str:
-        return self.name if self.num_members == 1 else f"{self.name} mixture of {self.num_members}"
+        name = type(self).__name__
+        return name if self.components == 1 else f"{name} mixture of {self.components}"
 
     @property
     def num_members(self) -> int:
-        return self.config.components
-
-    def passes(self, num_samples: int) -> int:
-        return samples_each(super().passes(num_samples), self.num_members)
-
-    def join(self, models: list[nn.Module]) -> nn.Module:
-        return Mixture(models) if len(models) > 1 else models[0]
+        return self.components
 
 
-class BayesianMethod(_WithPosteriors):
+@dataclass(frozen=True)
+class Bayesian(_WithPosteriors):
     """A mean-field network, fitted by the ELBO."""
 
-    objective = ELBOLoss
     is_variational = True
-    name, own_options = "Bayesian", f"components beta kl_warmup {CONVERSION_OPTIONS}"
+    beta: float
+    beta_grid: Sequence[float]
+    kl_warmup: float
+    exclude: Sequence[str]
+    prior: PriorSpec
+    init_std: float
+    estimator: Estimator
+    conv_estimator: Estimator
+
+    @property
+    def betas(self) -> Sequence[float]:
+        return self.beta_grid or [self.beta]
+
+    def objective(self, beta: float) -> dict[str, Any]:
+        return {"objective": ELBOLoss, "beta": beta, "kl_warmup": self.kl_warmup}
 
     def convert(self, network: nn.Module) -> nn.Module:
-        return network if any(named_posteriors(network)) else make_bayesian(network, self.config)
+        if any(named_posteriors(network)):
+            return network
+        network = bayesianize(
+            network,
+            prior=self.prior.build(),
+            init_std=self.init_std,
+            estimator=self.conv_estimator,
+            exclude=list(self.exclude) or None,
+            inplace=True,
+        )
+        for layer in network.modules():
+            if isinstance(layer, nn.Linear) and hasattr(layer, "estimator"):
+                layer.estimator = self.estimator  # type: ignore[assignment]
+        return network
 
 
-class LaplaceMethod(_WithPosteriors):
+@dataclass(frozen=True)
+class Laplace(_WithPosteriors):
     """A plain network, which `fit_posterior` makes Bayesian after training."""
 
-    name, own_options = "Laplace", "components include"
+    include: Sequence[str]
 
-    def check(self, network: nn.Module, is_random: bool) -> None:
-        super().check(network, is_random)
+    def check(self, model: nn.Module, is_random: bool, is_users: bool) -> None:
+        super().check(model, is_random, is_users)
         if names := self._layer_names():
-            matching(list(slots(network.get_submodule("network"))), names, "include")
+            matching(list(slots(model.get_submodule("network"))), names, "include")
 
-    def finish(
-        self, model: nn.Module, likelihood: Likelihood, data: Data
-    ) -> tuple[nn.Module, Structure | None]:
+    def finish(self, member: Member, data: Data) -> Member:
         include = [f"network.{name}" for name in self._layer_names()] or None
         model, structure = fit_with_structure(
-            model, data, likelihood, val_data=None, include=include
+            member.model, data, member.likelihood, val_data=None, include=include
         )
         names = ", ".join(name.removeprefix("network.") for name in structure.layers)
         prior_std = require_posteriors(model)[0].prior.get_buffer("std").item()
         log.info("Fitted a posterior over %s, with a prior std of %.3g.", names, prior_std)
-        return model, structure
+        return Member(model, member.likelihood)
 
     def _layer_names(self) -> list[str]:
         """The user names the layers of their network, which is one stage of a member's model."""
-        return [name.removeprefix("network.") for name in self.config.include]
+        return [name.removeprefix("network.") for name in self.include]
 
 
-class DropoutMethod(Method):
+@dataclass(frozen=True)
+class Dropout(Method):
     """A plain network whose dropout stays on when it predicts."""
 
     is_stochastic = True
-    title, own_options = "MC dropout", "dropout"
+    dropout: float
 
-    def on_hidden_features(self) -> dict[str, nn.Module]:
-        return {"dropout": MonteCarloDropout(self.config.dropout)}
+    @property
+    def title(self) -> str:
+        return "MC dropout"
 
-    def convert(self, network: nn.Module) -> nn.Module:
+    def before_dense(self) -> dict[str, nn.Module]:
+        return {"dropout": MonteCarloDropout(self.dropout)}
+
+    def prepare(self, network: nn.Module) -> nn.Module:
         for layer in network.modules():
             if isinstance(layer, _DROPOUTS) and not isinstance(layer, MonteCarloDropout):
                 layer.register_forward_pre_hook(_stay_on)
         return network
 
-    def check(self, network: nn.Module, is_random: bool) -> None:
-        super().check(network, is_random)
+    def check(self, model: nn.Module, is_random: bool, is_users: bool) -> None:
+        super().check(model, is_random, is_users)
         if not is_random:
-            fix = "an nn.Dropout layer" if self.config.has_own_model else "a hidden layer"
+            fix = "an nn.Dropout layer" if is_users else "a hidden layer"
             raise InputError(
                 f"method: dropout needs a model that uses dropout, and this one has none; give it "
                 f"{fix}, or use method: plain"
             )
 
 
-class EnsembleMethod(Method):
+@dataclass(frozen=True)
+class DeepEnsemble(Method):
     """Several plain networks, whose predictions are averaged."""
 
-    own_options = "members"
+    members: int
 
     @property
     def title(self) -> str:
-        return f"ensemble of {self.num_members}"
+        return f"ensemble of {self.members}"
 
     @property
     def num_members(self) -> int:
-        return self.config.members
-
-    def join(self, models: list[nn.Module]) -> nn.Module:
-        return Ensemble(models)
+        return self.members
 
 
 METHODS: dict[str, type[Method]] = {
-    "bayesian": BayesianMethod,
-    "laplace": LaplaceMethod,
+    "bayesian": Bayesian,
+    "laplace": Laplace,
     "plain": Method,
-    "dropout": DropoutMethod,
-    "ensemble": EnsembleMethod,
+    "dropout": Dropout,
+    "ensemble": DeepEnsemble,
 }
-
-
-class MethodOptions(ModelOptions):
-    method: Literal[tuple(METHODS)] = option(  # type: ignore[valid-type]
-        "bayesian",
-        "Bayesian by the ELBO; laplace, Bayesian after plain training; or a baseline: plain, "
-        "MC dropout or a deep ensemble",
-    )
-    components: int = option(1, "Bayesian networks in a mixture", gt=0, le=MAX_MEMBERS)
-    include: Names = option([], f"with laplace, {INCLUDE_HELP}")
-    members: int = option(5, "networks in an ensemble", gt=1, le=MAX_MEMBERS)
-    dropout: float = option(0.25, "MC dropout's rate, before each dense layer", gt=0, lt=1)
-
-    @property
-    def num_members(self) -> int:
-        return method_of(self).num_members
-
-
-def method_of(config: MethodOptions) -> Method:
-    """The method that `config` names, with its options."""
-    return METHODS[config.method](config)
 
 
 class MonteCarloDropout(nn.Dropout):
@@ -245,32 +284,6 @@ class MonteCarloDropout(nn.Dropout):
         return F.dropout(input, self.p, training=True)
 
 
-def _stay_on(dropout: nn.Module, _: Any) -> None:
+def _stay_on(dropout: nn.Module, _: object) -> None:
     """As a hook, it leaves the user's layer its class, its name and its rate."""
     dropout.training = True
-
-
-class Ensemble(nn.ModuleList):
-    """Plain networks. Its output stacks theirs along a new first dimension."""
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        return torch.stack([member(inputs) for member in self])
-
-
-def make_bayesian(network: nn.Module, config: ModelOptions) -> nn.Module:
-    """Convert `network` in place, with the config's prior and estimators."""
-    options: dict[str, Any] = {"prior": _prior(config), "init_std": config.init_std}
-    options |= {"estimator": config.conv_estimator, "exclude": config.exclude or None}
-    network = bayesianize(network, inplace=True, **options)
-    for layer in network.modules():
-        if isinstance(layer, nn.Linear) and hasattr(layer, "estimator"):
-            layer.estimator = config.estimator  # type: ignore[assignment]
-    return network
-
-
-def _prior(config: ModelOptions) -> Prior:
-    if config.prior == "mixture":
-        return ScaleMixturePrior(config.prior_pi, config.prior_std, config.prior_std2)
-    if config.prior == "centered":
-        return CenteredPrior(config.prior_std)
-    return LearnedPrior() if config.prior == "learned" else GaussianPrior(std=config.prior_std)

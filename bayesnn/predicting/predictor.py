@@ -1,129 +1,347 @@
-"""`Predictor`: a fixed set of draws, for serving."""
+"""`Predictor`: a fitted model, with all that turns its outputs into the user's answer."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from typing import Any
+import math
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils.data import DataLoader
 
 from bayesnn.convert.model import copy_of
 from bayesnn.errors import InputError, require_samples
-from bayesnn.likelihoods import Likelihood, LikelihoodLike, Prediction
-from bayesnn.likelihoods.heads import require_suitable_output
+from bayesnn.likelihoods import (
+    ClassPrediction,
+    Likelihood,
+    LikelihoodLike,
+    NumericPrediction,
+    Prediction,
+)
 from bayesnn.likelihoods.pairing import given_or_default
-from bayesnn.posteriors import require_posteriors
+from bayesnn.posteriors import Mixture, named_posteriors, require_posteriors
+from bayesnn.predicting.batches import InputBatches
+from bayesnn.predicting.bulk import output_blocks
+from bayesnn.predicting.calibration import Calibration
+from bayesnn.predicting.cutting import BatchSize
+from bayesnn.predicting.held import HeldDraws
+from bayesnn.predicting.known_groups import KnownGroups
+from bayesnn.predicting.novelty import UnusualPhotos
+from bayesnn.predicting.targets import TargetTransform
 from bayesnn.predicting.width import warn_if_never_fitted
-from bayesnn.sampling.calls import Arguments, as_inputs, device_of, has_tensors, to_device
-from bayesnn.sampling.draws import DrawGuard, call_with_draws, draw_weights, draws_at_once
-from bayesnn.sampling.evaluating import lock_of, random_state, seeded_generators
-from bayesnn.sampling.state import SavedState, has_own_code, stateful_modules
-from bayesnn.sampling.turns import Turn, samples_each, turns_of
+from bayesnn.sampling.calls import (
+    Arguments,
+    Inputs,
+    as_inputs,
+    device_of,
+    has_tensors,
+    logits_of,
+    tensors_in,
+    to_device,
+)
+from bayesnn.sampling.draws import draw_weights
+from bayesnn.sampling.evaluating import lock_of, seeded_generators
+from bayesnn.sampling.turns import samples_each, turns_of
+
+if TYPE_CHECKING:
+    from bayesnn.evaluation.conformal import Conformal
+
+# What a predictor learns from data beside its weights. These stay on the CPU and keep their types
+# when it is moved or cast, so they are no buffers, but its state dict holds them.
+_TUPLES: dict[str, Any] = {
+    "calibration": Calibration,
+    "target": TargetTransform,
+    "known_groups": KnownGroups,
+    "unusual": UnusualPhotos,
+}
 
 
-class Predictor(nn.Module):
-    """A snapshot of a model with `num_samples` draws: the same input gives the same prediction.
+class Ensemble(nn.ModuleList):
+    """Plain networks. Its output stacks theirs along a new first dimension."""
 
-    Call it as you would the model. It holds `num_samples` copies of the Bayesian weights, as
-    buffers, so it can be saved, moved and exported like any module.
+    def forward(self, inputs: Tensor) -> Tensor:
+        return torch.stack([logits_of(network(inputs)) for network in self])
 
-    Args:
-        model: a Bayesian model, which is copied.
-        likelihood: categorical by default, unless the model was trained with another.
-        num_samples: draws of the weights.
-    """
+
+class Member(NamedTuple):
+    """A network and its likelihood."""
 
     model: nn.Module
     likelihood: Likelihood
-    _is_head_checked = False
-    _fault: str | None = None  # It waits for the first call, as a state dict may yet mend it.
-    # Undoing noise or a state has a cost, so the first call shows where that is needed.
-    _may_draw_noise = True
-    _stateful: Sequence[nn.Module] | None = None
-    _turns: Sequence[Turn] = ()  # Only a mixture has any.
+
+
+class Predictor(nn.Module):
+    """A snapshot of a fitted model: the same input gives the same prediction.
+
+    Call it as you would the model. It holds `num_samples` copies of the Bayesian weights, as
+    buffers, so it can be saved, moved and exported like any module. A run's predictor, from `load`,
+    saves that memory, and draws from a fixed seed in each call.
+
+    Args:
+        model: a Bayesian model, which is copied; or a `Predictor`, to be copied with new draws.
+        likelihood: categorical by default, unless the model was trained with another.
+        num_samples: draws of the weights.
+
+    Attributes:
+        model: the network, or a `Mixture` or an ensemble of them. Its outputs are not calibrated,
+            and are on the scale that it learnt.
+        likelihood: a `Likelihood`, or a `ModuleList` with one for each network.
+        calibration: the temperature or the noise that held-out rows chose.
+        target: the way back to a regression's own units.
+        known: the predictor for rows of groups that training saw, if they have their own.
+        known_groups: tells which rows those are.
+        conformal: the scores of held-out rows, for `conformal_bounds`.
+        unusual: what the features of the training photos are like.
+    """
+
+    model: nn.Module
+    likelihood: Likelihood | nn.ModuleList
+    calibration: Calibration
+    target: TargetTransform | None
+    known: "Predictor | None"
+    known_groups: KnownGroups | None
+    conformal: "Conformal | None"
+    unusual: UnusualPhotos | None
 
     def __init__(
         self, model: nn.Module, likelihood: LikelihoodLike | None = None, *, num_samples: int = 32
     ) -> None:
-        super().__init__()
         require_samples(num_samples)
-        warn_if_never_fitted(model, stacklevel=3)
-        both: Any = nn.ModuleList([model, given_or_default(model, likelihood)])
-        self.model, self.likelihood = copy_of(both)
-        self.num_samples, self._fault = num_samples, self.likelihood.why_unset()
+        if isinstance(model, Predictor):
+            refuse_second_likelihood(likelihood)
+            vars(self).update(vars(copy_of(model)))
+        else:
+            warn_if_never_fitted(model, stacklevel=3)
+            require_posteriors(model)
+            both: Any = nn.ModuleList([model, given_or_default(model, likelihood)])
+            self._take_over(*copy_of(both))
+        self.hold_draws(num_samples)
+
+    @classmethod
+    def of(cls, model: nn.Module, likelihood: Likelihood | nn.ModuleList) -> "Predictor":
+        """Take over a fitted model, Bayesian or not, without copying it or holding draws."""
+        predictor = cls.__new__(cls)
+        predictor._take_over(model, likelihood)
+        return predictor
+
+    def _take_over(self, model: nn.Module, likelihood: Likelihood | nn.ModuleList) -> None:
+        super().__init__()
+        self.model, self.likelihood, self.num_samples = model, likelihood, 32
+        self.calibration = Calibration()
+        self.target = self.known = self.known_groups = self.conformal = self.unusual = None
+        # Whether two passes differ. Whoever keeps a plain model's dropout on sets it.
+        self.is_stochastic = any(named_posteriors(model))
+        self._held: list[HeldDraws] = []  # For each member.
+        # The error waits for the first call, as a state dict may yet set the noise.
+        self._fault = next(filter(None, (m.likelihood.why_unset() for m in self.members)), None)
         self.requires_grad_(False).eval()
-        self._posteriors = require_posteriors(self.model)
-        if len(turns := turns_of(self.model)) > 1:
-            self._turns = turns
-        count = samples_each(num_samples, len(turns))
-        for index, posterior in enumerate(self._posteriors):
+
+    @property
+    def members(self) -> list[Member]:
+        """Each network that has a likelihood of its own, or else the whole model."""
+        if isinstance(self.likelihood, nn.ModuleList):
+            return [Member(*pair) for pair in zip(self.model, self.likelihood, strict=True)]  # type: ignore[call-overload]
+        return [Member(self.model, self.likelihood)]
+
+    @property
+    def holds_draws(self) -> bool:
+        """Whether its draws are buffers, as exporting needs."""
+        return bool(self._held)
+
+    def hold_draws(self, num_samples: int) -> None:
+        """Make the draws that every call will use."""
+        if self.is_stochastic and not any(named_posteriors(self.model)):
+            raise InputError("MC dropout has no draws to fix; use a model of another method")
+        self.num_samples = num_samples
+        count = samples_each(self.passes(num_samples), len(turns_of(self.members[0].model)))
+        for index, (_, posterior) in enumerate(named_posteriors(self.model)):
             self.register_buffer(f"draws_{index}", draw_weights(posterior, count))
+        self._held = HeldDraws.of_each(self.model, self.members)
+        if self.known is not None:
+            self.known.hold_draws(num_samples)
+
+    def passes(self, num_samples: int) -> int:
+        """How often each member runs, for a prediction from `num_samples` draws."""
+        require_samples(num_samples)
+        return samples_each(num_samples, len(self.members)) if self.is_stochastic else 1
 
     def train(self, mode: bool = True) -> "Predictor":
         """Stay in eval mode, because dropout would make the predictions vary."""
         return super().train(False)
 
     def forward(self, *args: Any, **kwargs: Any) -> Prediction:
-        """The likelihood's prediction for the model's own arguments, with a row per example."""
-        if self._fault:
-            raise InputError(self._fault)
+        """The prediction for the model's own arguments, with a row per example."""
+        self.require_ready()
         is_dict = len(args) == 1 and not kwargs and isinstance(args[0], Mapping)
         inputs = Arguments((), dict(args[0])) if is_dict else Arguments(args, kwargs)
         if torch.compiler.is_compiling():
-            return self.likelihood.combine([self._call(inputs, *each) for each in self._draws()])
-        if not has_tensors(inputs):  # Arrays have no device. Tensors stay where they were put.
+            if not self.holds_draws:
+                raise InputError("this predictor holds no draws; export Predictor(predictor)")
+        elif not self.holds_draws:
+            with lock_of(self.model), seeded_generators(0, device_of(self.model)):
+                inputs = args[0] if len(args) == 1 and not kwargs else inputs
+                return self.predict(inputs, self.num_samples)
+        elif not has_tensors(inputs):  # Arrays have no device. Tensors stay where they were put.
             inputs = to_device(as_inputs(self.model, inputs), device_of(self.model))
-        with lock_of(self.model), self._same_noise(), self._same_state() as state:
-            return self.likelihood.combine(self._outputs(inputs, state))
+        parts = (held.predict(inputs, self, self.calibration.on_logits) for held in self._held)
+        prediction = self._finished(parts)
+        if self.known is None:
+            return prediction
+        return self.known(*args).where(self.is_known(args[0]), prediction)
 
-    def _load_from_state_dict(self, *args: Any) -> None:
+    def predict(
+        self,
+        inputs: Inputs,
+        num_samples: int = 32,
+        *,
+        batch_size: BatchSize = "auto",
+        has_targets: bool | None = None,
+    ) -> Prediction:
+        """The prediction under fresh draws, for any number of inputs, as `bayesnn.predict` is."""
+        self.require_ready()
+        if isinstance(inputs, Iterator) and len(self.members) > 1:  # Each member reads them.
+            inputs = DataLoader(list(inputs), batch_size=None)  # type: ignore[arg-type]
+        if self.known is not None:  # Its rows are a table's, which say where each belongs.
+            batches = InputBatches(self.model, inputs, batch_size, has_targets)
+            inputs = torch.cat([tensors_in(batch)[0] for batch in batches])
+        options = self.passes(num_samples), batch_size, has_targets
+
+        def of_member(model: nn.Module, likelihood: Likelihood) -> Prediction:
+            def combine(outputs: Iterable[Tensor]) -> Prediction:
+                return likelihood.combine(self.calibration.on_logits(outputs))
+
+            return Prediction.cat(
+                output_blocks(model, inputs, likelihood, *options, combine=combine)
+            )
+
+        prediction = self._finished(of_member(*member) for member in self.members)
+        if self.known is None:
+            return prediction
+        of_known = self.known.predict(inputs, num_samples, batch_size=batch_size)
+        return of_known.where(self.is_known(inputs), prediction)
+
+    def _finished(self, parts: Iterable[Prediction]) -> Prediction:
+        """The members' predictions as one, in the user's units and with the calibrated noise."""
+        prediction = Prediction.pool(parts) if len(self.members) > 1 else next(iter(parts))
+        if not isinstance(prediction, NumericPrediction):
+            return prediction
+        if self.target is not None:
+            prediction = self.target.decode(prediction)
+        return self.calibration.on_noise(prediction, len(self.members))
+
+    def outputs(self, inputs: Tensor, num_samples: int) -> Tensor:
+        """The networks' raw outputs under fresh draws: (draws, examples, ...), on the CPU."""
+
+        def stacked(chunks: Iterable[Tensor]) -> Tensor:
+            return torch.cat([chunk.cpu() for chunk in chunks])
+
+        count = self.passes(num_samples)
+        each = (output_blocks(m, inputs, lik, count, combine=stacked) for m, lik in self.members)
+        return torch.cat([torch.cat(blocks, 1) for blocks in each])
+
+    def require_ready(self) -> None:
+        if self._fault:
+            raise InputError(self._fault)
+
+    def is_known(self, inputs: Tensor) -> Tensor:
+        """Whether each row is of a group that training saw, and that has a predictor of its own."""
+        if self.known_groups is None:
+            return torch.zeros(len(inputs), dtype=torch.bool, device="cpu")
+        return self.known_groups(torch.as_tensor(inputs).cpu())
+
+    def for_new_groups(self, members: slice = slice(None)) -> "Predictor":
+        """A view that takes every row for one of a new group, and uses only these members."""
+        view = Predictor.of(*join_members(self.members[members]))
+        view.calibration, view.target = self.calibration, self.target
+        view.is_stochastic = self.is_stochastic
+        return view
+
+    def conformal_bounds(self, inputs: Tensor, prediction: Prediction, level: float) -> Tensor:
+        """For its prediction: sets as booleans, or the lower and upper bounds stacked last."""
+        if self.conformal is None:
+            raise InputError("this predictor has scored no held-out rows; use evaluation.Conformal")
+        of_known = self.known.conformal if self.known is not None else None
+        if of_known is None:
+            return _bounds(self.conformal, prediction, level)
+        is_known, parts = self.is_known(inputs), []
+        if not is_known.all():
+            of_new = self.conformal if self.conformal.supports(level) else None
+            parts.append(_bounds(of_new, prediction.take(~is_known), level))
+        if is_known.any():
+            parts.append(_bounds(of_known, prediction.take(is_known), level))
+        return torch.cat(parts)[is_known.argsort(stable=True).argsort()]
+
+    def _save_to_state_dict(
+        self, destination: dict[str, Any], prefix: str, keep_vars: bool
+    ) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        parts = {name: getattr(self, name) for name in _TUPLES}
+        states = {k: v._asdict() for k, v in parts.items() if v and not _is_neutral(v)}
+        states["conformal"] = self.conformal.state() if self.conformal else {}
+        for name, state in states.items():
+            for key, value in state.items():
+                dtype = None if isinstance(value, Tensor | bool) else torch.float64
+                destination[f"{prefix}{name}.{key}"] = torch.as_tensor(value, dtype=dtype).cpu()
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        def taken(name: str) -> dict[str, Tensor]:
+            start = f"{prefix}{name}."
+            keys = [key for key in state_dict if key.startswith(start)]
+            return {key.removeprefix(start): state_dict.pop(key).cpu() for key in keys}
+
+        for name, kind in _TUPLES.items():
+            if state := taken(name):
+                has_values = kind in (Calibration, TargetTransform)
+                setattr(
+                    self,
+                    name,
+                    kind(**{k: v.tolist() if has_values else v for k, v in state.items()}),
+                )
+        if state := taken("conformal"):
+            from bayesnn.evaluation.conformal import Conformal  # It needs NumPy.
+
+            self.conformal = Conformal.from_state(state)
         self._fault = None
-        super()._load_from_state_dict(*args)
+        super()._load_from_state_dict(state_dict, prefix, *args)
 
-    @contextmanager
-    def _same_state(self) -> Iterator[SavedState]:
-        modules = stateful_modules(self.model) if self._stateful is None else self._stateful
-        state = SavedState(modules)
-        try:
-            yield state
-            if self._stateful is None:  # A user's code may change only for some inputs.
-                self._stateful = [m for m in modules if state.may_change or has_own_code(m)]
-        finally:
-            state.restore()
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "calibration" not in state:
+            from bayesnn.saving.legacy.runs import upgrade_predictor
 
-    @contextmanager
-    def _same_noise(self) -> Iterator[None]:
-        if not self._may_draw_noise:
-            yield
-            return
-        device = device_of(self.model)
-        with seeded_generators(0, device):
-            before = random_state(device)
-            yield
-            self._may_draw_noise = not torch.equal(before, random_state(device))
+            upgrade_predictor(self)
 
-    def _draws(self) -> list[tuple[Turn, list[Tensor]]]:
-        """Each turn, with the draws of its posteriors."""
-        draws = [getattr(self, f"draws_{index}") for index in range(len(self._posteriors))]
-        if not self._turns:
-            return [(Turn(self.model, self._posteriors), draws)]
-        by_posterior = dict(zip(self._posteriors, draws, strict=True))
-        return [(turn, [by_posterior[q] for q in turn.posteriors]) for turn in self._turns]
 
-    def _call(
-        self, inputs: Any, turn: Turn, draws: Sequence[Tensor], guard: DrawGuard | None = None
-    ) -> Tensor:
-        with turn.taken():
-            return call_with_draws(self.model, inputs, turn.posteriors, draws, guard)
+def join_members(members: Sequence[Member]) -> tuple[nn.Module, Likelihood | nn.ModuleList]:
+    """The model and the likelihood of a predictor with these members."""
+    if len(members) == 1:
+        return members[0]
+    networks, likelihoods = zip(*members, strict=True)
+    kind = Mixture if any(named_posteriors(networks[0])) else Ensemble
+    return kind(networks), nn.ModuleList(likelihoods)
 
-    def _outputs(self, inputs: Any, state: SavedState) -> Iterator[Tensor]:
-        guard = DrawGuard(state)
-        for turn, draws in self._draws():
-            size = draws_at_once(turn.network, turn.posteriors, inputs, held=True)
-            for chunk in zip(*(stack.split(size) for stack in draws), strict=True):
-                outputs = self._call(inputs, turn, chunk, guard)
-                guard.end_draw()
-                if not self._is_head_checked:
-                    require_suitable_output(self.model, inputs, outputs[0], self.likelihood)
-                    self._is_head_checked = True
-                yield outputs
+
+def refuse_second_likelihood(likelihood: LikelihoodLike | None) -> None:
+    if likelihood is not None:
+        raise InputError("a Predictor has its own likelihood; leave that out")
+
+
+def _is_neutral(part: tuple[Any, ...]) -> bool:
+    """An uncalibrated predictor's state dict is its weights and draws alone."""
+    return isinstance(part, Calibration) and part == Calibration()
+
+
+def _bounds(conformal: "Conformal | None", prediction: Any, level: float) -> Tensor:
+    """Without scores, the only true bounds are none at all."""
+    is_classes = isinstance(prediction, ClassPrediction)
+    if conformal is not None:
+        if is_classes:
+            return conformal.sets(prediction, level)
+        return torch.stack(conformal.interval(prediction, level), -1)
+    warnings.warn(
+        "too few groups were held out for this level, so rows of new groups get no bounds",
+        stacklevel=3,
+    )
+    if is_classes:
+        return torch.ones_like(prediction.probs, dtype=torch.bool)
+    return prediction.mean[..., None] + prediction.mean.new_tensor([-math.inf, math.inf])

@@ -1,6 +1,5 @@
 """The sections of metrics.json, each measured on a run."""
 
-import copy
 import dataclasses
 import functools
 import math
@@ -29,11 +28,10 @@ from bayesnn.evaluation.regression import RegressionScores
 from bayesnn.evaluation.shift import precise_probs, summarize
 from bayesnn.groups.ids import first_rows, standard_error
 from bayesnn.likelihoods import ClassPrediction, PositivePrediction, Prediction
-from bayesnn.likelihoods.lognormal import OnLogScale
 from bayesnn.pipeline.config import EvaluateOptions
-from bayesnn.pipeline.fitted import FittedModel
+from bayesnn.pipeline.held_out import Rows, pools_validation
+from bayesnn.pipeline.run import Run
 from bayesnn.pipeline.summaries import unusual_photos
-from bayesnn.pipeline.table.folds import Rows, pools_validation, predict_out_of_fold
 from bayesnn.predicting.evidence import estimate_evidence, mean_evidence
 from bayesnn.predicting.predict import predict
 from bayesnn.reports import Metrics, baselines, review
@@ -57,7 +55,7 @@ class Assessment:
     """Measures one run. Each step returns its part of metrics.json."""
 
     def __init__(
-        self, run: FittedModel, splits: Splits, ood: tuple[str, Tensor], options: EvaluateOptions
+        self, run: Run, splits: Splits, ood: tuple[str, Tensor], options: EvaluateOptions
     ) -> None:
         self.run, self.splits, self.ood, self.options = run, splits, ood, options
         self.x, self.y = splits.test[0], run.in_user_units(splits.test[1])
@@ -165,7 +163,7 @@ class Assessment:
             }
         extras: Metrics = {"histograms": histograms}
         if self.run.schema.backbone:
-            unusual = self.run.unusual or unusual_photos(self.run, self.splits)
+            unusual = self.run.predictor.unusual or unusual_photos(self.run, self.splits)
             scores["distance"] = unusual.distances(self.x), unusual.distances(self.ood[1])
             for key, inputs in ("false_alarms", self.x), ("flagged", self.ood[1]):
                 extras[key] = (
@@ -211,7 +209,7 @@ class Assessment:
         result |= {"target_error": target, "delta": DELTA, "num_val": size, "threshold": threshold}
         config = self.run.config
         is_tuned = bool(config.calibrate or config.beta_grid or config.patience)
-        is_tuned |= config.model == "table"
+        is_tuned |= self.run.spec.is_table_recipe
         result |= {"val_tuned_model": is_tuned, "coverage": 0.0, "error": None}
         if threshold == math.inf and self.options.target_error is None:
             return {"abstention": result}  # Nobody asked for a target, so none is missed.
@@ -259,7 +257,7 @@ class Assessment:
         return self._main_scores(self._predict(self.x))
 
     def baselines(self) -> Metrics:
-        constant = baselines.predict_constant(self.splits, self.run.config.has_counts)
+        constant = baselines.predict_constant(self.splits, self.run.spec.output.has_counts)
         result = {"constant": self._baseline_scores(constant)}
         if reason := baselines.why_no_baselines(self.splits):
             note = f"A linear model and boosted trees are not shown: {reason}."
@@ -269,26 +267,14 @@ class Assessment:
 
     def _predict_baselines(self) -> dict[str, Prediction]:
         """They learn the target on the run's own scale, and predict in the user's units."""
-        config, splits, likelihood = self.run.config, self.splits, self.run.members[0].likelihood
-        encode: Callable[[Tensor], Tensor] = lambda y: y  # noqa: E731
-        decode: Callable[[Any], Prediction] = lambda prediction: prediction  # noqa: E731
-        if isinstance(likelihood, OnLogScale):
-            scale = copy.deepcopy(likelihood).cpu()
-            encode = scale.to_logs
-
-            def decode(prediction: Any) -> Prediction:
-                means, stds = scale.from_logs(prediction)
-                stds = stds * splits.schema.target_scale()[1]
-                return PositivePrediction(self.run.in_user_units(means), stds)
-        elif config.has_counts:
-            encode = lambda y: self.run.in_user_units(y).float()  # noqa: E731
-        elif splits.schema.targets:
-            decode = lambda prediction: prediction.affine(*splits.schema.target_scale())  # noqa: E731
-        train, val = ((x, encode(y)) for x, y in (splits.train, splits.val))
-        encoded = dataclasses.replace(splits, train=train, val=val)
-        refits = pools_validation(config, splits)
-        predictions = baselines.predict_baselines(encoded, config.likelihood, refits)
-        return {name: decode(prediction) for name, prediction in predictions.items()}
+        run, splits, target = self.run, self.splits, self.run.predictor.target
+        train, val = map(run.for_networks, (splits.train, splits.val))
+        predictions: dict[str, Any] = baselines.predict_baselines(
+            dataclasses.replace(splits, train=train, val=val),
+            run.spec.output.likelihood,
+            pools_validation(run.spec, splits),
+        )
+        return {name: target.decode(p) if target else p for name, p in predictions.items()}
 
     def _baseline_scores(self, baseline: Prediction) -> Metrics:
         """Its main scores, and an interval for the run's lead in NLL from paired differences."""
@@ -307,7 +293,7 @@ class Assessment:
         x, y, seed = self.x[rows], self.y[rows], int(torch.randint(2**62, ()))
 
         def nlls(inputs: Tensor) -> Tensor:
-            with seeded(seed, device_of(self.run.members[0])):  # Every pass has the same draws.
+            with seeded(seed, device_of(self.run.model)):  # Every pass has the same draws.
                 return -self.run.predict(inputs, _IMPORTANCE_DRAWS).log_prob(y).double()
 
         entries, unshuffled, start = [], nlls(x), 0
@@ -320,7 +306,9 @@ class Assessment:
         return {"columns": sorted(entries, key=lambda entry: -entry["nll_rise"])}
 
     def posterior(self) -> Metrics:
-        diagnostics = posterior_diagnostics(self.run.members[0].model.get_submodule("network"))
+        diagnostics = posterior_diagnostics(
+            self.run.predictor.members[0].model.get_submodule("network")
+        )
         notes = []
         if self.run.info.command == "train":  # A certified posterior rightly stays near its prior.
             fault = self.run.why_degenerate(self.splits.train)
@@ -329,23 +317,32 @@ class Assessment:
 
     def evidence(self) -> Metrics:
         """The evidence of the uncalibrated model, on the training rows that its prior never saw."""
-        data = [tensor[self.run.info.num_prior_data :] for tensor in self.splits.train]
-        members, size = self.run.members, len(data[1])
-        count = max(
-            min(math.ceil(EVIDENCE_PASSES / size / len(members)), self.options.num_samples), 2
-        )
-        estimates = [
-            estimate_evidence(member.model[:-1], member.likelihood, data, num_samples=count)
-            for member in members
-        ]
-        return {"evidence": dataclasses.asdict(mean_evidence(estimates))}
+        run = self.run
+        x, y = (tensor[run.info.num_prior_data :] for tensor in self.splits.train)
+        members, data = run.predictor.members, run.for_networks((x, y))
+        count = math.ceil(EVIDENCE_PASSES / len(y) / len(members))
+        count = max(min(count, self.options.num_samples), 2)
+        estimates = [estimate_evidence(*member, data, num_samples=count) for member in members]
+        evidence = dataclasses.asdict(mean_evidence(estimates))
+        # It is of the standardised targets, so that runs on a log scale compare with the others.
+        target, standard = run.predictor.target, run.spec.output.transform(run.schema)
+        if target and standard and target.is_log:
+            values = run.in_user_units(y).abs()
+            for key in (
+                "elbo",
+                "expected_log_likelihood",
+                "expected_log_joint",
+                "importance_weighted",
+            ):
+                evidence[key] += target.log_jacobian(values) - standard.log_jacobian(values)
+        return {"evidence": evidence}
 
     def pruning(self) -> Metrics:
         rows = []
         for fraction in PRUNED_FRACTIONS:
-            model = prune(self.run.members[0].model, fraction)
-            with posterior_mean(model):
-                scores = summarize(predict(model, self.x, num_samples=1), self.y)
+            pruned = prune(self.run.predictor.for_new_groups(), fraction)
+            with posterior_mean(pruned):
+                scores = summarize(predict(pruned, self.x, num_samples=1), self.y)
             rows.append(
                 {"fraction": fraction, "accuracy": scores["accuracy"], "nll": scores["nll"]}
             )
@@ -365,14 +362,14 @@ class Assessment:
     def _predict_validation(self) -> Any:
         """If the validation rows were trained on too, predict them out of fold."""
         x, _ = self.splits.val
-        if not pools_validation(self.run.config, self.splits):
+        if not pools_validation(self.run.spec, self.splits):
             return self._predict(x)
-        rows = Rows.that_train(self.run.config, self.splits).last(len(x))
-        return predict_out_of_fold(self.run, rows, self.options.num_samples)
+        rows = Rows.in_folds(self.run.spec, self.splits).last(len(x))
+        return rows.predictions(self.run.predictor, self.options.num_samples)
 
     def _has_one_posterior(self) -> bool:
         """Whether the run is one stochastic network, so that any number of draws is valid."""
-        return self.run.is_stochastic and len(self.run.members) == 1
+        return self.run.method.is_stochastic and self.run.method.num_members == 1
 
     def _sample_counts(self) -> list[int]:
         most = self.options.num_samples

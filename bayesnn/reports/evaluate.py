@@ -26,8 +26,7 @@ from bayesnn.groups.finding import MANY_GROUPS
 from bayesnn.groups.ids import effective_size
 from bayesnn.limits import MAX_VALUES, require_within
 from bayesnn.pipeline.config import EvaluateOptions
-from bayesnn.pipeline.fitted import FittedModel
-from bayesnn.pipeline.ignored import warn_ignored_in_inference
+from bayesnn.pipeline.run import Run
 from bayesnn.reports import Metrics
 from bayesnn.reports.assessment import Assessment
 from bayesnn.reports.headline import headline_table, verdict_text
@@ -35,9 +34,8 @@ from bayesnn.reports.page import Picture, write_report
 from bayesnn.reports.verdict import verdict
 from bayesnn.runs import folders
 from bayesnn.runs.folders import FIGURES_FOLDER, METRICS_FILE, REPORT_FILE
-from bayesnn.runs.integrity import fingerprint
 from bayesnn.runs.rows import read_splits
-from bayesnn.runs.run import Run, open_run, read_header
+from bayesnn.runs.run import fingerprint, open_run, read_header
 from bayesnn.training.trainer import HISTORY_FILE
 
 log = logging.getLogger(__name__)
@@ -78,7 +76,7 @@ def _measure(
     """The runs' metrics, and the test images. `paths` pairs resolved and given paths."""
     device, folder = make_current(pick_device(options.device)), paths[0][1]
     runs = [open_run(path, trust_code=options.trust_code) for _, path in paths]
-    warn_ignored_in_inference(options, max(runs, key=lambda run: run.is_stochastic))
+    max(runs, key=lambda run: run.method.is_stochastic).warn_of_unread(options)
     names = [full.name for full, _ in paths]
     labels = names if len(set(names)) == len(names) else [str(path) for _, path in paths]
     results: dict[str, Metrics] = {}
@@ -96,12 +94,12 @@ def _measure(
         values = len(splits.test[1]) * run.values_per_row(options.num_samples)
         if run.schema.task == "regression":
             require_within("draws × test targets", values, MAX_VALUES, "lower --num-samples")
-        run.all_members().to(device)
+        run.predictor.to(device)
         if (form := (str(run.schema.backbone), *run.schema.input_shape)) not in oods:
             with seeded(options.seed):
                 oods[form] = _unfamiliar_inputs(run, options, data_dir)
         assessments = [
-            Assessment(model.alone(), part, oods[form], options)
+            Assessment(model.for_new_groups(), part, oods[form], options)
             for model, part in run.with_splits(splits)
         ]
         results[label] = _metrics(path, label, run, assessments, device)
@@ -141,7 +139,7 @@ def _metrics(
     has_few = assessments[0].splits.holdout.groups.max() + 1 < MANY_GROUPS
     assessment = kinds.pop(kind := "known" if has_few and "known" in kinds else "new")
     options, path = assessment.options, folder / METRICS_FILE
-    weights = run.all_members().state_dict().values()
+    weights = run.predictor.state_dict().values()
     settings = options.model_dump(include={"num_samples", "seed", "target_error", "show_data"})
     splits, (ood_name, ood_inputs), history = assessment.splits, assessment.ood, _history(folder)
     described = [fingerprint(run.info), ood_name, history]
@@ -167,9 +165,9 @@ def _metrics(
         "train_seconds": run.info.train_seconds,
         "recipe": {
             "inputs": run.schema.kind,
-            "is_plain": not run.is_stochastic,
+            "is_plain": not run.method.is_stochastic,
             "is_calibrated": run.config.calibrate,
-            "has_counts": run.config.has_counts,
+            "has_counts": run.spec.output.has_counts,
         },
         "warnings": [],
         "intervals": {},
@@ -226,7 +224,7 @@ def _unfamiliar_inputs(
     return Path(name).name, torch.cat(chunks)
 
 
-def _method(run: FittedModel) -> str:
+def _method(run: Run) -> str:
     title = run.method.title
     if run.info.command == "certify":
         return f"{title}, certified"

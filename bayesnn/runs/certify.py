@@ -10,11 +10,12 @@ from bayesnn import environment as env
 from bayesnn.files import write_json
 from bayesnn.pac_bayes import Certificate
 from bayesnn.pac_bayes.certificate import percent_above
-from bayesnn.pipeline.certify import CertifyConfig, certify_fitted, fit_certifiable, prepare
+from bayesnn.pipeline.certify import certify_run, fit_certifiable, prepare, specs_of
+from bayesnn.pipeline.config import CertifyConfig
 from bayesnn.pipeline.summaries import summarise
 from bayesnn.runs import folders, writing
 from bayesnn.runs.folders import CERTIFICATE_FILE
-from bayesnn.runs.run import Run
+from bayesnn.runs.run import write_run
 
 log = logging.getLogger(__name__)
 
@@ -32,12 +33,13 @@ def train_and_certify(
     given = CertifyConfig.parse(values)
     with writing.training(given, prepare, out, **flags) as (config, splits, paths):
         log.info("If it stops: bayesnn certify --resume --out %s", paths.folder)
-        run = Run.of(fit_certifiable(config, splits, paths.checkpoints))
+        spec, bound = specs_of(config)
+        run = fit_certifiable(spec, bound, splits, paths.checkpoints)
         if env.rank() == 0:
             summarise(run, splits)
             with folders.updating(paths.working) as scratch:
-                run.save(scratch)
-        certificate, context = certify_fitted(config, splits, run)
+                write_run(scratch, run)
+        certificate, context = certify_run(run, bound, splits)
         if env.rank() == 0:
             with folders.updating(paths.working) as scratch:
                 write_json(scratch / CERTIFICATE_FILE, dataclasses.asdict(certificate) | context)

@@ -8,11 +8,12 @@ from bayesnn import environment as env
 from bayesnn.errors import InputError
 from bayesnn.pipeline.config import PosteriorOptions
 from bayesnn.pipeline.fitting import after_training
+from bayesnn.pipeline.spec import RunSpec
 from bayesnn.pipeline.summaries import summarise
 from bayesnn.runs import folders, writing
 from bayesnn.runs.folders import CHECKPOINT_FILE, HISTORY_FILE, PARTS_FOLDER
 from bayesnn.runs.rows import read_splits
-from bayesnn.runs.run import Run, open_run
+from bayesnn.runs.run import open_run, write_run
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +24,7 @@ def fit_posterior_of_run(
     """Write the run that `method: laplace` would have given, and return its folder."""
     out, device = writing.destination(out, overwrite), env.pick_device(options.device)
     plain = open_run(source, trust_code=options.trust_code)
-    if plain.is_stochastic:
+    if plain.method.is_stochastic:
         raise InputError(
             f"{source} has method: {plain.config.method}; give a run with method: plain or ensemble"
         )
@@ -32,10 +33,14 @@ def fit_posterior_of_run(
             raise InputError(f"--out is {source} itself; name another folder, so that it is kept")
         writing.require_vacant(out, "fit-posterior", overwrite)
     splits = read_splits(source, plain.config, plain.info, options.data, options.backbone)
-    changes = {"method": "laplace", "components": len(plain.members), "include": options.include}
+    changes = {
+        "method": "laplace",
+        "components": plain.method.num_members,
+        "include": options.include,
+    }
     config = plain.config.model_copy(update=changes)
-    plain.all_members().to(env.make_current(device))
-    run = Run.of(after_training(plain, config, splits))
+    plain.predictor.to(env.make_current(device))
+    run = after_training(plain, RunSpec.of(config), splits)
     run.info.source = splits.source
     summarise(run, splits)
     with writing.whole_run(out, config, splits, overwrite) as (folder, scratch):
@@ -44,6 +49,6 @@ def fit_posterior_of_run(
             copy = scratch / path.relative_to(source)
             copy.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(path, copy)
-        run.save(scratch)
+        write_run(scratch, run)
     log.info("Next: bayesnn evaluate %s --compare %s", folder, source)
     return folder

@@ -15,12 +15,12 @@ from bayesnn.environment import make_current, pick_device, seeded
 from bayesnn.errors import InputError
 from bayesnn.files import normalize_path
 from bayesnn.pipeline.config import PredictOptions
-from bayesnn.pipeline.ignored import warn_ignored_in_inference
+from bayesnn.pipeline.run import Run
 from bayesnn.records import warn_ignored
 from bayesnn.runs.folders import is_part_of_a_run
 from bayesnn.runs.manifest import writing_output
 from bayesnn.runs.rows import read_splits
-from bayesnn.runs.run import Run, open_run
+from bayesnn.runs.run import open_run
 from bayesnn.runs.table_files import writer_for
 
 log = logging.getLogger(__name__)
@@ -76,15 +76,15 @@ def _prepare(
     run: Run, folder: Path, options: PredictOptions, device: torch.device
 ) -> PredictOptions:
     """Make the run ready to predict, and return the options that it will follow."""
-    warn_ignored_in_inference(options, run)
+    run.warn_of_unread(options)
     if run.info.command == "certify":
         log.warning("This run was trained for its error alone, so its probabilities are too sure.")
-    run.all_members().to(device)
+    run.predictor.to(device)
     if not options.conformal and not run.schema.backbone:
         return options
     from bayesnn.pipeline import summaries  # It is slow to import.
 
-    if run.conformal is None:  # A run of format 1 has its rows instead.
+    if run.predictor.conformal is None:  # A run of format 1 has its rows instead.
         summaries.summarise(run, read_splits(folder, run.config, run.info))
     if not options.conformal:
         return options
@@ -105,11 +105,11 @@ def _is_finite(table: pd.DataFrame, is_conformal: bool) -> pd.Series:
 def _chunks(run: Run, source: Path, options: PredictOptions) -> Iterator[Chunk]:
     extractor = run.extractor(options.backbone)
     chunks = read_inputs(source, run.schema, options, extractor, keep=options.keep)
-    if run.unusual is None:
+    if (unusual := run.predictor.unusual) is None:
         yield from chunks
         return
     for features, texts in chunks:
-        flags = run.unusual.flags(features, run.epistemic(features)).tolist()
+        flags = unusual.flags(features, run.epistemic(features)).tolist()
         if any(flags):
             log.warning(
                 "%s of %s image(s) are unlike the training images, as about 1 in 20 familiar "
@@ -131,7 +131,7 @@ def _tables(
             results = prediction.summary(None if options.conformal else options.level)
             sets = {}
             if options.conformal:
-                bounds = run.conformal_bounds(chunk, prediction, options.level)
+                bounds = run.predictor.conformal_bounds(chunk, prediction, options.level)
                 if len(classes):
                     sets[_SET] = ["; ".join(classes[row]) for row in bounds.numpy()]
                 else:

@@ -6,22 +6,19 @@ import torch
 from torch import Tensor
 
 from bayesnn.data.holdout import Holdout
-from bayesnn.data.options import NAMED_SETS
+from bayesnn.data.options import NAMED_SETS, DataOptions
 from bayesnn.data.splits import Layout, Splits
 from bayesnn.errors import InputError
-from bayesnn.files import damaged, read_tensors, under, write_tensors
+from bayesnn.files import read_tensors, under, write_tensors
 from bayesnn.pipeline.config import RunConfig
-from bayesnn.pipeline.fitted import FitInfo
-from bayesnn.runs import integrity
-from bayesnn.runs.folders import CONFIG_FILE, DATA_FILE, INFO_FILE, SPLIT_FILE
-from bayesnn.runs.integrity import RESTORE
-
-_PARTS = "train", "val", "test"
+from bayesnn.pipeline.run import RunInfo
+from bayesnn.runs.folders import CONFIG_FILE, DATA_FILE, SPLIT_FILE
+from bayesnn.runs.run import RESTORE, notes_for, require_saved_with
 
 
 def write_split(folder: Path, config: RunConfig, splits: Splits) -> None:
     """Write the split, or the rows themselves if they came from a run of format 1."""
-    notes = integrity.notes_for(config, splits.schema)
+    notes = notes_for(config, splits.schema)
     if splits.source is not None and splits.layout is not None:
         holdouts = {"": splits.layout.holdout, "known.": splits.layout.known}
         tensors = {
@@ -31,15 +28,15 @@ def write_split(folder: Path, config: RunConfig, splits: Splits) -> None:
         }
         write_tensors(folder / SPLIT_FILE, tensors, notes)
     elif splits.is_from_run and config.data not in NAMED_SETS:
-        pairs = {part: zip("xy", getattr(splits, part), strict=True) for part in _PARTS}
-        tensors = {f"{part}.{k}": t for part, pair in pairs.items() for k, t in pair}
-        write_tensors(folder / DATA_FILE, tensors, notes | {"test_names": splits.test_names})
+        from bayesnn.saving.legacy.runs import write_rows
+
+        write_rows(folder / DATA_FILE, splits, notes)
 
 
 def read_splits(
     folder: Path,
     config: RunConfig,
-    info: FitInfo,
+    info: RunInfo,
     data: str | None = None,
     backbone: str | None = None,
 ) -> Splits:
@@ -58,14 +55,16 @@ def read_splits(
             info.dataset,
             path,
             info.source,
-            config,
+            config.part(DataOptions),
             schema,
             layout,
             device=device,
             progress=progress,
         )
     elif config.data not in NAMED_SETS or (folder / DATA_FILE).exists():
-        return _saved_rows(folder / DATA_FILE, config, info)
+        from bayesnn.saving.legacy.runs import read_rows
+
+        return read_rows(folder / DATA_FILE, config, info)
     elif config.data != info.dataset:
         raise InputError(f"{folder} trained on {info.dataset}; restore data in {CONFIG_FILE}")
     else:
@@ -74,32 +73,12 @@ def read_splits(
     return splits
 
 
-def _layout(folder: Path, config: RunConfig, info: FitInfo) -> Layout:
+def _layout(folder: Path, config: RunConfig, info: RunInfo) -> Layout:
     tensors, notes = read_tensors(folder / SPLIT_FILE, RESTORE)
-    integrity.require_saved_with(folder / SPLIT_FILE, notes, config, info.data_schema)
+    require_saved_with(folder / SPLIT_FILE, notes, config, info.data_schema)
 
     def holdout(fields: dict[str, Tensor]) -> Holdout:
         return Holdout(*(fields[name].numpy() for name in Holdout._fields))
 
     known = under("known.", tensors)
     return Layout(info.grouping, holdout(tensors), holdout(known) if known else None)
-
-
-def _saved_rows(path: Path, config: RunConfig, info: FitInfo) -> Splits:
-    """Format 1 kept the encoded rows, and thumbnails of the first test photos."""
-    tensors, notes = read_tensors(path, RESTORE)
-    if notes is not None:
-        integrity.require_saved_with(path, notes, config, info.data_schema)
-    thumbnails, names = tensors.pop("test.pictures", ()), (notes or {}).get("test_names", ())
-    if set(tensors) != {f"{part}.{k}" for part in _PARTS for k in "xy"}:
-        raise damaged(path, RESTORE)
-    train, val, test = pairs = [(tensors[f"{part}.x"], tensors[f"{part}.y"]) for part in _PARTS]
-    if notes is None and not all(integrity.is_sound_data(p, info.data_schema) for p in pairs):
-        raise InputError(f"{path} is damaged, or does not fit {INFO_FILE}; {RESTORE}")
-
-    def picture(index: int) -> Tensor | None:
-        return thumbnails[index] / 255 if index < len(thumbnails) else None
-
-    return Splits(
-        info.dataset, info.data_schema, train, val, test, names, picture, is_from_run=True
-    )

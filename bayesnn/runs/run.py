@@ -1,116 +1,61 @@
-"""A trained run, and its folder. Opening one reads YAML, JSON and safetensors, and runs no code."""
+"""Writing a run, and opening one. That reads YAML, JSON and safetensors, and runs no code.
 
+A file of tensors has a checksum, and notes that tie it to the run.json and the config.yaml that it
+was saved with.
+"""
+
+import contextlib
+import copy
 import json
 import os
-import warnings
 from pathlib import Path
 from typing import Any
 
 import yaml
+from pydantic import BaseModel
 from torch import nn
 
-from bayesnn.data.splits import Splits
 from bayesnn.devices import cpu_by_default
+from bayesnn.environment import seeded
 from bayesnn.errors import InputError
 from bayesnn.files import (
-    FORMAT_VERSION,
+    checksum,
     damaged,
-    json_text,
     read_tensors,
-    replacing,
     require_known_format,
     write_json,
-    write_tensors,
     write_text,
 )
-from bayesnn.likelihoods import LikelihoodLike
-from bayesnn.likelihoods.lognormal import PositivePrediction
-from bayesnn.pipeline.config import RunConfig
+from bayesnn.pipeline.config import ModelOptions, RunConfig
 from bayesnn.pipeline.config_file import read_config
-from bayesnn.pipeline.fitted import FitInfo, FittedModel
-from bayesnn.runs import integrity, staging
-from bayesnn.runs.contents import (
-    CONFIG_FILE,
-    INFO_FILE,
-    WEIGHTS_FILE,
-    is_run,
-    require_replaceable,
-)
-from bayesnn.runs.integrity import RESTORE
-from bayesnn.runs.rows import write_split
-from bayesnn.runs.trained import holds_trained_model, load_trained
-from bayesnn.runs.weights import MisfitError, restored, tensors_of
+from bayesnn.pipeline.run import Run, RunInfo
+from bayesnn.pipeline.spec import RunSpec
+from bayesnn.predicting.predictor import Predictor
+from bayesnn.runs import folders
+from bayesnn.runs.folders import CHECKPOINT_FILE, CONFIG_FILE, INFO_FILE
+from bayesnn.saving import saved
+from bayesnn.saving.folder import MODEL_FILE, WEIGHTS_FILE, read_model, write_model
+
+RESTORE = "restore it, or train again"
+# Keys that are in every run, and whose defaults would give another model or other data.
+_CONFIG_KEYS = {"method", "model", "dropout", "pool_sizes", "prior", "data", "split_seed"}
+_CONFIG_KEYS |= {"val_fraction", "val_samples"}  # The last that every release writes.
+# A factory's file may move, and run.json holds the noise that was chosen.
+_TIED_OPTIONS = {*ModelOptions.model_fields, "split_seed", "val_fraction"} - {"model", "noise"}
 
 
-class RunInfo(FitInfo):
-    """The content of run.json."""
-
-    format_version: int = FORMAT_VERSION
-
-    def content(self) -> dict[str, Any]:
-        """With the version first, by which even a truncated file is known for a run's."""
-        return {"format_version": self.format_version} | self.model_dump()
+def write_run(folder: Path, run: Run) -> None:
+    """Write run.json and the predictor."""
+    write_info(folder, run.info)
+    write_model(folder, run.predictor, **notes_for(run.config, run.info))
 
 
-class Run(FittedModel):
-    """A fitted model that is kept in a folder. `FittedModel` has its fields and `predict`."""
-
-    @classmethod
-    def of(cls, fitted: FittedModel) -> "Run":
-        fields: dict[str, Any] = vars(fitted) | {"info": RunInfo(**dict(fitted.info))}
-        return cls(**fields)
-
-    def save(self, folder: Path) -> None:
-        """Write run.json and the weights. Neither is replaced until both are on the disk."""
-        require_replaceable(folder, (INFO_FILE, WEIGHTS_FILE))
-        info = RunInfo(**dict(self.info))
-        notes = integrity.notes_for(self.config, info)
-        with replacing(folder / INFO_FILE) as scratch:
-            scratch.write_text(json_text(info.content()), encoding="utf-8")
-            write_tensors(folder / WEIGHTS_FILE, tensors_of(self), notes)
+def write_info(folder: Path, info: RunInfo) -> None:
+    write_json(folder / INFO_FILE, info.model_dump())
 
 
-def load(
-    run_dir: str | os.PathLike[str],
-    *,
-    model: nn.Module | None = None,
-    trust_code: bool = False,
-    likelihood: LikelihoodLike | None = None,
-) -> nn.Module:
-    """Load a trained model.
-
-    Args:
-        run_dir: a folder from `bayesnn train`, `bayesnn certify`, `Trainer` or `save_pretrained`.
-        model: the plain model, which is copied. A command's run needs it only if its config names
-            the user's own factory.
-        trust_code: instead, allow that factory to be imported and called.
-        likelihood: the user's own, whose saved parameters are loaded into a copy. A built-in one
-            is restored without it.
-
-    Returns:
-        The model in eval mode, on the CPU or where `model` is. From `Trainer` or `ELBOTrainer`, its
-        `likelihood` is the trained one, which `predict` uses.
-    """
-    folder = Path(run_dir)
-    staging.recover(folder)
-    if not (folder / INFO_FILE).exists() and holds_trained_model(folder):
-        return load_trained(folder, model, likelihood)
-    if likelihood is not None:
-        raise InputError(f"{folder} is no folder of Trainer's; leave likelihood out")
-    run = open_run(run_dir, model=model, trust_code=trust_code)
-    if run.prediction_type is PositivePrediction:
-        warnings.warn(
-            "this run's networks give the target's standardised logarithm; for the target itself, "
-            "use open_run(...).predict, or train with --model mlp",
-            stacklevel=2,
-        )
-    if run.config.has_counts:
-        warnings.warn(
-            "this run's networks give the logarithm of a count's mean over the training rows' "
-            "mean; for the counts themselves, use open_run(...).predict",
-            stacklevel=2,
-        )
-    return run.model
+def write_config(folder: Path, config: RunConfig) -> None:
+    write_text(folder / CONFIG_FILE, yaml.safe_dump(config.model_dump(), allow_unicode=True))
 
 
 @cpu_by_default()
@@ -125,28 +70,46 @@ def open_run(
         trust_code: instead, allow that factory to be imported and called.
 
     Returns:
-        The run, with its `config`, `schema`, `model` and `predict`, on the CPU.
+        The run, with its `config`, `schema`, `predictor` and `predict`, on the CPU.
     """
-    folder = Path(run_dir)
-    staging.recover(folder)
+    folder = Path(run_dir).expanduser()
+    folders.recover(folder)
     config, info = read_header(folder)
     if model is None:
         require_trust(config, trust_code)
+    spec, path = RunSpec.of(config), folder / WEIGHTS_FILE
     fix = f"finish or rebuild it with: bayesnn train --out {folder} --resume"
     fix = fix if info.command == "train" else f"run `bayesnn {info.command}` again"
-    tensors, notes = read_tensors(folder / WEIGHTS_FILE, fix)
-    if notes is not None:
-        integrity.require_saved_with(folder / WEIGHTS_FILE, notes, config, info)
-    try:
-        run = Run.of(restored(config, info, tensors, model))
-    except MisfitError:
+    if info.format_version == 1:
+        from bayesnn.saving.legacy.runs import FitInfo, predictor_from_weights
+
+        assert isinstance(info, FitInfo)
+        tensors, notes = read_tensors(path, fix)
+        if notes is not None:
+            require_saved_with(path, notes, config, info)
+        damage = damaged(path, fix) if notes is None else None
+        predictor = predictor_from_weights(spec, info, tensors, model, damage)
+    else:
+        description, tensors, notes = read_model(folder, fix)
+        require_saved_with(path, notes, config, info)
+        predictor, untrained = None, _untrained(spec, info, model)
+        with contextlib.suppress(InputError):
+            predictor = saved.restored_predictor(description, tensors, untrained, None, path)
+    if predictor is None:
         raise InputError(
-            f"{folder / WEIGHTS_FILE} does not fit the model; undo any change to {CONFIG_FILE}, "
-            f"{INFO_FILE} or your own model's code"
-        ) from None
-    if notes is None and not integrity.are_sound_weights(run.all_members()):
-        raise damaged(folder / WEIGHTS_FILE, fix)
-    return run
+            f"{path} does not fit the model; undo any change to {CONFIG_FILE}, {INFO_FILE} or "
+            "your own model's code"
+        )
+    return Run(spec, info, predictor)
+
+
+def _untrained(spec: RunSpec, info: RunInfo, network: nn.Module | None) -> Predictor:
+    """One plain network for each fit. That for known groups may have chosen another design."""
+    with seeded(0):  # Building draws numbers, which the caller should not notice.
+        plain = spec.plain_member(info.data_schema, info.noise, info.design, copy.deepcopy(network))
+    predictor = Predictor.of(*plain)
+    predictor.known = _untrained(spec, info.known, network) if info.known else None
+    return predictor
 
 
 def require_trust(config: RunConfig, trust_code: bool) -> None:
@@ -160,29 +123,29 @@ def require_trust(config: RunConfig, trust_code: bool) -> None:
 def read_header(folder: Path) -> tuple[RunConfig, RunInfo]:
     """Read a run's config.yaml and run.json."""
     path = folder / INFO_FILE
-    if not path.is_file() and holds_trained_model(folder) and not (folder / CONFIG_FILE).exists():
-        raise InputError(
-            f"{folder} is not a run: it is from Trainer or save_pretrained; in Python, open it "
-            "with load(folder, model=plain), and use the model that this gives"
-        )
     if not path.is_file():
+        stored = MODEL_FILE, CHECKPOINT_FILE, "posterior/state.safetensors"
+        if (
+            any((folder / name).is_file() for name in stored)
+            and not (folder / CONFIG_FILE).exists()
+        ):
+            raise InputError(
+                f"{folder} is not a run: it is from save, Trainer or save_pretrained; in Python, "
+                "open it with load(folder, model=plain), and use the model that this gives"
+            )
         raise InputError(
             f"{folder} is not a run: it has no {INFO_FILE}; name a folder from `bayesnn train`"
         )
     try:
-        content = json.loads(path.read_bytes())
-        require_known_format(path, content["format_version"])
-        info = RunInfo.model_validate_json(json.dumps(content), strict=True)
+        info = _parsed_info(path)
     except InputError:
         raise
     except (ValueError, KeyError, TypeError, RecursionError):
-        if is_run(folder):
+        if folders.is_run(folder):
             raise damaged(path, RESTORE) from None
         raise InputError(f"{folder} is not a run: {path} is damaged, or not bayesnn's") from None
-    if not integrity.is_sound_info(info):
-        raise damaged(path, RESTORE)
     values = read_config(folder / CONFIG_FILE)
-    if not integrity.is_whole_config(values):
+    if not set(values) >= _CONFIG_KEYS:
         raise damaged(folder / CONFIG_FILE, "restore it")
     try:
         return RunConfig.parse(values), info
@@ -190,12 +153,37 @@ def read_header(folder: Path) -> tuple[RunConfig, RunInfo]:
         raise InputError(f"{folder / CONFIG_FILE}: {error}") from None
 
 
-def write_header(folder: Path, config: RunConfig, splits: Splits, info: RunInfo) -> None:
-    """Write all but the weights."""
-    write_json(folder / INFO_FILE, info.content())  # First, as it marks the folder as ours.
-    write_split(folder, config, splits)
-    write_config(folder, config)
+def _parsed_info(path: Path) -> RunInfo:
+    content = json.loads(path.read_bytes())
+    require_known_format(path, content["format_version"])
+    if content["format_version"] != 1:
+        return RunInfo.model_validate_json(json.dumps(content), strict=True)
+    from bayesnn.saving.legacy.runs import FitInfo
+
+    info = FitInfo.model_validate_json(json.dumps(content), strict=True)
+    if not info.is_sound():
+        raise damaged(path, RESTORE)
+    return info
 
 
-def write_config(folder: Path, config: RunConfig) -> None:
-    write_text(folder / CONFIG_FILE, yaml.safe_dump(config.model_dump(), allow_unicode=True))
+def fingerprint(content: BaseModel) -> str:
+    """A checksum that a file's layout does not change, nor a later version's optional fields."""
+    typed = content.model_validate(content.model_dump())
+    return checksum(typed.model_dump(exclude_defaults=True, exclude={"format_version"}))
+
+
+def notes_for(config: RunConfig, described: BaseModel) -> dict[str, Any]:
+    """What ties the weights to all of run.json, and the split to its schema."""
+    return {"run": fingerprint(described), "options": config.model_dump(include=_TIED_OPTIONS)}
+
+
+def require_saved_with(path: Path, notes: object, config: RunConfig, described: BaseModel) -> None:
+    """Refuse tensors that were saved with another run.json, or with other options."""
+    if not isinstance(notes, dict) or notes.get("run") != fingerprint(described):
+        raise InputError(
+            f"{path} was not saved with this {INFO_FILE}: one is damaged or edited, or another "
+            f"command has just replaced it; {RESTORE}"
+        )
+    for key, was in notes["options"].items():
+        if getattr(config, key, was) != was:
+            raise InputError(f"{path} was saved with {key}: {was}; restore that in {CONFIG_FILE}")

@@ -6,12 +6,14 @@ from pathlib import Path
 
 from bayesnn import environment as env
 from bayesnn.data.splits import Splits
+from bayesnn.pipeline.checks import check_recipe
 from bayesnn.pipeline.config import RunConfig
 from bayesnn.pipeline.defaults import resolve
-from bayesnn.pipeline.fitting import check_recipe, fit_model
+from bayesnn.pipeline.fitting import fit_run
+from bayesnn.pipeline.spec import RunSpec
 from bayesnn.pipeline.summaries import summarise
 from bayesnn.runs import folders, writing
-from bayesnn.runs.run import Run, read_header
+from bayesnn.runs.run import read_header, write_run
 from bayesnn.training.checkpoint import write_history
 
 log = logging.getLogger(__name__)
@@ -34,7 +36,7 @@ def train(
         )
         device, folder = env.pick_device(config.device), paths.folder
         log.info("Training on %s. If it stops: bayesnn train --resume --out %s", device, folder)
-        run = Run.of(fit_model(config, splits, paths.checkpoints))
+        run = fit_run(RunSpec.of(config), splits, paths.checkpoints)
         if env.rank() == 0:
             write_history(paths.checkpoints("") / folders.HISTORY_FILE, run.history)
             summarise(run, splits)
@@ -42,7 +44,7 @@ def train(
             has_changed = read_header(paths.working)[1].train_seconds != run.info.train_seconds
             stale = folders.RESULTS if has_changed else ()
             with folders.updating(paths.working, stale=stale) as scratch:
-                run.save(scratch)
+                write_run(scratch, run)
     is_tempered = run.method.is_variational and run.info.beta != 1
     tempered = f", tempered at beta {run.info.beta:g}" if is_tempered else ""
     log.info("Trained on %s in %.0f s%s.", splits.name, run.info.train_seconds, tempered)
@@ -51,6 +53,6 @@ def train(
 
 
 def _load(given: RunConfig) -> tuple[RunConfig, Splits]:
-    config, splits = resolve(given)
-    check_recipe(config, splits)
-    return config, splits
+    spec, splits = resolve(given)
+    check_recipe(spec, splits)
+    return spec.config, splits

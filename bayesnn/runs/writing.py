@@ -16,10 +16,9 @@ from bayesnn.data.splits import Splits
 from bayesnn.errors import InputError
 from bayesnn.files import is_real_folder, normalize_path, not_ours
 from bayesnn.limits import check_epoch_limit
-from bayesnn.pipeline.certify_config import CertifyConfig
-from bayesnn.pipeline.config import RunConfig
-from bayesnn.pipeline.fitted import FitInfo
+from bayesnn.pipeline.config import BoundOptions, CertifyConfig, RunConfig
 from bayesnn.pipeline.networks import anchored
+from bayesnn.pipeline.run import RunInfo
 from bayesnn.runs import folders
 from bayesnn.runs.folders import (
     CERTIFICATE_FILE,
@@ -32,8 +31,9 @@ from bayesnn.runs.folders import (
     is_run,
 )
 from bayesnn.runs.manifest import State
-from bayesnn.runs.rows import read_splits
-from bayesnn.runs.run import RunInfo, read_header, require_trust, write_config, write_header
+from bayesnn.runs.rows import read_splits, write_split
+from bayesnn.runs.run import read_header, require_trust, write_config, write_info
+from bayesnn.saving.legacy.runs import upgrade_checkpoint
 from bayesnn.training.checkpoint import epochs_done
 
 log = logging.getLogger(__name__)
@@ -157,16 +157,14 @@ def _command_of(config: RunConfig) -> str:
     return "certify" if isinstance(config, CertifyConfig) else "train"
 
 
-def _saved_part(config: RunConfig) -> RunConfig:
-    """What config.yaml holds. The options that only `certify` has are in run.json."""
-    return config.run_config() if isinstance(config, CertifyConfig) else config
-
-
 def _write_header(folder: Path, config: RunConfig, splits: Splits) -> None:
-    options = config.own_options() if isinstance(config, CertifyConfig) else {}
+    """config.yaml holds the options of `train`. Those that only `certify` has are in run.json."""
+    options = config.part(BoundOptions).model_dump() if isinstance(config, CertifyConfig) else {}
     beta = None if config.beta_grid else config.beta
-    info = FitInfo.of(splits, command=_command_of(config), beta=beta, certify_options=options)
-    write_header(folder, _saved_part(config), splits, RunInfo(**dict(info)))
+    info = RunInfo.of(splits, command=_command_of(config), beta=beta, certify_options=options)
+    write_info(folder, info)
+    write_split(folder, config, splits)
+    write_config(folder, config.part(RunConfig))
 
 
 @contextmanager
@@ -198,12 +196,17 @@ def _resumed_run(paths: RunPaths, header: Header, config: RunConfig) -> Iterator
         if working != folder:
             require_vacant(folder, command, overwrite=True)
             log.warning("This is an unfinished --overwrite, which will replace %s.", folder)
-        trained = {path.name for path in folders.written_files(working, folders.TRAINED)}
-        if folders.WEIGHTS_FILE in trained and CHECKPOINT_FILE not in trained:
+        trained = folders.written_files(working, folders.TRAINED)
+        names = [path.name for path in trained]
+        if folders.WEIGHTS_FILE in names and CHECKPOINT_FILE not in names:
             log.warning("%s has no checkpoint, so it trains again from the start.", working)
         with _finishing(paths):
-            folders.claim(working, [CONFIG_FILE, INFO_FILE])
-            write_config(working, _saved_part(config))
+            checkpoints = [path for path in trained if path.name == CHECKPOINT_FILE]
+            names = [path.relative_to(working).as_posix() for path in checkpoints]
+            folders.claim(working, [CONFIG_FILE, INFO_FILE, *names])
+            write_config(working, config.part(RunConfig))
+            for path in checkpoints:
+                upgrade_checkpoint(path)
             yield paths
 
 

@@ -93,10 +93,10 @@ def logits_of(output: object) -> Tensor:
         return output
     logits = output.get("logits") if isinstance(output, dict) else getattr(output, "logits", None)
     if not isinstance(logits, Tensor):
-        raise InputError(
-            f"the model returned a {type(output).__name__}; make it return a tensor, or an "
-            "object with .logits"
-        )
+        fix = "make it return a tensor, or an object with .logits"
+        if hasattr(output, "epistemic"):
+            fix = "this takes a network and not a Predictor, so give predictor.model"
+        raise InputError(f"the model returned a {type(output).__name__}; {fix}")
     return logits
 
 

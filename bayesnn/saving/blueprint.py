@@ -18,8 +18,10 @@ from bayesnn.posteriors import (
     Mixture,
     Posterior,
     ScaleMixturePrior,
+    named_posteriors,
 )
 from bayesnn.posteriors.correlated import CorrelatedPosterior, FullPosterior
+from bayesnn.predicting.predictor import Ensemble
 
 Blueprint = dict[str, Any]
 # The state dict has their constants.
@@ -29,8 +31,9 @@ _FIX = "give the Bayesian model, built as it was before training"
 
 def blueprint_of(model: nn.Module) -> Blueprint:
     """All that a state dict does not say about the model's posteriors."""
-    if isinstance(model, Mixture):
-        return {"components": [blueprint_of(component) for component in model]}
+    if isinstance(model, Mixture | Ensemble):
+        key = "components" if isinstance(model, Mixture) else "members"
+        return {key: [blueprint_of(network) for network in model]}
     first_names: dict[Any, str] = {}
     posteriors = {
         slot.name: _described(slot) | {"tied_to": first_names.setdefault(slot.value, slot.name)}
@@ -40,17 +43,34 @@ def blueprint_of(model: nn.Module) -> Blueprint:
     return {"posteriors": posteriors, "correlated": _structure_of(model)}
 
 
-def built_from(plain: nn.Module, blueprint: Blueprint) -> nn.Module:
-    """A copy of `plain` with these posteriors, ready for a state dict."""
-    if "components" in blueprint:
-        return Mixture(built_from(plain, own) for own in blueprint["components"])
-    model, wanted = copy_of(plain), blueprint["posteriors"]
+def built_from(given: nn.Module, blueprint: Blueprint | None) -> nn.Module:
+    """A copy of `given` with these posteriors, ready for a state dict.
+
+    For several networks, `given` is one of them, or all of them joined. If it has posteriors
+    already, they are kept.
+    """
+    for key, kind in ("components", Mixture), ("members", Ensemble):
+        if blueprint and key in blueprint and not isinstance(given, kind):
+            return kind([built_from(given, each) for each in blueprint[key]])
+    model = copy_of(given)
+    if isinstance(model, Ensemble) or any(named_posteriors(model)):
+        return model
+    if blueprint is None:
+        raise InputError(
+            "this folder is from a release that did not record the posteriors' places; give the "
+            "Bayesian model, built as it was before training, and its likelihood="
+        )
+    wanted = blueprint["posteriors"]
     if structure := blueprint["correlated"]:
-        add_posteriors(model, Structure(**structure))
+        try:
+            add_posteriors(model, Structure(**structure))
+        except AttributeError:
+            layers = ", ".join(structure["layers"])
+            raise InputError(f"the model lacks {layers}; give the one that was trained") from None
     if wanted:
         _convert(model, wanted)
-    for name, found in blueprint_of(model)["posteriors"].items():
-        if found != wanted.get(name):
+    for name, described in blueprint_of(model)["posteriors"].items():
+        if described != wanted.get(name):
             raise InputError(f"{name} had another posterior, or was tied otherwise; {_FIX}")
     return model
 
@@ -84,16 +104,16 @@ def _structure_of(model: nn.Module) -> dict[str, Any] | None:
 def _convert(model: nn.Module, wanted: dict[str, Any]) -> None:
     priors = {type(prior).__name__: prior for prior in _PRIORS}
     places = {slot.name: slot for slot in slots(model)}
-    for name, own in wanted.items():
+    for name, entry in wanted.items():
         if name not in places:
             raise InputError(f"the model has no {name}; give the one that was trained")
-        if own["family"] != GaussianPosterior.__name__ or own["prior"] not in priors:
-            raise InputError(f"{name} had a {own['family']} with a {own['prior']}; {_FIX}")
+        if entry["family"] != GaussianPosterior.__name__ or entry["prior"] not in priors:
+            raise InputError(f"{name} had a {entry['family']} with a {entry['prior']}; {_FIX}")
         places[name].value.requires_grad_()
     bayesianize(model, include=list(wanted), inplace=True)
     for slot in slots(model):
-        if own := wanted.get(slot.name):
+        if entry := wanted.get(slot.name):
             posterior: Any = slot.value
-            posterior.prior, posterior.fixed_row = priors[own["prior"]], own["fixed_row"]
+            posterior.prior, posterior.fixed_row = priors[entry["prior"]], entry["fixed_row"]
             if hasattr(slot.module, "estimator"):
-                slot.module.estimator = own["estimator"]
+                slot.module.estimator = entry["estimator"]

@@ -2,11 +2,12 @@
 
 import contextlib
 import importlib
+import inspect
 import io
 import json
 import logging
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,70 +17,80 @@ from torch.overrides import TorchFunctionMode
 
 from bayesnn import _torch
 from bayesnn.errors import InputError
-from bayesnn.files import replacing, require_own
-from bayesnn.likelihoods import BinaryPrediction, ClassPrediction, RegressionPrediction
-from bayesnn.likelihoods.lognormal import PositivePrediction
+from bayesnn.posteriors import named_posteriors
+from bayesnn.predicting.batches import split_batch
+from bayesnn.predicting.predictor import Predictor
+from bayesnn.sampling.calls import Inputs, arguments_of, as_inputs, common_length
+from bayesnn.sampling.turns import samples_each, turns_of
 
-# How such a file begins: its IR version, then its producer.
-_MARKER = rb"\x08.\x12\x07bayesnn"
-_MOST_BYTES = 2**31 - 2**24  # One protobuf message.
+_MAX_BYTES = 2**31 - 2**24  # One protobuf message.
 _TOLERANCE = 1e-3
 
 
-class Served(nn.Module):
-    """Takes tensors in order, and gives a prediction's results by name.
+class _Served(nn.Module):
+    """Takes tensors in order, the last of them as `keywords`, and gives the results by name."""
 
-    Args:
-        parts: every module that `predict` uses.
-        predict: gives the prediction for those tensors.
-        level: that of a regression's interval.
-    """
-
-    def __init__(self, parts: list[nn.Module], predict: Callable[..., Any], level: float) -> None:
+    def __init__(self, predictor: Predictor, keywords: Sequence[str], level: float) -> None:
         super().__init__()
-        self.parts, self.predict, self.level = nn.ModuleList(parts), predict, level
+        self.predictor, self.keywords, self.level = predictor, keywords, level
 
     def forward(self, *inputs: Tensor) -> dict[str, Tensor]:
-        prediction = self.predict(*inputs)
-        is_classes = isinstance(prediction, ClassPrediction | BinaryPrediction)
-        names = ["probs", "entropy"] if is_classes else ["mean", "std"]
-        found = {name: getattr(prediction, name) for name in (*names, "aleatoric", "epistemic")}
-        if isinstance(prediction, RegressionPrediction):
-            found["lower"], found["upper"] = _interval(prediction, self.level)
-        return found
+        count = len(inputs) - len(self.keywords)
+        keywords = dict(zip(self.keywords, inputs[count:], strict=True))
+        return self.predictor(*inputs[:count], **keywords).exportable_summary(self.level)
 
 
 def write_onnx(
-    served: Served, example: Mapping[str, Tensor], path: Path, notes: dict[str, Any]
+    predictor: Predictor, example: Inputs, path: Path, level: float, notes: dict[str, Any]
 ) -> None:
-    """`example` names the inputs. `notes` go into the file's metadata, as JSON."""
+    """`predictor` holds its draws, on the CPU. `notes` go into the file's metadata, as JSON."""
     runtime = _runtime()
-    require_own(path, _MARKER)
-    require_size(sum(tensor.nbytes for tensor in served.state_dict().values()))
+    example = split_batch(example)[0] if isinstance(example, Mapping) else example
+    args, kwargs = arguments_of(as_inputs(predictor.model, example))
+    tensors = [*args, *kwargs.values()]
+    if not all(isinstance(each, Tensor) for each in tensors) or not common_length(tensors):
+        raise InputError("the example must be tensors alone, each with a row for each example")
+    named = dict(zip([*_names_of(predictor.model, len(args)), *kwargs], tensors, strict=True))
+    _require_size(sum(tensor.nbytes for tensor in predictor.state_dict().values()))
+    served = _Served(predictor, list(kwargs), level).eval()
     # Torch would take a dimension of 1 for a constant.
-    traced, several, single = (_with_rows(example, count) for count in (2, 5, 1))
+    traced, several, single = (_with_rows(named, count) for count in (2, 5, 1))
     with torch.no_grad():
-        expected = served.eval()(*several.values())
+        expected = served(*several.values())
         program = _exported(served, traced, list(expected))
     # An output's name, such as "mean", may be one that the exporter gave to a step on the way.
     importlib.import_module("onnx_ir.passes.common").NameFixPass()(program.model)
     program.model.producer_name = "bayesnn"
-    notes = notes | ({"level": served.level} if "lower" in expected else {})
+    notes = notes | ({"level": level} if "lower" in expected else {})
     program.model.metadata_props["bayesnn"] = json.dumps(notes, ensure_ascii=False)
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # Stack traces, with the paths of the exporter's machine.
-    with replacing(path) as scratch:
-        # The program's own `save` moves large weights into a second file, whatever it is told.
-        importlib.import_module("onnx_ir").save(program.model, scratch, format="protobuf")
-        _require_same(runtime, scratch, [(several, expected), (single, _try(served, single))])
+    # The program's own `save` moves large weights into a second file, whatever it is told.
+    importlib.import_module("onnx_ir").save(program.model, path, format="protobuf")
+    _require_same(runtime, path, [(several, expected), (single, _try(served, single))])
 
 
-def require_size(num_bytes: int) -> None:
-    if num_bytes > _MOST_BYTES:
+def require_room(model: nn.Module, num_samples: int) -> None:
+    """Refuse draws that no file can hold, before they are made."""
+    networks = model.model if isinstance(model, Predictor) else model
+    count = samples_each(num_samples, len(turns_of(networks)))
+    _require_size(count * sum(posterior.mean.nbytes for _, posterior in named_posteriors(model)))
+
+
+def _require_size(num_bytes: int) -> None:
+    if num_bytes > _MAX_BYTES:
         raise InputError(
             f"the draws take {num_bytes / 2**30:.1f} GiB, and an ONNX file holds 2; lower "
             "num_samples, or make fewer layers Bayesian"
         )
+
+
+def _names_of(model: nn.Module, count: int) -> list[str]:
+    parameters = inspect.signature(model.forward).parameters.values()
+    names = [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
+    if count == 1:
+        return ["inputs"]
+    return names[:count] if len(names) >= count else [f"inputs_{i}" for i in range(count)]
 
 
 def _runtime() -> Any:
@@ -92,23 +103,11 @@ def _runtime() -> Any:
         ) from None
 
 
-def _interval(prediction: RegressionPrediction, level: float) -> tuple[Tensor, Tensor]:
-    """Sought in float32 around the mean, as ONNX Runtime has no error function in float64."""
-    if isinstance(prediction, PositivePrediction):
-        lower, upper = _interval(prediction.of_logs, level)
-        return lower.exp(), upper.exp()
-    mean, (means, stds) = prediction.mean, prediction
-    # The upper bound is the mirror image's lower one, so one search finds both.
-    both = torch.stack([means - mean, mean - means], 1).float(), stds[:, None].float()
-    below, above = RegressionPrediction(*both).quantile((1 - level) / 2)
-    return mean + below, mean - above
-
-
 def _with_rows(example: Mapping[str, Tensor], count: int) -> dict[str, Tensor]:
-    return {name: own.cpu()[torch.arange(count) % len(own)] for name, own in example.items()}
+    return {name: rows.cpu()[torch.arange(count) % len(rows)] for name, rows in example.items()}
 
 
-def _exported(served: Served, example: dict[str, Tensor], outputs: list[str]) -> Any:
+def _exported(served: _Served, example: dict[str, Tensor], outputs: list[str]) -> Any:
     def dimensions(tensor: Tensor) -> dict[int, Any]:
         is_tokens = tensor.ndim == 2 and not tensor.is_floating_point()
         return {0: torch.export.Dim.DYNAMIC} | ({1: torch.export.Dim.AUTO} if is_tokens else {})
@@ -153,7 +152,7 @@ def _require_any_batch_size(program: torch.export.ExportedProgram) -> None:
             raise ValueError(f"it treats batches of over {most} rows differently")
 
 
-def _try(served: Served, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+def _try(served: _Served, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
     """The results, or none if the model itself fails, as `squeeze()` may make it on one row."""
     with torch.no_grad(), contextlib.suppress(RuntimeError, IndexError, ValueError):
         return served(*inputs.values())
@@ -167,16 +166,16 @@ def _require_same(
     try:
         session = runtime.InferenceSession(path, providers=["CPUExecutionProvider"])
         names = [output.name for output in session.get_outputs()]
-        arrays = ({name: own.numpy() for name, own in inputs.items()} for inputs, _ in trials)
+        arrays = ({name: rows.numpy() for name, rows in inputs.items()} for inputs, _ in trials)
         results = [dict(zip(names, session.run(names, each), strict=True)) for each in arrays]
     except Exception as error:  # Its errors have no base class of their own.
         raise InputError(
             f"ONNX Runtime cannot run this model ({_first_line(error)}); convert it to float32, "
             "and check that the plain model runs there"
         ) from error
-    for (_, expected), found in zip(trials, results, strict=True):
+    for (_, expected), actual in zip(trials, results, strict=True):
         for name, wanted in expected.items():
-            if not _are_close(torch.from_numpy(found[name]).to(wanted), wanted):
+            if not _are_close(torch.from_numpy(actual[name]).to(wanted), wanted):
                 raise InputError(
                     f"ONNX Runtime gives another {name} than torch, so nothing was written; check "
                     "that the model draws no random numbers in eval mode and treats every batch "
@@ -184,10 +183,12 @@ def _require_same(
                 )
 
 
-def _are_close(found: Tensor, wanted: Tensor) -> bool:
+def _are_close(actual: Tensor, wanted: Tensor) -> bool:
     scale = wanted.nan_to_num(0, 0, 0).abs().max().clamp_min(1).item()
-    is_same_size = found.numel() == wanted.numel()
-    return is_same_size and torch.allclose(found.flatten(), wanted.flatten(), 0, _TOLERANCE * scale)
+    is_same_size = actual.numel() == wanted.numel()
+    return is_same_size and torch.allclose(
+        actual.flatten(), wanted.flatten(), 0, _TOLERANCE * scale
+    )
 
 
 def _first_line(error: Exception) -> str:

@@ -10,7 +10,6 @@ from torch.testing import assert_close
 import bayesnn as bnn
 from bayesnn.evaluation.regression import crps
 from bayesnn.likelihoods import PositivePrediction
-from bayesnn.likelihoods.lognormal import OnLogScale
 
 
 def test_the_moments_are_the_mixtures_when_each_draw_has_its_own_noise():
@@ -60,18 +59,3 @@ def test_lognormal_crps_matches_quadrature(count, tolerance, target):
     above += integrate.quad(lambda x: parts.sf(x).mean() ** 2, max(target, 0), np.inf)[0]
     actual = crps(prediction, torch.tensor(target).double())
     assert actual.item() == pytest.approx(below + above, rel=tolerance)
-
-
-def test_the_likelihood_is_a_density_of_the_target_itself():
-    targets, outputs = torch.rand(50, 1) * 9 - 1, torch.randn(50, 1)
-    likelihood = OnLogScale(bnn.GaussianLikelihood(0.4, learn_noise=False), 1)
-    likelihood.fit(targets, offset=torch.tensor([2.0]))
-    logs = (targets + 2).log()
-    centres = logs.mean() + logs.std() * outputs
-    expected = stats.lognorm(0.4 * logs.std().item(), loc=-2, scale=centres.exp().numpy())
-    actual = likelihood.distribution(outputs).log_prob(targets)
-    assert np.allclose(actual, expected.logpdf(targets), atol=1e-4)
-    prediction = likelihood.combine([outputs[None]])
-    assert np.allclose(prediction.mean, expected.mean(), atol=1e-4)
-    assert np.allclose(prediction.std, expected.std(), rtol=1e-4)
-    assert likelihood.combine([1e30 * outputs[None]]).std.isfinite().all()

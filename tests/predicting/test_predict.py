@@ -104,7 +104,7 @@ def test_large_inputs_are_predicted_in_blocks_and_in_order(monkeypatch, likeliho
     model, x = mlp(3, 4), torch.randn(10, 3)
     with bnn.fixed_sample(model):
         whole = bnn.predict(model, x, likelihood, num_samples=2)
-        monkeypatch.setattr("bayesnn.predicting.predict._BLOCK_BYTES", 1)
+        monkeypatch.setattr("bayesnn.predicting.bulk._BLOCK_BYTES", 1)
         assert_close(bnn.predict(model, x, likelihood, num_samples=2, batch_size=3), whole)
 
 

@@ -70,7 +70,7 @@ def test_baselines_stand_side_by_side(cli):
     assert [read(method)["epistemic"] > 1e-4 for method in methods] == [True, False, True]
 
     x, y = load_images("mnist", "test", "data")
-    probs = bnn.load("ensemble")(x).softmax(-1).mean(0).detach()
+    probs = bnn.load("ensemble").model(x).softmax(-1).mean(0).detach()
     assert read("ensemble")["nll"] == pytest.approx(log_loss(y, probs), rel=1e-4)
 
     cli("train", *SMALL, "--data=mnist-sample", "--out=other")
@@ -103,7 +103,7 @@ def test_calibration_minimises_the_validation_nll(cli):
     run = bnn.open_run("run")
     x, y = load_splits(run.config).val
     nll = [
-        torch.nn.functional.cross_entropy(run.model(x) * math.exp(step), y)
+        torch.nn.functional.cross_entropy(run.predict(x).log_probs * math.exp(step), y)
         for step in (-0.02, 0, 0.02)
     ]
     assert nll[1] == min(nll)

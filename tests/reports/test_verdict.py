@@ -98,7 +98,7 @@ def test_a_regression_and_its_spoilt_noise(judge):
 
 def test_targets_that_err_in_opposite_ways_do_not_cancel(judge):
     def spoil(run):
-        run.members[0].likelihood.log_noise_std.data += torch.tensor([-0.3, 0.4])
+        run.predictor.likelihood.log_noise_std.data += torch.tensor([-0.3, 0.4])
 
     table = pd.DataFrame(np.random.default_rng(0).normal(size=(1500, 3)), columns=[*"ayz"])
     findings = judge(table, "--target=z", "--noise=constant", "--epochs=20", spoil=spoil)

@@ -94,7 +94,7 @@ def test_the_kl_on_principal_axes_is_that_of_a_correlated_posterior_on_the_featu
     write_digits("data", sizes=(600, 100))
     flags = "--backbone=wavelets", "--data-dir=data", "--epochs=8", "--num-passes=1", "--out=run"
     assert "100 held-out rows" in cli("certify", *flags)
-    saved, model = certificate(), bnn.load("run").double()
+    saved, model = certificate(), bnn.load("run").model.double()
     weights, bias = (q for _, q in bnn.named_posteriors(model))
     axes, std = model.rotation.axes, saved["config"]["prior_std"]
     assert (axes - torch.eye(800)).abs().max() > 0.5

@@ -74,7 +74,8 @@ def test_any_tensor_comes_back():
     [
         ("run.json", lambda info: info["data_schema"]["targets"][0].update(mean=1.0)),
         ("run.json", lambda info: info["data_schema"]["features"].reverse()),
-        ("run.json", lambda info: info.update(noise_scale=2.0)),
+        ("run.json", lambda info: info.update(num_prior_data=2)),
+        ("model.json", lambda model: model["predictor"].update(is_stochastic=False)),
         ("config.yaml", lambda config: config.update(prior_std=2.0)),
     ],
 )
@@ -104,14 +105,6 @@ def test_a_file_of_another_run_is_refused_and_a_new_layout_is_not(trained, cli):
     for name, command in ("split", "evaluate run"), ("weights", PREDICT):
         shutil.copy(f"other/{name}.safetensors", "run")
         cli(*command.split(), fails_with=f"{name}.safetensors was not saved with")
-
-
-def test_a_run_changed_in_python_can_be_saved(trained):
-    trained("--beta=1")
-    run = bnn.open_run("run")
-    run.info.noise_scale = 2
-    run.save(Path("run"))
-    assert bnn.open_run("run").info.noise_scale == 2
 
 
 @pytest.mark.parametrize(

@@ -77,7 +77,9 @@ def test_a_table_is_served_by_the_documented_code_without_bayesnn(cli, tmp_path)
     assert "logarithm" in cli("train", "--data=houses.csv", "--target=price", *small, "--out=run")
     cli("export", "run", "--out=houses.onnx", "--num-samples=2", "--level=0.8")
 
-    (code,) = re.findall(r"```py\n(.*?)```", (ROOT / "docs/serving.md").read_text(), re.DOTALL)
+    (code,) = re.findall(
+        r"```py\n(.*?)```", (ROOT / "docs/guides/saving.md").read_text(), re.DOTALL
+    )
     rows = frame[:12].astype(object).where(frame.notna(), None).to_dict("records")
     code = f"import sys\nsys.modules.update(bayesnn=None, torch=None)\n{code}"
     code += f"print(json.dumps({{k: v.tolist() for k, v in predict({rows}).items()}}))"
@@ -88,8 +90,7 @@ def test_a_table_is_served_by_the_documented_code_without_bayesnn(cli, tmp_path)
     run = bnn.open_run("run")
     inputs = run.schema.encode(frame[:12])
     torch.manual_seed(0)  # The same draws.
-    parts = [bnn.Predictor(own.model, own.likelihood, num_samples=1) for own in run.members]
-    prediction = run.combined(part(inputs) for part in parts)
+    prediction = run.predict(inputs, num_samples=run.method.num_members)
     expected = dict(zip(("lower", "upper"), prediction.interval(0.8), strict=True))
     expected |= {
         name: getattr(prediction, name) for name in ("mean", "std", "aleatoric", "epistemic")

@@ -58,9 +58,9 @@ def test_the_reports_rivals_get_the_same_kind_of_likelihood(name, cli, tmp_path)
     cli("evaluate", "run", "--num-samples=4")
     metrics = json.loads((tmp_path / "run/metrics.json").read_text())
     assert metrics["rivals"]["linear model"]["nll"] == pytest.approx(metrics["nll"], abs=0.15)
-    if name != "student-t":
-        with pytest.warns(UserWarning, match="logarithm of a count's mean"):
-            bnn.load("run")
+    run, table = bnn.open_run("run"), pd.read_csv("t.csv")
+    mean = bnn.predict(bnn.load("run"), run.schema.encode(table)).mean.mean().item()
+    assert mean == pytest.approx(table[run.schema.targets[0].name].mean(), rel=0.2)
 
 
 def test_a_target_that_does_not_suit_is_named(cli):

@@ -6,7 +6,6 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-import torch
 from torch.testing import assert_close
 
 import bayesnn as bnn
@@ -18,7 +17,7 @@ IMAGES = "--data=mnist-sample --epochs=1 --channels=4 --hidden=8 --no-progress -
 
 
 def weights(folder):
-    return torch.nn.ModuleList(bnn.open_run(folder).members).state_dict()
+    return bnn.load(folder).state_dict()
 
 
 def metrics(folder):
@@ -33,7 +32,7 @@ def test_a_plain_run_becomes_the_run_that_the_method_gives(train, cli, include, 
     train("--method=laplace", f"--components={members}", "--out=direct", *include)
     assert_close(weights("after"), weights("direct"), rtol=0, atol=0)
     assert bnn.open_run("after").info.noise_scale == bnn.open_run("direct").info.noise_scale
-    assert isinstance(bnn.load("after"), bnn.Mixture) == (members > 1)
+    assert isinstance(bnn.load("after").model, bnn.Mixture) == (members > 1)
     assert "Laplace" in cli("evaluate", "after", "--compare", "run")
     assert np.isfinite(metrics("after")["evidence"]["elbo"])
     layers = [layer["name"] for layer in metrics("after")["posterior"]["layers"]]
@@ -117,7 +116,7 @@ def test_a_flat_fit_is_warned_of_once_and_in_the_report(cli):
 def test_excluded_layers_stay_plain_in_a_run(train, cli):
     train("--exclude=dense9", "--beta=1", fails_with="dense9")
     train("--exclude=dense1", "--beta=1")
-    owners = {name.split(".")[1] for name, _ in bnn.named_posteriors(bnn.load("run"))}
+    owners = {name.split(".")[1] for name, _ in bnn.named_posteriors(bnn.load("run").model)}
     assert owners == {"dense2"}
     cli("evaluate", "run", "--num-samples=2")
     cli("certify", *IMAGES.split(), "--exclude=conv*", "--out=certified", fails_with="conv1")

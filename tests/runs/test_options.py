@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import bayesnn as bnn
-from bayesnn.pipeline import fitted
+from bayesnn.pipeline.run import Run
 
 
 def write_factory(middle):
@@ -57,18 +57,16 @@ def test_the_other_commands_have_limits_too(train, cli):
 
 @pytest.mark.parametrize("allocate", [bytearray, torch.empty])
 def test_running_out_of_memory_is_one_line(train, monkeypatch, allocate):
-    monkeypatch.setattr("bayesnn.runs.train.fit_model", lambda *_: allocate(2**58))
+    monkeypatch.setattr("bayesnn.runs.train.fit_run", lambda *_: allocate(2**58))
     train(fails_with="out of memory")
 
 
 def test_more_draws_predict_fewer_rows_at_once_with_the_same_result(train, cli, monkeypatch):
     train("--beta=1")
     cli("predict", "run", "t.csv", "--out=whole.csv", "--num-samples=10")
-    sizes, predict = [], fitted.FittedModel.predict
-    monkeypatch.setattr(fitted, "VALUES_AT_ONCE", 250)
-    monkeypatch.setattr(
-        fitted.FittedModel, "predict", lambda m, x, n: sizes.append(len(x)) or predict(m, x, n)
-    )
+    sizes, predict = [], Run.predict
+    monkeypatch.setattr("bayesnn.pipeline.run.VALUES_AT_ONCE", 250)
+    monkeypatch.setattr(Run, "predict", lambda m, x, n: sizes.append(len(x)) or predict(m, x, n))
     cli("predict", "run", "t.csv", "--out=cut.csv", "--num-samples=10")
     assert sizes == [25, 25, 10]
     pd.testing.assert_frame_equal(pd.read_csv("cut.csv"), pd.read_csv("whole.csv"), rtol=1e-4)

@@ -82,7 +82,7 @@ def test_certify_keeps_the_old_run_until_it_has_a_certificate(cli, monkeypatch):
     assert "Ignoring" not in cli(*flags.split())
     shutil.copytree("run", "old")
     with monkeypatch.context() as patch:
-        patch.setattr("bayesnn.runs.certify.certify_fitted", lambda *_: Path("none").read_text())
+        patch.setattr("bayesnn.runs.certify.certify_run", lambda *_: Path("none").read_text())
         cli(*flags.split(), "--overwrite", "--seed=1", fails_with="none")
     assert_same_run("run", "old")
     assert Path("run/certificate.json").read_text() == Path("old/certificate.json").read_text()
@@ -153,7 +153,7 @@ def _stopped_overwrite(trained, train, monkeypatch):
     """Leave a run of seed 0, and an unfinished replacement of seed 1."""
     trained("--beta=1")
     with monkeypatch.context() as patch:
-        patch.setattr("bayesnn.runs.run.Run.save", lambda *_: Path("none").read_text())
+        patch.setattr("bayesnn.runs.train.write_run", lambda *_: Path("none").read_text())
         train("--overwrite", "--beta=1", "--seed=1", fails_with="none")
     assert STAGED.exists()
 

@@ -22,7 +22,7 @@ from bayesnn.data.images.backbones import Backbone, Extractor
 from bayesnn.data.images.wavelets import straightened
 from bayesnn.data.mnist import load_images
 from bayesnn.files import checksum
-from bayesnn.pipeline.unusual import FALSE_ALARMS, ClassGaussians, UnusualPhotos
+from bayesnn.predicting.novelty import FALSE_ALARMS, ClassGaussians, UnusualPhotos
 from tests.helpers import Z, write_photos
 
 TRAIN = "train", "--data=photos", "--out=run", "--epochs=20", "--beta=1", "--no-progress"

@@ -65,7 +65,7 @@ def test_a_run_and_its_report_hold_no_cell_unless_asked(cli):
 
 
 def test_an_estimator_holds_no_cell_even_in_its_bins(monkeypatch):
-    monkeypatch.setattr("bayesnn.pipeline.table.recipe._is_clear_gain", lambda *_: True)
+    monkeypatch.setattr("bayesnn.pipeline.fitting._is_gain", lambda *_: True)
     table = staff()
     model = BayesianRegressor(epochs=1, components=2, hidden=[4], progress=False)
     model.fit(table.drop(columns="pay"), table.pay)

@@ -12,11 +12,9 @@ import yaml
 from torch.testing import assert_close
 
 import bayesnn as bnn
-from bayesnn.pipeline.certify import CertifyConfig
-from bayesnn.pipeline.config import RunConfig
+from bayesnn.pipeline.config import CertifyConfig, RunConfig
 from bayesnn.pipeline.config_file import read_config
 from bayesnn.runs import folders
-from bayesnn.runs.run import Run
 from tests.helpers import DIGITS_FLAGS, ROOT, assert_same_run, write_digits
 
 
@@ -197,7 +195,7 @@ def test_an_own_model_that_ends_in_a_softmax_is_refused(cli):
 def test_resuming_cannot_relabel_a_tempered_run(cli, monkeypatch, is_finished):
     with monkeypatch.context() as patch:
         if not is_finished:
-            patch.setattr(Run, "save", lambda *_: None)
+            patch.setattr("bayesnn.runs.train.write_run", lambda *_: None)
         cli("train", *DIGITS_FLAGS, "--beta=0.1", "--out=run")
     config = Path("run/config.yaml")
     config.write_text(config.read_text().replace("beta: 0.1", "beta: 1.0"))

@@ -1,52 +1,16 @@
-"""Recognising the rows of groups that were in training, from hashes of their rounded keys."""
+"""Recording which groups were in training, as hashes of their rounded keys."""
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from bayesnn.groups.ids import equal_rows, first_rows, group_sizes
 from bayesnn.groups.keys import STEPS_PER_STD
+from bayesnn.predicting.known_groups import PRIME, KnownGroups, rounded
 
 # About 1 in 150 other keys passes for a known one.
 _NUM_HASHES, _SLOTS_PER_KEY, _MIN_SLOTS = 4, 12, 256
-_PRIME = 2**31 - 1
 _MIN_STEPS, _MARGIN, _MAX_SHARED = 4, 4, 0.01
-
-
-class KnownGroups(nn.Module):
-    """A Bloom filter of the training groups' keys, in operations that ONNX has too.
-
-    Args:
-        columns: the positions of the key among the model's inputs.
-        steps: how many values in one std those are rounded to.
-        multipliers: for each column and for a constant, one for each hash.
-        slots: which slots a training group's hash has fallen in.
-    """
-
-    columns: Tensor
-    steps: Tensor
-    multipliers: Tensor
-    slots: Tensor
-
-    def __init__(self, columns: Tensor, steps: Tensor, multipliers: Tensor, slots: Tensor) -> None:
-        super().__init__()
-        buffers = {"columns": columns, "steps": steps, "multipliers": multipliers, "slots": slots}
-        for name, value in buffers.items():
-            self.register_buffer(name, value)
-
-    @staticmethod
-    def of(x: Tensor, groups: np.ndarray, columns: list[int]) -> "KnownGroups":
-        return fit_known_groups(x, groups, columns)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.slots[self.hashes(x)].long().sum(1) == self.multipliers.shape[1]
-
-    def hashes(self, x: Tensor) -> Tensor:
-        keys = _rounded(x.index_select(1, self.columns), self.steps) % _PRIME
-        terms = keys[:, :, None] * self.multipliers[1:] % _PRIME
-        sums = (terms.sum(1) + self.multipliers[0]) % _PRIME
-        # A square keeps evenly spaced keys from falling into evenly spaced slots.
-        return sums * sums % _PRIME % len(self.slots)
 
 
 def fit_known_groups(x: Tensor, groups: np.ndarray, columns: list[int]) -> KnownGroups:
@@ -58,11 +22,11 @@ def fit_known_groups(x: Tensor, groups: np.ndarray, columns: list[int]) -> Known
         steps //= 2
     # Every unseen ID has the key 0, so one false match there would be one for them all.
     zero = torch.zeros(1, x.shape[1])
-    is_zero_known = bool((_rounded(x[:, columns], steps) == 0).all(1).any())
+    is_zero_known = bool((rounded(x[:, columns], steps) == 0).all(1).any())
     generator = torch.Generator().manual_seed(0)
     while True:
         shape = len(columns) + 1, _NUM_HASHES
-        multipliers = torch.randint(1, _PRIME, shape, generator=generator)
+        multipliers = torch.randint(1, PRIME, shape, generator=generator)
         slots = torch.zeros(max(_SLOTS_PER_KEY * len(x), _MIN_SLOTS), dtype=torch.bool)
         known = KnownGroups(torch.tensor(columns), torch.tensor(steps).float(), multipliers, slots)
         slots[known.hashes(x)] = True
@@ -72,15 +36,11 @@ def fit_known_groups(x: Tensor, groups: np.ndarray, columns: list[int]) -> Known
 
 def identifying_rows(x: Tensor, groups: np.ndarray, columns: list[int]) -> np.ndarray:
     """The position of one row for each key that only one group has."""
-    keys = equal_rows(_rounded(x[:, columns], STEPS_PER_STD).numpy())
+    keys = equal_rows(rounded(x[:, columns], STEPS_PER_STD).numpy())
     rows = first_rows(equal_rows(np.column_stack([keys, groups])))
     return rows[group_sizes(keys[rows]) == 1]
 
 
 def _are_distinct(keys: Tensor, steps: int) -> bool:
-    is_shared = group_sizes(equal_rows(_rounded(keys, steps).numpy())) > 1
+    is_shared = group_sizes(equal_rows(rounded(keys, steps).numpy())) > 1
     return bool(is_shared.sum() <= _MAX_SHARED * len(keys))
-
-
-def _rounded(x: Tensor, steps: Tensor | int) -> Tensor:
-    return (x.float() * steps).round().clamp(-_PRIME, _PRIME).long()

@@ -22,6 +22,7 @@ _TRAINER_MARKERS = {
 _MARKERS = _TRAINER_MARKERS | {
     "run.json": rb'\{\s*"format_version": \d+,\s*"dataset":|.*"data_schema":\s*\{\s*"',
     "config.yaml": rb"augment: \S+\s+batch_size: |.*\nsplit_seed: .*\nval_samples: ",
+    "model.json": rb'\{\s*"format_version": \d+,\s*"blueprint":',  # If a manifest is lost.
     "weights.safetensors": _TENSORS,
     "data.safetensors": _TENSORS,
     "split.safetensors": _TENSORS,

@@ -242,12 +242,18 @@ _RELEASED = [
 
 @functools.cache
 def _find(name: str) -> Any:
+    name = {"FittedModel": "Run"}.get(name, name)
     if not name.startswith("__"):
         for path in sorted(_ROOT.rglob("*.py"), key=lambda path: "legacy" not in path.parts):
             if re.search(rf"^(class|def) {name}\b", path.read_text("utf-8"), re.MULTILINE):
                 parts = path.relative_to(_ROOT.parent).with_suffix("").parts
                 return getattr(importlib.import_module(".".join(parts)), name)
     raise AttributeError(name)
+
+
+def names_of(module: str) -> Any:
+    """A `__getattr__` for a module that has lost names."""
+    return lambda name: _find({"_Config": "RunConfig"}.get(name, name))
 
 
 def register() -> None:

@@ -10,10 +10,10 @@ from torch import Tensor
 
 # Each of the two tests flags this share of familiar photos.
 FALSE_ALARMS = 0.03
-_MOST_FITTED, _MOST_TRIED, _ROWS_AT_ONCE, _FEWEST_VALIDATION = 10_000, 2000, 2048, 10
+_MAX_FITTED, _MAX_TRIED, _ROWS_AT_ONCE, _MIN_VALIDATION = 10_000, 2000, 2048, 10
 # Whatever is stored is an average over this many photos, so that none can be read back.
-_FEWEST_AVERAGED = 5
-_MOST_AXES, _NUM_FOLDS = 256, 5
+_MIN_AVERAGED = 5
+_MAX_AXES, _NUM_FOLDS = 256, 5
 
 
 class ClassGaussians(NamedTuple):
@@ -31,13 +31,13 @@ class ClassGaussians(NamedTuple):
     def of(cls, features: Tensor, labels: Tensor) -> "ClassGaussians":
         directions = F.normalize(features.double())
         members = F.one_hot(labels).double()
-        members = members[:, members.sum(0) >= _FEWEST_AVERAGED]
+        members = members[:, members.sum(0) >= _MIN_AVERAGED]
         members = members if members.shape[1] else torch.ones(len(labels), 1).double()
         centres = members.T @ directions / members.sum(0)[:, None]
         offsets = directions - centres[torch.cdist(directions, centres).argmin(1)]
         _, singular, axes = torch.linalg.svd(offsets, full_matrices=False)
         variances, width = singular.square() / len(offsets), directions.shape[1]
-        rank = min(_MOST_AXES, len(offsets) // (2 * _FEWEST_AVERAGED), width // 2)
+        rank = min(_MAX_AXES, len(offsets) // (2 * _MIN_AVERAGED), width // 2)
         rest = (variances[rank:].sum() / (width - rank)).clamp_min(1e-9)
         shares = (1 - rest / variances[:rank]).clamp_min(0).sqrt()
         return cls(centres.float(), (axes[:rank].T * shares).float(), rest.float())
@@ -60,15 +60,15 @@ class UnusualPhotos(NamedTuple):
     centres: Tensor
     axes: Tensor
     variance: Tensor
-    most_distance: Tensor
-    most_epistemic: Tensor
+    max_distance: Tensor
+    max_epistemic: Tensor
 
     @classmethod
     def of(
         cls, train: Tensor, labels: Tensor, val: Tensor, epistemic: Callable[[Tensor], Tensor]
     ) -> "UnusualPhotos":
         """No photo may have a copy among the others, which come in a random order."""
-        train, labels, val = train[:_MOST_FITTED], labels[:_MOST_FITTED], val[:_MOST_TRIED]
+        train, labels, val = train[:_MAX_FITTED], labels[:_MAX_FITTED], val[:_MAX_TRIED]
         # A photo lies closer to a fit that it took part in, so each is judged by the others.
         folds = torch.arange(len(train)) % _NUM_FOLDS
         distances = [
@@ -79,9 +79,7 @@ class UnusualPhotos(NamedTuple):
         ]
         limits = [
             _upper_end(torch.cat(distances)) if distances else torch.tensor(math.inf),
-            _upper_end(epistemic(val))
-            if len(val) >= _FEWEST_VALIDATION
-            else torch.tensor(math.inf),
+            _upper_end(epistemic(val)) if len(val) >= _MIN_VALIDATION else torch.tensor(math.inf),
         ]
         return cls(*ClassGaussians.of(train, labels), limits[0], limits[1])
 
@@ -89,7 +87,7 @@ class UnusualPhotos(NamedTuple):
         return ClassGaussians(self.centres, self.axes, self.variance).distances(features)
 
     def flags(self, features: Tensor, epistemic: Tensor) -> Tensor:
-        return (self.distances(features) > self.most_distance) | (epistemic > self.most_epistemic)
+        return (self.distances(features) > self.max_distance) | (epistemic > self.max_epistemic)
 
 
 def _upper_end(scores: Tensor) -> Tensor:

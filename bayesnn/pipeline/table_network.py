@@ -32,7 +32,7 @@ class TableDesign(VersionedRecord):
 
     @property
     def num_bins(self) -> int:
-        return sum(len(own[1:]) for own in self.edges)
+        return sum(len(edges[1:]) for edges in self.edges)
 
 
 def bin_edges(values: np.ndarray, count: int) -> list[float]:
@@ -58,8 +58,11 @@ class Bins(nn.Module):
 
     def __init__(self, edges: Sequence[Sequence[float]]) -> None:
         super().__init__()
-        bins = [(i, *pair) for i, own in enumerate(edges) for pair in itertools.pairwise(own)]
-        inputs, starts, ends = map(torch.tensor, zip(*bins, strict=True))
+        bins = [(i, *pair) for i, each in enumerate(edges) for pair in itertools.pairwise(each)]
+        # Sizes are checked on the meta device, where arithmetic would import torch's compiler.
+        inputs, starts, ends = (
+            torch.tensor(each, device="cpu") for each in zip(*bins, strict=True)
+        )
         self.register_buffer("inputs", inputs, persistent=False)
         self.register_buffer("starts", starts, persistent=False)
         self.register_buffer("widths", ends - starts, persistent=False)
@@ -99,8 +102,8 @@ class TableNetwork(nn.Module):
 
     def forward(self, rows: Tensor) -> Tensor:
         near = rows.clamp(-_LINEAR_STDS, _LINEAR_STDS)
-        tamed = near + rows.sign() * (rows - near).abs().log1p()
-        hidden = self.first(tamed)
+        squashed = near + rows.sign() * (rows - near).abs().log1p()
+        hidden = self.first(squashed)
         if self.bins is not None and self.from_bins is not None:
             hidden = hidden + self.from_bins(self.bins(rows))
-        return hidden if self.linear is None else self.linear(tamed) + self.rest(hidden)
+        return hidden if self.linear is None else self.linear(squashed) + self.rest(hidden)

@@ -8,10 +8,10 @@ import torch
 from torch.testing import assert_close
 
 import bayesnn as bnn
+from bayesnn.pipeline.candidates import candidates
 from bayesnn.pipeline.config import RunConfig
 from bayesnn.pipeline.defaults import resolve
-from bayesnn.pipeline.table.designs import candidates
-from bayesnn.pipeline.table.folds import Rows, out_of_fold
+from bayesnn.pipeline.held_out import Rows
 from bayesnn.runs.rows import read_splits
 
 pytestmark = pytest.mark.slow
@@ -37,21 +37,20 @@ def resolved(**values):
     [
         ({}, "table"),
         ({"epochs": 3, "lr": 0.1}, "table"),
-        ({"hidden": 9}, "mlp"),
-        ({"beta": 1}, "mlp"),
+        ({"hidden": 9, "beta": 1, "optimizer": "adam"}, "table"),
         ({"method": "plain"}, "mlp"),
-        ({"hidden": 9, "model": "table"}, "table"),
+        ({"model": "mlp"}, "mlp"),
     ],
 )
-def test_a_table_takes_the_recipe_unless_a_network_is_described(values, model):
-    assert resolved(**values)[0].model == model
+def test_a_table_takes_the_recipe_unless_a_model_or_another_method_is_named(values, model):
+    assert resolved(**values)[0].config.model == model
 
 
 @pytest.mark.parametrize(("target", "is_log"), [("price", True), ("area", False)])
 def test_the_candidates_go_from_simple_to_flexible(target, is_log):
-    config, splits = resolved(target=target, task="regression")
-    found = [(b, d.kind, d.is_log) for b, d in candidates(config, splits, splits.train[0])]
-    assert found == [(0.25, "linear", is_log), (0.1, "smooth", is_log), (0.01, "binned", is_log)]
+    every = candidates(*resolved(target=target, task="regression"))
+    tried = [(each.beta, each.design.kind, each.design.is_log) for each in every]
+    assert tried == [(0.25, "linear", is_log), (0.1, "smooth", is_log), (0.01, "binned", is_log)]
 
 
 def test_a_test_target_does_not_decide_the_model_and_a_negative_one_is_reported(cli, table):
@@ -60,8 +59,8 @@ def test_a_test_target_does_not_decide_the_model_and_a_negative_one_is_reported(
     flags = "--target=price", "--epochs=1", "--beta=0.1"
     assert "learn its logarithm" in cli("train", *SMALL.split(), *flags)
     assert "A test target is negative" in cli("evaluate", "run", "--num-samples=5")
-    with pytest.warns(UserWarning, match="standardised logarithm"):
-        bnn.load("run")
+    x = bnn.open_run("run").schema.encode(table)
+    assert (bnn.predict(bnn.load("run"), x).interval(0.999)[0] > 0).all()
 
 
 def test_it_needs_no_validation_rows_and_resumes_with_the_flags_that_began_it(cli):
@@ -105,17 +104,20 @@ def test_classes_get_sets_and_out_of_fold_predictions_keep_their_order(cli):
     assert "farm; town" in set(sets) <= {"farm", "town", "farm; town"}
 
     run = bnn.open_run("run")
-    rows = Rows.that_train(run.config, read_splits(Path("run"), run.config, run.info))
-
-    def echo(own, x):
-        return x, torch.full((len(x),), run.members.index(own.members[0]))
-
-    assert_close(out_of_fold(run, rows, echo, dim=0), [rows.x, rows.folds])
+    rows = Rows.in_folds(run.spec, read_splits(Path("run"), run.config, run.info))
+    with bnn.posterior_mean(run.model):
+        each = torch.stack([network(rows.x) for network in run.model])
+        held_out = each[rows.folds, torch.arange(len(rows.x))]
+        assert_close(rows.outputs(run.predictor, 1)[0], held_out)
+        calibrated = held_out / run.predictor.calibration.temperature
+        assert_close(rows.predictions(run.predictor, 1).probs, calibrated.softmax(1))
+    assert not rows.weights(5)[torch.arange(len(rows.x)), rows.folds].any()
+    assert (rows.weights(5).sum(1) == 4).all()
 
 
 def test_no_fold_divides_a_group_and_later_rows_never_train():
-    config, splits = resolved(split_by="street")
-    rows = Rows.that_train(config, splits)
+    spec, splits = resolved(split_by="street")
+    rows = Rows.in_folds(spec, splits)
     assert len(rows.y) == len(splits.train[1]) + len(splits.val[1])
     assert (
         pd.Series(rows.folds).groupby(rows.groups.numpy()).nunique().max()
@@ -123,8 +125,8 @@ def test_no_fold_divides_a_group_and_later_rows_never_train():
         < rows.groups.max()
         < 100
     )
-    config, splits = resolved(split_by="area", numeric="area")
-    assert_close(Rows.that_train(config, splits).x, splits.train[0])
+    spec, splits = resolved(split_by="area", numeric="area")
+    assert_close(Rows.in_folds(spec, splits).x, splits.train[0])
 
 
 @pytest.mark.parametrize(
@@ -146,7 +148,7 @@ def test_an_interrupted_run_resumes_to_the_same_bits(cli, monkeypatch, more):
     cli("train", "--out=run", "--resume")
     whole, resumed = bnn.open_run("whole"), bnn.open_run("run")
     assert_close(resumed.model.state_dict(), whole.model.state_dict(), rtol=0, atol=0)
-    assert resumed.info.noise_shape == whole.info.noise_shape
+    assert resumed.predictor.calibration == whole.predictor.calibration
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,111 @@
+"""The rows that calibrate and score a candidate: the validation rows, or each fold in turn."""
+
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bayesnn.data.holdout import strata
+from bayesnn.data.splits import Splits
+from bayesnn.groups.ids import balanced_rows, numbered
+from bayesnn.likelihoods import Prediction
+from bayesnn.pipeline.spec import RunSpec
+from bayesnn.predicting.predictor import Predictor
+
+T = TypeVar("T")
+_USUAL_FOLDS = 5
+
+
+def pools_validation(spec: RunSpec, splits: Splits) -> bool:
+    """Whether the validation rows train too, and folds take their place.
+
+    That is so in the recipe for tables, unless they are later rows, which test more than folds can.
+    """
+    # Format 1 saved no groups to fold by, so its groups that validate stay apart too.
+    is_apart = splits.grouping.is_by_time or (splits.is_from_run and spec.data.split_by)
+    return spec.is_table_recipe and not is_apart
+
+
+class Rows(NamedTuple):
+    """Rows in a random order of groups.
+
+    Attributes:
+        calibrates: whether each row is like those that will be predicted.
+        num_folds: component i holds out fold i modulo this. With 1, all hold out every row.
+    """
+
+    num_folds: int
+    x: Tensor
+    y: Tensor
+    folds: Tensor
+    groups: Tensor
+    calibrates: Tensor
+
+    @classmethod
+    def of(cls, splits: Splits, *parts: str, num_folds: int = 1) -> "Rows":
+        holdout, pairs = splits.holdout, [getattr(splits, part) for part in parts]
+        x, y = map(torch.cat, zip(*pairs, strict=True)) if len(pairs) > 1 else pairs[0]
+        positions = np.concatenate([getattr(holdout, part) for part in parts])
+        groups = numbered(holdout.groups[positions])
+        # Groups are dealt out class by class, so that every component learns a rare one, and
+        # from the largest down, so that the folds are of one size.
+        labels = y.numpy() if splits.schema.classes else np.zeros(len(y), int)
+        turns = np.lexsort([-np.bincount(groups), strata(labels, groups)]).argsort()
+        folds, calibrates = turns[groups] % num_folds, holdout.calibrates[positions]
+        return cls(num_folds, x, y, *map(torch.from_numpy, (folds, groups, calibrates)))
+
+    @classmethod
+    def in_folds(cls, spec: RunSpec, splits: Splits) -> "Rows":
+        """The rows that the recipe for tables trains on. As many components hold out each fold."""
+        count = spec.method.num_members
+        num_folds = count if count % _USUAL_FOLDS else _USUAL_FOLDS
+        is_pooled = pools_validation(spec, splits) and len(splits.val[1])
+        return cls.of(splits, "train", *(["val"] if is_pooled else []), num_folds=num_folds)
+
+    @classmethod
+    def held_out(cls, spec: RunSpec, splits: Splits) -> "Rows":
+        """The rows that some of the components, or all of them, did not train on."""
+        has_val = len(splits.val[1]) > 0 and not pools_validation(spec, splits)
+        return cls.of(splits, "val") if has_val else cls.in_folds(spec, splits)
+
+    def that_calibrate(self) -> "Rows":
+        return self._where(self.calibrates) if self.calibrates.any() else self
+
+    def balanced(self) -> "Rows":
+        """With no group so large that it outweighs the others."""
+        return self._where(torch.from_numpy(balanced_rows(self.groups.numpy())))
+
+    def last(self, count: int) -> "Rows":
+        """A random sample. The first rows are not one in format 1, which put each class there."""
+        return self._where(slice(max(len(self.y) - count, 0), None))
+
+    def weights(self, components: int) -> Tensor:
+        """For each row and component, whether the component trains on it."""
+        return self.folds[:, None] != torch.arange(components) % self.num_folds
+
+    def predictions(self, predictor: Predictor, num_samples: int) -> Prediction:
+        """Each row's prediction, from the components that held it out."""
+        parts, order = self._by_fold(predictor, lambda part, x: part.predict(x, num_samples))
+        return Prediction.cat(parts).to("cpu").take(order)
+
+    def outputs(self, predictor: Predictor, num_samples: int) -> Tensor:
+        """The same for the raw outputs, of shape (draws, rows, outputs)."""
+        parts, order = self._by_fold(predictor, lambda part, x: part.outputs(x, num_samples))
+        return parts[0] if len(parts) == 1 else torch.cat(parts, 1)[:, order]
+
+    def _by_fold(
+        self, predictor: Predictor, compute: Callable[[Predictor, Tensor], T]
+    ) -> tuple[list[T], Tensor]:
+        """The result for each fold, and the order that puts their rows back in place."""
+        parts = []
+        for fold in self.folds.unique().tolist():
+            components = predictor.for_new_groups(slice(fold, None, self.num_folds))
+            parts.append(compute(components, self._where(self.folds == fold).x))
+        return parts, self.folds.argsort(stable=True).argsort()
+
+    def _where(self, chosen: Tensor | slice) -> "Rows":
+        if isinstance(chosen, Tensor) and chosen.all():
+            return self
+        return Rows(self.num_folds, *(field[chosen] for field in self[1:]))

@@ -1,0 +1,187 @@
+"""What a recipe gives: a `Predictor`, with the options and the schema that it came from."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+
+from bayesnn.data.images.backbones import Extractor
+from bayesnn.data.options import TableOptions
+from bayesnn.data.schema import Schema
+from bayesnn.data.source import Source
+from bayesnn.data.splits import Grouping, Pair, Splits
+from bayesnn.devices import cpu_by_default
+from bayesnn.environment import seeded
+from bayesnn.errors import InputError
+from bayesnn.files import FORMAT_VERSION
+from bayesnn.likelihoods import Prediction
+from bayesnn.pipeline.config import InferenceOptions, RunConfig
+from bayesnn.pipeline.methods import Method
+from bayesnn.pipeline.outputs import Noise
+from bayesnn.pipeline.spec import RunSpec
+from bayesnn.pipeline.table_network import TableDesign
+from bayesnn.predicting.predictor import Predictor
+from bayesnn.predicting.width import why_degenerate
+from bayesnn.records import VersionedRecord, warn_ignored
+from bayesnn.sampling.calls import device_of, take, to_device
+
+# How many outputs, of all draws together, are held at once.
+VALUES_AT_ONCE = 2**22
+_EPISTEMIC_DRAWS = 64
+
+
+class RunInfo(VersionedRecord):
+    """What fitting found out, beside the predictor. A run keeps it as run.json."""
+
+    format_version: int = FORMAT_VERSION
+    dataset: str
+    data_schema: Schema
+    command: Literal["train", "certify"] = "train"
+    source: Source | None = None
+    grouping: Grouping = Field(default_factory=Grouping)
+    # The options that `certify` has and `train` lacks, with which it resumes.
+    certify_options: dict[str, Any] = Field(default_factory=dict)
+    # The candidate that held-out rows chose. `beta` is None until they have chosen from a grid.
+    beta: float | None = None
+    noise: Noise = "constant"
+    design: TableDesign | None = None
+    num_prior_data: int = 0  # The first training rows, on which a prior was learnt.
+    train_seconds: float = 0.0
+    known: "RunInfo | None" = None  # That of the fit for known groups.
+
+    @classmethod
+    def of(cls, splits: Splits, **more: Any) -> "RunInfo":
+        more |= {"source": splits.source, "grouping": splits.grouping}
+        return cls(dataset=splits.name, data_schema=splits.schema, **more)
+
+
+@dataclass
+class Run:
+    """A recipe's result.
+
+    Attributes:
+        spec: every option, resolved.
+        info: the data's schema, and what validation chose.
+        predictor: the fitted model, with all that it needs to predict in the user's units.
+        history: the last network's record for each epoch, if it was fitted in this process.
+    """
+
+    spec: RunSpec
+    info: RunInfo
+    predictor: Predictor
+    history: Sequence[dict[str, float]] = ()
+
+    @property
+    def config(self) -> RunConfig:
+        """The options by the names of their flags."""
+        return self.spec.config
+
+    @property
+    def schema(self) -> Schema:
+        """How the user's data becomes tensors, and the names of its classes or targets."""
+        return self.info.data_schema
+
+    @property
+    def method(self) -> Method:
+        """What kind of model this is."""
+        return self.spec.method
+
+    @property
+    def model(self) -> nn.Module:
+        """The predictor's network or networks, without its calibration and units."""
+        return self.predictor.model
+
+    @cpu_by_default()
+    def predict(self, inputs: Tensor, num_samples: int = 32) -> Prediction:
+        """Predict under fresh draws.
+
+        Args:
+            inputs: images of shape (examples, channels, height, width) with pixels from 0 to 1,
+                rows from `schema.encode`, or a backbone's features from `schema.encode_photos`.
+            num_samples: draws, which a mixture's components share. An ensemble takes none.
+
+        Returns:
+            A prediction with a row for each example, on the CPU and in the target's own units.
+        """
+        if self.schema.backbone and getattr(inputs, "ndim", 0) != 2:
+            raise InputError("this run takes features; get them with schema.encode_photos(paths)")
+        return self.predictor.predict(inputs, num_samples).to("cpu")
+
+    def epistemic(self, inputs: Tensor) -> Tensor:
+        """One figure for each example, under draws that are always the same."""
+        parts = []
+        for (chunk,) in self.in_chunks(_EPISTEMIC_DRAWS, inputs):
+            with seeded(0, device_of(self.model)):
+                parts.append(self.predict(chunk, _EPISTEMIC_DRAWS).summary()["epistemic"])
+        return torch.cat(parts).reshape(len(inputs), -1).sum(1)
+
+    def for_new_groups(self) -> "Run":
+        """A view that takes every row for one of a new group."""
+        return Run(self.spec, self.info, self.predictor.for_new_groups())
+
+    def with_splits(self, splits: Splits) -> Iterator[tuple["Run", Splits]]:
+        """Itself and any fit for known groups, each with the rows that it was fitted to."""
+        yield self, splits
+        if self.predictor.known and self.info.known and splits.known:
+            yield Run(self.spec, self.info.known, self.predictor.known), splits.known
+
+    def extractor(self, moved_to: str | None = None) -> Extractor | None:
+        """The run's backbone if it has one, on its networks' device."""
+        if (backbone := self.schema.backbone) is None:
+            return None
+        return Extractor(backbone.moved_to(moved_to or backbone.name), device_of(self.model))
+
+    def in_user_units(self, y: Tensor) -> Tensor:
+        """The targets of the run's splits, as the user gave them. Labels pass through."""
+        target = self.predictor.target
+        return self.spec.output.in_user_units(self.schema, y, bool(target and target.is_log))
+
+    def for_networks(self, pair: Pair) -> Pair:
+        """A part of the run's splits, with the targets on the scale that the networks learn."""
+        return pair[0], self.spec.output.for_network(self.schema, pair[1], self.predictor.target)
+
+    def why_degenerate(self, train: Pair) -> str | None:
+        """What is wrong with the first network's posterior, if it is a point or its prior."""
+        if not self.method.is_bayesian:
+            return None
+        model, likelihood = self.predictor.members[0]
+        batch = self.for_networks(take(train, slice(self.spec.training.batch_size)))
+        beta = (self.info.beta or 0) if self.method.is_variational else 1.0
+        batch = to_device(batch, device_of(model))
+        return why_degenerate(model, likelihood, batch, len(train[1]), beta)
+
+    def warn_of_unread(self, options: InferenceOptions) -> None:
+        """Name the options of `predict` or `evaluate` that can have no effect on this run."""
+        schema = self.schema
+        if not self.method.is_stochastic:
+            warn_ignored(options, "num_samples", f"with method: {self.config.method}")
+        if schema.kind != "table":
+            warn_ignored(options, " ".join(TableOptions.model_fields), "on images")
+        if self.info.source is None:
+            warn_ignored(options, "data", "on a run that reads no file of yours")
+        if schema.backbone is None:
+            warn_ignored(options, "backbone", "on a run that has none")
+        if not schema.classes:
+            warn_ignored(options, "target_error", "in regression")
+        elif not getattr(options, "conformal", False):
+            warn_ignored(options, "level", "in classification")
+
+    def values_per_row(self, num_samples: int) -> int:
+        """The size of one example's prediction. Only in regression does it hold every draw."""
+        draws = len(self.predictor.members) * self.predictor.passes(num_samples)
+        return len(self.schema.classes) or draws * len(self.schema.targets)
+
+    def in_chunks(self, num_samples: int, *tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
+        """Cut tensors of examples into chunks whose predictions take little memory."""
+        rows = max(1, VALUES_AT_ONCE // self.values_per_row(num_samples))
+        return zip(*(tensor.split(rows) for tensor in tensors), strict=True)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "members" in state:
+            from bayesnn.saving.legacy.runs import run_from_pickle
+
+            state = vars(run_from_pickle(state))
+        vars(self).update(state)

@@ -1,1 +1,0 @@
-"""The recipe for tables: a mixture that trains on folds, and calibrates on the rows held out."""

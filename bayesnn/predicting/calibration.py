@@ -1,0 +1,167 @@
+"""Fitting a model's confidence to its errors on held-out rows."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from statistics import NormalDist
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from bayesnn.errors import InputError
+from bayesnn.likelihoods import ClassPrediction, NumericPrediction, PositivePrediction
+
+_MAX_STEPS = 30
+_MAX_TEMPERATURE = 5  # Its inverse is the lowest.
+# Limits on the logarithm of a noise's scale, and on that of a floor over the typical error.
+_MAX_LOG_SCALE, _MIN_LOG_FLOOR = 8.0, -7.0
+_MIN_ERROR = 1e-6  # As a share of the predicted std.
+_VALUES_AT_ONCE = 2**22
+# See `Calibration.for_whole_mixture`.
+_GAIN_PER_DISAGREEMENT, _MIN_SHARE = 3.0, 0.7
+
+
+class Calibration(NamedTuple):
+    """A temperature for logits, or for each numeric target, a change to the noise.
+
+    The noise, be it a std, a scale or a dispersion, becomes hypot(scale × noise, floor). The floor
+    is in the target's units, or on a log scale, a share of the mean.
+
+    With a tail, all draws start from their root mean square noise, and each is multiplied by
+    exp(tail × z) for its own normal quantile z. Together they then have heavy tails.
+    """
+
+    temperature: float = 1.0
+    noise_scale: Sequence[float] = ()
+    noise_floor: Sequence[float] = ()
+    noise_tail: Sequence[float] = ()
+
+    @classmethod
+    def fit_temperature(cls, logits: Tensor, labels: Tensor) -> "Calibration":
+        """Minimise the NLL of the mean prediction. `logits` is (draws, examples, classes)."""
+        if not logits.isfinite().all():
+            raise InputError("the validation NLL is not finite; check the data for wild values")
+        # With no mistake to learn from, the temperature would fall without end.
+        if (ClassPrediction.from_logits(logits.split(1)).probs.argmax(1) == labels).all():
+            return cls()
+        rows = max(1, _VALUES_AT_ONCE // logits[:, 0].numel())
+
+        def temperature(free: Tensor) -> Tensor:
+            return _within(math.log(_MAX_TEMPERATURE), free).exp()
+
+        def nll_terms(free: Tensor) -> Iterator[Tensor]:
+            for chunk, chosen in zip(logits.split(rows, 1), labels.split(rows), strict=True):
+                log_probs = (chunk.double() / temperature(free)).log_softmax(-1)
+                of_labels = log_probs[:, torch.arange(len(chosen)), chosen]
+                yield -of_labels.logsumexp(0).sum() / len(labels)
+
+        return cls(temperature(_minimise(nll_terms, torch.zeros((), dtype=torch.float64))).item())
+
+    @classmethod
+    def fit_noise(
+        cls,
+        prediction: NumericPrediction,
+        targets: Tensor,
+        components: int = 1,
+        *,
+        has_floor: bool = False,
+        has_tail: bool = False,
+    ) -> "Calibration":
+        """Minimise the NLL of `targets`, which are in the prediction's units.
+
+        A floor suits noise that depends on the input. A network that has fitted some training rows
+        exactly would otherwise be far too sure near them.
+        """
+        if not prediction.means.isfinite().all():
+            raise InputError("the validation NLL is not finite; check the data for wild values")
+        typical = _typical_error(prediction, targets)
+
+        def parts(free: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+            floor = typical * free[1].clamp(_MIN_LOG_FLOOR, _MAX_LOG_SCALE).exp()
+            tail = free[2].sigmoid() if has_tail else free[2, :0]
+            return _within(_MAX_LOG_SCALE, free[0]).exp(), has_floor * floor, tail
+
+        def nll_terms(free: Tensor) -> Iterator[Tensor]:
+            calibrated = _with_noise(prediction, components, *parts(free))
+            yield -calibrated.log_prob(targets).mean(0).sum()
+
+        start = prediction.means.new_tensor([[0], [-1], [0]]).repeat(1, targets.shape[1])
+        return cls(1.0, *(part.tolist() for part in parts(_minimise(nll_terms, start))))
+
+    def for_whole_mixture(
+        self, prediction: NumericPrediction, targets: Tensor, components: int
+    ) -> "Calibration":
+        """Shrink a noise that was fitted out of fold, where only `components` predicted each row.
+
+        New rows get the mean of every component. That averages out more of their disagreement, and
+        so errs less. The noise's variance falls in proportion to the disagreement's share of the
+        error, and its std by at most 30%. Components that agree leave the noise as it is.
+        """
+        if components < 2:
+            return self
+        means = prediction.means.unflatten(0, (components, -1)).mean(1)
+        spread = (means.std(0) / _floor_unit(prediction)).mean(0)
+        disagreement = (spread / _typical_error(prediction, targets)).square()
+        share = (1 - _GAIN_PER_DISAGREEMENT * disagreement).clamp_min(_MIN_SHARE**2).sqrt()
+        scale, floor = (share * share.new_tensor([self.noise_scale, self.noise_floor])).tolist()
+        return self._replace(noise_scale=scale, noise_floor=floor)
+
+    def on_logits(self, outputs: Iterable[Tensor]) -> Iterable[Tensor]:
+        """The draws' outputs at this temperature."""
+        return outputs if self.temperature == 1 else (part / self.temperature for part in outputs)
+
+    def on_noise(self, prediction: NumericPrediction, components: int = 1) -> NumericPrediction:
+        """The prediction with this noise. Each component's draws must lie together."""
+        if not self.noise_scale:
+            return prediction
+        parts = self.noise_scale, self.noise_floor, self.noise_tail
+        return _with_noise(prediction, components, *map(prediction.means.new_tensor, parts))
+
+
+def _with_noise(
+    prediction: NumericPrediction, components: int, scale: Tensor, floor: Tensor, tail: Tensor
+) -> NumericPrediction:
+    squares = prediction.noise.square()
+    if len(tail):
+        squares, draws = squares.mean(0), len(prediction.means)
+    noise = (scale.square() * squares + (floor * _floor_unit(prediction)).square()).sqrt()
+    if len(tail):
+        # The quantiles are dealt out in turn, so that each component has narrow and wide draws.
+        ranks = [rank for first in range(components) for rank in range(first, draws, components)]
+        z = noise.new_tensor([[[NormalDist().inv_cdf((rank + 0.5) / draws)]] for rank in ranks])
+        noise = noise * (tail * z).exp()
+    return prediction.with_noise(noise)
+
+
+def _floor_unit(prediction: NumericPrediction) -> Tensor | float:
+    return prediction.mean if isinstance(prediction, PositivePrediction) else 1.0
+
+
+def _typical_error(prediction: NumericPrediction, targets: Tensor) -> Tensor:
+    """The mean absolute error of each target, in the floor's unit, and never zero."""
+    unit = _floor_unit(prediction)
+    errors = (prediction.mean - targets).abs() / unit
+    return errors.mean(0).clamp_min(_MIN_ERROR * (prediction.std / unit).mean(0))
+
+
+def _within(limit: float, free: Tensor) -> Tensor:
+    return limit * (free / limit).tanh()
+
+
+@torch.enable_grad()
+def _minimise(terms: Callable[[Tensor], Iterator[Tensor]], start: Tensor) -> Tensor:
+    """Where the sum of the terms is least, by L-BFGS. One term's graph is held at a time."""
+    free = start.clone().requires_grad_()
+    optimizer = torch.optim.LBFGS([free], max_iter=_MAX_STEPS, line_search_fn="strong_wolfe")
+
+    def loss() -> Tensor:
+        optimizer.zero_grad()
+        total = torch.zeros_like(free).sum()
+        for term in terms(free):
+            term.backward()
+            total += term.detach()
+        return total
+
+    optimizer.step(loss)
+    # The line search can overflow on a few rows that are predicted almost exactly.
+    return free.detach() if free.isfinite().all() else start

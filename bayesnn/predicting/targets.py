@@ -1,0 +1,60 @@
+"""The way from a regression's targets to the scale that its network learns, and back."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from bayesnn.likelihoods import NumericPrediction, RegressionPrediction
+
+# Far from the data a network's outputs grow without limit, and their exponentials must stay finite.
+_MAX_STDS, _MAX_LOG_NOISE = 12, 2.0
+
+
+class TargetTransform(NamedTuple):
+    """The network learns (y − center) / scale, or with `is_log`, (log y − center) / scale.
+
+    `center` and `scale` have a value for each target. The way back is in float64, so that a large
+    center keeps its digits, and on the CPU, as not every device has that type.
+    """
+
+    center: list[float]
+    scale: list[float]
+    is_log: bool = False
+
+    @classmethod
+    def identity(cls, num_targets: int) -> "TargetTransform":
+        """For counts, which a network learns as they are."""
+        return cls([0.0] * num_targets, [1.0] * num_targets)
+
+    @classmethod
+    def of_logs(cls, targets: Tensor) -> "TargetTransform":
+        """Standardises the logarithms of these positive targets, of shape (examples, targets)."""
+        scale, center = torch.std_mean(targets.double().log(), 0)
+        return cls(center.tolist(), scale.where(scale > 0, 1).tolist(), is_log=True)
+
+    def encode(self, targets: Tensor) -> Tensor:
+        """From the user's units to the network's."""
+        center, scale = self._tensors()
+        return (((targets.log() if self.is_log else targets) - center) / scale).float()
+
+    def decode(self, prediction: NumericPrediction) -> NumericPrediction:
+        """From the network's units to the user's."""
+        prediction = prediction.to("cpu", torch.float64)
+        center, scale = self._tensors()
+        if self == self.identity(len(self.center)):
+            return prediction
+        if not self.is_log:
+            return prediction.affine(center, scale)
+        logs = center + scale * prediction.means.clamp(-_MAX_STDS, _MAX_STDS)
+        return RegressionPrediction(
+            logs, (scale * prediction.noise).clamp_max(_MAX_LOG_NOISE)
+        ).exp()
+
+    def log_jacobian(self, targets: Tensor) -> float:
+        """What a log density of the encoded `targets` gains in the user's units, summed."""
+        total = -self._tensors()[1].log().sum() * len(targets)
+        return float(total - targets.log().sum() if self.is_log else total)
+
+    def _tensors(self) -> tuple[Tensor, ...]:
+        return torch.tensor([self.center, self.scale], dtype=torch.float64, device="cpu").unbind()

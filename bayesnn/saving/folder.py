@@ -1,0 +1,100 @@
+"""`save`: a model's stored form as two files in a folder."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from bayesnn.errors import InputError
+from bayesnn.files import (
+    FORMAT_VERSION,
+    checksum,
+    damaged,
+    read_tensors,
+    replacing,
+    require_known_format,
+    write_tensors,
+)
+from bayesnn.likelihoods import LikelihoodLike, as_likelihood
+from bayesnn.posteriors import named_posteriors, require_posteriors
+from bayesnn.predicting.predictor import Predictor, refuse_second_likelihood
+from bayesnn.saving.saved import Description, stored_form
+
+MODEL_FILE, WEIGHTS_FILE = "model.json", "weights.safetensors"
+
+
+def save(
+    thing: nn.Module, folder: str | os.PathLike[str], *, likelihood: LikelihoodLike | None = None
+) -> None:
+    """Store a Bayesian model or a `Predictor` as JSON and safetensors, for `load`.
+
+    Args:
+        thing: the model or the predictor. Its code is not stored.
+        folder: where to write model.json and weights.safetensors. An earlier `save` there is
+            replaced, and no other file is.
+        likelihood: a model's trained likelihood, such as `trainer.likelihood`, to store with it.
+            By default, `model.likelihood` if it has one.
+    """
+    if isinstance(thing, Predictor):
+        refuse_second_likelihood(likelihood)
+        if thing.is_stochastic and not any(named_posteriors(thing)):
+            raise InputError("MC dropout needs its run to stay on when it opens; keep that folder")
+    elif isinstance(thing, nn.Module):
+        require_posteriors(thing)
+    else:
+        raise InputError(
+            f"save takes a Bayesian model or a Predictor, got a {type(thing).__name__}; for a run, "
+            "give its .predictor"
+        )
+    folder = Path(folder).expanduser()
+    _require_replaceable(folder)
+    write_model(folder, thing, likelihood)
+
+
+def write_model(
+    folder: Path, thing: nn.Module, likelihood: LikelihoodLike | None = None, **notes: Any
+) -> None:
+    """Neither file is replaced until both are on the disk. `notes` go in with the tensors."""
+    description, state = stored_form(thing, likelihood and as_likelihood(likelihood))
+    for name, value in state.items():
+        if not isinstance(value, Tensor):
+            raise InputError(f"{name} is no tensor; let get_extra_state return a tensor")
+    description = {"format_version": FORMAT_VERSION} | description
+    with replacing(folder / MODEL_FILE) as scratch:
+        scratch.write_text(json.dumps(description, indent=2) + "\n", encoding="utf-8")
+        write_tensors(folder / WEIGHTS_FILE, state, {"model": checksum(description)} | notes)
+
+
+def read_model(folder: Path, fix: str) -> tuple[Description, dict[str, Tensor], dict[str, Any]]:
+    """The stored form, and the notes. `fix` tells the user what to do about damage."""
+    path = folder / MODEL_FILE
+    state, notes = read_tensors(folder / WEIGHTS_FILE, fix)
+    try:
+        description = json.loads(path.read_bytes())
+        version, is_intact = description["format_version"], notes["model"] == checksum(description)
+    except FileNotFoundError:
+        raise InputError(f"{path} is missing; {fix}") from None
+    except (ValueError, KeyError, TypeError, RecursionError):
+        raise damaged(path, fix) from None
+    if not is_intact:
+        raise InputError(f"{path} is edited, or was not saved with this {WEIGHTS_FILE}; {fix}")
+    require_known_format(path, version)
+    return description, state, notes
+
+
+def _require_replaceable(folder: Path) -> None:
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"{folder} is a file; save writes a folder, so name one")
+    if not any(os.path.lexists(folder / name) for name in (MODEL_FILE, WEIGHTS_FILE)):
+        return
+    try:
+        is_ours = set(read_model(folder, "")[2]) == {"model"}  # A run's have further notes.
+    except (InputError, OSError):
+        is_ours = False
+    if not is_ours or any((folder / name).is_symlink() for name in (MODEL_FILE, WEIGHTS_FILE)):
+        raise InputError(
+            f"{folder} holds a {MODEL_FILE} or a {WEIGHTS_FILE} that is not as save wrote it, so "
+            "it is never replaced; move those, or name another folder"
+        )
