@@ -58,7 +58,7 @@ _EXPORTS = {
     "predicting.predictor": ["Predictor"],
     "runs.export": ["export_onnx"],
     "loading": ["load"],
-    "runs.run": ["open_run"],
+    "runs.storage": ["open_run"],
     "saving.folder": ["save"],
     "sampling.modes": ["fixed_sample", "posterior_mean"],
     "predicting.evidence": ["Evidence", "estimate_evidence"],
@@ -126,7 +126,7 @@ if TYPE_CHECKING:
     from bayesnn.predicting.predict import predict
     from bayesnn.predicting.predictor import Predictor
     from bayesnn.runs.export import export_onnx
-    from bayesnn.runs.run import open_run
+    from bayesnn.runs.storage import open_run
     from bayesnn.sampling.modes import fixed_sample, posterior_mean
     from bayesnn.saving.folder import save
     from bayesnn.training.trainer import Trainer

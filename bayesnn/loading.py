@@ -11,7 +11,7 @@ from bayesnn.huggingface.pretrained import POSTERIOR_FILE, load_pretrained
 from bayesnn.likelihoods import LikelihoodLike
 from bayesnn.predicting.predictor import refuse_second_likelihood
 from bayesnn.runs.folders import CHECKPOINT_FILE, INFO_FILE, recover
-from bayesnn.saving import saved
+from bayesnn.saving import form
 from bayesnn.saving.folder import MODEL_FILE, read_model
 
 
@@ -42,7 +42,7 @@ def load(
         name for name in (MODEL_FILE, POSTERIOR_FILE, CHECKPOINT_FILE) if (folder / name).is_file()
     ]
     if (folder / INFO_FILE).exists() or not stored:
-        from bayesnn.runs.run import open_run  # It needs pandas.
+        from bayesnn.runs.storage import open_run  # It needs pandas.
 
         run = open_run(folder, model=model, trust_code=trust_code)
         refuse_second_likelihood(likelihood)
@@ -58,5 +58,5 @@ def load(
         description, state, _ = read_model(folder, "save the model again")
     else:
         tensors, description = read_tensors(folder / CHECKPOINT_FILE, "restore it, or train again")
-        state = under("best.", tensors) or under(saved.PREFIX, tensors)
-    return saved.restored(description, state, model, likelihood, folder)
+        state = under("best.", tensors) or under(form.PREFIX, tensors)
+    return form.restored(description, state, model, likelihood, folder)

@@ -14,15 +14,13 @@ from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_dat
 from torch import Tensor
 
 from bayesnn.data.datasets import split_frame
+from bayesnn.data.inputs import DriftMonitor
 from bayesnn.data.options import DataOptions, SplitRules
-from bayesnn.data.tables.cells import cell_text, name_key, to_numbers
-from bayesnn.data.tables.classes import usual_spellings
-from bayesnn.data.tables.dataset import columns_with_codes
-from bayesnn.data.tables.features import CategoryColumn
-from bayesnn.data.tables.frames import FrameForm
-from bayesnn.data.tables.gap_codes import refuse_gap_codes
-from bayesnn.data.tables.novelty import Novelty
-from bayesnn.data.tables.parsing import gap_codes_of
+from bayesnn.data.tables.categories import usual_spellings
+from bayesnn.data.tables.cells import cell_text, name_key
+from bayesnn.data.tables.columns import CategoryColumn
+from bayesnn.data.tables.gap_codes import columns_with_codes, gap_codes_of, refuse_gap_codes
+from bayesnn.data.tables.numbers import to_numbers
 from bayesnn.devices import cpu_by_default
 from bayesnn.environment import seeded
 from bayesnn.errors import InputError, require_samples
@@ -47,6 +45,7 @@ from bayesnn.pipeline.run import Run
 from bayesnn.pipeline.spec import RunSpec
 from bayesnn.pipeline.summaries import score_out_of_fold
 from bayesnn.saving.legacy import modules as old_modules
+from bayesnn.saving.legacy.data import FrameForm
 
 __all__ = ["BayesianClassifier", "BayesianRegressor"]
 __getattr__ = old_modules.names_of(__name__)
@@ -137,7 +136,7 @@ class _TableEstimator(BaseEstimator):
     def unusual_columns(self, X: Any) -> np.ndarray:
         """For each row, the columns in which it is unlike the training rows, or "" for none."""
         check_is_fitted(self)
-        novelty = Novelty(self.model_.schema, skips_constants=True)
+        novelty = DriftMonitor(self.model_.schema, skips_constants=True)
         return np.array(
             [names for part in self._read(X) for names in novelty.flag(part)], dtype=object
         )
@@ -245,7 +244,7 @@ class _TableEstimator(BaseEstimator):
     def _predictions(self, X: Any) -> Iterator[tuple[Tensor, Any]]:
         """A chunk of inputs at a time with its prediction, each under the same draws."""
         check_is_fitted(self)
-        run, novelty = self.model_, Novelty(self.model_.schema, skips_constants=True)
+        run, novelty = self.model_, DriftMonitor(self.model_.schema, skips_constants=True)
         for values in self._read(X):
             novelty.flag(values)
             for (inputs,) in run.in_chunks(self.num_samples, run.schema.inputs(values)):

@@ -20,7 +20,7 @@ from bayesnn import evaluation
 from bayesnn.cli.process import keep_freed_memory
 from bayesnn.data.images.transforms import rotate
 from bayesnn.data.mnist import load_images
-from bayesnn.reports.rivals import best_temperature
+from bayesnn.reports.baselines import best_temperature
 from bayesnn.runs.rows import read_splits
 
 CPU, BATCH_SIZE = torch.device("cpu"), 512

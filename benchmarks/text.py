@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader
 import bayesnn as bnn
 from bayesnn import evaluation
 from bayesnn.cli.process import keep_freed_memory
-from bayesnn.reports.rivals import best_temperature
+from bayesnn.reports.baselines import best_temperature
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 HELD_OUT, BATCH_SIZE, NUM_CLASSES, NUM_SAMPLES = 1000, 32, 6, 10

@@ -39,7 +39,7 @@ def _libraries_imported() -> Iterator[None]:
     was_enabled = gc.isenabled()
     gc.disable()
     try:
-        import bayesnn.runs.run  # noqa: F401
+        import bayesnn.runs.storage  # noqa: F401
 
         gc.freeze()
     finally:

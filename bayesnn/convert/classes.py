@@ -29,7 +29,7 @@ class _ConvertedRNN(_Converted):
 
     @property
     def _flat_weights(self) -> list[Tensor]:
-        return [self.plain_draw(name) for name in self.__dict__["_flat_weights_names"]]
+        return [self.sample_parameter(name) for name in self.__dict__["_flat_weights_names"]]
 
     def _skip_cache(self) -> None:
         pass

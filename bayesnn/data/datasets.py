@@ -12,7 +12,7 @@ from bayesnn.data.images.backbones import Backbone
 from bayesnn.data.images.dataset import ImageReader, Images
 from bayesnn.data.images.pixels import PixelScale
 from bayesnn.data.messages import DeferredLog
-from bayesnn.data.options import DEFAULT_RULES, DataOptions, SplitRules, rules_of
+from bayesnn.data.options import DEFAULT_RULES, DataOptions, SplitRules
 from bayesnn.data.schema import Schema
 from bayesnn.data.source import Source, as_unicode
 from bayesnn.data.splits import Layout, Splits
@@ -26,14 +26,12 @@ from bayesnn.limits import require_size
 
 def load_splits(
     options: DataOptions,
-    rules: SplitRules | None = None,
+    rules: SplitRules = DEFAULT_RULES,
     *,
     device: str = "cpu",
     progress: bool = False,
 ) -> Splits:
     """Read, split and encode the data. `device` and `progress` are for reading images."""
-    rules = rules or rules_of(options)
-    device, progress = getattr(options, "device", device), getattr(options, "progress", progress)
     name = options.data or mnist.full_or_sample("mnist", ("train", "test"), options.data_dir)
     backbone = None if options.backbone is None else Backbone(name=options.backbone)
     if name in mnist.NAMES:
@@ -67,7 +65,6 @@ def load_again(
     progress: bool = False,
 ) -> Splits:
     """Rebuild the splits that a run was trained on, from its data at `path`."""
-    device, progress = getattr(options, "device", device), getattr(options, "progress", progress)
     reader = ImageReader(options, schema.backbone, device, progress)
     with DeferredLog():  # Never replayed: training has already given these warnings.
         rows, _ = _read(path, reader, DEFAULT_RULES, source)

@@ -126,16 +126,3 @@ class SplitRules:
 
 
 DEFAULT_RULES = SplitRules()
-
-
-def rules_of(config: DataOptions) -> SplitRules:
-    """For callers that still carry their rules on the config."""
-    fraction = 1.0
-    if hasattr(config, "prior_fraction"):
-        fraction = config.prior_fraction if "prior_fraction" in config.model_fields_set else 0.3
-    return SplitRules(
-        getattr(config, "trains_on_every_class", True),
-        fraction,
-        not getattr(config, "allow_repeats", False),
-        getattr(config, "fewest_rows", MIN_ROWS),
-    )

@@ -17,8 +17,7 @@ from bayesnn.huggingface import missing_kl, pretrained
 from bayesnn.huggingface.detect import is_from_hugging_face
 from bayesnn.layers.linearized import Linearized, linearize_steps, linearized_owner
 from bayesnn.posteriors import named_posteriors
-from bayesnn.sampling.holds import held_noise, holding, is_free
-from bayesnn.sampling.modes import posterior_mean
+from bayesnn.sampling.modes import held_noise, holding, is_free, posterior_mean
 
 Method = Callable[..., Any]
 

@@ -13,7 +13,7 @@ from bayesnn.huggingface import adapters
 from bayesnn.likelihoods import LikelihoodLike
 from bayesnn.posteriors import named_posteriors
 from bayesnn.sampling.evaluating import seeded_generators
-from bayesnn.saving import saved
+from bayesnn.saving import form
 
 # In a folder of its own, as some servers read every safetensors file beside the config.
 POSTERIOR_FILE = Path("posterior", "state.safetensors")
@@ -38,12 +38,12 @@ def save_pretrained(
     is_whole = not adapters.has_adapters(model)
     if kwargs.get("selected_adapters") is not None:
         model = adapters.with_only(model, kwargs["selected_adapters"])
-    elsewhere = saved.plain_parameters(model) if is_whole else saved.frozen_backbone(model)
-    notes, state = saved.stored_form(model, leave_out=elsewhere)
+    elsewhere = form.plain_parameters(model) if is_whole else form.frozen_backbone(model)
+    notes, state = form.stored_form(model, leave_out=elsewhere)
     if not is_whole:
         notes["adapters"] = adapters.complete_folder(model, folder)
     notes |= {"is_whole": is_whole, "files": _checksums(folder, notes)}
-    write_tensors(folder / POSTERIOR_FILE, {saved.PREFIX + k: v for k, v in state.items()}, notes)
+    write_tensors(folder / POSTERIOR_FILE, {form.PREFIX + k: v for k, v in state.items()}, notes)
 
 
 def load_pretrained(folder: Path, given: nn.Module, likelihood: LikelihoodLike | None) -> nn.Module:
@@ -55,7 +55,7 @@ def load_pretrained(folder: Path, given: nn.Module, likelihood: LikelihoodLike |
             load_plain_weights(given, folder, notes)
         else:
             given = with_saved_means(given, folder, notes)
-    return saved.restored(notes, state, given, likelihood, folder)
+    return form.restored(notes, state, given, likelihood, folder)
 
 
 def read_pretrained(folder: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
@@ -67,7 +67,7 @@ def read_pretrained(folder: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
                 f"{folder / name} has changed since the posterior was saved beside it; open it "
                 f"with from_pretrained, or save the Bayesian model again"
             )
-    return under(saved.PREFIX, tensors), notes
+    return under(form.PREFIX, tensors), notes
 
 
 def with_saved_means(plain: Any, folder: Path, notes: dict[str, Any]) -> nn.Module:
@@ -92,7 +92,7 @@ def load_plain_weights(model: nn.Module, folder: Path, notes: dict[str, Any]) ->
 
 
 def holder_of(model: nn.Module) -> nn.Module:
-    return saved.holder_of(model)
+    return form.holder_of(model)
 
 
 def _plain_view(model: nn.Module) -> Any:

@@ -17,13 +17,13 @@ from bayesnn.huggingface.pretrained import (
     load_plain_weights,
     read_pretrained,
 )
-from bayesnn.likelihoods.function import LikelihoodLike
-from bayesnn.likelihoods.pairing import attach, own_or_assumed
-from bayesnn.likelihoods.weights import values_of
+from bayesnn.likelihoods.base import LikelihoodLike
+from bayesnn.likelihoods.pairing import attach, default_likelihood
+from bayesnn.likelihoods.targets import values_of
 from bayesnn.optimizers.base import ELBOOptimizer
 from bayesnn.predicting.batches import aligned_after_prompt, split_batch
 from bayesnn.sampling.calls import is_encoder_decoder
-from bayesnn.saving import saved
+from bayesnn.saving import form
 from bayesnn.training.guards import labels_are_tokens, refuse_copying
 
 __all__ = ["ELBOTrainer"]
@@ -61,7 +61,7 @@ class ELBOTrainer(transformers.Trainer):
         self._is_likelihood_assumed = likelihood is None and not hasattr(self.model, "likelihood")
         self._has_checked_labels = False
         if likelihood is None:
-            likelihood = own_or_assumed(self.model, next_token=_is_causal(self.model))
+            likelihood = default_likelihood(self.model, next_token=_is_causal(self.model))
         self.objective = ELBOLoss(self.model, likelihood, num_data, beta=beta)
         self.likelihood = self.objective.likelihood.to(self.args.device)
         self._refuse_other_objectives()
@@ -101,7 +101,7 @@ class ELBOTrainer(transformers.Trainer):
 
     def get_decay_parameter_names(self, model: nn.Module) -> list[str]:
         """Weights that have a prior do not decay."""
-        plain = saved.plain_parameters(model)
+        plain = form.plain_parameters(model)
         names = set(super().get_decay_parameter_names(model))
         return [name for name, p in model.named_parameters() if name in names and p in plain]
 
@@ -126,7 +126,7 @@ class ELBOTrainer(transformers.Trainer):
             )
         (state, notes), holder = read_pretrained(folder), holder_of(self.model)
         load_plain_weights(self.model, folder, notes)
-        saved.load_into(holder, saved.completed(holder, state, notes["left_out"], folder), folder)
+        form.load_into(holder, form.completed(holder, state, notes["left_out"], folder), folder)
 
     def _check_labels(self, arguments: dict[str, Any], labels: Tensor) -> None:
         refuse_copying(self.objective, arguments, labels)

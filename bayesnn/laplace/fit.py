@@ -22,8 +22,8 @@ from bayesnn.likelihoods import (
     LikelihoodLike,
     as_likelihood,
 )
-from bayesnn.likelihoods.pairing import own_or_assumed, remember
-from bayesnn.likelihoods.weights import has_class_weights
+from bayesnn.likelihoods.pairing import default_likelihood, record_kind
+from bayesnn.likelihoods.targets import has_class_weights
 from bayesnn.posteriors import named_posteriors
 from bayesnn.posteriors.mixture import refuse_mixture
 from bayesnn.predicting.batches import Batch, Batches, Data, scoring_batches
@@ -89,7 +89,7 @@ def fit_with_structure(
         raise InputError("the model is Bayesian already; give to_deterministic(model)")
     model = _without_mixed_precision(copy_of(model))
     is_likelihood_assumed = likelihood is None
-    likelihood = own_or_assumed(model) if likelihood is None else as_likelihood(likelihood)
+    likelihood = default_likelihood(model) if likelihood is None else as_likelihood(likelihood)
     if has_class_weights(likelihood):
         raise InputError("fit_posterior takes no class_weights; leave them out of its likelihood")
     # A frozen copy is fitted, so that a failure leaves the user's likelihood as it was.
@@ -125,7 +125,7 @@ def fit_with_structure(
 
     for name in learnable:
         likelihood.get_parameter(name).data.copy_(fitted.get_parameter(name))
-    remember(model, likelihood)
+    record_kind(model, likelihood)
     warn_if_degenerate(model, likelihood, sample[0], count, stacklevel=5)
     return model, structure
 

@@ -14,8 +14,8 @@ from bayesnn.laplace.recording import frozen, gradients_at, gradients_by_layer, 
 from bayesnn.layers.derivatives import differentiable
 from bayesnn.likelihoods.heads import nodes_behind
 from bayesnn.predicting.batches import Batch, Batches, batch_slices
-from bayesnn.predicting.cutting import Inputs, can_cut
-from bayesnn.sampling.calls import call_model, cloned, take
+from bayesnn.predicting.cutting import can_cut
+from bayesnn.sampling.calls import Inputs, call_model, cloned, take
 
 Layers = dict[str, nn.Module]
 

@@ -49,7 +49,7 @@ class BayesianModule(nn.Module):
         _torch.set_parameter_table(self, _ParameterTable(self._parameters))
         self._modules[name + SUFFIX] = posterior.train(self.training)
 
-    def plain_draw(self, name: str) -> Tensor:
+    def sample_parameter(self, name: str) -> Tensor:
         """`rsample()` of the posterior that replaces `name`, or else that plain attribute.
 
         Reading `self.<name>` gives the same values, at the further cost of catching writes.

@@ -17,7 +17,7 @@ from bayesnn.likelihoods.counts import NegativeBinomialLikelihood, PoissonLikeli
 from bayesnn.likelihoods.gaussian import GaussianLikelihood, HeteroscedasticGaussianLikelihood
 from bayesnn.likelihoods.student import StudentTLikelihood
 from bayesnn.posteriors import named_posteriors
-from bayesnn.posteriors.trained_with import OWN, UNCLEAR, TrainedWith, merged
+from bayesnn.posteriors.trained_with import CUSTOM, UNCLEAR, TrainedWith, merged
 
 BUILT_IN: tuple[type[Likelihood], ...] = (
     BernoulliLikelihood,
@@ -36,7 +36,7 @@ _SAME_OUTPUT = (
 _FIX = "pass the one that it was trained with, such as trainer.likelihood"
 
 
-def remember(model: nn.Module, likelihood: Likelihood) -> None:
+def record_kind(model: nn.Module, likelihood: Likelihood) -> None:
     """Record on each posterior that it has been fitted with this kind of likelihood."""
     kind = _kind_of(likelihood)
     for _, posterior in named_posteriors(model):
@@ -53,7 +53,7 @@ def pair(model: nn.Module, likelihood: Likelihood) -> None:
         attach(model, likelihood)
 
 
-def pair_with_any_loss(model: nn.Module) -> None:
+def mark_kind_unknown(model: nn.Module) -> None:
     """Note an optimiser that was given no likelihood, so that the recorded kind may be stale."""
     posteriors = [q for _, q in named_posteriors(model)]
     restart_loops(posteriors)
@@ -64,7 +64,7 @@ def pair_with_any_loss(model: nn.Module) -> None:
 
 
 @contextlib.contextmanager
-def forgotten_if_refused(model: nn.Module, has_trained: Callable[[], bool]) -> Iterator[None]:
+def restore_kind_on_error(model: nn.Module, has_trained: Callable[[], bool]) -> Iterator[None]:
     """Restore the recorded kinds if a fit fails before its first update."""
     kinds = [(posterior, posterior.trained_with) for _, posterior in named_posteriors(model)]
     try:
@@ -81,7 +81,7 @@ def attach(model: nn.Module, likelihood: Likelihood) -> None:
         vars(model)["likelihood"] = likelihood
 
 
-def own_or_assumed(model: nn.Module, next_token: bool = False) -> Likelihood:
+def default_likelihood(model: nn.Module, next_token: bool = False) -> Likelihood:
     """The attached or recorded likelihood; else that of a transformers task; else categorical."""
     if (attached := _attached_to(model)) is not None:
         return attached
@@ -98,11 +98,11 @@ def own_or_assumed(model: nn.Module, next_token: bool = False) -> Likelihood:
     return CategoricalLikelihood(next_token=next_token)
 
 
-def given_or_default(model: nn.Module, likelihood: LikelihoodLike | None) -> Likelihood:
+def resolve_likelihood(model: nn.Module, likelihood: LikelihoodLike | None) -> Likelihood:
     """The likelihood to predict with: the given one if it suits the model, or the default."""
     kinds = _kinds_in(model)
     if likelihood is None:
-        likelihood = own_or_assumed(model)
+        likelihood = default_likelihood(model)
         others = [kind for kind in kinds if kind and kind != _kind_of(likelihood)]
         if others and _attached_to(model) is None:
             cause = f"was trained with a {others[-1]['name']}"
@@ -136,7 +136,7 @@ def _kind_of(likelihood: Likelihood) -> TrainedWith:
     """A subclass is of its base's kind, unless it reads the output in its own way."""
     reading = "distribution", "forward", "combine"
     bases = (base for base in BUILT_IN if not overrides(type(likelihood), base, *reading))
-    name = next((base.__name__ for base in bases), OWN)
+    name = next((base.__name__ for base in bases), CUSTOM)
     return TrainedWith(name=name, class_dim=getattr(likelihood, "class_dim", -1))
 
 

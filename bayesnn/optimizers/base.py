@@ -17,7 +17,7 @@ from bayesnn.kernels.dispatch import are_plain, takes_fast_path, takes_native_pa
 from bayesnn.kernels.reference import AdamRates
 from bayesnn.kernels.updates import Fusable, foreach_adam
 from bayesnn.likelihoods import LikelihoodLike, as_likelihood
-from bayesnn.likelihoods.pairing import pair, pair_with_any_loss, remember
+from bayesnn.likelihoods.pairing import mark_kind_unknown, pair, record_kind
 from bayesnn.posteriors import GaussianPosterior, Posterior, require_posteriors
 from bayesnn.posteriors.kl import summed_kl
 from bayesnn.posteriors.mixture import refuse_mixture
@@ -90,11 +90,11 @@ class ELBOOptimizer(torch.optim.Optimizer):
                 "none of params is the model's; take them from the model that bayesianize returned"
             )
         if likelihood is None:
-            pair_with_any_loss(model)
+            mark_kind_unknown(model)
         else:
             likelihood = as_likelihood(likelihood)
             pair(model, likelihood)
-            remember(model, likelihood)  # The loss may be torch's, which records nothing.
+            record_kind(model, likelihood)  # The loss may be torch's, which records nothing.
             if added := [(name, p) for name, p in likelihood.named_parameters() if p not in known]:
                 is_named = "param_names" in self.param_groups[0]
                 group = {"params": added if is_named else [parameter for _, parameter in added]}

@@ -11,8 +11,8 @@ from bayesnn import _torch
 from bayesnn.errors import InputError
 from bayesnn.predicting import loaders
 from bayesnn.predicting.batches import Batch, Batches, Data
-from bayesnn.predicting.cutting import DEFAULT_BATCH_SIZE, Inputs, num_rows
-from bayesnn.sampling.calls import device_of, dtype_of, tensors_in
+from bayesnn.predicting.cutting import DEFAULT_BATCH_SIZE, num_rows
+from bayesnn.sampling.calls import Inputs, device_of, dtype_of, tensors_in
 from bayesnn.sampling.evaluating import same_random_state
 
 

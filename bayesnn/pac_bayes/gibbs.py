@@ -14,8 +14,7 @@ from bayesnn.convert.model import copy_of
 from bayesnn.errors import InputError
 from bayesnn.layers import BayesianLinear
 from bayesnn.posteriors import Posterior, require_posteriors
-from bayesnn.predicting.cutting import Inputs
-from bayesnn.sampling.calls import call_model, cloned, device_of, take
+from bayesnn.sampling.calls import Inputs, call_model, cloned, device_of, take
 from bayesnn.sampling.draws import try_vmap
 from bayesnn.sampling.modes import Hold, fixed_sample, holding
 

@@ -14,8 +14,7 @@ from bayesnn.pac_bayes.bounds import MIN_EXAMPLES
 from bayesnn.pac_bayes.examples import examples
 from bayesnn.posteriors import require_posteriors
 from bayesnn.predicting.batches import Data
-from bayesnn.predicting.cutting import Inputs
-from bayesnn.sampling.calls import call_model, cloned, tensors_in
+from bayesnn.sampling.calls import Inputs, call_model, cloned, tensors_in
 from bayesnn.sampling.evaluating import same_random_state
 from bayesnn.sampling.modes import Hold, Holds, holding
 

@@ -25,8 +25,7 @@ from bayesnn.posteriors import LearnedPrior, named_posteriors, require_posterior
 from bayesnn.posteriors.mixture import refuse_mixture
 from bayesnn.predicting import loaders
 from bayesnn.predicting.batches import Data, is_in_memory
-from bayesnn.predicting.cutting import Inputs
-from bayesnn.sampling.calls import tensors_in
+from bayesnn.sampling.calls import Inputs, tensors_in
 from bayesnn.sampling.evaluating import call_with_gradients, evaluating
 
 # Enough to expose a transform that changes even a fifth of the examples.

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from bayesnn.data.schema import Schema
 from bayesnn.data.splits import Splits
-from bayesnn.data.tables.features import CategoryColumn
+from bayesnn.data.tables.columns import CategoryColumn
 from bayesnn.pipeline.held_out import Rows
 from bayesnn.pipeline.outputs import MIN_SHARE_OF_MEAN, Noise
 from bayesnn.pipeline.spec import RunSpec

@@ -10,10 +10,9 @@ import pandas as pd
 from sklearn.base import BaseEstimator
 from sklearn.utils import check_array
 
-from bayesnn.data.tables.dates import is_date_column
-from bayesnn.data.tables.durations import is_duration_column
-from bayesnn.data.tables.features import FEWEST_ROWS_STORED
-from bayesnn.data.tables.frames import as_cells
+from bayesnn.data.tables.cells import as_cells
+from bayesnn.data.tables.columns import MIN_ROWS_STORED
+from bayesnn.data.tables.dates import is_date_column, is_duration_column
 from bayesnn.errors import InputError
 
 _FLAG_WITH_LIST = re.compile(r"--(drop|keep|missing)((?: (?:'[^']*'|-?[\d.]*\d))+)")
@@ -37,7 +36,7 @@ def position_names(count: int) -> list[str]:
 def are_labels(categories: pd.Series) -> bool:
     """Whether pandas' categories repeat, and are no dates or times that it merely stores so."""
     cells = as_cells(categories)
-    repeats = FEWEST_ROWS_STORED * categories.nunique() <= len(categories)
+    repeats = MIN_ROWS_STORED * categories.nunique() <= len(categories)
     return repeats and not is_date_column(cells) and not is_duration_column(cells)
 
 

@@ -7,10 +7,10 @@ from torch import Tensor
 
 from bayesnn.kernels.dispatch import takes_fast_path
 
-OWN = "custom likelihood"
+CUSTOM = "custom likelihood"
 # A state dict holds the position, so new names go at the end.
 _NAMES = (
-    OWN,
+    CUSTOM,
     "unclear",
     "CategoricalLikelihood",
     "BernoulliLikelihood",
@@ -38,7 +38,7 @@ def encode(kind: TrainedWith | None, like: Tensor) -> Tensor:
     """
     numbers = [0] * (1 + len(_NAMES))
     if kind is not None:
-        name = kind["name"] if kind["name"] in _NAMES else OWN
+        name = kind["name"] if kind["name"] in _NAMES else CUSTOM
         numbers[0], numbers[1 + _NAMES.index(name)] = kind["class_dim"], 1
     with torch.inference_mode(False):
         return torch.tensor(numbers, dtype=like.dtype, device=like.device)

@@ -20,8 +20,7 @@ from bayesnn.devices import narrowed_for
 from bayesnn.errors import InputError
 from bayesnn.huggingface.detect import num_virtual_tokens
 from bayesnn.likelihoods import Likelihood
-from bayesnn.likelihoods.targets import as_target
-from bayesnn.likelihoods.weights import Target, Weighted, values_of
+from bayesnn.likelihoods.targets import Target, Weighted, as_target, values_of
 from bayesnn.predicting import loaders
 from bayesnn.predicting.cutting import (
     DEFAULT_BATCH_SIZE,

@@ -28,13 +28,12 @@ from bayesnn.sampling.calls import (
     tensors_in,
     to_device,
 )
-from bayesnn.sampling.draws import free_posteriors
+from bayesnn.sampling.draws import free_posteriors, turns_of
 from bayesnn.sampling.evaluating import evaluating, same_random_state, uncompiled
-from bayesnn.sampling.holds import held_noise, holding
 from bayesnn.sampling.memory import estimate_activations, free_bytes
+from bayesnn.sampling.modes import held_noise, holding
 from bayesnn.sampling.one_draw import OneDrawPerCall
 from bayesnn.sampling.state import has_own_code
-from bayesnn.sampling.turns import turns_of
 
 BatchSize = int | Literal["auto"] | None
 DEFAULT_BATCH_SIZE = 512

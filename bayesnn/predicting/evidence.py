@@ -12,17 +12,16 @@ from torch import Tensor, nn
 from bayesnn.errors import InputError, require_samples
 from bayesnn.likelihoods import Likelihood, LikelihoodLike, as_likelihood
 from bayesnn.likelihoods.heads import require_suitable_output
-from bayesnn.likelihoods.pairing import given_or_default
-from bayesnn.likelihoods.targets import require_present
-from bayesnn.likelihoods.weights import has_class_weights
+from bayesnn.likelihoods.pairing import resolve_likelihood
+from bayesnn.likelihoods.targets import has_class_weights, require_present
 from bayesnn.posteriors import Posterior, require_posteriors
+from bayesnn.posteriors.slot import Hold
 from bayesnn.predicting.batches import Batches, Data, aligned_after_prompt, scoring_batches
 from bayesnn.predicting.cutting import BatchSize, require_batch_size
 from bayesnn.predicting.loaders import without_resampling
-from bayesnn.sampling.draws import DrawGuard
+from bayesnn.sampling.draws import DrawGuard, samples_each, turns_of
 from bayesnn.sampling.evaluating import evaluating
-from bayesnn.sampling.holds import Hold, holding
-from bayesnn.sampling.turns import samples_each, turns_of
+from bayesnn.sampling.modes import holding
 
 
 @dataclass(frozen=True)
@@ -77,7 +76,7 @@ def estimate_evidence(
     Returns:
         The bounds, as totals over the data. For a `Mixture`, each is the mean of its components'.
     """
-    likelihood = given_or_default(model, as_likelihood(likelihood))
+    likelihood = resolve_likelihood(model, as_likelihood(likelihood))
     likelihood.require_set()
     require_samples(num_samples)
     require_batch_size(batch_size)

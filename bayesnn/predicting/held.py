@@ -10,10 +10,9 @@ from bayesnn.likelihoods import Likelihood, Prediction
 from bayesnn.likelihoods.heads import require_suitable_output
 from bayesnn.posteriors import Posterior, named_posteriors
 from bayesnn.sampling.calls import Inputs, device_of
-from bayesnn.sampling.draws import DrawGuard, call_with_draws, draws_at_once
+from bayesnn.sampling.draws import DrawGuard, Turn, call_with_draws, draws_at_once, turns_of
 from bayesnn.sampling.evaluating import lock_of, random_state, seeded_generators
 from bayesnn.sampling.state import SavedState, has_own_code, stateful_modules
-from bayesnn.sampling.turns import Turn, turns_of
 
 
 class HeldDraws:

@@ -13,7 +13,7 @@ from bayesnn.likelihoods import (
     Prediction,
 )
 from bayesnn.likelihoods.base import PredictionT
-from bayesnn.likelihoods.pairing import given_or_default
+from bayesnn.likelihoods.pairing import resolve_likelihood
 from bayesnn.posteriors import require_posteriors
 from bayesnn.predicting.bulk import output_blocks
 from bayesnn.predicting.cutting import (
@@ -99,7 +99,7 @@ def predict(
         return model.predict(inputs, **options)
     require_posteriors(model)
     warn_if_never_fitted(model, stacklevel=3)
-    likelihood = given_or_default(model, likelihood)
+    likelihood = resolve_likelihood(model, likelihood)
     likelihood.require_set()
     parts: list[Any] = output_blocks(
         model, inputs, likelihood, **options, combine=likelihood.combine

@@ -18,7 +18,7 @@ from bayesnn.likelihoods import (
     NumericPrediction,
     Prediction,
 )
-from bayesnn.likelihoods.pairing import given_or_default
+from bayesnn.likelihoods.pairing import resolve_likelihood
 from bayesnn.posteriors import Mixture, named_posteriors, require_posteriors
 from bayesnn.predicting.batches import InputBatches
 from bayesnn.predicting.bulk import output_blocks
@@ -39,9 +39,8 @@ from bayesnn.sampling.calls import (
     tensors_in,
     to_device,
 )
-from bayesnn.sampling.draws import draw_weights
+from bayesnn.sampling.draws import draw_weights, samples_each, turns_of
 from bayesnn.sampling.evaluating import lock_of, seeded_generators
-from bayesnn.sampling.turns import samples_each, turns_of
 
 if TYPE_CHECKING:
     from bayesnn.evaluation.conformal import Conformal
@@ -113,7 +112,7 @@ class Predictor(nn.Module):
         else:
             warn_if_never_fitted(model, stacklevel=3)
             require_posteriors(model)
-            both: Any = nn.ModuleList([model, given_or_default(model, likelihood)])
+            both: Any = nn.ModuleList([model, resolve_likelihood(model, likelihood)])
             self._take_over(*copy_of(both))
         self.hold_draws(num_samples)
 

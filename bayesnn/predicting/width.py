@@ -13,17 +13,15 @@ from torch import Tensor, nn
 
 from bayesnn.errors import PosteriorWarning
 from bayesnn.likelihoods import CategoricalLikelihood, Likelihood
-from bayesnn.likelihoods.targets import can_read
-from bayesnn.likelihoods.weights import values_of
+from bayesnn.likelihoods.targets import can_read, values_of
 from bayesnn.posteriors import GaussianPosterior, Posterior, RelativeStd, named_posteriors
 from bayesnn.posteriors.correlated import CorrelatedPosterior
 from bayesnn.posteriors.kl import summed_kl
 from bayesnn.predicting.batches import Batch
 from bayesnn.sampling.calls import Inputs, call_model, cloned, device_of
-from bayesnn.sampling.draws import sample_outputs
+from bayesnn.sampling.draws import sample_outputs, turns_of
 from bayesnn.sampling.evaluating import evaluating, seeded_generators
 from bayesnn.sampling.modes import posterior_mean
-from bayesnn.sampling.turns import turns_of
 
 _DRAWS = 8
 # All the draws' outputs are held at once, so a batch with more than this many is not checked.

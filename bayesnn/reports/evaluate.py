@@ -35,8 +35,8 @@ from bayesnn.reports.verdict import verdict
 from bayesnn.runs import folders
 from bayesnn.runs.folders import FIGURES_FOLDER, METRICS_FILE, REPORT_FILE
 from bayesnn.runs.rows import read_splits
-from bayesnn.runs.run import fingerprint, open_run, read_header
-from bayesnn.training.trainer import HISTORY_FILE
+from bayesnn.runs.storage import fingerprint, open_run, read_header
+from bayesnn.training.checkpoint import HISTORY_FILE
 
 log = logging.getLogger(__name__)
 

@@ -15,7 +15,7 @@ from bayesnn.pipeline.config import CertifyConfig
 from bayesnn.pipeline.summaries import summarise
 from bayesnn.runs import folders, writing
 from bayesnn.runs.folders import CERTIFICATE_FILE
-from bayesnn.runs.run import write_run
+from bayesnn.runs.storage import write_run
 
 log = logging.getLogger(__name__)
 

@@ -15,7 +15,7 @@ from bayesnn.likelihoods import LikelihoodLike
 from bayesnn.pipeline.run import Run
 from bayesnn.predicting.predictor import Predictor, refuse_second_likelihood
 from bayesnn.runs.manifest import writing_onnx
-from bayesnn.runs.run import open_run
+from bayesnn.runs.storage import open_run
 from bayesnn.sampling.calls import Inputs
 from bayesnn.saving.onnx import require_room, write_onnx
 

@@ -13,7 +13,7 @@ from bayesnn.pipeline.summaries import summarise
 from bayesnn.runs import folders, writing
 from bayesnn.runs.folders import CHECKPOINT_FILE, HISTORY_FILE, PARTS_FOLDER
 from bayesnn.runs.rows import read_splits
-from bayesnn.runs.run import open_run, write_run
+from bayesnn.runs.storage import open_run, write_run
 
 log = logging.getLogger(__name__)
 

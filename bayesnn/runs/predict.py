@@ -20,7 +20,7 @@ from bayesnn.records import warn_ignored
 from bayesnn.runs.folders import is_part_of_a_run
 from bayesnn.runs.manifest import writing_output
 from bayesnn.runs.rows import read_splits
-from bayesnn.runs.run import open_run
+from bayesnn.runs.storage import open_run
 from bayesnn.runs.table_files import writer_for
 
 log = logging.getLogger(__name__)

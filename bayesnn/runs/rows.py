@@ -13,7 +13,7 @@ from bayesnn.files import read_tensors, under, write_tensors
 from bayesnn.pipeline.config import RunConfig
 from bayesnn.pipeline.run import RunInfo
 from bayesnn.runs.folders import CONFIG_FILE, DATA_FILE, SPLIT_FILE
-from bayesnn.runs.run import RESTORE, notes_for, require_saved_with
+from bayesnn.runs.storage import RESTORE, notes_for, require_saved_with
 
 
 def write_split(folder: Path, config: RunConfig, splits: Splits) -> None:

@@ -13,7 +13,7 @@ from bayesnn.pipeline.fitting import fit_run
 from bayesnn.pipeline.spec import RunSpec
 from bayesnn.pipeline.summaries import summarise
 from bayesnn.runs import folders, writing
-from bayesnn.runs.run import read_header, write_run
+from bayesnn.runs.storage import read_header, write_run
 from bayesnn.training.checkpoint import write_history
 
 log = logging.getLogger(__name__)

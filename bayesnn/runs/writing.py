@@ -32,7 +32,7 @@ from bayesnn.runs.folders import (
 )
 from bayesnn.runs.manifest import State
 from bayesnn.runs.rows import read_splits, write_split
-from bayesnn.runs.run import read_header, require_trust, write_config, write_info
+from bayesnn.runs.storage import read_header, require_trust, write_config, write_info
 from bayesnn.saving.legacy.runs import upgrade_checkpoint
 from bayesnn.training.checkpoint import epochs_done
 

@@ -264,7 +264,3 @@ def _gains_from_stacking(
         return False  # Deterministic layers of unknown cost would run on every draw's activations.
     # One draw fills a CPU, so there the draws must share most of the work.
     return not posteriors[0].mean.is_cpu or sum(p.numel() for p in backbone) >= num_random
-
-
-def activations_per_draw(posteriors: Sequence[Posterior], batch: Inputs) -> int | None:
-    return estimate_activations([q.mean for q in posteriors], batch)

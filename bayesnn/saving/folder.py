@@ -20,7 +20,7 @@ from bayesnn.files import (
 from bayesnn.likelihoods import LikelihoodLike, as_likelihood
 from bayesnn.posteriors import named_posteriors, require_posteriors
 from bayesnn.predicting.predictor import Predictor, refuse_second_likelihood
-from bayesnn.saving.saved import Description, stored_form
+from bayesnn.saving.form import Description, stored_form
 
 MODEL_FILE, WEIGHTS_FILE = "model.json", "weights.safetensors"
 

@@ -21,7 +21,7 @@ from bayesnn.posteriors import named_posteriors
 from bayesnn.predicting.batches import split_batch
 from bayesnn.predicting.predictor import Predictor
 from bayesnn.sampling.calls import Inputs, arguments_of, as_inputs, common_length
-from bayesnn.sampling.turns import samples_each, turns_of
+from bayesnn.sampling.draws import samples_each, turns_of
 
 _MAX_BYTES = 2**31 - 2**24  # One protobuf message.
 _TOLERANCE = 1e-3

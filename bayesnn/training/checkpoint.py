@@ -28,7 +28,7 @@ from bayesnn.files import (
     write_tensors,
 )
 from bayesnn.optimizers.base import laid_out_for
-from bayesnn.saving import saved
+from bayesnn.saving import form
 from bayesnn.saving.legacy import training as legacy
 from bayesnn.training.optimizer import Schedule
 
@@ -69,7 +69,7 @@ class TrainingState:
         self._optimizer, self._scheduler = self.schedule.optimizer, self.schedule.scheduler
         self._first_lrs = [str(group.get("lr")) for group in self._optimizer.param_groups]
         # Frozen parameters that a checkpoint leaves out, for as long as they stay as they are.
-        self._left_out: saved.LeftOut = {}
+        self._left_out: form.LeftOut = {}
 
     def keep_as_best(self) -> None:
         self.best = {k: v.to("cpu", copy=True) for k, v in self.trained.state_dict().items()}
@@ -105,7 +105,7 @@ class TrainingState:
 
     def _is_plausible(self, tensors: Tensors, notes: object) -> bool:
         """False where a checkpoint that has no checksum shows damage."""
-        state = under(saved.PREFIX, tensors)
+        state = under(form.PREFIX, tensors)
         parameters = [state[name] for name, _ in self.trained.named_parameters() if name in state]
         return (
             isinstance(notes, dict)
@@ -130,29 +130,29 @@ class TrainingState:
         """Choose the frozen parameters that checkpoints omit: by default, a pretrained model's."""
         model = self.trained.get_submodule("model")
         if save_frozen is None:
-            frozen = saved.frozen_backbone(model)
+            frozen = form.frozen_backbone(model)
         else:
-            plain = () if save_frozen else saved.plain_parameters(model)
+            plain = () if save_frozen else form.plain_parameters(model)
             frozen = {parameter for parameter in plain if not parameter.requires_grad}
-        self._left_out = saved.checksums_of(self.trained, frozen)
+        self._left_out = form.checksums_of(self.trained, frozen)
 
     def _model_state(self) -> tuple[Tensors, Notes]:
         trained = self.trained
         frozen = {trained.get_parameter(name) for name in self._left_out}
-        self._left_out = dict(self._left_out.items() & saved.checksums_of(trained, frozen).items())
+        self._left_out = dict(self._left_out.items() & form.checksums_of(trained, frozen).items())
         tensors = {
             prefix + name: tensor
-            for prefix, state in ((saved.PREFIX, trained.state_dict()), ("best.", self.best))
+            for prefix, state in ((form.PREFIX, trained.state_dict()), ("best.", self.best))
             for name, tensor in state.items()
             if name not in self._left_out
         }
         model, likelihood = map(trained.get_submodule, ("model", "likelihood"))
-        return tensors, saved.notes_on(model, likelihood, self._left_out)
+        return tensors, form.notes_on(model, likelihood, self._left_out)
 
     def _load_model_state(self, tensors: Tensors, notes: Notes, path: Path) -> None:
         left_out = notes.get("left_out", {})
-        backbone = saved.completed(self.trained, {}, left_out, path)
-        saved.load_into(self.trained, backbone | under(saved.PREFIX, tensors), path)
+        backbone = form.completed(self.trained, {}, left_out, path)
+        form.load_into(self.trained, backbone | under(form.PREFIX, tensors), path)
         self._left_out = dict(self._left_out.items() & left_out.items())
         self.best = under("best.", tensors)
         if self.best:

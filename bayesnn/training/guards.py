@@ -22,8 +22,8 @@ from bayesnn.likelihoods.checks import TargetCheck
 from bayesnn.likelihoods.heads import require_suitable_output
 from bayesnn.likelihoods.targets import IGNORE_INDEX, Target, values_of
 from bayesnn.predicting.batches import Batches, keep_values_with_examples
-from bayesnn.predicting.cutting import Inputs, can_shuffle
-from bayesnn.sampling.calls import call_model, cloned, is_dense
+from bayesnn.predicting.cutting import can_shuffle
+from bayesnn.sampling.calls import Inputs, call_model, cloned, is_dense
 from bayesnn.sampling.evaluating import evaluating, uncompiled
 from bayesnn.sampling.state import SavedState, stateful_modules
 

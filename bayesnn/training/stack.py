@@ -18,7 +18,7 @@ from bayesnn.convert.model import copy_of
 from bayesnn.elbo import ELBOLoss, Objective
 from bayesnn.errors import InputError
 from bayesnn.layers import BayesianLinear
-from bayesnn.likelihoods.pairing import remember
+from bayesnn.likelihoods.pairing import record_kind
 from bayesnn.likelihoods.targets import Target, Weighted, values_of
 from bayesnn.posteriors import (
     GaussianPosterior,
@@ -28,8 +28,7 @@ from bayesnn.posteriors import (
     require_posteriors,
 )
 from bayesnn.predicting.batches import Batches
-from bayesnn.predicting.cutting import Inputs
-from bayesnn.sampling.calls import call_model, cloned, device_of
+from bayesnn.sampling.calls import Inputs, call_model, cloned, device_of
 from bayesnn.sampling.one_draw import OneDrawPerCall
 
 # Above this many weights, a network's arithmetic outweighs the overhead that batching saves.
@@ -183,7 +182,7 @@ def training_together(
         objective.model, objective.num_data = model, num_data
     if stack is model:  # The trainer has recorded the kind of likelihood on the stack alone.
         for network in stack.networks:
-            remember(network, objective.likelihood)
+            record_kind(network, objective.likelihood)
 
 
 def _are_apart(mixture: Mixture) -> bool:

@@ -17,8 +17,7 @@ from bayesnn.likelihoods.targets import Target, values_of
 from bayesnn.optimizers.base import ELBOOptimizer
 from bayesnn.posteriors import require_posteriors
 from bayesnn.predicting.batches import Batch, aligned_after_prompt
-from bayesnn.predicting.cutting import Inputs
-from bayesnn.sampling.calls import call_model, cloned
+from bayesnn.sampling.calls import Inputs, call_model, cloned
 from bayesnn.sampling.one_draw import OneDrawPerStep
 from bayesnn.training.guards import Snapshot
 from bayesnn.training.optimizer import OptimizerFactory, build_optimizer

@@ -19,12 +19,11 @@ from bayesnn.files import require_own
 from bayesnn.kernels.sharding import is_sharded
 from bayesnn.likelihoods import LikelihoodLike, as_likelihood
 from bayesnn.likelihoods.checks import TargetCheck, targets_checked_by_caller
-from bayesnn.likelihoods.pairing import forgotten_if_refused, own_or_assumed, remember
+from bayesnn.likelihoods.pairing import default_likelihood, record_kind, restore_kind_on_error
 from bayesnn.likelihoods.targets import values_of
 from bayesnn.predicting.batches import Batch, Batches, Data
-from bayesnn.predicting.cutting import Inputs
 from bayesnn.predicting.width import warn_if_degenerate
-from bayesnn.sampling.calls import dtype_of
+from bayesnn.sampling.calls import Inputs, dtype_of
 from bayesnn.training.checkpoint import (
     CHECKPOINT_FILE,
     HISTORY_FILE,
@@ -93,7 +92,9 @@ class Trainer:
         if any(is_sharded(parameter) for parameter in model.parameters()):
             raise InputError("Trainer runs DDP, not FSDP; train a sharded model in a plain loop")
         self.model = model
-        self.likelihood = own_or_assumed(model) if likelihood is None else as_likelihood(likelihood)
+        self.likelihood = (
+            default_likelihood(model) if likelihood is None else as_likelihood(likelihood)
+        )
         self.options = TrainerOptions.parse(options)
         self.device = env.pick_device(self.options.device)
         self._objective, self._augment, self._callback = objective, augment, callback
@@ -145,13 +146,13 @@ class Trainer:
             raise InputError("resume=True needs the checkpoint's folder; pass Trainer(out=...)")
 
         self._has_stepped = False
-        with forgotten_if_refused(self.model, lambda: self._has_stepped):
+        with restore_kind_on_error(self.model, lambda: self._has_stepped):
             objective = self._objective(self.model, self.likelihood, num_data, beta=options.beta)
             objective = objective.to(self.device)
             # A custom optimiser gets the networks' own tensors, as it may treat each as a whole.
             with training_together(objective, batches, may_batch=self._factory is None) as trained:
                 step = Step(objective, options, self.device, self._factory)
-                remember(self.model, self.likelihood)
+                record_kind(self.model, self.likelihood)
                 state = self._starting_state(trained, step, val_data is not None, resume)
                 with targets_checked_by_caller(self.likelihood) as check:
                     self._train(step, state, batches, val_data, num_data, check)

@@ -15,7 +15,8 @@ from torch.testing import assert_close
 import bayesnn as bnn
 from bayesnn.laplace import curvature
 from bayesnn.posteriors.correlated import FullPosterior, KroneckerPosterior
-from bayesnn.sampling.holds import Hold, holding
+from bayesnn.posteriors.slot import Hold
+from bayesnn.sampling.modes import holding
 from tests.helpers import Z, assert_mean
 
 pytestmark = pytest.mark.filterwarnings("ignore::bayesnn.PosteriorWarning")

@@ -10,7 +10,8 @@ from torch.testing import assert_close
 import bayesnn as bnn
 from bayesnn.laplace import curvature
 from bayesnn.layers.correlated import CorrelatedLayer
-from bayesnn.sampling.holds import Hold, holding
+from bayesnn.posteriors.slot import Hold
+from bayesnn.sampling.modes import holding
 from tests.laplace.zoo import ZOO, Net
 
 pytestmark = [

@@ -65,7 +65,7 @@ def test_mistakes_are_named_before_any_work(train, cli):
 @pytest.mark.parametrize("is_small", [True, False])
 def test_a_mixture_resumes_exactly(train, monkeypatch, is_small):
     if not is_small:
-        monkeypatch.setattr("bayesnn.training.stacking._MAX_STACKED_WEIGHTS", 0)
+        monkeypatch.setattr("bayesnn.training.stack.MAX_BATCHED_WEIGHTS", 0)
     flags = "--components=3", "--beta=0.5", "--epochs=4", "--check-every=1"
     train(*flags, "--out=whole")
     assert Path("whole/parts").exists() != is_small

@@ -152,9 +152,3 @@ def _number_or_text(cell: Cell) -> float | str:
     number: Cell = cell
     is_exact = isinstance(cell, numbers.Integral | decimal.Decimal)
     return int(number) if is_exact and abs(number) > _EXACT_IN_A_FLOAT else float(number)
-
-
-def __getattr__(name: str) -> Any:  # Moved.
-    if name not in ("to_numbers", "looks_numeric"):
-        raise AttributeError(name)
-    return getattr(__import__("bayesnn.data.tables.numbers", fromlist=[name]), name)

@@ -11,7 +11,7 @@ import pandas as pd
 
 from bayesnn.data import arrays
 from bayesnn.data.messages import Problems, warn_of
-from bayesnn.data.options import DataOptions, Decimal, SplitRules, rules_of
+from bayesnn.data.options import DEFAULT_RULES, DataOptions, Decimal, SplitRules
 from bayesnn.data.tables.categories import as_categories
 from bayesnn.data.tables.cells import as_cells
 from bayesnn.data.tables.columns import MIN_ROWS_STORED, Column
@@ -74,10 +74,9 @@ class Table:
         decimal: Decimal,
         options: DataOptions,
         by: pd.Series | None = None,
-        rules: SplitRules | None = None,
+        rules: SplitRules = DEFAULT_RULES,
     ) -> "Table":
         """Parse frames of any dtypes. One error names every column that is wrong."""
-        rules = rules or rules_of(options)
         if not rules.encoding_fraction:
             raise InputError("a table's encoding needs rows of its own; raise prior_fraction")
         problems, parsed_targets, kept = Problems(), None, np.ones(len(features), dtype=bool)

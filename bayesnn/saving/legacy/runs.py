@@ -20,11 +20,11 @@ from torch import Tensor, nn
 from bayesnn.convert.correlated import Structure, add_posteriors
 from bayesnn.data.schema import Schema
 from bayesnn.data.splits import Pair, Splits
-from bayesnn.data.tables.features import CategoryColumn, DateColumn, NumericColumn
+from bayesnn.data.tables.columns import CategoryColumn, DateColumn, NumericColumn
 from bayesnn.environment import seeded
 from bayesnn.errors import InputError
 from bayesnn.files import damaged, read_tensors, write_tensors
-from bayesnn.likelihoods.pairing import remember
+from bayesnn.likelihoods.pairing import record_kind
 from bayesnn.pipeline.config import RunConfig
 from bayesnn.pipeline.run import Run, RunInfo
 from bayesnn.pipeline.spec import RunSpec
@@ -36,7 +36,7 @@ from bayesnn.predicting.held import HeldDraws
 from bayesnn.predicting.targets import TargetTransform
 from bayesnn.records import VersionedRecord
 from bayesnn.runs.folders import INFO_FILE
-from bayesnn.runs.run import RESTORE, require_saved_with
+from bayesnn.runs.storage import RESTORE, require_saved_with
 from bayesnn.sampling.calls import logits_of
 
 _PARTS = "train", "val", "test"
@@ -216,7 +216,7 @@ def _predictor(spec: RunSpec, info: FitInfo, old_members: Iterable[Any]) -> curr
                 center.tolist(), likelihood.get_buffer("log_std").tolist(), True
             )
             likelihood = likelihood.gaussian
-        remember(model, likelihood)
+        record_kind(model, likelihood)
         for _, posterior in named_posteriors(model) if info.num_prior_data else ():
             posterior.prior.mark_as_from_data()
         members.append(current.Member(model, likelihood))

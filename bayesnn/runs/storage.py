@@ -33,7 +33,7 @@ from bayesnn.pipeline.spec import RunSpec
 from bayesnn.predicting.predictor import Predictor
 from bayesnn.runs import folders
 from bayesnn.runs.folders import CHECKPOINT_FILE, CONFIG_FILE, INFO_FILE
-from bayesnn.saving import saved
+from bayesnn.saving import form
 from bayesnn.saving.folder import MODEL_FILE, WEIGHTS_FILE, read_model, write_model
 
 RESTORE = "restore it, or train again"
@@ -94,7 +94,7 @@ def open_run(
         require_saved_with(path, notes, config, info)
         predictor, untrained = None, _untrained(spec, info, model)
         with contextlib.suppress(InputError):
-            predictor = saved.restored_predictor(description, tensors, untrained, None, path)
+            predictor = form.restored_predictor(description, tensors, untrained, None, path)
     if predictor is None:
         raise InputError(
             f"{path} does not fit the model; undo any change to {CONFIG_FILE}, {INFO_FILE} or "

@@ -1,4 +1,0 @@
-"""Moved."""
-
-# ruff: noqa: F401
-from bayesnn.data.mnist import read_idx

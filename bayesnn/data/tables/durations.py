@@ -1,4 +1,0 @@
-"""Moved."""
-
-# ruff: noqa: F401
-from bayesnn.data.tables.dates import is_duration_column

@@ -1,5 +1,0 @@
-"""Moved."""
-
-from bayesnn.data.inputs import DriftMonitor
-
-Novelty = DriftMonitor

@@ -1,4 +1,0 @@
-"""Moved."""
-
-# ruff: noqa: F401
-from bayesnn.data.splitting import split_table

@@ -1,3 +1,0 @@
-from bayesnn.reports.baselines import best_temperature
-
-__all__ = ["best_temperature"]

@@ -1,1 +1,0 @@
-from bayesnn.sampling.draws import Turn, samples_each, turns_of  # noqa: F401
