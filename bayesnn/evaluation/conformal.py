@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import torch
@@ -167,7 +168,7 @@ def _example_shape(prediction: object) -> tuple[int, ...]:
 
 
 @torch.no_grad()
-def _scores(prediction: Prediction, targets: Values) -> Tensor:
+def _scores(prediction: Any, targets: Values) -> Tensor:
     """Nonconformity: minus the log of each target's probability, or of the tail beyond it."""
     if not isinstance(prediction, ClassPrediction):
         points = read_targets(prediction, targets).double()

@@ -71,7 +71,8 @@ class Output:
             return None
         if self.has_counts:
             return TargetTransform.identity(len(schema.targets))
-        return TargetTransform(*(values.tolist() for values in schema.target_scale()))
+        mean, std = schema.target_scale()
+        return TargetTransform(mean.tolist(), std.tolist())
 
     def in_user_units(self, schema: Schema, y: Tensor, is_positive: bool = False) -> Tensor:
         """The data's standardised targets as the user gave them, with their rounding mended."""

@@ -98,8 +98,10 @@ def notes_on(model: nn.Module, likelihood: nn.Module | None, left_out: LeftOut) 
 def holder_of(model: nn.Module, likelihood: Likelihood | None = None) -> nn.ModuleDict:
     """The module whose state dict has the stored names. The default likelihood is the model's."""
     likelihood = likelihood or vars(model).get("likelihood")
-    has_likelihood = isinstance(likelihood, Likelihood)
-    return nn.ModuleDict({"model": model} | ({"likelihood": likelihood} if has_likelihood else {}))  # type: ignore[dict-item]
+    holder = nn.ModuleDict({"model": model})
+    if isinstance(likelihood, Likelihood):
+        holder["likelihood"] = likelihood
+    return holder
 
 
 def checksums_of(holder: nn.Module, parameters: Iterable[Tensor]) -> LeftOut:
@@ -178,7 +180,8 @@ def _new_predictor(
     for_known = model, likelihood
     if isinstance(model, Predictor):
         for_known = model.known or model, likelihood
-        model, likelihood = model.model, likelihood or model.members[0].likelihood
+        likelihood = likelihood or model.members[0].likelihood
+        model = model.model
 
     def likelihood_at(prefix: str) -> Likelihood:
         rebuilt = _likelihood(description["likelihood"], under(prefix, state), likelihood)

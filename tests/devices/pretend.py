@@ -1,4 +1,4 @@
-"""A strict pretend GPU, named "mps", for a Linux build of torch. See docs/reference/contributing.md."""
+"""A strict pretend GPU, named "mps", for a Linux build of torch."""
 
 import contextlib
 import ctypes

@@ -5,6 +5,6 @@ decides what each training column holds, and makes the objects in columns that e
 gap_codes and leaks refuse columns that would mislead a model. dataset puts these steps together.
 """
 
-from bayesnn._lazy import exports
+from bayesnn.saving.legacy import modules as old_modules
 
-__getattr__ = exports(__name__, {"reading": ["TableForm"]})  # Pickled runs name it here.
+__getattr__ = old_modules.names_of(__name__)

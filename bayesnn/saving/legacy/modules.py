@@ -1,264 +1,105 @@
-"""The module names in old pickles. A class is found by its name, wherever it now lives."""
+"""Where the classes and functions that old pickles name now live.
 
-import functools
+A pickle imports a module and takes a name from it. A module that is gone is stood in for in
+`sys.modules`, under its old name within this package, so no import hook is needed. A module that
+has only lost names sets its `__getattr__` to `names_of(__name__)`.
+"""
+
 import importlib
-import re
 import sys
-from pathlib import Path
+from collections.abc import Callable
 from types import ModuleType
-from typing import Any
 
-_ROOT = Path(__file__).parents[2]
-_RELEASED = [
-    "_aliases",
-    "_torch",
-    "cli",
-    "cli.flags",
-    "cli.main",
-    "cli.process",
-    "convert",
-    "convert.blueprint",
-    "convert.classes",
-    "convert.correlated",
-    "convert.hub_methods",
-    "convert.inspection",
-    "convert.model",
-    "convert.one_draw",
-    "convert.pretrained",
-    "convert.saved",
-    "convert.selection",
-    "convert.surgery",
-    "data",
-    "data.arrays",
-    "data.backbones",
-    "data.cells",
-    "data.columns",
-    "data.dates",
-    "data.delimited",
-    "data.features",
-    "data.frames",
-    "data.idx",
-    "data.images",
-    "data.inputs",
-    "data.leaks",
-    "data.mnist",
-    "data.novelty",
-    "data.photos",
-    "data.pretrained",
-    "data.scale",
-    "data.schema",
-    "data.tables",
-    "data.transforms",
-    "data.typed_files",
-    "data.wavelets",
-    "elbo",
-    "errors",
-    "evaluation",
-    "evaluation.abstention",
-    "evaluation.classification",
-    "evaluation.conformal",
-    "evaluation.crps",
-    "evaluation.inputs",
-    "evaluation.intervals",
-    "evaluation.ood",
-    "evaluation.regression",
-    "evaluation.shift",
-    "evidence",
-    "files",
-    "holds",
-    "huggingface",
-    "inference",
-    "inference.batches",
-    "inference.cutting",
-    "inference.evidence",
-    "inference.laplace",
-    "inference.laplace.curvature",
-    "inference.laplace.fit",
-    "inference.laplace.layers",
-    "inference.laplace.prior",
-    "inference.laplace.taps",
-    "inference.laplace.whitening",
-    "inference.loaders",
-    "inference.objectives",
-    "inference.onnx",
-    "inference.predict",
-    "inference.predictor",
-    "inference.scoring",
-    "inference.spread",
-    "inference.width",
-    "kernels",
-    "kernels.allocator",
-    "kernels.dispatch",
-    "kernels.divergence",
-    "kernels.linear",
-    "kernels.native",
-    "kernels.noise",
-    "kernels.prepared",
-    "kernels.reference",
-    "kernels.sharding",
-    "kernels.updates",
-    "kernels.updates.foreach",
-    "kernels.updates.in_c",
-    "kernels.updates.in_slices",
-    "kernels.updates.jobs",
-    "layers",
-    "layers.affine",
-    "layers.base",
-    "layers.correlated",
-    "layers.draw",
-    "layers.estimators",
-    "layers.linearized",
-    "likelihoods",
-    "likelihoods.base",
-    "likelihoods.bernoulli",
-    "likelihoods.categorical",
-    "likelihoods.counts",
-    "likelihoods.function",
-    "likelihoods.gaussian",
-    "likelihoods.heads",
-    "likelihoods.lognormal",
-    "likelihoods.memory",
-    "likelihoods.numeric",
-    "likelihoods.special",
-    "likelihoods.student",
-    "likelihoods.targets",
-    "likelihoods.weights",
-    "optimizers",
-    "optimizers.adam",
-    "optimizers.base",
-    "optimizers.kl_gradient",
-    "optimizers.natural",
-    "optimizers.second_kl",
-    "pac_bayes",
-    "pac_bayes.bounds",
-    "pac_bayes.certificate",
-    "pac_bayes.examples",
-    "pac_bayes.gibbs",
-    "pac_bayes.objective",
-    "pac_bayes.repeats",
-    "pac_bayes.soundness",
-    "pipeline",
-    "pipeline.calibration",
-    "pipeline.certify",
-    "pipeline.certify_config",
-    "pipeline.config",
-    "pipeline.config_file",
-    "pipeline.datasets",
-    "pipeline.defaults",
-    "pipeline.fitted",
-    "pipeline.fitting",
-    "pipeline.holdout",
-    "pipeline.ignored",
-    "pipeline.image_sets",
-    "pipeline.likelihoods",
-    "pipeline.limits",
-    "pipeline.methods",
-    "pipeline.models",
-    "pipeline.networks",
-    "pipeline.options",
-    "pipeline.plain_bound",
-    "pipeline.splits",
-    "pipeline.table",
-    "pipeline.table.defaults",
-    "pipeline.table.designs",
-    "pipeline.table.folds",
-    "pipeline.table.network",
-    "pipeline.table.noise",
-    "pipeline.table.recipe",
-    "pipeline.unusual",
-    "posterior",
-    "posteriors",
-    "posteriors.base",
-    "posteriors.correlated",
-    "posteriors.gaussian",
-    "posteriors.kl",
-    "posteriors.mixture",
-    "posteriors.pairs",
-    "posteriors.priors",
-    "posteriors.slot",
-    "prediction",
-    "prediction.predictor",
-    "predictive",
-    "priors",
-    "recipes",
-    "recipes.config",
-    "recipes.models",
-    "recipes.run",
-    "reports",
-    "reports.amounts",
-    "reports.assessment",
-    "reports.checking",
-    "reports.columns",
-    "reports.diagnostics",
-    "reports.evaluate",
-    "reports.headline",
-    "reports.plots",
-    "reports.report",
-    "reports.rivals",
-    "reports.verdict",
-    "runs",
-    "runs.certify",
-    "runs.contents",
-    "runs.export",
-    "runs.folders",
-    "runs.integrity",
-    "runs.posterior",
-    "runs.predict",
-    "runs.resuming",
-    "runs.run",
-    "runs.staging",
-    "runs.train",
-    "runs.trained",
-    "runs.writing",
-    "sampling",
-    "sampling.calls",
-    "sampling.draws",
-    "sampling.evaluating",
-    "sampling.holds",
-    "sampling.joint",
-    "sampling.memory",
-    "sampling.modes",
-    "sampling.one_draw",
-    "sampling.pass_noise",
-    "sampling.turns",
-    "sklearn",
-    "training",
-    "training.checkpoint",
-    "training.environment",
-    "training.folds",
-    "training.growing",
-    "training.guards",
-    "training.optimizer",
-    "training.options",
-    "training.schedule",
-    "training.snapshots",
-    "training.stacking",
-    "training.step",
-    "training.together",
-    "training.trainer",
-    "training.validation",
-]
+_OBJECTIVES = {"elbo": "ELBOLoss LossTerms NLLLoss Objective"}
+_PREDICTOR = {"predicting.predictor": "Predictor"}
+_EVIDENCE = {"predicting.evidence": "Evidence"}
+_COLUMNS = {"data.tables.columns": "CategoryColumn DateColumn NumericColumn Seen"}
+_CLASSES = "BernoulliLikelihood BinaryPrediction CategoricalLikelihood ClassPrediction"
+_MEMBERS = {
+    "pipeline.stages": "FixedLength PrincipalAxes Standardize",
+    "pipeline.methods": "MonteCarloDropout",
+    "saving.legacy.runs": "Member Temperature",
+}
+_RUNS = {
+    "pipeline.run": "Run RunInfo FittedModel=Run",
+    "predicting.predictor": "Ensemble",
+    "saving.legacy.runs": "FitInfo",
+}
+# For each old module, the new modules and their names. "Old=New" is a name that changed.
+GONE: dict[str, dict[str, str]] = {
+    "convert.hub_methods": {
+        "huggingface.patches": "_Replacement _at_means _one_draw _resizing _saving _tying "
+        "_unloading _watch_for_kl"
+    },
+    "convert.one_draw": {"sampling.one_draw": "OneDrawPerCall"},
+    "data.backbones": {"data.images.backbones": "Backbone"},
+    "data.features": _COLUMNS,
+    "data.frames": {"saving.legacy.data": "FrameForm"},
+    "data.scale": {"data.images.pixels": "PixelScale"},
+    "evidence": _EVIDENCE,
+    "holds": {"posteriors.slot": "Hold HoldSlot"},
+    "inference": {},
+    "inference.evidence": _EVIDENCE,
+    "inference.objectives": _OBJECTIVES,
+    "inference.predictor": _PREDICTOR,
+    "likelihoods.bernoulli": {"likelihoods.classes": _CLASSES},
+    "likelihoods.categorical": {"likelihoods.classes": _CLASSES},
+    "likelihoods.function": {
+        "likelihoods.base": "FunctionLikelihood",
+        "likelihoods.prediction": "DistributionPrediction",
+    },
+    "likelihoods.lognormal": {
+        "likelihoods.gaussian": "PositivePrediction",
+        "saving.legacy.runs": "OnLogScale",
+    },
+    "likelihoods.weights": {"likelihoods.targets": "Weighted"},
+    "pipeline.fitted": _RUNS,
+    "pipeline.likelihoods": {
+        "pipeline.outputs": "InputScaleStudentT",
+        "saving.legacy.runs": "OfCounts",
+    },
+    "pipeline.models": _MEMBERS,
+    "pipeline.table": {},
+    "pipeline.table.network": {"pipeline.table_network": "Bins TableDesign TableNetwork"},
+    "pipeline.table.noise": {"saving.legacy.runs": "NoiseShape"},
+    "posterior": {"posteriors.gaussian": "GaussianPosterior RelativeStd"},
+    "prediction": {},
+    "prediction.predictor": _PREDICTOR,
+    "predictive": {"likelihoods": "BinaryPrediction ClassPrediction RegressionPrediction"},
+    "priors": {
+        "posteriors.priors": "CenteredPrior DistributionPrior GaussianPrior LearnedPrior Prior "
+        "ScaleMixturePrior"
+    },
+    "recipes": {},
+    "recipes.config": {"pipeline.config": "RunConfig"},
+    "recipes.models": _MEMBERS,
+    "recipes.run": _RUNS,
+    "runs.run": _RUNS,
+    "sampling.holds": {"posteriors.slot": "Hold HoldHistory"},
+    "sampling.turns": {"sampling.draws": "Turn"},
+}
+REDUCED: dict[str, dict[str, str]] = {
+    "data.tables": {"data.tables.reading": "TableForm"},
+    "pipeline.methods": {"predicting.predictor": "Ensemble"},
+    "sklearn": {"pipeline.config": "_Config=RunConfig"},
+}
 
 
-@functools.cache
-def _find(name: str) -> Any:
-    name = {"FittedModel": "Run"}.get(name, name)
-    if not name.startswith("__"):
-        for path in sorted(_ROOT.rglob("*.py"), key=lambda path: "legacy" not in path.parts):
-            if re.search(rf"^(class|def) {name}\b", path.read_text("utf-8"), re.MULTILINE):
-                parts = path.relative_to(_ROOT.parent).with_suffix("").parts
-                return getattr(importlib.import_module(".".join(parts)), name)
-    raise AttributeError(name)
+def names_of(module: str) -> Callable[[str], object]:
+    """The `__getattr__` that serves a module's old names."""
+    homes = (GONE | REDUCED)[module.removeprefix("bayesnn.")]
 
+    def getattr_(name: str) -> object:
+        for home, entries in homes.items():
+            for old, _, new in (entry.partition("=") for entry in entries.split()):
+                if old == name:
+                    return getattr(importlib.import_module(f"bayesnn.{home}"), new or old)
+        raise AttributeError(f"module {module!r} has no attribute {name!r}")
 
-def names_of(module: str) -> Any:
-    """A `__getattr__` for a module that has lost names."""
-    return lambda name: _find({"_Config": "RunConfig"}.get(name, name))
+    return getattr_
 
 
 def register() -> None:
-    for name in _RELEASED:
-        path = _ROOT / name.replace(".", "/")
-        if not path.with_suffix(".py").exists() and not (path / "__init__.py").exists():
-            module = sys.modules[f"bayesnn.{name}"] = ModuleType(f"bayesnn.{name}")
-            vars(module).update(__getattr__=_find, __path__=[])
+    for old in GONE:
+        module = sys.modules[f"bayesnn.{old}"] = ModuleType(f"bayesnn.{old}")
+        vars(module).update(__getattr__=names_of(module.__name__), __path__=[])
