@@ -27,15 +27,16 @@ from bayesnn.files import (
     scratch_folder,
 )
 from bayesnn.runs.manifest import Entry, Manifest, State, changed_by_user
+from bayesnn.saving.folder import MODEL_FILE, WEIGHTS_FILE
 from bayesnn.saving.legacy import folders as legacy
+from bayesnn.training.checkpoint import CHECKPOINT_FILE, HISTORY_FILE
 
 log = logging.getLogger(__name__)
 
 RUNS = Path("runs")
 MANIFEST_FILE, CONFIG_FILE, INFO_FILE = "manifest.json", "config.yaml", "run.json"
-MODEL_FILE, WEIGHTS_FILE, SPLIT_FILE = "model.json", "weights.safetensors", "split.safetensors"
+SPLIT_FILE, PARTS_FOLDER = "split.safetensors", "parts"
 DATA_FILE = "data.safetensors"  # Format 1's copy of the rows.
-CHECKPOINT_FILE, HISTORY_FILE, PARTS_FOLDER = "checkpoint.safetensors", "history.csv", "parts"
 METRICS_FILE, REPORT_FILE, CERTIFICATE_FILE = "metrics.json", "report.html", "certificate.json"
 FIGURES_FOLDER = "figures"
 # An --overwrite trains here, so that the old run is usable until the new one is whole.

@@ -115,6 +115,7 @@ def test_the_kl_on_principal_axes_is_that_of_a_correlated_posterior_on_the_featu
 
 
 @pytest.mark.parametrize("flag", ["--prior-fraction=0.5", "--prior=centered"])
+@pytest.mark.slow
 def test_a_prior_with_a_mean_gets_no_axes_from_the_bounds_rows(cli, flag):
     raw, options = write_digits("data"), (*SMALL, "--model=linear", "--backbone=wavelets", flag)
     cli("certify", *options, "--prior-epochs=1", "--out=first")
@@ -189,7 +190,7 @@ def test_copies_tighten_neither_bound_through_a_backbone(cli):
     assert min(saved["risk_bound"], saved["held_out_bound"]) > 0.5
 
 
-@pytest.mark.parametrize("stop_at", [10, 22])
+@pytest.mark.parametrize("stop_at", [10, pytest.param(22, marks=pytest.mark.slow)])
 def test_it_resumes_to_the_same_certificate(cli, monkeypatch, stop_at):
     customers(300).to_csv("t.csv", index=False)
     flags = *TABLE, *QUICK, "--num-priors=7"

@@ -104,6 +104,7 @@ def test_the_data_is_read_again_and_must_be_the_same(cli, train):
     assert_close([after.train, after.val, after.test], [before.train, before.val, before.test])
 
 
+@pytest.mark.slow
 def test_photos_are_named_and_their_features_cached_outside_the_run(cli, monkeypatch):
     paths = write_photos("photos")
     cli("train", *PHOTOS)
