@@ -11,7 +11,7 @@ from typing import NoReturn
 
 import bayesnn
 from bayesnn.cli import certify, evaluate, export, fit_posterior, predict, train
-from bayesnn.cli.process import Terminated, command_process
+from bayesnn.cli.process import Terminated, command_settings, libraries_imported
 from bayesnn.errors import InputError, NonFiniteLossError
 
 _COMMANDS = {
@@ -27,7 +27,7 @@ _COMMANDS = {
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     try:
-        with command_process():
+        with libraries_imported(), command_settings():
             arguments.command(arguments)
     except (InputError, NonFiniteLossError, OSError) as error:
         print(f"bayesnn: error: {error}", file=sys.stderr)

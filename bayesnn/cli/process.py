@@ -24,17 +24,11 @@ def is_first_rank() -> bool:
 
 
 @contextmanager
-def command_process() -> Iterator[None]:
-    with _libraries_imported(), _settings():
-        yield
-
-
-@contextmanager
-def _libraries_imported() -> Iterator[None]:
+def libraries_imported() -> Iterator[None]:
     """Import torch and pandas, and hide their objects from the garbage collector.
 
-    Those live as long as the process. Scanning them takes about a third of the imports' time, and
-    as much again at exit.
+    Those live as long as the process. Scanning them, during the imports and again at exit, would
+    be much of a short command's time.
     """
     was_enabled = gc.isenabled()
     gc.disable()
@@ -54,7 +48,8 @@ def _libraries_imported() -> Iterator[None]:
 
 
 @contextmanager
-def _settings() -> Iterator[None]:
+def command_settings() -> Iterator[None]:
+    """Log to stderr, stop at SIGTERM as at Ctrl-C, and tune the CPU for training."""
     import torch
 
     def terminate(*_: object) -> None:

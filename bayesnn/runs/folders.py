@@ -149,7 +149,9 @@ def locked(folder: Path) -> Iterator[None]:
 def recover(folder: Path) -> None:
     """Wait for an update that is under way, or finish one that was killed."""
     deadline, staged = time.monotonic() + _UPDATE_SECONDS, folder / STAGING_FOLDER
-    while _is_updating(folder) or (is_real_folder(staged) and _is_updating(staged)):
+    while any(is_real_folder(run / _INCOMING) for run in (folder, staged)) or _has_swap_mark(
+        staged
+    ):
         try:
             with locked(folder):
                 return
@@ -157,10 +159,6 @@ def recover(folder: Path) -> None:
             if time.monotonic() > deadline:
                 raise
             time.sleep(0.05)
-
-
-def _is_updating(folder: Path) -> bool:
-    return is_real_folder(folder / _INCOMING) or _has_swap_mark(folder / STAGING_FOLDER)
 
 
 def _has_swap_mark(staged: Path) -> bool:

@@ -15,7 +15,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path, PurePath
 
 from bayesnn.errors import InputError
-from bayesnn.files import file_checksum, is_real_folder, not_ours, replacing
+from bayesnn.files import file_checksum, is_real_folder, not_ours, replacing, write_text
 
 # One more entry of an ONNX model's `metadata_props` in protobuf's encoding, up to its 64 digits.
 _ONNX_CHECKSUM_KEY = b"\x72\x52\x0a\x0ebayesnn_sha256\x12\x40"
@@ -66,8 +66,7 @@ class Manifest:
 
     def write(self, path: Path) -> None:
         entries = {name: asdict(self.files[name]) for name in sorted(self.files)}
-        with replacing(path) as scratch:
-            scratch.write_text(json.dumps({"written_by_bayesnn": entries}, indent=2) + "\n")
+        write_text(path, json.dumps({"written_by_bayesnn": entries}, indent=2) + "\n")
 
     def state(self, name: str) -> State:
         path, entry = self.folder / name, self.files.get(name)

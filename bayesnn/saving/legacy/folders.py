@@ -7,25 +7,22 @@ import re
 import shutil
 from pathlib import Path
 
-from bayesnn.files import begins_with, is_real_folder
+from bayesnn.files import TENSORS_MARKER, begins_with, is_real_folder
 
 # Marks in the staged run of an --overwrite, which tell how far its swap had come.
 REMOVING_OLD, MOVING_NEW = ".removing-old", ".moving-new"
 
-_TENSORS = (
-    rb'.{8}\{"__metadata__":\{("format_version":"\d+",)?("bayesnn_checksum"|"notes":"(null"|\{\\"))'
-)
 _TRAINER_MARKERS = {
-    "checkpoint.safetensors": _TENSORS,
+    "checkpoint.safetensors": TENSORS_MARKER,
     "history.csv": rb"(\xef\xbb\xbf)?epoch,loss,nll,kl,elbo,",
 }
 _MARKERS = _TRAINER_MARKERS | {
     "run.json": rb'\{\s*"format_version": \d+,\s*"dataset":|.*"data_schema":\s*\{\s*"',
     "config.yaml": rb"augment: \S+\s+batch_size: |.*\nsplit_seed: .*\nval_samples: ",
     "model.json": rb'\{\s*"format_version": \d+,\s*"blueprint":',  # If a manifest is lost.
-    "weights.safetensors": _TENSORS,
-    "data.safetensors": _TENSORS,
-    "split.safetensors": _TENSORS,
+    "weights.safetensors": TENSORS_MARKER,
+    "data.safetensors": TENSORS_MARKER,
+    "split.safetensors": TENSORS_MARKER,
     "metrics.json": rb'\{\s*"dataset": [^\n]*\s*"task": [^\n]*\s*"method": |.*"fingerprint": ',
     "report.html": rb".*: uncertainty report</title>",
     "certificate.json": rb'.*"risk_bound": .*"certify_seconds": ',
