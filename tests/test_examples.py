@@ -13,6 +13,7 @@ from tests.helpers import ROOT
 
 README = ROOT / "README.md"
 DOCS = sorted((ROOT / "docs").rglob("*.md"))
+SOURCE_FOLDERS = "bayesnn", "tests", "benchmarks"
 REPOSITORY_FOLDERS = "configs/", "examples/", "benchmarks/", "scripts/", "tests/", "docs/"
 
 each_page = pytest.mark.parametrize(
@@ -67,6 +68,14 @@ def test_links_and_their_anchors_resolve(page):
         if not path.exists() or (anchor and anchors(path).count(anchor) != 1)
     ]
     assert broken == []
+
+
+def test_the_contributors_page_names_source_files_that_exist():
+    text = prose(ROOT / "docs/reference/contributing.md")
+    paths = re.findall(r"`([\w/]+(?:\.py|/))`", text)
+    files = [file.as_posix() for folder in SOURCE_FOLDERS for file in (ROOT / folder).rglob("*.py")]
+    missing = [path for path in paths if not any(f"/{path}" in file for file in files)]
+    assert set(missing) <= {"build/"}
 
 
 def test_the_readme_links_to_every_page():
