@@ -97,7 +97,14 @@ def replacing(path: Path) -> Iterator[Path]:
         yield scratch
         with scratch.open("rb+") as file:
             os.fsync(file.fileno())
-        scratch.replace(path)
+        move_over(scratch, path)
+
+
+def move_over(source: Path, target: Path) -> None:
+    """Replace `target`, and keep its permissions, with which the user may have made it private."""
+    with suppress(OSError):  # It may be new, or on a file system with no permissions.
+        shutil.copymode(target, source)
+    source.replace(target)
 
 
 def write_text(path: Path, text: str) -> None:

@@ -12,7 +12,7 @@ USAGE = "RUN [--out NEW_RUN]"
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("run", type=Path, metavar="RUN", help="a plain network or an ensemble")
-    flags.add_new_run_flags(parser)
+    flags.add_new_run_flags(parser, "NEW_RUN")
     flags.add_flags(parser, PosteriorOptions)
 
 

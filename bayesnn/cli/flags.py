@@ -9,15 +9,17 @@ from bayesnn.pipeline.config_file import read_config
 from bayesnn.records import Options
 
 
-def add_flags(parser: argparse.ArgumentParser, options: type[Options]) -> None:
-    """A flag for each field, grouped by the class that first declares it."""
+def add_flags(
+    parser: argparse.ArgumentParser, options: type[Options], grouped: bool = False
+) -> None:
+    """A flag for each field. With `grouped`, they go under the class that first declares them."""
     added: set[str] = set()
     for declaring in reversed(options.__mro__):
         names = [n for n in getattr(declaring, "model_fields", {}) if n not in added]
         if not names:
             continue
         title = declaring.__name__.removesuffix("Options").removesuffix("Config").lower()
-        group = parser.add_argument_group(f"{title} options")
+        group = parser.add_argument_group(f"{title} options") if grouped else parser
         for name in names:
             field = options.model_fields[name]
             default = "" if field.default in (None, []) else f" (default: {field.default})"
@@ -36,8 +38,10 @@ def given_values(arguments: argparse.Namespace, options: type[Options]) -> dict[
     return {name: None if value == "null" else value for name, value in given.items()}
 
 
-def add_new_run_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--out", type=Path, metavar="RUN", help="by default a new folder in runs/")
+def add_new_run_flags(parser: argparse.ArgumentParser, metavar: str = "RUN") -> None:
+    parser.add_argument(
+        "--out", type=Path, metavar=metavar, help="by default a new folder in runs/"
+    )
     parser.add_argument("--overwrite", action="store_true", help="replace the run in --out")
 
 
@@ -55,7 +59,11 @@ def add_training_flags(parser: argparse.ArgumentParser, options: type[Options]) 
     parser.add_argument(
         "--trust-code", action="store_true", help="let a resumed run call its model factory"
     )
-    add_flags(parser, options)
+    add_flags(parser, options, grouped=True)
+    parser.epilog = (
+        "The defaults shown are for MNIST. Your own data changes some, such as the model and "
+        "calibration; a run's config.yaml has those that it used."
+    )
 
 
 def config_values(arguments: argparse.Namespace, options: type[Options]) -> dict[str, object]:

@@ -21,12 +21,13 @@ from bayesnn.errors import InputError
 from bayesnn.files import (
     SCRATCH_PATTERN,
     is_real_folder,
+    move_over,
     not_ours,
     remove_abandoned_scratch,
     require_own,
     scratch_folder,
 )
-from bayesnn.runs.manifest import Entry, Manifest, State, changed_by_user
+from bayesnn.runs.manifest import Entry, Manifest, State, needs_overwrite
 from bayesnn.saving.folder import MODEL_FILE, WEIGHTS_FILE
 from bayesnn.saving.legacy import folders as legacy
 from bayesnn.training.checkpoint import CHECKPOINT_FILE, HISTORY_FILE
@@ -193,7 +194,7 @@ def require_replaceable(folder: Path, names: Iterable[str], overwrite: bool = Fa
         if state > (State.REWRITTEN if name in RESULTS else State.EDITED):
             raise not_ours(folder / name)
         if state != State.UNCHANGED and name in RESULTS and not overwrite:
-            raise changed_by_user(folder / name)
+            raise needs_overwrite(folder / name)
 
 
 def claim(folder: Path, names: Iterable[str]) -> None:
@@ -271,7 +272,7 @@ def _finish_update(folder: Path) -> None:
             if outgoing.state(name) != State.UNCHANGED:
                 raise not_ours(folder / name)
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            (incoming / name).replace(folder / name)
+            move_over(incoming / name, folder / name)
         (incoming / MANIFEST_FILE).replace(folder / MANIFEST_FILE)
     shutil.rmtree(incoming)
 

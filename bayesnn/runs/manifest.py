@@ -9,6 +9,7 @@ import hashlib
 import json
 import os
 import re
+import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
@@ -92,14 +93,10 @@ def _start_of(path: Path) -> str:
         return re.sub(rb"(?m)^#.*|\s", b"", file.read(4096))[:10].hex()
 
 
-def changed_by_user(path: Path) -> InputError:
-    return _needs_overwrite(path, "has changed since bayesnn wrote it")
-
-
-def _needs_overwrite(path: Path, cause: str) -> InputError:
+def needs_overwrite(path: Path, cause: str = "has changed since bayesnn wrote it") -> InputError:
+    flag = "--overwrite (in Python, overwrite=True)" if path.suffix == ".onnx" else "--overwrite"
     return InputError(
-        f"{path} {cause}, so it is never replaced unasked; move it, or pass --overwrite (in "
-        "Python, overwrite=True)"
+        f"{path} {cause}, so it is never replaced by default; move it, or pass {flag}"
     )
 
 
@@ -107,10 +104,14 @@ def _require_replaceable(manifest: Manifest, name: str, overwrite: bool) -> None
     path, state = manifest.folder / name, manifest.state(name)
     if state == State.NOT_A_FILE:
         raise not_ours(path)
-    if state == State.UNLISTED and not overwrite:
-        raise _needs_overwrite(path, "exists, and bayesnn has no record of writing it as it is")
-    if state != State.UNCHANGED and not overwrite:
-        raise changed_by_user(path)
+    if overwrite:
+        return
+    if state == State.UNLISTED:
+        raise needs_overwrite(path, "exists, and bayesnn has no record of its content")
+    if state != State.UNCHANGED:
+        raise needs_overwrite(path)
+    if path.exists() and not path.stat().st_mode & stat.S_IWUSR:
+        raise needs_overwrite(path, "is read-only")
 
 
 @contextmanager

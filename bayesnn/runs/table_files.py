@@ -1,6 +1,7 @@
 """Writing a table a chunk at a time, in the format that its file's name says."""
 
 import bz2
+import csv
 import functools
 import gzip
 import json
@@ -57,7 +58,17 @@ def _write_delimited(delimiter: str, chunks: Iterable[pd.DataFrame], path: Path)
             texts = {name: chunk[name].map(_no_formula) for name in _text_columns(chunk)}
             header = False if index else list(map(_no_formula, chunk.columns))
             table = pd.DataFrame(dict(chunk.items()) | texts)
-            table.to_csv(file, sep=delimiter, header=header, index=False, lineterminator="\n")
+            # The csv module would leave a lone carriage return unquoted, to be read as a new row.
+            has_return = any("\r" in cell for cells in (chunk, *texts.values()) for cell in cells)
+            quoting = csv.QUOTE_ALL if has_return else csv.QUOTE_MINIMAL
+            table.to_csv(
+                file,
+                sep=delimiter,
+                header=header,
+                index=False,
+                lineterminator="\n",
+                quoting=quoting,
+            )
 
 
 def _no_formula(cell: str) -> str:

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import openpyxl
@@ -11,7 +12,7 @@ import pytest
 from bayesnn.runs.table_files import writer_for
 from tests.helpers import ROOT, snapshot, write_digits
 
-TEXTS = ["007", "=A1+1", "#N/A", 'a,"b"\tc', "+cmd", "é"]
+TEXTS = ["007", "=A1+1", "#N/A", 'a,"b"\tc', "+cmd", "é", "a\rb"]
 READERS = {
     "csv": lambda path: pd.read_csv(path, dtype={"key": str}, na_filter=False),
     "tsv": lambda path: pd.read_csv(path, sep="\t", dtype={"key": str}, na_filter=False),
@@ -46,7 +47,8 @@ def test_each_format_holds_the_same_numbers_and_the_users_text(predict, monkeypa
     assert list(table) == [*expected, "key"]
     assert table.iloc[:, :6].to_numpy() == pytest.approx(expected.iloc[:, :6].to_numpy(), rel=1e-4)
     quoted = [f"'{text}" if text[0] in "=+" else text for text in TEXTS]
-    assert table.key.tolist() == (quoted if kind in ("csv", "tsv") else TEXTS)
+    in_xml = [text.replace("\r", "\n") for text in TEXTS]  # XML has one kind of line break.
+    assert table.key.tolist() == {"csv": quoted, "tsv": quoted, "xlsx": in_xml}.get(kind, TEXTS)
 
 
 def test_no_cell_of_a_workbook_is_a_formula(predict):
@@ -100,6 +102,19 @@ def test_edited_predictions_are_replaced_only_with_overwrite(predict):
         predict(out, "--overwrite", "--seed=1")
         assert out.read_text() == written
         predict(out)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX permissions")
+def test_a_replaced_file_keeps_its_permissions(predict, cli):
+    predict("p.csv")
+    paths = Path("p.csv"), Path("run/weights.safetensors")
+    for path in paths:
+        path.chmod(0o600)
+    predict("p.csv"), cli("train", "--resume", "--out=run", "--epochs=3")
+    assert [path.stat().st_mode & 0o777 for path in paths] == [0o600, 0o600]
+    Path("p.csv").chmod(0o400)
+    predict("p.csv", fails_with="is read-only")
+    predict("p.csv", "--overwrite")
 
 
 def test_predictions_of_another_run_are_replaced(predict, cli):
