@@ -191,8 +191,13 @@ def require_replaceable(folder: Path, names: Iterable[str], overwrite: bool = Fa
     manifest = manifest_of(folder)
     for name in names:
         state = manifest.state(name)
-        if state > (State.REWRITTEN if name in RESULTS else State.EDITED):
+        if state > State.REWRITTEN:
             raise not_ours(folder / name)
+        if state == State.REWRITTEN and name not in RESULTS:
+            raise InputError(
+                f"{folder / name} is not the file that this run wrote, so it is never replaced; "
+                "move it away, or restore the run's"
+            )
         if state != State.UNCHANGED and name in RESULTS and not overwrite:
             raise needs_overwrite(folder / name)
 

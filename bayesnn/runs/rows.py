@@ -1,5 +1,6 @@
 """A run's split. A run stores which part each row is in, and reads the rows from their source."""
 
+import logging
 from pathlib import Path
 
 import torch
@@ -14,6 +15,8 @@ from bayesnn.pipeline.config import RunConfig
 from bayesnn.pipeline.run import RunInfo
 from bayesnn.runs.folders import CONFIG_FILE, DATA_FILE, SPLIT_FILE
 from bayesnn.runs.storage import RESTORE, notes_for, require_saved_with
+
+log = logging.getLogger(__name__)
 
 
 def write_split(folder: Path, config: RunConfig, splits: Splits) -> None:
@@ -30,6 +33,11 @@ def write_split(folder: Path, config: RunConfig, splits: Splits) -> None:
     elif splits.is_from_run and config.data not in NAMED_SETS:
         from bayesnn.saving.legacy.runs import write_rows
 
+        log.warning(
+            "The new run keeps the old run's copy of your rows, in %s. To share a run without "
+            "them, train it again.",
+            DATA_FILE,
+        )
         write_rows(folder / DATA_FILE, splits, notes)
 
 

@@ -192,6 +192,11 @@ def _resumed_run(paths: RunPaths, header: Header, config: RunConfig) -> Iterator
     with folders.locked(folder):
         if _folder_to_resume(folder, command) != working or read_header(working) != header:
             raise InputError(f"another command has just changed {folder}; try again")
+        if is_real_folder(staged := folder / STAGING_FOLDER) and not _has_begun(staged):
+            raise InputError(
+                f"an --overwrite of {folder} was stopped before it saved its options; run that "
+                f"command again, or delete {staged} to resume the old run"
+            )
         _require_resumable(working, command)
         if working != folder:
             require_vacant(folder, command, overwrite=True)

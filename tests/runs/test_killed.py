@@ -48,6 +48,16 @@ def test_an_early_kill_never_turns_into_a_run_on_mnist(train, cli):
     assert not hidden_files()
 
 
+def test_resuming_an_overwrite_that_was_killed_early_does_not_take_the_old_run(trained, train, cli):
+    trained("--beta=1")
+    flags = "--beta=1", "--seed=1", "--overwrite"
+    assert is_killed(["train", *TABLE_FLAGS, *flags, "--out=run"], at="config.yaml")
+    cli("train", "--resume", "--out=run", fails_with="run that command again")
+    train(*flags)
+    assert bnn.open_run("run").config.seed == 1
+    assert not hidden_files()
+
+
 def test_the_next_run_takes_the_folder_of_one_that_was_killed_early(train, cli):
     assert is_killed(["train", *TABLE_FLAGS], at="config.yaml")
     cli("train", *TABLE_FLAGS, "--beta=1")
