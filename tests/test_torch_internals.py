@@ -286,5 +286,6 @@ def test_no_other_file_uses_a_private_name_of_torchs():
     source = "".join(path.read_text("utf-8") for path in paths)
     defined = set(re.findall(r"def (_\w+)|self\.(_\w+) ?[:=]", source))
     torchs = nn.Conv1d(1, 1, 1), nn.RNN(1, 1), torch.Tensor, torch.distributions.Normal(0, 1), torch
-    ours = {a or b for a, b in defined}.difference(*map(dir, torchs)) | {"_replace", "_fields"}
+    named_tuples = {"_asdict", "_fields", "_replace"}
+    ours = {a or b for a, b in defined}.difference(*map(dir, torchs)) | named_tuples
     assert [(path.name, use) for path in paths for use in private_uses(path, ours)] == []

@@ -290,6 +290,9 @@ class DistributionPrior(Prior):
     def log_prob(self, weight: Tensor) -> Tensor:
         return _with_tensors(self._template, lambda name, _: self.get_buffer(name)).log_prob(weight)
 
+    def extra_repr(self) -> str:
+        return f"{type(self._template).__name__}, {super().extra_repr()}"
+
 
 def _require_broadcast(shape: tuple[int, ...], weights: Tensor) -> None:
     sizes = zip(reversed(shape), reversed(weights.shape), strict=False)

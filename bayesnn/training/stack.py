@@ -3,7 +3,7 @@
 The networks share their batches and their likelihood, and each follows its own ELBO. A `Mixture`
 weighs every row by 1, and cross-validation gives each network a weight of 0 on its own fold.
 
-Dense networks of one design run batched, as one network whose parameters have a leading dimension.
+Small networks of one design run batched, as one network whose parameters have a leading dimension.
 Any others run in turn. That changes the speed and the order of the random draws, and nothing else.
 """
 
@@ -18,22 +18,25 @@ from bayesnn.convert.model import copy_of
 from bayesnn.elbo import ELBOLoss, Objective
 from bayesnn.errors import InputError
 from bayesnn.layers import BayesianLinear
+from bayesnn.layers.base import BayesianModule
 from bayesnn.likelihoods.pairing import record_kind
 from bayesnn.likelihoods.targets import Target, Weighted, values_of
 from bayesnn.posteriors import (
     GaussianPosterior,
     LearnedPrior,
     Mixture,
+    named_posteriors,
     register_kl,
     require_posteriors,
 )
 from bayesnn.predicting.batches import Batches
-from bayesnn.sampling.calls import Inputs, call_model, cloned, device_of
+from bayesnn.sampling.calls import Inputs, arguments_of, call_model, cloned, device_of, logits_of
 from bayesnn.sampling.one_draw import OneDrawPerCall
+from bayesnn.sampling.state import has_own_code
 
 # Above this many weights, a network's arithmetic outweighs the overhead that batching saves.
 MAX_BATCHED_WEIGHTS = 2**18
-# Torch's modules that accept an extra leading dimension.
+# Torch's modules that accept an extra leading dimension. Others need `vmap`, which costs more.
 _BROADCASTING = frozenset(
     {nn.Sequential, nn.Identity, nn.Flatten, nn.Dropout, nn.LayerNorm}
     | {nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.ELU, nn.SELU, nn.CELU, nn.GELU, nn.SiLU, nn.Mish}
@@ -50,7 +53,7 @@ class Stack(nn.Module):
     Args:
         networks: Bayesian networks with the same inputs and outputs.
         shared_prior: whether a `LearnedPrior` has one variance for all the networks' copies of a
-            tensor. That needs networks that can run batched.
+            tensor. That needs dense networks of one design.
         may_batch: whether to run them batched if they can.
     """
 
@@ -60,9 +63,12 @@ class Stack(nn.Module):
         super().__init__()
         self.networks = list(networks)
         self.is_batched = may_batch and can_batch(networks)
-        if shared_prior and not self.is_batched:
+        self._broadcasts = self.is_batched and all(map(_broadcasts, networks[0].modules()))
+        if shared_prior and not self._broadcasts:
             raise InputError("only dense networks of one design can share a learned prior")
         self.body = _batched(networks, shared_prior) if self.is_batched else nn.ModuleList(networks)
+        if self._broadcasts:
+            _add_leading_dimension(self.body)
         # The networks' own parameters, under the batched parameter that holds them.
         self.parts: dict[Tensor, tuple[nn.Parameter, ...]] = {}
         if self.is_batched:
@@ -84,11 +90,13 @@ class Stack(nn.Module):
 
     def forward(self, inputs: Inputs, weights: Tensor | None = None) -> Tensor:
         """The outputs that `arranged` gives targets for; in eval mode, one for each row."""
-        if self.is_batched:
+        if self._broadcasts:
             # The networks share the work before the first dense layer, unless it may be random.
             copies = len(self.networks) if self._has_dropout else 1
             inputs = _torch.tree_map_only(Tensor, lambda x: x.expand(copies, *x.shape), inputs)
             outputs = call_model(self.body, inputs)
+        elif self.is_batched:
+            outputs = _call_under_vmap(self.body, inputs)
         else:
             outputs = torch.stack([call_model(each, cloned(inputs)) for each in self.networks])
         if weights is None:
@@ -195,32 +203,38 @@ def _are_apart(mixture: Mixture) -> bool:
 
 
 def can_batch(networks: Sequence[nn.Module]) -> bool:
-    """Whether they are Bayesian dense networks of one design, with no tied weights."""
+    """Whether they are of one design, and every weight is mean-field and untied.
+
+    Convolutions are left out, as they are no faster batched.
+    """
     first, together = networks[0], nn.ModuleList(networks)
-    _, *modules = together.modules()
-    layers = {module for module in modules if type(module) is BayesianLinear}
-    posteriors = {q for layer in layers for q in (layer.weight_posterior, layer.bias_posterior)}
-    posteriors.discard(None)
+    posteriors = [posterior for _, posterior in named_posteriors(together)]
     # With duplicates, so that a tied parameter shows in the count.
     parameters = [parameter for _, parameter in together.named_parameters(remove_duplicate=False)]
     return (
         len(networks) > 1
         and all(type(q) is GaussianPosterior and q.fixed_row is None for q in posteriors)
         and len(parameters) == 2 * len(posteriors)
-        and not any(map(_torch.has_gradient_hooks, parameters))
-        and all(layer.estimator != "flipout" for layer in layers)
-        and all(_broadcasts(module) for module in modules)
+        and all(p.ndim in (1, 2) and not _torch.has_gradient_hooks(p) for p in parameters)
+        and all(map(_suits_vmap, together.modules()))
         and len(set(map(_design, networks))) == 1
         and all(all(map(torch.equal, first.buffers(), other.buffers())) for other in networks[1:])
     )
 
 
-def _broadcasts(module: nn.Module) -> bool:
-    """Whether it accepts an extra leading dimension, as bayesnn's own input stages do."""
-    home = getattr(module, "plain_class", type(module))
-    is_known = home in _BROADCASTING or home.__module__.startswith("bayesnn.")
+def _suits_vmap(module: nn.Module) -> bool:
+    """Whether it is known to run under `vmap`, and to write to nothing."""
     has_hooks = not all(map(OneDrawPerCall.owns, _torch.hooks_of(module)))
-    return is_known and not has_hooks and not getattr(module, "inplace", False)
+    writes = getattr(module, "inplace", False) or getattr(module, "track_running_stats", False)
+    fails = isinstance(module, nn.RNNBase | nn.RReLU)
+    return not (has_own_code(module) or has_hooks or writes or fails)
+
+
+def _broadcasts(module: nn.Module) -> bool:
+    """Whether it can take an extra leading dimension, as bayesnn's own input stages do."""
+    if isinstance(module, BayesianModule):  # Flipout would take that dimension for the examples.
+        return type(module) is BayesianLinear and module.estimator != "flipout"
+    return type(module) in _BROADCASTING or type(module).__module__.startswith("bayesnn.")
 
 
 def _design(network: nn.Module) -> tuple[object, ...]:
@@ -231,19 +245,31 @@ def _design(network: nn.Module) -> tuple[object, ...]:
 def _batched(networks: Sequence[nn.Module], shared_prior: bool) -> nn.Module:
     """A copy of the first network, in which each parameter holds all the networks' values."""
     batched = copy_of(networks[0]).train()
-    OneDrawPerCall.remove_from(batched)
     each = (network.parameters() for network in networks)
     for parameter, *parts in zip(batched.parameters(), *each, strict=True):
         parameter.data = torch.stack([part.detach() for part in parts])
-    for module in list(batched.modules()):
+    for module in batched.modules():
+        if isinstance(module, LearnedPrior) and not shared_prior:
+            module.__class__ = _LearnedPriorOfEach
+    return batched
+
+
+def _call_under_vmap(batched: nn.Module, inputs: Inputs) -> Tensor:
+    def call(parameters: dict[str, Tensor]) -> Tensor:
+        return logits_of(torch.func.functional_call(batched, parameters, *arguments_of(inputs)))
+
+    return torch.vmap(call, randomness="different")(dict(batched.named_parameters()))
+
+
+def _add_leading_dimension(batched: nn.Module) -> None:
+    """Make its modules expect inputs with a first dimension for the networks."""
+    OneDrawPerCall.remove_from(batched)  # A pass uses each weight once.
+    for module in batched.modules():
         if isinstance(module, BayesianLinear):
             module.__class__ = _BatchedLinear
         elif isinstance(module, nn.Flatten):
             module.start_dim += module.start_dim >= 0
             module.end_dim += module.end_dim >= 0
-        elif isinstance(module, LearnedPrior) and not shared_prior:
-            module.__class__ = _LearnedPriorOfEach
-    return batched
 
 
 class _BatchedLinear(BayesianLinear):

@@ -45,8 +45,8 @@ class Step:
         self.optimizer = build_optimizer(objective, self.parameters, options, factory)
         self._optimizer_adds_kl = isinstance(self.optimizer, ELBOOptimizer)
         self._one_draw: Callable[[], contextlib.AbstractContextManager[None]]
-        if self.stack is not None and self.stack.is_batched and self._optimizer_adds_kl:
-            self._one_draw = contextlib.nullcontext  # The step uses each weight once.
+        if self.stack is not None and self.stack.is_batched:
+            self._one_draw = contextlib.nullcontext  # It has no tied weights, and no loops.
         else:
             self._one_draw = OneDrawPerStep(objective.model, static=options.compile)
         self._heap = kernels.HeapReserve()

@@ -11,7 +11,7 @@ import bayesnn as bnn
 
 FOLDER = Path(__file__).with_name("format_1")
 SCHEDULED = {"scheduler": lambda optimizer: torch.optim.lr_scheduler.StepLR(optimizer, 3, 0.5)}
-# Each is named for how the release ran it. A clip now runs batched, and a softmax in turn.
+# Each is named for how the release ran it. A clip now runs batched.
 CASES = {
     "in_turn": (nn.Tanh, {"max_grad_norm": 0.1}),
     "in_turn_scheduled": (nn.Tanh, {"max_grad_norm": 0.1, **SCHEDULED}),

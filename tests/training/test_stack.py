@@ -71,6 +71,29 @@ def test_components_take_the_steps_that_they_would_alone(either_way, conversion,
     assert len(storages) == len(list(mixture.parameters()))
 
 
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+@pytest.mark.parametrize("kind", ["flipout", "softmax", "embedding", "attention"])
+def test_components_that_need_vmap_take_the_steps_that_they_would_alone(kind):
+    def component():
+        first = {
+            "flipout": [nn.Linear(4, 4)],
+            "softmax": [nn.Linear(4, 4), nn.Softmax(1)],
+            "embedding": [nn.Embedding(5, 1)],
+            "attention": [nn.TransformerEncoderLayer(4, 1, 3, dropout=0, bias=False)],
+        }[kind]
+        plain = nn.Sequential(*first, nn.Flatten(), nn.Linear(4, 3)).double()
+        estimator = "flipout" if kind == "flipout" else "weight"
+        return bnn.bayesianize(plain, include=nn.Module, init_std=NO_NOISE, estimator=estimator)
+
+    x = torch.randint(5, (16, 4)) if kind == "embedding" else torch.randn(16, 4).double()
+    data, mixture = (x, torch.arange(16) % 3), bnn.Mixture([component(), component()])
+    assert can_batch(mixture.components)
+    alone, options = copy.deepcopy(mixture), {"epochs": 3, "max_grad_norm": 0.8, **QUIET}
+    for model in mixture, *alone:
+        bnn.Trainer(model, lr=0.01, **options).fit(data)
+    assert_close(mixture.state_dict(), alone.state_dict(), rtol=0, atol=1e-4)
+
+
 def test_a_learned_priors_kl_is_exact(either_way):
     mixture = bnn.Mixture(mlp(4, 3, prior=bnn.LearnedPrior(), init_std=0.3) for _ in range(3))
     expected = bnn.kl_divergence(mixture).item()
@@ -79,8 +102,9 @@ def test_a_learned_priors_kl_is_exact(either_way):
 
 
 @pytest.mark.parametrize("source", ["weights", "dropout"])
-def test_batched_components_get_their_own_noise(source):
-    layers = [nn.Dropout()] * (source == "dropout") + [nn.Linear(4, 3)]
+@pytest.mark.parametrize("start", [nn.Identity(), nn.Softmax(1)], ids=["broadcast", "vmap"])
+def test_batched_components_get_their_own_noise(source, start):
+    layers = [start, *[nn.Dropout()] * (source == "dropout"), nn.Linear(4, 3)]
     std = 0.1 if source == "weights" else NO_NOISE
     first = bnn.bayesianize(nn.Sequential(*layers), init_std=std)
     mixture = bnn.Mixture([first, copy.deepcopy(first)])
@@ -144,12 +168,14 @@ def test_only_networks_of_one_design_run_batched():
     assert can_batch([mlp(4, 3), mlp(4, 3)])
     for other in *others, frozen:
         assert not can_batch([mlp(4, 3), other])
+    families = torch.distributions.Laplace, torch.distributions.Cauchy
+    assert not can_batch([mlp(4, 3, prior=family(0.0, 1.0)) for family in families])
     for shared in body, nn.Linear(4, 4):
         assert not can_batch([nn.Sequential(shared, mlp(4, 3)) for _ in range(2)])
     assert not can_batch([nn.Sequential(layer, layer) for layer in (mlp(4, 4), mlp(4, 4))])
 
 
-@pytest.mark.parametrize("layer", [nn.RReLU(), nn.Dropout(inplace=True), nn.Softmax(1)], ids=str)
+@pytest.mark.parametrize("layer", [nn.RReLU(), nn.Dropout(inplace=True)], ids=str)
 def test_layers_that_cannot_run_batched_train_in_turn(layer):
     mixture = bnn.Mixture(nn.Sequential(copy.deepcopy(layer), mlp(4, 3)) for _ in range(2))
     assert not can_batch(mixture.components)
