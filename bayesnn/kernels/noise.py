@@ -79,7 +79,8 @@ def standard_normal(like: Tensor) -> Tensor:
 def draw(mean: Tensor | None, log_std: Tensor, noise: Noise | None = None) -> Tensor:
     """mean + exp(log_std) * noise. No mean counts as zero, and the noise is fresh by default."""
     is_worth_it = log_std.numel() >= MIN_FAST_SIZE or isinstance(noise, DrawnNoise)
-    if is_worth_it and takes_fast_path(mean, log_std):
+    is_noise_constant = not getattr(noise, "requires_grad", False)
+    if is_worth_it and is_noise_constant and takes_fast_path(mean, log_std):
         return _Draw.apply(mean, log_std, noise)
     return reference.draw(mean, log_std, _noise_for(log_std, noise))
 

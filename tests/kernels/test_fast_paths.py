@@ -146,3 +146,9 @@ def test_the_kl_is_torchs_in_float64():
     prior = torch.tensor([0.2, 0.7], dtype=torch.float64)
     expected = td.kl_divergence(td.Normal(mean, log_std.exp()), td.Normal(*prior)).sum()
     assert_close(kernels.gaussian_kl((mean, log_std, *prior)), expected)
+
+
+def test_a_draw_is_differentiable_in_its_noise():
+    mean, log_std, noise = (torch.randn(5000, requires_grad=True) for _ in range(3))
+    kernels.draw(mean, log_std, noise).sum().backward()
+    assert_close(noise.grad, log_std.exp())
