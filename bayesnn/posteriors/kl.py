@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from bayesnn import kernels
+from bayesnn.huggingface import detect
 from bayesnn.posteriors.base import Posterior, require_posteriors
 from bayesnn.posteriors.gaussian import GaussianPosterior
 from bayesnn.posteriors.mixture import posteriors_by_component
@@ -27,9 +28,12 @@ def kl_divergence(model: nn.Module) -> Tensor:
     """
     components = posteriors_by_component(model)
     first = (components[0] or require_posteriors(model))[0]
-    if torch.is_grad_enabled() and not torch.compiler.is_compiling() and first.mean.is_cpu:
-        first.slot.heap = first.slot.heap or kernels.HeapReserve()
-        first.slot.heap.renew()
+    if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+        if not first.slot.has_met_a_kl:
+            detect.patch(model)  # A transformers model whose Bayesian layers were placed by hand.
+        if first.mean.is_cpu:
+            first.slot.heap = first.slot.heap or kernels.HeapReserve()
+            first.slot.heap.renew()
     kls = [summed_kl(posteriors) for posteriors in components]
     return kls[0] if len(kls) == 1 else kernels.total(kls) / len(kls)
 
