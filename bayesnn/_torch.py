@@ -183,10 +183,8 @@ def backward_keeps_graph() -> bool:
 
 # Transforms. A hand-written backward or a C kernel must step aside for them, so it must see them.
 
-
-def in_function_transform() -> bool:
-    """Whether `vmap`, `grad` or another of `torch.func`'s transforms is running."""
-    return torch._C._are_functorch_transforms_active()
+# Whether `vmap`, `grad` or another of `torch.func`'s transforms is running.
+in_function_transform = torch._C._are_functorch_transforms_active
 
 
 def in_forward_mode() -> bool:

@@ -19,9 +19,7 @@ _MAX_ROWS = 8
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if is_traced() or not _torch.in_one_transform():
-        return F.linear(x, weight, bias)
-    output = _over_stacked_weights(x, weight)
+    output = _over_stacked_weights(x, weight) if _torch.in_function_transform() else None
     if output is None:
         return F.linear(x, weight, bias)
     return output if bias is None else output + bias
@@ -29,6 +27,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 def _over_stacked_weights(x: Tensor, weight: Tensor) -> Tensor | None:
     """x @ weight.T from the C kernel, or None where that does not apply."""
+    if is_traced() or not _torch.in_one_transform():
+        return None
     rows, rows_dim = _torch.unwrap_vmapped(x)
     stack, stack_dim = _torch.unwrap_vmapped(weight)
     if not (

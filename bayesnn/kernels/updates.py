@@ -11,7 +11,7 @@ from torch.optim.adam import adam
 
 from bayesnn._torch import foreach
 from bayesnn.kernels import native
-from bayesnn.kernels.native import address
+from bayesnn.kernels.native import addresses
 from bayesnn.kernels.reference import AdamRates, NaturalRates, at_least_float32
 
 # By the C kernel. Every array is a contiguous float32 tensor on the CPU.
@@ -57,8 +57,7 @@ def fused_adam(jobs: Sequence[tuple[Fusable, AdamState, AdamState]]) -> float:
     for posterior, *states in jobs:
         fields, shape = _fields(posterior), posterior.mean.shape
         for step, first, second, kl_weight, rates in states:
-            fields += address(step, ()), address(first, shape), address(second, shape)
-            fields += kl_weight, *rates
+            fields += *addresses((), step), *addresses(shape, first, second), kl_weight, *rates
         packed.append(_ADAM_JOB.pack(*fields))
     return _run(native.library.bayesnn_adam, [job[0] for job in jobs], packed)
 
@@ -67,16 +66,15 @@ def fused_natural(jobs: Sequence[tuple[Fusable, NaturalState]]) -> float:
     """`reference.natural_step` in place, on each `.grad`. The result is the KL from before it."""
     packed = []
     for posterior, (steps, average, kl_weight, rates) in jobs:
-        state = address(steps[0], ()), address(steps[1], ()), address(average, posterior.mean.shape)
+        state = addresses((), *steps) + addresses(posterior.mean.shape, average)
         packed.append(_NATURAL_JOB.pack(*_fields(posterior), *state, kl_weight, *rates))
     return _run(native.library.bayesnn_natural, [job[0] for job in jobs], packed)
 
 
 def _fields(posterior: Fusable) -> list[float]:
     mean, log_std, centre, *prior = posterior
-    shape = mean.shape
-    arrays = [address(array, shape) for array in (mean, log_std, mean.grad, log_std.grad, centre)]
-    return [shape.numel(), *arrays, *prior]
+    arrays = addresses(mean.shape, mean, log_std, mean.grad, log_std.grad, centre)
+    return [mean.numel(), *arrays, *prior]
 
 
 def _run(function: Callable[..., float], posteriors: list[Fusable], packed: list[bytes]) -> float:

@@ -270,6 +270,7 @@ class ELBOOptimizer(torch.optim.Optimizer):
         return kernels.total(kls)
 
     def _step_with_kl(self, posteriors: list[Posterior], group_of: dict[Tensor, Group]) -> Tensor:
+        """One batch's step. Its gradients are freed before the next batch's are made."""
         kl, kl_grads = _kl_and_gradients(posteriors, group_of)
         self._step_in_torch(group_of, kl_grads)
         return kl

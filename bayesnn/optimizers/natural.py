@@ -29,7 +29,6 @@ from bayesnn.posteriors import GaussianPosterior
 # A number, or a tensor on the device, which no step reads back.
 Rate: TypeAlias = Any
 
-DEFAULT_LR = 0.05
 _AVERAGE = ("average_grad",)
 # An initial std that is too narrow stands for a high curvature, which would hold its mean still.
 # So in the first steps, a curvature above the usual one adapts at a far higher rate.
@@ -74,7 +73,7 @@ class NaturalGradient(ELBOOptimizer):
         num_data: int,
         *,
         beta: float | Tensor = 1.0,
-        lr: float | Tensor = DEFAULT_LR,
+        lr: float | Tensor = 0.05,
         rho: float = 0.003,
         momentum: float = 0.9,
         clip: float = 0.2,

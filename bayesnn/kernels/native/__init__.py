@@ -63,21 +63,24 @@ def new_key() -> Tensor:
     return torch.randint(2**63 - 1, (), device="cpu")
 
 
-def address(array: Tensor | None, shape: Sequence[int]) -> int:
-    """The pointer to an array, after checking that the kernel would read it rightly."""
-    if array is None:
-        return 0
-    fits = array.dtype is _FLOAT32 and array.is_cpu and array.shape == shape
-    if fits and array.is_contiguous() and ((pointer := array.data_ptr()) or not array.numel()):
-        return pointer
-    raise TypeError("the C kernel takes contiguous float32 CPU tensors of matching shapes")
+def addresses(shape: Sequence[int], *arrays: Tensor | None) -> list[int]:
+    """Pointers to arrays of this shape, after checking that the kernel would read them rightly."""
+    pointers = []
+    for array in arrays:
+        if array is None:
+            pointers.append(0)
+            continue
+        fits = array.dtype is _FLOAT32 and array.is_cpu and array.shape == shape
+        if not (fits and array.is_contiguous() and ((pointer := array.data_ptr()) or 0 in shape)):
+            raise TypeError("the C kernel takes contiguous float32 CPU tensors of matching shapes")
+        pointers.append(pointer)
+    return pointers
 
 
 def _run(name: str, arrays: Sequence[Tensor | None], shape: torch.Size, *numbers: float) -> float:
     """Call an elementwise function on arrays of one shape."""
-    addresses = [address(array, shape) for array in arrays]
     function = getattr(library, f"bayesnn_{name}")
-    return function(*addresses, *numbers, shape.numel(), torch.get_num_threads())
+    return function(*addresses(shape, *arrays), *numbers, shape.numel(), torch.get_num_threads())
 
 
 def draw(
@@ -115,7 +118,7 @@ def stacked_linear(x: Tensor, weight: Tensor) -> Tensor:
     """x @ weight.mT, for shapes (draws, rows, inputs) and (draws, outputs, inputs)."""
     (draws, rows, inputs), outputs = x.shape, weight.shape[1]
     out = x.new_empty(draws, rows, outputs)
-    arrays = out.data_ptr(), address(x, x.shape), address(weight, (draws, outputs, inputs))
+    arrays = out.data_ptr(), *addresses(x.shape, x), *addresses((draws, outputs, inputs), weight)
     library.bayesnn_stacked_linear(*arrays, draws, rows, inputs, outputs, torch.get_num_threads())
     return out
 
