@@ -78,13 +78,13 @@ def on_fashion(folder):
         predict, fit_seconds = timed(fit, model, splits.train, BATCH_SIZE)
         temperature = best_temperature(predict(x_val), y_val)
         test, seconds = timed(predict, x)
-        test, turned, other = (
+        test, rotated, other = (
             bnn.ClassPrediction.from_logits([logits[None] / temperature])
             for logits in (test, *map(predict, shifted))
         )
         auroc = evaluation.ood_metrics(test.entropy, other.entropy)["auroc"]
         accuracy = (test.probs.argmax(1) == y).double().mean()
-        nll, turned_nll = (-each.log_prob(y).mean() for each in (test, turned))
+        nll, turned_nll = (-each.log_prob(y).mean() for each in (test, rotated))
         yield name, [accuracy, nll, auroc, turned_nll, fit_seconds / epoch, seconds]
 
 
@@ -97,9 +97,9 @@ def on_resnet():
     predict, seconds = timed(ours(), model, data, RESNET_BATCH_SIZE)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
     baseline = plain(model, data, RESNET_BATCH_SIZE)
-    jobs = {"plain": lambda: baseline(images), "own": lambda: predict(images)}
+    jobs = {"plain": lambda: baseline(images), "posterior": lambda: predict(images)}
     rounds = measure.interleaved(jobs, CPU, rounds=15)
-    return [f"{seconds:.0f}", f"{peak:.2f}", measure.ratio(rounds["own"], rounds["plain"])]
+    return [f"{seconds:.0f}", f"{peak:.2f}", measure.ratio(rounds["posterior"], rounds["plain"])]
 
 
 def main():
@@ -115,8 +115,8 @@ def main():
 
     scores = {name: [] for name in CONTENDERS}
     for folder in sorted(arguments.runs.glob("ensemble-*")):
-        for name, found in on_fashion(folder):
-            scores[name].append(found)
+        for name, values in on_fashion(folder):
+            scores[name].append(values)
     if not scores["Plain"]:
         parser.error(f"{arguments.runs} holds no runs; run benchmarks/fashion.py first")
     columns = {**COLUMNS, "Fitting, in epochs": ".2f", "Predicting, s": ".2f"}

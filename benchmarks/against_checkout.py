@@ -1,4 +1,4 @@
-"""This checkout's training step and bulk prediction, over those of another checkout.
+"""This checkout's training step, bulk prediction and table recipe, over another checkout's.
 
     git worktree add ../released 595e897
     (cd ../released && python setup.py build_ext --inplace)
@@ -19,6 +19,8 @@ import numpy as np
 from tabulate import tabulate
 
 CALLS = 5
+# A whole fit is long, so it runs once in each of fewer rounds.
+TABLE, TABLE_ROUNDS = "The table recipe, 1,000 rows", 2
 jobs = {}
 
 
@@ -30,6 +32,7 @@ def start(checkout, threads):
     from training_step import BATCH_SIZE, CONTENDERS, make_step
 
     import bayesnn as bnn
+    from bayesnn.sklearn import BayesianRegressor
 
     assert Path(bnn.__file__).is_relative_to(checkout)
     torch.set_num_threads(threads)
@@ -50,13 +53,23 @@ def start(checkout, threads):
     cnn = Subclass(*pooled, torch.nn.Flatten(), bnn.BayesianLinear(16, 10))
     images = torch.randn(1000, 1, 28, 28)
     jobs["Bulk prediction, a user's CNN"] = lambda: bnn.predict(cnn, images, num_samples=4)
-    return list(jobs)
+    names = list(jobs)
+
+    rows = np.random.default_rng(0).normal(size=(1000, 9))
+    features, target = (
+        rows[:, 1:],
+        np.sin(2 * rows[:, 1]) + rows[:, 2] * rows[:, 3] + rows[:, 0] / 3,
+    )
+    BayesianRegressor(epochs=1, progress=False).fit(features, target)
+    jobs[TABLE] = lambda: BayesianRegressor(progress=False).fit(features, target)
+    return names
 
 
 def seconds_of(name):
-    jobs[name]()  # The other process has had the caches.
+    if name != TABLE:
+        jobs[name]()  # The other process has had the caches.
     started = time.perf_counter()
-    for _ in range(CALLS):
+    for _ in range(1 if name == TABLE else CALLS):
         jobs[name]()
     return time.perf_counter() - started
 
@@ -71,11 +84,11 @@ def main():
     checkouts = Path(__file__).resolve().parents[1], arguments.checkout.resolve()
     ratios, spawn = defaultdict(list), multiprocessing.get_context("spawn")
     for _ in range(arguments.restarts):
-        with ProcessPoolExecutor(1, spawn) as own, ProcessPoolExecutor(1, spawn) as other:
-            for process, checkout in zip((own, other), checkouts, strict=True):
+        with ProcessPoolExecutor(1, spawn) as ours, ProcessPoolExecutor(1, spawn) as other:
+            for process, checkout in zip((ours, other), checkouts, strict=True):
                 names = process.submit(start, checkout, arguments.threads).result()
-            for name in names * arguments.rounds:
-                new, old = (process.submit(seconds_of, name).result() for process in (own, other))
+            for name in names * arguments.rounds + [TABLE] * TABLE_ROUNDS:
+                new, old = (process.submit(seconds_of, name).result() for process in (ours, other))
                 ratios[name].append(new / old)
     rows = [[name, *np.percentile(values, [50, 25, 75])] for name, values in ratios.items()]
     print(tabulate(rows, ["", "Median cost", "Lower quartile", "Upper"], "github", floatfmt=".3f"))

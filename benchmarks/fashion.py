@@ -48,8 +48,8 @@ def train_and_score(job):
     folder = train(values, arguments.out / f"{kind}-{seed}", resume=True)
     run = open_run(folder)
     splits = read_splits(folder, run.config, run.info)
-    own = {row: rest for row, (source, *rest) in ROWS.items() if source == kind}
-    return [(row, score(part_of(run, *rest, splits), splits)) for row, rest in own.items()]
+    parts = {row: rest for row, (source, *rest) in ROWS.items() if source == kind}
+    return [(row, score(part_of(run, *rest, splits), splits)) for row, rest in parts.items()]
 
 
 def part_of(run, count, method, splits):
@@ -64,14 +64,14 @@ def part_of(run, count, method, splits):
 def score(fitted, splits):
     torch.manual_seed(0)
     (x, y), unfamiliar = splits.test, load_images("mnist", "test")[0]
-    test, turned, other = (
+    test, rotated, other = (
         fitted.predict(z, NUM_SAMPLES) for z in (x, rotate(x, DEGREES), unfamiliar)
     )
     return [
         (test.probs.argmax(1) == y).double().mean().item(),
         -test.log_prob(y).mean().item(),
         evaluation.ood_metrics(test.entropy, other.entropy)["auroc"],
-        -turned.log_prob(y).mean().item(),
+        -rotated.log_prob(y).mean().item(),
     ]
 
 
@@ -105,9 +105,9 @@ def main():
     jobs = [(kind, seed, arguments) for seed in range(arguments.seeds) for kind in TRAINED]
     scores = {row: [] for row in ROWS}
     with measure.processes(arguments.processes) as pool:
-        for row, found in itertools.chain.from_iterable(pool.map(train_and_score, jobs)):
-            print(row, *map(format, found, COLUMNS.values()), flush=True)
-            scores[row].append(found)
+        for row, values in itertools.chain.from_iterable(pool.map(train_and_score, jobs)):
+            print(row, *map(format, values, COLUMNS.values()), flush=True)
+            scores[row].append(values)
     measure.print_spreads(scores, COLUMNS)
     print(f"\nA Bayesian epoch, in plain ones: {training_cost(arguments.out)}")
 

@@ -20,7 +20,7 @@ from bayesnn.evaluation import regression_metrics
 from bayesnn.predicting.calibration import Calibration
 from bayesnn.sklearn import BayesianRegressor
 
-COLUMNS = "Share of the noise kept", "Fall in NLL", "90% coverage, as fitted", "Shrunk"
+COLUMNS = "Fall in NLL", "90% coverage, as fitted", "Shrunk"
 
 
 def score(table, rows):
@@ -35,15 +35,14 @@ def score(table, rows):
 
     with mock.patch.object(Calibration, "for_whole_mixture", recording):
         model = BayesianRegressor(progress=False).fit(x, y)
-    scale, scores = model.model_.predictor.calibration.noise_scale[0], []
+    scores = []
     for _ in range(2):
         scores.append(regression_metrics(model.predict_distribution(x_val), y_val.to_numpy()))
         for predictor in filter(None, [model.model_.predictor, model.model_.predictor.known]):
             calibration = predictor.calibration
             predictor.calibration = unshrunk.get(calibration.noise_scale[0], calibration)
     after, before = scores
-    share = scale / unshrunk[scale].noise_scale[0]
-    return share, before["nll"] - after["nll"], before["coverage"]["90"], after["coverage"]["90"]
+    return before["nll"] - after["nll"], before["coverage"]["90"], after["coverage"]["90"]
 
 
 def main():

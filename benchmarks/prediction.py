@@ -28,14 +28,14 @@ def bulk(device, rounds):
         jobs[name] = functools.partial(looped, peer.to(device), x)
     seconds = measure.interleaved(jobs, device, rounds)
     baseline = seconds.pop("plain")
-    for name, own in seconds.items():
-        yield f"Bulk, {name}", own, baseline, "32 plain passes", jobs[name]
+    for name, times in seconds.items():
+        yield f"Bulk, {name}", times, baseline, "32 plain passes", jobs[name]
     larger = {
         "10× the inputs": lambda: bnn.predict(model, many),
         "10× the samples": lambda: bnn.predict(model, x, num_samples=10 * SAMPLES),
     }
-    for name, own in measure.interleaved(larger, device, rounds=1).items():
-        yield f"Bulk, {name}", own, np.median(seconds["bayesnn"]), "bulk, bayesnn", larger[name]
+    for name, times in measure.interleaved(larger, device, rounds=1).items():
+        yield f"Bulk, {name}", times, np.median(seconds["bayesnn"]), "bulk, bayesnn", larger[name]
 
 
 def head(device, rounds):
@@ -81,12 +81,12 @@ def main():
         rows = [
             [
                 title,
-                f"{1000 * np.median(own):,.0f}",
-                f"{measure.ratio(own, baseline)} × {against}",
+                f"{1000 * np.median(times):,.0f}",
+                f"{measure.ratio(times, baseline)} × {against}",
                 "" if arguments.no_memory else f"{measure.peak_megabytes(job, device):.0f}",
             ]
             for part in arguments.parts
-            for title, own, baseline, against, job in parts[part](device, arguments.rounds)
+            for title, times, baseline, against, job in parts[part](device, arguments.rounds)
         ]
         headers = f"32 samples, {threads} thread(s)", "ms", "Cost [quartiles]", "Peak MiB"
         measure.print_table(rows, headers)

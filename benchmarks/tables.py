@@ -15,7 +15,7 @@ from pathlib import Path
 import measure
 import numpy as np
 import pandas as pd
-import table_rivals
+import table_baselines
 import torch
 from sklearn import datasets
 from sklearn.metrics import log_loss, root_mean_squared_error
@@ -26,11 +26,11 @@ from bayesnn.sklearn import BayesianClassifier, BayesianRegressor
 
 # Each table, and whether its target is a class.
 MIXED = {"california": False, "diamonds": False, "king_county": False, "adult": True, "telco": True}
-RIVALS = {
-    "Linear": table_rivals.linear,
-    "HistGradientBoosting": table_rivals.boosting,
-    "The same, tuned": table_rivals.tuned_boosting,
-    "CatBoost": table_rivals.catboost,
+BASELINES = {
+    "Linear": table_baselines.linear,
+    "HistGradientBoosting": table_baselines.boosting,
+    "The same, tuned": table_baselines.tuned_boosting,
+    "CatBoost": table_baselines.catboost,
 }
 
 
@@ -38,8 +38,8 @@ def ours(x, y, classifies):
     return (BayesianClassifier if classifies else BayesianRegressor)(progress=False).fit(x, y)
 
 
-def losses(x, y, classifies, train, test, rivals):
-    """Our loss and each rival's, and how often our 90% intervals or sets cover."""
+def losses(x, y, classifies, train, test, baselines):
+    """Our loss and each baseline's, and how often our 90% intervals or sets cover."""
 
     def loss(model, rows):
         if classifies:
@@ -52,17 +52,19 @@ def losses(x, y, classifies, train, test, rivals):
     else:
         lower, upper = model.predict_interval(x.iloc[test]).T
         covered = (lower <= truth) & (truth <= upper)
-    typed = table_rivals.typed(x)
+    typed = table_baselines.typed(x)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)
-        fitted = [RIVALS[name](typed.iloc[train], y.iloc[train], classifies) for name in rivals]
-    others = [loss(rival, typed.iloc[test]) for rival in fitted]
+        fitted = [
+            BASELINES[name](typed.iloc[train], y.iloc[train], classifies) for name in baselines
+        ]
+    others = [loss(baseline, typed.iloc[test]) for baseline in fitted]
     return [loss(model, x.iloc[test]), *others, covered.mean()]
 
 
-def show(name, classifies, values, rivals):
+def show(name, classifies, values, baselines):
     row = [f"{name}, {'NLL' if classifies else 'RMSE'}", *(f"{value:.6g}" for value in values)]
-    measure.print_table([row], ["", "bayesnn", *rivals, "90% coverage"])
+    measure.print_table([row], ["", "bayesnn", *baselines, "90% coverage"])
 
 
 def mixed(arguments):
@@ -70,13 +72,13 @@ def mixed(arguments):
         table = pd.read_csv(arguments.folder / f"{name}.csv.gz")
         order = np.random.RandomState(0).permutation(len(table))
         split = np.split(order, [round(0.8 * len(table))])
-        found = losses(table.iloc[:, :-1], table.iloc[:, -1], classifies, *split, RIVALS)
-        show(name, classifies, found, RIVALS)
+        scores = losses(table.iloc[:, :-1], table.iloc[:, -1], classifies, *split, BASELINES)
+        show(name, classifies, scores, BASELINES)
 
 
 def small(_):
     """Means over three folds of each of three shuffles."""
-    options, rivals = {"return_X_y": True, "as_frame": True}, ["Linear", "HistGradientBoosting"]
+    options, baselines = {"return_X_y": True, "as_frame": True}, ["Linear", "HistGradientBoosting"]
     tables = {
         "diabetes": (*datasets.load_diabetes(**options), False),
         "breast cancer": (*datasets.load_breast_cancer(**options), True),
@@ -87,8 +89,8 @@ def small(_):
     for name, (x, y, classifies) in tables.items():
         x, y = pd.DataFrame(x), pd.Series(y)
         folds = (KFold(3, shuffle=True, random_state=seed).split(x) for seed in range(3))
-        found = [losses(x, y, classifies, *split, rivals) for split in itertools.chain(*folds)]
-        show(name, classifies, np.mean(found, 0), rivals)
+        scores = [losses(x, y, classifies, *split, baselines) for split in itertools.chain(*folds)]
+        show(name, classifies, np.mean(scores, 0), baselines)
 
 
 def logistic_table(rows, columns):
@@ -106,10 +108,8 @@ def cost_of(rows):
     seconds, ratio = seconds_to_fit(ours, frame, y), ""
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
     if rows <= 100_000:  # Beyond that, CatBoost takes many minutes.
-        ratio = (
-            f"{seconds / seconds_to_fit(table_rivals.catboost, table_rivals.typed(frame), y):.1f}"
-        )
-    values, started = table_rivals.typed(frame), time.perf_counter()
+        ratio = f"{seconds / seconds_to_fit(table_baselines.catboost, table_baselines.typed(frame), y):.1f}"
+    values, started = table_baselines.typed(frame), time.perf_counter()
     table_groups(values, y[:, None])
     share = (time.perf_counter() - started) / seconds
     return [f"{rows:,}", f"{seconds:.0f}", f"{share:.1%}", ratio, f"{peak:.2f}"]

@@ -118,12 +118,12 @@ def score(model, temperature, test, unfamiliar):
     (log_probs, energy), seconds = timed(predict, model, test)
     temperature = temperature or best_temperature(log_probs, labels_of(test))
     other_log_probs, other_energy = predict(model, unfamiliar)
-    own, other = (
+    known, other = (
         bnn.ClassPrediction.from_logits([x[None] / temperature])
         for x in (log_probs, other_log_probs)
     )
-    metrics = evaluation.classification_metrics(own.probs, labels_of(test))
-    pairs = (energy, other_energy), (own.entropy, other.entropy)
+    metrics = evaluation.classification_metrics(known.probs, labels_of(test))
+    pairs = (energy, other_energy), (known.entropy, other.entropy)
     aurocs = [evaluation.ood_metrics(*pair)["auroc"] for pair in pairs]
     return [metrics["accuracy"], metrics["nll"], metrics["ece"], *aurocs], seconds, temperature
 
@@ -175,11 +175,11 @@ def main():
         for row, model, training in methods(arguments.model, rows, seed):
             temperature = None  # The validation set comes first, and sets it.
             for name, (familiar, unfamiliar) in sets.items():
-                found, predicting, temperature = score(model, temperature, familiar, unfamiliar)
+                values, predicting, temperature = score(model, temperature, familiar, unfamiliar)
                 seconds[name, row] = torch.tensor([training, predicting])
-                found += (seconds[name, row] / seconds[name, "Plain LoRA"]).tolist()
-                print(seed, name, row, *map(format, found, COLUMNS.values()), flush=True)
-                scores[name].setdefault(row, []).append(found)
+                values += (seconds[name, row] / seconds[name, "Plain LoRA"]).tolist()
+                print(seed, name, row, *map(format, values, COLUMNS.values()), flush=True)
+                scores[name].setdefault(row, []).append(values)
     for name in sets:
         print(name)
         measure.print_spreads(scores[name], COLUMNS)

@@ -10,7 +10,7 @@ from pathlib import Path
 import measure
 import numpy as np
 import pandas as pd
-import table_rivals
+import table_baselines
 import torch
 from scipy.stats import sem
 from sklearn.metrics import root_mean_squared_error
@@ -20,8 +20,8 @@ from bayesnn.evaluation import regression_metrics
 from bayesnn.sklearn import BayesianRegressor
 
 SETS = ("concrete", "energy", "kin8nm", "power", "yacht")
-RIVALS = {"HistGradientBoosting": table_rivals.boosting, "CatBoost": table_rivals.catboost}
-COLUMNS = ("Log-likelihood", "90% coverage", "RMSE", *(f"RMSE, {name}" for name in RIVALS))
+BASELINES = {"HistGradientBoosting": table_baselines.boosting, "CatBoost": table_baselines.catboost}
+COLUMNS = ("Log-likelihood", "90% coverage", "RMSE", *(f"RMSE, {name}" for name in BASELINES))
 
 
 def standard_splits(num_rows, count):
@@ -37,10 +37,10 @@ def score_split(table, split):
     (x, y), (x_test, y_test) = ((table.iloc[rows, :-1], table.iloc[rows, -1]) for rows in split)
     with threadpool_limits(1):
         prediction = BayesianRegressor(progress=False).fit(x, y).predict_distribution(x_test)
-        rivals = [fit(x, y, classifies=False).predict(x_test) for fit in RIVALS.values()]
-    found = regression_metrics(prediction, y_test.to_numpy())
-    errors = [root_mean_squared_error(y_test, guesses) for guesses in rivals]
-    return -found["nll"], found["coverage"]["90"], found["rmse"], *errors
+        baselines = [fit(x, y, classifies=False).predict(x_test) for fit in BASELINES.values()]
+    metrics = regression_metrics(prediction, y_test.to_numpy())
+    errors = [root_mean_squared_error(y_test, guesses) for guesses in baselines]
+    return -metrics["nll"], metrics["coverage"]["90"], metrics["rmse"], *errors
 
 
 def main():

@@ -9,9 +9,9 @@ _reasons = set()
 
 
 def _skip_if_missing(report):
-    if report.failed and (found := _MISSING.search(str(report.longrepr))):
-        report.outcome, report.longrepr = "skipped", (report.nodeid, 0, found[1])
-        _reasons.add(found[1])
+    if report.failed and (match := _MISSING.search(str(report.longrepr))):
+        report.outcome, report.longrepr = "skipped", (report.nodeid, 0, match[1])
+        _reasons.add(match[1])
 
 
 @pytest.hookimpl(hookwrapper=True)

@@ -141,9 +141,11 @@ def test_overdispersed_counts_score_better_under_the_negative_binomial():
     pytest.importorskip("statsmodels")
     counts = SimpleNamespace(**runpy.run_path(str(ROOT / "examples/counts.py")))
     train, val, test = ((x[::10], y[::10]) for x, y in counts.load())
-    found = [counts.network(own(), train, test, epochs=8) for own in counts.LIKELIHOODS.values()]
-    found += dict(counts.baselines(train, val, test)).values()
-    poisson, *others = (-prediction.log_prob(test[1]).mean() for prediction in found)
+    predictions = [
+        counts.network(kind(), train, test, epochs=8) for kind in counts.LIKELIHOODS.values()
+    ]
+    predictions += dict(counts.baselines(train, val, test)).values()
+    poisson, *others = (-prediction.log_prob(test[1]).mean() for prediction in predictions)
     assert len(others) == 4
     assert max(others) < poisson - 0.3
 

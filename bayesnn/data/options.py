@@ -58,9 +58,9 @@ class TableOptions(ReadingOptions):
     numeric: Names = option([], "columns to read as numbers, even if they look like IDs or dates")
     drop: Names = option([], "columns to leave out")
     keep: Names = option(
-        [], "columns to use even if they look like an ID, copy the target or hold a gap's code"
+        [], "columns to use even if they look like an ID, copy the target or hold a code like -999"
     )
-    missing: Names = option([], "codes that stand for a gap: -999, or COLUMN=-999 for one column")
+    missing: Names = option([], "codes for a missing value: -999, or COLUMN=-999 for one column")
     split_by: str | None = option(
         None,
         "hold out the latest rows by this column of dates or years, or else whole groups of it",

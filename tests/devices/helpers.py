@@ -69,6 +69,6 @@ def assert_as_on_cpu(job, device, tolerance=1e-4):
     for place in CPU, device:
         torch.manual_seed(0)
         results.append(job(place))
-    expected, found = tree_map(lambda x: x.cpu() if torch.is_tensor(x) else x, results)
-    assert_close(found, expected, rtol=tolerance, atol=tolerance)
+    expected, actual = tree_map(lambda x: x.cpu() if torch.is_tensor(x) else x, results)
+    assert_close(actual, expected, rtol=tolerance, atol=tolerance)
     return results[1]

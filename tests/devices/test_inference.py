@@ -44,8 +44,8 @@ def means_of(model):
 
 @pytest.mark.parametrize("form", INPUTS)
 def test_predict_takes_each_form_of_input(form, device):
-    found = assert_as_on_cpu(lambda at: bnn.predict(narrow().to(at), INPUTS[form](at)), device)
-    assert found.probs.device == device
+    prediction = assert_as_on_cpu(lambda at: bnn.predict(narrow().to(at), INPUTS[form](at)), device)
+    assert prediction.probs.device == device
 
 
 @pytest.mark.parametrize("kind", LIKELIHOODS)

@@ -110,23 +110,26 @@ def test_exact_predictions_leave_the_noise_finite_and_positive(value):
     assert ((stds > 0) & (stds < 0.1)).all()
 
 
-@pytest.mark.parametrize("disagreement", [0.3, 0.6, 1.0])
-def test_noise_fitted_on_two_components_is_shrunk_to_suit_ten(disagreement):
-    """Each component errs on its own, beside a true noise of 1."""
-
-    def mixture(components):
-        means = disagreement * torch.randn(components, 1, 4000, 1).double()
-        means = means.expand(-1, 20 // components, -1, -1).flatten(0, 1)
-        return bnn.RegressionPrediction(means, torch.ones_like(means))
-
-    held_out, y = mixture(2), torch.randn(4000, 1)
-    fitted = Calibration.fit_noise(held_out, y, 2, has_floor=True, has_tail=True)
+def shrinkage(disagreement):
+    """Two components that each err on their own, beside a true noise of 1."""
+    means = disagreement * torch.randn(2, 4000, 1).double().repeat_interleave(10, 0)
+    held_out, y = bnn.RegressionPrediction(means, torch.ones_like(means)), torch.randn(4000, 1)
+    fitted = Calibration(noise_scale=[2.0], noise_floor=[0.5], noise_tail=[0.1])
     shrunk = fitted.for_whole_mixture(held_out, y, 2)
-    shares = np.divide(
-        shrunk.noise_scale + shrunk.noise_floor, fitted.noise_scale + fitted.noise_floor
-    )
-    assert 0.7 - 1e-9 <= shares[0] == pytest.approx(shares[1])
-    assert shares[0] < 1
+    assert shrunk.noise_floor[0] / 0.5 == pytest.approx(shrunk.noise_scale[0] / 2)
+    assert shrunk.noise_tail == fitted.noise_tail
+    assert fitted.for_whole_mixture(held_out, y, 1) == fitted
+    return shrunk.noise_scale[0] / 2
+
+
+@pytest.mark.parametrize("disagreement", [0.0, 0.1, 0.3, 1.0, 30.0])
+def test_noise_fitted_out_of_fold_shrinks_with_the_disagreement_by_at_most_30_percent(disagreement):
+    # Both are normal, so the ratio of their mean sizes is that of their stds.
+    share_of_error = disagreement**2 / (1 + disagreement**2 / 2)
+    expected = max(1 - 3 * share_of_error, 0.49) ** 0.5
+    # Each mean of 4,000 sizes has a relative standard error of 1.2%.
+    tolerance = Z * 0.012 * 2**0.5 * min(3 * share_of_error, 0.51) / expected
+    assert shrinkage(disagreement) == pytest.approx(expected, abs=tolerance + 1e-12)
 
 
 def test_a_log_scale_gives_the_log_normal_of_the_users_target():

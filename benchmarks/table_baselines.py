@@ -16,7 +16,7 @@ from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
 
 def typed(frame):
-    """Dates as days, and other text as categories, which the rivals do not work out themselves."""
+    """Dates as days, and other text as categories, which the baselines do not work out themselves."""
     frame = frame.copy()
     for name in frame.select_dtypes(exclude="number"):
         numbers = pd.to_numeric(frame[name], errors="coerce")
