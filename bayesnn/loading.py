@@ -50,7 +50,7 @@ def load(
     if not isinstance(model, nn.Module):
         raise InputError(
             f"{folder} holds a model's state and not its code; pass the plain model, as in "
-            "load(folder, model=plain)"
+            "load(folder, model=plain), or for a copy of a run's predictor, model=load(run)"
         )
     if stored[0] == POSTERIOR_FILE:
         return load_pretrained(folder, model, likelihood)

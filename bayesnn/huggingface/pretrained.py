@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from bayesnn.convert.model import copy_of, make_plain
@@ -54,7 +55,7 @@ def load_pretrained(folder: Path, given: nn.Module, likelihood: LikelihoodLike |
             given = copy_of(given, shares_tensors=not notes["is_whole"])
             load_plain_weights(given, folder, notes)
         else:
-            given = with_saved_means(given, folder, notes)
+            given = _with_saved_means(given, folder, notes)
     return form.restored(notes, state, given, likelihood, folder)
 
 
@@ -70,7 +71,7 @@ def read_pretrained(folder: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
     return under(form.PREFIX, tensors), notes
 
 
-def with_saved_means(plain: Any, folder: Path, notes: dict[str, Any]) -> nn.Module:
+def _with_saved_means(plain: Any, folder: Path, notes: dict[str, Any]) -> nn.Module:
     """A model like `plain` that holds what the folder's other files do. `plain` stays as it is."""
     if notes["is_whole"]:
         if not hasattr(plain, "from_pretrained") or adapters.has_adapters(plain):
@@ -86,7 +87,9 @@ def with_saved_means(plain: Any, folder: Path, notes: dict[str, Any]) -> nn.Modu
 def load_plain_weights(model: nn.Module, folder: Path, notes: dict[str, Any]) -> None:
     """Give a Bayesian model those of its weights that only the folder's other files hold."""
     if notes["is_whole"]:
-        state = with_saved_means(_plain_view(model), folder, notes).state_dict()
+        # `from_pretrained` renames and ties weights, but drops those of a head that was replaced.
+        state = {k: t for path in folder.glob("*.safetensors") for k, t in load_file(path).items()}
+        state |= _with_saved_means(_plain_view(model), folder, notes).state_dict()
         weights = {name: t for name, t in state.items() if f"model.{name}" in notes["left_out"]}
         model.load_state_dict(weights, strict=False)
 

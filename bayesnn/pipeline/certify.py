@@ -279,12 +279,8 @@ def _learn_prior(
     initial = [log_std.detach().clone() for log_std in log_stds]
     for log_std in log_stds:  # So that init_std, which is free to tune, has no say in the prior.
         log_std.requires_grad_(False).fill_(math.log(spec.config.prior_std))
-    options: dict[str, Any] = {
-        "epochs": bound.prior_epochs,
-        "lr": bound.prior_lr,
-        "patience": None,
-    }
-    options |= {"objective": NLLLoss, "optimizer": "adam"}
+    options: dict[str, Any] = {"objective": NLLLoss, "optimizer": "adam", "patience": None}
+    options |= {"epochs": bound.prior_epochs, "lr": bound.prior_lr}
     history = train_member(member, spec, data, None, out, **options)
     for posterior, log_std, start in zip(posteriors, log_stds, initial, strict=True):
         log_std.copy_(start).requires_grad_(True)

@@ -6,7 +6,8 @@ from bayesnn import environment as env
 from bayesnn.data.splits import Splits
 from bayesnn.errors import InputError
 from bayesnn.likelihoods.heads import require_suitable_output
-from bayesnn.pipeline.methods import Bayesian, Centered
+from bayesnn.pipeline.config import RunConfig
+from bayesnn.pipeline.methods import Bayesian
 from bayesnn.pipeline.networks import Factory
 from bayesnn.pipeline.spec import RunSpec, options_of
 from bayesnn.posteriors import named_posteriors
@@ -20,22 +21,20 @@ _TRAINING_OPTIONS = "components", "beta", "beta_grid", "kl_warmup"
 def check_recipe(spec: RunSpec, splits: Splits) -> None:
     spec.output.check(splits)
     if spec.is_table_recipe:
-        _check_table_recipe(spec, splits)
+        _check_table_recipe(spec.config, splits)
     _check_options(spec, splits)
     _try_network(spec, splits)
 
 
-def _check_table_recipe(spec: RunSpec, splits: Splits) -> None:
-    method = spec.method
-    faults = {"needs a table": splits.schema.kind != "table", "needs method: bayesian": True}
-    if isinstance(method, Bayesian):
-        faults |= {
-            "needs method: bayesian": False,
-            "needs at least 2 components": method.components < 2,
-            "takes no prior: centered": isinstance(method.prior, Centered),
-            "takes no estimator: flipout": method.estimator == "flipout",
-            "has no layers to exclude": bool(method.exclude),
-        }
+def _check_table_recipe(config: RunConfig, splits: Splits) -> None:
+    faults = {
+        "needs a table": splits.schema.kind != "table",
+        "needs method: bayesian": config.method != "bayesian",
+        "needs at least 2 components": config.components < 2,
+        "takes no prior: centered": config.prior == "centered",
+        "takes no estimator: flipout": config.estimator == "flipout",
+        "has no layers to exclude": bool(config.exclude),
+    }
     for fault, applies in faults.items():
         if applies:
             raise InputError(f"the recipe for tables {fault}; change that, or pass --model mlp")

@@ -39,7 +39,9 @@ class ModelOptions(Options):
     """The network, how it is made Bayesian, and its likelihood."""
 
     model: str = option(
-        "cnn", "cnn, mlp, linear, table, or your own factory as module:function or file.py:function"
+        "cnn",
+        "cnn, mlp, linear, table (the default for a table), or your own factory as "
+        "module:function or file.py:function",
     )
     channels: Sizes = option([16, 32, 32], "width of each of the CNN's convolutions")
     kernel_sizes: Sizes = option([5, 3, 3], "side of each convolution's kernel, or one for all")
@@ -110,7 +112,7 @@ class RunConfig(TrainerOptions, ModelOptions, DataOptions):
     lr: float = option(3e-3, LR_HELP, gt=0)
     plain_lr: float | None = option(
         None,
-        "Adam's rate for plain networks, in place of a config's lr and optimizer",
+        "if the method is not bayesian, train by Adam at this rate, whatever lr and optimizer say",
         gt=0,
     )
     seed: int = option(0, "seed of the initial weights, data order and noise", ge=0, lt=2**63)
@@ -119,7 +121,7 @@ class RunConfig(TrainerOptions, ModelOptions, DataOptions):
     )
     augment: float = option(0.0, "strength of random affine changes to images; 1 is mild", ge=0)
     overlay: float = option(
-        0.0, "share of images that others are laid over, to teach uncertainty", ge=0, lt=1
+        0.0, "share of training images that have other images blended in", ge=0, lt=1
     )
     calibrate: bool = option(False, "fit a temperature, or the noise's scale, on validation data")
     threads: int | None = option(None, "CPU threads; by default torch's choice", gt=0, le=1024)

@@ -76,7 +76,7 @@ def places(given: RunConfig, splits: Splits) -> Values:
 
 
 def defaults_for(given: RunConfig, splits: Splits) -> Values:
-    """The defaults that suit this data. Only `model`, `method` and its kind pick the recipe."""
+    """Those for this data. A table gets the recipe unless `model` or `method` differs."""
     kind = splits.schema.kind
     if given.data in (None, *NAMED_SETS) and kind == "images" and splits.name in NAMED_SETS:
         return {}

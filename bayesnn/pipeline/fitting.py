@@ -20,7 +20,7 @@ from bayesnn.evaluation.regression import crps
 from bayesnn.groups.ids import standard_error
 from bayesnn.likelihoods import ClassPrediction
 from bayesnn.pipeline.candidates import DESIGN_ROWS, Candidate, candidates
-from bayesnn.pipeline.held_out import Rows
+from bayesnn.pipeline.held_out import Rows, has_validation
 from bayesnn.pipeline.run import VALUES_AT_ONCE, Run, RunInfo
 from bayesnn.pipeline.spec import RunSpec
 from bayesnn.pipeline.stages import PrincipalAxes, Standardize
@@ -173,13 +173,12 @@ def _plan_for_folds(spec: RunSpec, splits: Splits, candidate: Candidate) -> _Pla
     with env.seeded(spec.seed):
         members = [spec.new_member(schema, candidate.noise, design) for _ in range(count)]
     networks, likelihood = [member.model for member in members], members[0].likelihood
-    rows, watched = Rows.in_folds(spec, splits), Rows.held_out(spec, splits)
+    rows = Rows.in_folds(spec, splits)
+    watched = Rows.of(splits, "val") if has_validation(spec, splits) else rows.last(_HISTORY_ROWS)
     sample, target = rows.last(DESIGN_ROWS), spec.output.transform(schema)
     Bins.fit_all([m for net in networks for m in net.modules() if isinstance(m, Bins)], sample.x)
     if design.is_log:
         target = TargetTransform.of_logs(spec.output.in_user_units(schema, sample.y, True).abs())
-    if watched.num_folds > 1:
-        watched = watched.last(_HISTORY_ROWS)
     options = {"lr": _LINEAR_LR_FACTOR * spec.training.lr} if design.kind == "linear" else {}
     job = candidate.name, Member(Stack(networks, shared_prior=True), likelihood), options
     train, val = (((each.x, each.weights(count)), each.y) for each in (rows, watched))
@@ -190,7 +189,7 @@ def train_member(
     member: Member, spec: RunSpec, train: Any, val: Any, out: Path | None, **overrides: Any
 ) -> list[Record]:
     """Train on (inputs, targets), and return the history. `overrides` are `Trainer`'s arguments."""
-    strength, overlay = spec.augmentation.augment, spec.augmentation.overlay
+    strength, overlay = spec.config.augment, spec.config.overlay
     augment = functools.partial(transforms.augment, strength=strength, overlay_share=overlay)
     options = spec.training.model_dump()
     options["augment"] = augment if strength or overlay else None
@@ -221,7 +220,7 @@ def after_training(trained: Run, spec: RunSpec, splits: Splits) -> Run:
     for plain, part in trained.with_splits(splits):
         kept = set(RunInfo.model_fields) - {"format_version"}
         info = RunInfo(**{name: getattr(plain.info, name) for name in kept})
-        members, target = plain.predictor.requires_grad_().members, plain.predictor.target
+        members, target = plain.predictor.members, plain.predictor.target
         runs.append(_finished(spec, info, members, target, plain.for_networks(part.train)))
         if spec.calibrate:
             _calibrate(runs[-1], part)
@@ -235,7 +234,8 @@ def after_training(trained: Run, spec: RunSpec, splits: Splits) -> Run:
 def _calibrate(run: Run, splits: Splits) -> tuple[Tensor, Tensor]:
     """Calibrate if the spec says so. Return each held-out row's loss, and its group."""
     spec, schema, predictor = run.spec, run.schema, run.predictor
-    rows = Rows.held_out(spec, splits).that_calibrate().balanced()
+    rows = Rows.of(splits, "val") if has_validation(spec, splits) else Rows.in_folds(spec, splits)
+    rows = rows.that_calibrate().balanced()
     components = len(predictor.members) // rows.num_folds
     draws = max(_NUM_SAMPLES if predictor.is_stochastic else 1, components)
     most = VALUES_AT_ONCE // (draws * len(schema.classes or schema.targets))

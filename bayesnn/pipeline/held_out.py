@@ -28,6 +28,11 @@ def pools_validation(spec: RunSpec, splits: Splits) -> bool:
     return spec.is_table_recipe and not is_apart
 
 
+def has_validation(spec: RunSpec, splits: Splits) -> bool:
+    """Whether there are validation rows that no component trains on."""
+    return len(splits.val[1]) > 0 and not pools_validation(spec, splits)
+
+
 class Rows(NamedTuple):
     """Rows in a random order of groups.
 
@@ -64,12 +69,6 @@ class Rows(NamedTuple):
         is_pooled = pools_validation(spec, splits) and len(splits.val[1])
         return cls.of(splits, "train", *(["val"] if is_pooled else []), num_folds=num_folds)
 
-    @classmethod
-    def held_out(cls, spec: RunSpec, splits: Splits) -> "Rows":
-        """The rows that some of the components, or all of them, did not train on."""
-        has_val = len(splits.val[1]) > 0 and not pools_validation(spec, splits)
-        return cls.of(splits, "val") if has_val else cls.in_folds(spec, splits)
-
     def that_calibrate(self) -> "Rows":
         return self._where(self.calibrates) if self.calibrates.any() else self
 
@@ -78,7 +77,7 @@ class Rows(NamedTuple):
         return self._where(torch.from_numpy(balanced_rows(self.groups.numpy())))
 
     def last(self, count: int) -> "Rows":
-        """A random sample. The first rows are not one in format 1, which put each class there."""
+        """A random sample. In format 1 the first rows are not random: they hold each class."""
         return self._where(slice(max(len(self.y) - count, 0), None))
 
     def weights(self, components: int) -> Tensor:

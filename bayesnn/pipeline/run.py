@@ -119,7 +119,7 @@ class Run:
         return torch.cat(parts).reshape(len(inputs), -1).sum(1)
 
     def for_new_groups(self) -> "Run":
-        """A view that takes every row for one of a new group."""
+        """A view that predicts as if every row were of a new group."""
         return Run(self.spec, self.info, self.predictor.for_new_groups())
 
     def with_splits(self, splits: Splits) -> Iterator[tuple["Run", Splits]]:

@@ -27,12 +27,6 @@ _MAX_AXES = 4096
 
 
 @dataclass(frozen=True)
-class Augmentation:
-    augment: float
-    overlay: float
-
-
-@dataclass(frozen=True)
 class RunSpec:
     """All that fitting reads.
 
@@ -47,7 +41,6 @@ class RunSpec:
     method: Method
     output: Output
     training: TrainerOptions
-    augmentation: Augmentation
     calibrate: bool
     seed: int
 
@@ -66,7 +59,6 @@ class RunSpec:
             method,
             _filled(Output, config),
             TrainerOptions.parse(training),
-            _filled(Augmentation, config),
             config.calibrate,
             config.seed,
         )
@@ -155,7 +147,9 @@ def _unread_options(spec: RunSpec, schema: Schema) -> Iterator[tuple[Iterable[st
         return [name for name in options_of(*kinds.values()) if name not in options_of(chosen)]
 
     config, method = spec.config, spec.method
-    yield of_other_kinds(method, METHODS), f"with method: {config.method}"
+    # A `beta_grid` or a `likelihood` that has no use is an error, so it needs no warning.
+    of_methods = [name for name in of_other_kinds(method, METHODS) if name != "beta_grid"]
+    yield of_methods, f"with method: {config.method}"
     if method.is_variational:
         yield of_other_kinds(PRIORS[config.prior], PRIORS), f"with prior: {config.prior}"
     of_networks = of_other_kinds(spec.network, NETWORKS)
@@ -167,7 +161,7 @@ def _unread_options(spec: RunSpec, schema: Schema) -> Iterator[tuple[Iterable[st
         of_networks += [] if spec.network.has_convolutions else ["conv_estimator"]
         yield of_networks, f"with model: {config.model}"
     if schema.classes:
-        yield options_of(Output), "in classification"
+        yield ["noise"], "in classification"
     if schema.kind == "table":
         yield ImageOptions.model_fields, "on a table"
     else:

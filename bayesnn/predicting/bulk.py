@@ -2,30 +2,17 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from torch import Tensor, nn
 
 from bayesnn.errors import InputError, require_samples
-from bayesnn.likelihoods import (
-    Likelihood,
-)
+from bayesnn.likelihoods import Likelihood
 from bayesnn.likelihoods.heads import require_suitable_output
 from bayesnn.predicting.batches import InputBatches
-from bayesnn.predicting.cutting import (
-    BatchSize,
-    Inputs,
-)
-from bayesnn.sampling.calls import (
-    device_of,
-    num_bytes,
-    to_device,
-)
-from bayesnn.sampling.draws import (
-    draws_at_once,
-    free_posteriors,
-    sample_outputs,
-)
+from bayesnn.predicting.cutting import BatchSize
+from bayesnn.sampling.calls import Inputs, device_of, num_bytes, to_device
+from bayesnn.sampling.draws import draws_at_once, free_posteriors, sample_outputs
 from bayesnn.sampling.evaluating import evaluating
 from bayesnn.sampling.memory import estimate_activations, free_bytes
 
@@ -69,7 +56,7 @@ def output_blocks(
     return parts
 
 
-def _blocks(model: nn.Module, batches: Iterable[Any]) -> Iterator[list[Any]]:
+def _blocks(model: nn.Module, batches: Iterable[Inputs]) -> Iterator[list[Inputs]]:
     block, size, posteriors = [], 0, free_posteriors(model)
     # A batch's activations are gone before the next one runs. Only its last layer's outputs stay.
     last_layer = [posterior for posterior in posteriors if posterior.mean.ndim > 1][-1:]

@@ -13,7 +13,10 @@ from bayesnn.likelihoods import ClassPrediction, NumericPrediction, PositivePred
 
 _MAX_STEPS = 30
 _MAX_TEMPERATURE = 5  # Its inverse is the lowest.
-# Limits on the logarithm of a noise's scale, and on that of a floor over the typical error.
+# Without a tail, a noise's scale stays between this and its inverse. On a few rows, the best NLL
+# may come from a narrow spike at each draw.
+_MAX_SCALE = 30
+# Limits on the logarithm of the scale with a tail, and on that of a floor over the typical error.
 _MAX_LOG_SCALE, _MIN_LOG_FLOOR = 8.0, -7.0
 _MIN_ERROR = 1e-6  # As a share of the predicted std.
 _VALUES_AT_ONCE = 2**22
@@ -39,8 +42,7 @@ class Calibration(NamedTuple):
     @classmethod
     def fit_temperature(cls, logits: Tensor, labels: Tensor) -> "Calibration":
         """Minimise the NLL of the mean prediction. `logits` is (draws, examples, classes)."""
-        if not logits.isfinite().all():
-            raise InputError("the validation NLL is not finite; check the data for wild values")
+        _require_finite(logits)
         # With no mistake to learn from, the temperature would fall without end.
         if (ClassPrediction.from_logits(logits.split(1)).probs.argmax(1) == labels).all():
             return cls()
@@ -72,14 +74,14 @@ class Calibration(NamedTuple):
         A floor suits noise that depends on the input. A network that has fitted some training rows
         exactly would otherwise be far too sure near them.
         """
-        if not prediction.means.isfinite().all():
-            raise InputError("the validation NLL is not finite; check the data for wild values")
+        _require_finite(prediction.means)
         typical = _typical_error(prediction, targets)
+        limit = _MAX_LOG_SCALE if has_tail else math.log(_MAX_SCALE)
 
         def parts(free: Tensor) -> tuple[Tensor, Tensor, Tensor]:
             floor = typical * free[1].clamp(_MIN_LOG_FLOOR, _MAX_LOG_SCALE).exp()
             tail = free[2].sigmoid() if has_tail else free[2, :0]
-            return _within(_MAX_LOG_SCALE, free[0]).exp(), has_floor * floor, tail
+            return _within(limit, free[0]).exp(), has_floor * floor, tail
 
         def nll_terms(free: Tensor) -> Iterator[Tensor]:
             calibrated = _with_noise(prediction, components, *parts(free))
@@ -116,6 +118,11 @@ class Calibration(NamedTuple):
             return prediction
         parts = self.noise_scale, self.noise_floor, self.noise_tail
         return _with_noise(prediction, components, *map(prediction.means.new_tensor, parts))
+
+
+def _require_finite(outputs: Tensor) -> None:
+    if not outputs.isfinite().all():
+        raise InputError("the validation NLL is not finite; check the data for wild values")
 
 
 def _with_noise(

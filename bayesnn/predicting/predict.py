@@ -6,27 +6,21 @@ from typing import Any, overload
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
-from bayesnn.likelihoods import (
-    ClassPrediction,
-    Likelihood,
-    LikelihoodLike,
-    Prediction,
-)
+from bayesnn.likelihoods import ClassPrediction, Likelihood, LikelihoodLike, Prediction
 from bayesnn.likelihoods.base import PredictionT
 from bayesnn.likelihoods.pairing import resolve_likelihood
 from bayesnn.posteriors import require_posteriors
 from bayesnn.predicting.bulk import output_blocks
-from bayesnn.predicting.cutting import (
-    BatchSize,
-)
+from bayesnn.predicting.cutting import BatchSize
 from bayesnn.predicting.predictor import Predictor, refuse_second_likelihood
 from bayesnn.predicting.width import warn_if_never_fitted
+from bayesnn.sampling.calls import Inputs
 
 
 @overload
 def predict(
     model: nn.Module,
-    inputs: Any,
+    inputs: Inputs,
     likelihood: None = None,
     *,
     num_samples: int = ...,
@@ -38,7 +32,7 @@ def predict(
 @overload
 def predict(
     model: nn.Module,
-    inputs: Any,
+    inputs: Inputs,
     likelihood: Likelihood[PredictionT],
     *,
     num_samples: int = ...,
@@ -50,7 +44,7 @@ def predict(
 @overload
 def predict(
     model: nn.Module,
-    inputs: Any,
+    inputs: Inputs,
     likelihood: Callable[[Tensor], Distribution],
     *,
     num_samples: int = ...,
@@ -61,7 +55,7 @@ def predict(
 
 def predict(
     model: nn.Module,
-    inputs: Any,
+    inputs: Inputs,
     likelihood: Likelihood[PredictionT] | LikelihoodLike | None = None,
     *,
     num_samples: int = 32,
@@ -89,19 +83,14 @@ def predict(
         The likelihood's prediction, such as a `ClassPrediction` or a `RegressionPrediction`, with a
         row for each example, on the model's device.
     """
-    options: dict[str, Any] = {
-        "num_samples": num_samples,
-        "batch_size": batch_size,
-        "has_targets": has_targets,
-    }
     if isinstance(model, Predictor):
         refuse_second_likelihood(likelihood)
-        return model.predict(inputs, **options)
+        return model.predict(inputs, num_samples, batch_size=batch_size, has_targets=has_targets)
     require_posteriors(model)
     warn_if_never_fitted(model, stacklevel=3)
     likelihood = resolve_likelihood(model, likelihood)
     likelihood.require_set()
     parts: list[Any] = output_blocks(
-        model, inputs, likelihood, **options, combine=likelihood.combine
+        model, inputs, likelihood, num_samples, batch_size, has_targets, combine=likelihood.combine
     )
     return Prediction.cat(parts)

@@ -47,12 +47,7 @@ if TYPE_CHECKING:
 
 # What a predictor learns from data beside its weights. These stay on the CPU and keep their types
 # when it is moved or cast, so they are no buffers, but its state dict holds them.
-_TUPLES: dict[str, Any] = {
-    "calibration": Calibration,
-    "target": TargetTransform,
-    "known_groups": KnownGroups,
-    "unusual": UnusualPhotos,
-}
+_LEARNT = "calibration", "target", "known_groups", "unusual", "conformal"
 
 
 class Ensemble(nn.ModuleList):
@@ -88,7 +83,7 @@ class Predictor(nn.Module):
         calibration: the temperature or the noise that held-out rows chose.
         target: the way back to a regression's own units.
         known: the predictor for rows of groups that training saw, if they have their own.
-        known_groups: tells which rows those are.
+        known_groups: the filter that tells which rows go to `known`.
         conformal: the scores of held-out rows, for `conformal_bounds`.
         unusual: what the features of the training photos are like.
     """
@@ -118,7 +113,7 @@ class Predictor(nn.Module):
 
     @classmethod
     def of(cls, model: nn.Module, likelihood: Likelihood | nn.ModuleList) -> "Predictor":
-        """Take over a fitted model, Bayesian or not, without copying it or holding draws."""
+        """Wrap a fitted model, Bayesian or not. It is not copied, frozen or drawn from."""
         predictor = cls.__new__(cls)
         predictor._take_over(model, likelihood)
         return predictor
@@ -128,12 +123,12 @@ class Predictor(nn.Module):
         self.model, self.likelihood, self.num_samples = model, likelihood, 32
         self.calibration = Calibration()
         self.target = self.known = self.known_groups = self.conformal = self.unusual = None
-        # Whether two passes differ. Whoever keeps a plain model's dropout on sets it.
+        # Whether two passes differ. A run sets this for MC dropout, which has no posteriors.
         self.is_stochastic = any(named_posteriors(model))
         self._held: list[HeldDraws] = []  # For each member.
         # The error waits for the first call, as a state dict may yet set the noise.
         self._fault = next(filter(None, (m.likelihood.why_unset() for m in self.members)), None)
-        self.requires_grad_(False).eval()
+        self.eval()
 
     @property
     def members(self) -> list[Member]:
@@ -148,9 +143,10 @@ class Predictor(nn.Module):
         return bool(self._held)
 
     def hold_draws(self, num_samples: int) -> None:
-        """Make the draws that every call will use."""
+        """Make the draws that every call will use, and freeze the weights that they came from."""
         if self.is_stochastic and not any(named_posteriors(self.model)):
             raise InputError("MC dropout has no draws to fix; use a model of another method")
+        self.requires_grad_(False)
         self.num_samples = num_samples
         count = samples_each(self.passes(num_samples), len(turns_of(self.members[0].model)))
         for index, (_, posterior) in enumerate(named_posteriors(self.model)):
@@ -186,7 +182,7 @@ class Predictor(nn.Module):
         prediction = self._finished(parts)
         if self.known is None:
             return prediction
-        return self.known(*args).where(self.is_known(args[0]), prediction)
+        return self._by_group(tensors_in(inputs)[0], self.known(*args, **kwargs), prediction)
 
     def predict(
         self,
@@ -200,7 +196,7 @@ class Predictor(nn.Module):
         self.require_ready()
         if isinstance(inputs, Iterator) and len(self.members) > 1:  # Each member reads them.
             inputs = DataLoader(list(inputs), batch_size=None)  # type: ignore[arg-type]
-        if self.known is not None:  # Its rows are a table's, which say where each belongs.
+        if self.known is not None:  # `is_known` needs the table's rows as one tensor.
             batches = InputBatches(self.model, inputs, batch_size, has_targets)
             inputs = torch.cat([tensors_in(batch)[0] for batch in batches])
         options = self.passes(num_samples), batch_size, has_targets
@@ -217,7 +213,10 @@ class Predictor(nn.Module):
         if self.known is None:
             return prediction
         of_known = self.known.predict(inputs, num_samples, batch_size=batch_size)
-        return of_known.where(self.is_known(inputs), prediction)
+        return self._by_group(inputs, of_known, prediction)
+
+    def _by_group(self, inputs: Tensor, of_known: Prediction, of_new: Prediction) -> Prediction:
+        return of_known.where(self.is_known(inputs).to(of_new.tensors()[0].device), of_new)
 
     def _finished(self, parts: Iterable[Prediction]) -> Prediction:
         """The members' predictions as one, in the user's units and with the calibrated noise."""
@@ -249,7 +248,7 @@ class Predictor(nn.Module):
         return self.known_groups(torch.as_tensor(inputs).cpu())
 
     def for_new_groups(self, members: slice = slice(None)) -> "Predictor":
-        """A view that takes every row for one of a new group, and uses only these members."""
+        """A view of these members that ignores `known`, as if every row were of a new group."""
         view = Predictor.of(*join_members(self.members[members]))
         view.calibration, view.target = self.calibration, self.target
         view.is_stochastic = self.is_stochastic
@@ -274,34 +273,36 @@ class Predictor(nn.Module):
         self, destination: dict[str, Any], prefix: str, keep_vars: bool
     ) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        parts = {name: getattr(self, name) for name in _TUPLES}
-        states = {k: v._asdict() for k, v in parts.items() if v and not _is_neutral(v)}
-        states["conformal"] = self.conformal.state() if self.conformal else {}
-        for name, state in states.items():
-            for key, value in state.items():
+        for name in _LEARNT:
+            for key, value in _state_of(getattr(self, name)).items():
                 dtype = None if isinstance(value, Tensor | bool) else torch.float64
-                destination[f"{prefix}{name}.{key}"] = torch.as_tensor(value, dtype=dtype).cpu()
+                tensor = torch.as_tensor(value, dtype=dtype, device="cpu")
+                destination[f"{prefix}{name}.{key}"] = tensor
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-        def taken(name: str) -> dict[str, Tensor]:
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        *errors: list[str],
+    ) -> None:
+        if any(key.endswith("temperature.temperature") for key in state_dict):
+            from bayesnn.saving.legacy.runs import upgrade_state_dict
+
+            upgrade_state_dict(self, state_dict, prefix)
+        for name in _LEARNT:
             start = f"{prefix}{name}."
             keys = [key for key in state_dict if key.startswith(start)]
-            return {key.removeprefix(start): state_dict.pop(key).cpu() for key in keys}
-
-        for name, kind in _TUPLES.items():
-            if state := taken(name):
-                has_values = kind in (Calibration, TargetTransform)
-                setattr(
-                    self,
-                    name,
-                    kind(**{k: v.tolist() if has_values else v for k, v in state.items()}),
-                )
-        if state := taken("conformal"):
-            from bayesnn.evaluation.conformal import Conformal  # It needs NumPy.
-
-            self.conformal = Conformal.from_state(state)
+            if state := {key.removeprefix(start): state_dict.pop(key).cpu() for key in keys}:
+                setattr(self, name, _from_state(name, state))
+            elif _state_of(getattr(self, name)):  # It would not suit the new weights.
+                missing_keys.append(prefix + name)
         self._fault = None
-        super()._load_from_state_dict(state_dict, prefix, *args)
+        super()._load_from_state_dict(
+            state_dict, prefix, local_metadata, strict, missing_keys, *errors
+        )
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -325,13 +326,26 @@ def refuse_second_likelihood(likelihood: LikelihoodLike | None) -> None:
         raise InputError("a Predictor has its own likelihood; leave that out")
 
 
-def _is_neutral(part: tuple[Any, ...]) -> bool:
-    """An uncalibrated predictor's state dict is its weights and draws alone."""
-    return isinstance(part, Calibration) and part == Calibration()
+def _state_of(part: Any) -> dict[str, Any]:
+    """One of `_LEARNT`, by field. An uncalibrated predictor stores only its weights and draws."""
+    if part is None or (isinstance(part, Calibration) and part == Calibration()):
+        return {}
+    return part._asdict() if hasattr(part, "_asdict") else part.state()
+
+
+def _from_state(name: str, state: dict[str, Tensor]) -> object:
+    if name == "conformal":
+        from bayesnn.evaluation.conformal import Conformal  # It needs NumPy.
+
+        return Conformal.from_state(state)
+    if name in ("calibration", "target"):
+        values = {key: tensor.tolist() for key, tensor in state.items()}
+        return (Calibration if name == "calibration" else TargetTransform)(**values)
+    return (KnownGroups if name == "known_groups" else UnusualPhotos)(**state)
 
 
 def _bounds(conformal: "Conformal | None", prediction: Any, level: float) -> Tensor:
-    """Without scores, the only true bounds are none at all."""
+    """With no scores, the interval is unbounded, and the set holds every class."""
     is_classes = isinstance(prediction, ClassPrediction)
     if conformal is not None:
         if is_classes:

@@ -95,6 +95,9 @@ def open_run(
         predictor, untrained = None, _untrained(spec, info, model)
         with contextlib.suppress(InputError):
             predictor = form.restored_predictor(description, tensors, untrained, None, path)
+    if predictor is None and model is not None:
+        fix = "give what the run's factory builds" if config.has_own_model else "leave model= out"
+        raise InputError(f"{path} does not fit the model that you gave; {fix}")
     if predictor is None:
         raise InputError(
             f"{path} does not fit the model; undo any change to {CONFIG_FILE}, {INFO_FILE} or "
@@ -133,9 +136,8 @@ def read_header(folder: Path) -> tuple[RunConfig, RunInfo]:
                 f"{folder} is not a run: it is from save, Trainer or save_pretrained; in Python, "
                 "open it with load(folder, model=plain), and use the model that this gives"
             )
-        raise InputError(
-            f"{folder} is not a run: it has no {INFO_FILE}; name a folder from `bayesnn train`"
-        )
+        cause = f"it has no {INFO_FILE}" if folder.is_dir() else "there is no such folder"
+        raise InputError(f"{folder} is not a run: {cause}; name a folder from `bayesnn train`")
     try:
         info = _parsed_info(path)
     except InputError:

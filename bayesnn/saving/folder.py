@@ -40,7 +40,7 @@ def save(
     if isinstance(thing, Predictor):
         refuse_second_likelihood(likelihood)
         if thing.is_stochastic and not any(named_posteriors(thing)):
-            raise InputError("MC dropout needs its run to stay on when it opens; keep that folder")
+            raise InputError("save cannot store MC dropout; keep the run's folder, and load that")
     elif isinstance(thing, nn.Module):
         require_posteriors(thing)
     else:
@@ -95,6 +95,6 @@ def _require_replaceable(folder: Path) -> None:
         is_ours = False
     if not is_ours or any((folder / name).is_symlink() for name in (MODEL_FILE, WEIGHTS_FILE)):
         raise InputError(
-            f"{folder} holds a {MODEL_FILE} or a {WEIGHTS_FILE} that is not as save wrote it, so "
-            "it is never replaced; move those, or name another folder"
+            f"{folder} holds a {MODEL_FILE} or a {WEIGHTS_FILE} that is a run's, edited or not "
+            "bayesnn's, so it is never replaced; move those, or name another folder"
         )

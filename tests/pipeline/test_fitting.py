@@ -15,6 +15,7 @@ from bayesnn.pipeline.defaults import defaults_for, resolve
 from bayesnn.pipeline.fitting import fit_run
 from bayesnn.pipeline.methods import METHODS
 from bayesnn.pipeline.spec import RunSpec
+from bayesnn.predicting.calibration import Calibration
 
 SMALL = {"model": "mlp", "epochs": 30, "lr": 0.05, "members": 2, "progress": False, "device": "cpu"}
 
@@ -85,3 +86,10 @@ def test_repeating_a_default_changes_nothing_and_the_spec_is_frozen():
         spec.method.beta = 2
     with pytest.raises(ValueError, match="frozen"):
         spec.config.beta = 2
+
+
+def test_one_row_that_a_draw_happens_to_hit_does_not_remove_the_noise():
+    means = torch.linspace(-1, 1, 5).double().view(5, 1, 1)
+    prediction = bnn.RegressionPrediction(means, torch.full_like(means, 0.1))
+    (scale,) = Calibration.fit_noise(prediction, torch.zeros(1, 1)).noise_scale
+    assert scale == pytest.approx(1 / 30, rel=0.01)

@@ -1,3 +1,8 @@
+import copy
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
 import onnxruntime
 import pytest
 import torch
@@ -5,6 +10,10 @@ from torch import nn
 from torch.testing import assert_close
 
 import bayesnn as bnn
+from bayesnn.data.tables.known_groups import fit_known_groups
+from bayesnn.predicting.calibration import Calibration
+from bayesnn.predicting.predictor import Member, join_members
+from bayesnn.predicting.targets import TargetTransform
 from tests.helpers import mlp
 
 
@@ -74,3 +83,72 @@ def test_batch_norm_exports_with_any_batch_size(include):
     program = torch.export.export(predictor, (torch.randn(5, 1, 4, 4),), dynamic_shapes=shapes)
     x = torch.randn(9, 1, 4, 4)
     assert_close(program.module()(x), predictor(x))
+
+
+def two_members(likelihood, temperature=1.0):
+    members = [Member(mlp(3, 2, init_std=0.3), likelihood) for _ in range(2)]
+    predictor = bnn.Predictor.of(*join_members(members))
+    predictor.calibration = Calibration(temperature)
+    if not likelihood.takes_logits:
+        predictor.target = TargetTransform([5, -5], [2, 3])
+        predictor.calibration = Calibration(1.0, [temperature] * 2, [0.1, 0], [0.2, 0.3])
+    return predictor
+
+
+@pytest.fixture(params=["classes", "regression"])
+def grouped(request):
+    """A predictor that knows the groups of the even rows, and those rows."""
+    is_classes = request.param == "classes"
+    likelihood = bnn.CategoricalLikelihood() if is_classes else bnn.GaussianLikelihood(0.3)
+    predictor, x = two_members(likelihood, 2.0), torch.randn(6, 3)
+    predictor.known = two_members(likelihood, 0.5)
+    predictor.known_groups = fit_known_groups(x[::2], np.arange(3), [0, 1])
+    return predictor, x
+
+
+@pytest.mark.parametrize("holds_draws", [False, True])
+def test_each_row_gets_the_prediction_for_its_kind_of_group(grouped, holds_draws, device):
+    predictor, x = grouped[0].to(device), grouped[1].to(device)
+    with bnn.posterior_mean(predictor):
+        known, new = predictor.known.predict(x, 4), predictor.for_new_groups().predict(x, 4)
+        results = [predictor.predict(rows, 4) for rows in (x, iter(x.split(4)))]
+    if holds_draws:
+        predictor = bnn.Predictor(predictor, num_samples=4)
+        results, known = [predictor(x), predictor(input=x)], predictor.known(x)
+        predictor.known = None
+        new = predictor(x)
+    for result in results:
+        assert_close(result.take(slice(0, None, 2)), known.take(slice(0, None, 2)))
+        assert_close(result.take(slice(1, None, 2)), new.take(slice(1, None, 2)))
+
+
+@pytest.mark.parametrize("holds_draws", [False, True])
+def test_copies_and_threads_give_the_same_prediction(grouped, holds_draws):
+    original, x = grouped
+    predictor = bnn.Predictor(original, num_samples=4) if holds_draws else original
+    expected = predictor(x)
+    bnn.save(predictor, "saved")
+    for again in (
+        copy.deepcopy(predictor),
+        pickle.loads(pickle.dumps(predictor)),
+        bnn.load("saved", model=original),
+    ):
+        assert_close(again(x), expected, rtol=0, atol=0)
+    with ThreadPoolExecutor(3) as pool:
+        assert_close(list(pool.map(predictor, [x] * 9)), [expected] * 9, rtol=0, atol=0)
+
+
+@pytest.mark.slow
+def test_its_calibration_units_and_groups_survive_torch_export(grouped):
+    predictor, x = bnn.Predictor(grouped[0], num_samples=4), grouped[1]
+    shapes = (({0: torch.export.Dim("batch")},),)
+    torch.export.save(torch.export.export(predictor, (x[:3],), dynamic_shapes=shapes), "p.pt2")
+    assert_close(tuple(torch.export.load("p.pt2").module()(x)), tuple(predictor(x)))
+
+
+def test_weights_never_load_under_a_calibration_that_is_not_theirs():
+    plain, calibrated = (two_members(bnn.CategoricalLikelihood(), t) for t in (1.0, 2.0))
+    with pytest.raises(RuntimeError, match=r"Missing key.*calibration"):
+        calibrated.load_state_dict(plain.state_dict())
+    plain.load_state_dict(calibrated.state_dict())
+    assert plain.calibration.temperature == 2

@@ -1,12 +1,15 @@
 """Pickles, state dicts and checkpoints that a release saved must open for ever."""
 
+import copy
 import shutil
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch.testing import assert_close
 
 import bayesnn as bnn
+from bayesnn.files import under
 from tests.recipes import saved_objects as saved
 
 EXPECTED = torch.load(saved.FOLDER / "expected.pt")
@@ -67,3 +70,21 @@ def test_training_ends_where_the_releases_did(resume):
     state, elbos = saved.fit(saved.trainer(out), resume=resume)
     weights = {name: value for name, value in state.items() if not name.endswith("likelihood_kind")}
     assert_close((weights, elbos), EXPECTED["trained"], **CLOSE)
+
+
+@pytest.mark.parametrize("wrapped", [False, True], ids=["load(run)", "its Predictor"])
+def test_the_state_dict_of_a_runs_network_loads_with_its_temperature(wrapped):
+    """These were its keys: the run's own, without the member's prefix."""
+    folder = shutil.copytree(saved.FOLDER.with_name("format_1") / "images", "run")
+    state = under("0.model.", load_file(f"{folder}/weights.safetensors"))
+    state["temperature.temperature"] *= 2
+    predictor = bnn.load(folder)
+    expected = copy.deepcopy(predictor.model.state_dict()), 2 * predictor.calibration.temperature
+    if wrapped:
+        predictor = bnn.Predictor(predictor, num_samples=2)
+        state = {f"model.{key}": value for key, value in state.items()}
+        state |= dict(predictor.named_buffers(recurse=False))
+    for parameter in predictor.parameters():
+        parameter.data += 1
+    predictor.load_state_dict(state)
+    assert_close((predictor.model.state_dict(), predictor.calibration.temperature), expected)

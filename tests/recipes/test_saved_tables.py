@@ -7,6 +7,10 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import torch
+
+from bayesnn.files import read_tensors, under, write_tensors
+from bayesnn.saving.legacy.runs import upgrade_checkpoint
 
 SAVED = Path(__file__).with_name("format_1_tables")
 
@@ -29,3 +33,24 @@ def test_pickled_estimators_predict_as_they_did():
     assert np.allclose(intervals, expected["intervals"], rtol=1e-4)
     probs = classifier.predict_proba(rows[["area", "price"]])
     assert np.allclose(probs, expected["probs"], rtol=1e-4)
+
+
+def test_with_patience_a_log_scales_earlier_scores_are_converted_to_compete_fairly(cli):
+    """The release scored the target, and the logarithm is scored now."""
+    shutil.copytree(SAVED / "run", "run")
+    part = Path("run/parts/beta-0.01-binned")
+    tensors, notes = read_tensors(part / "checkpoint.safetensors", "")
+    best = {f"best.{name}": t for name, t in under("objective.", tensors).items()}
+    write_tensors(Path("patient.safetensors"), tensors | best, notes)
+    upgrade_checkpoint(Path("patient.safetensors"))
+    converted = read_tensors(Path("patient.safetensors"), "")[1]["history"][-1]["val_nll"]
+    cli("train", "--out=run", "--resume", "--epochs=41")  # Its rate has decayed to almost nothing.
+    *_, before, after = pd.read_csv(part / "history.csv").val_nll
+    assert abs(converted - after) < 0.1 * abs(before - after)
+
+
+def test_a_new_checkpoint_keeps_a_users_own_temperature():
+    tensors = {"objective.model.network.temperature.temperature": torch.ones(())}
+    write_tensors(Path("new.safetensors"), tensors, {})
+    upgrade_checkpoint(Path("new.safetensors"))
+    assert read_tensors(Path("new.safetensors"), "")[0] == tensors

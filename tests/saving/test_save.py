@@ -193,3 +193,10 @@ def test_a_runs_bare_network_and_its_predictor_are_never_taken_for_each_other(tr
         bnn.predict(predictor, x, bnn.GaussianLikelihood(1.0))
     with pytest.raises(bnn.InputError, match=r"predictor\.model"):
         bnn.estimate_evidence(predictor, bnn.GaussianLikelihood(1.0), (x, x[:, :1]))
+
+
+def test_a_runs_plain_layers_stay_trainable_so_no_certificate_overlooks_them(trained):
+    model = bnn.load(trained("--beta=1", "--exclude=dense1", digits=True)).model
+    assert all(parameter.requires_grad for parameter in model.parameters())
+    with pytest.raises(bnn.InputError, match="trainable and deterministic"):
+        bnn.certify(model, (torch.rand(20, 1, 28, 28), torch.arange(20) % 2))

@@ -24,6 +24,7 @@ from bayesnn.data.tables.columns import CategoryColumn, DateColumn, NumericColum
 from bayesnn.environment import seeded
 from bayesnn.errors import InputError
 from bayesnn.files import damaged, read_tensors, write_tensors
+from bayesnn.likelihoods import Likelihood, NumericPrediction, RegressionPrediction
 from bayesnn.likelihoods.pairing import record_kind
 from bayesnn.pipeline.config import RunConfig
 from bayesnn.pipeline.run import Run, RunInfo
@@ -42,8 +43,10 @@ from bayesnn.sampling.calls import logits_of
 _PARTS = "train", "val", "test"
 _INFO_KEYS = {"command", "beta", "num_prior_data", "noise", "noise_scale", "noise_floor"}
 _SCHEMA_KEYS = {"classes", "features", "targets", "decimal", "num_columns"}
-_GONE = re.compile(r"\.temperature\.temperature$|\.likelihood\.(offset|log_mean|log_std|mean|std)$")
-_WRAPPED = re.compile(r"(?<=\.likelihood\.)(gaussian|counts)\.")
+# The user's own network may have such names too, but all of those are under "network.".
+_TEMPERATURE = r"(\d+\.|stack\.)?temperature\.temperature"
+_GONE = re.compile(rf"\w+\.(model\.{_TEMPERATURE}|likelihood\.(offset|(log_)?(mean|std)))")
+_WRAPPED = re.compile(r"^(\w+\.likelihood\.)(gaussian|counts)\.")
 
 
 class NoiseShape(VersionedRecord):
@@ -75,12 +78,28 @@ class Member(nn.Module):
     """It has a `model` and a `likelihood`."""
 
 
-class OnLogScale(nn.Module):
-    """It has a `gaussian`, and the `log_mean` and `log_std` of the target over its std."""
+class OnLogScale(Likelihood[NumericPrediction]):
+    """A Gaussian on the standardised logarithm of the standardised target plus `offset`."""
+
+    gaussian: Likelihood[NumericPrediction]
+    offset: Tensor
+    log_mean: Tensor
+    log_std: Tensor
+
+    def combine(self, outputs: Iterable[Tensor]) -> NumericPrediction:
+        transform = TargetTransform(self.log_mean.tolist(), self.log_std.tolist(), is_log=True)
+        positive = transform.decode(self.gaussian.combine(outputs))
+        return RegressionPrediction(positive.means - self.offset.cpu(), positive.noise)
 
 
-class OfCounts(nn.Module):
-    """It has the likelihood `counts`."""
+class OfCounts(Likelihood[NumericPrediction]):
+    """The output is the logarithm of a count's mean over the data's `mean`."""
+
+    counts: Likelihood[NumericPrediction]
+    mean: Tensor
+
+    def combine(self, outputs: Iterable[Tensor]) -> NumericPrediction:
+        return self.counts.combine(map(Offset(self.mean), outputs))
 
 
 class Temperature(nn.Module):
@@ -124,14 +143,30 @@ def run_from_pickle(state: dict[str, Any]) -> Run:
 
 
 def upgrade_predictor(predictor: current.Predictor) -> None:
-    """Give a pickled one the attributes that it lacks."""
+    """Give a pickled predictor the attributes that it lacks."""
     fresh = current.Predictor.of(predictor.model, predictor.likelihood)
     vars(predictor).update(vars(fresh) | vars(predictor))
     vars(predictor)["_held"] = HeldDraws.of_each(predictor.model, predictor.members)
 
 
+def upgrade_state_dict(predictor: current.Predictor, state: dict[str, Any], prefix: str) -> None:
+    """Rewrite the state dict of what `load(run)` gave, or of a predictor of that, in place."""
+    today = predictor.state_dict(prefix=prefix)
+    pattern = re.compile(rf"{re.escape(prefix)}(model\.)?{_TEMPERATURE}")
+    keys = [key for key in state if pattern.fullmatch(key) and key not in today]
+    if not keys:
+        return
+    temperature, *_ = [state.pop(key).item() for key in keys]
+    if not keys[0].startswith(f"{prefix}model."):  # It holds the networks alone.
+        for key in [key for key in state if key.startswith(prefix)]:
+            state[f"{prefix}model.{key.removeprefix(prefix)}"] = state.pop(key)
+    replaced = f"{prefix}model.", f"{prefix}draws_"
+    state |= {key: t for key, t in today.items() if not key.startswith(replaced)} | state
+    state[f"{prefix}calibration.temperature"] = torch.tensor(temperature, dtype=torch.float64)
+
+
 def upgrade_estimator(state: dict[str, Any]) -> None:
-    """A pickled one kept its conformal scores itself, in the shape of `y`."""
+    """A pickled estimator kept its conformal scores itself, in the shape of `y`."""
     conformal = state.pop("_conformal")
     if conformal is not None and "model_" in state:
         tensors = conformal.state()
@@ -144,14 +179,22 @@ def upgrade_checkpoint(path: Path) -> None:
     """Rename a run's checkpoint's tensors for today's networks. A newer one is left as it is."""
     try:
         with safetensors.safe_open(path, "pt") as file:
-            if not any(name.endswith(".temperature.temperature") for name in file.keys()):  # noqa: SIM118
+            if not any(map(_GONE.fullmatch, file.keys())):
                 return
     except safetensors.SafetensorError:
         return  # Resuming names the damage.
     tensors, notes = read_tensors(path, "restore it from a backup, or delete it to start again")
-    if all(tensor.isfinite().all() for tensor in tensors.values()):  # No checksum may hide damage.
-        kept = {_WRAPPED.sub("", k): t for k, t in tensors.items() if not _GONE.search(k)}
-        write_tensors(path, kept, notes)
+    if not all(tensor.isfinite().all() for tensor in tensors.values()):
+        return  # A new checksum would hide the damage.
+    if (log_mean := tensors.get("best.likelihood.log_mean")) is not None:
+        # On a log scale the NLL was the target's, and is now its logarithm's. `patience` compares
+        # the two, so the earlier ones lose the mean log Jacobian.
+        jacobian = (log_mean + tensors["best.likelihood.log_std"].log()).sum().item()
+        for record in notes["history"]:
+            if "val_nll" in record:
+                record["val_nll"] -= jacobian
+    kept = {_WRAPPED.sub(r"\1", k): t for k, t in tensors.items() if not _GONE.fullmatch(k)}
+    write_tensors(path, kept, notes)
 
 
 def read_rows(path: Path, config: RunConfig, info: RunInfo) -> Splits:
@@ -211,10 +254,8 @@ def _predictor(spec: RunSpec, info: FitInfo, old_members: Iterable[Any]) -> curr
         if isinstance(likelihood, OfCounts):
             likelihood, model.offset = likelihood.counts, Offset(schema.target_scale()[0])
         if isinstance(likelihood, OnLogScale):
-            center = schema.target_scale()[1].log() + likelihood.get_buffer("log_mean").cpu()
-            target = TargetTransform(
-                center.tolist(), likelihood.get_buffer("log_std").tolist(), True
-            )
+            center = schema.target_scale()[1].log() + likelihood.log_mean.cpu()
+            target = TargetTransform(center.tolist(), likelihood.log_std.tolist(), is_log=True)
             likelihood = likelihood.gaussian
         record_kind(model, likelihood)
         for _, posterior in named_posteriors(model) if info.num_prior_data else ():
