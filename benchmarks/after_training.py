@@ -84,8 +84,8 @@ def on_fashion(folder):
         )
         auroc = evaluation.ood_metrics(test.entropy, other.entropy)["auroc"]
         accuracy = (test.probs.argmax(1) == y).double().mean()
-        nll, turned_nll = (-each.log_prob(y).mean() for each in (test, rotated))
-        yield name, [accuracy, nll, auroc, turned_nll, fit_seconds / epoch, seconds]
+        nll, rotated_nll = (-each.log_prob(y).mean() for each in (test, rotated))
+        yield name, [accuracy, nll, auroc, rotated_nll, fit_seconds / epoch, seconds]
 
 
 def on_resnet():

@@ -16,7 +16,7 @@ from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
 
 def typed(frame):
-    """Dates as days, and other text as categories, which the baselines do not work out themselves."""
+    """Dates as days, and other text as categories, which the baselines cannot work out."""
     frame = frame.copy()
     for name in frame.select_dtypes(exclude="number"):
         numbers = pd.to_numeric(frame[name], errors="coerce")

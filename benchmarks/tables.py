@@ -108,7 +108,8 @@ def cost_of(rows):
     seconds, ratio = seconds_to_fit(ours, frame, y), ""
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
     if rows <= 100_000:  # Beyond that, CatBoost takes many minutes.
-        ratio = f"{seconds / seconds_to_fit(table_baselines.catboost, table_baselines.typed(frame), y):.1f}"
+        baseline = seconds_to_fit(table_baselines.catboost, table_baselines.typed(frame), y)
+        ratio = f"{seconds / baseline:.1f}"
     values, started = table_baselines.typed(frame), time.perf_counter()
     table_groups(values, y[:, None])
     share = (time.perf_counter() - started) / seconds
