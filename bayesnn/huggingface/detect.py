@@ -7,7 +7,8 @@ or a trainer of those libraries. Nothing here changes a class or any other globa
 import inspect
 import sys
 from collections.abc import Callable, Iterator
-from types import FrameType
+from types import FrameType, UnionType
+from typing import Any
 
 from torch import nn
 
@@ -37,25 +38,25 @@ def unpatch(model: nn.Module) -> None:
         patches.remove(model)
 
 
-def calling_trainer() -> object | None:
-    """The `transformers.Trainer` whose method is running in this thread, if there is one."""
-    if trainer_class := getattr(sys.modules.get("transformers.trainer"), "Trainer", None):
-        for frame in _call_stack():
-            is_method = frame.f_code.co_varnames[:1] == ("self",)
-            if is_method and isinstance(caller := frame.f_locals.get("self"), trainer_class):
-                return caller
-    return None
-
-
 def check_calling_trainer() -> None:
-    """If a `transformers.Trainer` is the caller, make it refuse to train without the KL.
+    """If a `transformers.Trainer` is the caller, make it keep the posterior or refuse to train.
 
     A trainer shows itself to a model only by calling `train`, which it does before each step.
     """
-    if (trainer := calling_trainer()) is not None:
-        from bayesnn.huggingface.missing_kl import require_kl
+    trainer_class = getattr(sys.modules.get("transformers.trainer"), "Trainer", None)
+    if trainer_class and (trainer := callers_argument("self", trainer_class)) is not None:
+        from bayesnn.huggingface.trainer import guard
 
-        require_kl(trainer)
+        guard(trainer)
+
+
+def callers_argument(name: str, kind: type | UnionType) -> Any:
+    """The argument of this name and type in the nearest call on the stack that has one."""
+    for frame in _call_stack():
+        has_argument = name in frame.f_code.co_varnames[: frame.f_code.co_argcount]
+        if has_argument and isinstance(value := frame.f_locals.get(name), kind):
+            return value
+    return None
 
 
 def is_peft_merging() -> bool:

@@ -6,17 +6,21 @@ class. Pickled models refer to the private names here, so those must stay.
 
 import functools
 import inspect
+import warnings
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import nn
 
 from bayesnn import _torch
-from bayesnn.errors import InputError
-from bayesnn.huggingface import missing_kl, pretrained
+from bayesnn.convert.model import copy_of, make_plain
+from bayesnn.errors import InputError, PosteriorWarning
+from bayesnn.huggingface import pretrained
 from bayesnn.huggingface.detect import is_from_hugging_face
 from bayesnn.layers.linearized import Linearized, linearize_steps, linearized_owner
-from bayesnn.posteriors import named_posteriors
+from bayesnn.posteriors import Posterior, named_posteriors
+from bayesnn.sampling.calls import tensors_in
 from bayesnn.sampling.modes import held_noise, holding, is_free, posterior_mean
 
 Method = Callable[..., Any]
@@ -31,8 +35,8 @@ def apply(model: nn.Module) -> None:
             _replace(module, name)
     if isinstance(model, Linearized) and _language_models_in(model):
         _replace(model, "generate")  # A user's own, whose cache must keep its derivatives.
-    if any(hasattr(module, "save_pretrained") for module in modules):
-        _torch.remove_forward_hooks(model, lambda hook: hook is _watch_for_kl)
+    is_watched = _watch_for_kl in _torch.hooks_of(model)
+    if not is_watched and any(hasattr(module, "save_pretrained") for module in modules):
         model.register_forward_hook(_watch_for_kl)
 
 
@@ -50,8 +54,33 @@ def _replace(module: nn.Module, name: str) -> None:
         vars(module)[name] = _Replacement(module, name, _WRAPPERS[name])
 
 
+def trainable_posteriors(model: nn.Module) -> list[Posterior]:
+    return [q for _, q in named_posteriors(model) if any(p.requires_grad for p in q.parameters())]
+
+
+def _is_kl_missing(model: nn.Module) -> bool:
+    """Whether the model has posteriors to train, and no loss or optimiser has used their KL."""
+    if any(posterior.slot.has_met_a_kl for _, posterior in named_posteriors(model)):
+        return False
+    return bool(trainable_posteriors(model))
+
+
 def _watch_for_kl(model: nn.Module, args: object, output: object) -> None:
-    missing_kl.warn_in_backward(model, output)
+    """The loss that transformers computes has no KL. Warn if it is still missing in backward."""
+
+    def warn(grads: object) -> None:
+        if _is_kl_missing(model):
+            warnings.warn(
+                "this Bayesian model is training without its KL, so its posterior will collapse; "
+                "use ELBOLoss or ELBOAdam",
+                PosteriorWarning,
+                stacklevel=1,
+            )
+
+    if model.training and not torch.compiler.is_compiling() and _is_kl_missing(model):
+        for tensor in tensors_in(output)[:2]:  # The loss, if there is one, and the logits.
+            if tensor.grad_fn is not None:
+                tensor.grad_fn.register_prehook(warn)
 
 
 class _Replacement:
@@ -100,7 +129,12 @@ def _language_models_in(model: nn.Module) -> list[nn.Module]:
 
 
 def _saving(module: nn.Module, method: Method, *args: Any, **kwargs: Any) -> None:
-    pretrained.save_pretrained(module, *args, **kwargs)
+    try:
+        make_plain(copy_of(module, shares_tensors=True))
+    except InputError:  # A user's own layer has no plain form, so its whole state dict is saved.
+        method(*args, **kwargs)
+    else:
+        pretrained.save_pretrained(module, *args, **kwargs)
 
 
 def _resizing(module: Any, method: Method, *args: Any, **kwargs: Any) -> Any:

@@ -1,4 +1,4 @@
-"""`transformers.Trainer` on the ELBO. It needs `pip install ".[huggingface]"`."""
+"""`transformers.Trainer` on the ELBO, and a guard for any trainer of a Bayesian model."""
 
 from collections.abc import Sized
 from pathlib import Path
@@ -10,10 +10,9 @@ from torch import Tensor, nn
 from bayesnn.elbo import ELBOLoss
 from bayesnn.errors import InputError
 from bayesnn.huggingface import patches
-from bayesnn.huggingface.missing_kl import trainable_posteriors
+from bayesnn.huggingface.detect import callers_argument
 from bayesnn.huggingface.pretrained import (
     POSTERIOR_FILE,
-    holder_of,
     load_plain_weights,
     read_pretrained,
 )
@@ -21,6 +20,7 @@ from bayesnn.likelihoods.base import LikelihoodLike
 from bayesnn.likelihoods.pairing import attach, default_likelihood
 from bayesnn.likelihoods.targets import values_of
 from bayesnn.optimizers.base import ELBOOptimizer
+from bayesnn.posteriors.slot import KLWatch
 from bayesnn.predicting.batches import aligned_after_prompt, split_batch
 from bayesnn.sampling.calls import is_encoder_decoder
 from bayesnn.saving import form
@@ -65,7 +65,6 @@ class ELBOTrainer(transformers.Trainer):
         self.objective = ELBOLoss(self.model, likelihood, num_data, beta=beta)
         self.likelihood = self.objective.likelihood.to(self.args.device)
         self._refuse_other_objectives()
-        patches.apply(self.model)
         attach(self.model, self.likelihood)
         self.model_accepts_loss_kwargs = True  # Else it divides by the accumulation steps again.
 
@@ -114,19 +113,10 @@ class ELBOTrainer(transformers.Trainer):
         return optimizer
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
-        self._restore(Path(resume_from_checkpoint))
+        _restore(self.model, Path(resume_from_checkpoint))
 
     def _load_best_model(self) -> None:
-        self._restore(Path(str(self.state.best_model_checkpoint)))
-
-    def _restore(self, folder: Path) -> None:
-        if not (folder / POSTERIOR_FILE).is_file():
-            raise InputError(
-                f"{folder} holds no posterior; resume from an ELBOTrainer's checkpoint"
-            )
-        (state, notes), holder = read_pretrained(folder), holder_of(self.model)
-        load_plain_weights(self.model, folder, notes)
-        form.load_into(holder, form.completed(holder, state, notes["left_out"], folder), folder)
+        _restore(self.model, Path(str(self.state.best_model_checkpoint)))
 
     def _check_labels(self, arguments: dict[str, Any], labels: Tensor) -> None:
         refuse_copying(self.objective, arguments, labels)
@@ -146,7 +136,7 @@ class ELBOTrainer(transformers.Trainer):
                 not hasattr(self.model, "save_pretrained")
             ),
             "finds no posterior in the active adapter; call set_adapter before bayesianize": (
-                hasattr(self.model, "peft_config") and not trainable_posteriors(self.model)
+                hasattr(self.model, "peft_config") and not patches.trainable_posteriors(self.model)
             ),
             "takes no model_init; pass the model": self.model_init is not None,
             "takes no label smoothing; give soft labels": self.args.label_smoothing_factor,
@@ -163,6 +153,67 @@ class ELBOTrainer(transformers.Trainer):
         for message, applies in refusals.items():
             if applies:
                 raise InputError(f"ELBOTrainer {message}")
+
+
+def guard(trainer: transformers.Trainer) -> None:
+    """Give a running trainer a `_Guard`, unless it has one."""
+    if not any(isinstance(each, _Guard) for each in trainer.callback_handler.callbacks):
+        trainer.add_callback(callback := _Guard(not isinstance(trainer, ELBOTrainer)))
+        # The training and its first step have begun already.
+        callback.on_train_begin(model=trainer.model)
+        callback.on_step_begin(model=trainer.model, optimizer=trainer.optimizer)
+
+
+class _Guard(transformers.TrainerCallback):
+    """Refuses an update without the KL, and completes the checkpoints that the trainer loads.
+
+    Of a checkpoint, `transformers.Trainer` reads only the means.
+    """
+
+    def __init__(self, completes_checkpoints: bool) -> None:
+        self._completes_checkpoints = completes_checkpoints
+        self._watch: KLWatch | None = None
+
+    def on_train_begin(self, *args: Any, model: Any, **kwargs: Any) -> None:
+        patches.apply(model)
+        self._complete(model, callers_argument("resume_from_checkpoint", str | Path))
+
+    def on_step_begin(self, *args: Any, model: Any, optimizer: Any, **kwargs: Any) -> None:
+        self._watch = None
+        # accelerate may have wrapped the optimiser.
+        adds_kl = isinstance(getattr(optimizer, "optimizer", optimizer), ELBOOptimizer)
+        if not adds_kl and (trained := patches.trainable_posteriors(model)):
+            self._watch = KLWatch([q.slot for q in trained], trained[0].mean.device)
+
+    def on_pre_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
+        watch, self._watch = self._watch, None
+        # A gradient of 0 counts, as a schedule for beta may start there.
+        if watch is not None and all(witness.grad is None for witness in watch._witnesses):
+            raise InputError(
+                "this Bayesian model is training without its KL, so its posterior would collapse; "
+                "use bayesnn.huggingface.ELBOTrainer, or give this trainer ELBOAdam or a loss "
+                "that uses ELBOLoss or kl_divergence in every step, if only times zero"
+            )
+
+    def on_train_end(self, args: Any, state: Any, *rest: Any, model: Any, **kwargs: Any) -> None:
+        if args.load_best_model_at_end:
+            self._complete(model, state.best_model_checkpoint)
+
+    def _complete(self, model: nn.Module, checkpoint: str | Path | None) -> None:
+        if (
+            self._completes_checkpoints
+            and checkpoint
+            and Path(checkpoint, POSTERIOR_FILE).is_file()
+        ):
+            _restore(model, Path(checkpoint))
+
+
+def _restore(model: nn.Module, folder: Path) -> None:
+    if not (folder / POSTERIOR_FILE).is_file():
+        raise InputError(f"{folder} holds no posterior; resume from an ELBOTrainer's checkpoint")
+    (state, notes), holder = read_pretrained(folder), form.holder_of(model)
+    load_plain_weights(model, folder, notes)
+    form.load_into(holder, form.completed(holder, state, notes["left_out"], folder), folder)
 
 
 def _split(batch: Any) -> tuple[dict[str, Any], Tensor]:

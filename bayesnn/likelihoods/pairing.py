@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from torch import nn
 
 from bayesnn.errors import InputError, overrides
+from bayesnn.huggingface import detect as hugging_face
 from bayesnn.likelihoods.base import Likelihood, LikelihoodLike, as_likelihood
 from bayesnn.likelihoods.checks import flush_target_checks, loop_state, restart_loops
 from bayesnn.likelihoods.classes import BernoulliLikelihood, CategoricalLikelihood
@@ -45,6 +46,7 @@ def record_kind(model: nn.Module, likelihood: Likelihood) -> None:
 
 def pair(model: nn.Module, likelihood: Likelihood) -> None:
     """Note that a loss or an optimiser uses it. It replaces an earlier kind at its first step."""
+    hugging_face.patch(model)  # Its Bayesian layers may have been placed by hand.
     kind, posteriors = _kind_of(likelihood), [q for _, q in named_posteriors(model)]
     for posterior in posteriors:
         posterior.trained_with = merged(posterior.trained_with, kind)
@@ -55,6 +57,7 @@ def pair(model: nn.Module, likelihood: Likelihood) -> None:
 
 def mark_kind_unknown(model: nn.Module) -> None:
     """Note an optimiser that was given no likelihood, so that the recorded kind may be stale."""
+    hugging_face.patch(model)
     posteriors = [q for _, q in named_posteriors(model)]
     restart_loops(posteriors)
     for posterior in posteriors:

@@ -14,6 +14,7 @@ import peft
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 from torch.testing import assert_close
 
 import bayesnn as bnn
@@ -178,6 +179,38 @@ def test_generate_keeps_one_draw_for_the_whole_text(gpt):
     with bnn.fixed_sample(model):
         expected = model(generated.sequences).logits[:, 1:-1]
     assert_close(torch.stack(generated.logits, 1), expected, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("meet", ["loss", "optimiser"])
+def test_layers_placed_by_hand_are_saved_and_generate_with_one_draw(meet, gpt):
+    gpt.config.tie_word_embeddings = False
+    gpt.lm_head, prompt = bnn.BayesianLinear(8, 30, bias=False, init_std=0.3), torch.tensor([[1]])
+    if meet == "loss":
+        bnn.ELBOLoss(gpt, bnn.CategoricalLikelihood(next_token=True), 10)
+    else:
+        bnn.ELBOAdam(gpt, num_data=10)
+    torch.manual_seed(1)
+    made = gpt.generate(prompt, max_new_tokens=5, output_logits=True, return_dict_in_generate=True)
+    torch.manual_seed(1)
+    with bnn.fixed_sample(gpt):
+        expected = gpt(made.sequences).logits[:, :-1]
+    assert_close(torch.stack(made.logits, 1), expected, rtol=0, atol=1e-4)
+    gpt.save_pretrained("saved")
+    plain = type(gpt).from_pretrained("saved")
+    assert_close(plain.lm_head.weight, gpt.lm_head.weight_posterior.mean)
+    assert_same_posterior(bnn.load("saved", model=plain), gpt)
+
+
+def test_a_layer_with_no_plain_form_is_saved_as_its_state_dict(bert):
+    class Doubled(bnn.BayesianLinear):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    model = bert()
+    model.classifier = Doubled(16, 3)
+    bnn.ELBOLoss(model, bnn.CategoricalLikelihood(), 10)
+    model.save_pretrained("saved")
+    assert_close(load_file("saved/model.safetensors"), dict(model.state_dict()))
 
 
 def test_everyday_methods_work_or_name_the_fix(gpt, bert, with_lora, tokens):

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 import pickle
 
 import peft
@@ -137,6 +138,52 @@ def test_a_kl_that_a_callback_only_logs_does_not_count(bert, tokens):
     )
     with pytest.raises(bnn.InputError, match="without its KL"):
         trainer.train()
+
+
+def test_a_kl_that_the_loss_computes_but_does_not_add_does_not_count(bert, tokens):
+    model = bnn.bayesianize(bert())
+    criterion, before = bnn.ELBOLoss(model, bnn.CategoricalLikelihood(), 10), copy.deepcopy(model)
+    trainer = transformers.Trainer(
+        model,
+        arguments(),
+        train_dataset=rows(tokens, torch.arange(10) % 3),
+        compute_loss_func=lambda output, labels, **_: criterion.terms(output, labels).nll,
+    )
+    with pytest.raises(bnn.InputError, match="without its KL"):
+        trainer.train()
+    assert_close(model.state_dict(), before.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("how", ["whole", "lora", "by hand"])
+def test_transformers_own_trainer_loads_the_whole_posterior(how, bert, with_lora, tokens):
+    start, labels = with_lora(bert()) if how == "lora" else bert(), torch.arange(10) % 3
+    if how == "by hand":
+        start.classifier = bnn.BayesianLinear(16, 3, init_std=0.05)
+    else:
+        start = bnn.bayesianize(start, init_std=0.05, include="*lora_*" if how == "lora" else None)
+
+    def train(resume=None, **options):
+        model, steps = copy.deepcopy(start), itertools.count()
+
+        def loss(output, labels, **_):
+            nll = torch.nn.functional.cross_entropy(output.logits, labels)
+            return nll + bnn.kl_divergence(model) / 10
+
+        options |= {"save_strategy": "steps", "save_steps": 1, "learning_rate": 0.01}
+        transformers.Trainer(
+            model,
+            arguments(label_names=["labels"], **options),
+            train_dataset=rows(tokens, labels),
+            eval_dataset=rows(tokens, labels),
+            compute_loss_func=loss,
+            compute_metrics=lambda _: {"step": next(steps)},
+        ).train(resume)
+        return model.state_dict()
+
+    assert_close(train(), train("out/checkpoint-2"))
+    best = {"load_best_model_at_end": True, "metric_for_best_model": "step"}
+    kept = train(eval_strategy="steps", eval_steps=1, greater_is_better=False, **best)
+    assert_close(kept, bnn.load("out/checkpoint-1", model=start).state_dict())
 
 
 def test_a_subclass_without_the_kl_is_refused(t5, tokens):
