@@ -95,9 +95,7 @@ def matching(all_slots: list[Slot], selectors: Selectors, option: str) -> list[S
     """The slots that the selectors name. It is an error if one names none."""
     selected = []
     for selector in selectors if isinstance(selectors, list | tuple | set) else [selectors]:
-        if (not isinstance(selector, str) and not callable(selector)) or isinstance(
-            selector, nn.Module
-        ):
+        if isinstance(selector, nn.Module) or not (isinstance(selector, str) or callable(selector)):
             raise InputError(
                 f"{option} takes name patterns, module types and predicates, got {shown(selector)}"
             )

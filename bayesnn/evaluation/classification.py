@@ -70,9 +70,8 @@ def bootstrap_intervals(
     ids = numbered(read_groups(groups, len(scored))[scored.ravel()])
     # An unseen mistake costs what the least likely class does on average, or the worst seen. A few
     # examples understate both; by simulation, the factor makes up for that.
-    worst_nll = max(_negative_log(probs.min(1)).mean(), scores.nll.max()) * (
-        1 + 10 / (ids.max() + 1)
-    )
+    factor = 1 + 10 / (ids.max() + 1)
+    worst_nll = factor * max(_negative_log(probs.min(1)).mean(), scores.nll.max())
     return {
         "accuracy": rate_interval(scores.correct, ids),
         "nll": mean_interval(scores.nll, 0, worst_nll, ids),

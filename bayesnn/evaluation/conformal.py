@@ -38,10 +38,7 @@ class Conformal:
     _weights: Tensor | None = None
 
     def __init__(
-        self,
-        prediction: Prediction,
-        targets: Values,
-        groups: Values | None = None,
+        self, prediction: Prediction, targets: Values, groups: Values | None = None
     ) -> None:
         self._is_regression = isinstance(prediction, NumericPrediction)
         self._shape = _example_shape(prediction)
@@ -49,10 +46,7 @@ class Conformal:
         self.add(prediction, targets, groups)
 
     def add(
-        self,
-        prediction: Prediction,
-        targets: Values,
-        groups: Values | None = None,
+        self, prediction: Prediction, targets: Values, groups: Values | None = None
     ) -> "Conformal":
         """Take in more held-out examples, of other groups."""
         from bayesnn.groups.ids import group_sizes, read_groups  # It loads pandas and SciPy.
@@ -96,7 +90,7 @@ class Conformal:
                 "the model rules out too many held-out targets, so the interval is unbounded",
                 stacklevel=2,
             )
-        bounds = prediction.map(Tensor.detach).map(in_float64).tail_bounds(log_tail)
+        bounds = prediction.map(Tensor.detach).map(in_float64)._tail_bounds(log_tail)
         lower, upper = bounds.to(prediction.means)
         return lower, upper
 
@@ -172,7 +166,7 @@ def _scores(prediction: Any, targets: Values) -> Tensor:
     """Nonconformity: minus the log of each target's probability, or of the tail beyond it."""
     if not isinstance(prediction, ClassPrediction):
         points = read_targets(prediction, targets).double()
-        return -prediction.map(in_float64).log_tail(points).cpu()
+        return -prediction.map(in_float64)._log_tail(points).cpu()
     labels = torch.tensor(as_array("targets", targets), device="cpu")
     if prediction.log_probs.ndim != 2 or labels.numel() != len(prediction.log_probs):
         raise InputError("conformal sets need one row of classes and one label for each example")

@@ -98,7 +98,7 @@ def read_targets(prediction: object, targets: Values) -> Tensor:
             f"got {tuple(means.shape)} and {tuple(stds.shape)}"
         )
     # Any NaN reaches the extremes, and they need no copy of the draws.
-    if not (means.amin().isfinite() & means.amax().isfinite() & prediction.has_valid_noise()):
+    if not (means.amin().isfinite() & means.amax().isfinite() & prediction._has_valid_noise()):
         raise InputError(
             "the prediction's means must be finite, and its noise_stds positive and finite; check "
             "the model's inputs and weights"

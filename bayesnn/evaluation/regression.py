@@ -34,7 +34,7 @@ def regression_metrics(prediction: NumericPrediction, targets: Values) -> dict[s
 def crps(prediction: NumericPrediction, targets: Values) -> Tensor:
     """The continuous ranked probability score of each target, in the shape of `prediction.mean`."""
     targets = read_targets(prediction, targets)
-    (scores,) = _in_chunks(lambda part, y: [part.crps(y)], prediction, targets)
+    (scores,) = _in_chunks(lambda part, y: [part._crps(y)], prediction, targets)
     device = prediction.means.device
     return narrowed_for(device, scores.reshape(targets.shape)).to(device)
 
@@ -96,7 +96,7 @@ def _score_values(prediction: NumericPrediction, targets: Tensor) -> list[Tensor
     return [
         (prediction.mean - targets).square(),
         -prediction.log_prob(targets),
-        prediction.crps(targets),
+        prediction._crps(targets),
         (2 * _rank(prediction, targets) - 1).abs(),
         torch.stack([(low <= targets) & (targets <= high) for low, high in bounds], -1),
         torch.stack([high - low for low, high in bounds], -1),
@@ -106,7 +106,7 @@ def _score_values(prediction: NumericPrediction, targets: Tensor) -> list[Tensor
 def _rank(prediction: NumericPrediction, targets: Tensor) -> Tensor:
     """The randomised probability integral transform: uniform if the prediction is right."""
     uniform = torch.rand(targets.shape, generator=torch.Generator().manual_seed(0), device="cpu")
-    return prediction.cdf(targets) - uniform.to(targets.device) * prediction.mass(targets)
+    return prediction.cdf(targets) - uniform.to(targets.device) * prediction._mass(targets)
 
 
 def _in_chunks(

@@ -17,11 +17,7 @@ from bayesnn.laplace.layers import Layers, choose_layers, find_trials, last_laye
 from bayesnn.laplace.linearity import needs_linearizing
 from bayesnn.laplace.recording import frozen, recorded_call
 from bayesnn.layers.derivatives import differentiable
-from bayesnn.likelihoods import (
-    Likelihood,
-    LikelihoodLike,
-    as_likelihood,
-)
+from bayesnn.likelihoods import Likelihood, LikelihoodLike, as_likelihood
 from bayesnn.likelihoods.pairing import default_likelihood, record_kind
 from bayesnn.likelihoods.targets import has_class_weights
 from bayesnn.posteriors import named_posteriors

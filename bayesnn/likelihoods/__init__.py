@@ -18,13 +18,11 @@ from bayesnn.likelihoods.gaussian import (
     PositivePrediction,
     RegressionPrediction,
 )
-from bayesnn.likelihoods.pairing import BUILT_IN
 from bayesnn.likelihoods.prediction import DistributionPrediction, NumericPrediction, Prediction
 from bayesnn.likelihoods.student import StudentTLikelihood, StudentTPrediction
 from bayesnn.likelihoods.targets import Weighted
 
 __all__ = [
-    "BUILT_IN",
     "BernoulliLikelihood",
     "BinaryPrediction",
     "CategoricalLikelihood",

@@ -74,10 +74,8 @@ class TargetCheck:
             self._check(output, target, weight, may_mask)
             return
         # Copies, because a loader may fill the same tensors again.
-        target, weight = (
-            target.detach().clone(),
-            None if weight is None else weight.detach().clone(),
-        )
+        target = target.detach().clone()
+        weight = None if weight is None else weight.detach().clone()
         self._pending.append(_Pending(output.shape, target, weight, may_mask))
         self._bytes += target.nbytes + (0 if weight is None else weight.nbytes)
         if len(self._pending) >= self._max_pending or self._bytes >= _MAX_PENDING_BYTES:
@@ -89,9 +87,8 @@ class TargetCheck:
         copies = _cpu_copies(t for p in pending for t in (p.target, p.weight) if t is not None)
         for shape, target, weight, may_mask in pending:
             output = torch.zeros((), device="cpu").expand(shape)
-            self._check(
-                output, copies[target], None if weight is None else copies[weight], may_mask
-            )
+            weight = None if weight is None else copies[weight]
+            self._check(output, copies[target], weight, may_mask)
 
     def _check(self, output: Tensor, target: Tensor, weight: Tensor | None, may_mask: bool) -> None:
         if weight is not None:

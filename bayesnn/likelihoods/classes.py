@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 import torch.nn.functional as F  # noqa: N812
@@ -37,7 +37,18 @@ from bayesnn.likelihoods.targets import (
 )
 from bayesnn.sampling.calls import logits_of
 
-_SUMMARY = "probs", "entropy", "aleatoric", "epistemic"
+
+class _LabelPrediction(Prediction):
+    __slots__ = ()
+    from_logits: ClassVar[Callable[[Iterable[Tensor]], Any]]
+
+    @classmethod
+    def from_distributions(cls, draws: Iterable[Categorical | Bernoulli]) -> Any:
+        return cls.from_logits(draw.logits[None] for draw in draws)
+
+    def summary(self, level: float | None = None) -> dict[str, Tensor]:
+        names = "probs", "entropy", "aleatoric", "epistemic"
+        return {name: getattr(self, name) for name in names}
 
 
 class _ClassFields(NamedTuple):
@@ -49,7 +60,7 @@ class _ClassFields(NamedTuple):
 
 
 @prediction_for(Categorical)
-class ClassPrediction(_ClassFields, Prediction):
+class ClassPrediction(_ClassFields, _LabelPrediction):
     """Class probabilities, and their entropy in nats split by its source.
 
     Attributes:
@@ -61,10 +72,6 @@ class ClassPrediction(_ClassFields, Prediction):
     """
 
     __slots__ = ()
-
-    @classmethod
-    def from_distributions(cls, draws: Iterable[Categorical]) -> ClassPrediction:
-        return cls.from_logits(draw.logits[None] for draw in draws)
 
     @classmethod
     def from_logits(cls, chunks: Iterable[Tensor]) -> ClassPrediction:
@@ -96,9 +103,6 @@ class ClassPrediction(_ClassFields, Prediction):
             require_class_targets(target, self.probs.shape, ignore_index)
         return class_log_prob(self.log_probs, target.to(self.probs.device), ignore_index)
 
-    def summary(self, level: float | None = None) -> dict[str, Tensor]:
-        return {name: getattr(self, name) for name in _SUMMARY}
-
     @classmethod
     def _pool(cls, parts: Iterable[tuple[ClassPrediction, float]]) -> ClassPrediction:
         def merge(*pair: tuple[ClassPrediction, float]) -> tuple[ClassPrediction, float]:
@@ -121,7 +125,7 @@ class _BinaryFields(NamedTuple):
 
 
 @prediction_for(Bernoulli)
-class BinaryPrediction(_BinaryFields, Prediction):
+class BinaryPrediction(_BinaryFields, _LabelPrediction):
     """The probability of 1 for each of a model's outputs. Every field is shaped as the output.
 
     Attributes:
@@ -135,13 +139,10 @@ class BinaryPrediction(_BinaryFields, Prediction):
     __slots__ = ()
 
     @classmethod
-    def from_distributions(cls, draws: Iterable[Bernoulli]) -> BinaryPrediction:
-        return cls.from_logits(draw.logits[None] for draw in draws)
-
-    @classmethod
     def from_logits(cls, chunks: Iterable[Tensor]) -> BinaryPrediction:
         """Average logits of shape (draws, ...) as probabilities, in running sums."""
-        return cls._from_classes(ClassPrediction.from_logits(map(_two_logits, chunks)))
+        pairs = (torch.stack([-chunk / 2, chunk / 2], -1) for chunk in chunks)
+        return cls._from_classes(ClassPrediction.from_logits(pairs))
 
     def log_prob(self, target: Tensor, ignore_index: int = IGNORE_INDEX) -> Tensor:
         """The log probability of each target, shaped as the output, and 0 for `ignore_index`."""
@@ -149,12 +150,8 @@ class BinaryPrediction(_BinaryFields, Prediction):
         if can_read(target):
             require_binary_targets(target, ignore_index)
         target = matched_target(target, self.logits.shape).to(self.logits.device)
-        return _binary_log_prob(
-            Bernoulli(logits=self.logits, validate_args=False), target, ignore_index
-        )
-
-    def summary(self, level: float | None = None) -> dict[str, Tensor]:
-        return {name: getattr(self, name) for name in _SUMMARY}
+        distribution = Bernoulli(logits=self.logits, validate_args=False)
+        return _binary_log_prob(distribution, target, ignore_index)
 
     @classmethod
     def _pool(cls, parts: Iterable[tuple[BinaryPrediction, float]]) -> BinaryPrediction:
@@ -196,7 +193,9 @@ class _LabelLikelihood(Likelihood[PredictionT]):
         """The logits of the draws' average probabilities, laid out as one draw's output."""
         raise NotImplementedError
 
-    def _checked_class_weights(self, num_classes: int, device: torch.device) -> Tensor:
+    def _checked_class_weights(self, num_classes: int, device: torch.device) -> Tensor | None:
+        if not has_class_weights(self):
+            return None
         if (count := len(self.class_weights)) != num_classes:
             raise InputError(f"class_weights has {count} values; give {num_classes}, one a class")
         return self.class_weights.to(device)
@@ -316,16 +315,13 @@ class CategoricalLikelihood(_LabelLikelihood[ClassPrediction]):
         return super()._matched(distribution, output, target)
 
     def _score(self, distribution: Any, target: Tensor) -> Tensor:
-        weights = (
-            self._checked_class_weights(distribution.param_shape[-1], target.device)
-            if has_class_weights(self)
-            else None
-        )
+        num_classes = distribution.param_shape[-1]
+        weights = self._checked_class_weights(num_classes, target.device)
         if target.ndim > len(distribution.batch_shape):
             soft = target.movedim(self.class_dim, -1)
             soft = soft if weights is None else soft * weights
             return class_log_prob(distribution.logits, soft, self.ignore_index)
-        labels = self._in_range(self.aligned(target.long()), distribution.param_shape[-1])
+        labels = self._in_range(self.aligned(target.long()), num_classes)
         ignored = labels == self.ignore_index
         labels = labels.masked_fill(ignored, 0)
         scores = distribution.log_prob(labels).masked_fill(ignored, 0)
@@ -395,18 +391,13 @@ class BernoulliLikelihood(_LabelLikelihood[BinaryPrediction]):
         return self.combine([outputs]).logits
 
     def _score(self, distribution: Any, target: Tensor) -> Tensor:
-        if not has_class_weights(self):
+        if (weights := self._checked_class_weights(2, target.device)) is None:
             return _binary_log_prob(distribution, target, self.ignore_index)
-        weight_of_0, weight_of_1 = self._checked_class_weights(2, target.device)
+        weight_of_0, weight_of_1 = weights
         logits, ones = distribution.logits, target.to(distribution.logits.dtype)
-        scores = weight_of_1 * ones * F.logsigmoid(logits) + weight_of_0 * (
-            1 - ones
-        ) * F.logsigmoid(-logits)
+        scores = weight_of_1 * ones * F.logsigmoid(logits)
+        scores = scores + weight_of_0 * (1 - ones) * F.logsigmoid(-logits)
         return scores.masked_fill(is_ignored(target, self.ignore_index), 0)
-
-
-def _two_logits(logits: Tensor) -> Tensor:
-    return torch.stack([-logits / 2, logits / 2], -1)
 
 
 def _binary_log_prob(distribution: Bernoulli, target: Tensor, ignore_index: int) -> Tensor:

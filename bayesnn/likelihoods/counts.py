@@ -59,10 +59,10 @@ class CountPrediction(_Fields, NumericPrediction):
             low, high = middle.where(is_below, low), high.where(is_below, middle)
         return high.to(self.means)
 
-    def has_valid_noise(self) -> Tensor:
+    def _has_valid_noise(self) -> Tensor:
         return (self.dispersions.amin() >= 0) & self.dispersions.amax().isfinite()
 
-    def mass(self, point: Tensor) -> Tensor:
+    def _mass(self, point: Tensor) -> Tensor:
         return self._log_density(point).exp()
 
     @staticmethod

@@ -45,7 +45,6 @@ class RegressionPrediction(_Fields, NumericPrediction):
         return self.noise_stds.square().mean(0)
 
     def quantile(self, level: float) -> Tensor:
-        """The mixture's own quantile, not that of a Gaussian with its mean and std."""
         require_fraction("level", level)
         if level > 0.5:  # Floats resolve a lower tail far better than an upper one.
             return -self._mirrored().quantile(1 - level)
@@ -62,6 +61,8 @@ class RegressionPrediction(_Fields, NumericPrediction):
 
     def exp(self) -> PositivePrediction:
         """The prediction of exp(target), for a model of a target's logarithm."""
+        if not self.is_location_scale:
+            raise InputError("this is the prediction of an exponential already")
         variances = self.noise_stds.square()
         means = (self.means + variances / 2).exp()
         return PositivePrediction(means, means * variances.expm1().sqrt())
@@ -70,13 +71,13 @@ class RegressionPrediction(_Fields, NumericPrediction):
         lower, upper = self._exportable_interval(level)
         return self.summary() | {"lower": lower, "upper": upper}
 
-    def crps(self, target: Tensor) -> Tensor:
+    def _crps(self, target: Tensor) -> Tensor:
         return gaussian_mixture_crps(self.means, self.noise_stds, target)
 
-    def log_tail(self, point: Tensor) -> Tensor:
+    def _log_tail(self, point: Tensor) -> Tensor:
         return self._log_cdf(point).minimum(self._mirrored()._log_cdf(-point))
 
-    def tail_bounds(self, log_tail: Tensor) -> Tensor:
+    def _tail_bounds(self, log_tail: Tensor) -> Tensor:
         return torch.stack([self._lower_bound(log_tail), -self._mirrored()._lower_bound(log_tail)])
 
     @staticmethod
@@ -114,6 +115,7 @@ class RegressionPrediction(_Fields, NumericPrediction):
         return mean + below, mean - above
 
 
+@prediction_for()
 class PositivePrediction(RegressionPrediction):
     """An equal mixture of log-normals. `means` and `noise_stds` are each one's mean and std."""
 
@@ -129,15 +131,15 @@ class PositivePrediction(RegressionPrediction):
     def quantile(self, level: float) -> Tensor:
         return self.of_logs.quantile(level).exp()
 
-    def crps(self, target: Tensor) -> Tensor:
+    def _crps(self, target: Tensor) -> Tensor:
         centres, spreads = self.of_logs
         return lognormal_mixture_crps(centres, spreads, target)
 
-    def log_tail(self, point: Tensor) -> Tensor:
-        return self.of_logs.log_tail(point.clamp_min(0).log())
+    def _log_tail(self, point: Tensor) -> Tensor:
+        return self.of_logs._log_tail(point.clamp_min(0).log())
 
-    def tail_bounds(self, log_tail: Tensor) -> Tensor:
-        return self.of_logs.tail_bounds(log_tail).exp()
+    def _tail_bounds(self, log_tail: Tensor) -> Tensor:
+        return self.of_logs._tail_bounds(log_tail).exp()
 
     def _cdf(self, point: Tensor) -> Tensor:
         return self.of_logs.cdf(point.clamp_min(0).log())

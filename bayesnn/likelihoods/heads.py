@@ -66,7 +66,7 @@ def require_logits_in_loop(output: Tensor, class_dim: int) -> None:
 
 
 def require_classes_last_in_loop(model: nn.Module, shape: torch.Size) -> None:
-    """Targets show a wrong dimension by their each shape, except where the sizes are equal."""
+    """Targets show a wrong dimension by their shape, except where the sizes are equal."""
     if len(shape) > 2 and shape[1] == shape[-1]:
         dense, channels = _widths_in(model)
         if shape[1] in channels - dense:

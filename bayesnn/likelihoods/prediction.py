@@ -140,22 +140,33 @@ class Prediction:
                 A prediction of numbers holds its draws, and each of those counts once.
         """
         parts = iter(parts)
-        first = next(parts)
+        if (first := next(parts, None)) is None:
+            raise InputError("there are no predictions to pool")
+        parts = map(first._require_same_family, itertools.chain([first], parts))
         counts = itertools.repeat(1) if num_draws is None else num_draws
-        return first._pool(zip(itertools.chain([first], parts), counts, strict=False))
+        return first._pool(zip(parts, counts, strict=num_draws is not None))
 
     @classmethod
     def _pool(cls: type[P], parts: Iterable[tuple[P, float]]) -> P:
         raise NotImplementedError
+
+    def _require_same_family(self: P, other: P) -> P:
+        if type(other) is not type(self):
+            raise InputError(
+                f"a {type(self).__name__} and a {type(other).__name__} cannot be merged; predict "
+                "both with one kind of likelihood"
+            )
+        return other
 
     def _with_tensors(self: P, tensors: Iterable[Tensor]) -> P:
         """Every operation above builds its result here."""
         return type(self)(*tensors)
 
 
-def _zipped(function: Callable[[Sequence[Tensor]], Tensor], parts: Sequence[P]) -> P:
+def _zipped(function: Callable[[tuple[Tensor, ...]], Tensor], parts: Sequence[P]) -> P:
     """The prediction whose every field is `function` of that field of all the parts."""
-    fields = zip(*(part.broadcast().tensors() for part in parts), strict=True)
+    checked = map(parts[0]._require_same_family, parts)
+    fields = zip(*(part.broadcast().tensors() for part in checked), strict=True)
     return parts[0]._with_tensors(map(function, fields))
 
 
@@ -211,14 +222,14 @@ class MixturePrediction(Prediction):
 
     @classmethod
     def _pool(cls: type[P], parts: Iterable[tuple[P, float]]) -> P:
-        return _zipped(lambda field: torch.cat(list(field)), [part for part, _ in parts])
+        return _zipped(torch.cat, [part for part, _ in parts])
 
 
 class NumericPrediction(MixturePrediction):
     """A mixture whose fields are its components' parameters: `means`, the noise, and any more.
 
     A family defines `aleatoric`, `quantile`, `_parameters_of` and the three `_component` methods.
-    If some values have a probability of their own, as counts do, it defines `mass` too.
+    If some values have a probability of their own, as counts do, it defines `_mass` too.
     """
 
     __slots__ = ()
@@ -241,11 +252,11 @@ class NumericPrediction(MixturePrediction):
         return self._with_tensors([means, noise, *rest])
 
     def affine(self: N, shift: Tensor | float, scale: Tensor | float) -> N:
-        """The prediction of `shift + scale * target`, for a positive `scale`."""
+        """The prediction of `shift + scale * target`."""
         if not self.is_location_scale:
             raise InputError(f"a {type(self).__name__} cannot be shifted and scaled")
         means, noise, *rest = self.tensors()
-        return self._with_tensors([means * scale + shift, noise * scale, *rest])
+        return self._with_tensors([means * scale + shift, noise * abs(scale), *rest])
 
     def broadcast(self: N) -> N:
         return self.map(lambda tensor: tensor.expand_as(self.means))
@@ -258,28 +269,28 @@ class NumericPrediction(MixturePrediction):
         """The probability of a value up to each target value."""
         return self._cdf(self._checked(target, require_present))
 
-    # The next five serve `bayesnn.evaluation`, which has checked and shaped their arguments.
+    # The next five serve `bayesnn.evaluation`, which checks and shapes their arguments.
 
-    def has_valid_noise(self) -> Tensor:
+    def _has_valid_noise(self) -> Tensor:
         """Whether all of `noise` is in range. A NaN reaches the extremes, which need no copy."""
         return (self.noise.amin() > 0) & self.noise.amax().isfinite()
 
-    def mass(self, point: Tensor) -> Tensor:
+    def _mass(self, point: Tensor) -> Tensor:
         """The probability of exactly this value."""
         return torch.zeros_like(point)
 
-    def crps(self, target: Tensor) -> Tensor:
+    def _crps(self, target: Tensor) -> Tensor:
         """The continuous ranked probability score, for fields of shape (draws, values)."""
         return sampled_crps(self._component_sample, self.tensors(), target)
 
-    def log_tail(self, point: Tensor) -> Tensor:
+    def _log_tail(self, point: Tensor) -> Tensor:
         """The log probability of the smaller tail from `point`, itself included. Use float64."""
         below = self._cdf(point)
-        tail = below.minimum(1 - below + self.mass(point))
+        tail = below.minimum(1 - below + self._mass(point))
         return tail.where(tail > _MIN_TAIL, 0).log()
 
-    def tail_bounds(self, log_tail: Tensor) -> Tensor:
-        """Where `log_tail` reaches these values, one for each target; lower and upper stacked."""
+    def _tail_bounds(self, log_tail: Tensor) -> Tensor:
+        """Where `_log_tail` reaches these values, one for each target; lower and upper stacked."""
         by_target = self.broadcast().map(lambda tensor: tensor.reshape(*tensor.shape[:2], -1))
         bounds = []
         # The bounds go slightly further out, so that a count exactly at the tail is inside.
@@ -382,6 +393,17 @@ class DistributionPrediction(MixturePrediction):
     def _with_tensors(self, tensors: Iterable[Tensor]) -> DistributionPrediction:
         (outputs,) = tensors
         return dataclasses.replace(self, outputs=outputs)
+
+    def _require_same_family(self, other: DistributionPrediction) -> DistributionPrediction:
+        """The result keeps one likelihood, which would misread the outputs of another."""
+        super()._require_same_family(other)
+        first, second = (getattr(p.likelihood, "function", p.likelihood) for p in (self, other))
+        if first != second:
+            raise InputError(
+                "these predictions have different likelihoods, so they cannot be merged; predict "
+                "both with the same likelihood object or function"
+            )
+        return other
 
     def _per_draw(self, read: Callable[[Distribution], Tensor]) -> Tensor:
         with torch.set_grad_enabled(self.outputs.requires_grad), cpu_fallback(self.outputs.device):

@@ -47,7 +47,6 @@ class StudentTPrediction(_Fields, NumericPrediction):
 
     @torch.no_grad()
     def quantile(self, level: float) -> Tensor:
-        """The mixture's own quantile."""
         require_fraction("level", level)
         if level > 0.5:  # Floats resolve a lower tail far better than an upper one.
             return -self._replace(means=-self.means).quantile(1 - level)
@@ -80,8 +79,9 @@ class StudentTPrediction(_Fields, NumericPrediction):
         return _standard_cdf((point - means) / scales, dfs)
 
     @staticmethod
-    def _component_log_density(point: Tensor, *fields: Tensor) -> Tensor:
-        return _log_density(point, *fields)
+    def _component_log_density(point: Tensor, means: Tensor, scales: Tensor, dfs: Tensor) -> Tensor:
+        tail = (dfs + 1) / 2 * (((point - means) / scales).square() / dfs).log1p()
+        return _log_peak(dfs) - scales.log() - tail
 
     @staticmethod
     def _component_sample(means: Tensor, scales: Tensor, dfs: Tensor) -> Tensor:
@@ -138,12 +138,8 @@ class StudentTLikelihood(Likelihood[StudentTPrediction]):
     def _score(self, distribution: Any, target: Tensor) -> Tensor:
         if type(distribution) is not StudentT:
             return super()._score(distribution, target)
-        return _log_density(target, distribution.loc, distribution.scale, distribution.df)
-
-
-def _log_density(point: Tensor, means: Tensor, scales: Tensor, dfs: Tensor) -> Tensor:
-    tail = (dfs + 1) / 2 * (((point - means) / scales).square() / dfs).log1p()
-    return _log_peak(dfs) - scales.log() - tail
+        fields = StudentTPrediction._parameters_of(distribution)
+        return StudentTPrediction._component_log_density(target, *fields)
 
 
 def _log_peak(dfs: Tensor) -> Tensor:

@@ -225,9 +225,8 @@ def count_errors(
         require_labels(target, max(passes.shape[-1], 2), ignore_index)
         if not errors:
             require_nothing_else_trainable(model, take(inputs, slice(0, 1)))
-            if (
-                passes.shape[-1] == 1
-            ):  # A final sigmoid would change the answer; a softmax would not.
+            # A final sigmoid would change the answer; a softmax would not.
+            if passes.shape[-1] == 1:
                 require_suitable_output(model, inputs, passes, BernoulliLikelihood())
         errors.append(wrong.cpu())
         if finder is not None:

@@ -48,6 +48,26 @@ def test_pool_joins_draws(predict):
     assert_same(Prediction.pool(map(predict, OUTPUTS.split([1, 5])), [1, 5]), predict(OUTPUTS))
 
 
+def test_different_families_or_likelihoods_are_not_merged():
+    real, counts = (LIKELIHOODS[name].combine([OUTPUTS]) for name in ("gaussian", "counts"))
+    classes, binary = (LIKELIHOODS[n].combine([OUTPUTS]) for n in ("categorical", "bernoulli"))
+    narrow = LIKELIHOODS["function"].combine([OUTPUTS])
+    wide = as_likelihood(lambda output: Laplace(output, 9.0)).combine([OUTPUTS])
+    for pair in (real, counts), (real, real.exp()), (classes, binary), (narrow, wide):
+        for merge in Prediction.cat, Prediction.pool:
+            with pytest.raises(bnn.InputError, match="cannot be merged"):
+                merge(pair)
+    again = as_likelihood(LIKELIHOODS["function"].function).combine([OUTPUTS])
+    assert_close(Prediction.pool([narrow, again]).std, narrow.std)
+
+
+def test_pool_drops_no_part_and_needs_one(predict):
+    with pytest.raises(ValueError, match="shorter"):
+        Prediction.pool(map(predict, OUTPUTS.split(2)), [2, 2])
+    with pytest.raises(bnn.InputError, match="no predictions"):
+        Prediction.pool([])
+
+
 def test_where_chooses_for_each_example(predict):
     condition = torch.arange(5) < 2
     expected = predict(OUTPUTS.where(condition[:, None], -OUTPUTS))
@@ -73,6 +93,7 @@ def test_one_noise_for_all_examples_survives_take_and_cat():
 def test_affine_moves_the_quantiles(name):
     prediction = LIKELIHOODS[name].combine([OUTPUTS])
     assert_close(prediction.affine(3, 2).quantile(0.2), 3 + 2 * prediction.quantile(0.2))
+    assert_close(prediction.affine(3, -2).quantile(0.2), 3 - 2 * prediction.quantile(0.8))
     assert_close(prediction.with_noise(2 * prediction.noise).aleatoric, 4 * prediction.aleatoric)
 
 
@@ -88,6 +109,8 @@ def test_exp_gives_the_log_normal():
     reference = stats.lognorm(0.7, scale=torch.tensor(0.3).exp().item())
     actual = [prediction.mean.item(), prediction.std.item(), prediction.quantile(0.9).item()]
     assert actual == pytest.approx([reference.mean(), reference.std(), reference.ppf(0.9)], 1e-5)
+    with pytest.raises(bnn.InputError, match="already"):
+        prediction.exp()
 
 
 @pytest.mark.parametrize("name", [name for name in LIKELIHOODS if name != "function"])
