@@ -1,5 +1,6 @@
 """`transformers.Trainer` on the ELBO, and a guard for any trainer of a Bayesian model."""
 
+import weakref
 from collections.abc import Sized
 from pathlib import Path
 from typing import Any
@@ -158,10 +159,10 @@ class ELBOTrainer(transformers.Trainer):
 def guard(trainer: transformers.Trainer) -> None:
     """Give a running trainer a `_Guard`, unless it has one."""
     if not any(isinstance(each, _Guard) for each in trainer.callback_handler.callbacks):
-        trainer.add_callback(callback := _Guard(not isinstance(trainer, ELBOTrainer)))
+        trainer.add_callback(callback := _Guard(trainer))
         # The training and its first step have begun already.
-        callback.on_train_begin(model=trainer.model)
-        callback.on_step_begin(model=trainer.model, optimizer=trainer.optimizer)
+        callback.on_train_begin()
+        callback.on_step_begin()
 
 
 class _Guard(transformers.TrainerCallback):
@@ -170,16 +171,16 @@ class _Guard(transformers.TrainerCallback):
     Of a checkpoint, `transformers.Trainer` reads only the means.
     """
 
-    def __init__(self, completes_checkpoints: bool) -> None:
-        self._completes_checkpoints = completes_checkpoints
+    def __init__(self, trainer: transformers.Trainer) -> None:
+        self._trainer = weakref.proxy(trainer)
         self._watch: KLWatch | None = None
 
-    def on_train_begin(self, *args: Any, model: Any, **kwargs: Any) -> None:
-        patches.apply(model)
-        self._complete(model, callers_argument("resume_from_checkpoint", str | Path))
+    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
+        patches.apply(self._trainer.model)
+        self._complete(callers_argument("resume_from_checkpoint", str | Path))
 
-    def on_step_begin(self, *args: Any, model: Any, optimizer: Any, **kwargs: Any) -> None:
-        self._watch = None
+    def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
+        model, optimizer, self._watch = self._trainer.model, self._trainer.optimizer, None
         # accelerate may have wrapped the optimiser.
         adds_kl = isinstance(getattr(optimizer, "optimizer", optimizer), ELBOOptimizer)
         if not adds_kl and (trained := patches.trainable_posteriors(model)):
@@ -195,17 +196,15 @@ class _Guard(transformers.TrainerCallback):
                 "that uses ELBOLoss or kl_divergence in every step, if only times zero"
             )
 
-    def on_train_end(self, args: Any, state: Any, *rest: Any, model: Any, **kwargs: Any) -> None:
-        if args.load_best_model_at_end:
-            self._complete(model, state.best_model_checkpoint)
+    def on_train_end(self, *args: Any, **kwargs: Any) -> None:
+        if self._trainer.args.load_best_model_at_end:
+            self._complete(self._trainer.state.best_model_checkpoint)
 
-    def _complete(self, model: nn.Module, checkpoint: str | Path | None) -> None:
-        if (
-            self._completes_checkpoints
-            and checkpoint
-            and Path(checkpoint, POSTERIOR_FILE).is_file()
-        ):
-            _restore(model, Path(checkpoint))
+    def _complete(self, checkpoint: str | Path | None) -> None:
+        if isinstance(self._trainer, ELBOTrainer):  # It loads the whole posterior itself.
+            return
+        if checkpoint is not None and Path(checkpoint, POSTERIOR_FILE).is_file():
+            _restore(self._trainer.model, Path(checkpoint))
 
 
 def _restore(model: nn.Module, folder: Path) -> None:

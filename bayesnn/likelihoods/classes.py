@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.nn.functional as F  # noqa: N812
@@ -37,13 +37,18 @@ from bayesnn.likelihoods.targets import (
 )
 from bayesnn.sampling.calls import logits_of
 
+P = TypeVar("P", bound="_LabelPrediction")
+
 
 class _LabelPrediction(Prediction):
     __slots__ = ()
-    from_logits: ClassVar[Callable[[Iterable[Tensor]], Any]]
 
     @classmethod
-    def from_distributions(cls, draws: Iterable[Categorical | Bernoulli]) -> Any:
+    def from_logits(cls: type[P], chunks: Iterable[Tensor]) -> P:
+        raise NotImplementedError
+
+    @classmethod
+    def from_distributions(cls: type[P], draws: Iterable[Categorical | Bernoulli]) -> P:
         return cls.from_logits(draw.logits[None] for draw in draws)
 
     def summary(self, level: float | None = None) -> dict[str, Tensor]:

@@ -256,7 +256,7 @@ class NumericPrediction(MixturePrediction):
         if not self.is_location_scale:
             raise InputError(f"a {type(self).__name__} cannot be shifted and scaled")
         means, noise, *rest = self.tensors()
-        return self._with_tensors([means * scale + shift, noise * abs(scale), *rest])
+        return self._with_tensors([means * scale + shift, (noise * scale).abs(), *rest])
 
     def broadcast(self: N) -> N:
         return self.map(lambda tensor: tensor.expand_as(self.means))
