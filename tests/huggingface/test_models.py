@@ -181,14 +181,16 @@ def test_generate_keeps_one_draw_for_the_whole_text(gpt):
     assert_close(torch.stack(generated.logits, 1), expected, rtol=0, atol=1e-4)
 
 
-@pytest.mark.parametrize("meet", ["loss", "optimiser"])
+@pytest.mark.parametrize("meet", ["loss", "optimiser", "kl"])
 def test_layers_placed_by_hand_are_saved_and_generate_with_one_draw(meet, gpt):
     gpt.config.tie_word_embeddings = False
     gpt.lm_head, prompt = bnn.BayesianLinear(8, 30, bias=False, init_std=0.3), torch.tensor([[1]])
     if meet == "loss":
         bnn.ELBOLoss(gpt, bnn.CategoricalLikelihood(next_token=True), 10)
-    else:
+    elif meet == "optimiser":
         bnn.ELBOAdam(gpt, num_data=10)
+    else:
+        bnn.kl_divergence(gpt)
     torch.manual_seed(1)
     made = gpt.generate(prompt, max_new_tokens=5, output_logits=True, return_dict_in_generate=True)
     torch.manual_seed(1)
@@ -199,6 +201,17 @@ def test_layers_placed_by_hand_are_saved_and_generate_with_one_draw(meet, gpt):
     plain = type(gpt).from_pretrained("saved")
     assert_close(plain.lm_head.weight, gpt.lm_head.weight_posterior.mean)
     assert_same_posterior(bnn.load("saved", model=plain), gpt)
+
+
+def test_a_head_of_another_shape_is_saved_whole(bert):
+    def build():
+        model = bert()
+        model.classifier = torch.nn.Sequential(torch.nn.Linear(16, 4), bnn.BayesianLinear(4, 3))
+        return model
+
+    bnn.ELBOLoss(model := build(), bnn.CategoricalLikelihood(), 10)
+    model.save_pretrained("saved")
+    assert_same_posterior(bnn.load("saved", model=build()), model)
 
 
 def test_a_layer_with_no_plain_form_is_saved_as_its_state_dict(bert):

@@ -113,6 +113,15 @@ def test_exp_gives_the_log_normal():
         prediction.exp()
 
 
+def test_a_log_normal_prediction_survives_a_saved_export():
+    class Model(torch.nn.Module):
+        def forward(self, means):
+            return bnn.RegressionPrediction(means, means.abs()).exp()
+
+    torch.export.save(torch.export.export(Model(), (OUTPUTS,)), "model.pt2")
+    assert_same(torch.export.load("model.pt2").module()(OUTPUTS), Model()(OUTPUTS))
+
+
 @pytest.mark.parametrize("name", [name for name in LIKELIHOODS if name != "function"])
 def test_a_family_is_a_named_tuple_that_pickles(name):
     prediction = LIKELIHOODS[name].combine([OUTPUTS])
