@@ -1,4 +1,4 @@
-"""One optimisation step. Nothing in it reads a value back from a device."""
+"""One optimisation step. It never waits for a GPU: the loss is read only on a CPU."""
 
 import contextlib
 import itertools
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from bayesnn import kernels
-from bayesnn.elbo import ELBOLoss, Objective
+from bayesnn.elbo import ELBOLoss, LossTerms, Objective
 from bayesnn.environment import world_size
 from bayesnn.errors import overrides
 from bayesnn.likelihoods.targets import Target, values_of
@@ -49,7 +49,9 @@ class Step:
             self._one_draw = contextlib.nullcontext  # It has no tied weights, and no loops.
         else:
             self._one_draw = OneDrawPerStep(objective.model, static=options.compile)
-        self._heap = kernels.HeapReserve()
+        # An optimiser that adds the KL has a reserve of its own.
+        needs_reserve = device.type == "cpu" and not self._optimizer_adds_kl
+        self._heap = kernels.HeapReserve() if needs_reserve else None
         # On a device, reading the loss would wait; under DDP, one rank could leave the others.
         self._can_read_loss = device.type == "cpu" and world_size() == 1
         self._statistics = Snapshot.of_statistics(objective) if self._can_read_loss else Snapshot()
@@ -72,7 +74,7 @@ class Step:
         is not finite, the step changes nothing.
         """
         objective, optimizer = self.objective, self.optimizer
-        if self.device.type == "cpu":
+        if self._heap is not None:
             self._heap.renew()  # Freed memory is then reused, without page faults.
         optimizer.zero_grad()
         self._statistics.save()
@@ -83,7 +85,7 @@ class Step:
             raise
         if self.has_failed(terms):
             self._statistics.restore()
-            return terms.expand(3)
+            return terms
         if self.options.max_grad_norm is not None:
             self._clip(self.options.max_grad_norm)
         if not isinstance(optimizer, ELBOOptimizer):
@@ -94,7 +96,7 @@ class Step:
         if optimizer.beta is not objective.beta or optimizer.num_data is not objective.num_data:
             optimizer.beta, optimizer.num_data = objective.beta, objective.num_data
         optimizer.step()
-        return torch.stack(objective.terms_from(terms, optimizer.kl.to(terms)))
+        return torch.stack(objective.terms_from(terms[1], optimizer.kl.to(terms)))
 
     def _backward(self, batches: list[tuple[Inputs, Target]]) -> Tensor:
         """Forward and backward for each draw on each batch. Returns the mean of `_Loss`'s terms."""
@@ -124,10 +126,8 @@ class Step:
             nn.utils.clip_grad_norm_(list(self.objective.likelihood.parameters()), max_norm)
 
     def has_failed(self, terms: Tensor) -> bool:
-        """Whether the loss, alone or first among the terms, can be read and is not finite."""
-        if not self._can_read_loss:
-            return False
-        return not math.isfinite(terms.tolist()[0] if terms.ndim else terms.item())
+        """Whether the loss in (loss, nll, kl) can be read and is not finite."""
+        return self._can_read_loss and not math.isfinite(terms.tolist()[0])
 
     def set_beta(self, beta: float) -> None:
         """Set the objective's beta, in a way that makes no compiled loss compile again."""
@@ -159,16 +159,18 @@ class _Loss(nn.Module):
             self.in_kl = [p for q in posteriors for p in q.parameters() if p.requires_grad]
 
     def forward(self, inputs: Inputs, target: Target) -> tuple[Tensor, Tensor]:
-        """What to differentiate; and, detached, the NLL alone or (loss, nll, kl)."""
+        """The loss; and (loss, nll, kl), detached. A KL that the optimiser adds counts as zero."""
         objective = self.objective
         output = call_model(objective.model, inputs)
         output, target = aligned_after_prompt(objective.model, objective.likelihood, output, target)
         if self.is_nll_alone:
             nll = objective.nll(output, target)
-            return _MarkUsed.apply(nll, *self.in_kl) if self.in_kl else nll, nll.detach().float()
-        terms = objective.terms(output, target)
-        if self.overrides_forward:
-            terms = terms._replace(loss=objective(output, target))
+            loss = _MarkUsed.apply(nll, *self.in_kl) if self.in_kl else nll
+            terms = LossTerms(loss, nll, nll.new_zeros(()))
+        else:
+            terms = objective.terms(output, target)
+            if self.overrides_forward:
+                terms = terms._replace(loss=objective(output, target))
         return terms.loss, torch.stack([term.detach().float() for term in terms])
 
 
