@@ -99,6 +99,7 @@ class ELBOOptimizer(torch.optim.Optimizer):
                 is_named = "param_names" in self.param_groups[0]
                 group = {"params": added if is_named else [parameter for _, parameter in added]}
                 self.add_param_group(group | self._likelihood_options)
+        require_trainable(parameter for group in self.param_groups for parameter in group["params"])
 
     @property
     def kl(self) -> Tensor:
@@ -295,6 +296,14 @@ class ELBOOptimizer(torch.optim.Optimizer):
         unheld = holding([(posterior, None) for posterior in posteriors])
         with unheld, seeded_generators(int(steps), posteriors[0].mean.device):
             yield
+
+
+def require_trainable(parameters: Iterable[Tensor]) -> None:
+    if not any(parameter.requires_grad for parameter in parameters):
+        raise InputError(
+            "no parameter requires a gradient, so nothing would train; call .requires_grad_() on "
+            "the model, which for a Predictor or a loaded run is predictor.model"
+        )
 
 
 def kl_weight(group: Group) -> float:

@@ -15,7 +15,7 @@ from bayesnn import _torch
 from bayesnn.elbo import ELBOLoss, Objective
 from bayesnn.errors import InputError
 from bayesnn.optimizers import ELBOAdam, NaturalGradient
-from bayesnn.optimizers.base import ELBOOptimizer
+from bayesnn.optimizers.base import ELBOOptimizer, require_trainable
 from bayesnn.posteriors import named_posteriors, require_posteriors
 from bayesnn.posteriors.mixture import mixture_in
 from bayesnn.training.options import NATURAL_LR, TrainerOptions
@@ -32,6 +32,7 @@ def build_optimizer(
     factory: OptimizerFactory | None,
 ) -> Optimizer:
     """The user's; or else one that adds the KL itself, wherever that gives the same steps."""
+    require_trainable(parameters)
     if factory is not None:
         return _checked(factory(list(parameters)), objective)
     model, num_data, beta, lr = objective.model, objective.num_data, objective.beta, options.lr

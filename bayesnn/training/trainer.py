@@ -182,6 +182,8 @@ class Trainer:
         )
         if self._out is None:
             return state
+        if not resume and (self._out / "run.json").exists():
+            raise InputError(f"{self._out} holds a run of `bayesnn train`; pass another folder")
         require_own(self._out / HISTORY_FILE, HISTORY_MARKER)
         state.leave_out_frozen(self._save_frozen)
         if (self._out / CHECKPOINT_FILE).exists():

@@ -276,6 +276,7 @@ def test_a_bfloat16_model_learns(kind):
         ({"beta": -1}, "beta must be zero or positive"),
         ({"beta": (0.9, 0.99)}, "beta must be zero or positive"),
         ({"lr": math.nan}, "lr must be zero or positive"),
+        ({"model": bnn.BayesianLinear(1, 1).requires_grad_(False)}, r"call \.requires_grad_\(\)"),
         ({"model": nn.Linear(1, 1)}, "no Bayesian layer"),
         ({"model": nn.Linear(1, 1).parameters()}, "pass the model first"),
         ({"likelihood": bnn.GaussianLikelihood}, "likelihood must be an object"),

@@ -166,6 +166,19 @@ def test_resuming_gives_the_same_bits(as_loader, optimizer):
     assert_close(fit("broken", resume=True), fit("whole"), rtol=0, atol=0)
 
 
+def test_a_commands_run_folder_is_left_alone():
+    Path("run").mkdir()
+    Path("run/run.json").write_text("{}")
+    with pytest.raises(bnn.InputError, match="holds a run of `bayesnn train`"):
+        trainer(mlp(4, 3), out="run").fit(blobs())
+    assert [path.name for path in Path("run").iterdir()] == ["run.json"]
+
+
+def test_a_wholly_frozen_model_is_refused():
+    with pytest.raises(bnn.InputError, match=r"requires_grad_\(\).*predictor\.model"):
+        trainer(mlp(4, 3).requires_grad_(False)).fit(blobs())
+
+
 def test_a_non_finite_loss_names_its_step_and_keeps_the_checkpoint():
     steps, saved, path = iter(range(1, 99)), [], Path("run/checkpoint.safetensors")
     fitter = trainer(
