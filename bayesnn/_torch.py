@@ -52,6 +52,15 @@ class _Foreach:
 foreach = _Foreach()
 
 
+def adam_at_step(
+    value: Tensor, grad: Tensor, moments: list[Tensor], step: Tensor, *rates: float
+) -> None:
+    """Adam's update by lr, the betas and eps. The public call would count a step for each slice."""
+    options: dict[str, Any] = dict(zip(("lr", "beta1", "beta2", "eps"), rates, strict=True))
+    options.update(weight_decay=0, amsgrad=False, maximize=False)
+    torch._fused_adam_([value], [grad], [moments[0]], [moments[1]], [], [step], **options)
+
+
 def has_gradient_hooks(parameter: Tensor) -> bool:
     """Whether a hook changes or reads the parameter's gradient. No public call lists them."""
     return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)

@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from bayesnn import _torch
+from bayesnn.kernels import reference
 from tests.helpers import ROOT
 
 
@@ -35,6 +36,14 @@ def seen_under(transform, probe):
 def test_tree_leaves_and_tree_map_only():
     tree = {"a": (torch.ones(1), "text"), "b": [torch.zeros(1)]}
     assert _torch.tree_leaves(_torch.tree_map_only(torch.Tensor, float, tree)) == [1, "text", 0]
+
+
+def test_adam_at_step():
+    value, grad, *moments = torch.rand(4, 5)
+    rates = reference.AdamRates(0.1, 0.9, 0.99, 1e-3)
+    expected = reference.adam_step(value, *moments, grad, 3, rates)
+    _torch.adam_at_step(value, grad, moments, torch.tensor(3.0), *rates)
+    torch.testing.assert_close((value, *moments), expected)
 
 
 def test_has_gradient_hooks():

@@ -18,7 +18,12 @@ def takes_fast_path(*tensors: Tensor | None) -> bool:
 
 def takes_native_path(*tensors: Tensor | None) -> bool:
     """Whether the C kernel may read these tensors' memory. Ask `takes_fast_path` first."""
-    if not native.available or _torch.has_dispatch_mode():
+    return native.available and are_float_arrays(*tensors)
+
+
+def are_float_arrays(*tensors: Tensor | None) -> bool:
+    """Whether they are contiguous float32 values on the CPU, which no dispatch mode follows."""
+    if _torch.has_dispatch_mode():
         return False
     for t in tensors:  # A plain loop, as this runs many times in a step.
         if t is None:

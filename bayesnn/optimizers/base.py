@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from bayesnn import _torch, kernels
 from bayesnn._torch import foreach
 from bayesnn.errors import InputError, require_non_negative, require_positive
-from bayesnn.kernels.dispatch import are_plain, takes_fast_path, takes_native_path
+from bayesnn.kernels.dispatch import are_float_arrays, are_plain, takes_fast_path
 from bayesnn.kernels.reference import AdamRates
 from bayesnn.kernels.updates import Fusable, foreach_adam
 from bayesnn.likelihoods import LikelihoodLike, as_likelihood
@@ -33,7 +33,7 @@ from bayesnn.sampling.modes import holding
 
 Group = dict[str, Any]
 Params = Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[Group] | None
-# A posterior that the C kernel steps, with its mean's group and its log std's.
+# A posterior that a fused update steps, with its mean's group and its log std's.
 FusedJob = tuple[Fusable, Group, Group]
 _Loss = TypeVar("_Loss")
 
@@ -58,8 +58,8 @@ def _in_every_group(name: str) -> Any:
 class ELBOOptimizer(torch.optim.Optimizer):
     """An optimiser whose step adds the gradient of beta * KL / num_data to that of the loss.
 
-    The C kernel steps the posteriors that it can, and adds the KL's gradient in the same pass. For
-    the others, autograd gives that gradient and foreach operations take the step. A subclass
+    A fused update steps the posteriors that it can, and adds the KL's gradient in the same pass.
+    For the others, autograd gives that gradient and foreach operations take the step. A subclass
     defines these two updates, as `_step_fused` and `_step_group`.
     """
 
@@ -166,7 +166,7 @@ class ELBOOptimizer(torch.optim.Optimizer):
     # What a subclass defines.
 
     def _step_fused(self, jobs: list[FusedJob]) -> float:
-        """Step by the C kernel, and return the KL from before the step."""
+        """Step with the KL in one pass, and return the KL from before the step."""
         raise NotImplementedError
 
     def _step_group(
@@ -311,13 +311,11 @@ def kl_weight(group: Group) -> float:
 
 
 def _as_fusable(posterior: GaussianPosterior) -> Fusable | None:
-    """The posterior as the C kernel takes it, or None if the kernel cannot step it."""
+    """The posterior as a fused update takes it, or None if that cannot step it."""
     if posterior.fixed_row is not None:
         return None
     mean, log_std, prior = posterior.mean, posterior.log_std, posterior.prior
-    if not are_plain(mean, log_std) or not takes_native_path(
-        mean, log_std, mean.grad, log_std.grad
-    ):
+    if not are_plain(mean, log_std) or not are_float_arrays(mean, log_std, mean.grad, log_std.grad):
         return None
     if _torch.has_gradient_hooks(mean) or _torch.has_gradient_hooks(log_std):
         return None
@@ -327,12 +325,12 @@ def _as_fusable(posterior: GaussianPosterior) -> Fusable | None:
         centre, std = prior.mean, prior.std
     else:
         return None
-    # The kernel computes the variance and its inverse in float32.
+    # The update computes the variance and its inverse in float32.
     if std.ndim or not 1e-18 < (prior_std := std.item()) < 1e18:
         return None
     if not centre.ndim:
         return Fusable(mean, log_std, None, centre.item(), prior_std)
-    is_whole = centre.shape == mean.shape and takes_native_path(centre)
+    is_whole = centre.shape == mean.shape and are_float_arrays(centre)
     return Fusable(mean, log_std, centre, 0, prior_std) if is_whole else None
 
 

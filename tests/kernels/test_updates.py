@@ -7,12 +7,17 @@ from torch.testing import assert_close
 
 from bayesnn.kernels import native, reference, updates
 from bayesnn.kernels.updates import AdamState, Fusable, NaturalState
-
-pytestmark = pytest.mark.skipif(not native.available, reason="the C kernel is not in use")
+from tests.kernels.paths import use_path
 
 WEIGHT = 0.02
 # Around a vector, a block and a thread's share.
 SIZES = [0, 1, 15, 16, 17, 1023, 1025, 40_001]
+
+
+@pytest.fixture(params=["kernel", "torch"])
+def either_path(request, monkeypatch):
+    use_path(monkeypatch, request.param)
+    monkeypatch.setattr(updates, "_VALUES_PER_THREAD", 1024)
 
 
 def fusable(size, has_centre, has_grads):
@@ -33,7 +38,7 @@ def in_float64(q):
 
 @pytest.mark.parametrize("size", SIZES)
 @pytest.mark.parametrize(("has_centre", "has_grads"), [(False, True), (True, True), (False, False)])
-def test_adam(size, has_centre, has_grads):
+def test_adam(either_path, size, has_centre, has_grads):
     q = fusable(size, has_centre, has_grads)
     rates = reference.AdamRates(0.1, 0.9, 0.99, 1e-3), reference.AdamRates(0.3, 0.5, 0.8, 0.1)
     states = [
@@ -54,7 +59,7 @@ def test_adam(size, has_centre, has_grads):
 
 @pytest.mark.parametrize("size", SIZES)
 @pytest.mark.parametrize(("has_centre", "has_grads"), [(False, True), (True, True), (False, False)])
-def test_natural(size, has_centre, has_grads):
+def test_natural(either_path, size, has_centre, has_grads):
     q, rates = (
         fusable(size, has_centre, has_grads),
         reference.NaturalRates(40, 0.3, 0.2, 0.8, 0.5, 0.4, -1.5),
@@ -68,6 +73,7 @@ def test_natural(size, has_centre, has_grads):
     assert state.steps == (3, 5)
 
 
+@pytest.mark.skipif(not native.available, reason="the C kernel is not in use")
 @torch.no_grad()
 def test_every_thread_count_gives_the_same_bits_and_keeps_denormals_for_others():
     results = []
