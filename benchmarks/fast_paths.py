@@ -46,12 +46,14 @@ def one_row(build, shape):
 
 LOOP, TRAINER = (functools.partial(step, name) for name in ("Adam on ELBOLoss", "Trainer, adam"))
 NO_KERNEL = native, "available", False
+NOT_FUSED = base, "_as_fusable", lambda _: None
 # Each path's job, what turns the path off, and what is off on both sides.
 PATHS = {
     "The C kernel": (TRAINER, NO_KERNEL),
-    "The update with the KL, in C": (TRAINER, (base, "_as_fusable", lambda _: None)),
+    "The update with the KL, in C": (TRAINER, NOT_FUSED),
     "Held noise as a key": (TRAINER, (kernels, "lazy_normal", kernels.standard_normal)),
     "One row under stacked draws, in C": (one_row, (linear, "_MAX_ROWS", 0)),
+    "No kernel: the update with the KL, in slices": (TRAINER, NOT_FUSED, NO_KERNEL),
     "No kernel: the draw's own backward": (LOOP, (kernels, "draw", draw_by_formula), NO_KERNEL),
     "No kernel: the KL's own backward": (
         LOOP,
