@@ -137,6 +137,11 @@ def set_parameter_table(module: nn.Module, table: dict[str, Any]) -> None:
     vars(module)["_parameters"] = table
 
 
+def compiled_module(model: nn.Module) -> nn.Module | None:
+    """The module that `torch.compile` wrapped, if `model` is such a wrapper."""
+    return dict(model.named_children()).get("_orig_mod")
+
+
 def is_replica(module: nn.Module) -> bool:
     """Whether DataParallel made this module, and is filling it in one attribute at a time."""
     return vars(module).get("_is_replica", False)

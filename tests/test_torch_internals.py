@@ -46,6 +46,13 @@ def test_adam_at_step():
     torch.testing.assert_close((value, *moments), expected)
 
 
+@pytest.mark.slow
+def test_compiled_module():
+    layer = nn.Linear(1, 1)
+    assert _torch.compiled_module(torch.compile(layer, backend="eager")) is layer
+    assert _torch.compiled_module(layer) is None
+
+
 def test_has_gradient_hooks():
     for register in torch.Tensor.register_hook, torch.Tensor.register_post_accumulate_grad_hook:
         parameter = nn.Parameter(torch.ones(1))
