@@ -47,6 +47,10 @@ def load(
         run = open_run(folder, model=model, trust_code=trust_code)
         refuse_second_likelihood(likelihood)
         return run.predictor
+    if MODEL_FILE in stored and len(stored) > 1:
+        raise InputError(
+            f"{folder} holds two models, in {MODEL_FILE} and in {stored[1]}; move one of them"
+        )
     if not isinstance(model, nn.Module):
         raise InputError(
             f"{folder} holds a model's state and not its code; pass the plain model, as in "

@@ -66,9 +66,9 @@ def test_each_way_to_predict_agrees_and_survives_a_pickle(regressor):
 
 
 def test_held_out_rows_set_the_conformal_width(regressor):
-    (x, truth), own = shops(99, 2), pickle.loads(pickle.dumps(regressor))
+    (x, truth), copied = shops(99, 2), pickle.loads(pickle.dumps(regressor))
     y = np.random.default_rng(0).normal(truth, 2)
-    lower, upper = own.conformalize(x, y).predict_interval(x, 0.8).T
+    lower, upper = copied.conformalize(x, y).predict_interval(x, 0.8).T
     assert ((lower - 1e-6 <= y) & (y <= upper + 1e-6)).sum() == 80
 
 
@@ -175,12 +175,12 @@ def test_a_grid_search_over_a_pipeline_finds_the_better_setting():
 
 
 def test_mistakes_are_named_and_a_failed_fit_leaves_no_model(regressor):
-    (x, y), own = shops(30, 0), pickle.loads(pickle.dumps(regressor))
+    (x, y), copied = shops(30, 0), pickle.loads(pickle.dumps(regressor))
     with pytest.raises(ValueError, match="feature names should match"):
-        own.predict(x.drop(columns="kind"))
+        copied.predict(x.drop(columns="kind"))
     with pytest.raises(bnn.InputError, match="no column 'colour'"):
-        own.set_params(categorical=["colour"]).fit(x, y)
+        copied.set_params(categorical=["colour"]).fit(x, y)
     with pytest.raises(bnn.InputError, match="not a mask"):
-        own.set_params(categorical=x.dtypes == "category").fit(x, y)
+        copied.set_params(categorical=x.dtypes == "category").fit(x, y)
     with pytest.raises(NotFittedError):
-        own.predict(x)
+        copied.predict(x)

@@ -94,10 +94,6 @@ def load_plain_weights(model: nn.Module, folder: Path, notes: dict[str, Any]) ->
         model.load_state_dict(weights, strict=False)
 
 
-def holder_of(model: nn.Module) -> nn.Module:
-    return form.holder_of(model)
-
-
 def _plain_view(model: nn.Module) -> Any:
     """The plain model, which shares its memory with `model`."""
     return make_plain(copy_of(model, shares_tensors=True))

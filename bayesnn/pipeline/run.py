@@ -1,9 +1,11 @@
 """What a recipe gives: a `Predictor`, with the options and the schema that it came from."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import pandas as pd
 import torch
 from pydantic import Field
 from torch import Tensor, nn
@@ -15,7 +17,7 @@ from bayesnn.data.source import Source
 from bayesnn.data.splits import Grouping, Pair, Splits
 from bayesnn.devices import cpu_by_default
 from bayesnn.environment import seeded
-from bayesnn.errors import InputError
+from bayesnn.errors import InputError, shown
 from bayesnn.files import FORMAT_VERSION
 from bayesnn.likelihoods import Prediction
 from bayesnn.pipeline.config import InferenceOptions, RunConfig
@@ -23,10 +25,11 @@ from bayesnn.pipeline.methods import Method
 from bayesnn.pipeline.outputs import Noise
 from bayesnn.pipeline.spec import RunSpec
 from bayesnn.pipeline.table_network import TableDesign
+from bayesnn.predicting.input_form import InputForm
 from bayesnn.predicting.predictor import Predictor
 from bayesnn.predicting.width import why_degenerate
 from bayesnn.records import VersionedRecord, warn_ignored
-from bayesnn.sampling.calls import device_of, take, to_device
+from bayesnn.sampling.calls import Inputs, device_of, take, to_device
 
 # How many outputs, of all draws together, are held at once.
 VALUES_AT_ONCE = 2**22
@@ -74,6 +77,10 @@ class Run:
     predictor: Predictor
     history: Sequence[dict[str, float]] = ()
 
+    def __post_init__(self) -> None:
+        encode = functools.partial(_encoded_frame, self.schema)
+        self.predictor.input_form = InputForm(self.schema.kind, encode)
+
     @property
     def config(self) -> RunConfig:
         """The options by the names of their flags."""
@@ -95,12 +102,13 @@ class Run:
         return self.predictor.model
 
     @cpu_by_default()
-    def predict(self, inputs: Tensor, num_samples: int = 32) -> Prediction:
+    def predict(self, inputs: Inputs, num_samples: int = 32) -> Prediction:
         """Predict under fresh draws.
 
         Args:
             inputs: images of shape (examples, channels, height, width) with pixels from 0 to 1,
-                rows from `schema.encode`, or a backbone's features from `schema.encode_photos`.
+                a table's data frame or its rows from `schema.encode`, or a backbone's features
+                from `schema.encode_photos`.
             num_samples: draws, which a mixture's components share. An ensemble takes none.
 
         Returns:
@@ -185,3 +193,13 @@ class Run:
 
             state = vars(run_from_pickle(state))
         vars(self).update(state)
+
+
+def _encoded_frame(schema: Schema, frame: Any) -> Tensor:
+    """`frame` is pandas' or polars'."""
+    if hasattr(frame, "to_arrow") and not isinstance(frame, pd.DataFrame):
+        frame = frame.to_arrow().to_pandas(types_mapper=pd.ArrowDtype)
+    frame = frame.rename(columns=str)
+    if missing := [column.name for column in schema.features if column.name not in frame]:
+        raise InputError(f"the frame lacks the columns {shown(missing)}; name them as in training")
+    return schema.encode(frame)

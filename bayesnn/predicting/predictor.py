@@ -25,6 +25,7 @@ from bayesnn.predicting.bulk import output_blocks
 from bayesnn.predicting.calibration import Calibration
 from bayesnn.predicting.cutting import BatchSize
 from bayesnn.predicting.held import HeldDraws
+from bayesnn.predicting.input_form import InputForm
 from bayesnn.predicting.known_groups import KnownGroups
 from bayesnn.predicting.novelty import UnusualPhotos
 from bayesnn.predicting.targets import TargetTransform
@@ -80,6 +81,7 @@ class Predictor(nn.Module):
         model: the network, or a `Mixture` or an ensemble of them. Its outputs are not calibrated,
             and are on the scale that it learnt.
         likelihood: a `Likelihood`, or a `ModuleList` with one for each network.
+        input_form: in a run's predictor, what encodes a data frame and refuses raw inputs.
         calibration: the temperature or the noise that held-out rows chose.
         target: the way back to a regression's own units.
         known: the predictor for rows of groups that training saw, if they have their own.
@@ -90,6 +92,7 @@ class Predictor(nn.Module):
 
     model: nn.Module
     likelihood: Likelihood | nn.ModuleList
+    input_form: InputForm | None
     calibration: Calibration
     target: TargetTransform | None
     known: "Predictor | None"
@@ -121,7 +124,7 @@ class Predictor(nn.Module):
     def _take_over(self, model: nn.Module, likelihood: Likelihood | nn.ModuleList) -> None:
         super().__init__()
         self.model, self.likelihood, self.num_samples = model, likelihood, 32
-        self.calibration = Calibration()
+        self.input_form, self.calibration = None, Calibration()
         self.target = self.known = self.known_groups = self.conformal = self.unusual = None
         # Whether two passes differ. A run sets this for MC dropout, which has no posteriors.
         self.is_stochastic = any(named_posteriors(model))
@@ -167,16 +170,19 @@ class Predictor(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Prediction:
         """The prediction for the model's own arguments, with a row per example."""
         self.require_ready()
-        is_dict = len(args) == 1 and not kwargs and isinstance(args[0], Mapping)
-        inputs = Arguments((), dict(args[0])) if is_dict else Arguments(args, kwargs)
-        if torch.compiler.is_compiling():
-            if not self.holds_draws:
+        is_alone, is_compiling = len(args) == 1 and not kwargs, torch.compiler.is_compiling()
+        if self.input_form is not None and not is_compiling:
+            args = tuple(map(self._prepared, args))
+            kwargs = {name: self._prepared(value) for name, value in kwargs.items()}
+        inputs = Arguments(args, kwargs)
+        if not self.holds_draws:
+            if is_compiling:
                 raise InputError("this predictor holds no draws; export Predictor(predictor)")
-        elif not self.holds_draws:
             with lock_of(self.model), seeded_generators(0, device_of(self.model)):
-                inputs = args[0] if len(args) == 1 and not kwargs else inputs
-                return self.predict(inputs, self.num_samples)
-        elif not has_tensors(inputs):  # Arrays have no device. Tensors stay where they were put.
+                return self.predict(args[0] if is_alone else inputs, self.num_samples)
+        if is_alone and isinstance(args[0], Mapping):
+            inputs = Arguments((), dict(args[0]))
+        if not is_compiling and not has_tensors(inputs):  # Only arrays are moved to the device.
             inputs = to_device(as_inputs(self.model, inputs), device_of(self.model))
         parts = (held.predict(inputs, self, self.calibration.on_logits) for held in self._held)
         prediction = self._finished(parts)
@@ -194,6 +200,7 @@ class Predictor(nn.Module):
     ) -> Prediction:
         """The prediction under fresh draws, for any number of inputs, as `bayesnn.predict` is."""
         self.require_ready()
+        inputs = self._prepared(inputs)
         if isinstance(inputs, Iterator) and len(self.members) > 1:  # Each member reads them.
             inputs = DataLoader(list(inputs), batch_size=None)  # type: ignore[arg-type]
         if self.known is not None:  # `is_known` needs the table's rows as one tensor.
@@ -214,6 +221,9 @@ class Predictor(nn.Module):
             return prediction
         of_known = self.known.predict(inputs, num_samples, batch_size=batch_size)
         return self._by_group(inputs, of_known, prediction)
+
+    def _prepared(self, inputs: Inputs) -> Inputs:
+        return inputs if self.input_form is None else self.input_form.prepared(inputs, self.model)
 
     def _by_group(self, inputs: Tensor, of_known: Prediction, of_new: Prediction) -> Prediction:
         return of_known.where(self.is_known(inputs).to(of_new.tensors()[0].device), of_new)
@@ -245,13 +255,13 @@ class Predictor(nn.Module):
         """Whether each row is of a group that training saw, and that has a predictor of its own."""
         if self.known_groups is None:
             return torch.zeros(len(inputs), dtype=torch.bool, device="cpu")
-        return self.known_groups(torch.as_tensor(inputs).cpu())
+        return self.known_groups(torch.as_tensor(self._prepared(inputs)).cpu())
 
     def for_new_groups(self, members: slice = slice(None)) -> "Predictor":
         """A view of these members that ignores `known`, as if every row were of a new group."""
         view = Predictor.of(*join_members(self.members[members]))
         view.calibration, view.target = self.calibration, self.target
-        view.is_stochastic = self.is_stochastic
+        view.is_stochastic, view.input_form = self.is_stochastic, self.input_form
         return view
 
     def conformal_bounds(self, inputs: Tensor, prediction: Prediction, level: float) -> Tensor:

@@ -2,27 +2,35 @@
 
 import json
 import os
+import warnings
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
 
+from bayesnn import _torch
 from bayesnn.errors import InputError
 from bayesnn.files import (
     FORMAT_VERSION,
+    TENSORS_MARKER,
     checksum,
     damaged,
     read_tensors,
     replacing,
     require_known_format,
+    require_own,
     write_tensors,
 )
 from bayesnn.likelihoods import LikelihoodLike, as_likelihood
+from bayesnn.likelihoods.pairing import resolve_likelihood
 from bayesnn.posteriors import named_posteriors, require_posteriors
 from bayesnn.predicting.predictor import Predictor, refuse_second_likelihood
 from bayesnn.saving.form import Description, stored_form
 
 MODEL_FILE, WEIGHTS_FILE = "model.json", "weights.safetensors"
+_MODEL_MARKER = rb'\{\s*"format_version": \d+,\s*"blueprint":'
+# The files by which `load` knows its other kinds of folder.
+_OTHER_FORMS = "run.json", "checkpoint.safetensors", "posterior/state.safetensors"
 
 
 def save(
@@ -37,17 +45,20 @@ def save(
         likelihood: a model's trained likelihood, such as `trainer.likelihood`, to store with it.
             By default, `model.likelihood` if it has one.
     """
+    if not isinstance(thing, nn.Module):
+        raise InputError(
+            f"save takes a Bayesian model or a Predictor, then a folder, and got "
+            f"{type(thing).__name__} first; for a run, give its .predictor"
+        )
+    thing = _unwrapped(thing)
     if isinstance(thing, Predictor):
         refuse_second_likelihood(likelihood)
         if thing.is_stochastic and not any(named_posteriors(thing)):
             raise InputError("save cannot store MC dropout; keep the run's folder, and load that")
-    elif isinstance(thing, nn.Module):
-        require_posteriors(thing)
     else:
-        raise InputError(
-            f"save takes a Bayesian model or a Predictor, got a {type(thing).__name__}; for a run, "
-            "give its .predictor"
-        )
+        require_posteriors(thing)
+        if likelihood is None:
+            _warn_if_likelihood_is_needed(thing)
     folder = Path(folder).expanduser()
     _require_replaceable(folder)
     write_model(folder, thing, likelihood)
@@ -87,14 +98,30 @@ def read_model(folder: Path, fix: str) -> tuple[Description, dict[str, Tensor], 
 def _require_replaceable(folder: Path) -> None:
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file; save writes a folder, so name one")
-    if not any(os.path.lexists(folder / name) for name in (MODEL_FILE, WEIGHTS_FILE)):
-        return
+    for name in _OTHER_FORMS:
+        if (folder / name).exists():
+            raise InputError(
+                f"{folder} holds {name}, so it is a run's, Trainer's or save_pretrained's, which "
+                "is never replaced; name another folder"
+            )
+    require_own(folder / MODEL_FILE, _MODEL_MARKER)
+    require_own(folder / WEIGHTS_FILE, TENSORS_MARKER)
+
+
+def _unwrapped(model: nn.Module) -> nn.Module:
+    """Without the wrappers that would prefix every name, which the plain model lacks."""
+    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return _unwrapped(model.module)
+    compiled = _torch.compiled_module(model)
+    return model if compiled is None else _unwrapped(compiled)
+
+
+def _warn_if_likelihood_is_needed(model: nn.Module) -> None:
     try:
-        is_ours = set(read_model(folder, "")[2]) == {"model"}  # A run's have further notes.
-    except (InputError, OSError):
-        is_ours = False
-    if not is_ours or any((folder / name).is_symlink() for name in (MODEL_FILE, WEIGHTS_FILE)):
-        raise InputError(
-            f"{folder} holds a {MODEL_FILE} or a {WEIGHTS_FILE} that is a run's, edited or not "
-            "bayesnn's, so it is never replaced; move those, or name another folder"
+        resolve_likelihood(model, None)
+    except InputError:
+        warnings.warn(
+            "the model is saved without its likelihood, which it needs to predict; pass "
+            "likelihood=trainer.likelihood",
+            stacklevel=3,
         )

@@ -17,6 +17,7 @@ from bayesnn.files import checksum, under
 from bayesnn.likelihoods import Likelihood, LikelihoodLike, as_likelihood
 from bayesnn.likelihoods.pairing import BUILT_IN, attach
 from bayesnn.posteriors import named_posteriors
+from bayesnn.predicting.input_form import InputForm
 from bayesnn.predicting.predictor import Predictor
 from bayesnn.sampling.evaluating import seeded_generators
 from bayesnn.saving.blueprint import blueprint_of, built_from
@@ -165,6 +166,7 @@ def _predictor_description(predictor: Predictor) -> Description:
             "holds_draws": predictor.holds_draws,
             "is_stochastic": predictor.is_stochastic,
             "has_likelihood_each": isinstance(predictor.likelihood, nn.ModuleList),
+            "input_kind": predictor.input_form and predictor.input_form.kind,
             "known": None if known is None else _predictor_description(known),
         },
     }
@@ -200,6 +202,8 @@ def _new_predictor(
         predictor = Predictor.of(networks, likelihood_at("likelihood."))
     predictor.num_samples = settings["num_samples"]
     predictor.is_stochastic = settings["is_stochastic"]
+    if kind := settings.get("input_kind"):
+        predictor.input_form = InputForm(kind)
     if settings["holds_draws"]:
         predictor.hold_draws(predictor.num_samples)
     if settings["known"]:

@@ -20,31 +20,31 @@ from tests.helpers import Z, mlp, set_posterior
 @given(st.integers(0, 999), st.floats(0.1, 200), st.integers(1, 6))
 def test_probabilities_are_averaged_and_entropy_splits(seed, scale, chunk):
     logits = scale * torch.randn(6, 4, 3, generator=torch.Generator().manual_seed(seed))
-    found = bnn.ClassPrediction.from_logits(logits.split(chunk))
+    prediction = bnn.ClassPrediction.from_logits(logits.split(chunk))
     probs = special.softmax(logits.double().numpy(), -1)
     entropy, aleatoric = (
         stats.entropy(probs.mean(0), axis=-1),
         stats.entropy(probs, axis=-1).mean(0),
     )
-    for own, expected in (
-        (found.probs, probs.mean(0)),
-        (found.entropy, entropy),
-        (found.aleatoric, aleatoric),
-        (found.epistemic, entropy - aleatoric),
+    for actual, expected in (
+        (prediction.probs, probs.mean(0)),
+        (prediction.entropy, entropy),
+        (prediction.aleatoric, aleatoric),
+        (prediction.epistemic, entropy - aleatoric),
     ):
-        assert_close(own, torch.tensor(expected).float(), atol=1e-4, rtol=1e-4)
-    assert found.log_probs.isfinite().all()
-    assert (found.epistemic >= 0).all()
+        assert_close(actual, torch.tensor(expected).float(), atol=1e-4, rtol=1e-4)
+    assert prediction.log_probs.isfinite().all()
+    assert (prediction.epistemic >= 0).all()
 
 
 def test_bernoulli_prediction_matches_quadrature(device):
     layer = bnn.BayesianLinear(1, 1, bias=False, device=device)
     set_posterior(layer.weight_posterior, 1.0, 2.0)
-    found = bnn.predict(layer, torch.ones(1, 1), bnn.BernoulliLikelihood(), num_samples=1500)
+    prediction = bnn.predict(layer, torch.ones(1, 1), bnn.BernoulliLikelihood(), num_samples=1500)
     expected = integrate.quad(lambda w: special.expit(w) * stats.norm.pdf(w, 1, 2), -30, 30)[0]
-    assert found.probs.item() == pytest.approx(expected, abs=Z * 0.5 / 1500**0.5)
-    assert found.log_prob(torch.zeros(1)).item() == pytest.approx(
-        math.log(1 - found.probs.item()), abs=1e-5
+    assert prediction.probs.item() == pytest.approx(expected, abs=Z * 0.5 / 1500**0.5)
+    assert prediction.log_prob(torch.zeros(1)).item() == pytest.approx(
+        math.log(1 - prediction.probs.item()), abs=1e-5
     )
 
 
@@ -54,13 +54,17 @@ def test_regression_variances_match_the_linear_model():
         torch.tensor([[3.0]]),
         1500,
     )
-    found = bnn.predict(
+    prediction = bnn.predict(
         layer, x, bnn.GaussianLikelihood(torch.tensor([0.1, 2.0])), num_samples=draws
     )
-    assert_close(found.mean, 3 * layer.weight_posterior.mean.T, atol=Z * 1.5 / draws**0.5, rtol=0)
-    assert_close(found.aleatoric, torch.tensor([[0.01, 4.0]]))
-    assert_close(found.epistemic, torch.full((1, 2), 2.25), rtol=Z * (2 / draws) ** 0.5, atol=0)
-    assert_close(found.std**2, found.aleatoric + found.epistemic)
+    assert_close(
+        prediction.mean, 3 * layer.weight_posterior.mean.T, atol=Z * 1.5 / draws**0.5, rtol=0
+    )
+    assert_close(prediction.aleatoric, torch.tensor([[0.01, 4.0]]))
+    assert_close(
+        prediction.epistemic, torch.full((1, 2), 2.25), rtol=Z * (2 / draws) ** 0.5, atol=0
+    )
+    assert_close(prediction.std**2, prediction.aleatoric + prediction.epistemic)
 
 
 @given(st.floats(0.01, 0.999))
@@ -142,8 +146,8 @@ def test_a_deterministic_backbone_runs_once_and_changes_nothing():
 def test_threads_can_share_a_model():
     model, x = mlp(3, 4, init_std=1.0), torch.randn(5, 3)
     with ThreadPoolExecutor(4) as pool:
-        found = list(pool.map(lambda _: bnn.predict(model, x).epistemic.min(), range(12)))
-    assert min(found) > 0.01
+        lowest = list(pool.map(lambda _: bnn.predict(model, x).epistemic.min(), range(12)))
+    assert min(lowest) > 0.01
     assert not torch.equal(model(x), model(x))
 
 

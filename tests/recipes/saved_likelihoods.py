@@ -71,9 +71,9 @@ def _save_all():
     pd.DataFrame(X.numpy(), columns=list("abcy")).assign(y=COUNTS).to_csv("t.csv", index=False)
     flags = "--data=t.csv --target=y --model=table --components=2 --hidden=2 --epochs=2 --beta=1"
     for name in LIKELIHOODS:
-        own = trainer(name, 2, FOLDER / f"{name}_trainer")
-        own.fit((X, COUNTS))
-        predictor = bnn.Predictor(own.model, own.likelihood, num_samples=2)
+        fitted = trainer(name, 2, FOLDER / f"{name}_trainer")
+        fitted.fit((X, COUNTS))
+        predictor = bnn.Predictor(fitted.model, fitted.likelihood, num_samples=2)
         torch.save(predictor, FOLDER / f"{name}.pt")
         main(["train", *flags.split(), f"--likelihood={name}", f"--out={FOLDER / name}"])
         expected[name] = {

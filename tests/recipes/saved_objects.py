@@ -51,29 +51,29 @@ def outputs(model, inputs):
         return output[0] if isinstance(output, tuple) else output
 
     torch.manual_seed(1)
-    found, optimizer = [], torch.optim.SGD(model.parameters(), 0.1)
+    results, optimizer = [], torch.optim.SGD(model.parameters(), 0.1)
     for _ in range(2):
         with bnn.posterior_mean(model):
             at_mean = call()
         drawn, kl = call(), bnn.kl_divergence(model)
-        found.append([tensor.detach() for tensor in (at_mean, drawn, kl)])
+        results.append([tensor.detach() for tensor in (at_mean, drawn, kl)])
         (drawn.square().mean() + kl / 100).backward()
         optimizer.step()
-    return found
+    return results
 
 
 def losses(criterion):
     """The loss's terms over three steps."""
     torch.manual_seed(1)
     target = X[:, :3] if isinstance(criterion.likelihood, bnn.GaussianLikelihood) else LABELS
-    found, optimizer = [], torch.optim.SGD(criterion.parameters(), 0.1)
+    results, optimizer = [], torch.optim.SGD(criterion.parameters(), 0.1)
     for _ in range(3):
         optimizer.zero_grad()
         terms = criterion.terms(criterion.model(X), target)
         terms.loss.backward()
         optimizer.step()
-        found.append(torch.stack(terms).detach())
-    return found
+        results.append(torch.stack(terms).detach())
+    return results
 
 
 def predictions(predictor):

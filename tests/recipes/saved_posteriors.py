@@ -48,8 +48,8 @@ def _save_all():
     os.chdir(tempfile.mkdtemp())
     pd.DataFrame(X.numpy(), columns=list("abcy")).to_csv("t.csv", index=False)
     flags = "--data=t.csv --target=y --components=2 --hidden=2 --epochs=2 --noise=constant"
-    for name, own in RUNS.items():
-        main(["train", *flags.split(), *own, "--threads=1", f"--out={FOLDER / name}"])
+    for name, more in RUNS.items():
+        main(["train", *flags.split(), *more, "--threads=1", f"--out={FOLDER / name}"])
         expected[f"{name} run"] = run_outputs(bnn.open_run(FOLDER / name))
     torch.save(expected, FOLDER / "expected.pt")
 

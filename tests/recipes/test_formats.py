@@ -45,6 +45,6 @@ def test_a_run_with_dates_reads_a_new_file_as_its_own_release_did(cli):
     content = "date;size;code\n02/03/2024;1,500;б\n02/03/2031;2;01\n"
     Path("new.csv").write_text(content, encoding="cp1251")
     cli("predict", shutil.copytree(SAVED / "dated", Path("run")), "new.csv", "--out=out.csv")
-    found = pd.read_csv("out.csv").fillna("")
-    assert found.prediction.tolist() == pytest.approx([1.174322, 1.738235], rel=1e-4)
-    assert found.unusual.tolist() == ["", "date"]
+    written = pd.read_csv("out.csv").fillna("")
+    assert written.prediction.tolist() == pytest.approx([1.174322, 1.738235], rel=1e-4)
+    assert written.unusual.tolist() == ["", "date"]

@@ -19,12 +19,12 @@ CLOSE = {"rtol": 1e-4, "atol": 1e-5}
 def test_each_saved_form_predicts_as_it_did(name):
     shutil.copytree(saved.FOLDER / name, "run")
     shutil.copytree(saved.FOLDER / f"{name}_trainer", "trainer")
-    found = {
+    results = {
         "pickle": predictions(torch.load(saved.FOLDER / f"{name}.pt", weights_only=False)),
         "trainer": saved.seeded_prediction(bnn.load("trainer", model=saved.plain()), X),
         "run": run_outputs(bnn.open_run("run")),
     }
-    assert_close(found, EXPECTED[name], **CLOSE)
+    assert_close(results, EXPECTED[name], **CLOSE)
     history = saved.trainer(name, 4, "trainer").fit((X, saved.COUNTS), resume=True)
     assert history[-1]["lr"] == pytest.approx(1e-4)  # The scheduler kept its count of steps.
 

@@ -19,8 +19,8 @@ def test_a_run_with_a_backbone_predicts_as_it_did(cli):
     cli("predict", "run", SAVED / "new", BACKBONE, f"--num-samples={DRAWS}", "--out=out.csv")
     # Each is a mean of probabilities, whose std is at most a half.
     tolerance = Z * 0.5 * (2 / DRAWS) ** 0.5
-    found, expected = pd.read_csv("out.csv"), pd.read_csv(SAVED / "predictions.csv")
-    pd.testing.assert_frame_equal(found[list(expected)], expected, atol=tolerance)
+    written, expected = pd.read_csv("out.csv"), pd.read_csv(SAVED / "predictions.csv")
+    pd.testing.assert_frame_equal(written[list(expected)], expected, atol=tolerance)
 
 
 def test_it_resumes_and_reports_without_its_photos(cli):

@@ -90,7 +90,8 @@ def test_a_models_likelihood_is_stored_with_it_and_a_missing_one_is_never_guesse
     assert_close(seeded(bnn.predict, again, X), expected)
     bnn.save(again, "again")
     assert_close(seeded(bnn.predict, bnn.load("again", model=plain()), X), expected)
-    bnn.save(trainer.model, "alone")
+    with pytest.warns(UserWarning, match="without its likelihood"):
+        bnn.save(trainer.model, "alone")
     with pytest.raises(bnn.InputError, match="trained with a GaussianLikelihood"):
         bnn.predict(bnn.load("alone", model=plain()), X)
 
@@ -121,7 +122,7 @@ def test_another_model_is_refused(name):
 
 @pytest.mark.parametrize("name", ["model.json", "weights.safetensors"])
 @pytest.mark.parametrize("change", ["truncated", "of another save", "missing"])
-def test_damage_is_refused_and_never_replaced(name, change):
+def test_damage_is_refused_and_saving_again_mends_it(name, change):
     bnn.save(mean_field(), "saved")
     bnn.save(MODELS["one layer"](), "other")
     path = Path("saved", name)
@@ -129,8 +130,8 @@ def test_damage_is_refused_and_never_replaced(name, change):
     path.unlink() if change == "missing" else path.write_bytes(content)
     with pytest.raises(bnn.InputError, match="saved"):
         bnn.load("saved", model=plain())
-    with pytest.raises(bnn.InputError, match="never replaced"):
-        bnn.save(mean_field(), "saved")
+    bnn.save(model := mean_field(), "saved")
+    assert_close(bnn.load("saved", model=plain()).state_dict(), model.state_dict())
 
 
 def test_save_replaces_its_own_files_and_no_others(trained):
@@ -171,7 +172,7 @@ def test_a_loaded_run_predicts_what_the_command_does(flags, trained, cli):
     expected = torch.tensor(pd.read_csv("out.csv")[["prediction", "std"]].to_numpy())
     x, predictor = bnn.open_run(folder).schema.encode(pd.read_csv("t.csv")), bnn.load(folder)
     torch.manual_seed(0)
-    predictions = [bnn.predict(predictor, x), predictor(x), predictor(x.numpy())]
+    predictions = [bnn.predict(predictor, x), predictor(x), predictor(pd.read_csv("t.csv"))]
     if flags != "--method=dropout":
         bnn.save(predictor, "saved")
         predictions.append(bnn.load("saved", model=predictor)(x))
@@ -200,3 +201,47 @@ def test_a_runs_plain_layers_stay_trainable_so_no_certificate_overlooks_them(tra
     assert all(parameter.requires_grad for parameter in model.parameters())
     with pytest.raises(bnn.InputError, match="trainable and deterministic"):
         bnn.certify(model, (torch.rand(20, 1, 28, 28), torch.arange(20) % 2))
+
+
+def test_a_table_runs_predictor_encodes_a_frame_and_never_takes_raw_rows_as_encoded(trained):
+    run, frame = bnn.open_run(trained("--beta=1")), pd.read_csv("t.csv")
+    x, held = run.schema.encode(frame), bnn.Predictor(run.predictor, num_samples=2)
+    assert_close(seeded(run.predict, frame), seeded(run.predict, x))
+    for predictor in held, pickle.loads(pickle.dumps(run.predictor)):
+        assert_close(predictor(frame), predictor(x))
+        assert_close(seeded(bnn.predict, predictor, frame), seeded(bnn.predict, predictor, x))
+        for rows in x.numpy(), x.tolist():
+            with pytest.raises(bnn.InputError, match="may be raw; give a data frame"):
+                predictor(rows)
+    with pytest.raises(bnn.InputError, match="lacks the columns"):
+        held(frame[["price"]])
+    assert_close(held(pytest.importorskip("polars").read_csv("t.csv")), held(x))
+    bnn.save(held, "saved")
+    with pytest.raises(bnn.InputError, match="may be raw; give the tensor"):
+        bnn.load("saved", model=run.model)(frame)
+
+
+def test_a_run_of_images_refuses_levels_of_grey(trained):
+    predictor = bnn.load(trained("--beta=1", "--exclude=dense1", digits=True))
+    levels = torch.randint(256, (2, 1, 28, 28), dtype=torch.uint8)
+    for images in levels, levels.float(), levels.numpy():
+        with pytest.raises(bnn.InputError, match="from 0 to 1"):
+            predictor(images)
+    assert_close(predictor((levels / 255).numpy()), predictor(levels / 255))
+
+
+@pytest.mark.parametrize(
+    "wrap", [nn.DataParallel, pytest.param(torch.compile, marks=pytest.mark.slow)]
+)
+def test_a_wrapped_model_opens_from_the_plain_one(wrap):
+    bnn.save(wrap(model := mean_field()), "saved")
+    assert_close(bnn.load("saved", model=plain()).state_dict(), model.cpu().state_dict())
+
+
+def test_a_folder_never_gives_the_older_of_two_models():
+    bnn.save(model := mean_field(), "saved")
+    bnn.Trainer(model, out="saved", epochs=1, progress=False).fit((X, LABELS))
+    with pytest.raises(bnn.InputError, match="holds two models"):
+        bnn.load("saved", model=plain())
+    with pytest.raises(bnn.InputError, match="name another folder"):
+        bnn.save(model, "saved")

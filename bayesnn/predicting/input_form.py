@@ -1,0 +1,50 @@
+"""The inputs that a run's predictor takes. Raw ones would give wrong answers that look right."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils.data import Dataset
+
+from bayesnn.errors import InputError
+from bayesnn.predicting.loaders import is_loader
+from bayesnn.sampling.calls import Inputs, device_of, dtype_of, has_tensors
+
+
+class InputForm(NamedTuple):
+    """Encodes a table's data frame, and refuses inputs that may not be in the networks' units.
+
+    Attributes:
+        kind: that of the run's schema.
+        encode: gives the inputs for a data frame. `save` does not store it.
+    """
+
+    kind: str
+    encode: Callable[[Inputs], Tensor] | None = None
+
+    def prepared(self, inputs: Inputs, model: nn.Module) -> Inputs:
+        if self.kind == "images" and hasattr(inputs, "dtype") and _are_levels(inputs):
+            raise InputError(
+                "this run takes pixels as floats from 0 to 1; divide them by their white, such as "
+                "255"
+            )
+        if self.kind != "table":
+            return inputs
+        if hasattr(inputs, "columns"):
+            if self.encode is not None:
+                return self.encode(inputs).to(device_of(model), dtype_of(model))
+        elif has_tensors(inputs) or isinstance(inputs, Dataset) or is_loader(inputs):
+            return inputs
+        frame = "a data frame with the table's column names, or " if self.encode else ""
+        raise InputError(
+            f"the networks take a table's rows encoded, and these may be raw; give {frame}the "
+            "tensor from open_run(run).schema.encode(frame)"
+        )
+
+
+def _are_levels(images: Inputs) -> bool:
+    """Whether the pixels are whole numbers that go beyond 1, as 0 to 255 do."""
+    images = images if isinstance(images, Tensor) else torch.tensor(images.copy())
+    images = images if images.is_floating_point() else images.float()
+    return bool(images.numel() and images.amax() > 1 and images.frac().eq(0).all())
