@@ -1,6 +1,7 @@
 """Summed KL terms, with backward passes that touch each weight few times."""
 
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -19,6 +20,7 @@ _Path = Callable[[list[GaussianTerm]], Tensor]
 
 # Up to this size, copying a tensor into a longer one costs a device less than its own launches.
 _MAX_JOINED = 2**20
+_LN_2 = math.log(2)
 
 
 def gaussian_kl(*terms: GaussianTerm) -> Tensor:
@@ -97,11 +99,12 @@ class _TorchGaussianKL(torch.autograd.Function):
     ) -> Tensor:
         distance = (mean - prior_mean).div_(prior_std)
         squares = distance.square().sum()
-        log_ratio = torch.add(-2 * prior_std.log(), log_std, alpha=2)
-        log_ratio_sum = log_ratio.sum()
-        excess = log_ratio.exp_().sub_(1)  # The variance over the prior's, minus 1.
+        # In base 2, because torch's exp2 can be several times as fast as its exp.
+        log2_ratio = (log_std - prior_std.log()).mul_(2 / _LN_2)
+        log2_ratio_sum = log2_ratio.sum()
+        excess = log2_ratio.exp2_().sub_(1)  # The variance over the prior's, minus 1.
         ctx.save_for_backward(mean, log_std, prior_mean, prior_std, distance, excess)
-        return 0.5 * (squares + (excess.sum() - log_ratio_sum))
+        return 0.5 * (squares + excess.sum().sub(log2_ratio_sum, alpha=_LN_2))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
