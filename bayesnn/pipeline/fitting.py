@@ -162,8 +162,8 @@ def _plan_for_networks(
         options = [{"seed": seed} for seed in seeds]
         return _Plan(members, list(zip(parts, members, options, strict=True)), *data)
     networks, likelihood = [member.model for member in members], members[0].likelihood
-    job: Any = name, Member(Mixture(networks), likelihood), {}
-    return _Plan([Member(network, likelihood) for network in networks], [job], *data)
+    members = [Member(network, likelihood) for network in networks]
+    return _Plan(members, [(name, Member(Mixture(networks), likelihood), {})], *data)
 
 
 def _plan_for_folds(spec: RunSpec, splits: Splits, candidate: Candidate) -> _Plan:
@@ -186,7 +186,12 @@ def _plan_for_folds(spec: RunSpec, splits: Splits, candidate: Candidate) -> _Pla
 
 
 def train_member(
-    member: Member, spec: RunSpec, train: Any, val: Any, out: Path | None, **overrides: Any
+    member: Member,
+    spec: RunSpec,
+    train: tuple[Inputs, Tensor],
+    val: tuple[Inputs, Tensor] | None,
+    out: Path | None,
+    **overrides: Any,
 ) -> list[Record]:
     """Train on (inputs, targets), and return the history. `overrides` are `Trainer`'s arguments."""
     strength, overlay = spec.config.augment, spec.config.overlay

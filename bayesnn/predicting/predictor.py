@@ -349,7 +349,7 @@ def _from_state(name: str, state: dict[str, Tensor]) -> object:
 
         return Conformal.from_state(state)
     if name in ("calibration", "target"):
-        values = {key: tensor.tolist() for key, tensor in state.items()}
+        values: dict[str, Any] = {key: tensor.tolist() for key, tensor in state.items()}
         return (Calibration if name == "calibration" else TargetTransform)(**values)
     return (KnownGroups if name == "known_groups" else UnusualPhotos)(**state)
 
