@@ -4,6 +4,7 @@ import re
 import runpy
 import shlex
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -13,6 +14,7 @@ from tests.helpers import ROOT
 
 README = ROOT / "README.md"
 DOCS = sorted((ROOT / "docs").rglob("*.md"))
+HOUSES = [(50.5 + 37 * i % 101, 400 + 53 * i % 211) for i in range(60)]
 SOURCE_FOLDERS = "bayesnn", "tests", "benchmarks"
 REPOSITORY_FOLDERS = "configs/", "examples/", "benchmarks/", "scripts/", "tests/", "docs/"
 
@@ -45,6 +47,9 @@ def anchors(page):
 def test_python_blocks_run(page, cli):
     if "runs/demo" in page.read_text():
         cli("train", "--data=mnist-sample", "--model=mlp", "--epochs=1", "--out=runs/demo")
+    if 'load("runs/houses")' in page.read_text():
+        Path("houses.csv").write_text("area,price\n" + "".join(f"{a},{p}\n" for a, p in HOUSES))
+        cli("train", "--data=houses.csv", "--target=price", "--epochs=1", "--out=runs/houses")
     scope = {}
     for code in code_blocks(page, "python"):
         exec(compile(code, str(page), "exec"), scope)
