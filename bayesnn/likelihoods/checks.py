@@ -122,6 +122,7 @@ class LoopState:
 
     def __init__(self, likelihood: Checked) -> None:
         self._likelihood: Checked = weakref.proxy(likelihood)
+        self._reference = weakref.ref(likelihood)
         self.targets = TargetCheck(self._likelihood, _STEPS_BETWEEN_CHECKS)
         self.skips_devices = False
         self.start((), None)
@@ -139,7 +140,7 @@ class LoopState:
             require_logits_in_loop(output, getattr(likelihood, "class_dim", -1))
         if is_first:
             for posterior in self.posteriors:
-                posterior.trained_with = self.kind
+                posterior.trained_with, posterior.slot.likelihood = self.kind, self._reference()
             learnt = (pair for pair in likelihood.named_parameters() if pair[1].requires_grad)
             self._initial_values = {name: value.detach().clone() for name, value in learnt}
         if self._num_steps + 1 == _STEPS_BEFORE_OPTIMIZER_CHECK:

@@ -41,7 +41,15 @@ def record_kind(model: nn.Module, likelihood: Likelihood) -> None:
     """Record on each posterior that it has been fitted with this kind of likelihood."""
     kind = _kind_of(likelihood)
     for _, posterior in named_posteriors(model):
-        posterior.trained_with = kind
+        posterior.trained_with, posterior.slot.likelihood = kind, likelihood
+
+
+def last_likelihood(model: nn.Module) -> Likelihood | None:
+    """The one that trained all of the model, if that was in this process and it is no copy."""
+    last, *others = {posterior.slot.likelihood for _, posterior in named_posteriors(model)}
+    if not others and isinstance(last, Likelihood) and _kinds_in(model) == [_kind_of(last)]:
+        return last
+    return None
 
 
 def pair(model: nn.Module, likelihood: Likelihood) -> None:
@@ -111,8 +119,8 @@ def resolve_likelihood(model: nn.Module, likelihood: LikelihoodLike | None) -> L
             cause = f"was trained with a {others[-1]['name']}"
             cause = "has met more than one kind of loss" if others[-1] == UNCLEAR else cause
             raise InputError(
-                f"the model {cause}, so it needs a likelihood; {_FIX} (for a run, use "
-                "open_run(...).predict)"
+                f"the model {cause}, so it needs a likelihood; {_FIX} (for a run, give "
+                "load(run) itself, and not its .model)"
             )
     else:
         likelihood = _with_class_dim(as_likelihood(likelihood), kinds)

@@ -79,6 +79,8 @@ class HoldSlot:
     # Whether a differentiable KL or an optimiser that adds the KL has included the posterior.
     has_met_a_kl = False
     kl_witness: weakref.ref[Tensor] | None = None
+    # The likelihood that last trained the posterior, for `save` to store with it.
+    likelihood: object = None
     # For a training loop in which no object of ours lasts but the model.
     heap: kernels.HeapReserve | None = None
 

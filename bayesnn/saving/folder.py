@@ -13,16 +13,15 @@ from bayesnn.errors import InputError
 from bayesnn.files import (
     FORMAT_VERSION,
     TENSORS_MARKER,
-    checksum,
     damaged,
+    file_checksum,
     read_tensors,
-    replacing,
-    require_known_format,
     require_own,
+    write_json,
     write_tensors,
 )
-from bayesnn.likelihoods import LikelihoodLike, as_likelihood
-from bayesnn.likelihoods.pairing import resolve_likelihood
+from bayesnn.likelihoods import Likelihood, LikelihoodLike, as_likelihood
+from bayesnn.likelihoods.pairing import last_likelihood, resolve_likelihood
 from bayesnn.posteriors import named_posteriors, require_posteriors
 from bayesnn.predicting.predictor import Predictor, refuse_second_likelihood
 from bayesnn.saving.form import Description, stored_form
@@ -42,8 +41,8 @@ def save(
         thing: the model or the predictor. Its code is not stored.
         folder: where to write model.json and weights.safetensors. An earlier `save` there is
             replaced, and no other file is.
-        likelihood: a model's trained likelihood, such as `trainer.likelihood`, to store with it.
-            By default, `model.likelihood` if it has one.
+        likelihood: the one to store with a model. By default it is `model.likelihood`, or else the
+            one that last trained it.
     """
     if not isinstance(thing, nn.Module):
         raise InputError(
@@ -57,8 +56,7 @@ def save(
             raise InputError("save cannot store MC dropout; keep the run's folder, and load that")
     else:
         require_posteriors(thing)
-        if likelihood is None:
-            _warn_if_likelihood_is_needed(thing)
+        likelihood = likelihood or _needed_likelihood(thing)
     folder = Path(folder).expanduser()
     _require_replaceable(folder)
     write_model(folder, thing, likelihood)
@@ -67,15 +65,20 @@ def save(
 def write_model(
     folder: Path, thing: nn.Module, likelihood: LikelihoodLike | None = None, **notes: Any
 ) -> None:
-    """Neither file is replaced until both are on the disk. `notes` go in with the tensors."""
+    """`notes` go in with the tensors.
+
+    The weights are replaced first. They hold the description too, and the checksum of the
+    model.json that is about to go, so a save that is killed between the two files still opens.
+    """
     description, state = stored_form(thing, likelihood and as_likelihood(likelihood))
     for name, value in state.items():
         if not isinstance(value, Tensor):
             raise InputError(f"{name} is no tensor; let get_extra_state return a tensor")
     description = {"format_version": FORMAT_VERSION} | description
-    with replacing(folder / MODEL_FILE) as scratch:
-        scratch.write_text(json.dumps(description, indent=2) + "\n", encoding="utf-8")
-        write_tensors(folder / WEIGHTS_FILE, state, {"model": checksum(description)} | notes)
+    path = folder / MODEL_FILE
+    notes |= {"model": description, "replaces": file_checksum(path) if path.exists() else None}
+    write_tensors(folder / WEIGHTS_FILE, state, notes)
+    write_json(path, description)
 
 
 def read_model(folder: Path, fix: str) -> tuple[Description, dict[str, Tensor], dict[str, Any]]:
@@ -83,15 +86,14 @@ def read_model(folder: Path, fix: str) -> tuple[Description, dict[str, Tensor], 
     path = folder / MODEL_FILE
     state, notes = read_tensors(folder / WEIGHTS_FILE, fix)
     try:
-        description = json.loads(path.read_bytes())
-        version, is_intact = description["format_version"], notes["model"] == checksum(description)
+        description, is_outdated = notes["model"], notes["replaces"] == file_checksum(path)
+        is_intact = is_outdated or json.loads(path.read_bytes()) == description
     except FileNotFoundError:
         raise InputError(f"{path} is missing; {fix}") from None
     except (ValueError, KeyError, TypeError, RecursionError):
         raise damaged(path, fix) from None
     if not is_intact:
         raise InputError(f"{path} is edited, or was not saved with this {WEIGHTS_FILE}; {fix}")
-    require_known_format(path, version)
     return description, state, notes
 
 
@@ -116,12 +118,16 @@ def _unwrapped(model: nn.Module) -> nn.Module:
     return model if compiled is None else _unwrapped(compiled)
 
 
-def _warn_if_likelihood_is_needed(model: nn.Module) -> None:
+def _needed_likelihood(model: nn.Module) -> Likelihood | None:
+    """The one that trained it, unless `predict` would find a likelihood in the model alone."""
     try:
         resolve_likelihood(model, None)
     except InputError:
+        if (likelihood := last_likelihood(model)) is not None:
+            return likelihood
         warnings.warn(
-            "the model is saved without its likelihood, which it needs to predict; pass "
-            "likelihood=trainer.likelihood",
+            "this model does not know the likelihood that trained it, as it is a copy or has met "
+            "several; to store one with it, pass likelihood=",
             stacklevel=3,
         )
+    return None

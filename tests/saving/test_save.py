@@ -1,5 +1,6 @@
 """`save` and `load`, for each kind of Bayesian model and for predictors."""
 
+import copy
 import json
 import pickle
 from pathlib import Path
@@ -84,16 +85,35 @@ def test_a_predictor_keeps_its_likelihood_calibration_and_units_in_every_form():
 def test_a_models_likelihood_is_stored_with_it_and_a_missing_one_is_never_guessed():
     trainer = bnn.Trainer(mean_field(), bnn.GaussianLikelihood(), epochs=1, progress=False)
     trainer.fit((X, X[:, :3]))
-    bnn.save(trainer.model, "both", likelihood=trainer.likelihood)
+    bnn.save(trainer.model, "both")
     again = bnn.load("both", model=plain())
     expected = seeded(bnn.predict, trainer.model, X, trainer.likelihood)
     assert_close(seeded(bnn.predict, again, X), expected)
     bnn.save(again, "again")
     assert_close(seeded(bnn.predict, bnn.load("again", model=plain()), X), expected)
-    with pytest.warns(UserWarning, match="without its likelihood"):
-        bnn.save(trainer.model, "alone")
+    twin = copy.deepcopy(trainer.model)
+    bnn.save(twin, "given", likelihood=trainer.likelihood)
+    assert_close(seeded(bnn.predict, bnn.load("given", model=plain()), X), expected)
+    with pytest.warns(UserWarning, match="pass likelihood="):
+        bnn.save(twin, "alone")
     with pytest.raises(bnn.InputError, match="trained with a GaussianLikelihood"):
         bnn.predict(bnn.load("alone", model=plain()), X)
+
+
+def test_the_likelihood_of_the_users_own_loop_is_stored_and_not_one_that_only_scored():
+    model, likelihood = mean_field(), bnn.GaussianLikelihood(0.3)
+    bnn.ELBOLoss(model, likelihood, len(X))(model(X), X[:, :3]).backward()
+    with torch.no_grad():
+        bnn.ELBOLoss(model, bnn.GaussianLikelihood(9.0), len(X))(model(X), X[:, :3])
+    bnn.save(model, "saved")
+    assert bnn.load("saved", model=plain()).likelihood.noise_std.item() == pytest.approx(0.3)
+
+
+def test_a_save_that_is_killed_between_its_two_files_opens(monkeypatch):
+    bnn.save(mean_field(), "saved")
+    monkeypatch.setattr("bayesnn.saving.folder.write_json", lambda *_: None)
+    bnn.save(model := MODELS["mixture"](), "saved")
+    assert_close(bnn.load("saved", model=plain()).state_dict(), model.state_dict())
 
 
 def test_code_of_the_users_own_must_be_given_again():
