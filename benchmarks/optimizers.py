@@ -55,7 +55,7 @@ def main():
     table = parser.parse_args().table
     torch.set_num_threads(1)
     target = pd.read_csv(table, nrows=0).columns[-1]
-    problems = [{"data": table, "target": target, "noise": "constant"}]
+    problems = [{"data": table, "target": target, "model": "mlp", "noise": "constant"}]
     problems += [{"data": name, "epochs": 15, "check_every": 15} for name in UNFAMILIAR]
     for problem in problems:
         rows = [[name, *score(problem | options)] for name, options in CONTENDERS.items()]

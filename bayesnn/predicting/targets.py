@@ -40,7 +40,7 @@ class TargetTransform(NamedTuple):
 
     def decode(self, prediction: NumericPrediction) -> NumericPrediction:
         """From the network's units to the user's."""
-        prediction = prediction.to("cpu", torch.float64)
+        prediction = prediction.to("cpu").to(torch.float64)
         center, scale = self._tensors()
         if self == self.identity(len(self.center)):
             return prediction

@@ -70,7 +70,8 @@ def test_baselines_stand_side_by_side(cli):
     assert [read(method)["epistemic"] > 1e-4 for method in methods] == [True, False, True]
 
     x, y = load_images("mnist", "test", "data")
-    probs = bnn.load("ensemble").model(x).softmax(-1).mean(0).detach()
+    ensemble = bnn.load("ensemble")
+    probs = (ensemble.model(x) / ensemble.calibration.temperature).softmax(-1).mean(0).detach()
     assert read("ensemble")["nll"] == pytest.approx(log_loss(y, probs), rel=1e-4)
 
     cli("train", *SMALL, "--data=mnist-sample", "--out=other")

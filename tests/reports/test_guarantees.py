@@ -8,7 +8,15 @@ import pandas as pd
 import pytest
 from scipy import stats
 
-SMALL = ("--hidden=8", "--epochs=10", "--lr=0.03", "--beta=1", "--no-progress", "--out=run")
+SMALL = (
+    "--model=mlp",
+    "--hidden=8",
+    "--epochs=10",
+    "--lr=0.03",
+    "--beta=1",
+    "--no-progress",
+    "--out=run",
+)
 
 
 def read_metrics():
@@ -47,7 +55,7 @@ def test_the_threshold_comes_with_its_guarantee_or_the_data_are_called_too_few(c
     older = read_metrics() | {"intervals": {}}
     del older["settings"]["format"]
     Path("run/metrics.json").write_text(json.dumps(older))
-    cli("evaluate", "run", "--num-samples=2", "--target-error=0.1")
+    cli("evaluate", "run", "--num-samples=2", "--target-error=0.1", "--overwrite")
     assert read_metrics() == metrics
 
 

@@ -13,7 +13,9 @@ import pytest
 import torch
 
 import bayesnn as bnn
+from bayesnn.predicting.calibration import Calibration
 from bayesnn.reports import baselines, evaluate
+from bayesnn.runs.storage import write_run
 from tests.helpers import write_photos
 
 pytestmark = pytest.mark.slow
@@ -36,7 +38,7 @@ def judge(cli, monkeypatch):
             cli(*TRAIN.split(), "--test-fraction=0.6", "--no-progress", *flags)
         if spoil:
             spoil(run := bnn.open_run("run"))
-            run.save(Path("run"))
+            write_run(Path("run"), run)
         output = cli("evaluate", "run", "--num-samples=4")
         findings = json.loads(Path("run/metrics.json").read_text())["verdict"]
         assert findings[BASELINE]["answer"] in " ".join(output.split())
@@ -58,11 +60,18 @@ def numbers(count=2000):
 
 
 def temperature(factor):
-    return lambda run: run.model.get_buffer("temperature.temperature").mul_(factor)
+    def spoil(run):
+        run.predictor.calibration = Calibration(factor * run.predictor.calibration.temperature)
+
+    return spoil
 
 
 def noise(scale):
-    return lambda run: setattr(run.info, "noise_scale", scale)
+    def spoil(run):
+        floor = run.predictor.calibration.noise_floor or [0.0]
+        run.predictor.calibration = Calibration(noise_scale=[scale], noise_floor=floor)
+
+    return spoil
 
 
 def test_a_classifier_and_its_spoilt_confidence(judge):

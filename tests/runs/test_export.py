@@ -22,9 +22,10 @@ onnxruntime = pytest.importorskip("onnxruntime")
 
 def served(path, **inputs):
     session = onnxruntime.InferenceSession(path)
-    found = session.run(None, {name: own.numpy() for name, own in inputs.items()})
+    actual = session.run(None, {name: each.numpy() for name, each in inputs.items()})
     return {
-        o.name: torch.from_numpy(own) for o, own in zip(session.get_outputs(), found, strict=True)
+        o.name: torch.from_numpy(each)
+        for o, each in zip(session.get_outputs(), actual, strict=True)
     }
 
 
@@ -52,7 +53,7 @@ def test_a_predictor_keeps_its_draws_for_any_batch_and_length():
 @pytest.mark.parametrize(
     "likelihood",
     [bnn.StudentTLikelihood(scale=1), lambda output: Laplace(output, 2.0)],
-    ids=["t", "own"],
+    ids=["t", "custom"],
 )
 def test_distributions_that_validate_their_arguments(likelihood, monkeypatch):
     monkeypatch.setattr(Distribution, "_validate_args", True)
@@ -85,7 +86,7 @@ def test_a_table_is_served_by_the_documented_code_without_bayesnn(cli, tmp_path)
     code += f"print(json.dumps({{k: v.tolist() for k, v in predict({rows}).items()}}))"
     output = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert not output.returncode, output.stderr
-    found = json.loads(output.stdout.splitlines()[-1])
+    actual = json.loads(output.stdout.splitlines()[-1])
 
     run = bnn.open_run("run")
     inputs = run.schema.encode(frame[:12])
@@ -96,7 +97,7 @@ def test_a_table_is_served_by_the_documented_code_without_bayesnn(cli, tmp_path)
         name: getattr(prediction, name) for name in ("mean", "std", "aleatoric", "epistemic")
     }
     assert_close(
-        {k: torch.tensor(v).double() for k, v in found.items()}, expected, rtol=1e-3, atol=0
+        {k: torch.tensor(v).double() for k, v in actual.items()}, expected, rtol=1e-3, atol=0
     )
 
 

@@ -39,9 +39,9 @@ def test_a_run_comes_near_the_true_distribution(name, model, cli):
     size = ["--components=2"] if model == "table" else ["--batch-size=64"]
     cli(*TRAIN, f"--likelihood={name}", f"--model={model}", "--beta=1", "--lr=0.05", *size)
     run = bnn.open_run("run")
-    found = run.predict(run.schema.encode(pd.DataFrame({"x": x}))).log_prob(y)[:, 0].numpy()
+    actual = run.predict(run.schema.encode(pd.DataFrame({"x": x}))).log_prob(y)[:, 0].numpy()
     best = truth.logpdf(y) if name == "student-t" else truth.logpmf(y)
-    assert (best - found).mean() < 0.08
+    assert (best - actual).mean() < 0.08
 
     cli("predict", "run", "table.csv", "--out=new.csv", "--num-samples=4", "--conformal")
     table = pd.read_csv("new.csv")
@@ -51,9 +51,9 @@ def test_a_run_comes_near_the_true_distribution(name, model, cli):
 
 
 @pytest.mark.parametrize("name", ["Negative_Binomial", "student-t"])
-def test_the_reports_rivals_get_the_same_kind_of_likelihood(name, cli, tmp_path):
+def test_the_reports_baselines_get_the_same_kind_of_likelihood(name, cli, tmp_path):
     write_table(name)
-    size = "--batch-size=64", "--components=1"
+    size = "--batch-size=64", "--model=mlp"
     cli(*TRAIN, f"--likelihood={name}", "--beta=1", "--lr=0.05", *size)
     cli("evaluate", "run", "--num-samples=4")
     metrics = json.loads((tmp_path / "run/metrics.json").read_text())

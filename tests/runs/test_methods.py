@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pandas as pd
@@ -31,7 +32,7 @@ def test_a_plain_run_becomes_the_run_that_the_method_gives(train, cli, include, 
     cli("fit-posterior", "run", "--out=after", *include)
     train("--method=laplace", f"--components={members}", "--out=direct", *include)
     assert_close(weights("after"), weights("direct"), rtol=0, atol=0)
-    assert bnn.open_run("after").info.noise_scale == bnn.open_run("direct").info.noise_scale
+    assert bnn.load("after").calibration == bnn.load("direct").calibration
     assert isinstance(bnn.load("after").model, bnn.Mixture) == (members > 1)
     assert "Laplace" in cli("evaluate", "after", "--compare", "run")
     assert np.isfinite(metrics("after")["evidence"]["elbo"])
@@ -47,9 +48,9 @@ def test_a_plain_run_becomes_the_run_that_the_method_gives(train, cli, include, 
 def test_images_get_a_report_with_a_kronecker_posterior(cli):
     cli("train", *IMAGES.split(), "--method=laplace", "--include", "dense1", "dense2", "--out=run")
     cli("evaluate", "run", "--num-samples=2")
-    found = metrics("run")
-    assert [layer["name"] for layer in found["posterior"]["layers"]] == ["dense1", "dense2"]
-    assert found["epistemic"] > 0
+    actual = metrics("run")
+    assert [layer["name"] for layer in actual["posterior"]["layers"]] == ["dense1", "dense2"]
+    assert actual["epistemic"] > 0
 
 
 def test_mistakes_are_named_before_any_work(train, cli):
@@ -68,11 +69,11 @@ def test_a_mixture_resumes_exactly(train, monkeypatch, is_small):
         monkeypatch.setattr("bayesnn.training.stack.MAX_BATCHED_WEIGHTS", 0)
     flags = "--components=3", "--beta=0.5", "--epochs=4", "--check-every=1"
     train(*flags, "--out=whole")
-    assert Path("whole/parts").exists() != is_small
+    assert not Path("whole/parts").exists()  # Batched or not, they train together.
     steps, step = iter(range(100)), Step.__call__
 
     def stopping(*arguments):
-        if next(steps) == (2 if is_small else 6):
+        if next(steps) == 2:
             raise KeyboardInterrupt
         return step(*arguments)
 
@@ -84,17 +85,30 @@ def test_a_mixture_resumes_exactly(train, monkeypatch, is_small):
     assert_close(weights("run"), weights("whole"), rtol=0, atol=0)
 
 
+def test_a_mixture_of_cnns_trains_each_alone_and_resumes_exactly(cli, monkeypatch):
+    flags = "train", *IMAGES.split(), "--components=2", "--batch-size=2000"
+    cli(*flags, "--out=whole")
+    assert sorted(path.name for path in Path("whole/parts").iterdir()) == ["member-1", "member-2"]
+    with monkeypatch.context() as patch:
+        patch.setattr("bayesnn.pipeline.fitting.total_seconds", Mock(side_effect=KeyboardInterrupt))
+        with pytest.raises(AssertionError, match="stopped"):
+            cli(*flags, "--out=run")
+    assert not Path("run/parts/member-2").exists()
+    cli("train", "--resume", "--out=run")
+    assert_close(weights("run"), weights("whole"), rtol=0, atol=0)
+
+
 def test_a_mixtures_run_predicts_as_its_model_does(cli):
     cli("train", *IMAGES.split(), "--model=mlp", "--components=2", "--init-std=0.1", "--out=run")
     assert "Bayesian mixture of 2" in cli("evaluate", "run", "--num-samples=4")
     run = bnn.open_run("run")
     x = read_splits(Path("run"), run.config, run.info).test[0][:20]
-    own, whole = run.predict(x, 400), bnn.predict(run.model, x, num_samples=400)
+    each, whole = run.predict(x, 400), bnn.predict(run.model, x, num_samples=400)
     # An entropy lies between 0 and ln 10, so its std is below 1.2.
-    assert_close(own.aleatoric, whole.aleatoric, rtol=0, atol=5 * 1.2 * (2 / 400) ** 0.5)
+    assert_close(each.aleatoric, whole.aleatoric, rtol=0, atol=5 * 1.2 * (2 / 400) ** 0.5)
     with bnn.posterior_mean(run.model):
         assert_close(run.predict(x), bnn.predict(run.model, x), rtol=0, atol=1e-5)
-        assert (run.predict(x).epistemic < own.epistemic).all()
+        assert (run.predict(x).epistemic < each.epistemic).all()
 
 
 def test_one_config_serves_a_natural_gradient_and_its_baselines(train):

@@ -80,8 +80,8 @@ def test_dropout_stays_on_in_the_users_model(train):
     terms = (first(x) * last.weight).detach() * run.schema.targets[0].std
     # Each term is kept with probability 0.8 and then divided by that, so its variance is t² / 4.
     expected = terms.square().sum().item() / 4
-    found = run.predict(x.expand(500, 3), 32).means.var().item()
-    assert found == pytest.approx(expected, rel=5 * (2 / 16_000) ** 0.5)
+    actual = run.predict(x.expand(500, 3), 32).means.var().item()
+    assert actual == pytest.approx(expected, rel=5 * (2 / 16_000) ** 0.5)
 
 
 @pytest.mark.parametrize(

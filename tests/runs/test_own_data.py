@@ -28,7 +28,7 @@ def test_regression_end_to_end_in_the_users_units(cli):
     flags = "--model=mlp", "--epochs=40", "--lr=0.03", "--out=run", "--no-progress"
     output = cli("train", "--data=t.csv", "--target=<b>$_$", *flags)
     assert "Task: regression" in output
-    assert output.count("Validation NLL at beta") > 1
+    assert output.count("Held-out NLL of beta") > 1
     cli("evaluate", "run", "--num-samples=8")
     metrics = json.loads(Path("run/metrics.json").read_text())
     assert metrics["rmse"] == pytest.approx(20, rel=3 / 300**0.5)
@@ -68,7 +68,7 @@ def test_several_outputs_with_input_dependent_noise(cli):
     generator = np.random.default_rng(0)
     x = generator.uniform(0, 1, 1000)
     np.savez("d.npz", x=x, y=np.c_[generator.normal(0, 0.1 + x), generator.normal(9 * x, 0.5)])
-    cli("train", "--data=d.npz", "--noise=input", "--epochs=50", *QUICK)
+    cli("train", "--data=d.npz", "--model=mlp", "--noise=input", "--epochs=50", *QUICK)
     np.savez("new.npz", x=[0.1, 0.9])
     cli("predict", "run", "new.npz", "--out=out.csv")
     out = pd.read_csv("out.csv")
@@ -82,7 +82,7 @@ def test_classes_keep_the_users_labels_and_stay_text(cli):
     table = houses(300, 0).replace({"town": "=1+1", "farm": "<i>farm"})
     table.to_csv("t.tsv", sep="\t", index=False)
     assert "Task: classification" in cli(
-        "train", "--data=t.tsv", "--target=place", "--epochs=60", *QUICK
+        "train", "--data=t.tsv", "--target=place", "--model=mlp", "--epochs=60", *QUICK
     )
     cli("predict", "run", "t.tsv", "--out=out.csv")
     out = pd.read_csv("out.csv")
