@@ -58,8 +58,8 @@ def test_the_reports_baselines_get_the_same_kind_of_likelihood(name, cli, tmp_pa
     cli("evaluate", "run", "--num-samples=4")
     metrics = json.loads((tmp_path / "run/metrics.json").read_text())
     assert metrics["rivals"]["linear model"]["nll"] == pytest.approx(metrics["nll"], abs=0.15)
-    run, table = bnn.open_run("run"), pd.read_csv("t.csv")
-    mean = bnn.predict(bnn.load("run"), run.schema.encode(table)).mean.mean().item()
+    run, table = bnn.open_run("run"), pd.read_csv("table.csv")
+    mean = bnn.predict(bnn.load("run"), table).mean.mean().item()
     assert mean == pytest.approx(table[run.schema.targets[0].name].mean(), rel=0.2)
 
 

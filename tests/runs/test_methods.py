@@ -103,12 +103,12 @@ def test_a_mixtures_run_predicts_as_its_model_does(cli):
     assert "Bayesian mixture of 2" in cli("evaluate", "run", "--num-samples=4")
     run = bnn.open_run("run")
     x = read_splits(Path("run"), run.config, run.info).test[0][:20]
-    each, whole = run.predict(x, 400), bnn.predict(run.model, x, num_samples=400)
+    by_member, whole = run.predict(x, 400), bnn.predict(run.model, x, num_samples=400)
     # An entropy lies between 0 and ln 10, so its std is below 1.2.
-    assert_close(each.aleatoric, whole.aleatoric, rtol=0, atol=5 * 1.2 * (2 / 400) ** 0.5)
+    assert_close(by_member.aleatoric, whole.aleatoric, rtol=0, atol=5 * 1.2 * (2 / 400) ** 0.5)
     with bnn.posterior_mean(run.model):
         assert_close(run.predict(x), bnn.predict(run.model, x), rtol=0, atol=1e-5)
-        assert (run.predict(x).epistemic < each.epistemic).all()
+        assert (run.predict(x).epistemic < by_member.epistemic).all()
 
 
 def test_one_config_serves_a_natural_gradient_and_its_baselines(train):

@@ -60,7 +60,7 @@ def test_regression_end_to_end_in_the_users_units(cli):
         file.write("1,town,big\n")
     cli("predict", "run", "new.csv", "--out=out.csv", fails_with="line 502, column 'area'")
     cli("predict", "run", "new.csv", "--out=new.csv", fails_with="the input itself")
-    cli("predict", "run", "new.csv", "--out=run/weights.safetensors", fails_with="part of a run")
+    cli("predict", "run", "new.csv", "--out=run/history.csv", fails_with="part of a run")
     assert pd.read_csv("out.csv")[list(out)].equals(out)
 
 
