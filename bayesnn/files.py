@@ -20,6 +20,12 @@ from torch import Tensor
 from bayesnn.errors import InputError
 
 FORMAT_VERSION = 2
+# The file by which each kind of folder is known: a run's, `Trainer`'s and `save_pretrained`'s.
+INFO_FILE, CHECKPOINT_FILE = "run.json", "checkpoint.safetensors"
+# In a folder of its own, as some servers read every safetensors file beside the config.
+POSTERIOR_FILE = Path("posterior", "state.safetensors")
+# How the model.json from `save` begins.
+MODEL_MARKER = rb'\{\s*"format_version": \d+,\s*"blueprint":'
 # How a file from `write_tensors` begins. safetensors puts the metadata's keys in any order.
 TENSORS_MARKER = (
     rb'.{8}\{"__metadata__":\{("format_version":"\d+",)?("bayesnn_checksum"|"notes":"(null"|\{\\"))'

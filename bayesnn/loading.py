@@ -6,11 +6,11 @@ from pathlib import Path
 from torch import nn
 
 from bayesnn.errors import InputError
-from bayesnn.files import read_tensors, under
-from bayesnn.huggingface.pretrained import POSTERIOR_FILE, load_pretrained
+from bayesnn.files import CHECKPOINT_FILE, INFO_FILE, POSTERIOR_FILE, read_tensors, under
+from bayesnn.huggingface.pretrained import load_pretrained
 from bayesnn.likelihoods import LikelihoodLike
 from bayesnn.predicting.predictor import refuse_second_likelihood
-from bayesnn.runs.folders import CHECKPOINT_FILE, INFO_FILE, recover
+from bayesnn.runs.folders import recover
 from bayesnn.saving import form
 from bayesnn.saving.folder import MODEL_FILE, read_model
 

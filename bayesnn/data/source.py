@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 from bayesnn.errors import InputError
-from bayesnn.files import file_checksum
+from bayesnn.files import INFO_FILE, file_checksum
 from bayesnn.records import VersionedRecord
 
 IMAGE_SUFFIXES = tuple(".png .jpg .jpeg .jfif .bmp .gif .tif .tiff .webp .avif .pgm .ppm".split())  # noqa: SIM905
@@ -44,7 +44,7 @@ def files_under(folder: Path) -> list[Path]:
     return [
         path
         for entry in sorted(folder.iterdir())
-        if not entry.name.startswith((".", "__MACOSX")) and not (entry / "run.json").is_file()
+        if not entry.name.startswith((".", "__MACOSX")) and not (entry / INFO_FILE).is_file()
         for path in (files_under(entry) if entry.is_dir() else [entry])
     ]
 

@@ -9,15 +9,12 @@ from torch import Tensor, nn
 
 from bayesnn.convert.model import copy_of, make_plain
 from bayesnn.errors import InputError
-from bayesnn.files import file_checksum, read_tensors, under, write_tensors
+from bayesnn.files import POSTERIOR_FILE, file_checksum, read_tensors, under, write_tensors
 from bayesnn.huggingface import adapters
 from bayesnn.likelihoods import LikelihoodLike
 from bayesnn.posteriors import named_posteriors
 from bayesnn.sampling.evaluating import seeded_generators
 from bayesnn.saving import form
-
-# In a folder of its own, as some servers read every safetensors file beside the config.
-POSTERIOR_FILE = Path("posterior", "state.safetensors")
 
 
 def save_pretrained(

@@ -10,13 +10,10 @@ from torch import Tensor, nn
 
 from bayesnn.elbo import ELBOLoss
 from bayesnn.errors import InputError
+from bayesnn.files import POSTERIOR_FILE
 from bayesnn.huggingface import patches
 from bayesnn.huggingface.detect import callers_argument
-from bayesnn.huggingface.pretrained import (
-    POSTERIOR_FILE,
-    load_plain_weights,
-    read_pretrained,
-)
+from bayesnn.huggingface.pretrained import load_plain_weights, read_pretrained
 from bayesnn.likelihoods.base import LikelihoodLike
 from bayesnn.likelihoods.pairing import attach, default_likelihood
 from bayesnn.likelihoods.targets import values_of

@@ -17,6 +17,7 @@ from bayesnn.data.splits import Pair, Splits, input_positions
 from bayesnn.data.tables.known_groups import fit_known_groups
 from bayesnn.errors import PosteriorWarning
 from bayesnn.evaluation.regression import crps
+from bayesnn.files import CHECKPOINT_FILE
 from bayesnn.groups.ids import standard_error
 from bayesnn.likelihoods import ClassPrediction
 from bayesnn.pipeline.candidates import DESIGN_ROWS, Candidate, candidates
@@ -30,7 +31,7 @@ from bayesnn.predicting.calibration import Calibration
 from bayesnn.predicting.predictor import Member, Predictor, join_members
 from bayesnn.predicting.targets import TargetTransform
 from bayesnn.sampling.calls import Inputs, device_of
-from bayesnn.training.checkpoint import CHECKPOINT_FILE, Record
+from bayesnn.training.checkpoint import Record
 from bayesnn.training.stack import Stack
 from bayesnn.training.trainer import Trainer
 

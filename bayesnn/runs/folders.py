@@ -19,6 +19,8 @@ from filelock import FileLock, Timeout
 
 from bayesnn.errors import InputError
 from bayesnn.files import (
+    CHECKPOINT_FILE,
+    INFO_FILE,
     SCRATCH_PATTERN,
     is_real_folder,
     move_over,
@@ -30,12 +32,12 @@ from bayesnn.files import (
 from bayesnn.runs.manifest import Entry, Manifest, State, needs_overwrite
 from bayesnn.saving.folder import MODEL_FILE, WEIGHTS_FILE
 from bayesnn.saving.legacy import folders as legacy
-from bayesnn.training.checkpoint import CHECKPOINT_FILE, HISTORY_FILE
+from bayesnn.training.checkpoint import HISTORY_FILE
 
 log = logging.getLogger(__name__)
 
 RUNS = Path("runs")
-MANIFEST_FILE, CONFIG_FILE, INFO_FILE = "manifest.json", "config.yaml", "run.json"
+MANIFEST_FILE, CONFIG_FILE = "manifest.json", "config.yaml"
 SPLIT_FILE, PARTS_FOLDER = "split.safetensors", "parts"
 DATA_FILE = "data.safetensors"  # Format 1's copy of the rows.
 METRICS_FILE, REPORT_FILE, CERTIFICATE_FILE = "metrics.json", "report.html", "certificate.json"

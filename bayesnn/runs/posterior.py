@@ -6,12 +6,13 @@ from pathlib import Path
 
 from bayesnn import environment as env
 from bayesnn.errors import InputError
+from bayesnn.files import CHECKPOINT_FILE
 from bayesnn.pipeline.config import PosteriorOptions
 from bayesnn.pipeline.fitting import after_training
 from bayesnn.pipeline.spec import RunSpec
 from bayesnn.pipeline.summaries import summarise
 from bayesnn.runs import folders, writing
-from bayesnn.runs.folders import CHECKPOINT_FILE, HISTORY_FILE, PARTS_FOLDER
+from bayesnn.runs.folders import HISTORY_FILE, PARTS_FOLDER
 from bayesnn.runs.rows import read_splits
 from bayesnn.runs.storage import open_run, write_run
 

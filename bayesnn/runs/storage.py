@@ -19,6 +19,9 @@ from bayesnn.devices import cpu_by_default
 from bayesnn.environment import seeded
 from bayesnn.errors import InputError
 from bayesnn.files import (
+    CHECKPOINT_FILE,
+    INFO_FILE,
+    POSTERIOR_FILE,
     checksum,
     damaged,
     read_tensors,
@@ -32,7 +35,7 @@ from bayesnn.pipeline.run import Run, RunInfo
 from bayesnn.pipeline.spec import RunSpec
 from bayesnn.predicting.predictor import Predictor
 from bayesnn.runs import folders
-from bayesnn.runs.folders import CHECKPOINT_FILE, CONFIG_FILE, INFO_FILE
+from bayesnn.runs.folders import CONFIG_FILE
 from bayesnn.saving import form
 from bayesnn.saving.folder import MODEL_FILE, WEIGHTS_FILE, read_model, write_model
 
@@ -127,7 +130,7 @@ def read_header(folder: Path) -> tuple[RunConfig, RunInfo]:
     """Read a run's config.yaml and run.json."""
     path = folder / INFO_FILE
     if not path.is_file():
-        stored = MODEL_FILE, CHECKPOINT_FILE, "posterior/state.safetensors"
+        stored = MODEL_FILE, CHECKPOINT_FILE, POSTERIOR_FILE
         if (
             any((folder / name).is_file() for name in stored)
             and not (folder / CONFIG_FILE).exists()

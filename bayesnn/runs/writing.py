@@ -14,7 +14,7 @@ import torch.distributed as dist
 from bayesnn import environment as env
 from bayesnn.data.splits import Splits
 from bayesnn.errors import InputError
-from bayesnn.files import is_real_folder, normalize_path, not_ours
+from bayesnn.files import CHECKPOINT_FILE, INFO_FILE, is_real_folder, normalize_path, not_ours
 from bayesnn.limits import check_epoch_limit
 from bayesnn.pipeline.config import BoundOptions, CertifyConfig, RunConfig
 from bayesnn.pipeline.networks import anchored
@@ -22,10 +22,8 @@ from bayesnn.pipeline.run import RunInfo
 from bayesnn.runs import folders
 from bayesnn.runs.folders import (
     CERTIFICATE_FILE,
-    CHECKPOINT_FILE,
     CONFIG_FILE,
     HISTORY_FILE,
-    INFO_FILE,
     PARTS_FOLDER,
     STAGING_FOLDER,
     is_run,

@@ -11,7 +11,11 @@ from torch import Tensor, nn
 from bayesnn import _torch
 from bayesnn.errors import InputError
 from bayesnn.files import (
+    CHECKPOINT_FILE,
     FORMAT_VERSION,
+    INFO_FILE,
+    MODEL_MARKER,
+    POSTERIOR_FILE,
     TENSORS_MARKER,
     damaged,
     file_checksum,
@@ -27,9 +31,6 @@ from bayesnn.predicting.predictor import Predictor, refuse_second_likelihood
 from bayesnn.saving.form import Description, stored_form
 
 MODEL_FILE, WEIGHTS_FILE = "model.json", "weights.safetensors"
-_MODEL_MARKER = rb'\{\s*"format_version": \d+,\s*"blueprint":'
-# The files by which `load` knows its other kinds of folder.
-_OTHER_FORMS = "run.json", "checkpoint.safetensors", "posterior/state.safetensors"
 
 
 def save(
@@ -100,13 +101,13 @@ def read_model(folder: Path, fix: str) -> tuple[Description, dict[str, Tensor], 
 def _require_replaceable(folder: Path) -> None:
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file; save writes a folder, so name one")
-    for name in _OTHER_FORMS:
+    for name in INFO_FILE, CHECKPOINT_FILE, POSTERIOR_FILE:
         if (folder / name).exists():
             raise InputError(
                 f"{folder} holds {name}, so it is a run's, Trainer's or save_pretrained's, which "
                 "is never replaced; name another folder"
             )
-    require_own(folder / MODEL_FILE, _MODEL_MARKER)
+    require_own(folder / MODEL_FILE, MODEL_MARKER)
     require_own(folder / WEIGHTS_FILE, TENSORS_MARKER)
 
 

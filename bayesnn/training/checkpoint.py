@@ -32,7 +32,7 @@ from bayesnn.saving import form
 from bayesnn.saving.legacy import training as legacy
 from bayesnn.training.optimizer import Schedule
 
-CHECKPOINT_FILE, HISTORY_FILE = "checkpoint.safetensors", "history.csv"
+HISTORY_FILE = "history.csv"
 HISTORY_MARKER = rb"(\xef\xbb\xbf)?epoch,loss,nll,kl,elbo,"
 Record = dict[str, float]
 Tensors = dict[str, Tensor]

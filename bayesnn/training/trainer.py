@@ -15,7 +15,7 @@ from tqdm.auto import tqdm
 from bayesnn import environment as env
 from bayesnn.elbo import ELBOLoss, Objective
 from bayesnn.errors import InputError, NonFiniteLossError, shown
-from bayesnn.files import require_own
+from bayesnn.files import CHECKPOINT_FILE, INFO_FILE, require_own
 from bayesnn.kernels.sharding import is_sharded
 from bayesnn.likelihoods import LikelihoodLike, as_likelihood
 from bayesnn.likelihoods.checks import TargetCheck, targets_checked_by_caller
@@ -25,7 +25,6 @@ from bayesnn.predicting.batches import Batch, Batches, Data
 from bayesnn.predicting.width import warn_if_degenerate
 from bayesnn.sampling.calls import Inputs, dtype_of
 from bayesnn.training.checkpoint import (
-    CHECKPOINT_FILE,
     HISTORY_FILE,
     HISTORY_MARKER,
     Record,
@@ -182,7 +181,7 @@ class Trainer:
         )
         if self._out is None:
             return state
-        if not resume and (self._out / "run.json").exists():
+        if not resume and (self._out / INFO_FILE).exists():
             raise InputError(f"{self._out} holds a run of `bayesnn train`; pass another folder")
         require_own(self._out / HISTORY_FILE, HISTORY_MARKER)
         state.leave_out_frozen(self._save_frozen)

@@ -7,7 +7,7 @@ import re
 import shutil
 from pathlib import Path
 
-from bayesnn.files import TENSORS_MARKER, begins_with, is_real_folder
+from bayesnn.files import MODEL_MARKER, TENSORS_MARKER, begins_with, is_real_folder
 
 # Marks in the staged run of an --overwrite, which tell how far its swap had come.
 REMOVING_OLD, MOVING_NEW = ".removing-old", ".moving-new"
@@ -19,7 +19,7 @@ _TRAINER_MARKERS = {
 _MARKERS = _TRAINER_MARKERS | {
     "run.json": rb'\{\s*"format_version": \d+,\s*"dataset":|.*"data_schema":\s*\{\s*"',
     "config.yaml": rb"augment: \S+\s+batch_size: |.*\nsplit_seed: .*\nval_samples: ",
-    "model.json": rb'\{\s*"format_version": \d+,\s*"blueprint":',  # If a manifest is lost.
+    "model.json": MODEL_MARKER,  # If a manifest is lost.
     "weights.safetensors": TENSORS_MARKER,
     "data.safetensors": TENSORS_MARKER,
     "split.safetensors": TENSORS_MARKER,

@@ -23,7 +23,7 @@ from bayesnn.data.splits import Pair, Splits
 from bayesnn.data.tables.columns import CategoryColumn, DateColumn, NumericColumn
 from bayesnn.environment import seeded
 from bayesnn.errors import InputError
-from bayesnn.files import damaged, read_tensors, write_tensors
+from bayesnn.files import INFO_FILE, damaged, read_tensors, write_tensors
 from bayesnn.likelihoods import Likelihood, NumericPrediction, RegressionPrediction
 from bayesnn.likelihoods.pairing import record_kind
 from bayesnn.pipeline.config import RunConfig
@@ -36,7 +36,6 @@ from bayesnn.predicting.calibration import Calibration
 from bayesnn.predicting.held import HeldDraws
 from bayesnn.predicting.targets import TargetTransform
 from bayesnn.records import VersionedRecord
-from bayesnn.runs.folders import INFO_FILE
 from bayesnn.runs.storage import RESTORE, require_saved_with
 from bayesnn.sampling.calls import logits_of
 
