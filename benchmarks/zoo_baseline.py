@@ -1,0 +1,111 @@
+"""The zoo's baseline: a plain network, trained by AdamW in a plain loop, and its tuning."""
+
+import copy
+import math
+import time
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F  # noqa: N812
+from torch import nn
+from zoo_entries import ENTRIES
+
+WARMUP_SHARE, NUM_CHECKS = 0.1, 20
+RATES = 3e-5, 1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 1e-1
+DECAYS = 0.0, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0
+
+
+class Trained(NamedTuple):
+    model: nn.Module  # At its best epoch. A regression's outputs are standardised.
+    val_nll: float  # After calibration.
+    seconds: float  # Of CPU, in the steps alone.
+
+
+def standardised(splits):
+    """A regression's targets, in stds of the training targets. Labels stay as they are."""
+    if not splits.train[1].is_floating_point():
+        return splits
+    std, mean = torch.std_mean(splits.train[1], 0)
+    return type(splits)(*((x, (y - mean) / std) for x, y in splits))
+
+
+@torch.no_grad()
+def calibrated_nll(model, x, y):
+    """At the best noise or temperature for these rows."""
+    model.eval()
+    outputs = torch.cat([model(batch) for batch in x.split(256)])
+    if y.is_floating_point():
+        return 0.5 * math.log(2 * math.pi * math.e * F.mse_loss(outputs, y))
+    return min(F.cross_entropy(outputs / t, y).item() for t in torch.logspace(-0.5, 0.7, 61))
+
+
+def train(model, splits, epochs, batch_size, lr, weight_decay):
+    """A linear warm-up, then a cosine decay. Only matrices decay. It keeps the best epoch."""
+    (x, y), val, _ = standardised(splits)
+    loss = F.mse_loss if y.is_floating_point() else F.cross_entropy
+    weights = [p for p in model.parameters() if p.requires_grad]
+    groups = [
+        {"params": [p for p in weights if p.ndim > 1], "weight_decay": weight_decay},
+        {"params": [p for p in weights if p.ndim <= 1], "weight_decay": 0.0},
+    ]
+    optimizer = torch.optim.AdamW(groups, lr, fused=True)
+    steps = epochs * math.ceil(len(y) / batch_size)
+
+    def share(step):
+        rise = min(1, (step + 1) / (WARMUP_SHARE * steps))
+        return rise * (1 + math.cos(math.pi * step / steps)) / 2
+
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, share)
+    best_nll, best_state, seconds = math.inf, model.state_dict(), 0.0
+    for epoch in range(1, epochs + 1):
+        started = time.process_time()
+        model.train()
+        for rows in torch.randperm(len(y)).split(batch_size):
+            optimizer.zero_grad()
+            loss(model(x[rows]), y[rows]).backward()
+            optimizer.step()
+            schedule.step()
+        seconds += time.process_time() - started
+        is_checked = (epochs - epoch) % math.ceil(epochs / NUM_CHECKS) == 0
+        if is_checked and (nll := calibrated_nll(model, *val)) < best_nll:
+            best_nll, best_state = nll, copy.deepcopy(model.state_dict())
+    model.load_state_dict(best_state)
+    return Trained(model.eval(), best_nll, seconds)
+
+
+def plain(name, splits, seed, cache=None, settings=None):
+    """The entry's plain network, with its tuned (lr, weight_decay) unless `settings` has others."""
+    entry = ENTRIES[name]
+    model, (lr, decay) = entry.build(seed), settings or (entry.lr, entry.weight_decay)
+    path = cache and cache / f"{name}-{entry.epochs}-{lr:g}-{decay:g}-seed{seed}.pt"
+    if path and path.exists():
+        state, *scores = torch.load(path)
+        model.load_state_dict(state)
+        return Trained(model.eval(), *scores)
+    trained = train(model, splits, entry.epochs, entry.batch_size, lr, decay)
+    if path:
+        cache.mkdir(parents=True, exist_ok=True)
+        torch.save([model.state_dict(), *trained[1:]], path)
+    return trained
+
+
+def tune(name, splits, cache=None):
+    """Walk the grid from the entry's settings, until no neighbour has a lower validation NLL."""
+    scores = {}
+
+    def score(point):
+        if point not in scores:
+            settings = RATES[point[0]], DECAYS[point[1]]
+            _, scores[point], seconds = plain(name, splits, 0, cache, settings)
+            print(name, *settings, f"{scores[point]:.4f} in {seconds:.1f} s", flush=True)
+        return scores[point]
+
+    best = RATES.index(ENTRIES[name].lr), DECAYS.index(ENTRIES[name].weight_decay)
+    while True:
+        i, j = best
+        near = (i - 1, j), (i, j + 1), (i, j - 1), (i + 1, j)
+        near = [(i, j) for i, j in near if 0 <= i < len(RATES) and 0 <= j < len(DECAYS)]
+        better = next((point for point in near if score(best) > score(point)), None)
+        if better is None:
+            return RATES[best[0]], DECAYS[best[1]]
+        best = better
