@@ -37,6 +37,27 @@ def register_for_export(named_tuple: type) -> None:
     )
 
 
+def register_container(
+    kind: type,
+    name: str,
+    items: Callable[[Any], dict[str, Tensor]],
+    build: Callable[[dict[str, Tensor]], object],
+) -> None:
+    """Let an exported program return `kind`. The public call for this takes only dataclasses."""
+
+    def with_keys(container: object) -> tuple[list[tuple[Any, Tensor]], list[str]]:
+        tensors = items(container)
+        return [(_pytree.GetAttrKey(key), tensor) for key, tensor in tensors.items()], list(tensors)
+
+    _pytree.register_pytree_node(
+        kind,
+        lambda container: (list(items(container).values()), list(items(container))),
+        lambda tensors, keys: build(dict(zip(keys, tensors, strict=True))),
+        serialized_type_name=f"bayesnn.{name}",
+        flatten_with_keys_fn=with_keys,
+    )
+
+
 def write_count(tensor: Tensor) -> int | None:
     """How often a tensor was written in place, which shows a change without reading its values."""
     return None if tensor.is_inference() else tensor._version
@@ -75,6 +96,11 @@ def copy_each(destinations: list[Tensor], sources: list[Tensor]) -> None:
 def without_subclass_dispatch() -> contextlib.AbstractContextManager[None]:
     """A context in which `__torch_function__` can call an operator on its own tensor."""
     return torch._C.DisableTorchFunctionSubclass()
+
+
+def hollow_tensor(subclass: type) -> Any:
+    """An instance with no values. The public constructors fail under torch.export's fake mode."""
+    return Tensor._make_wrapper_subclass(subclass, (0,), device="cpu")
 
 
 def skip_validation(distribution: Distribution) -> None:

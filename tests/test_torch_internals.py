@@ -3,6 +3,7 @@
 import ast
 import inspect
 import re
+import types
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -36,6 +37,30 @@ def seen_under(transform, probe):
 def test_tree_leaves_and_tree_map_only():
     tree = {"a": (torch.ones(1), "text"), "b": [torch.zeros(1)]}
     assert _torch.tree_leaves(_torch.tree_map_only(torch.Tensor, float, tree)) == [1, "text", 0]
+
+
+@pytest.mark.slow
+def test_register_container(tmp_path):
+    class Box(types.SimpleNamespace):
+        pass
+
+    class Model(nn.Module):
+        def forward(self, x):
+            return Box(negated=-x)
+
+    _torch.register_container(Box, "Box", vars, lambda tensors: Box(**tensors))
+    torch.export.save(torch.export.export(Model(), (torch.ones(1),)), tmp_path / "model.pt2")
+    assert torch.export.load(tmp_path / "model.pt2").module()(torch.ones(1)).negated == -1
+
+
+def test_hollow_tensor_hands_every_operator_to_its_class():
+    class Hollow(torch.Tensor):
+        @classmethod
+        def __torch_dispatch__(cls, operator, types, args=(), kwargs=None):
+            raise LookupError(operator)
+
+    with pytest.raises(LookupError, match=r"aten\.sum"):
+        _torch.hollow_tensor(Hollow).sum()
 
 
 def test_adam_at_step():
