@@ -53,7 +53,10 @@ class _LabelPrediction(Prediction):
 
     def summary(self, level: float | None = None) -> dict[str, Tensor]:
         names = "probs", "entropy", "aleatoric", "epistemic"
-        return {name: getattr(self, name) for name in names}
+        return {name: getattr(self, name) for name in names} | self._novelty_summary()
+
+    def _reference(self) -> Tensor:
+        return self.tensors()[2]  # The entropy, which has no dimension for the classes.
 
 
 class _ClassFields(NamedTuple):
@@ -108,6 +111,16 @@ class ClassPrediction(_ClassFields, _LabelPrediction):
             require_class_targets(target, self.probs.shape, ignore_index)
         return class_log_prob(self.log_probs, target.to(self.probs.device), ignore_index)
 
+    def widened(self, factors: Tensor) -> ClassPrediction:
+        # Noise on the logits flattens their average in this way (MacKay 1992). Flattening each
+        # draw instead could change the label.
+        factors = self._per_example(factors.to(self.probs.device).to(self.probs.dtype))
+        log_probs = (self.log_probs / factors[..., None]).log_softmax(-1)
+        entropy = _entropy(log_probs)
+        aleatoric = torch.minimum(self.aleatoric, entropy)
+        wider = ClassPrediction(log_probs.exp(), log_probs, entropy, aleatoric, entropy - aleatoric)
+        return wider._with_extras(self._extras)
+
     @classmethod
     def _pool(cls, parts: Iterable[tuple[ClassPrediction, float]]) -> ClassPrediction:
         def merge(*pair: tuple[ClassPrediction, float]) -> tuple[ClassPrediction, float]:
@@ -157,6 +170,9 @@ class BinaryPrediction(_BinaryFields, _LabelPrediction):
         target = matched_target(target, self.logits.shape).to(self.logits.device)
         distribution = Bernoulli(logits=self.logits, validate_args=False)
         return _binary_log_prob(distribution, target, ignore_index)
+
+    def widened(self, factors: Tensor) -> BinaryPrediction:
+        return self._from_classes(self._as_classes().widened(factors))._with_extras(self._extras)
 
     @classmethod
     def _pool(cls, parts: Iterable[tuple[BinaryPrediction, float]]) -> BinaryPrediction:

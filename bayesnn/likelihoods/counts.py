@@ -10,7 +10,7 @@ from torch.distributions import Gamma, NegativeBinomial, Poisson
 from bayesnn.devices import has_float64, in_float64
 from bayesnn.errors import InputError, require_fraction
 from bayesnn.likelihoods.base import Likelihood
-from bayesnn.likelihoods.prediction import NumericPrediction, prediction_for
+from bayesnn.likelihoods.prediction import MAX_RELATIVE_STD, NumericPrediction, prediction_for
 from bayesnn.likelihoods.special import incomplete_beta, stirling_error
 from bayesnn.likelihoods.targets import require_real_targets
 
@@ -40,11 +40,6 @@ class CountPrediction(_Fields, NumericPrediction):
     __slots__ = ()
     is_location_scale = False
 
-    @property
-    def aleatoric(self) -> Tensor:
-        """The variance of a count around its mean."""
-        return (self.means + self.dispersions * self.means.square()).mean(0)
-
     @torch.no_grad()
     def quantile(self, level: float) -> Tensor:
         """The least count that is not exceeded with at least this probability."""
@@ -61,6 +56,13 @@ class CountPrediction(_Fields, NumericPrediction):
 
     def _has_valid_noise(self) -> Tensor:
         return (self.dispersions.amin() >= 0) & self.dispersions.amax().isfinite()
+
+    def _wider_noise(self, factors: Tensor) -> tuple[Tensor, Tensor]:
+        # An uncertain rate with a gamma distribution adds to the dispersion.
+        poisson = self.means.clamp_min(_MIN_DISPERSION).reciprocal()
+        wider = self.dispersions + (factors.square() - 1) * (self.dispersions + poisson)
+        wider = wider.minimum(self.dispersions.clamp_min(MAX_RELATIVE_STD**2))
+        return wider, (poisson + self.dispersions) / (poisson + wider)
 
     def _mass(self, point: Tensor) -> Tensor:
         return self._log_density(point).exp()
@@ -94,6 +96,10 @@ class CountPrediction(_Fields, NumericPrediction):
     def _component_sample(means: Tensor, dispersions: Tensor) -> Tensor:
         sizes = 1 / dispersions.clamp_min(_MIN_DISPERSION)
         return torch.poisson(means * Gamma(sizes, sizes).sample())
+
+    @staticmethod
+    def _component_variance(means: Tensor, dispersions: Tensor) -> Tensor:
+        return means + dispersions * means.square()
 
 
 class _CountLikelihood(Likelihood[CountPrediction]):

@@ -16,7 +16,7 @@ from bayesnn.errors import InputError, overrides, require_fraction, require_posi
 from bayesnn.kernels.reference import gaussian_log_density
 from bayesnn.likelihoods.base import Likelihood
 from bayesnn.likelihoods.crps import gaussian_mixture_crps, lognormal_mixture_crps
-from bayesnn.likelihoods.prediction import NumericPrediction, prediction_for
+from bayesnn.likelihoods.prediction import MAX_RELATIVE_STD, NumericPrediction, prediction_for
 from bayesnn.likelihoods.special import bisect
 from bayesnn.likelihoods.targets import require_real_targets
 
@@ -39,11 +39,6 @@ class RegressionPrediction(_Fields, NumericPrediction):
 
     __slots__ = ()
 
-    @property
-    def aleatoric(self) -> Tensor:
-        """The variance of the noise."""
-        return self.noise_stds.square().mean(0)
-
     def quantile(self, level: float) -> Tensor:
         require_fraction("level", level)
         if level > 0.5:  # Floats resolve a lower tail far better than an upper one.
@@ -65,11 +60,14 @@ class RegressionPrediction(_Fields, NumericPrediction):
             raise InputError("this is the prediction of an exponential already")
         variances = self.noise_stds.square()
         means = (self.means + variances / 2).exp()
-        return PositivePrediction(means, means * variances.expm1().sqrt())
+        positive = PositivePrediction(means, means * variances.expm1().sqrt())
+        return positive._with_extras(self._extras)
 
     def exportable_summary(self, level: float) -> dict[str, Tensor]:
         lower, upper = self._exportable_interval(level)
-        return self.summary() | {"lower": lower, "upper": upper}
+        results, novelty = self.summary(), self._novelty_summary()
+        moments = {name: values for name, values in results.items() if name not in novelty}
+        return moments | {"lower": lower, "upper": upper} | novelty
 
     def _crps(self, target: Tensor) -> Tensor:
         return gaussian_mixture_crps(self.means, self.noise_stds, target)
@@ -91,6 +89,10 @@ class RegressionPrediction(_Fields, NumericPrediction):
     @staticmethod
     def _component_log_density(point: Tensor, means: Tensor, stds: Tensor) -> Tensor:
         return gaussian_log_density(point - means, stds)
+
+    @staticmethod
+    def _component_variance(means: Tensor, stds: Tensor) -> Tensor:
+        return stds.square()
 
     def _mirrored(self) -> RegressionPrediction:
         return RegressionPrediction(-self.means, self.noise_stds)
@@ -126,10 +128,16 @@ class PositivePrediction(RegressionPrediction):
     def of_logs(self) -> RegressionPrediction:
         """The prediction of the target's logarithm."""
         variances = (self.noise_stds / self.means).square().log1p()
-        return RegressionPrediction(self.means.log() - variances / 2, variances.sqrt())
+        logs = RegressionPrediction(self.means.log() - variances / 2, variances.sqrt())
+        return logs._with_extras(self._extras)
 
     def quantile(self, level: float) -> Tensor:
         return self.of_logs.quantile(level).exp()
+
+    def _wider_noise(self, factors: Tensor) -> tuple[Tensor, Tensor]:
+        widest = self.noise_stds.maximum(MAX_RELATIVE_STD * self.means)
+        noise = (self.noise_stds * factors).minimum(widest)
+        return noise, (self.noise_stds / noise).square().where(noise > 0, 1)
 
     def _crps(self, target: Tensor) -> Tensor:
         centres, spreads = self.of_logs

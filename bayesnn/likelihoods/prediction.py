@@ -1,15 +1,17 @@
 """The base of every prediction, and the mixtures over draws that predict numbers.
 
 A family, such as `RegressionPrediction`, is a named tuple of tensors that adds only its formulas.
+Programs unpack those tuples, so `novelty` and `unusual` are no fields, but extras kept beside them.
 """
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, TypeVar, cast
 
 import torch
@@ -36,10 +38,22 @@ N = TypeVar("N", bound="NumericPrediction")
 
 # The family that predicts each kind of distribution. Any other gives a `DistributionPrediction`.
 FAMILIES: dict[type[Distribution], type[Prediction]] = {}
+# For each family, the subclass that stands for it while `torch.export` traces one with extras.
+_FOR_EXPORT: dict[type, type] = {}
 
 _VALUES_AT_ONCE = 2**20
 _QUANTILE_SAMPLES, _SAMPLES_AT_ONCE = 10_000, 2**23
 _MIN_TAIL = 1e-10  # One minus a cdf has no digits left below this.
+# Widening stops at this std over the mean, for a positive target. Beyond it, a distribution that
+# keeps its mean piles up at zero, and its central intervals shrink again.
+MAX_RELATIVE_STD = 1.25
+# The extra, in the shape of `means`, that holds the share of the noise's variance that `widened`
+# added. The other extras have one value for each example.
+_ADDED = "added_share"
+
+
+class NoNoveltyError(InputError, AttributeError):
+    """`novelty` or `unusual` was read from a prediction that has none."""
 
 
 def prediction_for(*distributions: type[Distribution]) -> Callable[[type[P]], type[P]]:
@@ -56,9 +70,41 @@ def prediction_for(*distributions: type[Distribution]) -> Callable[[type[P]], ty
 class Prediction:
     """The predictive distribution of some examples, averaged over draws of the weights."""
 
-    __slots__ = ()
     # The dimension of every tensor along which the examples lie.
     example_dim: ClassVar[int] = 0
+    _extras: Mapping[str, Tensor] = {}
+
+    @property
+    def novelty(self) -> Tensor:
+        """How far each example lies from the training data. A typical one scores about 1."""
+        return self._extra("novelty")
+
+    @property
+    def unusual(self) -> Tensor:
+        """Whether each example's `novelty` is above that of 95% of familiar examples."""
+        return self._extra("unusual")
+
+    def with_novelty(self: P, scores: Tensor, flags: Tensor) -> P:
+        """A copy that has `novelty` and `unusual`. Each takes one value for each example."""
+        reference = self._reference()
+        shape = (reference.shape[self.example_dim],)
+        if scores.shape != shape or flags.shape != shape:
+            raise InputError(
+                f"novelty needs one score and one flag for each of {shape[0]} examples, got shapes "
+                f"{tuple(scores.shape)} and {tuple(flags.shape)}"
+            )
+        scores = scores.to(reference.device).to(torch.promote_types(reference.dtype, torch.float32))
+        flags = flags.to(reference.device).bool()
+        return self._with_extras({**self._extras, "novelty": scores, "unusual": flags})
+
+    def widened(self: P, factors: Tensor) -> P:
+        """A less certain copy, with the same labels or means. What it adds is epistemic.
+
+        Args:
+            factors: for each example, 1 or more. It divides the logits, or multiplies the noise's
+                std. A `DistributionPrediction` has neither, and stays as it is.
+        """
+        return self
 
     @classmethod
     def from_distributions(cls: type[P], draws: Iterable[Any]) -> P:
@@ -73,7 +119,8 @@ class Prediction:
         """The main results by name, each with a row per example.
 
         Classes give `probs`, `entropy`, `aleatoric` and `epistemic`. Numbers give `mean`, `std`,
-        `aleatoric` and `epistemic`, and with a `level` its interval as `lower` and `upper`.
+        `aleatoric` and `epistemic`, and with a `level` its interval as `lower` and `upper`. Last
+        come `novelty` and `unusual`, if the prediction has them.
         """
         raise NotImplementedError
 
@@ -82,12 +129,13 @@ class Prediction:
         return self.summary()
 
     def tensors(self) -> tuple[Tensor, ...]:
-        """Every tensor that the prediction holds."""
+        """The prediction's fields, without `novelty` and `unusual`."""
         return tuple(cast(Iterable[Tensor], self))
 
     def map(self: P, function: Callable[[Tensor], Tensor]) -> P:
-        """A copy with `function` applied to each tensor."""
-        return self._with_tensors(function(tensor) for tensor in self.tensors())
+        """A copy with `function` applied to each field. `novelty` and `unusual` follow suit."""
+        result = self._with_tensors(function(tensor) for tensor in self.tensors())
+        return result._with_mapped_extras({k: function(self._as_field(k)) for k in self._extras})
 
     def to(self: P, *args: Any, **kwargs: Any) -> P:
         """A copy on another device or in another dtype, as by `Tensor.to`."""
@@ -138,20 +186,33 @@ class Prediction:
             parts: for classes they are merged one at a time, so a generator saves memory.
             num_draws: how many draws each part of classes has averaged; by default equally many.
                 A prediction of numbers holds its draws, and each of those counts once.
+
+        If every part has `novelty`, the result has its mean. An example is then `unusual` if it is
+        in at least half of the parts.
         """
         parts = iter(parts)
         if (first := next(parts, None)) is None:
             raise InputError("there are no predictions to pool")
-        parts = map(first._require_same_family, itertools.chain([first], parts))
+        novelties: list[dict[str, Tensor]] = []
+
+        def noted(part: P) -> P:
+            novelties.append(part._novelty_summary())
+            return first._require_same_family(part)
+
+        parts = map(noted, itertools.chain([first], parts))
         counts = itertools.repeat(1) if num_draws is None else num_draws
-        return first._pool(zip(parts, counts, strict=num_draws is not None))
+        pooled = first._pool(zip(parts, counts, strict=num_draws is not None))
+        if not all(novelties):
+            return pooled
+        scores, flags = (torch.stack([each[key] for each in novelties]) for key in novelties[0])
+        return pooled.with_novelty(scores.mean(0), 2 * flags.sum(0) >= len(flags))
 
     @classmethod
     def _pool(cls: type[P], parts: Iterable[tuple[P, float]]) -> P:
         raise NotImplementedError
 
     def _require_same_family(self: P, other: P) -> P:
-        if type(other) is not type(self):
+        if _family_of(other) is not _family_of(self):
             raise InputError(
                 f"a {type(self).__name__} and a {type(other).__name__} cannot be merged; predict "
                 "both with one kind of likelihood"
@@ -160,14 +221,68 @@ class Prediction:
 
     def _with_tensors(self: P, tensors: Iterable[Tensor]) -> P:
         """Every operation above builds its result here."""
-        return type(self)(*tensors)
+        return _family_of(self)(*tensors)
+
+    def _with_extras(self: P, extras: Mapping[str, Tensor]) -> P:
+        if not extras and not self._extras:
+            return self
+        for_export = _FOR_EXPORT.get(_family_of(self)) if torch.compiler.is_exporting() else None
+        result = copy.copy(self) if for_export is None else for_export(*self.tensors())
+        object.__setattr__(result, "_extras", dict(extras))  # A dataclass may be frozen.
+        return cast(P, result)
+
+    def _extra(self, name: str) -> Tensor:
+        if name not in self._extras:
+            raise NoNoveltyError(
+                f"this prediction has no `{name}`, as nothing has learnt what is familiar; predict "
+                "with the result of fit(model, data) or calibrate(model, val_data, train_data=data)"
+            )
+        return self._extras[name]
+
+    def _novelty_summary(self) -> dict[str, Tensor]:
+        return {name: self._extras[name] for name in ("novelty", "unusual") if name in self._extras}
+
+    def _reference(self) -> Tensor:
+        """A field that has the full shape."""
+        return self.tensors()[0]
+
+    def _per_example(self, values: Tensor) -> Tensor:
+        """One value for each example, shaped to broadcast with `_reference`."""
+        trailing = self._reference().ndim - self.example_dim - 1
+        return values[(*[None] * self.example_dim, slice(None), *[None] * trailing)]
+
+    def _as_field(self, name: str) -> Tensor:
+        """An extra in a field's shape, so that any function of the fields applies to it too."""
+        reference = self._reference()
+        if name == _ADDED:
+            return self._extras.get(name, reference.new_zeros(())).expand_as(reference)
+        return self._per_example(self._extras[name].to(self.novelty.dtype)).expand_as(reference)
+
+    def _with_mapped_extras(self: P, fields: Mapping[str, Tensor]) -> P:
+        """The way back from `_as_field`."""
+        extras, dim = {}, self.example_dim
+        for name, field in fields.items():
+            if name == _ADDED:
+                extras[name] = field
+            elif field.ndim > dim:  # Otherwise a single example was picked out.
+                values = field[(*[0] * dim, slice(None), *[0] * (field.ndim - dim - 1))].clone()
+                extras[name] = values != 0 if name == "unusual" else values
+        return self._with_extras(extras)
+
+
+def _family_of(prediction: P) -> type[P]:
+    kind = type(prediction)
+    return kind.__bases__[0] if _FOR_EXPORT.get(kind.__bases__[0]) is kind else kind
 
 
 def _zipped(function: Callable[[tuple[Tensor, ...]], Tensor], parts: Sequence[P]) -> P:
     """The prediction whose every field is `function` of that field of all the parts."""
     checked = map(parts[0]._require_same_family, parts)
     fields = zip(*(part.broadcast().tensors() for part in checked), strict=True)
-    return parts[0]._with_tensors(map(function, fields))
+    names = dict.fromkeys(name for part in parts for name in part._extras)
+    kept = [name for name in names if name == _ADDED or all(name in p._extras for p in parts)]
+    extras = {name: function(tuple(part._as_field(name) for part in parts)) for name in kept}
+    return parts[0]._with_tensors(map(function, fields))._with_mapped_extras(extras)
 
 
 def _cat_examples(tensors: Sequence[Tensor], dim: int) -> Tensor:
@@ -218,7 +333,7 @@ class MixturePrediction(Prediction):
         results = {name: getattr(self, name) for name in ("mean", "std", "aleatoric", "epistemic")}
         if level is not None:
             results["lower"], results["upper"] = self.interval(level)
-        return results
+        return results | self._novelty_summary()
 
     @classmethod
     def _pool(cls: type[P], parts: Iterable[tuple[P, float]]) -> P:
@@ -228,7 +343,7 @@ class MixturePrediction(Prediction):
 class NumericPrediction(MixturePrediction):
     """A mixture whose fields are its components' parameters: `means`, the noise, and any more.
 
-    A family defines `aleatoric`, `quantile`, `_parameters_of` and the three `_component` methods.
+    A family defines `quantile`, `_parameters_of` and the four `_component` methods.
     If some values have a probability of their own, as counts do, it defines `_mass` too.
     """
 
@@ -242,6 +357,24 @@ class NumericPrediction(MixturePrediction):
         return cls(*map(torch.stack, fields))
 
     @property
+    def aleatoric(self) -> Tensor:
+        """The variance of the noise."""
+        variances = self._component_variance(*self.tensors())
+        if _ADDED in self._extras:
+            variances = variances * (1 - self._extras[_ADDED])
+        return variances.mean(0)
+
+    @property
+    def epistemic(self) -> Tensor:
+        """The variance of the mean: across draws, and whatever `widened` has added."""
+        across_draws = self.means.var(0, correction=0)
+        if _ADDED not in self._extras:
+            return across_draws
+        added = self._component_variance(*self.tensors()) * self._extras[_ADDED]
+        # A noise of infinite variance is all aleatoric.
+        return across_draws + added.where(added < math.inf, 0).mean(0)
+
+    @property
     def noise(self) -> Tensor:
         """Each draw's noise parameter: its std, scale or dispersion."""
         return self.tensors()[1]
@@ -249,17 +382,33 @@ class NumericPrediction(MixturePrediction):
     def with_noise(self: N, noise: Tensor) -> N:
         """A copy with another `noise`."""
         means, _, *rest = self.tensors()
-        return self._with_tensors([means, noise, *rest])
+        return self._with_tensors([means, noise, *rest])._with_extras(self._extras)
+
+    def widened(self: N, factors: Tensor) -> N:
+        # Each draw's mean becomes uncertain. Averaging over that leaves a wider noise around it.
+        noise, kept = self._wider_noise(self._per_example(factors.to(self.means.device)))
+        wider = self.with_noise(noise.to(self.noise.dtype))
+        if not hasattr(self, "_component_variance"):  # A user's family defines `aleatoric` itself.
+            return wider
+        if _ADDED in self._extras:
+            kept = kept * (1 - self._extras[_ADDED])
+        return wider._with_extras({**self._extras, _ADDED: (1 - kept).to(self.means.dtype)})
+
+    def _wider_noise(self, factors: Tensor) -> tuple[Tensor, Tensor]:
+        """The noise for a std this many times as large, and the share of its variance that is old."""
+        return self.noise * factors, factors.square().reciprocal()
 
     def affine(self: N, shift: Tensor | float, scale: Tensor | float) -> N:
         """The prediction of `shift + scale * target`."""
         if not self.is_location_scale:
             raise InputError(f"a {type(self).__name__} cannot be shifted and scaled")
         means, noise, *rest = self.tensors()
-        return self._with_tensors([means * scale + shift, (noise * scale).abs(), *rest])
+        fields = means * scale + shift, (noise * scale).abs(), *rest
+        return self._with_tensors(fields)._with_extras(self._extras)
 
     def broadcast(self: N) -> N:
-        return self.map(lambda tensor: tensor.expand_as(self.means))
+        fields = (tensor.expand_as(self.means) for tensor in self.tensors())
+        return self._with_tensors(fields)._with_extras(self._extras)
 
     def log_prob(self, target: Tensor) -> Tensor:
         """The log density of each target value, or for a count its log probability."""
@@ -311,6 +460,7 @@ class NumericPrediction(MixturePrediction):
     _component_cdf: ClassVar[Callable[..., Tensor]]
     _component_log_density: ClassVar[Callable[..., Tensor]]
     _component_sample: ClassVar[Callable[..., Tensor]]
+    _component_variance: ClassVar[Callable[..., Tensor]]
 
     def _checked(self, target: Tensor, check: Callable[[Tensor], None]) -> Tensor:
         target = as_target(target, self.means)

@@ -40,11 +40,6 @@ class StudentTPrediction(_Fields, NumericPrediction):
 
     __slots__ = ()
 
-    @property
-    def aleatoric(self) -> Tensor:
-        """The variance of the noise."""
-        return (self.scales.square() * self.dfs / (self.dfs - 2).clamp_min(0)).mean(0)
-
     @torch.no_grad()
     def quantile(self, level: float) -> Tensor:
         require_fraction("level", level)
@@ -86,6 +81,10 @@ class StudentTPrediction(_Fields, NumericPrediction):
     @staticmethod
     def _component_sample(means: Tensor, scales: Tensor, dfs: Tensor) -> Tensor:
         return StudentT(dfs, means, scales).sample()
+
+    @staticmethod
+    def _component_variance(means: Tensor, scales: Tensor, dfs: Tensor) -> Tensor:
+        return scales.square() * dfs / (dfs - 2).clamp_min(0)
 
 
 class StudentTLikelihood(Likelihood[StudentTPrediction]):
