@@ -1,0 +1,232 @@
+"""Reading the inputs of some of a model's layers during a pass, as a vector for each example."""
+
+import collections
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F  # noqa: N812
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
+
+from bayesnn import _torch
+from bayesnn.posteriors import Posterior
+from bayesnn.predicting.moments import mean_of
+from bayesnn.predicting.novelty.padding import Padding, paddings_of
+from bayesnn.sampling.calls import Inputs, common_length, take
+from bayesnn.sampling.evaluating import uncompiled
+
+Run = Callable[[Inputs], object]
+
+# For each network. Neighbouring layers see much the same, so more would add only cost.
+_MAX_TAPS = 8
+_MAX_CHANNELS = 2048
+_LAYERS = nn.Linear, _torch.Convolution, nn.MultiheadAttention, nn.RNNBase, nn.RNNCellBase
+
+
+class Tap(NamedTuple):
+    """A layer whose input is read, in its first call.
+
+    Attributes:
+        example_dim: the input's dimension along which the examples lie.
+        paddings: the arguments that may show which of its positions are padding.
+    """
+
+    layer: str
+    example_dim: int
+    paddings: tuple[Padding, ...]
+
+
+@contextlib.contextmanager
+def reading(model: nn.Module, taps: Sequence[Tap]) -> Iterator[dict[str, Tensor]]:
+    """A pass inside fills the result, by layer, with features of shape (examples, width)."""
+    features: dict[str, Tensor] = {}
+
+    def read(tap: Tap, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if tap.layer not in features and (value := _first_input(args, kwargs)) is not None:
+            tensor, is_real = _laid_out(layer, value, tap.example_dim)
+            for padding in tap.paddings:
+                if (mask := masks.get(padding)) is not None and _fits(mask, tensor):
+                    is_real = mask if is_real is None else is_real & mask
+            features[tap.layer] = _summary(tensor, is_real)
+
+    paddings = list(dict.fromkeys(padding for tap in taps for padding in tap.paddings))
+    hooks = [(tap.layer, functools.partial(read, tap)) for tap in taps]
+    with _reading_masks(model, paddings) as masks, _hooked(model, hooks):
+        yield features
+
+
+def find_taps(model: nn.Module, run: Run, batches: Sequence[tuple[Inputs, int]]) -> list[Tap]:
+    """Layers that every pass calls, with a row for each example. Batches come with their sizes."""
+    names, inputs = _network_names(model), [inputs for inputs, _ in batches]
+    paddings = {name: paddings_of(name, model.get_submodule(name), inputs) for name in names}
+    trials = [_trial(model, run, *batch, paddings) for batch in batches]
+    # Another size tells the examples from the positions, if there were equally many.
+    if (size := batches[0][1]) > 2 and common_length(inputs[0]) == size:
+        fewer = 3 if size > 3 else 2
+        with contextlib.suppress(RuntimeError, IndexError, ValueError):  # Rows may be linked.
+            trials.append(_trial(model, run, take(inputs[0], slice(fewer)), fewer, paddings))
+    taps = []
+    for name in names:
+        layers = [layer for layer in trials[0] if _is_inside(layer, name)]
+        usable = list(filter(None, (_agreed([t.get(layer, []) for t in trials]) for layer in layers)))
+        count = min(len(usable), _MAX_TAPS)
+        taps += [usable[round(i * (len(usable) - 1) / max(count - 1, 1))] for i in range(count)]
+    return taps
+
+
+def _trial(
+    model: nn.Module, run: Run, inputs: Inputs, size: int, paddings: dict[str, list[Padding]]
+) -> dict[str, list[Tap]]:
+    """For each layer, in the order of the calls, the ways to read it that suit this batch."""
+    options: dict[str, list[Tap]] = {}
+    recent: collections.deque[tuple[str, object]] = collections.deque(maxlen=3)
+
+    def look(
+        network: str, name: str, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
+        if name in options:
+            return
+        options[name], value = [], _first_input(args, kwargs)
+        # A query, a key and a value are often made from one tensor.
+        if value is None or any(value is seen and network == of for of, seen in recent):
+            return
+        recent.append((network, value))
+        seen = {padding: masks[padding] for padding in paddings[network] if padding in masks}
+        for dim in _example_dims(layer, value, size):
+            tensor, is_real = _laid_out(layer, value, dim)
+            misfits = [padding for padding, mask in seen.items() if not _fits(mask, tensor)]
+            # Positions that no mask describes, as after a strided convolution, may hold padding.
+            if tensor.ndim == 2 or is_real is not None or not seen or len(misfits) < len(seen):
+                fitting = [padding for padding in paddings[network] if padding not in misfits]
+                options[name].append(Tap(name, dim, tuple(fitting) if tensor.ndim == 3 else ()))
+
+    hooks = [
+        (name, functools.partial(look, network, name))
+        for network in paddings
+        for name, module in model.get_submodule(network).named_modules(prefix=network)
+        if _is_layer(module)
+    ]
+    every_padding = [padding for each in paddings.values() for padding in each]
+    with _reading_masks(model, every_padding) as masks, _hooked(model, hooks):
+        run(inputs)
+    return options
+
+
+def _agreed(options: Sequence[Sequence[Tap]]) -> Tap | None:
+    """The first way to read a layer that suits every batch."""
+    for tap in options[0]:
+        alike = [t for each in options for t in each if t.example_dim == tap.example_dim]
+        if len(alike) == len(options):
+            paddings = (p for p in tap.paddings if all(p in other.paddings for other in alike))
+            return tap._replace(paddings=tuple(paddings))
+    return None
+
+
+def _network_names(model: nn.Module) -> list[str]:
+    """A mixture or an ensemble is a list of networks."""
+    is_list = isinstance(model, nn.ModuleList) and type(model).__module__.startswith("bayesnn.")
+    return [name for name, _ in model.named_children()] if is_list else [""]
+
+
+def _is_inside(layer: str, network: str) -> bool:
+    return not network or f"{layer}.".startswith(f"{network}.")
+
+
+def _is_layer(module: nn.Module) -> bool:
+    """Whether it is one of torch's layers, or another that holds a matrix and no layers."""
+    is_leaf = all(isinstance(child, Posterior) for child in module.children())
+    return isinstance(module, _LAYERS) or (
+        is_leaf
+        and not isinstance(module, Posterior)
+        and any(parameter.ndim == 2 for parameter in module.parameters())
+    )
+
+
+@contextlib.contextmanager
+def _hooked(model: nn.Module, hooks: Sequence[tuple[str, Callable[..., None]]]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        if not torch.compiler.is_compiling():
+            stack.enter_context(uncompiled())
+        for name, hook in hooks:
+            module = model.get_submodule(name)
+            stack.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
+        yield
+
+
+@contextlib.contextmanager
+def _reading_masks(
+    model: nn.Module, paddings: Sequence[Padding]
+) -> Iterator[dict[Padding, Tensor]]:
+    masks: dict[Padding, Tensor] = {}
+
+    def read(padding: Padding, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if (tensor := padding.given(args, kwargs)) is not None:
+            masks[padding] = padding.is_real(mean_of(tensor))
+
+    with _hooked(model, [(each.module, functools.partial(read, each)) for each in paddings]):
+        yield masks
+
+
+def _first_input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | PackedSequence | None:
+    value = args[0] if args else next(iter(kwargs.values()), None)
+    if isinstance(value, PackedSequence):
+        return value
+    if not isinstance(value, Tensor) or not (tensor := mean_of(value)).is_floating_point():
+        return None
+    return value if tensor.is_nested or (tensor.layout == torch.strided and tensor.ndim > 1) else None
+
+
+def _example_dims(layer: nn.Module, value: Tensor | PackedSequence, size: int) -> list[int]:
+    if isinstance(value, PackedSequence):
+        return [0] if value.batch_sizes[0] == size else []
+    tensor = mean_of(value)
+    is_first = tensor.is_nested or isinstance(layer, _torch.Convolution)
+    return [dim for dim in range(1 if is_first else tensor.ndim - 1) if tensor.size(dim) == size]
+
+
+def _laid_out(
+    layer: nn.Module, value: Tensor | PackedSequence, example_dim: int
+) -> tuple[Tensor, Tensor | None]:
+    """The input as (examples, [positions,] channels), and its real positions, if it knows them."""
+    if isinstance(value, PackedSequence):
+        tensor, lengths = pad_packed_sequence(value._replace(data=mean_of(value.data)), True)
+    elif (tensor := mean_of(value)).is_nested:  # torch's encoder makes these from a mask.
+        lengths = torch.tensor([len(row) for row in tensor.unbind()], device="cpu")
+        tensor = tensor.to_padded_tensor(0.0)
+    elif isinstance(layer, _torch.Convolution):
+        return tensor.flatten(2).transpose(1, 2), None
+    else:
+        tensor = tensor.movedim(example_dim, 0) if example_dim else tensor
+        return tensor.flatten(1, -2) if tensor.ndim > 3 else tensor, None
+    positions = torch.arange(tensor.shape[1], device="cpu")
+    return tensor, (positions < lengths[:, None]).to(tensor.device)
+
+
+def _fits(mask: Tensor, tensor: Tensor) -> bool:
+    return tensor.ndim == 3 and mask.shape == tensor.shape[:2]
+
+
+def _summary(tensor: Tensor, is_real: Tensor | None) -> Tensor:
+    """A vector as it is; or over the positions, each channel's mean and root mean square."""
+    tensor = tensor.detach().float()
+    if tensor.ndim == 2:
+        # A copy, as the model may go on to write into it.
+        return _narrowed(tensor, _MAX_CHANNELS).clone()
+    if is_real is None:
+        means, squares = tensor.mean(1), tensor.square().mean(1)
+    else:
+        tensor = tensor.where(is_real[..., None], 0)
+        counts = is_real.sum(1, keepdim=True).clamp_min(1)
+        means, squares = tensor.sum(1) / counts, tensor.square().sum(1) / counts
+    return torch.cat([_narrowed(each, _MAX_CHANNELS // 2) for each in (means, squares.sqrt())], 1)
+
+
+def _narrowed(rows: Tensor, most: int) -> Tensor:
+    """Sums of neighbouring columns, if there are too many."""
+    if (group := math.ceil(rows.shape[1] / most)) == 1:
+        return rows
+    return F.pad(rows, (0, -rows.shape[1] % group)).unflatten(1, (-1, group)).sum(2)
