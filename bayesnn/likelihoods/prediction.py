@@ -62,9 +62,25 @@ def prediction_for(*distributions: type[Distribution]) -> Callable[[type[P]], ty
     def register(family: type[P]) -> type[P]:
         FAMILIES.update(dict.fromkeys(distributions, family))
         _torch.register_for_export(family)
+        _FOR_EXPORT[family] = _exported_with_extras(family)
         return family
 
     return register
+
+
+def _exported_with_extras(family: Any) -> type:
+    """Torch exports only a named tuple's fields, so this subclass hides that it is one."""
+
+    def items(prediction: Any) -> dict[str, Tensor]:
+        return {**prediction._asdict(), **prediction._extras}
+
+    def build(tensors: dict[str, Tensor]) -> object:
+        extras = {name: tensor for name, tensor in tensors.items() if name not in family._fields}
+        return family(*(tensors[name] for name in family._fields))._with_extras(extras)
+
+    subclass = type(f"{family.__name__}WithExtras", (family,), {"_make": None})
+    _torch.register_container(subclass, subclass.__name__, items, build)
+    return subclass
 
 
 class Prediction:
@@ -395,7 +411,7 @@ class NumericPrediction(MixturePrediction):
         return wider._with_extras({**self._extras, _ADDED: (1 - kept).to(self.means.dtype)})
 
     def _wider_noise(self, factors: Tensor) -> tuple[Tensor, Tensor]:
-        """The noise for a std this many times as large, and the share of its variance that is old."""
+        """The noise for a std this many times as large, and the old variance over the new."""
         return self.noise * factors, factors.square().reciprocal()
 
     def affine(self: N, shift: Tensor | float, scale: Tensor | float) -> N:

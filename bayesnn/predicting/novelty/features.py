@@ -72,7 +72,9 @@ def find_taps(model: nn.Module, run: Run, batches: Sequence[tuple[Inputs, int]])
     taps = []
     for name in names:
         layers = [layer for layer in trials[0] if _is_inside(layer, name)]
-        usable = list(filter(None, (_agreed([t.get(layer, []) for t in trials]) for layer in layers)))
+        usable = list(
+            filter(None, (_agreed([t.get(layer, []) for t in trials]) for layer in layers))
+        )
         count = min(len(usable), _MAX_TAPS)
         taps += [usable[round(i * (len(usable) - 1) / max(count - 1, 1))] for i in range(count)]
     return taps
@@ -177,7 +179,9 @@ def _first_input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | Pack
         return value
     if not isinstance(value, Tensor) or not (tensor := mean_of(value)).is_floating_point():
         return None
-    return value if tensor.is_nested or (tensor.layout == torch.strided and tensor.ndim > 1) else None
+    return (
+        value if tensor.is_nested or (tensor.layout == torch.strided and tensor.ndim > 1) else None
+    )
 
 
 def _example_dims(layer: nn.Module, value: Tensor | PackedSequence, size: int) -> list[int]:

@@ -84,7 +84,9 @@ def _is_sequences(tensor: Tensor | None) -> bool:
 def _filler(batches: Sequence[Tensor]) -> float | None:
     """The value, if any, that fills the end of some rows, or else the start, and nothing else."""
     for rows in batches, [batch.flip(1) for batch in batches]:
-        ends = [value for batch in rows for value in batch[:, -1].reshape(len(batch), -1)[:, 0].tolist()]
+        ends = [
+            value for batch in rows for value in batch[:, -1].reshape(len(batch), -1)[:, 0].tolist()
+        ]
         value = max(sorted(set(ends)), key=ends.count)
         masks = [_differs(batch, value) for batch in rows]
         is_only_at_ends = not any((mask[:, 1:] & ~mask[:, :-1]).any() for mask in masks)

@@ -45,7 +45,9 @@ class Novelty(nn.Module):
         has_classes: bool,
     ) -> "Novelty | None":
         """None if the model has no layer to read, or there are too few rows."""
-        taps = find_taps(model, run, [(x, len(values_of(y))) for x, y in itertools.islice(train, 2)])
+        taps = find_taps(
+            model, run, [(x, len(values_of(y))) for x, y in itertools.islice(train, 2)]
+        )
         if not taps:
             return None
 
