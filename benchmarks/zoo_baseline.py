@@ -90,7 +90,7 @@ def plain(name, splits, seed, cache=None, settings=None):
 
 
 def tune(name, splits, cache=None):
-    """Walk the grid from the entry's settings, until no neighbour has a lower validation NLL."""
+    """From the entry's settings, move the rate and then the decay while the validation NLL falls."""
     scores = {}
 
     def score(point):
@@ -100,12 +100,15 @@ def tune(name, splits, cache=None):
             print(name, *settings, f"{scores[point]:.4f} in {seconds:.1f} s", flush=True)
         return scores[point]
 
-    best = RATES.index(ENTRIES[name].lr), DECAYS.index(ENTRIES[name].weight_decay)
-    while True:
-        i, j = best
-        near = (i - 1, j), (i, j + 1), (i, j - 1), (i + 1, j)
-        near = [(i, j) for i, j in near if 0 <= i < len(RATES) and 0 <= j < len(DECAYS)]
-        better = next((point for point in near if score(best) > score(point)), None)
-        if better is None:
-            return RATES[best[0]], DECAYS[best[1]]
-        best = better
+    def descend(point, axis, size):
+        for step in -1, 1:
+            while 0 <= point[axis] + step < size:
+                moved = tuple(index + step * (i == axis) for i, index in enumerate(point))
+                if score(moved) >= score(point):
+                    break
+                point = moved
+        return point
+
+    start = RATES.index(ENTRIES[name].lr), DECAYS.index(ENTRIES[name].weight_decay)
+    rate, decay = descend(descend(start, 0, len(RATES)), 1, len(DECAYS))
+    return RATES[rate], DECAYS[decay]

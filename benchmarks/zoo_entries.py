@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import itertools
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -107,7 +108,7 @@ def trec_for_minilm(folder, seed):
 
 def mlp(*widths):
     layers = [nn.Flatten()]
-    for fan_in, fan_out in zip(widths, widths[1:], strict=False):
+    for fan_in, fan_out in itertools.pairwise(widths):
         layers += [nn.Linear(fan_in, fan_out), nn.ReLU()]
     return nn.Sequential(*layers[:-1])
 
@@ -203,7 +204,7 @@ ENTRIES = {
     "mlp-long": Entry(_small_fashion, _fashion_mlp, 100, 64, 3e-3, 0.3),
     "wide": Entry(_satellite, _of(mlp, 36, 2048, 512, 6), 12, 128, 3e-3, 0.1),
     "residual": Entry(_small_fashion, residual_cnn, 10, 64, 1e-2, 0.1),
-    "cnn": Entry(_of(fashion, 55_000, 5000), default_cnn, 6, 128, 1e-2, 0.1),
+    "cnn": Entry(_of(fashion, 55_000, 5000), default_cnn, 6, 128, 1e-2, 0.03),
     "transformer": Entry(trec, Transformer, 12, 64, 1e-2, 0.3),
     "lstm": Entry(trec, LSTM, 12, 64, 3e-2, 0.3),
     "resnet18": Entry(photos, pretrained_resnet, 3, 32, 1e-3, 0.1),
