@@ -54,6 +54,7 @@ _EXPORTS = {
         "named_posteriors",
         "register_kl",
     ],
+    "predicting.calibrate": ["calibrate"],
     "predicting.predict": ["predict"],
     "predicting.predictor": ["Predictor"],
     "runs.export": ["export_onnx"],
@@ -122,6 +123,7 @@ if TYPE_CHECKING:
         named_posteriors,
         register_kl,
     )
+    from bayesnn.predicting.calibrate import calibrate
     from bayesnn.predicting.evidence import Evidence, estimate_evidence
     from bayesnn.predicting.predict import predict
     from bayesnn.predicting.predictor import Predictor

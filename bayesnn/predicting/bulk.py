@@ -1,19 +1,21 @@
-"""Running a model under fresh draws on any number of inputs, a block of batches at a time."""
+"""Running a model on any number of inputs: batch by batch, or under draws, block by block."""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
-from typing import TypeVar
+from contextlib import nullcontext
+from typing import Any, TypeVar
 
+import torch
 from torch import Tensor, nn
 
 from bayesnn.errors import InputError, require_samples
-from bayesnn.likelihoods import Likelihood
+from bayesnn.likelihoods import Likelihood, Prediction
 from bayesnn.likelihoods.heads import require_suitable_output
 from bayesnn.predicting.batches import InputBatches
 from bayesnn.predicting.cutting import BatchSize
 from bayesnn.sampling.calls import Inputs, device_of, num_bytes, to_device
 from bayesnn.sampling.draws import draws_at_once, free_posteriors, sample_outputs
-from bayesnn.sampling.evaluating import evaluating
+from bayesnn.sampling.evaluating import evaluating, repeatable_noise
 from bayesnn.sampling.memory import estimate_activations, free_bytes
 
 # Beyond this many bytes of inputs and stacked outputs, a new block starts, with its own draws.
@@ -31,7 +33,8 @@ def output_blocks(
     batch_size: BatchSize = "auto",
     has_targets: bool | None = None,
     *,
-    combine: Callable[[Iterable[Tensor]], T],
+    combine: Callable[[Iterator[Tensor]], T],
+    seed: int | None = None,
 ) -> list[T]:
     """What `combine` gives for each block of examples. The other arguments are `predict`'s.
 
@@ -41,9 +44,11 @@ def output_blocks(
     require_samples(num_samples)
     batches = InputBatches(model, inputs, batch_size, has_targets)
     parts: list[T] = []
-    with evaluating(model) as state:
+    # The model may draw noise of its own, as MC dropout does.
+    seeded = nullcontext() if seed is None else repeatable_noise(seed, device_of(model))
+    with evaluating(model) as state, seeded:
         for block in _blocks(model, batches):
-            outputs = sample_outputs(model, block, num_samples, state)
+            outputs = sample_outputs(model, block, num_samples, state, seed)
             if not parts:
                 first = next(outputs)
                 batches.require_row_per_example(block, first[0])
@@ -51,6 +56,31 @@ def output_blocks(
                 outputs = itertools.chain([first], outputs)
                 del first
             parts.append(combine(outputs))
+    if not parts:
+        raise InputError("there are no inputs to predict")
+    return parts
+
+
+def for_each_batch(
+    compute: Callable[[Inputs], T],
+    model: nn.Module,
+    inputs: Inputs,
+    batch_size: BatchSize = "auto",
+    has_targets: bool | None = None,
+) -> list[T]:
+    """What `compute` gives for each batch, on the model's device, without gradients."""
+    batches = InputBatches(model, inputs, batch_size, has_targets)
+    parts: list[Any] = []
+    first = None
+    with torch.no_grad():
+        for batch in batches:
+            parts.append(compute(to_device(batch, device_of(model))))
+            if len(parts) == 1:
+                first = batch
+            elif len(parts) == 2 and isinstance(parts[0], Prediction):
+                both = Prediction.cat(parts)
+                output = both.tensors()[0][(0,) * both.example_dim]
+                batches.require_row_per_example([first, batch], output)
     if not parts:
         raise InputError("there are no inputs to predict")
     return parts

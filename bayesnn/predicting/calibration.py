@@ -18,6 +18,7 @@ _MAX_TEMPERATURE = 5  # Its inverse is the lowest.
 _MAX_SCALE = 30
 # Limits on the logarithm of the scale with a tail, and on that of a floor over the typical error.
 _MAX_LOG_SCALE, _MIN_LOG_FLOOR = 8.0, -7.0
+_MASKED_LOGIT = -1e30
 _MIN_ERROR = 1e-6  # As a share of the predicted std.
 _VALUES_AT_ONCE = 2**22
 # See `Calibration.for_whole_mixture`.
@@ -40,11 +41,19 @@ class Calibration(NamedTuple):
     noise_tail: Sequence[float] = ()
 
     @classmethod
-    def fit_temperature(cls, logits: Tensor, labels: Tensor) -> "Calibration":
-        """Minimise the NLL of the mean prediction. `logits` is (draws, examples, classes)."""
-        _require_finite(logits)
+    def fit_temperature(
+        cls, logits: Tensor, labels: Tensor, weights: Tensor | None = None
+    ) -> "Calibration":
+        """Minimise the NLL of the mean prediction. `logits` is (draws, examples, classes).
+
+        `labels` may be soft, and `weights` has one for each example.
+        """
+        _require_finite(logits.masked_fill(logits.isneginf(), 0))  # A class may be masked.
+        logits, is_soft = logits.clamp_min(_MASKED_LOGIT), labels.ndim > 1
+        weights = torch.ones(len(labels), device=labels.device) if weights is None else weights
         # With no mistake to learn from, the temperature would fall without end.
-        if (ClassPrediction.from_logits(logits.split(1)).probs.argmax(1) == labels).all():
+        guesses = ClassPrediction.from_logits(logits.split(1)).probs.argmax(1)
+        if (labels.gather(1, guesses[:, None]) == 1 if is_soft else labels == guesses).all():
             return cls()
         rows = max(1, _VALUES_AT_ONCE // logits[:, 0].numel())
 
@@ -52,10 +61,15 @@ class Calibration(NamedTuple):
             return _within(math.log(_MAX_TEMPERATURE), free).exp()
 
         def nll_terms(free: Tensor) -> Iterator[Tensor]:
-            for chunk, chosen in zip(logits.split(rows, 1), labels.split(rows), strict=True):
+            shares = (weights.double() / weights.sum()).split(rows)
+            for chunk, chosen, share in zip(
+                logits.split(rows, 1), labels.split(rows), shares, strict=True
+            ):
                 log_probs = (chunk.double() / temperature(free)).log_softmax(-1)
-                of_labels = log_probs[:, torch.arange(len(chosen)), chosen]
-                yield -of_labels.logsumexp(0).sum() / len(labels)
+                if is_soft:
+                    yield -(log_probs.logsumexp(0) * chosen).sum(1) @ share
+                else:
+                    yield -log_probs[:, torch.arange(len(chosen)), chosen].logsumexp(0) @ share
 
         return cls(temperature(_minimise(nll_terms, torch.zeros((), dtype=torch.float64))).item())
 
@@ -68,6 +82,7 @@ class Calibration(NamedTuple):
         *,
         has_floor: bool = False,
         has_tail: bool = False,
+        weights: Tensor | None = None,
     ) -> "Calibration":
         """Minimise the NLL of `targets`, which are in the prediction's units.
 
@@ -85,7 +100,8 @@ class Calibration(NamedTuple):
 
         def nll_terms(free: Tensor) -> Iterator[Tensor]:
             calibrated = _with_noise(prediction, components, *parts(free))
-            yield -calibrated.log_prob(targets).mean(0).sum()
+            scores = calibrated.log_prob(targets).sum(1)
+            yield -(scores.mean() if weights is None else scores @ weights / weights.sum())
 
         start = prediction.means.new_tensor([[0], [-1], [0]]).repeat(1, targets.shape[1])
         return cls(1.0, *(part.tolist() for part in parts(_minimise(nll_terms, start))))

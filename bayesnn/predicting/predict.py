@@ -12,9 +12,16 @@ from bayesnn.likelihoods.pairing import resolve_likelihood
 from bayesnn.posteriors import require_posteriors
 from bayesnn.predicting.bulk import output_blocks
 from bayesnn.predicting.cutting import BatchSize
-from bayesnn.predicting.predictor import Predictor, refuse_second_likelihood
+from bayesnn.predicting.predictor import (
+    NUM_SAMPLES,
+    PredictionMethod,
+    Predictor,
+    refuse_second_likelihood,
+    require_method,
+)
 from bayesnn.predicting.width import warn_if_never_fitted
 from bayesnn.sampling.calls import Inputs
+from bayesnn.sampling.evaluating import evaluating
 
 
 @overload
@@ -23,7 +30,9 @@ def predict(
     inputs: Inputs,
     likelihood: None = None,
     *,
-    num_samples: int = ...,
+    num_samples: int | None = ...,
+    method: PredictionMethod | None = ...,
+    seed: int | None = ...,
     batch_size: BatchSize = ...,
     has_targets: bool | None = ...,
 ) -> ClassPrediction: ...
@@ -35,7 +44,9 @@ def predict(
     inputs: Inputs,
     likelihood: Likelihood[PredictionT],
     *,
-    num_samples: int = ...,
+    num_samples: int | None = ...,
+    method: PredictionMethod | None = ...,
+    seed: int | None = ...,
     batch_size: BatchSize = ...,
     has_targets: bool | None = ...,
 ) -> PredictionT: ...
@@ -47,7 +58,9 @@ def predict(
     inputs: Inputs,
     likelihood: Callable[[Tensor], Distribution],
     *,
-    num_samples: int = ...,
+    num_samples: int | None = ...,
+    method: PredictionMethod | None = ...,
+    seed: int | None = ...,
     batch_size: BatchSize = ...,
     has_targets: bool | None = ...,
 ) -> Any: ...
@@ -58,11 +71,13 @@ def predict(
     inputs: Inputs,
     likelihood: Likelihood[PredictionT] | LikelihoodLike | None = None,
     *,
-    num_samples: int = 32,
+    num_samples: int | None = None,
+    method: PredictionMethod | None = None,
+    seed: int | None = None,
     batch_size: BatchSize = "auto",
     has_targets: bool | None = None,
 ) -> PredictionT | Prediction:
-    """Average the model's predictions over `num_samples` draws of its weights.
+    """Average the model's predictions over its posterior.
 
     The model runs in eval mode without gradients, and is left as it was found.
 
@@ -72,8 +87,11 @@ def predict(
             or a loader of batches.
         likelihood: a `Likelihood`, or a function from an output to a distribution. By default it
             is the one that `load` restored, or else categorical.
-        num_samples: draws of the weights. For a `Mixture` it is rounded up to a multiple of the
-            components.
+        num_samples: draws of the weights; 32 by default. For a `Mixture` it is rounded up to a
+            multiple of the components.
+        method: "draws", the default; or "moments", which carries a mean and a variance through the
+            model in one pass. A `Predictor` keeps its own, unless `num_samples` or `seed` is given.
+        seed: fixes the draws, however the inputs are batched, and leaves torch's generators alone.
         batch_size: how many rows run at once. By default, all if they fit in memory. With `None`,
             or where a cut would change the outputs, as for a graph's nodes, the inputs run whole.
         has_targets: whether a data set's items end with a target, to be ignored. It is needed
@@ -83,14 +101,20 @@ def predict(
         The likelihood's prediction, such as a `ClassPrediction` or a `RegressionPrediction`, with a
         row for each example, on the model's device.
     """
+    batching: dict[str, Any] = {"batch_size": batch_size, "has_targets": has_targets}
     if isinstance(model, Predictor):
         refuse_second_likelihood(likelihood)
-        return model.predict(inputs, num_samples, batch_size=batch_size, has_targets=has_targets)
+        return model.predict(inputs, num_samples, method=method, seed=seed, **batching)
+    require_method(method, num_samples, seed)
     require_posteriors(model)
     warn_if_never_fitted(model, stacklevel=3)
     likelihood = resolve_likelihood(model, likelihood)
     likelihood.require_set()
+    if method == "moments":
+        with evaluating(model), evaluating(likelihood):
+            return Predictor.of(model, likelihood).predict(inputs, method=method, **batching)
+    count = num_samples or NUM_SAMPLES
     parts: list[Any] = output_blocks(
-        model, inputs, likelihood, num_samples, batch_size, has_targets, combine=likelihood.combine
+        model, inputs, likelihood, count, **batching, combine=likelihood.combine, seed=seed
     )
     return Prediction.cat(parts)

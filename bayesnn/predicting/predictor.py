@@ -1,16 +1,20 @@
 """`Predictor`: a fitted model, with all that turns its outputs into the user's answer."""
 
+import functools
+import itertools
 import math
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
+from numbers import Integral
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_args
 
 import torch
 from torch import Tensor, nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset
 
 from bayesnn.convert.model import copy_of
-from bayesnn.errors import InputError, require_samples
+from bayesnn.errors import InputError, require_samples, shown
 from bayesnn.likelihoods import (
     ClassPrediction,
     Likelihood,
@@ -21,34 +25,37 @@ from bayesnn.likelihoods import (
 from bayesnn.likelihoods.pairing import resolve_likelihood
 from bayesnn.posteriors import Mixture, named_posteriors, require_posteriors
 from bayesnn.predicting.batches import InputBatches
-from bayesnn.predicting.bulk import output_blocks
+from bayesnn.predicting.bulk import for_each_batch, output_blocks
 from bayesnn.predicting.calibration import Calibration
-from bayesnn.predicting.cutting import BatchSize
-from bayesnn.predicting.held import HeldDraws
+from bayesnn.predicting.cutting import DEFAULT_BATCH_SIZE, BatchSize
 from bayesnn.predicting.input_form import InputForm
 from bayesnn.predicting.known_groups import KnownGroups
-from bayesnn.predicting.novelty import UnusualPhotos
+from bayesnn.predicting.learnt import load_parts, saved_parts
+from bayesnn.predicting.novelty import Novelty, UnusualPhotos, widened, widened_logits
+from bayesnn.predicting.passes import Member, Outputs, Passes
 from bayesnn.predicting.targets import TargetTransform
 from bayesnn.predicting.width import warn_if_never_fitted
 from bayesnn.sampling.calls import (
     Arguments,
     Inputs,
     as_inputs,
+    common_length,
     device_of,
-    has_tensors,
     logits_of,
     tensors_in,
     to_device,
 )
 from bayesnn.sampling.draws import draw_weights, samples_each, turns_of
-from bayesnn.sampling.evaluating import lock_of, seeded_generators
+from bayesnn.sampling.evaluating import lock_of
 
 if TYPE_CHECKING:
     from bayesnn.evaluation.conformal import Conformal
 
-# What a predictor learns from data beside its weights. These stay on the CPU and keep their types
-# when it is moved or cast, so they are no buffers, but its state dict holds them.
-_LEARNT = "calibration", "target", "known_groups", "unusual", "conformal"
+PredictionMethod = Literal["draws", "moments"]
+T = TypeVar("T")
+
+NUM_SAMPLES = 32
+_SEED_STEP = 0x9E3779B1  # Between the seeds of members, so that nearby seeds share no draws.
 
 
 class Ensemble(nn.ModuleList):
@@ -58,29 +65,28 @@ class Ensemble(nn.ModuleList):
         return torch.stack([logits_of(network(inputs)) for network in self])
 
 
-class Member(NamedTuple):
-    """A network and its likelihood."""
-
-    model: nn.Module
-    likelihood: Likelihood
-
-
 class Predictor(nn.Module):
     """A snapshot of a fitted model: the same input gives the same prediction.
 
-    Call it as you would the model. It holds `num_samples` copies of the Bayesian weights, as
-    buffers, so it can be saved, moved and exported like any module. A run's predictor, from `load`,
-    saves that memory, and draws from a fixed seed in each call.
+    Call it as you would the model. It can be saved, moved and exported like any module. With draws,
+    it holds `num_samples` copies of the Bayesian weights as buffers. A run's predictor, or a very
+    large one from `calibrate`, saves that memory, and draws from a fixed seed in each call.
 
     Args:
         model: a Bayesian model, which is copied; or a `Predictor`, to be copied with new draws.
         likelihood: categorical by default, unless the model was trained with another.
-        num_samples: draws of the weights.
+        num_samples: draws of the weights; 32 by default.
+        method: "draws", or "moments" for one pass. By default a `Predictor` keeps its own, unless
+            `num_samples` is given.
 
     Attributes:
         model: the network, or a `Mixture` or an ensemble of them. Its outputs are not calibrated,
             and are on the scale that it learnt.
         likelihood: a `Likelihood`, or a `ModuleList` with one for each network.
+        method: how it predicts.
+        notes: sentences on how it was made. Printing it shows them.
+        novelty: what familiar inputs look like, if it has learnt that.
+        widens: whether a prediction gets wider with its novelty.
         input_form: in a run's predictor, what encodes a data frame and refuses raw inputs.
         calibration: the temperature or the noise that held-out rows chose.
         target: the way back to a regression's own units.
@@ -92,6 +98,11 @@ class Predictor(nn.Module):
 
     model: nn.Module
     likelihood: Likelihood | nn.ModuleList
+    method: PredictionMethod
+    notes: list[str]
+    novelty: Novelty | None
+    # The method whose pass `novelty` learnt from. The other gives slightly different features.
+    novelty_method: PredictionMethod
     input_form: InputForm | None
     calibration: Calibration
     target: TargetTransform | None
@@ -101,9 +112,14 @@ class Predictor(nn.Module):
     unusual: UnusualPhotos | None
 
     def __init__(
-        self, model: nn.Module, likelihood: LikelihoodLike | None = None, *, num_samples: int = 32
+        self,
+        model: nn.Module,
+        likelihood: LikelihoodLike | None = None,
+        *,
+        num_samples: int | None = None,
+        method: PredictionMethod | None = None,
     ) -> None:
-        require_samples(num_samples)
+        require_method(method, num_samples)
         if isinstance(model, Predictor):
             refuse_second_likelihood(likelihood)
             vars(self).update(vars(copy_of(model)))
@@ -112,7 +128,7 @@ class Predictor(nn.Module):
             require_posteriors(model)
             both: Any = nn.ModuleList([model, resolve_likelihood(model, likelihood)])
             self._take_over(*copy_of(both))
-        self.hold_draws(num_samples)
+        self.fix(num_samples, method)
 
     @classmethod
     def of(cls, model: nn.Module, likelihood: Likelihood | nn.ModuleList) -> "Predictor":
@@ -123,12 +139,14 @@ class Predictor(nn.Module):
 
     def _take_over(self, model: nn.Module, likelihood: Likelihood | nn.ModuleList) -> None:
         super().__init__()
-        self.model, self.likelihood, self.num_samples = model, likelihood, 32
+        self.model, self.likelihood, self.num_samples = model, likelihood, NUM_SAMPLES
         self.input_form, self.calibration = None, Calibration()
         self.target = self.known = self.known_groups = self.conformal = self.unusual = None
         # Whether two passes differ. A run sets this for MC dropout, which has no posteriors.
         self.is_stochastic = any(named_posteriors(model))
-        self._held: list[HeldDraws] = []  # For each member.
+        self.method = self.novelty_method = "draws"
+        self.notes, self.novelty, self.widens, self.holds_draws = [], None, False, False
+        self._passes = Passes(model, self.members)
         # The error waits for the first call, as a state dict may yet set the noise.
         self._fault = next(filter(None, (m.likelihood.why_unset() for m in self.members)), None)
         self.eval()
@@ -141,22 +159,33 @@ class Predictor(nn.Module):
         return [Member(self.model, self.likelihood)]
 
     @property
-    def holds_draws(self) -> bool:
-        """Whether its draws are buffers, as exporting needs."""
-        return bool(self._held)
+    def is_fixed(self) -> bool:
+        """Whether a call draws nothing, as exporting needs."""
+        return self.holds_draws or self.method == "moments"
 
-    def hold_draws(self, num_samples: int) -> None:
-        """Make the draws that every call will use, and freeze the weights that they came from."""
-        if self.is_stochastic and not any(named_posteriors(self.model)):
-            raise InputError("MC dropout has no draws to fix; use a model of another method")
-        self.requires_grad_(False)
-        self.num_samples = num_samples
-        count = samples_each(self.passes(num_samples), len(turns_of(self.members[0].model)))
-        for index, (_, posterior) in enumerate(named_posteriors(self.model)):
-            self.register_buffer(f"draws_{index}", draw_weights(posterior, count))
-        self._held = HeldDraws.of_each(self.model, self.members)
+    def fix(self, num_samples: int | None = None, method: PredictionMethod | None = None) -> None:
+        """Freeze the weights, and make any draws that every call will use."""
+        self._require_posteriors_if_stochastic()
         if self.known is not None:
-            self.known.hold_draws(num_samples)
+            self.known.fix(num_samples, method)
+        method = self._method_for(method, num_samples)
+        if method != self.method and self.notes:
+            self.notes = [*self.notes, f"It has been set to predict by {method} since."]
+        self.requires_grad_(False)
+        self.method, self.num_samples = method, num_samples or self.num_samples
+        self.drop_draws()
+        if method == "draws":
+            count = samples_each(
+                self.passes(self.num_samples), len(turns_of(self.members[0].model))
+            )
+            for posterior, name in self._passes.buffer_names.items():
+                self.register_buffer(name, draw_weights(posterior, count))
+            self.holds_draws = True
+
+    def drop_draws(self) -> None:
+        for name, _ in list(self.named_buffers(recurse=False)):
+            delattr(self, name)
+        self.holds_draws = False
 
     def passes(self, num_samples: int) -> int:
         """How often each member runs, for a prediction from `num_samples` draws."""
@@ -175,52 +204,163 @@ class Predictor(nn.Module):
             args = tuple(map(self._prepared, args))
             kwargs = {name: self._prepared(value) for name, value in kwargs.items()}
         inputs = Arguments(args, kwargs)
-        if not self.holds_draws:
-            if is_compiling:
-                raise InputError("this predictor holds no draws; export Predictor(predictor)")
-            with lock_of(self.model), seeded_generators(0, device_of(self.model)):
-                return self.predict(args[0] if is_alone else inputs, self.num_samples)
-        if is_alone and isinstance(args[0], Mapping):
-            inputs = Arguments((), dict(args[0]))
-        if not is_compiling and not has_tensors(inputs):  # Only arrays are moved to the device.
+        if is_compiling and not self.is_fixed:
+            raise InputError("this predictor holds no draws; export Predictor(predictor)")
+        given = args[0] if is_alone else inputs
+        has_gradient = torch.is_grad_enabled() and any(t.requires_grad for t in tensors_in(given))
+        if not is_compiling and not (self.is_fixed and (has_gradient or self._is_batch(given))):
+            return self.predict(given)
+        if isinstance(given, Mapping):
+            inputs = Arguments((), dict(given))
+        if not is_compiling:
             inputs = to_device(as_inputs(self.model, inputs), device_of(self.model))
-        parts = (held.predict(inputs, self, self.calibration.on_logits) for held in self._held)
-        prediction = self._finished(parts)
+        is_by_draws = self.method == "draws"
+        with nullcontext() if is_compiling or has_gradient or is_by_draws else torch.no_grad():
+            prediction = self._of_batch(inputs, self.method, self._combined)
         if self.known is None:
             return prediction
         return self._by_group(tensors_in(inputs)[0], self.known(*args, **kwargs), prediction)
 
+    def _is_batch(self, inputs: Inputs) -> bool:
+        """Whether to run the inputs whole. Moments take several times a plain pass's memory."""
+        if isinstance(inputs, Dataset | DataLoader):
+            return False
+        return self.method == "draws" or (common_length(inputs) or 0) <= DEFAULT_BATCH_SIZE
+
     def predict(
         self,
         inputs: Inputs,
-        num_samples: int = 32,
+        num_samples: int | None = None,
         *,
+        method: PredictionMethod | None = None,
+        seed: int | None = None,
         batch_size: BatchSize = "auto",
         has_targets: bool | None = None,
     ) -> Prediction:
-        """The prediction under fresh draws, for any number of inputs, as `bayesnn.predict` is."""
+        """The prediction for any number of inputs, with the arguments of `bayesnn.predict`.
+
+        By default it is what a call gives. `num_samples` or `seed` asks for other draws.
+        """
         self.require_ready()
+        require_method(method, num_samples, seed)
         inputs = self._prepared(inputs)
-        if isinstance(inputs, Iterator) and len(self.members) > 1:  # Each member reads them.
+        if isinstance(inputs, Iterator) and (len(self.members) > 1 or self.novelty is not None):
             inputs = DataLoader(list(inputs), batch_size=None)  # type: ignore[arg-type]
         if self.known is not None:  # `is_known` needs the table's rows as one tensor.
             batches = InputBatches(self.model, inputs, batch_size, has_targets)
             inputs = torch.cat([tensors_in(batch)[0] for batch in batches])
-        options = self.passes(num_samples), batch_size, has_targets
+        chosen, has_own_draws = self._method_for(method, num_samples, seed), num_samples is None
+        if chosen == "moments" or (self.holds_draws and has_own_draws and seed is None):
+            each = functools.partial(self._of_batch, method=chosen, finish=self._combined)
+            prediction = Prediction.cat(self._by_batch(each, inputs, batch_size, has_targets))
+        else:
+            start = 0 if seed is None and has_own_draws else seed
+            count = self.passes(num_samples or self.num_samples)
 
-        def of_member(model: nn.Module, likelihood: Likelihood) -> Prediction:
-            def combine(outputs: Iterable[Tensor]) -> Prediction:
-                return likelihood.combine(self.calibration.on_logits(outputs))
+            def of_member(member: Member, seed: int | None) -> Prediction:
+                (model, likelihood), options = member, (count, batch_size, has_targets)
+                combine = functools.partial(self._of_member, likelihood)
+                blocks = output_blocks(
+                    model, inputs, likelihood, *options, combine=combine, seed=seed
+                )
+                return Prediction.cat(blocks)
 
-            return Prediction.cat(
-                output_blocks(model, inputs, likelihood, *options, combine=combine)
-            )
-
-        prediction = self._finished(of_member(*member) for member in self.members)
+            with lock_of(self.model):
+                parts = map(of_member, self.members, _member_seeds(start))
+                prediction = self._finished(parts, self._scores(inputs, batch_size, has_targets))
         if self.known is None:
             return prediction
-        of_known = self.known.predict(inputs, num_samples, batch_size=batch_size)
+        of_known = self.known.predict(
+            inputs, num_samples, method=method, seed=seed, batch_size=batch_size
+        )
         return self._by_group(inputs, of_known, prediction)
+
+    def outputs(
+        self, inputs: Inputs, num_samples: int | None = None, batch_size: BatchSize = "auto"
+    ) -> Tensor:
+        """What a temperature is fitted to: outputs of shape (draws, examples, ...), on the CPU.
+
+        They come by its own method, and logits are widened. `num_samples` asks for fresh draws.
+        """
+
+        def stacked(chunks: Iterable[Tensor]) -> Tensor:
+            return torch.cat([chunk.cpu() for chunk in chunks])
+
+        def finish(parts: Iterable[Iterable[Tensor]], scores: Tensor | None) -> Tensor:
+            outputs = stacked(itertools.chain(*parts))
+            if scores is None or not self.widens or not self.members[0].likelihood.takes_logits:
+                return outputs
+            return stacked(widened_logits([outputs], scores))
+
+        if self.method == "moments" or (self.holds_draws and num_samples is None):
+            each = functools.partial(self._of_batch, method=self.method, finish=finish)
+            return torch.cat(self._by_batch(each, inputs, batch_size), 1)
+        options = self.passes(num_samples or self.num_samples), batch_size
+        seed = 0 if num_samples is None else None
+        parts = (
+            [torch.cat(output_blocks(m, inputs, lik, *options, combine=stacked, seed=start), 1)]
+            for (m, lik), start in zip(self.members, _member_seeds(seed), strict=False)
+        )
+        with lock_of(self.model):
+            return finish(parts, self._scores(inputs, batch_size))
+
+    def run_for_novelty(self, inputs: Inputs) -> None:
+        """Make the pass of one batch whose features `novelty` reads."""
+        passes = self._passes
+        with passes.undisturbed():
+            (passes.by_moments if self.novelty_method == "moments" else passes.at_means)(inputs)
+
+    def _of_batch(
+        self,
+        inputs: Inputs,
+        method: PredictionMethod,
+        finish: Callable[[Outputs, Tensor | None], T],
+    ) -> T:
+        """What `finish` makes of each member's outputs, and of the novelty."""
+        if method == "moments":
+            self._require_posteriors_if_stochastic()
+        passes, novelty = self._passes, self.novelty
+        with passes.undisturbed() as state:
+            if novelty is not None and method == self.novelty_method == "moments":
+                with novelty.watching(self.model) as read:
+                    outputs = passes.by_moments(inputs)
+                return finish(outputs, read())
+            scores = None if novelty is None else self._novelty_of(novelty, inputs)
+            if method == "moments":
+                return finish(passes.by_moments(inputs), scores)
+            return finish(passes.by_held_draws(inputs, self, state), scores)
+
+    def _novelty_of(self, novelty: Novelty, inputs: Inputs) -> Tensor:
+        with novelty.watching(self.model) as read:
+            self.run_for_novelty(inputs)
+        return read()
+
+    def _scores(self, inputs: Inputs, *batching: Any) -> Tensor | None:
+        if self.novelty is None:
+            return None
+        each = functools.partial(self._novelty_of, self.novelty)
+        return torch.cat(self._by_batch(each, inputs, *batching))
+
+    def _by_batch(self, compute: Callable[[Inputs], T], inputs: Inputs, *batching: Any) -> list[T]:
+        with lock_of(self.model):
+            return for_each_batch(compute, self.members[0].model, inputs, *batching)
+
+    def _method_for(self, method: PredictionMethod | None, *of_draws: object) -> PredictionMethod:
+        """An option that only draws have asks for them."""
+        return method or (self.method if set(of_draws) <= {None} else "draws")
+
+    def _require_posteriors_if_stochastic(self) -> None:
+        if self.is_stochastic and not self._passes.buffer_names:
+            raise InputError(
+                "MC dropout has no draws to fix, and no moments; use a model of another method"
+            )
+
+    def _of_member(self, likelihood: Likelihood, outputs: Iterable[Tensor]) -> Prediction:
+        return likelihood.combine(self.calibration.on_logits(outputs))
+
+    def _combined(self, outputs: Outputs, scores: Tensor | None) -> Prediction:
+        likelihoods = (member.likelihood for member in self.members)
+        return self._finished(map(self._of_member, likelihoods, outputs), scores)
 
     def _prepared(self, inputs: Inputs) -> Inputs:
         return inputs if self.input_form is None else self.input_form.prepared(inputs, self.model)
@@ -228,24 +368,20 @@ class Predictor(nn.Module):
     def _by_group(self, inputs: Tensor, of_known: Prediction, of_new: Prediction) -> Prediction:
         return of_known.where(self.is_known(inputs).to(of_new.tensors()[0].device), of_new)
 
-    def _finished(self, parts: Iterable[Prediction]) -> Prediction:
+    def _finished(self, parts: Iterable[Prediction], scores: Tensor | None) -> Prediction:
         """The members' predictions as one, in the user's units and with the calibrated noise."""
         prediction = Prediction.pool(parts) if len(self.members) > 1 else next(iter(parts))
-        if not isinstance(prediction, NumericPrediction):
+        if isinstance(prediction, NumericPrediction):
+            if self.target is not None:
+                prediction = self.target.decode(prediction)
+            prediction = self.calibration.on_noise(prediction, len(self.members))
+        if self.novelty is None or scores is None or not isinstance(prediction, Prediction):
             return prediction
-        if self.target is not None:
-            prediction = self.target.decode(prediction)
-        return self.calibration.on_noise(prediction, len(self.members))
+        prediction = widened(prediction, scores) if self.widens else prediction
+        return prediction.with_novelty(scores, scores > self.novelty.threshold)
 
-    def outputs(self, inputs: Tensor, num_samples: int) -> Tensor:
-        """The networks' raw outputs under fresh draws: (draws, examples, ...), on the CPU."""
-
-        def stacked(chunks: Iterable[Tensor]) -> Tensor:
-            return torch.cat([chunk.cpu() for chunk in chunks])
-
-        count = self.passes(num_samples)
-        each = (output_blocks(m, inputs, lik, count, combine=stacked) for m, lik in self.members)
-        return torch.cat([torch.cat(blocks, 1) for blocks in each])
+    def extra_repr(self) -> str:
+        return "\n".join([f"method={self.method!r}", *self.notes])
 
     def require_ready(self) -> None:
         if self._fault:
@@ -262,6 +398,9 @@ class Predictor(nn.Module):
         view = Predictor.of(*join_members(self.members[members]))
         view.calibration, view.target = self.calibration, self.target
         view.is_stochastic, view.input_form = self.is_stochastic, self.input_form
+        view.method, view.num_samples, view.widens = self.method, self.num_samples, self.widens
+        if len(view.members) == len(self.members):  # Novelty reads every member's layers.
+            view.novelty, view.novelty_method = self.novelty, self.novelty_method
         return view
 
     def conformal_bounds(self, inputs: Tensor, prediction: Prediction, level: float) -> Tensor:
@@ -283,11 +422,7 @@ class Predictor(nn.Module):
         self, destination: dict[str, Any], prefix: str, keep_vars: bool
     ) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        for name in _LEARNT:
-            for key, value in _state_of(getattr(self, name)).items():
-                dtype = None if isinstance(value, Tensor | bool) else torch.float64
-                tensor = torch.as_tensor(value, dtype=dtype, device="cpu")
-                destination[f"{prefix}{name}.{key}"] = tensor
+        destination.update(saved_parts(self, prefix))
 
     def _load_from_state_dict(
         self,
@@ -302,17 +437,14 @@ class Predictor(nn.Module):
             from bayesnn.saving.legacy.runs import upgrade_state_dict
 
             upgrade_state_dict(self, state_dict, prefix)
-        for name in _LEARNT:
-            start = f"{prefix}{name}."
-            keys = [key for key in state_dict if key.startswith(start)]
-            if state := {key.removeprefix(start): state_dict.pop(key).cpu() for key in keys}:
-                setattr(self, name, _from_state(name, state))
-            elif _state_of(getattr(self, name)):  # It would not suit the new weights.
-                missing_keys.append(prefix + name)
+        missing_keys += load_parts(self, state_dict, prefix)
         self._fault = None
         super()._load_from_state_dict(
             state_dict, prefix, local_metadata, strict, missing_keys, *errors
         )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name != "_passes"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -320,6 +452,7 @@ class Predictor(nn.Module):
             from bayesnn.saving.legacy.runs import upgrade_predictor
 
             upgrade_predictor(self)
+        self._passes = Passes(self.model, self.members)
 
 
 def join_members(members: Sequence[Member]) -> tuple[nn.Module, Likelihood | nn.ModuleList]:
@@ -336,22 +469,17 @@ def refuse_second_likelihood(likelihood: LikelihoodLike | None) -> None:
         raise InputError("a Predictor has its own likelihood; leave that out")
 
 
-def _state_of(part: Any) -> dict[str, Any]:
-    """One of `_LEARNT`, by field. An uncalibrated predictor stores only its weights and draws."""
-    if part is None or (isinstance(part, Calibration) and part == Calibration()):
-        return {}
-    return part._asdict() if hasattr(part, "_asdict") else part.state()
+def _member_seeds(seed: int | None) -> Iterator[int | None]:
+    return (None if seed is None else (seed + i * _SEED_STEP) % 2**63 for i in itertools.count())
 
 
-def _from_state(name: str, state: dict[str, Tensor]) -> object:
-    if name == "conformal":
-        from bayesnn.evaluation.conformal import Conformal  # It needs NumPy.
-
-        return Conformal.from_state(state)
-    if name in ("calibration", "target"):
-        values: dict[str, Any] = {key: tensor.tolist() for key, tensor in state.items()}
-        return (Calibration if name == "calibration" else TargetTransform)(**values)
-    return (KnownGroups if name == "known_groups" else UnusualPhotos)(**state)
+def require_method(method: object, num_samples: int | None = None, seed: object = None) -> None:
+    if method not in (None, *get_args(PredictionMethod)):
+        raise InputError(f"method should be 'draws' or 'moments', got {shown(method)}")
+    if num_samples is not None:
+        require_samples(num_samples)
+    if seed is not None and not (isinstance(seed, Integral) and 0 <= int(seed) < 2**63):
+        raise InputError(f"seed must be a whole number from 0 up, got {shown(seed)}")
 
 
 def _bounds(conformal: "Conformal | None", prediction: Any, level: float) -> Tensor:

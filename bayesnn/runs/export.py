@@ -62,7 +62,7 @@ def export_onnx(
             raise InputError(f"export_onnx takes a model or a run, got a {type(thing).__name__}")
         elif example is None:
             raise InputError("a model needs an example; pass a batch of its inputs after the path")
-        elif isinstance(thing, Predictor) and thing.holds_draws:
+        elif isinstance(thing, Predictor) and thing.is_fixed:
             refuse_second_likelihood(likelihood)
             predictor = copy_of(thing).cpu()
         else:
@@ -78,7 +78,7 @@ def _of_run(run: Run, num_samples: int) -> tuple[Predictor, dict[str, Any]]:
         raise InputError(f"{run.method.title} has no draws to fix; export a run of another method")
     require_room(run.predictor, num_samples)
     predictor, schema = copy_of(run.predictor).cpu().float(), run.schema
-    predictor.hold_draws(num_samples)
+    predictor.fix(num_samples)
     notes: dict[str, Any] = {"classes": schema.classes}
     notes["targets"] = [target.name for target in schema.targets]
     if schema.kind == "table":

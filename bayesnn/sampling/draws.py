@@ -17,6 +17,7 @@ from bayesnn.posteriors import Posterior, named_posteriors
 from bayesnn.posteriors.mixture import Mixture, mixture_in, posteriors_by_component
 from bayesnn.posteriors.slot import Hold
 from bayesnn.sampling.calls import Inputs, call_model, cloned, common_length
+from bayesnn.sampling.evaluating import seeded_generators
 from bayesnn.sampling.memory import estimate_activations, free_bytes, is_out_of_memory
 from bayesnn.sampling.modes import holding, is_free
 from bayesnn.sampling.state import SavedState
@@ -189,21 +190,29 @@ def _exports_stacked(model: nn.Module) -> bool:
 
 
 def sample_outputs(
-    model: nn.Module, batches: Sequence[Inputs], num_samples: int, state: SavedState
+    model: nn.Module,
+    batches: Sequence[Inputs],
+    num_samples: int,
+    state: SavedState,
+    seed: int | None = None,
 ) -> Iterator[Tensor]:
     """Run the model under `num_samples` draws, and yield outputs of shape (draws, examples, ...).
 
     Call it inside `evaluating`, which gives the `state` that each draw starts from. An enclosing
     `posterior_mean` or `fixed_sample` is respected. A mixture's components take turns, and each
-    gets as many draws.
+    gets as many draws. A `seed` gives the same draws whatever the batches are.
     """
     turns, guard = turns_of(model), DrawGuard(state)
     count = samples_each(num_samples, len(turns))
     size = min(draws_at_once(t.network, t.free_posteriors, b) for t in turns for b in batches)
     shapes, heap = set(), kernels.HeapReserve()
-    for start, turn in itertools.product(range(0, count, size), turns):
+    seeds = None if seed is None else _seeds_from(seed, count, len(turns))
+    for start, (index, turn) in itertools.product(range(0, count, size), enumerate(turns)):
         posteriors = turn.free_posteriors
-        draws = [draw_weights(q, min(size, count - start)) for q in posteriors]
+        if seeds is None:
+            draws = [draw_weights(q, min(size, count - start)) for q in posteriors]
+        else:
+            draws = _seeded_draws(posteriors, seeds[start : start + size, index].tolist())
         with turn.taken():
             outputs = [call_with_draws(model, batch, posteriors, draws, guard) for batch in batches]
         guard.end_draw()
@@ -216,6 +225,20 @@ def sample_outputs(
         if len(outputs) > 1:
             require_joinable([output.shape[1:] for output in outputs])
         yield outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1)
+
+
+def _seeds_from(seed: int, *shape: int) -> Tensor:
+    generator = torch.Generator().manual_seed(int(seed))
+    return torch.randint(2**62, shape, generator=generator, device="cpu")
+
+
+def _seeded_draws(posteriors: Sequence[Posterior], seeds: Sequence[int]) -> list[Tensor]:
+    """A draw for each seed, so that none depends on how many are made at once."""
+    each = []
+    for seed in seeds if posteriors else ():
+        with seeded_generators(seed, posteriors[0].mean.device):
+            each.append([draw_weights(posterior, 1) for posterior in posteriors])
+    return each[0] if len(each) == 1 else [torch.cat(all_) for all_ in zip(*each, strict=True)]
 
 
 def require_joinable(shapes: Sequence[torch.Size]) -> None:

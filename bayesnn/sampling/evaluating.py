@@ -19,6 +19,7 @@ from bayesnn.sampling.state import SavedState, stateful_modules
 _locks: weakref.WeakKeyDictionary[nn.Module, AbstractContextManager[object]] = (
     weakref.WeakKeyDictionary()
 )
+_generator_lock = threading.RLock()
 
 
 def lock_of(model: nn.Module) -> AbstractContextManager[object]:
@@ -70,6 +71,13 @@ def seeded_generators(seed: int | None, device: torch.device | None) -> Iterator
             for gpu in devices:
                 state = torch.Generator(gpu).manual_seed(seed).get_state()
                 torch.get_device_module(gpu).set_rng_state(state, gpu)
+        yield
+
+
+@contextmanager
+def repeatable_noise(seed: int, device: torch.device) -> Iterator[None]:
+    """`seeded_generators`, for one thread at a time, as all share the generators."""
+    with _generator_lock, seeded_generators(seed, device):
         yield
 
 

@@ -18,7 +18,9 @@ from bayesnn.likelihoods import Likelihood, LikelihoodLike, as_likelihood
 from bayesnn.likelihoods.pairing import BUILT_IN, attach
 from bayesnn.posteriors import named_posteriors
 from bayesnn.predicting.input_form import InputForm
+from bayesnn.predicting.novelty import Novelty
 from bayesnn.predicting.predictor import Predictor
+from bayesnn.sampling.calls import device_of
 from bayesnn.sampling.evaluating import seeded_generators
 from bayesnn.saving.blueprint import blueprint_of, built_from
 
@@ -27,6 +29,8 @@ Description = dict[str, Any]
 PREFIX = "objective."
 # The checksum of each parameter that a file leaves out, by its name.
 LeftOut = dict[str, str]
+# The attributes of a predictor that are stored as they are.
+_SETTINGS = "num_samples", "is_stochastic", "method", "novelty_method", "widens", "notes"
 
 
 def stored_form(
@@ -162,9 +166,9 @@ def _predictor_description(predictor: Predictor) -> Description:
     return notes_on(predictor.model, predictor.members[0].likelihood, {}) | {
         "frozen": [],  # All of it is.
         "predictor": {
-            "num_samples": predictor.num_samples,
             "holds_draws": predictor.holds_draws,
-            "is_stochastic": predictor.is_stochastic,
+            **{name: getattr(predictor, name) for name in _SETTINGS},
+            "novelty": None if predictor.novelty is None else predictor.novelty.description(),
             "has_likelihood_each": isinstance(predictor.likelihood, nn.ModuleList),
             "input_kind": predictor.input_form and predictor.input_form.kind,
             "known": None if known is None else _predictor_description(known),
@@ -200,12 +204,14 @@ def _new_predictor(
         predictor = Predictor.of(networks, nn.ModuleList(each))
     else:
         predictor = Predictor.of(networks, likelihood_at("likelihood."))
-    predictor.num_samples = settings["num_samples"]
-    predictor.is_stochastic = settings["is_stochastic"]
+    for name in _SETTINGS:
+        setattr(predictor, name, settings[name])
+    if settings["novelty"] is not None:
+        predictor.novelty = Novelty.from_description(settings["novelty"]).to(device_of(networks))
     if kind := settings.get("input_kind"):
         predictor.input_form = InputForm(kind)
     if settings["holds_draws"]:
-        predictor.hold_draws(predictor.num_samples)
+        predictor.fix()
     if settings["known"]:
         predictor.known = _new_predictor(settings["known"], under("known.", state), *for_known)
     return predictor

@@ -175,7 +175,7 @@ def _require_same(
         ) from error
     for (_, expected), actual in zip(trials, results, strict=True):
         for name, wanted in expected.items():
-            if not _are_close(torch.from_numpy(actual[name]).to(wanted), wanted):
+            if not _are_close(torch.from_numpy(actual[name]).double(), wanted.double()):
                 raise InputError(
                     f"ONNX Runtime gives another {name} than torch, so nothing was written; check "
                     "that the model draws no random numbers in eval mode and treats every batch "

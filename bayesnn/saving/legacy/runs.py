@@ -33,7 +33,6 @@ from bayesnn.pipeline.stages import Offset, Standardize
 from bayesnn.posteriors import named_posteriors
 from bayesnn.predicting import predictor as current
 from bayesnn.predicting.calibration import Calibration
-from bayesnn.predicting.held import HeldDraws
 from bayesnn.predicting.targets import TargetTransform
 from bayesnn.records import VersionedRecord
 from bayesnn.runs.storage import RESTORE, require_saved_with
@@ -145,7 +144,7 @@ def upgrade_predictor(predictor: current.Predictor) -> None:
     """Give a pickled predictor the attributes that it lacks."""
     fresh = current.Predictor.of(predictor.model, predictor.likelihood)
     vars(predictor).update(vars(fresh) | vars(predictor))
-    vars(predictor)["_held"] = HeldDraws.of_each(predictor.model, predictor.members)
+    predictor.holds_draws = True
 
 
 def upgrade_state_dict(predictor: current.Predictor, state: dict[str, Any], prefix: str) -> None:

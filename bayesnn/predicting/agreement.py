@@ -1,0 +1,138 @@
+"""Choosing between moments and draws, by how well they agree on held-out rows."""
+
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from bayesnn.likelihoods import Likelihood, NumericPrediction
+from bayesnn.likelihoods.classes import BinaryPrediction, ClassPrediction
+from bayesnn.predicting.moments import NoRuleError, moment_outputs
+from bayesnn.predicting.predictor import NUM_SAMPLES, Predictor
+from bayesnn.sampling.calls import Inputs, cloned, device_of
+from bayesnn.sampling.draws import sample_outputs, turns_of
+from bayesnn.sampling.evaluating import evaluating, seeded_generators
+
+# Moments must keep this share of the epistemic uncertainty, and be as close as 32 draws would be.
+_LEAST_SHARE, _MOST_SHARE = 0.7, 1.4
+# The draws are a noisy reference. After each of these totals, a clear result ends the comparison.
+_DRAWS = 48, 128, 320
+_CLEAR_MISS = 1.7  # A limit that is missed by this factor needs no more draws.
+_DRAWS_IN_GROUP = 8
+_MIN_ROWS, _MAX_OUTPUTS = 64, 2**17  # The latter for each draw.
+# Differences below this share of the values' size are rounding.
+_ROUNDING = 1e-5
+
+
+class Agreement(NamedTuple):
+    """How moments compare with the exact prediction.
+
+    Attributes:
+        distance: from it, over the distance that 32 draws have.
+        share: of its epistemic uncertainty.
+    """
+
+    distance: float
+    share: float
+
+    def is_within(self, slack: float = 1) -> bool:
+        return self.distance <= slack and _LEAST_SHARE / slack <= self.share <= _MOST_SHARE * slack
+
+
+def choose_method(predictor: Predictor, batches: Iterable[Inputs]) -> str:
+    """Set the predictor's method from the first of these random batches, and say why."""
+    predictor.drop_draws()
+    predictor.method = "draws"
+    model, likelihood = predictor.members[0]
+    turn = turns_of(model)[0]
+    if not turn.posteriors:
+        if predictor.is_stochastic:
+            return "It predicts by draws of its dropout."
+        predictor.method = "moments"
+        return "It has no posterior, so each network predicts in one plain pass."
+    by_draws = f"It predicts by {predictor.num_samples} fixed draws"
+    try:
+        # The members have one design, so the first stands for all. Each must have rules, though.
+        with evaluating(model) as state, turn.taken():
+            chosen, moments = _first_outputs(model, batches)
+            state.restore()
+            agreement = _compared(model, likelihood, chosen, moments)
+        if len(predictor.members) > 1 or turn.mixture is not None:
+            predictor.predict(chosen[0], method="moments", batch_size=None)
+    except NoRuleError as error:
+        return f"{by_draws}, as {str(error).partition(';')[0]}."
+    figures = (
+        f"{agreement.share:.0%} of the epistemic uncertainty, at {agreement.distance:.1f} times "
+        f"the error of {NUM_SAMPLES} draws"
+    )
+    if not agreement.is_within():
+        return f"{by_draws}, as on validation rows moments kept {figures}."
+    predictor.method = "moments"
+    return f"It predicts by moments, in one pass. On validation rows they kept {figures}."
+
+
+def _first_outputs(
+    model: nn.Module, batches: Iterable[Inputs]
+) -> tuple[list[Inputs], list[Tensor]]:
+    """Enough batches to judge by, and their outputs by moments."""
+    chosen, outputs = [], []
+    for batch in batches:
+        chosen.append(batch)
+        outputs.append(torch.cat(list(moment_outputs(model, cloned(batch)))))
+        rows = sum(each.shape[1] for each in outputs if each.ndim > 1)
+        if rows >= _MIN_ROWS or sum(each[0].numel() for each in outputs) >= _MAX_OUTPUTS:
+            break
+    return chosen, outputs
+
+
+def _compared(
+    model: nn.Module, likelihood: Likelihood, batches: list[Inputs], moments: list[Tensor]
+) -> Agreement:
+    centre, epistemic = _summary(likelihood, moments)
+    draws = [each[:0] for each in moments]
+    with evaluating(model) as state, seeded_generators(0, device_of(model)):
+        for total in _DRAWS:
+            for index, batch in enumerate(batches):
+                more = sample_outputs(model, [batch], total - len(draws[index]), state)
+                draws[index] = torch.cat([draws[index], *more])
+            agreement = _agreement(likelihood, centre, epistemic, draws)
+            if agreement.is_within() or not agreement.is_within(_CLEAR_MISS):
+                break
+    return agreement
+
+
+def _agreement(
+    likelihood: Likelihood, centre: Tensor, epistemic: float, draws: list[Tensor]
+) -> Agreement:
+    exact, exact_epistemic = _summary(likelihood, draws)
+    groups = zip(*(each.split(_DRAWS_IN_GROUP) for each in draws), strict=True)
+    spread = torch.stack([_summary(likelihood, group)[0] for group in groups]).std(0)
+    # The mean absolute error of 32 draws, and of the moments, as a normal's is sqrt(2 / pi) stds.
+    error = spread.mean().item() * math.sqrt(2 / math.pi * _DRAWS_IN_GROUP / NUM_SAMPLES)
+    distance, size = (centre - exact).abs().mean().item(), exact.abs().mean().item()
+    if max(error, distance) <= _ROUNDING * size:
+        return Agreement(0.0, 1.0)
+    if not (error > 0 and exact_epistemic > 0):
+        return Agreement(math.inf, math.inf)
+    # The reference has an error of its own, and its variance about its own mean is a little low.
+    count = len(draws[0])
+    squared = (distance / error) ** 2 - NUM_SAMPLES / count
+    return Agreement(math.sqrt(max(squared, 0)), epistemic / exact_epistemic * (1 - 1 / count))
+
+
+def _summary(likelihood: Likelihood, outputs: Iterable[Tensor]) -> tuple[Tensor, float]:
+    """The probabilities or means of all the batches, flat, and their total epistemic part."""
+    centres, total = [], 0.0
+    for each in outputs:
+        prediction = likelihood.combine([each])
+        if isinstance(prediction, ClassPrediction | BinaryPrediction):
+            centre, epistemic = prediction.probs, prediction.epistemic
+        elif isinstance(prediction, NumericPrediction):
+            centre, epistemic = prediction.mean, prediction.epistemic
+        else:  # A user's distribution may have no mean.
+            epistemic, centre = torch.var_mean(each.float(), 0, correction=0)
+        centres.append(centre.flatten())
+        total += epistemic.sum().item()
+    return torch.cat(centres), total

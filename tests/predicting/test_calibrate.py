@@ -1,0 +1,235 @@
+import copy
+import math
+import pickle
+
+import pytest
+import torch
+import torch.nn.functional as F  # noqa: N812
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import bayesnn as bnn
+
+
+def linear(weight):
+    layer = nn.Linear(weight.shape[1], len(weight), bias=False)
+    layer.weight.data.copy_(weight)
+    return layer
+
+
+def mlp(outputs=3, init_std=0.03):
+    torch.manual_seed(0)
+    plain = nn.Sequential(nn.Linear(4, 32), nn.ReLU(), nn.Linear(32, outputs))
+    return plain, bnn.bayesianize(plain, init_std=init_std)
+
+
+def labelled(model, count, seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    x = torch.randn(count, 4, generator=generator)
+    probs = (4 * model(x)).softmax(1)
+    return x, torch.multinomial(probs, 1, generator=generator)[:, 0]
+
+
+class Sorting(nn.Module):
+    def forward(self, x):
+        return x.sort(-1).values
+
+
+@pytest.mark.parametrize("form", ["labels", "soft", "weighted", "map", "next token", "yes or no"])
+def test_it_finds_the_temperature_that_made_the_labels(form):
+    torch.manual_seed(0)
+    x, model, likelihood = 2 * torch.randn(4000, 3), linear(2.5 * torch.eye(3)), None
+    y = torch.multinomial(x.softmax(1), 1)[:, 0]
+    if form == "soft":
+        y, likelihood = x.softmax(1), bnn.CategoricalLikelihood()
+    elif form == "weighted":  # The masked labels are random, and would raise the temperature.
+        is_kept = torch.arange(4000) % 4 > 0
+        y = bnn.Weighted(y.where(is_kept, torch.randint(3, y.shape)), is_kept)
+    elif form == "map":
+        conv = nn.Conv1d(3, 3, 1, bias=False)
+        conv.weight.data.copy_(model.weight[..., None])
+        x, y, model = x.view(800, 5, 3).transpose(1, 2), y.view(800, 5), conv
+        y[:, 0], likelihood = -100, bnn.CategoricalLikelihood(class_dim=1)
+    elif form == "next token":
+        x, y = x.view(800, 5, 3), y.view(800, 5).roll(1, 1)
+        likelihood = bnn.CategoricalLikelihood(next_token=True)
+    elif form == "yes or no":
+        y, likelihood = torch.bernoulli(x.sigmoid()), bnn.BernoulliLikelihood()
+    predictor = bnn.calibrate(model, (x, y), likelihood)
+    # Its standard error is under 3% with 3,000 labels.
+    assert predictor.calibration.temperature == pytest.approx(2.5, rel=0.09)
+
+
+@pytest.mark.parametrize("size", [1e-3, 1.0, 1e4])
+@pytest.mark.parametrize("likelihood", [None, bnn.GaussianLikelihood()])
+def test_a_plain_regression_gets_each_targets_residuals_as_its_noise(size, likelihood):
+    torch.manual_seed(0)
+    x, model = torch.randn(500, 2), linear(size * torch.eye(2))
+    errors = size * torch.tensor([0.1, 0.5]) * torch.randn(500, 2)
+    predictor = bnn.calibrate(model, (x, size * x + errors), likelihood)
+    expected = errors.square().mean(0).sqrt().expand(3, 2)
+    torch.testing.assert_close(predictor(x[:3]).std, expected, rtol=2e-3, atol=0)
+    assert likelihood is None or likelihood.why_unset()
+
+
+def test_masked_numbers_are_not_read():
+    torch.manual_seed(0)
+    x, errors = torch.randn(300, 2), 0.3 * torch.randn(300, 2)
+    is_kept = torch.rand(300, 2) < 0.7
+    y = bnn.Weighted((x + errors).where(is_kept, math.nan), is_kept)
+    predictor = bnn.calibrate(linear(torch.eye(2)), (x, y), bnn.GaussianLikelihood())
+    expected = errors[is_kept].square().mean().sqrt().item()
+    assert predictor(x[:1]).std[0].tolist() == pytest.approx([expected] * 2, rel=2e-3)
+
+
+def test_it_uses_moments_where_they_agree_and_leaves_the_model_alone():
+    plain, model = mlp()
+    val, before = labelled(plain, 200), copy.deepcopy(model.state_dict())
+    state = torch.get_rng_state()
+    predictor = bnn.calibrate(model, val)
+    assert predictor.method == "moments"
+    assert "by moments" in repr(predictor)
+    assert torch.equal(torch.get_rng_state(), state)
+    assert model.training
+    assert all(p.requires_grad for p in model.parameters())
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    exact = bnn.predict(predictor, val[0], num_samples=400, seed=0)
+    assert (predictor(val[0]).probs - exact.probs).abs().mean() < 0.01
+
+
+def test_an_operation_with_no_rule_means_fixed_draws_and_is_named():
+    plain, model = mlp()
+    model.insert(2, Sorting())
+    val = labelled(plain, 100)
+    predictor = bnn.calibrate(model, val)
+    assert predictor.method == "draws"
+    assert "sort" in predictor.notes[0]
+    assert torch.equal(predictor(val[0]).probs, predictor(val[0]).probs)
+    torch.testing.assert_close(bnn.predict(predictor, val[0], batch_size=7), predictor(val[0]))
+
+
+def test_moments_that_disagree_are_not_used():
+    # Every hidden unit is a copy of one random unit, and moments take them to be independent.
+    torch.manual_seed(0)
+    copies, mean = linear(torch.ones(64, 1)), linear(torch.full((1, 64), 1 / 64))
+    model = nn.Sequential(bnn.BayesianLinear(4, 1, init_std=0.1), copies, nn.ReLU(), mean)
+    x, likelihood = torch.randn(100, 4), bnn.GaussianLikelihood(0.1)
+    predictor = bnn.calibrate(model, (x, torch.randn(100, 1)), likelihood)
+    exact = bnn.predict(model, x, likelihood, num_samples=500, seed=0).epistemic.mean()
+    assert 0.5 < predictor(x).epistemic.mean() / exact < 1.6
+
+
+@pytest.mark.parametrize("kind", ["plain", "mean-field", "laplace", "mixture", "draws"])
+def test_every_kind_of_model_learns_what_is_familiar_and_is_stored_whole(kind, tmp_path):
+    plain, model = mlp()
+    train, val = labelled(plain, 600), labelled(plain, 400, 1)
+    if kind == "draws":
+        plain.insert(2, Sorting())
+        model.insert(2, Sorting())
+    elif kind == "laplace":
+        model = bnn.fit_posterior(plain, train)
+    elif kind == "mixture":
+        model = bnn.Mixture([model, bnn.bayesianize(plain, init_std=0.02)])
+    predictor = bnn.calibrate(plain if kind == "plain" else model, val, train_data=train)
+    x = torch.cat([labelled(plain, 1000, 2)[0], 8 + torch.randn(20, 4)])
+    prediction = predictor(x)
+    # The threshold's standard error is 1.1%, and the sample's 0.7%.
+    assert 0.015 < prediction.unusual[:1000].float().mean() < 0.09
+    assert prediction.unusual[1000:].all()
+    bnn.save(predictor, tmp_path)
+    for other in bnn.load(tmp_path, model=plain), pickle.loads(pickle.dumps(predictor)):
+        assert (other.notes, other.method) == (predictor.notes, predictor.method)
+        torch.testing.assert_close(other(x).summary(), prediction.summary())
+    in_parts = bnn.predict(predictor, iter(x.split(300)))
+    torch.testing.assert_close(in_parts.summary(), prediction.summary(), rtol=1e-3, atol=1e-4)
+    for method in "draws", "moments" if kind != "draws" else "draws":
+        other = bnn.predict(predictor, x, method=method, num_samples=4)
+        torch.testing.assert_close(other.novelty, prediction.novelty, rtol=1e-3, atol=1e-4)
+
+
+def test_a_prediction_widens_away_from_the_data():
+    plain, model = mlp()
+    train, val, far = labelled(plain, 600), labelled(plain, 200, 1), 8 * torch.randn(50, 4)
+    narrow, wide = bnn.calibrate(model, val), bnn.calibrate(model, val, train_data=train)
+    assert wide(far).entropy.mean() > narrow(far).entropy.mean() + 0.2
+    by_draws = bnn.predict(wide, far, num_samples=200, seed=0)
+    assert by_draws.entropy.mean() == pytest.approx(wide(far).entropy.mean(), rel=0.05)
+
+
+@pytest.mark.parametrize("form", ["tensors", "data set", "loader"])
+def test_data_sorted_by_class_is_sampled_throughout(form, monkeypatch):
+    monkeypatch.setattr("bayesnn.predicting.calibrate._MAX_TRAIN_ROWS", 300)
+    torch.manual_seed(0)
+    y = torch.arange(3).repeat_interleave(400)
+    x = 6 * F.one_hot(y, 4) + torch.randn(1200, 4)
+    data = {"tensors": (x, y), "data set": TensorDataset(x, y)}.get(form)
+    data = data or DataLoader(TensorDataset(x, y), 20)
+    predictor = bnn.calibrate(mlp()[0], (x[::4], y[::4]), train_data=data)
+    assert predictor(x).novelty.view(3, -1).mean(1).max() < 1.3
+
+
+def test_draws_too_large_to_hold_still_repeat(monkeypatch):
+    monkeypatch.setattr("bayesnn.predicting.calibrate._MAX_HELD_BYTES", 100)
+    plain, model = mlp()
+    model.insert(2, Sorting())
+    x, y = labelled(plain, 50)
+    predictor = bnn.calibrate(model, (x, y))
+    assert not predictor.holds_draws
+    torch.testing.assert_close(predictor(x[:3]), predictor(x).take(slice(3)))
+
+
+def test_calibrating_again_starts_afresh():
+    plain, model = mlp()
+    val = labelled(plain, 200)
+    once = bnn.calibrate(model, val)
+    twice = bnn.calibrate(once, val)
+    assert twice.calibration == once.calibration
+    assert twice.notes == once.notes
+
+
+@pytest.mark.parametrize(
+    ("y", "message"),
+    [(torch.tensor([0, 1]), "at least 5"), (torch.arange(9), "label 3 is out of range")],
+)
+def test_bad_validation_data_is_named(y, message):
+    with pytest.raises(bnn.InputError, match=message):
+        bnn.calibrate(mlp()[1], (torch.randn(len(y), 4), y), bnn.CategoricalLikelihood())
+
+
+@pytest.mark.parametrize("is_mixture", [False, True])
+def test_a_seed_fixes_the_draws_however_the_rows_are_batched(is_mixture):
+    plain, model = mlp(init_std=0.3)
+    model = nn.Sequential(nn.Linear(4, 200), nn.Linear(200, 4), model)  # So that draws stack.
+    if is_mixture:
+        model = bnn.Mixture([model, bnn.bayesianize(plain, init_std=0.3)])
+    x, state = torch.randn(40, 4), torch.get_rng_state()
+    whole = bnn.predict(model, x, seed=7)
+    assert torch.equal(torch.get_rng_state(), state)
+    torch.testing.assert_close(bnn.predict(model, x, seed=7, batch_size=6), whole)
+    torch.testing.assert_close(bnn.predict(model, x[:1], seed=7), whole.take(slice(1)))
+    assert not torch.allclose(bnn.predict(model, x, seed=8).probs, whole.probs, atol=1e-3)
+
+
+def test_seeded_draws_have_the_posteriors_variance():
+    layer, x = bnn.BayesianLinear(4, 1, bias=False, init_std=0.5), torch.ones(1, 4)
+    prediction = bnn.predict(layer, x, bnn.GaussianLikelihood(1.0), num_samples=800, seed=1)
+    assert prediction.epistemic.item() == pytest.approx(1, abs=4 * math.sqrt(2 / 800))
+
+
+@pytest.mark.parametrize("options", [{"method": "moment"}, {"seed": -1}, {"seed": 0.5}])
+def test_a_bad_method_or_seed_is_named(options):
+    with pytest.raises(bnn.InputError, match=next(iter(options))):
+        bnn.predict(mlp()[1], torch.randn(2, 4), **options)
+
+
+def test_moments_leave_the_model_as_it_was_and_give_input_gradients():
+    _, model = mlp()
+    model.insert(1, nn.BatchNorm1d(32))
+    x = torch.randn(5, 4)
+    prediction = bnn.predict(model, x, method="moments")
+    assert model.training
+    assert not model[1].num_batches_tracked
+    predictor = bnn.Predictor(model, method="moments").double()
+    assert not any("draws" in name for name in predictor.state_dict())
+    torch.testing.assert_close(predictor(x.double()).probs.float(), prediction.probs)
+    assert torch.autograd.gradcheck(lambda z: predictor(z).probs, x[:1].double().requires_grad_())
