@@ -4,11 +4,11 @@ import pickle
 
 import pytest
 import torch
-import torch.nn.functional as F  # noqa: N812
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import bayesnn as bnn
+from bayesnn.predicting.sample import Sample
 
 
 def linear(weight):
@@ -153,19 +153,18 @@ def test_a_prediction_widens_away_from_the_data():
     narrow, wide = bnn.calibrate(model, val), bnn.calibrate(model, val, train_data=train)
     assert wide(far).entropy.mean() > narrow(far).entropy.mean() + 0.2
     by_draws = bnn.predict(wide, far, num_samples=200, seed=0)
-    assert by_draws.entropy.mean() == pytest.approx(wide(far).entropy.mean(), rel=0.05)
+    assert (by_draws.entropy - wide(far).entropy).abs().mean() < 0.03
 
 
 @pytest.mark.parametrize("form", ["tensors", "data set", "loader"])
-def test_data_sorted_by_class_is_sampled_throughout(form, monkeypatch):
-    monkeypatch.setattr("bayesnn.predicting.calibrate._MAX_TRAIN_ROWS", 300)
-    torch.manual_seed(0)
-    y = torch.arange(3).repeat_interleave(400)
-    x = 6 * F.one_hot(y, 4) + torch.randn(1200, 4)
+def test_data_sorted_by_class_is_sampled_throughout(form):
+    x, y = torch.randn(1200, 4), torch.arange(3).repeat_interleave(400)
     data = {"tensors": (x, y), "data set": TensorDataset(x, y)}.get(form)
-    data = data or DataLoader(TensorDataset(x, y), 20)
-    predictor = bnn.calibrate(mlp()[0], (x[::4], y[::4]), train_data=data)
-    assert predictor(x).novelty.view(3, -1).mean(1).max() < 1.3
+    sample = Sample(mlp()[0], data or DataLoader(TensorDataset(x, y), 20), 300)
+    labels = torch.cat([target for _, target in sample])
+    assert 300 <= len(labels) < 600
+    assert (labels.bincount() / len(labels)).tolist() == pytest.approx([1 / 3] * 3, abs=0.08)
+    assert torch.equal(torch.cat(list(sample.inputs)), torch.cat([rows for rows, _ in sample]))
 
 
 def test_draws_too_large_to_hold_still_repeat(monkeypatch):
