@@ -22,6 +22,10 @@ class PosteriorWarning(UserWarning):
     """A posterior is no wider than a point, or has fallen back to its prior."""
 
 
+class ConvergenceWarning(UserWarning):
+    """Training ended before the fit had converged. The message names the setting to change."""
+
+
 def shown(value: object) -> str:
     """A wrong argument, for a message. What may hold a data set is given by its type alone."""
     is_short = isinstance(value, list | tuple) and len(value) <= 4 and all(map(_is_setting, value))

@@ -54,6 +54,7 @@ class TrainingState:
         batched: the parameters of `trained` that each of a batched stack's parameters holds. The
             optimiser's state is saved under their names, so a checkpoint does not show batching.
         best: the state of `trained` at the best validation NLL, kept for early stopping.
+        settles_noise: false for a run that began without that, so that it ends as it would have.
     """
 
     trained: nn.Module
@@ -64,6 +65,7 @@ class TrainingState:
     seed: int
     history: list[Record] = field(default_factory=list)
     best: Tensors = field(default_factory=dict)
+    settles_noise: bool = True
 
     def __post_init__(self) -> None:
         self._optimizer, self._scheduler = self.schedule.optimizer, self.schedule.scheduler
@@ -72,12 +74,16 @@ class TrainingState:
         self._left_out: form.LeftOut = {}
 
     def keep_as_best(self) -> None:
-        self.best = {k: v.to("cpu", copy=True) for k, v in self.trained.state_dict().items()}
+        self.best = self.copy_of_weights()
+
+    def copy_of_weights(self) -> Tensors:
+        return {k: v.to("cpu", copy=True) for k, v in self.trained.state_dict().items()}
 
     def save(self, path: Path) -> None:
         tensors, notes = self._model_state()
         tensors |= self._optimizer_state()
         notes |= {"seed": self.seed, "history": self.history, "lrs": self._first_lrs}
+        notes["settles_noise"] = self.settles_noise
         require_own(path, TENSORS_MARKER)
         write_tensors(path, tensors, notes | self._kinds())
 
@@ -93,11 +99,12 @@ class TrainingState:
                     f"{path} was saved with {part} {notes[part]!r}; resume with the same one"
                 )
         # The cosine decay starts from the new rate; any other rate is in the restored state.
-        if _PACKED in tensors and not self.schedule.is_cosine:
+        if _PACKED in tensors and not self.schedule.sets_rates:
             self._warn_of_new_rate(path, notes.get("lrs", self._first_lrs))
         self._load_model_state(tensors, notes, path)
         self._load_optimizer_state(tensors)
         self.seed, self.history = notes["seed"], notes["history"]
+        self.settles_noise = notes.get("settles_noise", False)
 
     def _kinds(self) -> dict[str, str | None]:
         scheduler = None if self._scheduler is None else type(self._scheduler).__name__

@@ -3,11 +3,11 @@
 import inspect
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
@@ -76,6 +76,17 @@ def _groups(
     return [group for group in groups if group["params"]]
 
 
+def scale_rates(optimizer: Optimizer, scales: Mapping[Tensor, float]) -> None:
+    """Move parameters to new groups, whose rates are their old groups' times these factors."""
+    for group in list(optimizer.param_groups):
+        by_scale: dict[float, list[Tensor]] = {}
+        for parameter in group["params"]:
+            by_scale.setdefault(scales.get(parameter, 1), []).append(parameter)
+        group["params"] = by_scale.pop(1, [])
+        for scale, parameters in by_scale.items():
+            optimizer.add_param_group(group | {"params": parameters, "lr": group["lr"] * scale})
+
+
 def _posterior_parameters(model: nn.Module) -> set[nn.Parameter]:
     return {p for _, posterior in named_posteriors(model) for p in posterior.parameters()}
 
@@ -131,7 +142,10 @@ def _checked(optimizer: object, objective: Objective) -> Optimizer:
 
 
 class Schedule:
-    """The learning rate over time: the user's scheduler, or else a cosine decay or a constant."""
+    """The learning rate over time: the user's scheduler, or else a cosine decay or a constant.
+
+    Either of the last two may start with a linear rise, over `warmup` epochs.
+    """
 
     def __init__(
         self,
@@ -140,10 +154,12 @@ class Schedule:
         factory: SchedulerFactory | None,
         every: str,
         has_validation: bool,
+        warmup: float = 0,
     ) -> None:
-        self.optimizer = optimizer
-        self.is_cosine = factory is None and options.schedule == "cosine"
-        self._peaks = [float(g["lr"]) for g in optimizer.param_groups] if self.is_cosine else []
+        self.optimizer, self._epochs, self._warmup = optimizer, options.epochs, warmup
+        self._is_cosine = factory is None and options.schedule == "cosine"
+        self.sets_rates = self._is_cosine or warmup > 0
+        self._peaks = [float(g["lr"]) for g in optimizer.param_groups] if self.sets_rates else []
         self.scheduler: Any = None
         self._every = None
         self.last_lr: float | torch.Tensor | None = None  # Of the first group, in the last step.
@@ -159,11 +175,15 @@ class Schedule:
         if self._every == "validation" and not has_validation:
             raise InputError("ReduceLROnPlateau watches the validation NLL; pass val_data")
 
-    def before_step(self, share_done: float) -> None:
-        if self.is_cosine:
-            decay = (1 + math.cos(math.pi * share_done)) / 2
+    def before_step(self, epochs_done: float, steps_per_epoch: int) -> None:
+        if self.sets_rates:
+            factor, share_done = 1.0, epochs_done / self._epochs
+            if self._is_cosine:
+                factor = (1 + math.cos(math.pi * share_done)) / 2
+            if self._warmup:
+                factor *= min((epochs_done + 1 / steps_per_epoch) / self._warmup, 1)
             for group, peak in zip(self.optimizer.param_groups, self._peaks, strict=True):
-                group["lr"] = peak * decay
+                group["lr"] = peak * factor
         self.last_lr = self.optimizer.param_groups[0]["lr"]
 
     def after_step(self) -> None:

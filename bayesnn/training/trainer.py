@@ -4,7 +4,8 @@ import itertools
 import math
 import os
 import time
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
@@ -14,7 +15,14 @@ from tqdm.auto import tqdm
 
 from bayesnn import environment as env
 from bayesnn.elbo import ELBOLoss, Objective
-from bayesnn.errors import InputError, NonFiniteLossError, shown
+from bayesnn.errors import (
+    ConvergenceWarning,
+    InputError,
+    NonFiniteLossError,
+    require_non_negative,
+    require_positive,
+    shown,
+)
 from bayesnn.files import CHECKPOINT_FILE, INFO_FILE, require_own
 from bayesnn.kernels.sharding import is_sharded
 from bayesnn.likelihoods import LikelihoodLike, as_likelihood
@@ -32,13 +40,16 @@ from bayesnn.training.checkpoint import (
     write_history,
 )
 from bayesnn.training.guards import Guards, are_finite, refuse_copying, undone_if_ruined
-from bayesnn.training.optimizer import OptimizerFactory, Schedule, SchedulerFactory
+from bayesnn.training.noise import NoiseSettler
+from bayesnn.training.optimizer import OptimizerFactory, Schedule, SchedulerFactory, scale_rates
 from bayesnn.training.options import TrainerOptions
 from bayesnn.training.stack import training_together
 from bayesnn.training.step import Step
 from bayesnn.training.validation import validate, validation_batches
 
 _SHOWN = "epoch", "nll", "kl", "elbo", "val_nll", "val_accuracy"
+# In nats per example. A Gaussian's std that is twice too large costs this much.
+_UNSETTLED_EXCESS = 0.3
 
 
 class Trainer:
@@ -55,6 +66,9 @@ class Trainer:
         optimizer: "adam", "natural", or a function from a list of parameters to an optimiser.
         scheduler: a function from the optimiser to a scheduler, in place of `schedule`.
         scheduler_every: when that steps. `ReduceLROnPlateau` steps after each validation.
+        lr_warmup: the epochs over which the learning rate rises, on top of `schedule`.
+        lr_scales: factors on `lr`, by the names in `model.named_parameters()`. Components of a
+            `Mixture` that train as one batch take the first one's factors.
         save_frozen: whether checkpoints hold frozen parameters. By default they do, except for
             those of a transformers, peft or timm model.
         **options: the fields of `TrainerOptions`, such as `epochs`, `lr`, `accumulate` and `beta`.
@@ -75,10 +89,18 @@ class Trainer:
         optimizer: str | OptimizerFactory = "adam",
         scheduler: SchedulerFactory | None = None,
         scheduler_every: Literal["step", "epoch"] = "step",
+        lr_warmup: float = 0,
+        lr_scales: Mapping[str, float] | None = None,
         save_frozen: bool | None = None,
         **options: Any,
     ) -> None:
         _check_factories(optimizer, scheduler, scheduler_every, options)
+        require_non_negative("lr_warmup", lr_warmup)
+        if lr_warmup and scheduler is not None:
+            raise InputError("scheduler replaces lr_warmup; leave one of them out")
+        if lr_scales and callable(optimizer):
+            raise InputError("lr_scales has no effect on your own optimiser; give it groups")
+        self._lr_warmup, self._lr_scales = lr_warmup, dict(lr_scales or {})
         self._factory = None if isinstance(optimizer, str) else optimizer
         if self._factory is None:
             options["optimizer"] = optimizer
@@ -151,6 +173,8 @@ class Trainer:
             # A custom optimiser gets the networks' own tensors, as it may treat each as a whole.
             with training_together(objective, batches, may_batch=self._factory is None) as trained:
                 step = Step(objective, options, self.device, self._factory)
+                if self._lr_scales:
+                    scale_rates(step.optimizer, self._scales_by_parameter(step))
                 record_kind(self.model, self.likelihood)
                 state = self._starting_state(trained, step, val_data is not None, resume)
                 with targets_checked_by_caller(self.likelihood) as check:
@@ -162,12 +186,29 @@ class Trainer:
         self._first_batch = None
         return state.history
 
+    def _scales_by_parameter(self, step: Step) -> dict[Tensor, float]:
+        parameters = dict(self.model.named_parameters(remove_duplicate=False))
+        for name, scale in self._lr_scales.items():
+            if name not in parameters:
+                raise InputError(f"lr_scales names {name!r}, which model.named_parameters() lacks")
+            require_positive(f"the factor of {name} in lr_scales", scale)
+        scales: dict[Tensor, float] = {parameters[k]: v for k, v in self._lr_scales.items()}
+        batched = {} if step.stack is None else step.stack.parts
+        return scales | {
+            whole: scales[parts[0]] for whole, parts in batched.items() if parts[0] in scales
+        }
+
     def _starting_state(
         self, trained: nn.Module, step: Step, has_validation: bool, resume: bool
     ) -> TrainingState:
         options, is_custom = self.options, self._factory is not None
         schedule = Schedule(
-            step.optimizer, options, self._scheduler, self._scheduler_every, has_validation
+            step.optimizer,
+            options,
+            self._scheduler,
+            self._scheduler_every,
+            has_validation,
+            self._lr_warmup,
         )
         seed = int(torch.randint(2**62, ())) if options.seed is None else options.seed
         state = TrainingState(
@@ -214,6 +255,9 @@ class Trainer:
         guards.check_targets(target_check, data, options.compile)
 
         num_steps = math.ceil(batches.count(num_data) / options.accumulate)
+        # A user's optimiser takes all the steps itself.
+        settles = self._factory is None and state.settles_noise
+        noise = NoiseSettler(step, num_steps, state.seed, is_active=settles)
         with tqdm(
             total=options.epochs * num_steps,
             initial=len(state.history) * num_steps,
@@ -224,9 +268,12 @@ class Trainer:
             while len(state.history) < options.epochs and not self._has_stalled(state.history):
                 started = time.perf_counter()
                 with undone_if_ruined(state.trained, step.parameters):
-                    terms, sizes = self._train_epoch(step, state, batches, num_steps, guards, bar)
+                    terms, sizes = self._train_epoch(
+                        step, state, batches, num_steps, guards, noise, bar
+                    )
                     target_check.flush()
                     record = self._record(step, terms, sizes, state, num_steps)
+                noise.after_epoch(len(state.history) + 1)
                 if val_batches is not None and env.rank() == 0 and self._is_checked(record):
                     with env.seeded(env.derive_seed(state.seed), self.device):
                         record |= validate(
@@ -237,6 +284,24 @@ class Trainer:
                 self._finish_epoch(state, record)
                 bar.set_postfix({k: record[k] for k in _SHOWN if k in record}, refresh=False)
         if state.best:
+            self._return_to_best(state, noise)
+        if self._factory is not None and noise.excess_nll() > _UNSETTLED_EXCESS:
+            warnings.warn(
+                "the likelihood's noise is far from the size of the residuals; in your optimiser, "
+                "give the likelihood's parameters a group with a higher lr, such as 0.1, or start "
+                "the noise near the residuals",
+                ConvergenceWarning,
+                stacklevel=3,
+            )
+
+    def _return_to_best(self, state: TrainingState, noise: NoiseSettler) -> None:
+        """The best epoch may have come before the noise was free to grow."""
+        last = None if self._out is None or env.rank() != 0 else state.copy_of_weights()
+        state.trained.load_state_dict(state.best)
+        if noise.settle(share_done=1) and self._out is not None and last is not None:
+            state.keep_as_best()
+            state.trained.load_state_dict(last)
+            state.save(self._out / CHECKPOINT_FILE)
             state.trained.load_state_dict(state.best)
 
     def _train_epoch(
@@ -246,6 +311,7 @@ class Trainer:
         batches: Batches,
         num_steps: int,
         guards: Guards,
+        noise: NoiseSettler,
         bar: tqdm,
     ) -> tuple[list[Tensor], list[int]]:
         """Take an epoch's steps, and return each one's terms and its number of examples."""
@@ -267,7 +333,8 @@ class Trainer:
                         guards.check_output(group[0][0])
 
                 epochs_done = epoch + min(index / num_steps, 1)
-                state.schedule.before_step(epochs_done / options.epochs)
+                noise.before_step(group[0], epoch, index)
+                state.schedule.before_step(epochs_done, num_steps)
                 if options.kl_warmup:
                     step.set_beta(options.beta_at(epochs_done))
                 terms.append(step(*group[0], *group[1:]))

@@ -151,3 +151,28 @@ def test_weight_decay_shrinks_plain_matrices_alone(options):
     rate = 0.003 if "optimizer" in options else 0.05
     states[0]["0.weight"] -= rate * 0.5 * start
     torch.testing.assert_close(*states)
+
+
+@pytest.mark.parametrize("schedule", ["cosine", "constant"])
+def test_the_rate_rises_over_its_warm_up(schedule):
+    options = {"epochs": 4, "schedule": schedule, "lr": 0.1, "progress": False}
+    history = bnn.Trainer(mlp(4, 3), lr_warmup=2, **options).fit(blobs())
+    decay = [1, 0.85355, 0.5, 0.14645] if schedule == "cosine" else [1] * 4
+    expected = torch.tensor([0.05, 0.1, 0.1, 0.1]) * torch.tensor(decay)
+    assert [record["lr"] for record in history] == pytest.approx(expected.tolist(), rel=1e-4)
+
+
+@pytest.mark.parametrize("options", [{}, {"max_grad_norm": 1e9}])
+@pytest.mark.parametrize("is_mixture", [False, True])
+def test_a_parameters_rate_follows_its_factor(options, is_mixture):
+    model = bnn.Mixture(mlp(4, 3) for _ in range(2)) if is_mixture else mlp(4, 3)
+    before = {name: p.detach().clone() for name, p in model.named_parameters()}
+    scales = {name: 5.0 if name.endswith("log_std") else 0.5 for name in before}
+    options = options | {"epochs": 1, "lr": 0.01, "progress": False, "device": "cpu"}
+    (record,) = bnn.Trainer(model, lr_scales=scales, **options).fit(blobs())
+    assert record["lr"] == 0.01
+    for name, parameter in model.named_parameters():  # Adam's first step is as long as its rate.
+        step = (parameter - before[name]).abs().max().item()
+        assert step == pytest.approx(0.01 * scales[name], rel=1e-3)
+    with pytest.raises(bnn.InputError, match="lr_scales names 'weight'"):
+        bnn.Trainer(model, lr_scales={"weight": 2}).fit(blobs())

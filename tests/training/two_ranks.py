@@ -12,6 +12,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.testing import assert_close
 
 import bayesnn as bnn
+from bayesnn import environment as env
 from bayesnn.cli import main
 from bayesnn.training.optimizer import Schedule
 from bayesnn.training.options import TrainerOptions
@@ -90,6 +91,14 @@ def the_optimisers_keep_the_ranks_equal(rank):
                 assert len(set(kls)) == (1 if prior is None else 3)
 
 
+def the_ranks_settle_on_one_noise(rank):
+    likelihood, (x, _) = bnn.GaussianLikelihood(), blobs()
+    y = 100 * torch.randn(len(x), 3)
+    bnn.Trainer(mlp(4, 3), likelihood, epochs=2, progress=False, device="cpu").fit((x, y))
+    std = likelihood.noise_std.item()
+    assert env.from_first_rank(std) == std == pytest.approx(100, rel=0.3)
+
+
 def ranks_get_their_own_noise_and_examples(rank):
     layer, seen, everyone = bnn.BayesianLinear(1, 2), [], [None, None]
 
@@ -151,10 +160,10 @@ def the_command_resumes_and_only_the_first_rank_writes(rank):
         assert main([*flags, "--out=whole"]) == 0
         before_step = Schedule.before_step
 
-        def stop_halfway(schedule, share_done):
-            if share_done >= 0.5:
+        def stop_halfway(schedule, epochs_done, steps_per_epoch):
+            if epochs_done >= 1:
                 raise KeyboardInterrupt
-            before_step(schedule, share_done)
+            before_step(schedule, epochs_done, steps_per_epoch)
 
         with pytest.MonkeyPatch.context() as stopping:
             stopping.setattr(Schedule, "before_step", stop_halfway)
@@ -172,6 +181,7 @@ if __name__ == "__main__":
         a_pass_may_skip_a_bayesian_layer,
         a_batched_mixture_keeps_the_ranks_equal,
         the_optimisers_keep_the_ranks_equal,
+        the_ranks_settle_on_one_noise,
         ranks_get_their_own_noise_and_examples,
         fsdp_matches_one_process,
         the_command_resumes_and_only_the_first_rank_writes,
