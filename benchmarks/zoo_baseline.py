@@ -90,7 +90,7 @@ def plain(name, splits, seed, cache=None, settings=None):
 
 
 def tune(name, splits, cache=None):
-    """From the entry's settings, move the rate and then the decay while the validation NLL falls."""
+    """From the entry's settings, move the rate, then the decay, while the validation NLL falls."""
     scores = {}
 
     def score(point):

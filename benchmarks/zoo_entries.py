@@ -197,9 +197,9 @@ _small_fashion, _fashion_mlp = _of(fashion, 7200, 3000), _of(mlp, 784, 128, 128,
 _satellite = _of(table, "tables/more/satellite.csv.gz", has_classes=True)
 _phoneme = _of(table, "tables/more/phoneme.csv.gz", has_classes=True)
 ENTRIES = {
-    "concrete": Entry(_of(table, "uci/concrete.csv"), _of(mlp, 8, 64, 64, 1), 200, 64, 1e-2, 0.1),
+    "concrete": Entry(_of(table, "uci/concrete.csv"), _of(mlp, 8, 64, 64, 1), 200, 64, 3e-2, 0.01),
     "kin8nm": Entry(_of(table, "uci/kin8nm.csv"), _of(mlp, 8, 64, 64, 1), 40, 64, 1e-2, 0.1),
-    "mlp-short": Entry(_small_fashion, _fashion_mlp, 3, 64, 1e-2, 0.1),
+    "mlp-short": Entry(_small_fashion, _fashion_mlp, 3, 64, 1e-2, 0.03),
     "mlp": Entry(_small_fashion, _fashion_mlp, 25, 64, 3e-3, 0.3),
     "mlp-long": Entry(_small_fashion, _fashion_mlp, 100, 64, 3e-3, 0.3),
     "wide": Entry(_satellite, _of(mlp, 36, 2048, 512, 6), 12, 128, 3e-3, 0.1),

@@ -88,5 +88,14 @@ def epochs(steps_per_epoch: int, is_trained: bool) -> int:
     return min(max(round(steps / steps_per_epoch), least), most)
 
 
-def schedule(epochs: int) -> dict[str, Any]:
-    return {"beta": BETA, "check_every": math.ceil(epochs / NUM_CHECKS)}
+def trainer_options(
+    model: nn.Module, trained: Collection[Tensor], steps_per_epoch: int, given: dict[str, Any]
+) -> dict[str, Any]:
+    """The `given` options, and defaults for the rest."""
+    count = given.get("epochs") or epochs(steps_per_epoch, bool(trained))
+    defaults = {"epochs": count, "beta": BETA, "check_every": math.ceil(count / NUM_CHECKS)}
+    if given.get("optimizer", "adam") == "adam":
+        defaults["lr"], defaults["lr_scales"] = learning_rates(model, trained)
+        if given.get("scheduler") is None:
+            defaults["lr_warmup"] = WARMUP_SHARE * count
+    return defaults | given

@@ -1,0 +1,186 @@
+"""`fit`: from a plain model and data to a calibrated `Predictor`, in one call."""
+
+import logging
+import math
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from tqdm.auto import tqdm
+
+from bayesnn import environment as env
+from bayesnn.convert.model import copy_of, require_convertible
+from bayesnn.convert.standardize import standardize_inputs
+from bayesnn.convert.trained import matrices, trained_matrices
+from bayesnn.errors import InputError
+from bayesnn.likelihoods import Likelihood, LikelihoodLike, as_likelihood
+from bayesnn.likelihoods.implied import implied_likelihood
+from bayesnn.likelihoods.pairing import last_likelihood
+from bayesnn.posteriors import named_posteriors
+from bayesnn.predicting.batches import Batches, Data, value_per_example
+from bayesnn.predicting.calibrate import calibrate_
+from bayesnn.predicting.predictor import Predictor
+from bayesnn.predicting.targets import TargetTransform
+from bayesnn.sampling.calls import device_of, dtype_of
+from bayesnn.training import fit_scales, recipe
+from bayesnn.training.fit_data import Preview, hold_out, with_targets
+from bayesnn.training.options import TrainerOptions
+from bayesnn.training.trainer import Trainer
+
+log = logging.getLogger(__name__)
+
+
+def fit(
+    model: nn.Module,
+    data: Data,
+    likelihood: LikelihoodLike | None = None,
+    *,
+    val_data: Data | None = None,
+    **trainer_options: Any,
+) -> Predictor:
+    """Make a model Bayesian, train it and calibrate it, with nothing to tune.
+
+    The priors, the learning rates and the number of epochs follow the model and the data. Weights
+    that were trained before get a prior around their values, and a low rate. Raw inputs and a
+    regression's targets are standardised. The posterior is tempered, unless you pass `beta=1`.
+    Print the result to see what was chosen.
+
+    Args:
+        model: any module. It is copied, and never changed. A Bayesian one keeps its posteriors
+            and its priors.
+        data: an (x, y) pair of tensors or arrays, a dict of them, a `Dataset` or a loader.
+        likelihood: by default the one that the targets and the output imply: for class labels,
+            yes or no, or numbers. It is copied too. A noise that it is given is in your units.
+        val_data: examples to calibrate on, in the same form. By default 10 to 20% of `data`, and
+            at most 5,000 examples, are held out at random. Give your own if rows come in groups
+            or in time order.
+        **trainer_options: any of `Trainer`'s, such as `epochs`, `lr`, `beta`, `seed` or `device`,
+            or the `resume` and `num_data` of its `fit`. `lr` is the rate of a typical weight, and
+            the other weights' rates move with it.
+
+    Returns:
+        A `Predictor` that takes the same inputs as the model, and predicts in the targets' units.
+        It is on the model's device, unless you name another.
+
+    Example:
+        predictor = fit(model, (x, y))
+        prediction = predictor(new_x)
+    """
+    if isinstance(model, Predictor):
+        raise InputError("fit takes a network, and not a Predictor; give your own model")
+    require_convertible(model, "fit")
+    given = _given_options(trainer_options)
+    device = env.pick_device(given.device)
+    env.start_on(device)
+    seed = int(torch.randint(2**62, (), device="cpu")) if given.seed is None else given.seed
+    seed = env.from_first_rank(seed)
+    with torch.inference_mode(False), torch.enable_grad(), env.seeded(seed, device):
+        if likelihood is None and any(named_posteriors(model)):
+            likelihood = last_likelihood(model)  # A copy would not know it.
+        job = _Fit(copy_of(model).to(device), data, likelihood, given)
+        if val_data is None:
+            data, val_data = job.hold_out(data)
+        job.adapt_to_scales()
+        job.train(data, val_data, trainer_options | {"seed": seed})
+    predictor = Predictor.of(job.model, job.likelihood)
+    predictor.target, predictor.notes = job.target, job.notes
+    for note in job.notes:
+        log.info(note)
+    calibrate_(predictor, val_data, data)
+    if given.progress and env.rank() == 0:
+        tqdm.write("\n".join(predictor.notes), sys.stderr)
+    return predictor if "device" in trainer_options else predictor.to(device_of(model))
+
+
+def _given_options(options: dict[str, Any]) -> TrainerOptions:
+    """Those that are needed before there is a `Trainer`, which checks the rest."""
+    names = options.keys() & TrainerOptions.model_fields.keys() - {"optimizer"}
+    values = {name: options[name] for name in names}
+    if isinstance(values.get("device"), torch.device):
+        values["device"] = str(values["device"])
+    return TrainerOptions.parse(values)
+
+
+class _Fit:
+    """The steps before calibration, on a model that they may change. Each notes what it chose."""
+
+    def __init__(
+        self, model: nn.Module, data: Data, likelihood: LikelihoodLike | None, given: TrainerOptions
+    ) -> None:
+        self.model, self.given = model, given
+        self.notes: list[str] = []
+        self.target: TargetTransform | None = None
+        self.preview = Preview.of(model, data)
+        if likelihood is None:
+            inputs, targets = self.preview.batches[0][0], self.preview.targets
+            likelihood = implied_likelihood(model, inputs, targets)
+            self.notes.append(f"The targets and the output imply a {type(likelihood).__name__}.")
+        self.likelihood: Likelihood = copy_of(as_likelihood(likelihood)).to(device_of(model))
+        if name := value_per_example(model, self.likelihood, self._batches(data)):
+            raise InputError(
+                f"the likelihood's {name} has a value for each training example, so it cannot "
+                "predict others; give one value for each output, or use Trainer"
+            )
+        self.trained: set[Tensor] = trained_matrices(
+            model, fit_scales.has_skill(model, self.likelihood, self.preview)
+        )
+
+    def _batches(self, data: Data, batch_size: int = 64) -> Batches:
+        options: Any = {"dtype": dtype_of(self.model), "shuffle": True, "takes_weights": True}
+        return Batches(data, batch_size, torch.device("cpu"), **options)
+
+    def hold_out(self, data: Data) -> tuple[Data, Data]:
+        # Without a seed the rows are always the same, so that `resume` finds them again.
+        seed, has_classes = self.given.seed or 0, self.likelihood.takes_logits
+        train, val = hold_out(self.model, self._batches(data), has_classes, seed)
+        self.notes.append(f"{self._batches(val).num_examples:,} examples were held out at random.")
+        return train, val
+
+    def adapt_to_scales(self) -> None:
+        model, likelihood, preview = self.model, self.likelihood, self.preview
+        for name, features in fit_scales.raw_inputs(model, preview.batches).items():
+            layer = model.get_submodule(name)
+            if self.trained.isdisjoint(layer.parameters()):  # Or else it is used to them.
+                standardize_inputs(layer, features)
+                self.notes.append(f"Layer {name or '0'!r} standardises its raw inputs.")
+        if fit_scales.is_scalable(likelihood):
+            self.target = fit_scales.target_transform(model, likelihood, preview)
+            fit_scales.rescale_noise(likelihood, self.target, preview.targets)
+
+    def train(self, data: Data, val_data: Data, options: dict[str, Any]) -> None:
+        model, resume = self.model, options.pop("resume", False)
+        num_data = options.pop("num_data", None) or self._batches(data).num_examples
+        if num_data is None:
+            raise InputError("the data has no length; pass fit(..., num_data=...)")
+        if not any(named_posteriors(model)):
+            recipe.convert(model, self.trained, num_data)
+            self._note_kept_weights()
+        if self.target is not None:
+            data, val_data = (
+                with_targets(self._batches(each), self.target.encode) for each in (data, val_data)
+            )
+        options.setdefault("batch_size", recipe.batch_size(num_data))
+        num_batches = self._batches(data, options["batch_size"]).count(num_data)
+        num_steps = math.ceil(num_batches / self.given.accumulate / env.world_size())
+        options = recipe.trainer_options(model, self.trained, num_steps, options)
+        trainer = Trainer(model, self.likelihood, **options)
+        history = trainer.fit(data, val_data, resume=resume, num_data=num_data)
+        self._note_training(trainer.options, len(history), num_data)
+
+    def _note_kept_weights(self) -> None:
+        tensors = [weights for _, weights in matrices(self.model) if weights.requires_grad]
+        if count := len(self.trained.intersection(tensors)):
+            self.notes.append(
+                f"{count} of its {len(tensors)} weight tensors had been trained before, so their "
+                "priors are centred on those weights, and their rates are low."
+            )
+
+    def _note_training(self, options: TrainerOptions, epochs: int, num_data: int) -> None:
+        self.notes.append(
+            f"It trained on {num_data:,} examples, with epochs={epochs} and lr={options.lr:.2g}."
+        )
+        if options.beta != 1:
+            self.notes.append(
+                f"The posterior is tempered: the KL had a weight of beta={options.beta:.2g}."
+            )

@@ -1,0 +1,187 @@
+"""Bringing raw inputs and a regression's targets to the scale that a network learns at."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from bayesnn.convert.classes import LAYER_CLASSES
+from bayesnn.convert.standardize import TAKES_FEATURES, are_badly_scaled, features_of
+from bayesnn.errors import overrides
+from bayesnn.likelihoods import (
+    GaussianLikelihood,
+    HeteroscedasticGaussianLikelihood,
+    Likelihood,
+    StudentTLikelihood,
+)
+from bayesnn.likelihoods.targets import Target, Weighted, aligned_weight, require_real_targets
+from bayesnn.predicting.batches import Batch, aligned_after_prompt
+from bayesnn.predicting.targets import TargetTransform
+from bayesnn.sampling.calls import Inputs, call_model, cloned, is_dense
+from bayesnn.sampling.evaluating import evaluating, uncompiled
+from bayesnn.training.fit_data import Preview
+
+_SCALABLE = GaussianLikelihood, StudentTLikelihood, HeteroscedasticGaussianLikelihood
+_FAR = 1000.0  # Beyond any standardised target.
+# A model has skill if its squared error is below this share of the targets' variance, or if it
+# beats a constant output by this many nats for each example.
+_SKILLED_ERROR, _SKILLED_GAIN = 0.5, 0.3
+_MISFIT = 100  # A ratio of squared errors that shows outputs on another scale.
+
+
+def raw_inputs(model: nn.Module, batches: Sequence[Batch]) -> dict[str, Tensor]:
+    """The features of each trainable layer that takes badly scaled inputs, by its name.
+
+    Only inputs that no trainable weight has acted on count, as any others change in training.
+    """
+    seen: dict[nn.Module, list[Any]] = {}
+
+    def record(layer: nn.Module, args: tuple[Any, ...]) -> None:
+        first = args[0] if args else None
+        is_raw = isinstance(first, Tensor) and is_dense(first) and not first.requires_grad
+        seen.setdefault(layer, []).append(features_of(layer, args[0]) if is_raw else None)
+
+    def is_bad(parts: list[Any]) -> bool:
+        return all(part is not None for part in parts) and are_badly_scaled(torch.cat(parts))
+
+    names = {m: name for name, m in model.named_modules() if isinstance(m, TAKES_FEATURES)}
+    with evaluating(model), uncompiled(), contextlib.ExitStack() as hooks:
+        for layer in names:
+            if any(parameter.requires_grad for parameter in layer.parameters()):
+                hooks.enter_context(layer.register_forward_pre_hook(record))
+        for index, (inputs, _) in enumerate(batches):
+            with torch.enable_grad(), _saving_no_activations():
+                call_model(model, cloned(inputs))
+            if index == 0 and not any(map(is_bad, seen.values())):
+                return {}
+    return {names[layer]: torch.cat(parts) for layer, parts in seen.items() if is_bad(parts)}
+
+
+def _saving_no_activations() -> contextlib.AbstractContextManager[object]:
+    return torch.autograd.graph.saved_tensors_hooks(lambda tensor: None, lambda nothing: nothing)
+
+
+def is_scalable(likelihood: Likelihood) -> bool:
+    """Whether its targets may be shifted and scaled, with its noise."""
+    reading = "distribution", "forward", "combine", "log_prob"
+    return any(not overrides(type(likelihood), kind, *reading) for kind in _SCALABLE)
+
+
+def has_skill(model: nn.Module, likelihood: Likelihood, preview: Preview) -> bool:
+    """Whether the model predicts these targets well already."""
+    if is_scalable(likelihood):
+        return min(_errors(model, likelihood, preview)) < _SKILLED_ERROR
+    inputs, target = preview.batches[0]
+    with evaluating(model):
+        output = call_model(model, cloned(inputs))
+        output, target = aligned_after_prompt(model, likelihood, output, target)
+        constant = output.mean(0, keepdim=True).expand_as(output)
+        gains = likelihood.log_prob(output, target) - likelihood.log_prob(constant, target)
+    return gains.mean().item() > _SKILLED_GAIN
+
+
+def target_transform(
+    model: nn.Module, likelihood: Likelihood, preview: Preview
+) -> TargetTransform | None:
+    """The transform that standardises the targets, as far as the model's outputs can follow."""
+    raw_error, standard_error = _errors(model, likelihood, preview)
+    is_trained_on_raw = raw_error < min(_SKILLED_ERROR, standard_error)
+    scales_its_output = standard_error > _MISFIT * max(raw_error, 1)
+    if is_trained_on_raw or scales_its_output:
+        return None
+    center, scale = _moments(preview.targets)
+    low, high = _reach(model, likelihood, preview.batches[0][0])
+    if high - low < _FAR / 10:  # It ends in a sigmoid, or the like.
+        return None
+    if min(-low, high) < _FAR / 10:  # It keeps its sign, as after a softplus.
+        center, scale = torch.zeros_like(center), center.hypot(scale)
+    return TargetTransform(center.tolist(), scale.tolist())
+
+
+def rescale_noise(
+    likelihood: Likelihood, transform: TargetTransform | None, targets: Target
+) -> None:
+    """Put a given noise in the network's units, and start any other at the targets' std."""
+    spread = _moments(targets)[1]
+    scale = spread.new_tensor([1.0] if transform is None else transform.scale)
+    if isinstance(likelihood, HeteroscedasticGaussianLikelihood):
+        if likelihood.min_std != HeteroscedasticGaussianLikelihood().min_std:
+            likelihood.min_std /= scale.min().item()
+        return
+    name = "log_scale" if isinstance(likelihood, StudentTLikelihood) else "log_noise_std"
+    given = getattr(likelihood, name)
+    log_noise = spread.log() if likelihood.why_unset() else given.detach().cpu().double()
+    log_noise = (log_noise.squeeze(0) - scale.log().squeeze(0)).to(given.dtype).to(given.device)
+    if isinstance(given, nn.Parameter):
+        log_noise = nn.Parameter(log_noise, given.requires_grad)
+    setattr(likelihood, name, log_noise)
+
+
+def _errors(model: nn.Module, likelihood: Likelihood, preview: Preview) -> tuple[float, float]:
+    """Squared errors over the targets' variance, with the outputs taken as raw, or standardised."""
+    (inputs, target), (center, scale) = preview.batches[0], _moments(preview.targets)
+    with evaluating(model):
+        means = _means(model, likelihood, inputs).cpu().double()
+    values = _with_nan_where_masked(target)
+    if means.numel() != values.numel():  # Training will say what is wrong with the shapes.
+        return math.inf, math.inf
+    means = means.reshape(values.shape)
+    errors = (means - values) / scale, means - (values - center) / scale
+    raw, standard = (error.square().nanmean().item() for error in errors)
+    return raw, standard
+
+
+def _with_nan_where_masked(target: Target) -> Tensor:
+    if not isinstance(target, Weighted):
+        require_real_targets(target)
+        return target.cpu().double()
+    values = target.target.cpu().double()
+    is_masked = aligned_weight(target.weight.cpu(), values.shape) == 0
+    require_real_targets(values[~is_masked])
+    return values.masked_fill(is_masked, math.nan)
+
+
+def _moments(targets: Target) -> tuple[Tensor, Tensor]:
+    """The mean and the std of each column, or of all the values if an example is no flat row."""
+    values = _with_nan_where_masked(targets)
+    values = values if values.ndim == 2 else values.reshape(-1, 1)
+    center = values.nanmean(0).nan_to_num()
+    scale = (values - center).square().nanmean(0).sqrt()
+    return center, scale.where(scale > 1e-12 * center.abs(), 1)
+
+
+def _means(model: nn.Module, likelihood: Likelihood, inputs: Inputs) -> Tensor:
+    output = call_model(model, cloned(inputs))
+    has_stds_too = isinstance(likelihood, HeteroscedasticGaussianLikelihood)
+    return output.chunk(2, -1)[0] if has_stds_too else output
+
+
+def _reach(model: nn.Module, likelihood: Likelihood, inputs: Inputs) -> tuple[float, float]:
+    """The lowest and the highest output, as the last layer gives very low or very high values."""
+    layers = [module for module in model.modules() if isinstance(module, tuple(LAYER_CLASSES))]
+    calls: list[nn.Module] = []
+    ends = []
+    with evaluating(model), uncompiled():
+        with _hooked(layers, lambda layer, args, output: calls.append(layer)):
+            _means(model, likelihood, inputs)
+        for shift in -_FAR, _FAR:
+            with _hooked(calls[-1:], functools.partial(_shifted, shift)):
+                ends.append(_means(model, likelihood, inputs).float().cpu().mean().item())
+    # The last layer may not reach the means at all, as where it gives the stds.
+    return (min(ends), max(ends)) if ends[0] != ends[1] else (-_FAR, _FAR)
+
+
+def _shifted(shift: float, layer: nn.Module, args: object, output: Tensor) -> Tensor:
+    return output + shift
+
+
+@contextlib.contextmanager
+def _hooked(layers: Sequence[nn.Module], hook: Callable[..., Any]) -> Iterator[None]:
+    with contextlib.ExitStack() as hooks:
+        for layer in layers:
+            hooks.enter_context(layer.register_forward_hook(hook))
+        yield
