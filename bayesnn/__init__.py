@@ -63,6 +63,7 @@ _EXPORTS = {
     "saving.folder": ["save"],
     "sampling.modes": ["fixed_sample", "posterior_mean"],
     "predicting.evidence": ["Evidence", "estimate_evidence"],
+    "training.fit": ["fit"],
     "training.trainer": ["Trainer"],
 }
 __all__ = sorted(name for names in _EXPORTS.values() for name in names)
@@ -131,4 +132,5 @@ if TYPE_CHECKING:
     from bayesnn.runs.storage import open_run
     from bayesnn.sampling.modes import fixed_sample, posterior_mean
     from bayesnn.saving.folder import save
+    from bayesnn.training.fit import fit
     from bayesnn.training.trainer import Trainer
