@@ -15,6 +15,11 @@ from torch._C import _functorch
 from torch.autograd import forward_ad
 from torch.distributions import Chi2, Distribution, Gamma, StudentT
 from torch.nn.modules import batchnorm, conv
+from torch.optim.optimizer import (
+    Optimizer,
+    _global_optimizer_post_hooks,
+    _global_optimizer_pre_hooks,
+)
 from torch.utils import _python_dispatch, _pytree, checkpoint
 
 # Inputs are nests of tensors. This is how torch.export and vmap walk them; it has no public name.
@@ -63,6 +68,28 @@ def write_count(tensor: Tensor) -> int | None:
     return None if tensor.is_inference() else tensor._version
 
 
+def copy_on_write(tensor: Tensor) -> Tensor:
+    """A copy that shares the tensor's memory until either is written."""
+    return torch._lazy_clone(tensor)
+
+
+class WriteWatch:
+    """Notices writes to tensors, even through `.data`, which `write_count` misses.
+
+    A dropped `copy_on_write` leaves a mark on the storage. The next request for a writable pointer,
+    such as `data_ptr()`, clears that mark and copies nothing.
+    """
+
+    def __init__(self, *tensors: Tensor) -> None:
+        self._pairs = [(tensor, tensor.detach()) for tensor in tensors]
+        for _, alias in self._pairs:
+            with contextlib.suppress(RuntimeError):  # Shared or borrowed memory takes no mark.
+                copy_on_write(alias)
+
+    def is_unwritten(self) -> bool:
+        return all(torch._C._is_cow_tensor(t) and t.is_set_to(alias) for t, alias in self._pairs)
+
+
 class _Foreach:
     def __getattr__(self, name: str) -> Callable[..., list[Tensor]]:
         return getattr(torch, f"_foreach_{name}")
@@ -82,9 +109,20 @@ def adam_at_step(
     torch._fused_adam_([value], [grad], [moments[0]], [moments[1]], [], [step], **options)
 
 
+def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear` by oneDNN, with no derivative. The public way takes tensors in its own layout."""
+    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+
+
 def has_gradient_hooks(parameter: Tensor) -> bool:
     """Whether a hook changes or reads the parameter's gradient. No public call lists them."""
     return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
+
+
+def has_step_hooks(optimizer: Optimizer) -> bool:
+    """Whether a hook runs before or after the optimiser's step. No public call lists them."""
+    hooks = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+    return bool(hooks or _global_optimizer_pre_hooks or _global_optimizer_post_hooks)
 
 
 def copy_each(destinations: list[Tensor], sources: list[Tensor]) -> None:
@@ -214,6 +252,11 @@ def running_node_number() -> int | None:
 def after_backward(callback: Callable[[], None]) -> None:
     """Call back when the running backward pass ends. Public hooks fire per node or tensor."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def backward_fills_every_grad() -> bool:
+    """Whether the running pass is a whole `backward()`, and is inside no `autograd.grad`."""
+    return torch.autograd._is_checkpoint_valid()
 
 
 def backward_keeps_graph() -> bool:

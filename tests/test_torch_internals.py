@@ -11,6 +11,10 @@ import pytest
 import torch
 from torch import nn
 from torch.autograd import forward_ad
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -61,6 +65,64 @@ def test_hollow_tensor_hands_every_operator_to_its_class():
 
     with pytest.raises(LookupError, match=r"aten\.sum"):
         _torch.hollow_tensor(Hollow).sum()
+
+
+def test_copy_on_write():
+    original = torch.zeros(3)
+    first, second = _torch.copy_on_write(original), _torch.copy_on_write(original)
+    first.data.add_(1), original.add_(2)
+    assert (first[0], second[0], original[0]) == (1, 0, 2)
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda x: x.data.mul_(2),
+        lambda x: x.detach()[1:].zero_(),
+        lambda x: x.detach().numpy().fill(3),
+        lambda x: setattr(x, "data", _torch.copy_on_write(torch.zeros(3))),
+    ],
+)
+def test_a_write_watch_sees_writes_and_not_reads(write):
+    x = nn.Parameter(torch.ones(3))
+    address, watch = x.data_ptr(), _torch.WriteWatch(x)
+    memory = x.detach()
+    (x.exp() @ x).backward()
+    assert watch.is_unwritten()
+    write(x)
+    assert not watch.is_unwritten()
+    assert memory.data_ptr() == address
+
+
+def test_a_write_watch_does_not_vouch_for_borrowed_memory():
+    assert not _torch.WriteWatch(torch.from_numpy(torch.ones(3).numpy())).is_unwritten()
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch has no oneDNN")
+def test_onednn_linear():
+    x, weight, bias = torch.randn(5, 3).T, torch.randn(5, 4).T, torch.randn(4)
+    torch.testing.assert_close(_torch.onednn_linear(x, weight, bias), x @ weight.T + bias)
+
+
+def test_has_step_hooks():
+    optimizer = torch.optim.SGD([torch.zeros(1)])
+    for register in (
+        optimizer.register_step_pre_hook,
+        optimizer.register_step_post_hook,
+        register_optimizer_step_pre_hook,
+        register_optimizer_step_post_hook,
+    ):
+        assert not _torch.has_step_hooks(optimizer)
+        with register(print):
+            assert _torch.has_step_hooks(optimizer)
+
+
+def test_backward_fills_every_grad():
+    x, seen = torch.ones((), requires_grad=True), []
+    x.register_hook(lambda _: seen.append(_torch.backward_fills_every_grad()))
+    (x * 2).backward()
+    assert seen == [True]
+    assert not seen_in_backward(lambda _: _torch.backward_fills_every_grad())
 
 
 def test_adam_at_step():

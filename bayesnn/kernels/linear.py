@@ -1,4 +1,6 @@
-"""`F.linear`, with a faster way for a few rows under `vmap` over stacked weights."""
+"""`F.linear`, with faster ways for a few rows under `vmap`, and for `Trainer` on AMD CPUs."""
+
+from typing import Any
 
 import torch
 import torch.nn.functional as F  # noqa: N812
@@ -11,18 +13,65 @@ from bayesnn.kernels.dispatch import (
     are_plain,
     is_traced,
     suits_native,
+    takes_fast_backward,
+    takes_fast_path,
     takes_native_path,
 )
+from bayesnn.kernels.kept import is_kept
 
 # With more rows, arithmetic outweighs reading the weights, and BLAS does that better.
 _MAX_ROWS = 8
+# Torch multiplies matrices with MKL, which on these CPUs takes twice as long as oneDNN.
+_PREFERS_ONEDNN = (
+    native.is_amd_with_avx512
+    and torch.backends.mkl.is_available()
+    and torch.backends.mkldnn.is_available()
+)
+# Outside these sizes oneDNN gains little, and it keeps compiled code for each shape that it meets.
+_ONEDNN_ROWS, _ONEDNN_MIN_WIDTH = range(32, 1025), 256
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if _PREFERS_ONEDNN and _suits_onednn(x, weight, bias):
+        return _OneDNNLinear.apply(x, weight, bias)
     output = _over_stacked_weights(x, weight) if _torch.in_function_transform() else None
     if output is None:
         return F.linear(x, weight, bias)
     return output if bias is None else output + bias
+
+
+def _suits_onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    return (
+        takes_fast_path(x, weight, bias)
+        and is_kept(weight)
+        and min(weight.shape) >= _ONEDNN_MIN_WIDTH
+        and x.layout == torch.strided
+        and not x.is_nested
+        and x.shape[1:] == weight.shape[1:]
+        and len(x) in _ONEDNN_ROWS
+        and (bias is None or bias.shape == weight.shape[:1])
+        and takes_native_path(x, bias)
+        and torch.backends.mkldnn.enabled
+        and not torch.is_autocast_enabled("cpu")
+    )
+
+
+class _OneDNNLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return _torch.onednn_linear(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        product: Any = _torch.onednn_linear if takes_fast_backward(grad) else F.linear
+        needs_x, needs_weight, needs_bias = ctx.needs_input_grad
+        return (
+            product(grad, weight.T) if needs_x else None,
+            product(grad.T, x.T) if needs_weight else None,
+            grad.sum(0) if needs_bias else None,
+        )
 
 
 def _over_stacked_weights(x: Tensor, weight: Tensor) -> Tensor | None:

@@ -28,8 +28,8 @@ _Key = TypeVar("_Key")
 class KeyedNoise:
     """Noise as a key of the C kernel's generator. The kernel makes it while it draws."""
 
-    def __init__(self, shape: torch.Size) -> None:
-        self.key, self.shape = native.new_key(), shape
+    def __init__(self, shape: torch.Size, key: Tensor) -> None:
+        self.key, self.shape = key, shape
         self.is_used = False
         self._values: Tensor | None = None
 
@@ -40,6 +40,9 @@ class KeyedNoise:
         if not torch.compiler.is_compiling():  # A compiled checkpoint allows no side effect.
             self._values = values
         return values
+
+    def draw(self, mean: Tensor | None, log_std: Tensor) -> Tensor:
+        return _Draw.apply(mean, log_std, self)
 
 
 class DrawnNoise:
@@ -81,6 +84,8 @@ def draw(mean: Tensor | None, log_std: Tensor, noise: Noise | None = None) -> Te
     is_worth_it = log_std.numel() >= MIN_FAST_SIZE or isinstance(noise, DrawnNoise)
     is_noise_constant = not getattr(noise, "requires_grad", False)
     if is_worth_it and is_noise_constant and takes_fast_path(mean, log_std):
+        if isinstance(noise, KeyedNoise):
+            return noise.draw(mean, log_std)
         return _Draw.apply(mean, log_std, noise)
     return reference.draw(mean, log_std, _noise_for(log_std, noise))
 
@@ -108,9 +113,14 @@ class _Draw(torch.autograd.Function):
         mean_grad = grad if ctx.needs_input_grad[0] else None
         if ctx.may_overwrite and takes_fast_backward(grad) and not _torch.backward_keeps_graph():
             return mean_grad, offset.mul_(grad), None
-        if torch.is_grad_enabled():  # This factor is 1, and gives the offset its derivative.
-            offset = offset.detach() * (log_std - log_std.detach()).exp()
-        return mean_grad, grad * offset, None
+        return mean_grad, grad * offset_with_derivative(offset, log_std), None
+
+
+def offset_with_derivative(offset: Tensor, log_std: Tensor) -> Tensor:
+    """A saved std * noise, for a backward pass that may itself be differentiated."""
+    if not torch.is_grad_enabled():
+        return offset
+    return offset.detach() * (log_std - log_std.detach()).exp()  # The factor is 1.
 
 
 def _draw_in_c(mean: Tensor | None, log_std: Tensor, noise: Noise | None) -> tuple[Tensor, Tensor]:
@@ -147,7 +157,9 @@ def _has_native_noise(like: Tensor) -> bool:
 
 def lazy_normal(like: Tensor) -> Noise:
     """`standard_normal`, as only a key where the C kernel can make the noise while it draws."""
-    return KeyedNoise(like.shape) if _has_native_noise(like) else standard_normal(like)
+    if _has_native_noise(like):
+        return KeyedNoise(like.shape, native.new_key())
+    return standard_normal(like)
 
 
 def draw_together(parameters: dict[_Key, tuple[Tensor, Tensor]]) -> dict[_Key, DrawnNoise]:

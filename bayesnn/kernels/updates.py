@@ -12,6 +12,7 @@ from torch.optim.adam import adam
 
 from bayesnn._torch import adam_at_step, foreach
 from bayesnn.kernels import native
+from bayesnn.kernels.kept import KeptDraw
 from bayesnn.kernels.native import addresses
 from bayesnn.kernels.reference import AdamRates, NaturalRates, at_least_float32
 
@@ -26,6 +27,10 @@ class Fusable(NamedTuple):
     centre: Tensor | None
     prior_mean: float
     prior_std: float
+    # For the C kernel alone: a draw whose gradient stands for `mean.grad` and adds to
+    # `log_std.grad`; and the key of the next draw, which then overwrites its weights.
+    drawn: KeptDraw | None = None
+    next_key: int | None = None
 
 
 class AdamState(NamedTuple):
@@ -44,7 +49,7 @@ class NaturalState(NamedTuple):
 
 
 # The structs of native/update.c.
-_POSTERIOR = "qQQQQQdd"
+_POSTERIOR = "qQQQQQQddq"
 _ADAM_JOB = struct.Struct(_POSTERIOR + 2 * "QQQddddd")
 _NATURAL_JOB = struct.Struct(_POSTERIOR + "QQQdddddddd")
 
@@ -79,9 +84,10 @@ def fused_natural(jobs: Sequence[tuple[Fusable, NaturalState]]) -> float:
 
 
 def _fields(posterior: Fusable) -> list[float]:
-    mean, log_std, centre, *prior = posterior
-    arrays = addresses(mean.shape, mean, log_std, mean.grad, log_std.grad, centre)
-    return [mean.numel(), *arrays, *prior]
+    mean, log_std, centre, prior_mean, prior_std, drawn, next_key = posterior
+    grad, weight = (mean.grad, None) if drawn is None else (drawn.grad, drawn.weight)
+    arrays = addresses(mean.shape, mean, log_std, grad, log_std.grad, centre, weight)
+    return [mean.numel(), *arrays, prior_mean, prior_std, -1 if next_key is None else next_key]
 
 
 def _mark_written(posteriors: list[Fusable]) -> None:
@@ -137,7 +143,7 @@ def _natural_in_slices(posterior: Fusable, state: NaturalState) -> float:
 
 def _slices(posterior: Fusable, *state: Tensor) -> Iterator[Sequence[Tensor]]:
     """Slices of the mean, the log std, their gradients, the mean minus the prior's, and `state`."""
-    mean, log_std, centre, prior_mean, _ = posterior
+    mean, log_std, centre, prior_mean, *_ = posterior
     grads = [torch.zeros_like(p) if p.grad is None else p.grad for p in (mean, log_std)]
     shift = mean if centre is None else mean - centre
     arrays = [mean, log_std, *grads, shift - prior_mean if prior_mean else shift, *state]

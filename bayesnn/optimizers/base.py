@@ -14,6 +14,7 @@ from bayesnn import _torch, kernels
 from bayesnn._torch import foreach
 from bayesnn.errors import InputError, require_non_negative, require_positive
 from bayesnn.kernels.dispatch import are_float_arrays, are_plain, takes_fast_path
+from bayesnn.kernels.kept import KeptDraw
 from bayesnn.kernels.reference import AdamRates
 from bayesnn.kernels.updates import Fusable, foreach_adam
 from bayesnn.likelihoods import LikelihoodLike, as_likelihood
@@ -35,6 +36,8 @@ Group = dict[str, Any]
 Params = Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[Group] | None
 # A posterior that a fused update steps, with its mean's group and its log std's.
 FusedJob = tuple[Fusable, Group, Group]
+# Draws that hold their own gradients, each with the key of the next draw, if that is to be made.
+KeptDraws = dict[Posterior, tuple[KeptDraw, int | None]]
 _Loss = TypeVar("_Loss")
 
 ADAM_MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -68,6 +71,8 @@ class ELBOOptimizer(torch.optim.Optimizer):
     _likelihood_options: ClassVar[Group] = {}
     # An option that only this kind of optimiser has, which tells its saved groups from others'.
     _distinctive_option: ClassVar[str]
+    # `training/ahead.py` sets this, for one step.
+    kept_draws: KeptDraws | None = None
 
     def __init__(
         self, model: nn.Module, likelihood: LikelihoodLike | None, params: Params, defaults: Group
@@ -115,6 +120,7 @@ class ELBOOptimizer(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self, closure: Callable[[], _Loss] | None = None) -> _Loss | None:  # type: ignore[override]
         """Update the parameters. Each `.grad` is read, and keeps the data's gradient alone."""
+        draws, self.kept_draws = self.kept_draws or {}, None
         with torch.enable_grad():
             loss = None if closure is None else closure()
         self._refuse_kl_in_loss()
@@ -123,6 +129,7 @@ class ELBOOptimizer(torch.optim.Optimizer):
         group_of = {p: g for g in self.param_groups for p in g["params"] if p.requires_grad}
         is_separable = _are_separable(self._posteriors)
         fused = self._take_fusable(group_of) if is_separable else {}
+        _hand_over(draws, fused)
         kl: float | Tensor = self._step_fused(list(fused.values())) if fused else 0.0
         if others := [q for q in self._posteriors if q not in fused]:
             kl = kl + self._step_by_autograd(others, group_of, is_separable)
@@ -332,6 +339,15 @@ def _as_fusable(posterior: GaussianPosterior) -> Fusable | None:
         return Fusable(mean, log_std, None, centre.item(), prior_std)
     is_whole = centre.shape == mean.shape and are_float_arrays(centre)
     return Fusable(mean, log_std, centre, 0, prior_std) if is_whole else None
+
+
+def _hand_over(draws: KeptDraws, fused: dict[Posterior, FusedJob]) -> None:
+    """Give each kept draw to its fused update, or else put its gradients in `.grad`."""
+    for posterior, (drawn, next_key) in draws.items():
+        if job := fused.get(posterior):
+            fused[posterior] = job[0]._replace(drawn=drawn, next_key=next_key), job[1], job[2]
+        else:
+            drawn.store_gradients()
 
 
 def _are_separable(posteriors: Sequence[Posterior]) -> bool:

@@ -27,12 +27,12 @@ class OneDrawPerStep:
     """
 
     def __init__(self, model: nn.Module, *, static: bool = False) -> None:
-        self._posteriors, self._is_static = _per_pass_posteriors(model), static
+        self._posteriors, self._is_static = per_pass_posteriors(model), static
         self._static_noise: dict[Posterior, Tensor] = {}
 
     def __call__(self) -> AbstractContextManager[None]:
         free = list(filter(is_free, self._posteriors))
-        return holding(self._static_holds(free) if self._is_static else _fresh_holds(free))
+        return holding(self._static_holds(free) if self._is_static else fresh_holds(free))
 
     def _static_holds(self, posteriors: Sequence[Posterior]) -> Holds:
         fresh = {posterior: posterior.noise() for posterior in posteriors}
@@ -62,8 +62,8 @@ class OneDrawPerCall:
 
     def begin(self, model: nn.Module, args: object) -> None:
         # If this object still holds a draw, Ctrl-C has cut the last call short.
-        unheld = [q for q in _per_pass_posteriors(model) if q.hold is None or self._holds(q)]
-        set_holds(_fresh_holds(unheld, owner=self))
+        unheld = [q for q in per_pass_posteriors(model) if q.hold is None or self._holds(q)]
+        set_holds(fresh_holds(unheld, owner=self))
 
     def end(self, model: nn.Module, args: object, output: object) -> None:
         holds = [(posterior, posterior.hold) for _, posterior in named_posteriors(model)]
@@ -86,7 +86,7 @@ class OneDrawPerCall:
         return hold is not None and hold.owner is self
 
 
-def _per_pass_posteriors(model: nn.Module) -> list[Posterior]:
+def per_pass_posteriors(model: nn.Module) -> list[Posterior]:
     """The posteriors that need one draw per pass: all but those that draw per example.
 
     A posterior that the model refers to twice needs one draw, whatever its layers' estimator.
@@ -101,7 +101,7 @@ def _per_pass_posteriors(model: nn.Module) -> list[Posterior]:
     return [posterior for posterior, needed in needs_one_draw.items() if needed]
 
 
-def _fresh_holds(posteriors: Sequence[Posterior], owner: object = None) -> Holds:
+def fresh_holds(posteriors: Sequence[Posterior], owner: object = None) -> Holds:
     """A fresh draw for each posterior, which must be released before the parameters change."""
     if not takes_fast_path():
         return [(q, Hold("noise", q.noise(), owner)) for q in posteriors]

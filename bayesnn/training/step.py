@@ -19,6 +19,7 @@ from bayesnn.posteriors import require_posteriors
 from bayesnn.predicting.batches import Batch, aligned_after_prompt
 from bayesnn.sampling.calls import Inputs, call_model, cloned
 from bayesnn.sampling.one_draw import OneDrawPerStep
+from bayesnn.training.ahead import DrawsAhead
 from bayesnn.training.guards import Snapshot
 from bayesnn.training.optimizer import OptimizerFactory, build_optimizer
 from bayesnn.training.options import TrainerOptions
@@ -49,6 +50,8 @@ class Step:
             self._one_draw = contextlib.nullcontext  # It has no tied weights, and no loops.
         else:
             self._one_draw = OneDrawPerStep(objective.model, static=options.compile)
+        self._ahead: DrawsAhead | None = None
+        self._is_new_epoch = True
         # An optimiser that adds the KL has a reserve of its own.
         needs_reserve = device.type == "cpu" and not self._optimizer_adds_kl
         self._heap = kernels.HeapReserve() if needs_reserve else None
@@ -67,13 +70,17 @@ class Step:
             uses_graphs = device.type == "cuda" and options.train_samples == options.accumulate == 1
             self._loss = torch.compile(self._loss, mode="reduce-overhead" if uses_graphs else None)
 
-    def __call__(self, inputs: Inputs, target: Target, *more: Batch) -> Tensor:
+    def __call__(
+        self, inputs: Inputs, target: Target, *more: Batch, ends_epoch: bool = False
+    ) -> Tensor:
         """Update the parameters, and return (loss, nll, kl) as one tensor.
 
         `more` batches add their gradients first, as if all were one. If the loss can be read and
-        is not finite, the step changes nothing.
+        is not finite, the step changes nothing. Only a step that `ends_epoch` is sure to leave
+        every gradient in `.grad`, where a callback may read it.
         """
         objective, optimizer = self.objective, self.optimizer
+        self._choose_shortcuts(ends_epoch)
         if self._heap is not None:
             self._heap.renew()  # Freed memory is then reused, without page faults.
         optimizer.zero_grad()
@@ -95,13 +102,26 @@ class Step:
         assert isinstance(objective, ELBOLoss)
         if optimizer.beta is not objective.beta or optimizer.num_data is not objective.num_data:
             optimizer.beta, optimizer.num_data = objective.beta, objective.num_data
-        optimizer.step()
+        if self._ahead is None:
+            optimizer.step()
+        else:
+            self._ahead.update()
         return torch.stack(objective.terms_from(terms[1], optimizer.kl.to(terms)))
+
+    def _choose_shortcuts(self, ends_epoch: bool) -> None:
+        """Choose again in each epoch, as a callback may have changed the model."""
+        if ends_epoch:
+            self._ahead = None
+        elif self._is_new_epoch and isinstance(self._one_draw, OneDrawPerStep):
+            self._ahead = DrawsAhead.if_safe(self.objective, self.optimizer, self.options)
+        self._is_new_epoch = ends_epoch
 
     def _backward(self, batches: list[tuple[Inputs, Target]]) -> Tensor:
         """Forward and backward for each draw on each batch. Returns the mean of `_Loss`'s terms."""
         sizes, draws = [len(values_of(target)) for _, target in batches], self.options.train_samples
-        weighted_terms = []
+        weighted_terms, ahead = [], self._ahead
+        one_draw = self._one_draw if ahead is None else ahead.one_draw
+        backward = Tensor.backward if ahead is None else ahead.backward
         for (inputs, target), size in zip(batches, sizes, strict=True):
             share = (size / sum(sizes) if len(sizes) > 1 else 1) / draws
             if self.stack is not None:
@@ -109,12 +129,12 @@ class Step:
             # The model may write into its inputs, which the next draw needs too.
             for copy in itertools.chain((cloned(inputs) for _ in range(draws - 1)), [inputs]):
                 # The draw is held through backward, where checkpointing repeats the forward pass.
-                with self._one_draw():
+                with one_draw():
                     with self.autocast():
                         loss, terms = self._loss(copy, target)
                     # A batch may reach only frozen weights, while the KL still trains the rest.
                     if loss.requires_grad or not self._optimizer_adds_kl:
-                        (loss if share == 1 else loss * share).backward()
+                        backward(loss if share == 1 else loss * share)
                 weighted_terms.append(terms if share == 1 else terms * share)
         return weighted_terms[0] if len(weighted_terms) == 1 else torch.stack(weighted_terms).sum(0)
 

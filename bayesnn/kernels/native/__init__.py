@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_INTERFACE = 2
+_INTERFACE = 3
 _FLOAT32 = torch.float32
 _ARRAY, _FLOAT, _DOUBLE, _SIZE = ctypes.c_void_p, ctypes.c_float, ctypes.c_double, ctypes.c_int64
 # Each function's result, and its arguments before the last size and the thread count.
@@ -52,6 +52,7 @@ def _load() -> Any:
 
 library = _load()
 available = library is not None
+is_amd_with_avx512 = available and bool(library.bayesnn_is_amd_with_avx512())
 
 
 def describe() -> str:

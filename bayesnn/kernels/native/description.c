@@ -2,7 +2,15 @@
 #include "kernel.h"
 
 /* Raise it, here and in __init__.py, whenever a function or its arguments change. */
-int bayesnn_interface(void) { return 2; }
+int bayesnn_interface(void) { return 3; }
+
+int bayesnn_is_amd_with_avx512(void) {
+#if defined(__x86_64__) && defined(__GLIBC__)
+    return __builtin_cpu_is("amd") && __builtin_cpu_supports("avx512f");
+#else
+    return 0;
+#endif
+}
 
 const char *bayesnn_description(void) {
 #ifdef _OPENMP

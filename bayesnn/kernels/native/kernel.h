@@ -78,6 +78,10 @@ INLINE void prefer_huge_pages(float *array, int64_t size) {
 #endif
 }
 
+/* One block of a draw, for an update. Meanwhile it fetches the next block of the four arrays. */
+void draw_after_update(float *weight, const float *mean, const float *log_std, const float *grad,
+                       uint64_t key, int64_t start, int length);
+
 /* ---- Elementary functions. libm's are calls, which stop a loop from being vectorised. ---- */
 
 INLINE float from_bits(uint32_t bits) { float x; memcpy(&x, &bits, 4); return x; }

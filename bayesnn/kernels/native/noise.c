@@ -20,7 +20,7 @@ INLINE void threefry(uint32_t a[WAYS], uint32_t b[WAYS], uint64_t key) {
 }
 
 /* Arithmetic and memory each take about as long, so every loop below fetches a few more lines of
- * this block's arrays, in step with its share of the time. */
+ * a block's arrays, in step with its share of the time. */
 typedef struct {
     const float *arrays[ARRAYS];
     int done;
@@ -64,16 +64,14 @@ INLINE void normal_block(float noise[restrict BLOCK], uint64_t key, uint32_t blo
     }
 }
 
+/* `offset` and the fetcher's arrays point at a block. The others are whole arrays. */
 VECTORISED void draw_block(float *restrict offset, float *restrict weight, const float *mean,
                            const float *log_std, const float *given, uint64_t key, int64_t start,
-                           int length) {
+                           int length, Fetcher to_fetch) {
     float fresh[BLOCK];
-    Fetcher *fetcher = &(Fetcher){{log_std, mean, weight, offset}, 0};
-    for (int array = 0; array < ARRAYS; array++)
-        fetcher->arrays[array] = (fetcher->arrays[array] ? fetcher->arrays[array] : offset) + start;
+    Fetcher *fetcher = &to_fetch;
     if (!given) normal_block(fresh, key, (uint32_t)(start / BLOCK), fetcher);
     const float *noise = given ? given + start : fresh;
-    offset += start;
     if (!log_std) {
         memcpy(offset, noise, length * sizeof(float));
         return;
@@ -92,8 +90,22 @@ VECTORISED void draw_block(float *restrict offset, float *restrict weight, const
 void bayesnn_draw(float *offset, float *weight, const float *mean, const float *log_std,
                   const float *noise, uint64_t key, int64_t size, int threads) {
     prefer_huge_pages(offset, size), prefer_huge_pages(weight, size);
-    FOR_EACH_BLOCK
-        draw_block(offset, weight, mean, log_std, noise, key, start, block_length(start, size));
+    FOR_EACH_BLOCK {
+        Fetcher fetcher = {{log_std, mean, weight, offset}, 0};
+        for (int array = 0; array < ARRAYS; array++)
+            fetcher.arrays[array] = (fetcher.arrays[array] ? fetcher.arrays[array] : offset) + start;
+        draw_block(offset + start, weight, mean, log_std, noise, key, start,
+                   block_length(start, size), fetcher);
+    }
+}
+
+/* It shares `draw_block` with `bayesnn_draw`, so that both give the same bits. */
+void draw_after_update(float *weight, const float *mean, const float *log_std, const float *grad,
+                       uint64_t key, int64_t start, int length) {
+    float offset[BLOCK];
+    int64_t next = start + length;
+    Fetcher fetcher = {{log_std + next, mean + next, weight + next, grad + next}, 0};
+    draw_block(offset, weight, mean, log_std, NULL, key, start, length, fetcher);
 }
 
 /* The bare generator, for known-answer tests. */

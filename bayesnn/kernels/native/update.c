@@ -22,14 +22,17 @@ typedef struct {
     float *mean, *log_std;
     const float *mean_grad, *log_std_grad; /* A null one counts as zeros. */
     const float *centre;                   /* Likewise. It is added to `prior_mean`. */
+    float *weight;                         /* Null, or the draw whose gradient `mean_grad` is. */
     double prior_mean, prior_std;
+    int64_t next_key; /* Unless it is negative, the next draw overwrites `weight`. */
 } PosteriorJob;
 
 /* One block of a posterior. */
 typedef struct {
     float *mean, *log_std;
-    const float *mean_grad, *log_std_grad, *centre;
+    const float *mean_grad, *log_std_grad, *centre, *weight;
     float prior_mean, prior_precision, prior_log_std;
+    int has_draw;
 } Block;
 
 INLINE const float *or_zeros(const float *array, int64_t start) {
@@ -41,7 +44,21 @@ INLINE Block block_of(const PosteriorJob *job, int64_t start) {
     float std = job->prior_std;
     return (Block){job->mean + start, job->log_std + start, or_zeros(job->mean_grad, start),
                    or_zeros(job->log_std_grad, start), or_zeros(job->centre, start),
-                   job->prior_mean, 1 / std / std, logf(std)};
+                   (job->weight ? job->weight : job->mean) + start,
+                   job->prior_mean, 1 / std / std, logf(std), job->weight != NULL};
+}
+
+/* A draw's offset from the mean is its derivative by the log std. */
+INLINE float log_std_grad_at(Block q, int i) {
+    float offset = q.weight[i] - q.mean[i], through_draw = q.mean_grad[i] * offset;
+    return q.log_std_grad[i] + (q.has_draw ? through_draw : 0);
+}
+
+/* Draws a block that was just updated, and so is still in the cache. */
+INLINE void draw_next(const PosteriorJob *job, int64_t start, int length) {
+    if (job->next_key >= 0)
+        draw_after_update(job->weight, job->mean, job->log_std, job->mean_grad, job->next_key,
+                          start, length);
 }
 
 /* The KL's slopes at one weight, and twice its value. */
@@ -94,14 +111,16 @@ VECTORISED double adam_block(const PosteriorJob *job, Adam of_mean, Adam of_log_
     int length = block_length(start, job->size);
     float sums[LANES] = {0};
     unsigned mode = flush_denormals();
-    EACH_VALUE(length, (q.mean, q.log_std, q.mean_grad, q.log_std_grad, of_mean.first,
-                        of_mean.second, of_log_std.first, of_log_std.second), {
+    EACH_VALUE(length, (q.mean, q.log_std, q.mean_grad, job->weight ? q.weight : q.log_std_grad,
+                        of_mean.first, of_mean.second, of_log_std.first, of_log_std.second), {
         KL kl = kl_at(q, i);
         sums[lane] += kl.twice;
+        float log_std_grad = log_std_grad_at(q, i);
         q.mean[i] -= adam_change(of_mean, i, q.mean_grad[i], kl.by_mean);
-        q.log_std[i] -= adam_change(of_log_std, i, q.log_std_grad[i], kl.by_log_std);
+        q.log_std[i] -= adam_change(of_log_std, i, log_std_grad, kl.by_log_std);
     })
     restore_denormals(mode);
+    draw_next(job, start, length);
     return 0.5 * lane_sum(sums);
 }
 
@@ -139,10 +158,10 @@ VECTORISED double natural_block(const NaturalJob *job, int64_t start) {
     float scale = job->scale, reach = job->scale / q.prior_precision;
     float rho = job->rho, warmup_rate = job->warmup_rate, warmup_below = job->warmup_below;
     unsigned mode = flush_denormals();
-    EACH_VALUE(length, (q.mean, q.log_std, q.mean_grad, q.log_std_grad, average), {
+    EACH_VALUE(length, (q.mean, q.log_std, q.mean_grad, q.log_std_grad, q.weight, average), {
         KL kl = kl_at(q, i);
         sums[lane] += kl.twice;
-        float error = scale * (q.log_std_grad[i] + kl_weight * kl.by_log_std);
+        float error = scale * (log_std_grad_at(q, i) + kl_weight * kl.by_log_std);
         float extra_rate = warmup_rate * clamp(warmup_below - q.log_std[i], 0, 1);
         float u = rho * error + extra_rate * clamp(error, -1, 1);
         float growth = 1 + u + 0.5f * u * u;
@@ -152,6 +171,7 @@ VECTORISED double natural_block(const NaturalJob *job, int64_t start) {
         q.mean[i] -= lr * clamp(move, -clip, clip);
     })
     restore_denormals(mode);
+    draw_next(&job->posterior, start, length);
     return 0.5 * lane_sum(sums);
 }
 
