@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F  # noqa: N812
 from torch import Tensor
 
+from bayesnn import _torch
 from bayesnn.errors import InputError
 
 
@@ -43,7 +44,7 @@ class RandomTensor(Tensor):
     moments: Moments
 
     def __new__(cls, moments: Moments) -> "RandomTensor":
-        tensor = Tensor._make_wrapper_subclass(cls, (0,), device="cpu")
+        tensor = _torch.hollow_tensor(cls)
         tensor.moments = moments
         return tensor
 
@@ -67,4 +68,6 @@ class RandomTensor(Tensor):
 
 def mean_of(value: Tensor) -> Tensor:
     """What a hook sees during the pass, as a plain tensor of means."""
-    return value.moments.mean if isinstance(value, RandomTensor) else value
+    if isinstance(value, RandomTensor):
+        return value.moments.mean
+    return value.detach() if value.requires_grad else value

@@ -1,0 +1,76 @@
+"""Outputs sampled with fixed antithetic noise, which is the same for every row."""
+
+import functools
+import math
+import operator
+import random
+import statistics
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+NUM_SAMPLES = 32
+_MIN_SAMPLES = 4
+# Wider noise repeats its columns. A prime keeps an image's rows from lining up.
+_MAX_COLUMNS = 509
+_MAX_CHUNK_VALUES = 2**24
+
+
+def samples_by_moments(num_networks: int, num_samples: int = NUM_SAMPLES) -> int:
+    """Each network's share of the samples: an even number, and at least 4."""
+    return max(_MIN_SAMPLES, 2 * math.ceil(num_samples / num_networks / 2))
+
+
+def antithetic_samples(
+    mean: Tensor, size: int, offsets: Callable[[Tensor], Tensor], num_samples: int = NUM_SAMPLES
+) -> Iterator[Tensor]:
+    """`mean + offsets(noise)`, in chunks of shape (samples, *mean.shape).
+
+    `offsets` is linear, and takes noise of shape (samples, size). Over all the chunks each column
+    has mean 0 and variance 1, exactly. Up to `num_samples / 2` columns are also uncorrelated.
+    """
+    noise = fixed_noise(num_samples, size, mean)
+    if torch.compiler.is_compiling():
+        yield mean + offsets(noise)
+        return
+    for chunk in noise.split(max(1, _MAX_CHUNK_VALUES // max(mean.numel(), 1))):
+        yield mean + offsets(chunk)
+
+
+def fixed_noise(num_samples: int, size: int, like: Tensor) -> Tensor:
+    """Of shape (num_samples, size). Do not write to it."""
+    # A tracer's tensors hold no values, and must not be cached.
+    make = _as_tensor.__wrapped__ if torch.compiler.is_compiling() else _as_tensor
+    is_narrow = isinstance(size, int) and size <= _MAX_COLUMNS
+    noise = make(num_samples // 2, size if is_narrow else _MAX_COLUMNS, like.dtype, like.device)
+    return noise if is_narrow else noise[:, torch.arange(size, device=like.device) % _MAX_COLUMNS]
+
+
+@functools.lru_cache(maxsize=64)
+def _as_tensor(pairs: int, size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    rows = list(zip(*_columns(pairs, size), strict=True))
+    with torch.inference_mode(False):
+        mirrored = [[sign * value for value in row] for row in rows for sign in (1, -1)]
+        return torch.tensor(mirrored, dtype=dtype, device=device)
+
+
+def _columns(pairs: int, size: int) -> list[list[float]]:
+    """A normal's quantiles, shuffled. Each run of `pairs` columns is made orthogonal."""
+    source, normal = random.Random(0), statistics.NormalDist()
+    quantiles = [normal.inv_cdf(0.5 + (i + 0.5) / (2 * pairs)) for i in range(pairs)]
+    columns: list[list[float]] = []
+    while len(columns) < size:
+        # Only `random()` is the same in every release of Python.
+        shuffled = sorted(quantiles, key=lambda _: source.random())
+        column = [value if source.random() < 0.5 else -value for value in shuffled]
+        for other in columns[len(columns) - len(columns) % pairs :]:
+            overlap = _mean_product(column, other)
+            column = [a - overlap * b for a, b in zip(column, other, strict=True)]
+        if (mean_square := _mean_product(column, column)) > 1e-4:
+            columns.append([value / math.sqrt(mean_square) for value in column])
+    return columns
+
+
+def _mean_product(a: list[float], b: list[float]) -> float:
+    return sum(map(operator.mul, a, b)) / len(a)
