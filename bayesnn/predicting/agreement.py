@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from bayesnn.likelihoods import Likelihood, NumericPrediction
 from bayesnn.likelihoods.classes import BinaryPrediction, ClassPrediction
 from bayesnn.predicting.moments import NoRuleError, moment_outputs
-from bayesnn.predicting.predictor import NUM_SAMPLES, Predictor
+from bayesnn.predicting.predictor import Predictor
+from bayesnn.predicting.runner import NUM_SAMPLES
 from bayesnn.sampling.calls import Inputs, cloned, device_of
 from bayesnn.sampling.draws import sample_outputs, turns_of
 from bayesnn.sampling.evaluating import evaluating, seeded_generators

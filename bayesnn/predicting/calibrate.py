@@ -1,15 +1,13 @@
 """`calibrate`: from a trained model and held-out rows to a `Predictor` that is ready to use."""
 
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import torch
-import torch.nn.functional as F  # noqa: N812
 from torch import Tensor, nn
 
 from bayesnn.convert.model import copy_of, require_convertible
-from bayesnn.errors import InputError
 from bayesnn.likelihoods import (
     BernoulliLikelihood,
     CategoricalLikelihood,
@@ -22,22 +20,14 @@ from bayesnn.likelihoods import (
 )
 from bayesnn.likelihoods.implied import implied_likelihood
 from bayesnn.likelihoods.pairing import resolve_likelihood
-from bayesnn.likelihoods.targets import (
-    Target,
-    Weighted,
-    aligned_weight,
-    is_ignored,
-    matched_target,
-    require_weights,
-    values_of,
-)
 from bayesnn.posteriors import named_posteriors
 from bayesnn.predicting.agreement import choose_method
-from bayesnn.predicting.batches import Batch, Data, aligned_after_prompt
+from bayesnn.predicting.batches import Batch, Data
 from bayesnn.predicting.calibration import Calibration
 from bayesnn.predicting.novelty import Novelty
 from bayesnn.predicting.predictor import Predictor, refuse_second_likelihood
 from bayesnn.predicting.sample import Sample
+from bayesnn.predicting.scored_rows import class_rows, joined, number_rows
 from bayesnn.predicting.width import warn_if_never_fitted
 from bayesnn.sampling.calls import Inputs, device_of
 from bayesnn.sampling.evaluating import seeded_generators
@@ -46,11 +36,9 @@ log = logging.getLogger(__name__)
 
 # More rows than these hardly change a temperature, a noise or a covariance.
 _MAX_VAL_ROWS, _MAX_TRAIN_ROWS = 5000, 10_000
-_MIN_VAL_ROWS = 5
 _ROWS_TO_TELL_BY = 1000  # Whether the targets are labels or numbers.
+# How the notes that it adds begin.
 _OPENINGS = "It predicts", "It has no", "It has been set", "Validation rows", "Its likelihood"
-# The draws that calibrate, and all of their values together.
-_MAX_DRAWS, _MAX_VALUES = 32, 2**24
 _MAX_HELD_BYTES = 2**28  # Larger draws are made again in each call, from a fixed seed.
 
 
@@ -127,7 +115,7 @@ def learn_familiar(predictor: Predictor, train: Iterable[Batch], val: Iterable[I
     has_classes = predictor.members[0].likelihood.takes_logits
     with torch.no_grad():
         predictor.novelty = Novelty.fit(
-            predictor.model, predictor.run_for_novelty, train, val, has_classes=has_classes
+            predictor.model, predictor.runner.run_for_novelty, train, val, has_classes=has_classes
         )
 
 
@@ -141,14 +129,16 @@ def _implied(model: nn.Module, sample: Sample) -> Likelihood:
 
 def _fit_calibration(predictor: Predictor, likelihood: Likelihood, val: Sample) -> str:
     """Set it, and say what it is."""
-    if likelihood.takes_logits and isinstance(likelihood, _OF_CLASSES):
-        rows = (_class_rows(predictor, likelihood, *batch) for batch in val)
-        predictor.calibration = Calibration.fit_temperature(*_joined(rows))
+    if likelihood.takes_logits and isinstance(
+        likelihood, CategoricalLikelihood | BernoulliLikelihood
+    ):
+        rows = (class_rows(predictor, likelihood, *batch) for batch in val)
+        predictor.calibration = Calibration.fit_temperature(*joined(rows))
         return f"Validation rows chose a temperature of {predictor.calibration.temperature:.2f}."
     first = predictor.predict(next(iter(val.inputs)), batch_size=None)
     if not isinstance(first, NumericPrediction) or isinstance(likelihood, PoissonLikelihood):
         return "Its likelihood has no temperature or noise to calibrate."
-    fields, targets, weights = _joined(_number_rows(predictor, *batch) for batch in val)
+    fields, targets, weights = joined(number_rows(predictor, *batch) for batch in val)
     prediction = type(first)(*fields.unbind(-1))
     # The search starts from the residuals' size. A noise that was not trained may be far from it.
     start = torch.ones_like(targets[0])
@@ -164,86 +154,3 @@ def _fit_calibration(predictor: Predictor, likelihood: Likelihood, val: Sample) 
     scales = (start * start.new_tensor(calibration.noise_scale)).tolist()
     predictor.calibration = calibration._replace(noise_scale=scales)
     return f"Validation rows scaled the noise by {', '.join(f'{s:.3g}' for s in scales[:8])}."
-
-
-_OF_CLASSES = CategoricalLikelihood, BernoulliLikelihood
-# Values of shape (draws, rows, ...), and each row's target and weight.
-_Rows = tuple[Tensor, Tensor, Tensor]
-
-
-def _class_rows(
-    predictor: Predictor,
-    likelihood: CategoricalLikelihood | BernoulliLikelihood,
-    inputs: Inputs,
-    target: Target,
-) -> _Rows:
-    """A row of logits for each label that counts: each pixel's, each token's, each yes or no."""
-    logits = _thinned(predictor.outputs(inputs, batch_size=None)).float()
-    first, target = aligned_after_prompt(predictor.members[0].model, likelihood, logits[0], target)
-    logits, labels = (
-        logits[:, :, -first.shape[1] :] if first.ndim > 1 else logits,
-        values_of(target).cpu(),
-    )
-    if isinstance(likelihood, BernoulliLikelihood):
-        ones = matched_target(labels, first.shape)
-        weights = _weights_of(target, ones.shape) * ~is_ignored(ones, likelihood.ignore_index)
-        likelihood.check_target(first, ones[weights > 0])
-        logits = torch.stack([-logits / 2, logits / 2], -1)
-        labels = torch.stack([1 - ones.float(), ones.float()], -1)
-    else:
-        is_soft, dim = likelihood.is_soft(first, labels), likelihood.class_dim % first.ndim
-        logits = logits.movedim(dim + 1, -1)
-        weights = _weights_of(target, logits.shape[1:-1])
-        if is_soft:
-            labels = labels.movedim(dim, -1)
-        else:
-            labels = matched_target(labels, weights.shape)
-            labels = likelihood.aligned(labels.where(weights > 0, likelihood.ignore_index))
-            weights = F.pad(weights[..., 1:], (0, 1)) if likelihood.next_token else weights
-            weights = weights * ~is_ignored(labels, likelihood.ignore_index)
-        CategoricalLikelihood().check_target(logits[0][weights > 0], labels[weights > 0])
-        labels = labels if is_soft else labels.long()
-    return logits[:, weights > 0], labels[weights > 0], weights[weights > 0]
-
-
-def _number_rows(predictor: Predictor, inputs: Inputs, target: Target) -> _Rows:
-    """The prediction's fields, stacked last. Only a table's columns have a noise each."""
-    prediction: Any = predictor.predict(inputs, batch_size=None).broadcast()
-    fields = torch.stack([_thinned(each).cpu() for each in prediction.tensors()], -1).double()
-    values = matched_target(values_of(target).cpu(), fields.shape[1:-1]).double()
-    weights = _weights_of(target, values.shape).double()
-    is_table = values.ndim == 2 and (not isinstance(target, Weighted) or target.weight.ndim == 1)
-    width = values.shape[1] if is_table else 1
-    fields = fields.reshape(len(fields), -1, width, fields.shape[-1])
-    values, weights = values.reshape(-1, width), weights.reshape(-1, width)[:, 0]
-    return fields[:, weights > 0], values[weights > 0], weights[weights > 0]
-
-
-def _weights_of(target: Target, shape: torch.Size) -> Tensor:
-    if not isinstance(target, Weighted):
-        return torch.ones(shape, device="cpu")
-    require_weights("the weights", target.weight)
-    return aligned_weight(target.weight, shape).cpu().float()
-
-
-def _thinned(draws: Tensor) -> Tensor:
-    return draws[:: -(-len(draws) // _MAX_DRAWS)]
-
-
-def _joined(parts: Iterator[_Rows]) -> _Rows:
-    kept, size = [], 0
-    for part in parts:
-        rows = max(_MIN_VAL_ROWS, _MAX_VALUES // max(part[0][:, :1].numel(), 1))
-        if len(part[1]) > rows:  # Of a map's pixels, or a text's tokens.
-            chosen = torch.randperm(len(part[1]), device="cpu")[:rows]
-            part = part[0][:, chosen], part[1][chosen], part[2][chosen]
-        kept.append(part)
-        if (size := size + part[0].numel()) >= _MAX_VALUES:
-            break
-    values, targets, weights = zip(*kept, strict=True)
-    if (count := sum(map(len, targets))) < _MIN_VAL_ROWS:
-        raise InputError(
-            f"the validation data has {count} targets that count, which cannot calibrate a model; "
-            f"hold out at least {_MIN_VAL_ROWS}, and a few hundred if you can"
-        )
-    return torch.cat(values, 1), torch.cat(targets), torch.cat(weights)

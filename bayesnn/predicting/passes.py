@@ -33,7 +33,8 @@ class Passes:
     """The members of one model. Call its other methods inside `undisturbed`."""
 
     def __init__(self, model: nn.Module, members: Sequence[Member]) -> None:
-        self.model, self._members = model, [(each, turns_of(each.model)) for each in members]
+        self.model, self.members = model, members
+        self._turns = [(member, turns_of(member.model)) for member in members]
         # The predictor's buffer that holds each posterior's draws.
         self.buffer_names = {q: f"draws_{i}" for i, (_, q) in enumerate(named_posteriors(model))}
         self._checked: set[nn.Module] = set()
@@ -58,7 +59,7 @@ class Passes:
                 return iter([call_model(member.model, cloned(inputs))[None]])
             return moment_outputs(member.model, cloned(inputs))
 
-        return [self._checking(m, inputs, outputs(m, turns)) for m, turns in self._members]
+        return [self._checking(m, inputs, outputs(m, turns)) for m, turns in self._turns]
 
     def by_held_draws(self, inputs: Inputs, holder: nn.Module, state: SavedState | None) -> Outputs:
         """`holder` has the buffers."""
@@ -78,11 +79,11 @@ class Passes:
                         guard.end_draw()
                     yield output
 
-        return [self._checking(m, inputs, outputs(m.model, turns)) for m, turns in self._members]
+        return [self._checking(m, inputs, outputs(m.model, turns)) for m, turns in self._turns]
 
     def at_means(self, inputs: Inputs) -> None:
         """Run each network with its mean weights, for whatever watches its layers."""
-        for member, turns in self._members:
+        for member, turns in self._turns:
             for turn in turns:
                 with turn.taken(), holding([(q, Hold("mean")) for q in turn.posteriors]):
                     call_model(member.model, cloned(inputs))

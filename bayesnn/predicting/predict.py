@@ -13,12 +13,10 @@ from bayesnn.posteriors import require_posteriors
 from bayesnn.predicting.bulk import output_blocks
 from bayesnn.predicting.cutting import BatchSize
 from bayesnn.predicting.predictor import (
-    NUM_SAMPLES,
-    PredictionMethod,
     Predictor,
     refuse_second_likelihood,
-    require_method,
 )
+from bayesnn.predicting.runner import NUM_SAMPLES, PredictionMethod, require_method
 from bayesnn.predicting.width import warn_if_never_fitted
 from bayesnn.sampling.calls import Inputs
 from bayesnn.sampling.evaluating import evaluating

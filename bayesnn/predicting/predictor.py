@@ -1,20 +1,18 @@
 """`Predictor`: a fitted model, with all that turns its outputs into the user's answer."""
 
-import functools
 import itertools
 import math
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
-from numbers import Integral
-from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_args
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
 from bayesnn.convert.model import copy_of
-from bayesnn.errors import InputError, require_samples, shown
+from bayesnn.errors import InputError, require_samples
 from bayesnn.likelihoods import (
     ClassPrediction,
     Likelihood,
@@ -25,7 +23,6 @@ from bayesnn.likelihoods import (
 from bayesnn.likelihoods.pairing import resolve_likelihood
 from bayesnn.posteriors import Mixture, named_posteriors, require_posteriors
 from bayesnn.predicting.batches import InputBatches
-from bayesnn.predicting.bulk import for_each_batch, output_blocks
 from bayesnn.predicting.calibration import Calibration
 from bayesnn.predicting.cutting import DEFAULT_BATCH_SIZE, BatchSize
 from bayesnn.predicting.input_form import InputForm
@@ -33,6 +30,7 @@ from bayesnn.predicting.known_groups import KnownGroups
 from bayesnn.predicting.learnt import load_parts, saved_parts
 from bayesnn.predicting.novelty import Novelty, UnusualPhotos, widened, widened_logits
 from bayesnn.predicting.passes import Member, Outputs, Passes
+from bayesnn.predicting.runner import NUM_SAMPLES, PredictionMethod, Runner, require_method
 from bayesnn.predicting.targets import TargetTransform
 from bayesnn.predicting.width import warn_if_never_fitted
 from bayesnn.sampling.calls import (
@@ -46,16 +44,9 @@ from bayesnn.sampling.calls import (
     to_device,
 )
 from bayesnn.sampling.draws import draw_weights, samples_each, turns_of
-from bayesnn.sampling.evaluating import lock_of
 
 if TYPE_CHECKING:
     from bayesnn.evaluation.conformal import Conformal
-
-PredictionMethod = Literal["draws", "moments"]
-T = TypeVar("T")
-
-NUM_SAMPLES = 32
-_SEED_STEP = 0x9E3779B1  # Between the seeds of members, so that nearby seeds share no draws.
 
 
 class Ensemble(nn.ModuleList):
@@ -101,7 +92,6 @@ class Predictor(nn.Module):
     method: PredictionMethod
     notes: list[str]
     novelty: Novelty | None
-    # The method whose pass `novelty` learnt from. The other gives slightly different features.
     novelty_method: PredictionMethod
     input_form: InputForm | None
     calibration: Calibration
@@ -214,9 +204,8 @@ class Predictor(nn.Module):
             inputs = Arguments((), dict(given))
         if not is_compiling:
             inputs = to_device(as_inputs(self.model, inputs), device_of(self.model))
-        is_by_draws = self.method == "draws"
-        with nullcontext() if is_compiling or has_gradient or is_by_draws else torch.no_grad():
-            prediction = self._of_batch(inputs, self.method, self._combined)
+        with nullcontext() if is_compiling or has_gradient else torch.no_grad():
+            prediction = self.runner.of_batch(self._combined, self.method, inputs)
         if self.known is None:
             return prediction
         return self._by_group(tensors_in(inputs)[0], self.known(*args, **kwargs), prediction)
@@ -249,25 +238,19 @@ class Predictor(nn.Module):
         if self.known is not None:  # `is_known` needs the table's rows as one tensor.
             batches = InputBatches(self.model, inputs, batch_size, has_targets)
             inputs = torch.cat([tensors_in(batch)[0] for batch in batches])
-        chosen, has_own_draws = self._method_for(method, num_samples, seed), num_samples is None
-        if chosen == "moments" or (self.holds_draws and has_own_draws and seed is None):
-            each = functools.partial(self._of_batch, method=chosen, finish=self._combined)
-            prediction = Prediction.cat(self._by_batch(each, inputs, batch_size, has_targets))
+        chosen, given = (
+            self._method_for(method, num_samples, seed),
+            (inputs, batch_size, has_targets),
+        )
+        is_default = num_samples is None and seed is None
+        if chosen == "moments":
+            self._require_posteriors_if_stochastic()
+        if chosen == "moments" or (self.holds_draws and is_default):
+            prediction = Prediction.cat(self.runner.of_batches(self._combined, chosen, *given))
         else:
-            start = 0 if seed is None and has_own_draws else seed
-            count = self.passes(num_samples or self.num_samples)
-
-            def of_member(member: Member, seed: int | None) -> Prediction:
-                (model, likelihood), options = member, (count, batch_size, has_targets)
-                combine = functools.partial(self._of_member, likelihood)
-                blocks = output_blocks(
-                    model, inputs, likelihood, *options, combine=combine, seed=seed
-                )
-                return Prediction.cat(blocks)
-
-            with lock_of(self.model):
-                parts = map(of_member, self.members, _member_seeds(start))
-                prediction = self._finished(parts, self._scores(inputs, batch_size, has_targets))
+            draws = self.passes(num_samples or self.num_samples), 0 if is_default else seed
+            parts, scores = self.runner.of_new_draws(self._of_member, *draws, *given)
+            prediction = self._finished(map(Prediction.cat, parts), scores)
         if self.known is None:
             return prediction
         of_known = self.known.predict(
@@ -293,57 +276,16 @@ class Predictor(nn.Module):
             return stacked(widened_logits([outputs], scores))
 
         if self.method == "moments" or (self.holds_draws and num_samples is None):
-            each = functools.partial(self._of_batch, method=self.method, finish=finish)
-            return torch.cat(self._by_batch(each, inputs, batch_size), 1)
-        options = self.passes(num_samples or self.num_samples), batch_size
-        seed = 0 if num_samples is None else None
-        parts = (
-            [torch.cat(output_blocks(m, inputs, lik, *options, combine=stacked, seed=start), 1)]
-            for (m, lik), start in zip(self.members, _member_seeds(seed), strict=False)
+            return torch.cat(self.runner.of_batches(finish, self.method, inputs, batch_size), 1)
+        draws = self.passes(num_samples or self.num_samples), 0 if num_samples is None else None
+        parts, scores = self.runner.of_new_draws(
+            lambda _, c: stacked(c), *draws, inputs, batch_size
         )
-        with lock_of(self.model):
-            return finish(parts, self._scores(inputs, batch_size))
+        return finish(([torch.cat(blocks, 1)] for blocks in parts), scores)
 
-    def run_for_novelty(self, inputs: Inputs) -> None:
-        """Make the pass of one batch whose features `novelty` reads."""
-        passes = self._passes
-        with passes.undisturbed():
-            (passes.by_moments if self.novelty_method == "moments" else passes.at_means)(inputs)
-
-    def _of_batch(
-        self,
-        inputs: Inputs,
-        method: PredictionMethod,
-        finish: Callable[[Outputs, Tensor | None], T],
-    ) -> T:
-        """What `finish` makes of each member's outputs, and of the novelty."""
-        if method == "moments":
-            self._require_posteriors_if_stochastic()
-        passes, novelty = self._passes, self.novelty
-        with passes.undisturbed() as state:
-            if novelty is not None and method == self.novelty_method == "moments":
-                with novelty.watching(self.model) as read:
-                    outputs = passes.by_moments(inputs)
-                return finish(outputs, read())
-            scores = None if novelty is None else self._novelty_of(novelty, inputs)
-            if method == "moments":
-                return finish(passes.by_moments(inputs), scores)
-            return finish(passes.by_held_draws(inputs, self, state), scores)
-
-    def _novelty_of(self, novelty: Novelty, inputs: Inputs) -> Tensor:
-        with novelty.watching(self.model) as read:
-            self.run_for_novelty(inputs)
-        return read()
-
-    def _scores(self, inputs: Inputs, *batching: Any) -> Tensor | None:
-        if self.novelty is None:
-            return None
-        each = functools.partial(self._novelty_of, self.novelty)
-        return torch.cat(self._by_batch(each, inputs, *batching))
-
-    def _by_batch(self, compute: Callable[[Inputs], T], inputs: Inputs, *batching: Any) -> list[T]:
-        with lock_of(self.model):
-            return for_each_batch(compute, self.members[0].model, inputs, *batching)
+    @property
+    def runner(self) -> Runner:
+        return Runner(self._passes, self, self.novelty, self.novelty_method)
 
     def _method_for(self, method: PredictionMethod | None, *of_draws: object) -> PredictionMethod:
         """An option that only draws have asks for them."""
@@ -467,19 +409,6 @@ def join_members(members: Sequence[Member]) -> tuple[nn.Module, Likelihood | nn.
 def refuse_second_likelihood(likelihood: LikelihoodLike | None) -> None:
     if likelihood is not None:
         raise InputError("a Predictor has its own likelihood; leave that out")
-
-
-def _member_seeds(seed: int | None) -> Iterator[int | None]:
-    return (None if seed is None else (seed + i * _SEED_STEP) % 2**63 for i in itertools.count())
-
-
-def require_method(method: object, num_samples: int | None = None, seed: object = None) -> None:
-    if method not in (None, *get_args(PredictionMethod)):
-        raise InputError(f"method should be 'draws' or 'moments', got {shown(method)}")
-    if num_samples is not None:
-        require_samples(num_samples)
-    if seed is not None and not (isinstance(seed, Integral) and 0 <= int(seed) < 2**63):
-        raise InputError(f"seed must be a whole number from 0 up, got {shown(seed)}")
 
 
 def _bounds(conformal: "Conformal | None", prediction: Any, level: float) -> Tensor:
