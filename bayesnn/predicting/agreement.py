@@ -21,6 +21,8 @@ _LEAST_SHARE, _MOST_SHARE = 0.7, 1.4
 # The draws are a noisy reference. After each of these totals, a clear result ends the comparison.
 _DRAWS = 48, 128, 320
 _CLEAR_MISS = 1.7  # A limit that is missed by this factor needs no more draws.
+# A share within the first factor of 1 needs no scale, and one scale cannot mend more than the second.
+_NEAR_ENOUGH, _MAX_SCALE = 1.2, 3.0
 _DRAWS_IN_GROUP = 8
 _MIN_ROWS, _MAX_OUTPUTS = 64, 2**17  # The latter for each draw.
 # Differences below this share of the values' size are rounding.
@@ -45,7 +47,7 @@ class Agreement(NamedTuple):
 def choose_method(predictor: Predictor, batches: Iterable[Inputs]) -> str:
     """Set the predictor's method from the first of these random batches, and say why."""
     predictor.drop_draws()
-    predictor.method = "draws"
+    predictor.method, predictor.variance_scale = "draws", 1.0
     model, likelihood = predictor.members[0]
     turn = turns_of(model)[0]
     if not turn.posteriors:
@@ -59,7 +61,7 @@ def choose_method(predictor: Predictor, batches: Iterable[Inputs]) -> str:
         with evaluating(model) as state, turn.taken():
             chosen, moments = _first_outputs(model, batches)
             state.restore()
-            agreement = _compared(model, likelihood, chosen, moments)
+            agreement, scale = _compared(model, likelihood, chosen, moments)
         if len(predictor.members) > 1 or turn.mixture is not None:
             predictor.predict(chosen[0], method="moments", batch_size=None)
     except NoRuleError as error:
@@ -70,8 +72,9 @@ def choose_method(predictor: Predictor, batches: Iterable[Inputs]) -> str:
     )
     if not agreement.is_within():
         return f"{by_draws}, as on validation rows moments kept {figures}."
-    predictor.method = "moments"
-    return f"It predicts by moments, in one pass. On validation rows they kept {figures}."
+    predictor.method, predictor.variance_scale = "moments", scale
+    scaled = "" if scale == 1 else f", with their variance scaled by {scale:.2f} to match draws,"
+    return f"It predicts by moments, in one pass. On validation rows{scaled} they kept {figures}."
 
 
 def _first_outputs(
@@ -81,7 +84,7 @@ def _first_outputs(
     chosen, outputs = [], []
     for batch in batches:
         chosen.append(batch)
-        outputs.append(torch.cat(list(moment_outputs(model, cloned(batch)))))
+        outputs.append(_moments(model, batch))
         rows = sum(each.shape[1] for each in outputs if each.ndim > 1)
         if rows >= _MIN_ROWS or sum(each[0].numel() for each in outputs) >= _MAX_OUTPUTS:
             break
@@ -90,18 +93,29 @@ def _first_outputs(
 
 def _compared(
     model: nn.Module, likelihood: Likelihood, batches: list[Inputs], moments: list[Tensor]
-) -> Agreement:
-    centre, epistemic = _summary(likelihood, moments)
-    draws = [each[:0] for each in moments]
+) -> tuple[Agreement, float]:
+    """The agreement, under a scale on the moments' variance, and that scale."""
+    unscaled, draws = _summary(likelihood, moments), [each[:0] for each in moments]
     with evaluating(model) as state, seeded_generators(0, device_of(model)):
         for total in _DRAWS:
             for index, batch in enumerate(batches):
                 more = sample_outputs(model, [batch], total - len(draws[index]), state)
                 draws[index] = torch.cat([draws[index], *more])
-            agreement = _agreement(likelihood, centre, epistemic, draws)
+            agreement, scale = _agreement(likelihood, *unscaled, draws), 1.0
+            if not 1 / _NEAR_ENOUGH <= agreement.share <= _NEAR_ENOUGH:
+                scale = 1 / min(max(agreement.share, 1 / _MAX_SCALE), _MAX_SCALE)
+                scaled = (_moments(model, batch, scale) for batch in batches)
+                agreement = _agreement(likelihood, *_summary(likelihood, scaled), draws)
+                state.restore()
+                if total == _DRAWS[0] and agreement.is_within(_CLEAR_MISS):
+                    continue  # A scale needs more draws than a check does.
             if agreement.is_within() or not agreement.is_within(_CLEAR_MISS):
                 break
-    return agreement
+    return agreement, scale
+
+
+def _moments(model: nn.Module, batch: Inputs, scale: float = 1.0) -> Tensor:
+    return torch.cat(list(moment_outputs(model, cloned(batch), variance_scale=scale)))
 
 
 def _agreement(

@@ -11,7 +11,7 @@ from bayesnn.likelihoods import Likelihood
 from bayesnn.likelihoods.heads import require_suitable_output
 from bayesnn.posteriors import named_posteriors
 from bayesnn.posteriors.slot import Hold
-from bayesnn.predicting.moments import moment_outputs
+from bayesnn.predicting.moments import moment_outputs, samples_by_moments
 from bayesnn.sampling.calls import Inputs, call_model, cloned, device_of
 from bayesnn.sampling.draws import DrawGuard, Turn, call_with_draws, draws_at_once, turns_of
 from bayesnn.sampling.evaluating import lock_of, random_state, repeatable_noise
@@ -37,6 +37,10 @@ class Passes:
         self._turns = [(member, turns_of(member.model)) for member in members]
         # The predictor's buffer that holds each posterior's draws.
         self.buffer_names = {q: f"draws_{i}" for i, (_, q) in enumerate(named_posteriors(model))}
+        # A prediction of numbers keeps its samples, so the networks share them. Classes only sum them.
+        has_classes = members[0].likelihood.takes_logits
+        num_networks = sum(len(turns) for _, turns in self._turns)
+        self.samples_by_moments = samples_by_moments(1 if has_classes else num_networks)
         self._checked: set[nn.Module] = set()
         # Undoing noise or a state has a cost, so the first call shows where that is needed.
         self._may_draw_noise = True
@@ -51,13 +55,14 @@ class Passes:
         with lock_of(self.model), self._same_noise(), self._same_state() as state:
             yield state
 
-    def by_moments(self, inputs: Inputs) -> Outputs:
+    def by_moments(self, inputs: Inputs, variance_scale: float = 1.0) -> Outputs:
         """The passes are over when this returns. Only the sampling of the outputs is left."""
 
         def outputs(member: Member, turns: list[Turn]) -> Iterator[Tensor]:
             if not any(turn.posteriors for turn in turns):
                 return iter([call_model(member.model, cloned(inputs))[None]])
-            return moment_outputs(member.model, cloned(inputs))
+            count = self.samples_by_moments * len(turns)
+            return moment_outputs(member.model, cloned(inputs), count, variance_scale)
 
         return [self._checking(m, inputs, outputs(m, turns)) for m, turns in self._turns]
 

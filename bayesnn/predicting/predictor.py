@@ -75,6 +75,7 @@ class Predictor(nn.Module):
             and are on the scale that it learnt.
         likelihood: a `Likelihood`, or a `ModuleList` with one for each network.
         method: how it predicts.
+        variance_scale: a factor on the outputs' variance by moments, which draws chose.
         notes: sentences on how it was made. Printing it shows them.
         novelty: what familiar inputs look like, if it has learnt that.
         widens: whether a prediction gets wider with its novelty.
@@ -135,6 +136,7 @@ class Predictor(nn.Module):
         # Whether two passes differ. A run sets this for MC dropout, which has no posteriors.
         self.is_stochastic = any(named_posteriors(model))
         self.method = self.novelty_method = "draws"
+        self.variance_scale = 1.0
         self.notes, self.novelty, self.widens, self.holds_draws = [], None, False, False
         self._passes = Passes(model, self.members)
         # The error waits for the first call, as a state dict may yet set the noise.
@@ -181,6 +183,13 @@ class Predictor(nn.Module):
         """How often each member runs, for a prediction from `num_samples` draws."""
         require_samples(num_samples)
         return samples_each(num_samples, len(self.members)) if self.is_stochastic else 1
+
+    def num_components(self, num_samples: int, method: PredictionMethod) -> int:
+        """How many draws or samples a prediction of numbers holds."""
+        turns = len(turns_of(self.members[0].model))
+        by_moments = self._passes.samples_by_moments if self.is_stochastic else 1
+        by_draws = samples_each(self.passes(num_samples), turns)
+        return len(self.members) * turns * (by_moments if method == "moments" else by_draws)
 
     def train(self, mode: bool = True) -> "Predictor":
         """Stay in eval mode, because dropout would make the predictions vary."""
@@ -285,7 +294,7 @@ class Predictor(nn.Module):
 
     @property
     def runner(self) -> Runner:
-        return Runner(self._passes, self, self.novelty, self.novelty_method)
+        return Runner(self._passes, self, self.novelty, self.novelty_method, self.variance_scale)
 
     def _method_for(self, method: PredictionMethod | None, *of_draws: object) -> PredictionMethod:
         """An option that only draws have asks for them."""
@@ -341,6 +350,7 @@ class Predictor(nn.Module):
         view.calibration, view.target = self.calibration, self.target
         view.is_stochastic, view.input_form = self.is_stochastic, self.input_form
         view.method, view.num_samples, view.widens = self.method, self.num_samples, self.widens
+        view.variance_scale = self.variance_scale
         if len(view.members) == len(self.members):  # Novelty reads every member's layers.
             view.novelty, view.novelty_method = self.novelty, self.novelty_method
         return view

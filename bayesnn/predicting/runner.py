@@ -45,6 +45,7 @@ class Runner(NamedTuple):
     holder: nn.Module
     novelty: Novelty | None
     novelty_method: PredictionMethod
+    variance_scale: float
 
     def of_batch(
         self,
@@ -57,11 +58,11 @@ class Runner(NamedTuple):
         with passes.undisturbed() as state:
             if novelty is not None and method == self.novelty_method == "moments":
                 with novelty.watching(passes.model) as scores:
-                    outputs = passes.by_moments(inputs)
+                    outputs = passes.by_moments(inputs, self.variance_scale)
                 return finish(outputs, scores())
             apart = None if novelty is None else self._scores(inputs)
             if method == "moments":
-                return finish(passes.by_moments(inputs), apart)
+                return finish(passes.by_moments(inputs, self.variance_scale), apart)
             return finish(passes.by_held_draws(inputs, self.holder, state), apart)
 
     def of_batches(

@@ -1,5 +1,6 @@
 """Held-out outputs and targets of any shape, as the flat rows that a calibration is fitted to."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -89,7 +90,9 @@ def _weights_of(target: Target, shape: torch.Size) -> Tensor:
 
 
 def _thinned(draws: Tensor) -> Tensor:
-    return draws[:: -(-len(draws) // _MAX_DRAWS)]
+    """Evenly spaced pairs of them. Those by moments are antithetic, and must stay together."""
+    step = math.ceil(len(draws) / _MAX_DRAWS)
+    return draws[torch.arange(len(draws), device=draws.device) // 2 % step == 0]
 
 
 def joined(parts: Iterator[Rows]) -> Rows:

@@ -30,7 +30,15 @@ PREFIX = "objective."
 # The checksum of each parameter that a file leaves out, by its name.
 LeftOut = dict[str, str]
 # The attributes of a predictor that are stored as they are.
-_SETTINGS = "num_samples", "is_stochastic", "method", "novelty_method", "widens", "notes"
+_SETTINGS = (
+    "num_samples",
+    "is_stochastic",
+    "method",
+    "novelty_method",
+    "variance_scale",
+    "widens",
+    "notes",
+)
 
 
 def stored_form(
