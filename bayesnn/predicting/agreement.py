@@ -21,7 +21,7 @@ _LEAST_SHARE, _MOST_SHARE = 0.7, 1.4
 # The draws are a noisy reference. After each of these totals, a clear result ends the comparison.
 _DRAWS = 48, 128, 320
 _CLEAR_MISS = 1.7  # A limit that is missed by this factor needs no more draws.
-# A share within the first factor of 1 needs no scale, and one scale cannot mend more than the second.
+# A share within the first factor of 1 needs no scale. One scale cannot mend more than the second.
 _NEAR_ENOUGH, _MAX_SCALE = 1.2, 3.0
 _DRAWS_IN_GROUP = 8
 _MIN_ROWS, _MAX_OUTPUTS = 64, 2**17  # The latter for each draw.

@@ -37,7 +37,7 @@ class Passes:
         self._turns = [(member, turns_of(member.model)) for member in members]
         # The predictor's buffer that holds each posterior's draws.
         self.buffer_names = {q: f"draws_{i}" for i, (_, q) in enumerate(named_posteriors(model))}
-        # A prediction of numbers keeps its samples, so the networks share them. Classes only sum them.
+        # A prediction of numbers keeps its samples, so the networks share them.
         has_classes = members[0].likelihood.takes_logits
         num_networks = sum(len(turns) for _, turns in self._turns)
         self.samples_by_moments = samples_by_moments(1 if has_classes else num_networks)
