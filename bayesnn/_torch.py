@@ -182,7 +182,8 @@ def modules_of(model: nn.Module) -> list[nn.Module]:
     while waiting:
         if (module := waiting.pop()) is not None and module not in seen:
             seen[module] = None
-            waiting.extend(list(module._modules.values())[::-1])
+            if children := module._modules:
+                waiting.extend(reversed(children.values()))
     return list(seen)
 
 

@@ -206,8 +206,9 @@ class ELBOOptimizer(torch.optim.Optimizer):
         if not state:
             state["step"] = torch.zeros((), dtype=torch.float32, device=parameter.device)
             state.update({name: torch.zeros_like(parameter) for name in names})
+        stride = parameter.stride()
         for name in names:
-            if state[name].stride() != parameter.stride():  # `model.to` may change the layout.
+            if state[name].stride() != stride:  # `model.to` may change the layout.
                 state[name] = _in_layout_of(parameter, state[name])
         return state
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from bayesnn import _torch, kernels
 from bayesnn.kernels.dispatch import is_transformed, takes_fast_path
-from bayesnn.posteriors import GaussianPosterior, Posterior, named_posteriors
+from bayesnn.posteriors import GaussianPosterior, Posterior
 from bayesnn.posteriors.slot import Hold
 from bayesnn.sampling.calls import tensors_in
 from bayesnn.sampling.modes import Holds, holding, is_free, set_holds
@@ -61,12 +61,12 @@ class OneDrawPerCall:
             _torch.remove_forward_hooks(module, cls.owns)
 
     def begin(self, model: nn.Module, args: object) -> None:
-        # If this object still holds a draw, Ctrl-C has cut the last call short.
-        unheld = [q for q in per_pass_posteriors(model) if q.hold is None or self._holds(q)]
-        set_holds(fresh_holds(unheld, owner=self))
+        if any(map(self._needs_draw, _posteriors_of(model))):  # None does in a `Trainer` step.
+            unheld = list(filter(self._needs_draw, per_pass_posteriors(model)))
+            set_holds(fresh_holds(unheld, owner=self))
 
     def end(self, model: nn.Module, args: object, output: object) -> None:
-        holds = [(posterior, posterior.hold) for _, posterior in named_posteriors(model)]
+        holds = [(posterior, posterior.hold) for posterior in _posteriors_of(model)]
         set_holds([(posterior, None) for posterior, _ in holds if self._holds(posterior)])
         if torch.compiler.is_compiling() or is_transformed():
             return
@@ -84,6 +84,16 @@ class OneDrawPerCall:
     def _holds(self, posterior: Posterior) -> bool:
         hold = posterior.hold
         return hold is not None and hold.owner is self
+
+    def _needs_draw(self, posterior: Posterior) -> bool:
+        hold = posterior.hold
+        # If this object still holds a draw, Ctrl-C has cut the last call short.
+        return hold is None or hold.owner is self
+
+
+def _posteriors_of(model: nn.Module) -> list[Posterior]:
+    modules = model.modules() if torch.compiler.is_compiling() else _torch.modules_of(model)
+    return [module for module in modules if isinstance(module, Posterior)]
 
 
 def per_pass_posteriors(model: nn.Module) -> list[Posterior]:
