@@ -88,7 +88,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=8)
     parser.add_argument("--restarts", type=int, default=4, help="a process's luck lasts its life")
     parser.add_argument("--only", default="", help="time the jobs whose names contain this")
-    parser.add_argument("--no-onednn", action="store_true", help="leave matrix products to MKL")
+    parser.add_argument("--no-onednn", action="store_true", help="turn torch's oneDNN off in both")
     arguments = parser.parse_args()
     options = arguments.threads, arguments.only, not arguments.no_onednn
     checkouts = Path(__file__).resolve().parents[1], arguments.checkout.resolve()

@@ -18,6 +18,7 @@ import bayesnn as bnn
 from bayesnn import kernels
 from bayesnn.kernels import divergence, native, reference
 from bayesnn.optimizers import base
+from bayesnn.training.ahead import DrawsAhead
 
 CPU = torch.device("cpu")
 linear = importlib.import_module("bayesnn.kernels.linear")
@@ -47,11 +48,15 @@ def one_row(build, shape):
 LOOP, TRAINER = (functools.partial(step, name) for name in ("Adam on ELBOLoss", "Trainer, adam"))
 NO_KERNEL = native, "available", False
 NOT_FUSED = base, "_as_fusable", lambda _: None
+NOT_KEPT = DrawsAhead, "if_safe", lambda *_: None
+NO_ONEDNN = linear, "_PREFERS_ONEDNN", False
 # Each path's job, what turns the path off, and what is off on both sides.
 PATHS = {
-    "The C kernel": (TRAINER, NO_KERNEL),
-    "The update with the KL, in C": (TRAINER, NOT_FUSED),
-    "Held noise as a key": (TRAINER, (kernels, "lazy_normal", kernels.standard_normal)),
+    "The C kernel": (TRAINER, NO_KERNEL, NO_ONEDNN),
+    "The update with the KL, in C": (TRAINER, NOT_FUSED, NOT_KEPT),
+    "The draw kept for the update": (TRAINER, NOT_KEPT, NO_ONEDNN),
+    "Products by oneDNN, on AMD CPUs": (TRAINER, NO_ONEDNN),
+    "Held noise as a key": (TRAINER, (kernels, "lazy_normal", kernels.standard_normal), NOT_KEPT),
     "One row under stacked draws, in C": (one_row, (linear, "_MAX_ROWS", 0)),
     "No kernel: the update with the KL, in slices": (TRAINER, NOT_FUSED, NO_KERNEL),
     "No kernel: the draw's own backward": (LOOP, (kernels, "draw", draw_by_formula), NO_KERNEL),
@@ -87,10 +92,11 @@ def main():
         rows = []
         for name in arguments.paths:
             make_job, turn_off, *common = PATHS[name]
-            job = make_job(*contenders.NETWORKS[arguments.network])
+            network = contenders.NETWORKS[arguments.network]
             unchanged = *turn_off[:2], getattr(*turn_off[:2])  # Patching costs both sides alike.
             sides = {"with": [unchanged, *common], "without": [turn_off, *common]}
-            jobs = {side: patched(job, patches) for side, patches in sides.items()}
+            # A `Trainer` step chooses its path once, so each side has its own.
+            jobs = {side: patched(make_job(*network), patches) for side, patches in sides.items()}
             seconds = measure.interleaved(jobs, CPU, arguments.rounds, calls=3)
             peaks = " → ".join(f"{measure.peak_megabytes(run, CPU):.1f}" for run in jobs.values())
             rows.append([name, measure.ratio(seconds["without"], seconds["with"]), peaks])

@@ -1,6 +1,8 @@
 """The cost of a full training step, with the KL and the update, over that of plain torch."""
 
 import functools
+import importlib
+from unittest import mock
 
 import contenders
 import measure
@@ -59,6 +61,18 @@ def in_trainer(**options):
     return contender
 
 
+def without_onednn(contender):
+    """With the matrix products of plain torch, which on AMD CPUs are the slower ones."""
+
+    def patched(build, device):
+        linear = importlib.import_module("bayesnn.kernels.linear")
+        return mock.patch.object(linear, "_PREFERS_ONEDNN", False)(
+            contender(build, device).__call__
+        )
+
+    return patched
+
+
 def slowed(optimizer):
     optimizer.param_groups[0]["lr"] = RATE
     return optimizer
@@ -90,6 +104,7 @@ CONTENDERS = {
     PLAIN: with_adam(contenders.plain),
     **OURS,
     "Trainer, adam": in_trainer(),
+    "Trainer, adam, torch's products": without_onednn(in_trainer()),
     "Trainer, natural": in_trainer(optimizer="natural"),
     **{name + PURE: contender for name, contender in OURS.items()},
     **PEERS,
@@ -105,6 +120,7 @@ BASELINES = {
     "ELBOAdam": [BEST_PEER, "ivon-opt"],
     "NaturalGradient": [BEST_PEER, "ivon-opt"],
     "Trainer, adam": ["ELBOAdam"],
+    "Trainer, adam, torch's products": ["ELBOAdam"],
     "Trainer, natural": ["NaturalGradient"],
     "ELBOAdam" + PURE: ["Adam on ELBOLoss" + PURE],
     "NaturalGradient" + PURE: ["Adam on ELBOLoss" + PURE],
