@@ -4,8 +4,6 @@ The matrix is JᵀJ, where J is the Jacobian of the `whitened` outputs in the we
 built from a layer's recorded inputs and output gradients, at the positions of one example.
 """
 
-import functools
-import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Sequence
@@ -18,8 +16,9 @@ from torch.distributions import Bernoulli, Categorical, Normal
 from bayesnn.devices import cpu_fallback, has_float64
 from bayesnn.errors import InputError
 from bayesnn.kernels.reference import at_least_float32
-from bayesnn.laplace.recording import Calls, gradients_by_layer, patches_of
 from bayesnn.layers.correlated import Layout
+from bayesnn.layers.grouping import find_groupings
+from bayesnn.layers.recording import Calls, gradients_by_layer, patches_of
 from bayesnn.likelihoods import BernoulliLikelihood, CategoricalLikelihood, Likelihood
 from bayesnn.likelihoods.targets import is_ignored, matched_target
 from bayesnn.posteriors.correlated import MAX_AXES
@@ -35,8 +34,6 @@ _ENOUGH_GRADIENTS = 2**16
 _MAX_SHARED_PASSES, _MAX_SHARED_WORK = 2**13, 2**36
 # Targets drawn for each example, where the Fisher information has no closed form here.
 _SAMPLED_TARGETS = 16
-# In place of an example's index, for a position that reaches no output.
-_UNUSED = -1
 
 
 class Curvature(ABC):
@@ -75,7 +72,7 @@ class Usage(NamedTuple):
 
     @classmethod
     def of(cls, whitened: Tensor, calls: Calls, last: Collection[nn.Module]) -> "Usage":
-        groupings, pooled = _find_groupings(whitened, calls), set()
+        groupings, pooled = find_groupings(whitened, calls), set()
         # Take each example's largest value, since those of ignored targets are zero.
         largest = whitened.abs().argmax(1, keepdim=True)
         direction = torch.zeros_like(whitened).scatter_(1, largest, 1)
@@ -123,7 +120,7 @@ class FullCurvature(Curvature):
         self.matrix: Tensor | None = None
 
     def add(self, whitened: Tensor, calls: Calls) -> None:
-        groupings: dict[nn.Module, Any] = _find_groupings(whitened, calls)
+        groupings: dict[nn.Module, Any] = find_groupings(whitened, calls)
         passes = self.num_passes
         # If examples share a position, no pass can tell them apart. The batch is then one example.
         if None in groupings.values():
@@ -179,7 +176,7 @@ class KroneckerCurvature(Curvature):
 
     def add(self, whitened: Tensor, calls: Calls) -> None:
         pooled = {layer: calls[layer] for layer in calls if layer in self.pooled}
-        groupings = _find_groupings(whitened, pooled) if pooled else {}
+        groupings = find_groupings(whitened, pooled) if pooled else {}
         # A position that reaches no output, such as padding, must not dilute the inputs' mean.
         is_used: dict[nn.Module, Tensor] = {}
         for direction in _directions(whitened, self.num_passes):
@@ -326,66 +323,3 @@ def _ignored(
     if isinstance(likelihood, CategoricalLikelihood) and not likelihood.is_soft(output, target):
         return likelihood.aligned(matched_target(target, shape).long()) == likelihood.ignore_index
     return None
-
-
-# Which example each position belongs to, however the model has arranged its batch.
-
-
-class _Grouping(NamedTuple):
-    """A padded row of position indices for each example."""
-
-    positions: Tensor
-    is_padding: Tensor
-
-    @classmethod
-    def of(cls, owners: Tensor, num_examples: int) -> "_Grouping":
-        """`owners` holds the index of each position's example."""
-        unused, *counts = (owners - _UNUSED).bincount(minlength=num_examples + 1).tolist()
-        places = torch.arange(max(counts), device=owners.device)
-        is_padding = places >= owners.new_tensor(counts)[:, None]
-        positions = owners.new_zeros(is_padding.shape)
-        positions[~is_padding] = owners.argsort(stable=True)[unused:]
-        return cls(positions, is_padding)
-
-    def __call__(self, values: Tensor) -> Tensor:
-        """From shape (positions, groups, channels) to (examples, positions, groups, channels)."""
-        positions, is_padding = (part.to(values.device) for part in self)
-        return values[positions].masked_fill_(is_padding[..., None, None], 0)
-
-
-def _find_groupings(values: Tensor, calls: Calls) -> dict[nn.Module, _Grouping | None]:
-    """Each layer's grouping, or None if one of its positions serves several examples.
-
-    `values` has a row for each example. Each example gets a binary code with half of its bits set,
-    and takes part in the backward pass for each set bit. The passes in which a position's gradient
-    is nonzero then spell its example's code. A shared position spells no valid code.
-    """
-    num_passes = next(n for n in itertools.count(2) if math.comb(n, n // 2) >= len(values))
-    codes = _balanced_codes(num_passes)[: len(values)]
-    codes_of_examples = torch.tensor(codes, device=values.device)[:, None]
-    direction = torch.randn_like(values)
-    reached = {layer: torch.tensor(0, device="cpu") for layer in calls}
-    for bit in (2**number for number in range(num_passes)):
-        masked = direction * (codes_of_examples & bit != 0)
-        for layer, grad in gradients_by_layer(calls, values, masked):
-            reached[layer] = reached[layer] + bit * (grad.flatten(1) != 0).any(1).cpu()
-    owner_of = {0: _UNUSED} | {code: example for example, code in enumerate(codes)}
-    return {
-        layer: _grouping(position_codes, owner_of, len(values))
-        for layer, position_codes in reached.items()
-        if position_codes.any()
-    }
-
-
-@functools.cache
-def _balanced_codes(num_bits: int) -> Sequence[int]:
-    """The numbers that have half of their bits set."""
-    return [code for code in range(2**num_bits) if code.bit_count() == num_bits // 2]
-
-
-def _grouping(codes: Tensor, owner_of: dict[int, int], num_examples: int) -> _Grouping | None:
-    distinct, places = codes.unique(return_inverse=True)
-    if not owner_of.keys() >= set(distinct.tolist()):
-        return None
-    owners = codes.new_tensor([owner_of[code] for code in distinct.tolist()])
-    return _Grouping.of(owners[places], num_examples)

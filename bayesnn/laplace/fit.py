@@ -15,8 +15,8 @@ from bayesnn.laplace.curvature import Curvature, Usage, curvature_for, whitened
 from bayesnn.laplace.hyperparameters import LikelihoodFit, NoiseFit, PriorSearch, start_fit
 from bayesnn.laplace.layers import Layers, choose_layers, find_trials, last_layers
 from bayesnn.laplace.linearity import needs_linearizing
-from bayesnn.laplace.recording import frozen, recorded_call
 from bayesnn.layers.derivatives import differentiable
+from bayesnn.layers.recording import frozen, recorded_call
 from bayesnn.likelihoods import Likelihood, LikelihoodLike, as_likelihood
 from bayesnn.likelihoods.pairing import default_likelihood, record_kind
 from bayesnn.likelihoods.targets import has_class_weights

@@ -10,8 +10,8 @@ from bayesnn import _torch
 from bayesnn.convert.classes import LAYER_CLASSES
 from bayesnn.convert.selection import Selectors, matching, slots
 from bayesnn.errors import InputError
-from bayesnn.laplace.recording import frozen, gradients_at, gradients_by_layer, recorded_call
 from bayesnn.layers.derivatives import differentiable
+from bayesnn.layers.recording import frozen, gradients_at, gradients_by_layer, recorded_call
 from bayesnn.likelihoods.heads import nodes_behind
 from bayesnn.predicting.batches import Batch, Batches, batch_slices
 from bayesnn.predicting.cutting import can_cut

@@ -13,9 +13,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 from bayesnn import _torch
 from bayesnn.errors import InputError
 from bayesnn.laplace.layers import Layers
-from bayesnn.laplace.recording import frozen, gradients_by_layer, patches_of, recorded_call
 from bayesnn.layers.correlated import Layout
 from bayesnn.layers.derivatives import differentiable, first_order
+from bayesnn.layers.recording import frozen, gradients_by_layer, patches_of, recorded_call
 from bayesnn.sampling.calls import (
     Inputs,
     arguments_of,

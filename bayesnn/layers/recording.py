@@ -1,4 +1,4 @@
-"""Recording the inputs and outputs of a plain model's linear and convolutional layers."""
+"""Recording the inputs and outputs of a model's linear and convolutional layers."""
 
 import copy
 import math
@@ -57,6 +57,8 @@ def _joined(parts: list[Tensor]) -> Tensor:
 def _unfolding(convolution: Any) -> Any:
     """A convolution of the same geometry whose outputs are the input's patches (im2col)."""
     places, unfold = math.prod(convolution.kernel_size), copy.copy(convolution)
+    # A Bayesian layer would use its posterior's weights.
+    unfold.__class__ = next(c for c in type(unfold).__mro__ if c.__module__.startswith("torch."))
     kernel = torch.eye(places).to(convolution.weight).repeat(convolution.in_channels, 1)
     shape = (-1, places) if convolution.transposed else (-1, 1)
     weight = kernel.view(*shape, *convolution.kernel_size)
