@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from bayesnn.likelihoods import Likelihood, NumericPrediction
 from bayesnn.likelihoods.classes import BinaryPrediction, ClassPrediction
+from bayesnn.posteriors.correlated import CorrelatedPosterior
 from bayesnn.predicting.moments import NoRuleError, moment_outputs
 from bayesnn.predicting.predictor import Predictor
 from bayesnn.predicting.runner import NUM_SAMPLES
@@ -57,6 +58,10 @@ def choose_method(predictor: Predictor, batches: Iterable[Inputs]) -> str:
         return "It has no posterior, so each network predicts in one plain pass."
     by_draws = f"It predicts by {predictor.num_samples} fixed draws"
     try:
+        if all(isinstance(posterior, CorrelatedPosterior) for posterior in turn.posteriors):
+            predictor.predict(next(iter(batches)), method="moments", batch_size=None)
+            predictor.method = "moments"
+            return "It predicts by moments, which are exact for a Laplace posterior."
         # The members have one design, so the first stands for all. Each must have rules, though.
         with evaluating(model) as state, turn.taken():
             chosen, moments = _first_outputs(model, batches)

@@ -19,6 +19,7 @@ from bayesnn import _torch
 from bayesnn.errors import InputError
 from bayesnn.posteriors import named_posteriors
 from bayesnn.predicting.batches import split_batch
+from bayesnn.predicting.moments import NoRuleError
 from bayesnn.predicting.predictor import Predictor
 from bayesnn.sampling.calls import Inputs, arguments_of, as_inputs, common_length
 from bayesnn.sampling.draws import samples_each, turns_of
@@ -122,6 +123,8 @@ def _exported(served: _Served, example: dict[str, Tensor], outputs: list[str]) -
             names: dict[str, Any] = {"input_names": list(example), "output_names": outputs}
             # The runtime optimises it. The exporter's own pass breaks two clips of one input.
             return torch.onnx.export(program, dynamo=True, verbose=False, optimize=False, **names)
+    except NoRuleError:
+        raise
     except Exception as error:  # The exporters raise errors of many kinds.
         raise InputError(
             f"torch cannot export this model with any batch size ({_first_line(error)}); check "
