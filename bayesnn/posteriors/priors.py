@@ -12,7 +12,14 @@ from torch import Tensor, nn
 from torch.distributions import Distribution, Normal, Transform, constraints
 
 from bayesnn import _torch, kernels
-from bayesnn.errors import InputError, overrides, require_fraction, require_positive, shown
+from bayesnn.errors import (
+    InputError,
+    overrides,
+    require_fraction,
+    require_non_negative,
+    require_positive,
+    shown,
+)
 from bayesnn.kernels import reference
 from bayesnn.kernels.reference import at_least_float32
 from bayesnn.kernels.sharding import gathered, matched
@@ -242,18 +249,46 @@ class ScaleMixturePrior(Prior):
 
 
 class LearnedPrior(Prior):
-    """N(0, s²), with each tensor's s² at its ELBO optimum, the average of mean² + std²."""
+    """N(0, s²), with each tensor's s at its ELBO optimum among those of at least `min_std`.
+
+    Above that floor, s² is the average of mean² + std². With no floor, s starts as small as the
+    initial weights, and pulls them and itself to zero before the data has moved them.
+
+    Args:
+        min_std: the least s. Lower it only for a small network, or with a beta well below 1.
+    """
 
     has_exact_kl = True
+    min_std = 0.0  # For a pickle from before there was a floor.
 
-    def __init__(self) -> None:
+    def __init__(self, min_std: float = 0.0) -> None:
+        require_non_negative("min_std", min_std)
         super().__init__()
+        self.min_std = float(min_std)
 
-    def variance(self, posterior: RandomWeights) -> Tensor:
-        """The s² that is best for `posterior`, as a scalar."""
+    def second_moment(self, posterior: RandomWeights) -> Tensor:
+        """The average of mean² + std², as a scalar."""
         dtype = at_least_float32(posterior.mean.dtype)
         second_moments = posterior.mean.to(dtype).square() + posterior.variance(dtype)
         return posterior.sum(second_moments) / max(posterior.num_weights, 1)
+
+    def variance(self, posterior: RandomWeights) -> Tensor:
+        """The s² that is best for `posterior`."""
+        return self.second_moment(posterior).clamp_min(self.min_std**2)
+
+    def effective_log_std(self, second_moment: Tensor) -> Tensor:
+        """log s + (second_moment / s² - 1) / 2, which is log s itself above the floor.
+
+        A Gaussian weight's KL is, on average over its tensor, this minus its own log std.
+        """
+        log_std, floor = 0.5 * second_moment.log(), self.min_std
+        if not floor:
+            return log_std
+        ratio = second_moment / floor**2
+        return log_std.where(ratio > 1, math.log(floor) + (ratio - 1) / 2)
+
+    def extra_repr(self) -> str:
+        return f"min_std={self.min_std:g}"
 
     def energy(self, posterior: RandomWeights, weight: Tensor) -> Tensor:
         if overrides(type(self), LearnedPrior, "log_prob"):

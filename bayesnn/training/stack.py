@@ -285,7 +285,7 @@ class _BatchedLinear(BayesianLinear):
 class _LearnedPriorOfEach(LearnedPrior):
     """A variance for each network."""
 
-    def variance(self, posterior: GaussianPosterior) -> Tensor:  # type: ignore[override]
+    def second_moment(self, posterior: GaussianPosterior) -> Tensor:  # type: ignore[override]
         mean, log_std = posterior.precise_parameters()
         second_moments = mean.square() + (2 * log_std).exp()
         return second_moments.mean(list(range(1, mean.ndim)), keepdim=True)
@@ -293,4 +293,4 @@ class _LearnedPriorOfEach(LearnedPrior):
 
 @register_kl(GaussianPosterior, _LearnedPriorOfEach)
 def _kl_of_each(posterior: GaussianPosterior, prior: _LearnedPriorOfEach) -> Tensor:
-    return (0.5 * prior.variance(posterior).log() - posterior.log_std).sum()
+    return (prior.effective_log_std(prior.second_moment(posterior)) - posterior.log_std).sum()
