@@ -10,7 +10,7 @@ __version__ = "0.1.0"
 _EXPORTS = {
     "convert": ["bayesianize", "posterior_as_prior", "prune", "summary", "to_deterministic"],
     "elbo": ["ELBOLoss", "LossTerms", "NLLLoss", "Objective"],
-    "errors": ["InputError", "NonFiniteLossError", "PosteriorWarning"],
+    "errors": ["ConvergenceWarning", "InputError", "NonFiniteLossError", "PosteriorWarning"],
     "laplace.fit": ["fit_posterior"],
     "layers": [
         "BayesianConv1d",
@@ -79,7 +79,7 @@ _old_modules.register()
 if TYPE_CHECKING:
     from bayesnn.convert import bayesianize, posterior_as_prior, prune, summary, to_deterministic
     from bayesnn.elbo import ELBOLoss, LossTerms, NLLLoss, Objective
-    from bayesnn.errors import InputError, NonFiniteLossError, PosteriorWarning
+    from bayesnn.errors import ConvergenceWarning, InputError, NonFiniteLossError, PosteriorWarning
     from bayesnn.laplace.fit import fit_posterior
     from bayesnn.layers import (
         BayesianConv1d,

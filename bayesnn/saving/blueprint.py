@@ -77,7 +77,8 @@ def built_from(given: nn.Module, blueprint: Blueprint | None) -> nn.Module:
 
 def _described(slot: Slot) -> dict[str, Any]:
     posterior: Any = slot.value
-    return {
+    floor = posterior.prior.min_std if type(posterior.prior) is LearnedPrior else 0
+    return ({"min_std": floor} if floor else {}) | {
         "family": _name_of(posterior),
         "prior": _name_of(posterior.prior),
         "fixed_row": posterior.fixed_row,
@@ -115,5 +116,7 @@ def _convert(model: nn.Module, wanted: dict[str, Any]) -> None:
         if entry := wanted.get(slot.name):
             posterior: Any = slot.value
             posterior.prior, posterior.fixed_row = priors[entry["prior"]], entry["fixed_row"]
+            if entry["prior"] == LearnedPrior.__name__:
+                posterior.prior = LearnedPrior(entry.get("min_std", 0))
             if hasattr(slot.module, "estimator"):
                 slot.module.estimator = entry["estimator"]
