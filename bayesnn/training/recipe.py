@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from bayesnn.convert.model import bayesianize
-from bayesnn.convert.selection import EMBEDDINGS, why_never, why_not_by_default
+from bayesnn.convert.selection import EMBEDDINGS, Selectors, why_never, why_not_by_default
 from bayesnn.convert.trained import matrices
 from bayesnn.errors import InputError
 from bayesnn.posteriors import GaussianPosterior, GaussianPrior, named_posteriors
@@ -39,13 +39,20 @@ def _root_mean_square(weights: Tensor) -> float:
     return weights.detach().float().square().mean().sqrt().item()
 
 
-def convert(model: nn.Module, trained: Collection[Tensor], num_data: int) -> None:
+def convert(
+    model: nn.Module, trained: Collection[Tensor], num_data: int, exclude: Selectors = None
+) -> None:
     """Give a plain model's weight matrices posteriors, in place. Biases and norms stay plain."""
     trainable = [slot for slot, _ in matrices(model) if not why_never(slot)]
     known = [slot for slot in trainable if not why_not_by_default(slot)]
     if not trainable:
         raise InputError("the model has no trainable weight matrix; unfreeze at least one layer")
-    bayesianize(model, include=[glob.escape(s.name) for s in known or trainable], inplace=True)
+    bayesianize(
+        model,
+        include=[glob.escape(s.name) for s in known or trainable],
+        exclude=exclude,
+        inplace=True,
+    )
     for _, posterior in named_posteriors(model):
         assert isinstance(posterior, GaussianPosterior)
         weights, scale = posterior.mean, scale_of(posterior.mean)
