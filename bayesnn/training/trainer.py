@@ -337,7 +337,7 @@ class Trainer:
                 state.schedule.before_step(epochs_done, num_steps)
                 if options.kl_warmup:
                     step.set_beta(options.beta_at(epochs_done))
-                terms.append(step(*group[0], *group[1:]))
+                terms.append(step(*group[0], *group[1:], ends_epoch=index + 1 >= num_steps))
                 sizes.append(sum(len(values_of(target)) for _, target in group))
                 self._has_stepped = True
                 bar.update()
