@@ -185,6 +185,6 @@ def _kl_to_gaussian(posterior: GaussianPosterior, prior: GaussianPrior) -> Tenso
 
 @register_kl(GaussianPosterior, LearnedPrior)
 def _kl_to_learned(posterior: GaussianPosterior, prior: LearnedPrior) -> Tensor:
-    # At the prior's best variance, the quadratic terms of the Gaussian KL sum to zero.
     _, log_std = posterior.precise_parameters()
-    return posterior.sum(sharded_like(0.5 * prior.variance(posterior).log(), log_std) - log_std)
+    prior_log_std = prior.effective_log_std(prior.second_moment(posterior))
+    return posterior.sum(sharded_like(prior_log_std, log_std) - log_std)
