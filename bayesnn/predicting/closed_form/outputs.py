@@ -2,6 +2,7 @@
 
 import functools
 import math
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
@@ -74,9 +75,15 @@ def closed_form_outputs(
         num_samples: the least number of samples, which a mixture's components share.
         variance_scale: a factor on the covariance.
     """
-    gaussians = [_gaussian_of(model, inputs, turn) for turn in turns_of(model)]
+    gaussians = [_eager(_gaussian_of)(model, inputs, turn) for turn in turns_of(model)]
     count = samples_by_moments(len(gaussians), num_samples)
-    return (chunk for each in gaussians for chunk in _sampled(each(), count, variance_scale))
+    return (chunk for each in gaussians for chunk in _sampled(_eager(each)(), count, variance_scale))
+
+
+def _eager(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`torch.compile` cannot follow the tape's hooks. Importing it takes seconds."""
+    may_compile = "torch._dynamo" in sys.modules and not torch.compiler.is_exporting()
+    return torch.compiler.disable(function) if may_compile else function
 
 
 def _sampled(gaussian: _Gaussian, count: int, variance_scale: float) -> Iterator[Tensor]:
