@@ -195,4 +195,4 @@ def _kl_to_gaussian(posterior: CorrelatedPosterior, prior: GaussianPrior) -> Ten
 def _kl_to_learned(posterior: CorrelatedPosterior, prior: LearnedPrior) -> Tensor:
     count = posterior.num_weights
     variance = (_precise(posterior.mean).square().sum() + posterior.total_variance()) / count
-    return count * (variance.log() / 2 + 0.5 + LOG_SQRT_2PI) - posterior.entropy()
+    return count * (prior.effective_log_std(variance) + 0.5 + LOG_SQRT_2PI) - posterior.entropy()
