@@ -20,10 +20,12 @@ from bayesnn.sampling.calls import Inputs, common_length, take
 from bayesnn.sampling.evaluating import uncompiled
 
 Run = Callable[[Inputs], object]
+# By layer, its features in one or two parts, each of shape (examples, width).
+Features = dict[str, list[Tensor]]
 
-# For each network. Neighbouring layers see much the same, so more would add only cost.
-_MAX_TAPS = 8
-_MAX_CHANNELS = 2048
+# Neighbouring layers see much the same, and so do a mixture's networks. More would add only cost.
+_MAX_TAPS, _MAX_NETWORKS = 8, 3
+_MAX_WIDTH = 2048
 _LAYERS = nn.Linear, _torch.Convolution, nn.MultiheadAttention, nn.RNNBase, nn.RNNCellBase
 
 
@@ -41,16 +43,19 @@ class Tap(NamedTuple):
 
 
 @contextlib.contextmanager
-def reading(model: nn.Module, taps: Sequence[Tap]) -> Iterator[dict[str, Tensor]]:
-    """A pass inside fills the result, by layer, with features of shape (examples, width)."""
-    features: dict[str, Tensor] = {}
+def reading(model: nn.Module, taps: Sequence[Tap]) -> Iterator[Features]:
+    """A pass inside fills the result."""
+    features: Features = {}
 
     def read(tap: Tap, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if tap.layer not in features and (value := _first_input(args, kwargs)) is not None:
-            tensor, is_real = _laid_out(layer, value, tap.example_dim)
-            for padding in tap.paddings:
-                if (mask := masks.get(padding)) is not None and _fits(mask, tensor):
-                    is_real = mask if is_real is None else is_real & mask
+        if tap.layer in features or (value := _first_input(args, kwargs)) is None:
+            return
+        tensor, is_real = _laid_out(layer, value, tap.example_dim)
+        for padding in tap.paddings:
+            if (mask := masks.get(padding)) is not None and _fits(mask, tensor):
+                is_real = mask if is_real is None else is_real & mask
+        # A layer may get only some of the rows, as an expert does.
+        if not features or tensor.shape[0] == next(iter(features.values()))[0].shape[0]:
             features[tap.layer] = _summary(tensor, is_real)
 
     paddings = list(dict.fromkeys(padding for tap in taps for padding in tap.paddings))
@@ -59,9 +64,14 @@ def reading(model: nn.Module, taps: Sequence[Tap]) -> Iterator[dict[str, Tensor]
         yield features
 
 
-def find_taps(model: nn.Module, run: Run, batches: Sequence[tuple[Inputs, int]]) -> list[Tap]:
-    """Layers that every pass calls, with a row for each example. Batches come with their sizes."""
-    names, inputs = _network_names(model), [inputs for inputs, _ in batches]
+def find_taps(model: nn.Module, run: Run, batches: Sequence[tuple[Inputs, int]]) -> list[list[Tap]]:
+    """For each network, layers that every pass calls with a row for each example.
+
+    Each batch comes with its number of examples.
+    """
+    if not batches:
+        return []
+    names, inputs = _network_names(model)[:_MAX_NETWORKS], [inputs for inputs, _ in batches]
     paddings = {name: paddings_of(name, model.get_submodule(name), inputs) for name in names}
     trials = [_trial(model, run, *batch, paddings) for batch in batches]
     # Another size tells the examples from the positions, if there were equally many.
@@ -69,15 +79,14 @@ def find_taps(model: nn.Module, run: Run, batches: Sequence[tuple[Inputs, int]])
         fewer = 3 if size > 3 else 2
         with contextlib.suppress(RuntimeError, IndexError, ValueError):  # Rows may be linked.
             trials.append(_trial(model, run, take(inputs[0], slice(fewer)), fewer, paddings))
-    taps = []
-    for name in names:
-        layers = [layer for layer in trials[0] if _is_inside(layer, name)]
-        usable = list(
-            filter(None, (_agreed([t.get(layer, []) for t in trials]) for layer in layers))
-        )
-        count = min(len(usable), _MAX_TAPS)
-        taps += [usable[round(i * (len(usable) - 1) / max(count - 1, 1))] for i in range(count)]
-    return taps
+    agreed = (_agreed([trial.get(layer, []) for trial in trials]) for layer in trials[0])
+    usable = [tap for tap in agreed if tap is not None]
+    return [_evenly_spaced([t for t in usable if _is_inside(t.layer, name)]) for name in names]
+
+
+def _evenly_spaced(taps: Sequence[Tap]) -> list[Tap]:
+    count = min(len(taps), _MAX_TAPS)
+    return [taps[round(i * (len(taps) - 1) / max(count - 1, 1))] for i in range(count)]
 
 
 def _trial(
@@ -214,19 +223,20 @@ def _fits(mask: Tensor, tensor: Tensor) -> bool:
     return tensor.ndim == 3 and mask.shape == tensor.shape[:2]
 
 
-def _summary(tensor: Tensor, is_real: Tensor | None) -> Tensor:
+def _summary(tensor: Tensor, is_real: Tensor | None) -> list[Tensor]:
     """A vector as it is; or over the positions, each channel's mean and root mean square."""
-    tensor = tensor.detach().float()
+    tensor = tensor.detach() if tensor.requires_grad else tensor
+    if tensor.dtype.itemsize < 4:
+        tensor = tensor.float()
     if tensor.ndim == 2:
-        # A copy, as the model may go on to write into it.
-        return _narrowed(tensor, _MAX_CHANNELS).clone()
+        return [_narrowed(tensor, _MAX_WIDTH)]
     if is_real is None:
-        means, squares = tensor.mean(1), tensor.square().mean(1)
+        means, squares = tensor.mean(1), (tensor * tensor).mean(1)
     else:
         tensor = tensor.where(is_real[..., None], 0)
         counts = is_real.sum(1, keepdim=True).clamp_min(1)
-        means, squares = tensor.sum(1) / counts, tensor.square().sum(1) / counts
-    return torch.cat([_narrowed(each, _MAX_CHANNELS // 2) for each in (means, squares.sqrt())], 1)
+        means, squares = tensor.sum(1) / counts, (tensor * tensor).sum(1) / counts
+    return [_narrowed(each, _MAX_WIDTH // 2) for each in (means, squares.sqrt())]
 
 
 def _narrowed(rows: Tensor, most: int) -> Tensor:

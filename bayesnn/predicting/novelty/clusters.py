@@ -1,0 +1,120 @@
+"""One layer's training features as a few Gaussians, which share a covariance of low rank."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+# Whatever is stored is an average over this many different rows, so that none can be read back.
+MIN_AVERAGED = 5
+_ROWS_PER_AXIS, _ROWS_PER_CLUSTER, _NUM_CLUSTERS = 10, 20, 32
+# A row that has a larger share than this in the axes' variance would show in them.
+_MAX_LEVERAGE = 0.5
+# A row is wild if it is this many times as far from the median as nine in ten are.
+_WILD = 5
+# The first is added to each feature's variance, as a share of a typical feature's. The second is
+# added in every direction, as a share of the mean variance.
+_FLOOR, _RIDGE = 0.1, 0.003
+_LLOYD_STEPS, _POWER_STEPS, _SPARE_AXES = 5, 2, 16
+
+
+class Clusters(NamedTuple):
+    """With z = x − centre, the squared Mahalanobis distance to the nearest cluster is
+
+        weights · z²  −  |z @ axes|²  +  min(z @ slopes + intercepts)
+
+    It is over the width, so it is about 1. The first term alone is the distance from the centre.
+    """
+
+    centre: Tensor
+    weights: Tensor
+    axes: Tensor
+    slopes: Tensor
+    intercepts: Tensor
+
+    @classmethod
+    def of(cls, rows: Tensor, labels: Tensor | None, rank: int, max_clusters: int) -> "Clusters":
+        """The rows come in a random order. Any labels give the clusters' start."""
+        kept = _ordinary(rows)
+        for _ in range(3):
+            of_kept = None if labels is None else labels[kept]
+            clusters, leverages = _fitted(rows[kept], of_kept, rank, max_clusters)
+            if (is_hidden := leverages <= _MAX_LEVERAGE).all() or is_hidden.sum() < MIN_AVERAGED:
+                break
+            kept = kept[is_hidden]
+        return clusters
+
+
+def _ordinary(rows: Tensor) -> Tensor:
+    """The indices of the rows that are not wild, and are no copy of an earlier one."""
+    offsets = rows - rows[:255].median(0).values
+    sizes = torch.linalg.vector_norm(offsets, dim=1)
+    keys, order = (offsets @ torch.linspace(1, 2, rows.shape[1]).to(rows).sqrt() + sizes).sort(stable=True)
+    is_new = torch.ones_like(keys, dtype=torch.bool)
+    is_new[1:] = keys.diff() > 1e-6 * sizes[order[1:]]
+    distinct = order[is_new].sort().values
+    usual = sizes[distinct].quantile(0.9, interpolation="lower")
+    return distinct[sizes[distinct] <= _WILD * usual] if usual > 0 else distinct
+
+
+def _fitted(
+    rows: Tensor, labels: Tensor | None, rank: int, max_clusters: int
+) -> tuple[Clusters, Tensor]:
+    """The clusters, and each row's leverage on their axes."""
+    (count, width), centre = rows.shape, rows.mean(0)
+    z = rows - centre
+    variances = z.square().mean(0)
+    varying = variances[variances > 1e-8 * variances.mean()]
+    scales = (variances + (_FLOOR * varying.median() if len(varying) else 1)).rsqrt()
+    z *= scales
+    means, members = _k_means(z, labels, max_clusters)
+    residuals = z - means[members]
+    along, axes = _principal_axes(residuals, min(rank, width - 1, count // _ROWS_PER_AXIS))
+    ridge = _RIDGE * (variances * scales.square()).mean().clamp_min(0.1)
+    # All other directions share one variance, as in probabilistic PCA.
+    left = (residuals.square().sum() / count - along.sum()).clamp_min(0)
+    rest, along = left / (width - len(along)) + ridge, along + ridge
+    leverages = (residuals @ axes).square() @ along.reciprocal() / count
+    unit = (rest * width).rsqrt()
+    axes = axes * (1 - rest / along).clamp_min(0).sqrt()
+    pulled = unit * (means - means @ axes @ axes.T)
+    scales = (scales * unit)[:, None]
+    parts = scales[:, 0].square(), scales * axes, -2 * scales * pulled.T
+    return Clusters(centre, *parts, unit * (means * pulled).sum(1)), leverages
+
+
+def _k_means(rows: Tensor, labels: Tensor | None, max_clusters: int) -> tuple[Tensor, Tensor]:
+    """The clusters' means, and each row's cluster."""
+    means = rows[:0]
+    if labels is not None:
+        means = _means(rows, labels.unique(return_inverse=True)[1])[:max_clusters]
+    spare = min(_NUM_CLUSTERS, len(rows) // _ROWS_PER_CLUSTER) - len(means)
+    means = torch.cat([means, rows[: max(spare, 0 if len(means) else 1)]])
+    for _ in range(_LLOYD_STEPS):
+        means = _means(rows, _nearest(rows, means))
+    return means, _nearest(rows, means)
+
+
+def _nearest(rows: Tensor, means: Tensor) -> Tensor:
+    return torch.addmm(means.square().sum(1), rows, means.T, alpha=-2).argmin(1)
+
+
+def _means(rows: Tensor, groups: Tensor) -> Tensor:
+    """Of the groups that are large enough, largest first; or else of all the rows."""
+    counts = groups.bincount()
+    sums = rows.new_zeros(len(counts), rows.shape[1]).index_add_(0, groups, rows)
+    kept = counts.argsort(descending=True, stable=True)[: int((counts >= MIN_AVERAGED).sum())]
+    return sums[kept] / counts[kept, None] if len(kept) else rows.mean(0, keepdim=True)
+
+
+def _principal_axes(rows: Tensor, rank: int) -> tuple[Tensor, Tensor]:
+    """The largest variances about zero, and their axes as columns (Halko et al. 2011)."""
+    if rows.shape[1] <= 2 * (rank + _SPARE_AXES):
+        basis = torch.eye(rows.shape[1], dtype=rows.dtype)
+    else:
+        basis = rows[-rank - _SPARE_AXES :].T
+        for _ in range(_POWER_STEPS):
+            basis = torch.linalg.qr(rows.T @ (rows @ basis)).Q
+    projected = rows @ basis
+    variances, axes = torch.linalg.eigh((projected.T @ projected / len(rows)).double())
+    return variances.flip(0)[:rank].clamp_min(0).float(), basis @ axes.flip(1)[:, :rank].float()
