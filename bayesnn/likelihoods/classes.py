@@ -39,6 +39,9 @@ from bayesnn.sampling.calls import logits_of
 
 P = TypeVar("P", bound="_LabelPrediction")
 
+# Widening leaves this much between the best class's logit and the others, lest rounding tie them.
+_MIN_GAP = 1e-5
+
 
 class _LabelPrediction(Prediction):
     __slots__ = ()
@@ -115,7 +118,8 @@ class ClassPrediction(_ClassFields, _LabelPrediction):
         # Noise on the logits flattens their average in this way (MacKay 1992). Flattening each
         # draw instead could change the label.
         factors = self._per_example(factors.to(self.probs.device).to(self.probs.dtype))
-        log_probs = (self.log_probs / factors[..., None]).log_softmax(-1)
+        gaps = self.log_probs - self.log_probs.amax(-1, keepdim=True)
+        log_probs = (gaps / factors[..., None]).minimum(gaps.clamp_min(-_MIN_GAP)).log_softmax(-1)
         entropy = _entropy(log_probs)
         aleatoric = torch.minimum(self.aleatoric, entropy)
         wider = ClassPrediction(log_probs.exp(), log_probs, entropy, aleatoric, entropy - aleatoric)

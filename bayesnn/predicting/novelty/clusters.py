@@ -7,7 +7,6 @@ from torch import Tensor
 
 # Whatever is stored is an average over this many different rows, so that none can be read back.
 MIN_AVERAGED = 5
-_ROWS_PER_AXIS, _ROWS_PER_CLUSTER, _NUM_CLUSTERS = 10, 20, 32
 # A row that has a larger share than this in the axes' variance would show in them.
 _MAX_LEVERAGE = 0.5
 # A row is wild if it is this many times as far from the median as nine in ten are.
@@ -16,6 +15,20 @@ _WILD = 5
 # added in every direction, as a share of the mean variance.
 _FLOOR, _RIDGE = 0.1, 0.003
 _LLOYD_STEPS, _POWER_STEPS, _SPARE_AXES = 5, 2, 16
+
+
+class Sizes(NamedTuple):
+    """How many axes and clusters to fit. Classes may raise the clusters to `max_classes`."""
+
+    rank: int
+    clusters: int
+    max_classes: int
+
+    @classmethod
+    def of(cls, num_rows: int, width: int) -> "Sizes":
+        """They grow with the rows, and stay a small share of the cost of a layer this wide."""
+        rank = min(max(width // 16, 32), 128, num_rows // 10)
+        return cls(rank, min(max(num_rows // 20, 1), 32), max(width // 2, 32))
 
 
 class Clusters(NamedTuple):
@@ -33,12 +46,12 @@ class Clusters(NamedTuple):
     intercepts: Tensor
 
     @classmethod
-    def of(cls, rows: Tensor, labels: Tensor | None, rank: int, max_clusters: int) -> "Clusters":
+    def of(cls, rows: Tensor, labels: Tensor | None, sizes: Sizes) -> "Clusters":
         """The rows come in a random order. Any labels give the clusters' start."""
         kept = _ordinary(rows)
         for _ in range(3):
             of_kept = None if labels is None else labels[kept]
-            clusters, leverages = _fitted(rows[kept], of_kept, rank, max_clusters)
+            clusters, leverages = _fitted(rows[kept], of_kept, sizes)
             if (is_hidden := leverages <= _MAX_LEVERAGE).all() or is_hidden.sum() < MIN_AVERAGED:
                 break
             kept = kept[is_hidden]
@@ -49,7 +62,9 @@ def _ordinary(rows: Tensor) -> Tensor:
     """The indices of the rows that are not wild, and are no copy of an earlier one."""
     offsets = rows - rows[:255].median(0).values
     sizes = torch.linalg.vector_norm(offsets, dim=1)
-    keys, order = (offsets @ torch.linspace(1, 2, rows.shape[1]).to(rows).sqrt() + sizes).sort(stable=True)
+    keys, order = (offsets @ torch.linspace(1, 2, rows.shape[1]).to(rows).sqrt() + sizes).sort(
+        stable=True
+    )
     is_new = torch.ones_like(keys, dtype=torch.bool)
     is_new[1:] = keys.diff() > 1e-6 * sizes[order[1:]]
     distinct = order[is_new].sort().values
@@ -57,9 +72,7 @@ def _ordinary(rows: Tensor) -> Tensor:
     return distinct[sizes[distinct] <= _WILD * usual] if usual > 0 else distinct
 
 
-def _fitted(
-    rows: Tensor, labels: Tensor | None, rank: int, max_clusters: int
-) -> tuple[Clusters, Tensor]:
+def _fitted(rows: Tensor, labels: Tensor | None, sizes: Sizes) -> tuple[Clusters, Tensor]:
     """The clusters, and each row's leverage on their axes."""
     (count, width), centre = rows.shape, rows.mean(0)
     z = rows - centre
@@ -67,9 +80,9 @@ def _fitted(
     varying = variances[variances > 1e-8 * variances.mean()]
     scales = (variances + (_FLOOR * varying.median() if len(varying) else 1)).rsqrt()
     z *= scales
-    means, members = _k_means(z, labels, max_clusters)
+    means, members = _k_means(z, labels, sizes)
     residuals = z - means[members]
-    along, axes = _principal_axes(residuals, min(rank, width - 1, count // _ROWS_PER_AXIS))
+    along, axes = _principal_axes(residuals, min(sizes.rank, width - 1, count // MIN_AVERAGED))
     ridge = _RIDGE * (variances * scales.square()).mean().clamp_min(0.1)
     # All other directions share one variance, as in probabilistic PCA.
     left = (residuals.square().sum() / count - along.sum()).clamp_min(0)
@@ -83,13 +96,12 @@ def _fitted(
     return Clusters(centre, *parts, unit * (means * pulled).sum(1)), leverages
 
 
-def _k_means(rows: Tensor, labels: Tensor | None, max_clusters: int) -> tuple[Tensor, Tensor]:
+def _k_means(rows: Tensor, labels: Tensor | None, sizes: Sizes) -> tuple[Tensor, Tensor]:
     """The clusters' means, and each row's cluster."""
     means = rows[:0]
     if labels is not None:
-        means = _means(rows, labels.unique(return_inverse=True)[1])[:max_clusters]
-    spare = min(_NUM_CLUSTERS, len(rows) // _ROWS_PER_CLUSTER) - len(means)
-    means = torch.cat([means, rows[: max(spare, 0 if len(means) else 1)]])
+        means = _means(rows, labels.unique(return_inverse=True)[1])[: sizes.max_classes]
+    means = torch.cat([means, rows[: max(sizes.clusters - len(means), 0)]])
     for _ in range(_LLOYD_STEPS):
         means = _means(rows, _nearest(rows, means))
     return means, _nearest(rows, means)

@@ -6,11 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bayesnn.predicting.novelty.clusters import Clusters
+from bayesnn.predicting.novelty.clusters import Clusters, Sizes
 
-# The rank grows with the widest layer, and stays a small share of that layer's own cost.
-_MIN_RANK, _MAX_RANK, _WIDTH_PER_AXIS = 32, 128, 16
-_MIN_CLUSTERS, _WIDTH_PER_CLUSTER = 32, 2
 _MIN_DISTANCE, _MIN_SQUARED_NORM, _NEVER_NEAREST = 1e-4, 1e-20, 1e30
 
 
@@ -56,19 +53,22 @@ class Distances(Float32Module):
 
     @classmethod
     def fit(
-        cls, rows: Tensor, labels: Tensor | None, widths: Sequence[int], is_damped: Sequence[bool]
+        cls,
+        rows: Tensor,
+        labels: Tensor | None,
+        widths: Sequence[int],
+        is_damped: Sequence[bool],
+        sizes: Sizes,
     ) -> "Distances":
         """A damped layer's features are divided by the root of their norm.
 
         Otherwise faint inputs all lie near each other, and pass for familiar. The whole norm would
         hide an input that is far too strong.
         """
-        rank = min(max(max(widths) // _WIDTH_PER_AXIS, _MIN_RANK), _MAX_RANK)
-        most = max(max(widths) // _WIDTH_PER_CLUSTER, _MIN_CLUSTERS)
         powers, layers = [-0.25 if each else 0.0 for each in is_damped], []
         for features, power in zip(rows.split(list(widths), 1), powers, strict=True):
             norms = features.square().sum(1, keepdim=True).clamp_min(_MIN_SQUARED_NORM)
-            layers.append(Clusters.of(features * norms**power, labels, rank, most))
+            layers.append(Clusters.of(features * norms**power, labels, sizes))
         rank = max(1, *(each.axes.shape[1] for each in layers))
         result = cls(widths, rank, max(len(each.intercepts) for each in layers))
         result.members[:] = torch.block_diag(*map(torch.ones, widths))
@@ -92,7 +92,7 @@ class Distances(Float32Module):
         from_centre = (z * z) @ weights.T
         pairs = zip(z.split(self.widths, 1), projection.split(self.widths), strict=True)
         projected = torch.cat([features @ block for features, block in pairs], 1)
-        projected = projected.view(-1, len(self.widths), self.rank + self.num_clusters)
+        projected = projected.unflatten(1, (len(self.widths), -1))
         along, towards = projected.split([self.rank, self.num_clusters], 2)
         nearest = from_centre - (along * along).sum(2) + (towards + self.intercepts).amin(2)
         return torch.cat([nearest, from_centre], 1).clamp_min(_MIN_DISTANCE).log()

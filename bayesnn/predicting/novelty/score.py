@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from bayesnn.devices import cpu_by_default
 from bayesnn.errors import InputError
 from bayesnn.likelihoods.targets import values_of
-from bayesnn.predicting.novelty.clusters import MIN_AVERAGED
+from bayesnn.predicting.novelty.clusters import MIN_AVERAGED, Sizes
 from bayesnn.predicting.novelty.distances import Distances, Float32Module
 from bayesnn.predicting.novelty.features import Features, Run, Tap, find_taps, reading
 from bayesnn.predicting.novelty.padding import Padding
@@ -105,12 +105,14 @@ class Novelty(Float32Module):
             if len(rows) < 2 * MIN_AVERAGED:
                 return None
 
+            sizes = Sizes.of(len(rows), max(widths))
+
             def fitted(kept: Tensor | slice) -> Distances:
                 of_kept = None if labels is None else labels[kept]
-                return Distances.fit(rows[kept], of_kept, widths, is_damped).float()
+                return Distances.fit(rows[kept], of_kept, widths, is_damped, sizes)
 
             distances = fitted(slice(None))
-            logs = _with_out_of_fold(_finite_logs(distances, held_out), rows, fitted)
+            logs = _with_out_of_fold(held_out, rows, distances, fitted)
             wide_inputs = [index for index in firsts if widths[index] >= _WIDE]
             wide_heads = [index for index in lasts if widths[index] >= _WIDE and has_classes]
             signals, offsets = _standardised_signals(logs, wide_inputs, wide_heads)
@@ -144,7 +146,7 @@ class Novelty(Float32Module):
         first, offsets = next(iter(features.values()))[0], self.offsets
         parts = []
         for index, (tap, width) in enumerate(zip(self.taps, self.distances.widths, strict=True)):
-            if tap.layer in features:
+            if sum(part.shape[1] for part in features.get(tap.layer, ())) == width:
                 parts += features[tap.layer]
             else:  # This pass took another branch.
                 parts.append(first.new_zeros(first.shape[0], width))
@@ -223,26 +225,30 @@ def _is_finite(rows: Tensor) -> Tensor:
     return torch.linalg.vector_norm(rows, dim=1).isfinite()
 
 
-def _finite_logs(distances: Distances, rows: Tensor) -> Tensor:
-    logs = torch.cat([distances(chunk) for chunk in rows.split(_ROWS_AT_ONCE)])
-    return logs[_is_finite(logs)]
+def _logs(distances: Distances, rows: Tensor) -> Tensor:
+    return torch.cat([distances(chunk) for chunk in rows.split(_ROWS_AT_ONCE)])
 
 
 def _with_out_of_fold(
-    held_out: Tensor, rows: Tensor, fitted: Callable[[Tensor], Distances]
+    unseen: Tensor, rows: Tensor, distances: Distances, fitted: Callable[[Tensor], Distances]
 ) -> Tensor:
-    """Too few held-out rows' log distances, and more from training rows that the clusters omit.
-
-    The network has seen those rows, so they may lie nearer. They are shifted to the held-out rows'
-    mean, as far as the difference exceeds its standard error.
-    """
+    """The unseen rows' log distances, and if they are few, those of training rows out of fold."""
+    held_out = _logs(distances, unseen)
+    held_out = held_out[_is_finite(held_out)]
     folds, parts = torch.arange(len(rows)) % _NUM_FOLDS, []
     for fold in range(_NUM_FOLDS):
         if len(held_out) + sum(map(len, parts)) < _MIN_HELD_OUT:
-            parts.append(_finite_logs(fitted(folds != fold), rows[folds == fold]))
+            parts.append(_logs(fitted(folds != fold), rows[folds == fold]))
     if not parts:
         return held_out
     logs = torch.cat(parts)
+    # A fold's clusters have fewer rows, and so fit worse. The gap to the distances in sample
+    # shows by how much (Burman 1989).
+    in_sample = torch.cat([_logs(distances, rows[folds == fold]) for fold in range(len(parts))])
+    logs = logs - (logs - in_sample).nanmedian(0).values / (2 * _NUM_FOLDS - 1)
+    logs = logs[_is_finite(logs)]
+    # The network has seen these rows too. They move to the unseen rows' mean, as far as the
+    # difference exceeds its standard error.
     if len(held_out) > 1:
         shift = held_out.mean(0) - logs.mean(0)
         noise = logs.var(0) * (1 / len(held_out) + 1 / len(logs))
@@ -260,7 +266,7 @@ def _standardised_signals(
     low, median, high = (logs @ signals.T).quantile(logs.new_tensor([0.02, 0.5, 0.9]), 0)
     spreads = ((high - median) / 1.28).clamp_min(_MIN_SPREAD)  # A normal's 90% quantile is 1.28.
     signals, offsets = signals / spreads[:, None], -median / spreads
-    offsets[len(to_cluster):] += _HEAD_START
+    offsets[len(to_cluster) :] += _HEAD_START
     # In many dimensions no real input lies near a centre, but a blank or a blurred one does.
     too_near = -2 * signals[list(wide_inputs)], (2 * low / spreads + _HEAD_START)[list(wide_inputs)]
     return torch.cat([signals, too_near[0]]), torch.cat([offsets, too_near[1]])

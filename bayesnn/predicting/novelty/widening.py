@@ -1,5 +1,6 @@
 """Making a prediction less certain where its input is novel."""
 
+import math
 from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
@@ -8,6 +9,11 @@ from torch import Tensor
 from bayesnn.likelihoods import Prediction
 
 P = TypeVar("P")
+
+# A score grows as the log of a distance, and a ReLU network's logits as the distance itself, so
+# the factor is exponential. It is 1.5 at the threshold. A higher rate cost some networks over 2% of
+# their validation NLL.
+_RATE, _MAX_FACTOR = 0.4, 1000
 
 
 def widened(prediction: P, scores: Tensor) -> P:
@@ -25,4 +31,4 @@ def widened_logits(outputs: Iterable[Tensor], scores: Tensor) -> Iterator[Tensor
 
 
 def _factors(scores: Tensor) -> Tensor:
-    return scores.clamp_min(1).sqrt()
+    return (_RATE * (scores - 1)).clamp(0, math.log(_MAX_FACTOR)).exp()
