@@ -87,7 +87,8 @@ class WriteWatch:
                 copy_on_write(alias)
 
     def is_unwritten(self) -> bool:
-        return all(torch._C._is_cow_tensor(t) and t.is_set_to(alias) for t, alias in self._pairs)
+        is_marked = torch._C._is_cow_tensor  # type: ignore[attr-defined]
+        return all(is_marked(tensor) and tensor.is_set_to(alias) for tensor, alias in self._pairs)
 
 
 class _Foreach:
@@ -138,7 +139,7 @@ def without_subclass_dispatch() -> contextlib.AbstractContextManager[None]:
 
 def hollow_tensor(subclass: type) -> Any:
     """An instance with no values. The public constructors fail under torch.export's fake mode."""
-    return Tensor._make_wrapper_subclass(subclass, (0,), device="cpu")
+    return Tensor._make_wrapper_subclass(subclass, (0,), device=torch.device("cpu"))
 
 
 def skip_validation(distribution: Distribution) -> None:

@@ -51,7 +51,7 @@ def _suits_onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
         and len(x) in _ONEDNN_ROWS
         and (bias is None or bias.shape == weight.shape[:1])
         and takes_native_path(x, bias)
-        and torch.backends.mkldnn.enabled
+        and bool(torch.backends.mkldnn.enabled)
         and not torch.is_autocast_enabled("cpu")
     )
 

@@ -362,7 +362,7 @@ def test_a_fit_with_validation_a_callback_and_a_scheduler_gives_the_plain_run(au
         history = bnn.Trainer(
             model,
             augment=augment,
-            callback=lambda _: model.q.log_std.data.add_(0.1),
+            callback=lambda _: model.q.log_std.data.add_(model.q.log_std.grad.norm()),
             scheduler=lambda optimizer: Shrinking(optimizer, 100),
             optimizer=lambda _: bnn.ELBOAdam(model, 32, eps=1e-4),
             **OPTIONS,
@@ -370,6 +370,21 @@ def test_a_fit_with_validation_a_callback_and_a_scheduler_gives_the_plain_run(au
         return [record | {"seconds": 0} for record in history], model.state_dict()
 
     assert_as_plain(job)
+
+
+def test_fit_draws_only_in_the_first_and_the_last_step_of_an_epoch(draws, monkeypatch):
+    counts, call = [], Step.__call__
+
+    def counted(*args, **kwargs):
+        draws.clear()
+        terms = call(*args, **kwargs)
+        counts.append(len(draws))
+        return terms
+
+    monkeypatch.setattr(Step, "__call__", counted)
+    plain = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.BatchNorm1d(WIDTH), nn.Linear(WIDTH, WIDTH))
+    bnn.fit(plain, data(40), val_data=data(), **OPTIONS)
+    assert counts == [2, 0, 0, 0, 2] * 3
 
 
 def test_resuming_gives_the_same_bits(tmp_path):
