@@ -1,9 +1,12 @@
 """Every layer's distance from its training features, in a few steps that serve all the layers."""
 
+import contextlib
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F  # noqa: N812
 from torch import Tensor, nn
 
 from bayesnn.predicting.novelty.clusters import Clusters, Sizes
@@ -11,8 +14,15 @@ from bayesnn.predicting.novelty.clusters import Clusters, Sizes
 _MIN_DISTANCE, _MIN_SQUARED_NORM, _NEVER_NEAREST = 1e-4, 1e-20, 1e30
 
 
+def full_precision(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    """Set any autocast aside. A distance is a small difference of large sums."""
+    if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
+        return torch.autocast(device.type, enabled=False)
+    return contextlib.nullcontext()
+
+
 class Float32Module(nn.Module):
-    """Its buffers follow a move or a cast, but never below float32, which distances need."""
+    """Its buffers follow a move or a cast, but never below float32."""
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         def at_least_float32(tensor: Tensor) -> Tensor:
@@ -85,14 +95,17 @@ class Distances(Float32Module):
 
     def forward(self, rows: Tensor) -> Tensor:
         """The log of each layer's distance to its nearest cluster, and then from its centre."""
-        buffers = self.members, self.powers, self.centre, self.weights, self.projection
-        members, powers, centre, weights, projection = (each.to(rows.dtype) for each in buffers)
-        norms = ((rows * rows) @ members.T).clamp_min(_MIN_SQUARED_NORM)
-        z = rows * (norms**powers @ members) - centre
-        from_centre = (z * z) @ weights.T
-        pairs = zip(z.split(self.widths, 1), projection.split(self.widths), strict=True)
-        projected = torch.cat([features @ block for features, block in pairs], 1)
+        members, weights, projection = (
+            each if each.dtype == rows.dtype else each.to(rows.dtype)
+            for each in (self.members, self.weights, self.projection)
+        )
+        norms = F.linear(rows * rows, members).clamp_min(_MIN_SQUARED_NORM)
+        z = (norms**self.powers @ members).mul_(rows).sub_(self.centre)
+        from_centre = F.linear(z * z, weights)
+        # Slices, because `split` exports as a sequence, which ONNX Runtime is slow with.
+        spans = itertools.pairwise(itertools.accumulate(self.widths, initial=0))
+        projected = torch.cat([z[:, start:end] @ projection[start:end] for start, end in spans], 1)
         projected = projected.unflatten(1, (len(self.widths), -1))
-        along, towards = projected.split([self.rank, self.num_clusters], 2)
+        along, towards = projected[..., : self.rank], projected[..., self.rank :]
         nearest = from_centre - (along * along).sum(2) + (towards + self.intercepts).amin(2)
         return torch.cat([nearest, from_centre], 1).clamp_min(_MIN_DISTANCE).log()

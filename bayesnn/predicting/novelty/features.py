@@ -15,6 +15,7 @@ from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 from bayesnn import _torch
 from bayesnn.posteriors import Posterior
 from bayesnn.predicting.moments import mean_of
+from bayesnn.predicting.novelty.distances import full_precision
 from bayesnn.predicting.novelty.padding import Padding, paddings_of
 from bayesnn.sampling.calls import Inputs, common_length, take
 from bayesnn.sampling.evaluating import uncompiled
@@ -51,16 +52,21 @@ def reading(model: nn.Module, taps: Sequence[Tap]) -> Iterator[Features]:
         if tap.layer in features or (value := _first_input(args, kwargs)) is None:
             return
         tensor, is_real = _laid_out(layer, value, tap.example_dim)
-        for padding in tap.paddings:
-            if (mask := masks.get(padding)) is not None and _fits(mask, tensor):
-                is_real = mask if is_real is None else is_real & mask
+        averaging = None if is_real is None else _averaging(is_real)
+        for padding in reversed(tap.paddings):  # The masks come after the padded inputs.
+            if averaging is None and padding in marks and _fits(marks[padding], tensor):
+                averaging = averaging_by(padding)
         # A layer may get only some of the rows, as an expert does.
         if not features or tensor.shape[0] == next(iter(features.values()))[0].shape[0]:
-            features[tap.layer] = _summary(tensor, is_real)
+            features[tap.layer] = _summary(tensor, averaging)
+
+    @functools.cache
+    def averaging_by(padding: Padding) -> Tensor:
+        return _averaging(padding.is_real(marks[padding]))
 
     paddings = list(dict.fromkeys(padding for tap in taps for padding in tap.paddings))
     hooks = [(tap.layer, functools.partial(read, tap)) for tap in taps]
-    with _reading_masks(model, paddings) as masks, _hooked(model, hooks):
+    with _reading_marks(model, paddings) as marks, _hooked(model, hooks):
         yield features
 
 
@@ -106,12 +112,12 @@ def _trial(
         if value is None or any(value is seen and network == of for of, seen in recent):
             return
         recent.append((network, value))
-        seen = {padding: masks[padding] for padding in paddings[network] if padding in masks}
+        seen = [padding for padding in paddings[network] if padding in marks]
         for dim in _example_dims(layer, value, size):
             tensor, is_real = _laid_out(layer, value, dim)
-            misfits = [padding for padding, mask in seen.items() if not _fits(mask, tensor)]
+            misfits = [padding for padding in seen if not _fits(marks[padding], tensor)]
             # Positions that no mask describes, as after a strided convolution, may hold padding.
-            if tensor.ndim == 2 or is_real is not None or not seen or len(misfits) < len(seen):
+            if tensor.ndim != 3 or is_real is not None or not seen or len(misfits) < len(seen):
                 fitting = [padding for padding in paddings[network] if padding not in misfits]
                 options[name].append(Tap(name, dim, tuple(fitting) if tensor.ndim == 3 else ()))
 
@@ -122,7 +128,7 @@ def _trial(
         if _is_layer(module)
     ]
     every_padding = [padding for each in paddings.values() for padding in each]
-    with _reading_masks(model, every_padding) as masks, _hooked(model, hooks):
+    with _reading_marks(model, every_padding) as marks, _hooked(model, hooks):
         run(inputs)
     return options
 
@@ -169,17 +175,18 @@ def _hooked(model: nn.Module, hooks: Sequence[tuple[str, Callable[..., None]]]) 
 
 
 @contextlib.contextmanager
-def _reading_masks(
+def _reading_marks(
     model: nn.Module, paddings: Sequence[Padding]
 ) -> Iterator[dict[Padding, Tensor]]:
-    masks: dict[Padding, Tensor] = {}
+    """The arguments that mark padding, from each module's first call."""
+    marks: dict[Padding, Tensor] = {}
 
     def read(padding: Padding, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if (tensor := padding.given(args, kwargs)) is not None:
-            masks[padding] = padding.is_real(mean_of(tensor))
+            marks.setdefault(padding, mean_of(tensor))
 
     with _hooked(model, [(each.module, functools.partial(read, each)) for each in paddings]):
-        yield masks
+        yield marks
 
 
 def _first_input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | PackedSequence | None:
@@ -204,39 +211,49 @@ def _example_dims(layer: nn.Module, value: Tensor | PackedSequence, size: int) -
 def _laid_out(
     layer: nn.Module, value: Tensor | PackedSequence, example_dim: int
 ) -> tuple[Tensor, Tensor | None]:
-    """The input as (examples, [positions,] channels), and its real positions, if it knows them."""
+    """The input as (examples, channels, positions...), and its real positions if it knows them."""
     if isinstance(value, PackedSequence):
         tensor, lengths = pad_packed_sequence(value._replace(data=mean_of(value.data)), True)
     elif (tensor := mean_of(value)).is_nested:  # torch's encoder makes these from a mask.
         lengths = torch.tensor([len(row) for row in tensor.unbind()], device="cpu")
         tensor = tensor.to_padded_tensor(0.0)
-    elif isinstance(layer, _torch.Convolution):
-        return tensor.flatten(2).transpose(1, 2), None
+    elif isinstance(layer, _torch.Convolution) or (tensor.ndim == 2 and not example_dim):
+        return tensor, None
     else:
-        tensor = tensor.movedim(example_dim, 0) if example_dim else tensor
-        return tensor.flatten(1, -2) if tensor.ndim > 3 else tensor, None
+        return tensor.movedim((example_dim, -1), (0, 1)), None
     positions = torch.arange(tensor.shape[1], device="cpu")
-    return tensor, (positions < lengths[:, None]).to(tensor.device)
+    return tensor.mT, (positions < lengths[:, None]).to(tensor.device)
 
 
-def _fits(mask: Tensor, tensor: Tensor) -> bool:
-    return tensor.ndim == 3 and mask.shape == tensor.shape[:2]
+def _fits(marks: Tensor, tensor: Tensor) -> bool:
+    """Whether `marks` has an entry for each of the tensor's examples and positions."""
+    return tensor.ndim == 3 and marks.shape[:2] == tensor.shape[::2]
 
 
-def _summary(tensor: Tensor, is_real: Tensor | None) -> list[Tensor]:
+def _averaging(is_real: Tensor) -> Tensor:
+    """The weights of a mean over the real positions, in shape (examples, 1, positions)."""
+    weights = is_real[:, None].float()
+    return weights / weights.sum(2, keepdim=True).clamp_min(1.0)
+
+
+def _summary(tensor: Tensor, averaging: Tensor | None) -> list[Tensor]:
     """A vector as it is; or over the positions, each channel's mean and root mean square."""
     tensor = tensor.detach() if tensor.requires_grad else tensor
     if tensor.dtype.itemsize < 4:
         tensor = tensor.float()
     if tensor.ndim == 2:
         return [_narrowed(tensor, _MAX_WIDTH)]
-    if is_real is None:
-        means, squares = tensor.mean(1), (tensor * tensor).mean(1)
-    else:
-        tensor = tensor.where(is_real[..., None], 0)
-        counts = is_real.sum(1, keepdim=True).clamp_min(1)
-        means, squares = tensor.sum(1) / counts, (tensor * tensor).sum(1) / counts
-    return [_narrowed(each, _MAX_WIDTH // 2) for each in (means, squares.sqrt())]
+    if averaging is not None:
+        tokens, averaging = tensor.mT, averaging.to(tensor.dtype)
+        with full_precision(tensor.device):
+            means, roots = (averaging @ tokens)[:, 0], (averaging @ (tokens * tokens))[:, 0].sqrt()
+    elif tensor.is_contiguous():
+        dims, count = list(range(2, tensor.ndim)), math.prod(tensor.shape[2:])
+        means, roots = tensor.mean(dims), torch.linalg.vector_norm(tensor, dim=dims) / count**0.5
+    else:  # Here `vector_norm` is slower than a copy.
+        dims = list(range(2, tensor.ndim))
+        means, roots = tensor.mean(dims), (tensor * tensor).mean(dims).sqrt()
+    return [_narrowed(each, _MAX_WIDTH // 2) for each in (means, roots)]
 
 
 def _narrowed(rows: Tensor, most: int) -> Tensor:
