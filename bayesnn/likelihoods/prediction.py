@@ -47,9 +47,9 @@ _MIN_TAIL = 1e-10  # One minus a cdf has no digits left below this.
 # Widening stops at this std over the mean, for a positive target. Beyond it, a distribution that
 # keeps its mean piles up at zero, and its central intervals shrink again.
 MAX_RELATIVE_STD = 1.25
-# The extra, in the shape of `means`, that holds the share of the noise's variance that `widened`
-# added. The other extras have one value for each example.
-_ADDED = "added_share"
+# After `widened`, this extra has the share of each component's variance that is noise, and
+# broadcasts with `means`. The other extras have one value for each example.
+_SHARE = "noise_share"
 
 
 class NoNoveltyError(InputError, AttributeError):
@@ -270,15 +270,15 @@ class Prediction:
     def _as_field(self, name: str) -> Tensor:
         """An extra in a field's shape, so that any function of the fields applies to it too."""
         reference = self._reference()
-        if name == _ADDED:
-            return self._extras.get(name, reference.new_zeros(())).expand_as(reference)
+        if name == _SHARE:
+            return self._extras.get(name, reference.new_ones(())).expand_as(reference)
         return self._per_example(self._extras[name].to(self.novelty.dtype)).expand_as(reference)
 
     def _with_mapped_extras(self: P, fields: Mapping[str, Tensor]) -> P:
         """The way back from `_as_field`."""
         extras, dim = {}, self.example_dim
         for name, field in fields.items():
-            if name == _ADDED:
+            if name == _SHARE:
                 extras[name] = field
             elif field.ndim > dim:  # Otherwise a single example was picked out.
                 values = field[(*[0] * dim, slice(None), *[0] * (field.ndim - dim - 1))].clone()
@@ -296,7 +296,7 @@ def _zipped(function: Callable[[tuple[Tensor, ...]], Tensor], parts: Sequence[P]
     checked = map(parts[0]._require_same_family, parts)
     fields = zip(*(part.broadcast().tensors() for part in checked), strict=True)
     names = dict.fromkeys(name for part in parts for name in part._extras)
-    kept = [name for name in names if name == _ADDED or all(name in p._extras for p in parts)]
+    kept = [name for name in names if name == _SHARE or all(name in p._extras for p in parts)]
     extras = {name: function(tuple(part._as_field(name) for part in parts)) for name in kept}
     return parts[0]._with_tensors(map(function, fields))._with_mapped_extras(extras)
 
@@ -376,17 +376,17 @@ class NumericPrediction(MixturePrediction):
     def aleatoric(self) -> Tensor:
         """The variance of the noise."""
         variances = self._component_variance(*self.tensors())
-        if _ADDED in self._extras:
-            variances = variances * (1 - self._extras[_ADDED])
+        if _SHARE in self._extras:
+            variances = variances * self._extras[_SHARE]
         return variances.mean(0)
 
     @property
     def epistemic(self) -> Tensor:
         """The variance of the mean: across draws, and whatever `widened` has added."""
         across_draws = self.means.var(0, correction=0)
-        if _ADDED not in self._extras:
+        if _SHARE not in self._extras:
             return across_draws
-        added = self._component_variance(*self.tensors()) * self._extras[_ADDED]
+        added = self._component_variance(*self.tensors()) * (1 - self._extras[_SHARE])
         # A noise of infinite variance is all aleatoric.
         return across_draws + added.where(added < math.inf, 0).mean(0)
 
@@ -406,9 +406,9 @@ class NumericPrediction(MixturePrediction):
         wider = self.with_noise(noise.to(self.noise.dtype))
         if not hasattr(self, "_component_variance"):  # A user's family defines `aleatoric` itself.
             return wider
-        if _ADDED in self._extras:
-            kept = kept * (1 - self._extras[_ADDED])
-        return wider._with_extras({**self._extras, _ADDED: (1 - kept).to(self.means.dtype)})
+        if _SHARE in self._extras:
+            kept = kept * self._extras[_SHARE]
+        return wider._with_extras({**self._extras, _SHARE: kept.to(self.means.dtype)})
 
     def _wider_noise(self, factors: Tensor) -> tuple[Tensor, Tensor]:
         """The noise for a std this many times as large, and the old variance over the new."""

@@ -1,5 +1,6 @@
 """What every prediction can do, against predicting from the same draws directly."""
 
+import copy
 import pickle
 import subprocess
 import sys
@@ -127,6 +128,124 @@ def test_a_family_is_a_named_tuple_that_pickles(name):
     prediction = LIKELIHOODS[name].combine([OUTPUTS])
     assert_same(type(prediction)(**prediction._asdict()), prediction)
     assert_same(pickle.loads(pickle.dumps(prediction)), prediction)
+
+
+SCORES = torch.tensor([0.5, 3.0, 1.0, 9.0, 1.5])
+FACTORS = torch.tensor([1.0, 1.1, 1.5, 4.0, 1000.0])
+
+
+def with_novelty(prediction, scores=SCORES):
+    return prediction.with_novelty(scores, scores > 2)
+
+
+def assert_novelty(prediction, scores=SCORES):
+    assert_close(prediction.novelty.float(), scores)
+    assert_close(prediction.unusual, scores > 2)
+
+
+@pytest.mark.parametrize("name", ["novelty", "unusual"])
+def test_missing_novelty_says_how_to_get_it(predict, name):
+    prediction = predict(OUTPUTS)
+    with_novelty(prediction)  # It is a copy.
+    assert not hasattr(prediction, name)
+    assert name not in prediction.summary()
+    with pytest.raises(bnn.InputError, match="train_data="):
+        getattr(prediction, name)
+
+
+def test_novelty_is_no_field_and_comes_last_in_summaries(predict):
+    plain = predict(OUTPUTS)
+    assert_same(with_novelty(plain), plain)
+    assert list(with_novelty(plain).summary(0.8)) == [*plain.summary(0.8), "novelty", "unusual"]
+    expected = [*plain.exportable_summary(0.8), "novelty", "unusual"]
+    assert list(with_novelty(plain).exportable_summary(0.8)) == expected
+    with pytest.raises(bnn.InputError, match="each of 5 examples"):
+        with_novelty(plain, SCORES[:4])
+
+
+def test_novelty_follows_its_examples(predict):
+    prediction, rows = with_novelty(predict(OUTPUTS)), torch.tensor([3, 0])
+    assert_novelty(prediction.take(rows), SCORES[rows])
+    assert_novelty(prediction.take(SCORES > 99), SCORES[:0])
+    assert_novelty(Prediction.cat([prediction.take(slice(2)), prediction.take(slice(2, None))]))
+    other, condition = with_novelty(predict(-OUTPUTS), 2 * SCORES), torch.arange(5) < 2
+    assert_novelty(prediction.where(condition, other), SCORES.where(condition, 2 * SCORES))
+    assert_novelty(prediction.to(torch.float64))
+    assert prediction.to(torch.float64).novelty.dtype == torch.float64
+    assert_novelty(copy.deepcopy(prediction.map(torch.detach)))
+    assert_novelty(prediction.widened(FACTORS))
+
+
+def test_pooling_averages_novelty_and_merging_needs_it_in_every_part(predict):
+    plain = predict(OUTPUTS)
+    pooled = Prediction.pool(with_novelty(plain, SCORES * k) for k in (0.1, 1, 1.9))
+    assert_novelty(pooled)
+    for merge in Prediction.cat, Prediction.pool:
+        assert not hasattr(merge([with_novelty(plain), plain]), "novelty")
+
+
+def test_novelty_survives_changes_of_a_number():
+    prediction = with_novelty(LIKELIHOODS["gaussian"].combine([OUTPUTS]))
+    assert_novelty(prediction.affine(3, -2).with_noise(torch.tensor(0.1)).exp().broadcast())
+    assert_novelty(prediction.map(lambda field: field[:2, :, 0]))
+
+
+@pytest.mark.parametrize("name", [name for name in LIKELIHOODS if name != "function"])
+def test_novelty_and_widening_pickle(name):
+    prediction = with_novelty(LIKELIHOODS[name].combine([OUTPUTS]).widened(FACTORS))
+    assert_close(pickle.loads(pickle.dumps(prediction)).summary(), prediction.summary())
+    assert len(prediction) == len(prediction._fields)
+
+
+@pytest.mark.slow
+def test_novelty_and_widening_survive_a_saved_export():
+    class Model(torch.nn.Module):
+        def forward(self, outputs, scores):
+            names = "categorical", "bernoulli", "gaussian", "student", "counts"
+            each = [LIKELIHOODS[name].combine([outputs]) for name in names]
+            return [with_novelty(p.widened(1 + scores), scores) for p in [*each, each[2].exp()]]
+
+    torch.export.save(torch.export.export(Model(), (OUTPUTS, SCORES)), "model.pt2")
+    loaded = torch.export.load("model.pt2").module()(OUTPUTS, SCORES)
+    for actual, expected in zip(loaded, Model()(OUTPUTS, SCORES), strict=True):
+        assert_same(actual, expected)
+        assert_close(actual.summary(), expected.summary())
+
+
+def test_widening_divides_the_logits():
+    logits = OUTPUTS[:1]
+    for likelihood in LIKELIHOODS["categorical"], LIKELIHOODS["bernoulli"]:
+        expected = likelihood.combine([logits / FACTORS[:, None]])
+        assert_close(likelihood.combine([logits]).widened(FACTORS).probs, expected.probs)
+
+
+def test_widening_keeps_labels_and_adds_epistemic_entropy():
+    generator = torch.Generator().manual_seed(0)
+    logits = torch.randn(4, 2000, 5, generator=generator) * torch.logspace(-4, 1, 2000)[:, None]
+    narrow = LIKELIHOODS["categorical"].combine([logits])
+    wide = narrow.widened(FACTORS.repeat(400))
+    assert torch.equal(wide.probs.argmax(1), narrow.probs.argmax(1))
+    assert_close(wide.aleatoric, narrow.aleatoric)
+    assert (wide.epistemic >= narrow.epistemic - 1e-6).all()
+    assert_close(wide.entropy, torch.distributions.Categorical(wide.probs).entropy())
+
+
+@pytest.mark.parametrize("name", ["gaussian", "student", "counts", "positive"])
+def test_widening_keeps_means_and_adds_epistemic_variance(name):
+    narrow = LIKELIHOODS.get(name, LIKELIHOODS["gaussian"]).combine([2 + OUTPUTS / 9])
+    narrow = narrow.exp() if name == "positive" else narrow
+    wide = narrow.widened(FACTORS)
+    assert_close(wide.means, narrow.means)
+    assert_close(wide.aleatoric, narrow.aleatoric)
+    # The fields alone are the whole distribution.
+    assert_close(wide.std, type(wide)(*wide).std)
+    added = (FACTORS[:3, None].square() - 1) * narrow.aleatoric[:3]
+    assert_close(wide.epistemic[:3], narrow.epistemic[:3] + added)
+    widths = [upper - lower for lower, upper in (narrow.interval(0.9), wide.interval(0.9))]
+    assert (widths[1][2:] > widths[0][2:]).all()
+    assert_close(wide.take(slice(1, 3)).epistemic, wide.epistemic[1:3])
+    assert_close(Prediction.cat([narrow, wide]).epistemic[:5], narrow.epistemic)
+    assert_close(wide.widened(FACTORS).aleatoric[:3], narrow.aleatoric[:3])
 
 
 @pytest.mark.slow

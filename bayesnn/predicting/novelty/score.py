@@ -109,7 +109,9 @@ class Novelty(Float32Module):
         if len(rows) < 2 * MIN_AVERAGED:
             return None
         firsts, lasts = ([taps.index(network[end]) for network in networks] for end in (0, -1))
-        is_damped = [w >= (_WIDE if i in firsts else _MIN_DAMPED_WIDTH) for i, w in enumerate(widths)]
+        is_damped = [
+            w >= (_WIDE if i in firsts else _MIN_DAMPED_WIDTH) for i, w in enumerate(widths)
+        ]
         sizes = Sizes.of(len(rows), max(widths))
 
         def fitted(kept: Tensor | slice) -> Distances:
@@ -213,12 +215,17 @@ def _held_out(
     # The network has seen these rows too. They move to the unseen rows' mean, as far as the
     # difference exceeds its standard error.
     if len(values):
-        shift, noise = values.mean(0) - more.mean(0), more.var(0) * (1 / len(values) + 1 / len(more))
+        shift, noise = (
+            values.mean(0) - more.mean(0),
+            more.var(0) * (1 / len(values) + 1 / len(more)),
+        )
         more = more + shift * (1 - noise / shift.square()).clamp_min(0).nan_to_num(0)
     return torch.cat([values, more])
 
 
-def _standardising(values: Tensor, num_layers: int, wide_inputs: list[int]) -> tuple[Tensor, Tensor]:
+def _standardising(
+    values: Tensor, num_layers: int, wide_inputs: list[int]
+) -> tuple[Tensor, Tensor]:
     """An affine map that gives each signal a median of 0, and a spread of 1 above that."""
     low, median, high = values.quantile(values.new_tensor([0.02, 0.5, 0.9]), 0)
     spreads = ((high - median) / 1.28).clamp_min(_MIN_SPREAD)  # A normal's 90% quantile is 1.28.

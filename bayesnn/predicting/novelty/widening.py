@@ -31,4 +31,4 @@ def widened_logits(outputs: Iterable[Tensor], scores: Tensor) -> Iterator[Tensor
 
 
 def _factors(scores: Tensor) -> Tensor:
-    return (_RATE * (scores - 1)).clamp(0, math.log(_MAX_FACTOR)).exp()
+    return (_RATE * (scores - 1)).clamp(0.0, math.log(_MAX_FACTOR)).exp()
