@@ -62,11 +62,12 @@ def _ordinary(rows: Tensor) -> Tensor:
     """The indices of the rows that are not wild, and are no copy of an earlier one."""
     offsets = rows - rows[:255].median(0).values
     sizes = torch.linalg.vector_norm(offsets, dim=1)
-    keys, order = (offsets @ torch.linspace(1, 2, rows.shape[1]).to(rows).sqrt() + sizes).sort(
-        stable=True
-    )
+    # Copies have the same size and the same projection, up to rounding.
+    keys = offsets @ torch.linspace(1, 2, rows.shape[1]).to(rows).sqrt() + sizes
+    order = keys.argsort(stable=True)
+    gaps = keys[order].diff().maximum(sizes[order].diff().abs())
     is_new = torch.ones_like(keys, dtype=torch.bool)
-    is_new[1:] = keys.diff() > 1e-6 * sizes[order[1:]]
+    is_new[1:] = gaps > 1e-6 * sizes[order[1:]]
     distinct = order[is_new].sort().values
     usual = sizes[distinct].quantile(0.9, interpolation="lower")
     return distinct[sizes[distinct] <= _WILD * usual] if usual > 0 else distinct
