@@ -36,10 +36,11 @@ _PRIOR_KL_PER_WEIGHT = 0.5
 _POINT = "the posterior is no wider than a point, so its epistemic uncertainty means nothing"
 _PRIOR = "the posterior has fallen back to its prior, so its predictions hardly depend on the input"
 _AFTER_TRAINING = {
-    _POINT: "use fit_posterior on the plain model (on the command line, --method laplace), or "
-    "train for longer from a larger init_std, such as 0.01",
-    _PRIOR: "with little data, train a plain model and use fit_posterior(..., include='*') (on the "
-    "command line, --method laplace --include '*'), or else lower beta or use kl_warmup",
+    _POINT: "call fit on the plain model, or fit_posterior if it is trained (on the command line, "
+    "--method laplace), or train for longer from a larger init_std, such as 0.01",
+    _PRIOR: "lower beta to 0.1, as fit does for a plain model; or, with little data, train a plain "
+    "model and use fit_posterior(..., include='*') (on the command line, --method laplace "
+    "--include '*')",
 }
 _AFTER_LAPLACE = {
     _POINT: "let fit_posterior choose by the evidence, without val_data, or include more layers",
@@ -142,7 +143,7 @@ def warn_if_never_fitted(model: nn.Module, *, stacklevel: int) -> None:
     if posteriors and all(map(_has_default_stds, posteriors)):
         warnings.warn(
             "the stds are still those that bayesianize starts from, so the posterior is no wider "
-            "than a point; train the model, or use fit_posterior on the plain one",
+            "than a point; train the model, or use fit or fit_posterior on the plain one",
             PosteriorWarning,
             stacklevel=stacklevel,
         )

@@ -142,9 +142,8 @@ class NoiseSettler:
         scored, state = [], SavedState(stateful_modules(model))
         try:
             with torch.no_grad(), env.seeded(seed, step.device), step.autocast(), uncompiled():
-                for inputs, target in batches:
-                    if step.stack is not None:
-                        inputs, target = step.stack.arranged(inputs, target)
+                for batch in batches:
+                    inputs, target = batch if step.stack is None else step.stack.arranged(*batch)
                     with one_draw():
                         output = call_model(model, cloned(inputs)).clone()
                     scored.append(aligned_after_prompt(model, self._likelihood, output, target))
