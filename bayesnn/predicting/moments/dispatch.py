@@ -1,73 +1,139 @@
 """The tensor that a model's `forward` is handed, and the table of rules that it looks up."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F  # noqa: N812
 from torch import Tensor
 
 from bayesnn import _torch
-from bayesnn.errors import InputError
+from bayesnn.predicting.moments.values import (
+    Call,
+    Kind,
+    NoRuleError,
+    Rule,
+    Value,
+    apply,
+    call_rule,
+    name_of,
+    replaced,
+)
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+HALF_PRECISION = torch.float16, torch.bfloat16
+
+# For each of torch's functions: its rule or its rewrite.
+_RULES: dict[Any, Rule | Callable[..., Any]] = {}
+# For each function that works in place, the one that does not.
+_OUT_OF_PLACE: dict[Any, Any] = {}
+
+_EXPLANATIONS = {
+    "__bool__": "a branch on a random value",
+    "__setitem__": "assigning to a part of a tensor",
+    "forward": "a TorchScript module",
+    "multi_head_attention_forward": "attention (multi_head_attention_forward)",
+}
 
 
-class Moments(NamedTuple):
-    mean: Tensor
-    variance: Tensor
+def operations(names: str) -> Iterator[Any]:
+    """Torch's functions, methods and properties of these names. "F.name" is only that one."""
+    for name in names.split():
+        for space in [F] if name.startswith("F.") else [torch, Tensor, F]:
+            op = getattr(space, name.removeprefix("F."), None)
+            if inspect.isgetsetdescriptor(op):
+                yield op.__get__
+            elif op is not None:
+                yield op
+                if (in_place := getattr(space, f"{name.removeprefix('F.')}_", None)) is not None:
+                    _OUT_OF_PLACE[in_place] = op
 
 
-class NoRuleError(InputError):
-    """Moments cannot follow something that the model does."""
+def rule(names: str, kind: Kind = Kind.LAYER, **options: Any) -> Callable[[_Function], _Function]:
+    """Register a function from an operation and its arguments to the moments of its result."""
 
-    def __init__(self, what: str) -> None:
-        super().__init__(f'moments have no rule for {what}; use method="draws"')
+    def register(function: _Function) -> _Function:
+        _RULES.update(dict.fromkeys(operations(names), Rule(function, kind, **options)))
+        return function
+
+    return register
 
 
-RULES: dict[Any, Callable[..., Any]] = {}
-_DESCRIPTIONS = {"shape", "size", "dim", "ndim", "dtype", "device", "grad_fn", "requires_grad"}
+def rewrite(names: str, *others: Any) -> Callable[[_Function], _Function]:
+    """Register a function that does an operation by means of others, on the tensors themselves."""
 
-
-def rule(*names: str) -> Callable[[Any], Any]:
-    def register(function: Any) -> Any:
-        for name in names:
-            for space in (torch, Tensor, F):
-                if (op := getattr(space, name, None)) is not None:
-                    RULES[op] = function
+    def register(function: _Function) -> _Function:
+        _RULES.update(dict.fromkeys([*operations(names), *others], function))
         return function
 
     return register
 
 
 class RandomTensor(Tensor):
-    """It holds no values of its own, so nothing can read the mean by mistake."""
+    """It holds no numbers of its own, so no code can take its mean for its value."""
 
-    moments: Moments
+    value: Value
+    # The writes to its memory, in a list that its views share, and how many its value has seen.
+    _writes: list[int]
+    _writes_seen: int
 
-    def __new__(cls, moments: Moments) -> "RandomTensor":
+    def __new__(cls, value: Value, view_of: "RandomTensor | None" = None) -> "RandomTensor":
         tensor = _torch.hollow_tensor(cls)
-        tensor.moments = moments
+        tensor.value, tensor._writes = value, [0] if view_of is None else view_of._writes
+        tensor._writes_seen = tensor._writes[0]
         return tensor
+
+    def read(self) -> Value:
+        if self._writes_seen != self._writes[0]:
+            raise NoRuleError("reading a tensor after an in-place change to a view of it")
+        return self.value
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"RandomTensor(shape={tuple(self.value.like.shape)})"
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
-        if name in _DESCRIPTIONS:
-            return func(args[0].moments.mean, *args[1:], **kwargs)
-        if name == "to" and args[1:] == (args[0].device,):
-            return args[0]
-        if func not in RULES or kwargs.get("inplace"):
-            raise NoRuleError(name)
-        args = [each.moments if isinstance(each, cls) else each for each in args]
-        return cls(RULES[func](func, *args, **kwargs))
+        kwargs = dict(kwargs or {})
+        if not args and "input" in kwargs:
+            args = (kwargs.pop("input"),)
+        op = _OUT_OF_PLACE.get(func, func)
+        is_in_place = kwargs.pop("inplace", False) or op is not func
+        if op not in _RULES or kwargs.pop("out", None) is not None:
+            name = name_of(func) + (" with out=" if op in _RULES else "")
+            raise NoRuleError(_EXPLANATIONS.get(name, name))
+        result = run(_RULES[op], op, *args, **kwargs)
+        if not is_in_place or result is (target := args[0]):
+            return result
+        if not isinstance(target, cls):
+            raise NoRuleError(f"{name_of(func)} of a random value into a plain tensor, in place")
+        target._writes[0] += 1
+        target.value, target._writes_seen = result.value, target._writes[0]
+        return target
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        raise NoRuleError(str(func))
+        raise NoRuleError(f"code that reads a tensor's numbers directly ({func})")
+
+
+def run(rule: Rule | Callable[..., Any], op: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Apply a rule or a rewrite to tensors."""
+    if not isinstance(rule, Rule):
+        return call_rule(rule, op, args, kwargs)
+    value = apply(Call(rule, op, *replaced(Tensor, _operand, args, kwargs)))
+    return RandomTensor(value, args[0] if rule.is_view else None)
 
 
 def mean_of(value: Tensor) -> Tensor:
     """What a hook sees during the pass, as a plain tensor of means."""
     if isinstance(value, RandomTensor):
-        return value.moments.mean
+        return value.read().moments().mean
     return value.detach() if value.requires_grad else value
+
+
+def _operand(tensor: Tensor) -> Value | Tensor:
+    """Moments are in at least float32, as a variance underflows half precision."""
+    if isinstance(tensor, RandomTensor):
+        return tensor.read()
+    return tensor.float() if tensor.dtype in HALF_PRECISION else tensor

@@ -40,19 +40,27 @@ def antithetic_samples(
 
 def fixed_noise(num_samples: int, size: int, like: Tensor) -> Tensor:
     """Of shape (num_samples, size). Do not write to it."""
-    # A tracer's tensors hold no values, and must not be cached.
-    make = _as_tensor.__wrapped__ if torch.compiler.is_compiling() else _as_tensor
     is_narrow = isinstance(size, int) and size <= _MAX_COLUMNS
-    noise = make(num_samples // 2, size if is_narrow else _MAX_COLUMNS, like.dtype, like.device)
+    noise = _table(num_samples // 2, size if is_narrow else _MAX_COLUMNS, like.dtype, like.device)
     return noise if is_narrow else noise[:, torch.arange(size, device=like.device) % _MAX_COLUMNS]
 
 
-@functools.lru_cache(maxsize=64)
-def _as_tensor(pairs: int, size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    rows = list(zip(*_columns(pairs, size), strict=True))
-    with torch.inference_mode(False):
-        mirrored = [[sign * value for value in row] for row in rows for sign in (1, -1)]
-        return torch.tensor(mirrored, dtype=dtype, device=device)
+def constant(make: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Cache a tensor that depends on the arguments alone. A tracer's has no values to keep."""
+
+    @functools.lru_cache(maxsize=256)
+    def cached(*args: object) -> Tensor:
+        with torch.inference_mode(False):
+            return make(*args)
+
+    return lambda *args: make(*args) if torch.compiler.is_compiling() else cached(*args)
+
+
+@constant
+def _table(pairs: int, size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    rows = zip(*_columns(pairs, size), strict=True)
+    mirrored = [[sign * value for value in row] for row in rows for sign in (1, -1)]
+    return torch.tensor(mirrored, dtype=dtype, device=device)
 
 
 def _columns(pairs: int, size: int) -> list[list[float]]:

@@ -1,40 +1,130 @@
-"""`moment_outputs`: one pass of each network, and outputs sampled from its moments."""
+"""Samples of a network's output, from its moments."""
 
-from collections.abc import Iterator
+import functools
+import math
+from collections.abc import Callable, Iterator
 
-from torch import Tensor, nn
+import torch
+from torch import Tensor
 
-from bayesnn.posteriors.slot import Hold
-from bayesnn.predicting.moments.dispatch import Moments, NoRuleError, RandomTensor
-from bayesnn.predicting.moments.noise import NUM_SAMPLES, antithetic_samples, samples_by_moments
-from bayesnn.sampling.calls import Inputs, call_model, cloned
-from bayesnn.sampling.draws import turns_of
-from bayesnn.sampling.modes import holding
+from bayesnn.predicting.moments.layout import as_rows, same_size
+from bayesnn.predicting.moments.moments import TINY, Moments, source_along
+from bayesnn.predicting.moments.noise import NUM_SAMPLES, antithetic_samples
+from bayesnn.predicting.moments.rules.shapes import cat
+from bayesnn.predicting.moments.sources import covariance
+from bayesnn.predicting.moments.values import NoRuleError, Value
 
+# The sweep's cost grows with its outputs, so of more than this it follows only the largest.
+_MAX_SWEPT = NUM_SAMPLES // 2
+_ROOT_STEPS = 5
+# The square root is right to 2% for a correlation matrix with no eigenvalue below this.
+_LEAST_EIGENVALUE = 0.03
 
-def moment_outputs(
-    model: nn.Module, inputs: Inputs, num_samples: int = NUM_SAMPLES, variance_scale: float = 1.0
-) -> Iterator[Tensor]:
-    """The outputs for one batch, in chunks of shape (draws, examples, ...)."""
-    outputs, turns = [], turns_of(model)
-    for turn in turns:
-        holds = []
-        for q in turn.free_posteriors:
-            if not q.is_diagonal_gaussian:
-                raise NoRuleError(f"a {type(q).__name__}")
-            weights = RandomTensor(Moments(q.mean, q.variance(q.mean.dtype)))
-            holds.append((q, Hold("weights", weights)))
-        with turn.taken(), holding(holds):
-            outputs.append(call_model(model, inputs if len(turns) == 1 else cloned(inputs)))
-    count = samples_by_moments(len(turns), num_samples)
-    return (chunk for each in outputs for chunk in _sampled(each, count, variance_scale))
+Offsets = Callable[[Tensor], Tensor]
 
 
-def _sampled(output: Tensor, num_samples: int, scale: float) -> Iterator[Tensor]:
-    if not isinstance(output, RandomTensor):
-        return iter([output[None]])
-    mean, variance = output.moments
-    std = (scale * variance).sqrt()
-    return antithetic_samples(
-        mean, mean.shape[1:].numel(), lambda e: std * e.view(-1, 1, *mean.shape[1:]), num_samples
-    )
+def sampled(output: Value, num_samples: int, variance_scale: float) -> Iterator[Tensor]:
+    """In chunks of shape (samples, examples, ...)."""
+    values = _last_layers(output)
+    parts = [value.moments() for value in values]
+    shapes = [part.mean.shape for part in parts]
+    if any(part.is_weight for part in parts) or not all(
+        shape and same_size(shape[0], shapes[0][0]) for shape in shapes
+    ):
+        raise NoRuleError("an output with a random part that has no row for each example")
+    rows = [Moments(as_rows(x.mean), as_rows(x.variance), source_along(x, None), 1) for x in parts]
+    joined = rows[0] if len(rows) == 1 else cat(torch.cat, rows, 1)
+    is_map = any(part.has_positions for part in parts)
+    offsets = (_independent if is_map else _correlated)(joined, variance_scale)
+    sizes = [math.prod(shape[1:]) for shape in shapes]
+
+    def finished(*samples: Tensor) -> Tensor:
+        known = dict(zip(values, samples, strict=True))
+
+        def tensor_of(value: Value) -> Tensor:
+            if value not in known:
+                known[value] = value.call.on(tensor_of)  # type: ignore[union-attr]
+            return known[value]
+
+        return tensor_of(output)
+
+    for chunk in antithetic_samples(joined.mean, sum(sizes), offsets, num_samples):
+        pieces = [chunk] if len(values) == 1 else chunk.split(sizes, 2)
+        samples = [
+            piece if len(shape) == 2 else piece.reshape(-1, *shape)
+            for piece, shape in zip(pieces, shapes, strict=True)
+        ]
+        yield samples[0] if output.call is None else torch.vmap(finished)(*samples)
+
+
+def _last_layers(output: Value) -> list[Value]:
+    """The values to sample. The operations after them are done to each sample."""
+    values = [output]
+    for value in values:
+        for operand in value.call.operands() if value.call else ():
+            if operand not in values:
+                values.append(operand)
+    return [value for value in values if value.call is None]
+
+
+def _independent(x: Moments, scale: Tensor | float) -> Offsets:
+    std = (x.variance * scale).sqrt()
+    return lambda noise: std * noise.unsqueeze(1)
+
+
+def _correlated(x: Moments, scale: float) -> Offsets:
+    num_examples, size = x.mean.shape
+    if isinstance(size, int) and size <= _MAX_SWEPT:
+        slopes = _identity(size, x.mean).unsqueeze(1).expand(-1, num_examples, -1)
+        return _with_covariance(covariance(x.source, slopes), scale)
+    largest = x.mean.topk(_MAX_SWEPT).indices
+    slopes = largest.T.unsqueeze(2) == torch.arange(size, device=largest.device)
+    matrix = covariance(x.source, slopes.to(x.mean.dtype))
+    # The variances of the other outputs are taken to be out by the same factor.
+    gain = _diagonal(matrix).sum(1) / (x.variance.gather(1, largest).sum(1) + TINY)
+    of_all = _independent(x, scale * gain.unsqueeze(1))
+    of_largest = _with_covariance(matrix, scale)
+
+    def offsets(noise: Tensor) -> Tensor:
+        places = largest.expand(noise.shape[0], -1, -1)
+        return of_all(noise).scatter(2, places, of_largest(noise[:, :_MAX_SWEPT]))
+
+    return offsets
+
+
+def _with_covariance(matrix: Tensor, scale: float) -> Offsets:
+    """The square root is by Newton–Schulz steps, as ONNX has no Cholesky decomposition."""
+    if (size := matrix.shape[1]) == 1:
+        root = matrix.clamp_min(0.0).sqrt()
+    else:
+        start, shifts = _root_steps(size)
+        std, identity = (_diagonal(matrix) / start).sqrt().unsqueeze(1), _identity(size, matrix)
+        root = rest = matrix / (std * std.mT)
+        for index, shift in enumerate(shifts, 1):  # `rest` tends to the identity.
+            step = identity * shift - rest
+            root = root @ step
+            rest = rest @ step @ step if index < len(shifts) else rest
+        root = root * std
+    return lambda noise: (noise * math.sqrt(scale) @ root).transpose(0, 1)
+
+
+@functools.cache
+def _root_steps(size: int) -> tuple[float, list[float]]:
+    """A factor on the correlations, and shifts c by which t ← t (c − t)² takes eigenvalues to 1."""
+    ratio, factors = _LEAST_EIGENVALUE / size, []  # Of the least eigenvalue to the largest.
+    for _ in range(_ROOT_STEPS):
+        factors.append(factor := ratio + math.sqrt(ratio) + 1)  # Both ends of the range then meet.
+        ratio *= (factor - ratio) ** 2 / (4 * factor**3 / 27)
+    largest, shifts = 2 / (1 + ratio), []
+    for factor in reversed(factors):
+        shifts.insert(0, (27 * largest / 4) ** (1 / 3))
+        largest = shifts[0] / factor
+    return largest / size, shifts
+
+
+def _diagonal(matrix: Tensor) -> Tensor:
+    return (matrix * _identity(matrix.shape[1], matrix)).sum(2).clamp_min(TINY)
+
+
+def _identity(size: int, like: Tensor) -> Tensor:
+    return torch.eye(size, dtype=like.dtype, device=like.device)

@@ -1,0 +1,173 @@
+"""Convolutions.
+
+The variance is a linear layer's, with kernels for matrices. That takes two more convolutions, so
+a wide layer uses a product instead: each channel's average variance, times one map of positions.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F  # noqa: N812
+from torch import Tensor
+
+from bayesnn.predicting.moments.dispatch import rule
+from bayesnn.predicting.moments.layout import along, average, profile
+from bayesnn.predicting.moments.moments import SHARED, TINY, Moments, source_along
+from bayesnn.predicting.moments.noise import constant
+from bayesnn.predicting.moments.rules.linear import Operands, pooled_square
+from bayesnn.predicting.moments.sources import Fresh, Pull, Sensitivity, Source
+
+# The correlation between the positions under one kernel.
+_NEIGHBOURS = 0.5
+# The sweep follows a shift of all positions alike, which a kernel that sums to zero would stop.
+# Between activations, noise gets through such kernels too, by about this share of their squares.
+# Trained networks of 3 to 20 convolutions kept 70 to 130% of their uncertainty with it.
+_THROUGH_EDGES = 0.6
+# With so few channels in or out, the exact variance is as cheap as the product.
+_FEW_CHANNELS = 8
+
+
+class _Convolution(NamedTuple):
+    """A convolution, but for its tensors."""
+
+    op: Any
+    options: tuple[tuple[str, Any], ...]
+    groups: int
+    is_transposed: bool
+
+    @classmethod
+    def of(cls, op: Any, groups: int, **options: Any) -> "_Convolution":
+        hashable = [(k, tuple(v) if isinstance(v, list) else v) for k, v in options.items()]
+        return cls(op, tuple(hashable), groups, "output_padding" in options)
+
+    def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        return self.op(x, weight, bias, groups=self.groups, **dict(self.options))
+
+    def blocks(self, summed: Tensor) -> Tensor:
+        """Weights that are summed over the kernel, as (groups, outputs, inputs)."""
+        blocks = summed.unflatten(0, (self.groups, -1))
+        return blocks.mT if self.is_transposed else blocks
+
+
+@rule("conv1d conv2d conv3d")
+def _convolution(
+    op: Any,
+    x: Any,
+    weight: Any,
+    bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> Moments:
+    conv = _Convolution.of(op, groups, stride=stride, padding=padding, dilation=dilation)
+    return _convolved(conv, x, Operands.of(op, x, weight, bias))
+
+
+@rule("conv_transpose1d conv_transpose2d conv_transpose3d")
+def _transposed_convolution(
+    op: Any,
+    x: Any,
+    weight: Any,
+    bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    output_padding: Any = 0,
+    groups: int = 1,
+    dilation: Any = 1,
+) -> Moments:
+    conv = _Convolution.of(
+        op, groups, stride=stride, padding=padding, output_padding=output_padding, dilation=dilation
+    )
+    return _convolved(conv, x, Operands.of(op, x, weight, bias))
+
+
+def _convolved(conv: _Convolution, x: Any, of: Operands) -> Moments:
+    mean, shape = conv(of.x, of.weight, of.bias), of.weight.shape
+    coverage = _coverage(
+        conv._replace(groups=1), of.x.shape[2:], shape[2:], mean.dtype, mean.device
+    )
+    # Each term of the variance is a convolution of these two.
+    terms: list[tuple[Tensor, Tensor]] = []
+    edges, fresh, averages = [], None, None
+    if of.weight_variance is not None:
+        second = of.second_moment()
+        averages = profile(second, second.shape, 1)
+        terms.append((second, of.weight_variance))
+        fresh = _fresh(conv, of, averages, coverage)
+    if of.x_variance is not None:
+        taps = of.weight.flatten(2)
+        squares, correlation = taps * taps, _NEIGHBOURS * min(1, x.shared / SHARED)
+        together = taps.sum(2, keepdim=True).square() / taps.shape[2]
+        terms.append((of.x_variance, torch.lerp(squares, together, correlation).view(shape)))
+        edges.append((source_along(x, 1), _pull(conv, taps, squares, coverage)))
+    if min(shape[:2]) <= _FEW_CHANNELS or conv.groups > 1 or conv.is_transposed:
+        variance = conv(*terms[0], of.bias_variance)
+        variance = variance + conv(*terms[1]) if len(terms) > 1 else variance
+    else:
+        variance = _as_product(conv, terms, averages, of.bias_variance, coverage)
+    return Moments(mean, variance, Source(edges, fresh), 1, of.shared_after(x))
+
+
+def _as_product(
+    conv: _Convolution,
+    terms: list[tuple[Tensor, Tensor]],
+    first_averages: Tensor | None,
+    bias_variance: Tensor | None,
+    coverage: Tensor,
+) -> Tensor:
+    first, kernel = terms[0]
+    positions, per_channel = list(range(2, first.ndim)), None
+    for index, (values, kernel) in enumerate(terms):
+        is_known = index == 0 and first_averages is not None
+        averages = average(first_averages, None) if is_known else values.mean(positions)  # type: ignore[arg-type]
+        per_channel = F.linear(averages, kernel.flatten(2) @ coverage, per_channel)
+    per_position = conv(first.sum(1, keepdim=True), first.new_ones(1, 1, *kernel.shape[2:]))
+    per_position = per_position / (per_position.mean(positions, keepdim=True) + TINY)
+    per_channel = per_channel.view(-1, kernel.shape[0], *[1] * len(positions))  # type: ignore[union-attr]
+    if bias_variance is None:
+        return per_channel * per_position
+    return torch.addcmul(along(bias_variance, 1, first.ndim), per_channel, per_position)
+
+
+@constant
+def _coverage(
+    conv: _Convolution, size: torch.Size, kernel: torch.Size, dtype: torch.dtype, device: Any
+) -> Tensor:
+    """For each of a kernel's taps, the share of the outputs at which it is not on padding."""
+    taps = torch.eye(math.prod(kernel), dtype=dtype, device=device).view(-1, 1, *kernel)
+    ones = torch.ones(1, 1, *size, dtype=dtype, device=device)
+    return conv(ones, taps.transpose(0, 1) if conv.is_transposed else taps)[0].flatten(1).mean(1)
+
+
+def _fresh(conv: _Convolution, of: Operands, seconds: Tensor, coverage: Tensor) -> Fresh:
+    means, bias_variance = profile(of.x, of.x.shape, 1), of.bias_variance
+    variances = of.weight_variance.flatten(2)  # type: ignore[union-attr]
+
+    def fresh(s: Sensitivity) -> Tensor:
+        blocks = conv.blocks(variances @ coverage.square())
+        variance = _times(pooled_square(means, seconds, s), blocks.mT)
+        return variance if bias_variance is None else variance + bias_variance
+
+    return fresh
+
+
+def _pull(conv: _Convolution, taps: Tensor, squares: Tensor, coverage: Tensor) -> Pull:
+    sums, squares = conv.blocks(taps @ coverage), conv.blocks(squares @ coverage)
+
+    def pull(s: Sensitivity) -> Sensitivity:
+        if not s.is_uneven:
+            return s.with_slopes(_times(s.slopes, sums))
+        ratios = squares.sum(1, keepdim=True) / (sums.square().sum(1, keepdim=True) + TINY)
+        return s.with_slopes(_times(s.slopes, sums * (1 + _THROUGH_EDGES * ratios).sqrt()))
+
+    return pull
+
+
+def _times(rows: Tensor, blocks: Tensor) -> Tensor:
+    """The product with a block-diagonal matrix, given as (blocks, rows, columns)."""
+    if len(blocks) == 1:
+        return rows @ blocks[0]
+    grouped = rows.unflatten(-1, (len(blocks), -1))
+    return torch.einsum("...gi,gio->...go", grouped, blocks).flatten(-2)

@@ -1,0 +1,216 @@
+"""What `moment_outputs` promises of whole networks, and of its samples."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F  # noqa: N812
+from torch import nn
+from torch.testing import assert_close
+
+import bayesnn as bnn
+from bayesnn.predicting.moments import mean_of, moment_outputs, noise
+from bayesnn.predicting.moments.outputs import _with_covariance
+from tests.helpers import mlp
+from tests.predicting.moments.networks import (
+    EXAMPLES,
+    Around,
+    assert_about_as_draws,
+    assert_as_draws,
+    by_draws,
+    by_moments,
+    covariance,
+    examples,
+)
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_a_whole_network_is_close_to_its_draws(name):
+    assert_about_as_draws(*examples()[name])
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_a_row_does_not_depend_on_its_batch(name):
+    model, x = examples()[name]
+    whole = by_moments(model, x)
+    for size in 1, 2, 3:  # Some equal other sizes in the network.
+        assert_close(by_moments(model, x[:size]), whole[:, :size], rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_a_very_narrow_posterior_gives_the_plain_network(name):
+    model, x = examples()[name]
+    for _, posterior in bnn.named_posteriors(model):
+        posterior.log_std.data.fill_(-25)
+    samples = by_moments(model, x)
+    assert_close(samples, bnn.to_deterministic(model)(x).expand_as(samples))
+
+
+def test_padding_changes_nothing():
+    model, words = examples()["words"]
+    assert_close(by_moments(model, F.pad(words, (0, 9))), by_moments(model, words))
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_dense_layers_have_the_covariance_of_the_linearised_network(seed):
+    torch.manual_seed(seed)
+    widths = torch.randint(1, 10, (2 + seed % 4,)).tolist()
+    model, x = mlp(*widths, init_std=1e-4).double(), torch.randn(2, widths[0]).double()
+    means = [posterior.mean for _, posterior in bnn.named_posteriors(model)]
+    with bnn.posterior_mean(model):
+        slopes = [torch.autograd.grad(y, means, retain_graph=True) for y in model(x).flatten()]
+    rows = [torch.cat([part.flatten() for part in row]) for row in slopes]
+    jacobian = 1e-4 * torch.stack(rows).unflatten(0, (2, -1))
+    expected = jacobian @ jacobian.mT
+    assert_close(
+        covariance(by_moments(model, x)), expected, rtol=0, atol=0.02 * expected.max().item()
+    )
+
+
+@pytest.mark.parametrize("size", [2, 3, 10, 16])
+@pytest.mark.parametrize("correlation", [0, 0.9, 1])
+def test_the_square_root_of_a_covariance(size, correlation):
+    std = torch.logspace(-4, 2, size)
+    expected = correlation + (1 - correlation) * torch.eye(size)
+    offsets = _with_covariance((std[:, None] * expected * std)[None], scale=4.0)
+    samples = offsets(noise.fixed_noise(32, size, std)) / (2 * std)
+    assert_close(covariance(samples)[0], expected, rtol=0, atol=0.02)
+
+
+def test_of_many_outputs_the_largest_keep_their_covariance():
+    model, x = mlp(3, 2, 40, init_std=0.01), torch.randn(1, 3)
+    actual, expected = by_moments(model, x), by_draws(model, x)
+    largest = expected.mean(0)[0].topk(12).indices
+    actual, expected = (covariance(each[..., largest]) for each in (actual, expected))
+    assert_close(actual, expected, rtol=0, atol=0.12 * expected.max().item())
+
+
+@pytest.mark.parametrize("size", [1, 16, 600])
+def test_the_noise_is_antithetic_with_unit_variance(size, monkeypatch):
+    monkeypatch.setattr(noise, "_MAX_CHUNK_VALUES", 10 * size)
+    chunks = list(noise.antithetic_samples(torch.zeros(size), size, lambda e: e))
+    samples = torch.cat(chunks)
+    assert [len(chunk) for chunk in chunks] == [10, 10, 10, 2]
+    assert_close(samples[::2], -samples[1::2])
+    assert_close(samples.square().mean(0), torch.ones(size))
+    assert_close(samples[:, :16].T @ samples[:, :16] / 32, torch.eye(min(size, 16)))
+
+
+@pytest.mark.parametrize(
+    "last",
+    [
+        lambda y: y.log_softmax(-1),
+        lambda y: (y.softmax(-1) * torch.arange(3.0)).sum(-1).log(),
+        lambda y: y.exp().squeeze(),
+        lambda y: torch.stack([y[:, 0], F.softplus(y[:, 1]) + 1e-3], -1),
+        lambda y: y / y.abs().sqrt(),
+    ],
+)
+def test_last_operations_are_done_to_the_samples(last):
+    x = torch.randn(4, 5)
+    model = Around(nn.Linear(5, 3), last, x, std=1.0, outputs=0)
+    assert_close(
+        by_moments(model, x).mean(0),
+        torch.vmap(last)(by_moments(model.first, x)).mean(0),
+        rtol=0,
+        atol=0.2,
+    )
+    assert by_moments(model, x[:1]).shape[1:] == model(x[:1]).shape
+
+
+class TwoHeads(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.mean, self.std = nn.Linear(3, 2), nn.Linear(2, 1), nn.Linear(2, 1)
+
+    def forward(self, x):
+        hidden = self.body(x).tanh()
+        return torch.cat([self.mean(hidden), F.softplus(self.std(hidden))], 1)
+
+
+def test_two_heads_vary_together_and_a_std_stays_positive():
+    x = torch.randn(4, 3)
+    assert_as_draws(bnn.bayesianize(TwoHeads(), init_std=0.02), x)
+    assert (by_moments(bnn.bayesianize(TwoHeads(), init_std=2.0), x)[..., 1] > 0).all()
+
+
+def test_a_mixtures_components_take_turns():
+    parts, x = [mlp(3, 4, 2) for _ in range(3)], torch.randn(5, 3)
+    expected = torch.cat([by_moments(part, x, num_samples=12) for part in parts])
+    assert_close(by_moments(bnn.Mixture(parts), x), expected)
+
+
+def test_with_nothing_random_it_is_one_plain_pass():
+    model, x = mlp(3, 4, 2), torch.randn(5, 3)
+    with bnn.posterior_mean(model):
+        assert_close(by_moments(model, x), model(x)[None])
+
+
+def test_it_follows_every_change_of_the_weights():
+    model, x = examples()["residual"]
+    before = by_moments(model, x)
+    for parameter in model.parameters():
+        parameter.data.mul_(0.9)
+    after = by_moments(model, x)
+    assert not torch.allclose(after, before)
+    assert_close(after, by_moments(copy.deepcopy(model), x))
+    assert_close(by_moments(model.double(), x.double()).float(), after, rtol=1e-4, atol=1e-4)
+    assert_close(by_moments(model.half(), x.half()), after, rtol=0.01, atol=0.01)
+
+
+def test_the_variance_scale():
+    model, x = examples()["residual"]
+    assert_close(
+        covariance(by_moments(model, x, variance_scale=2)), 2 * covariance(by_moments(model, x))
+    )
+
+
+def test_hooks_see_the_means_before_it_returns():
+    model, x, seen = mlp(3, 4, 2, init_std=1e-6), torch.randn(5, 3), []
+    model[2].register_forward_pre_hook(lambda _, args: seen.append(mean_of(args[0])))
+    with torch.no_grad():
+        moment_outputs(model, x)
+        assert type(seen[0]) is torch.Tensor
+        assert_close(seen[0], model[:2](x))
+
+
+def test_gradients_in_the_inputs():
+    model, x = examples()["residual"]
+    model, x = model.double().requires_grad_(False), x[:1].double().requires_grad_()
+    assert torch.autograd.gradcheck(
+        lambda x: next(moment_outputs(model, x))[:3], x, fast_mode=True, rtol=1e-4
+    )
+
+
+class Traced(nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, x):
+        return next(moment_outputs(self.model, x))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_it_exports_with_any_batch_size(name):
+    model, x = examples()[name]
+    dims = {0: torch.export.Dim.DYNAMIC} | ({1: torch.export.Dim.AUTO} if name == "words" else {})
+    with torch.no_grad():
+        program = torch.export.export(Traced(model), (x[:2],), dynamic_shapes=(dims,), strict=False)
+    x = x[:, 2:] if name == "words" else x
+    assert_close(program.module()(x), by_moments(model, x), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::bayesnn.PosteriorWarning")
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_onnx_runtime_gives_the_same(name, tmp_path):
+    runtime = pytest.importorskip("onnxruntime")
+    model, x = examples()[name]
+    predictor = bnn.Predictor(model, method="moments")
+    bnn.export_onnx(predictor, tmp_path / "model.onnx", x)
+    (actual,) = runtime.InferenceSession(tmp_path / "model.onnx").run(
+        ["epistemic"], {"inputs": x.numpy()}
+    )
+    assert_close(torch.from_numpy(actual), predictor(x).epistemic, rtol=0.01, atol=1e-6)
