@@ -1,8 +1,9 @@
 """The recipe for tables, as scikit-learn estimators."""
 
+import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -14,7 +15,7 @@ from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_dat
 from torch import Tensor
 
 from bayesnn.data.datasets import split_frame
-from bayesnn.data.inputs import DriftMonitor
+from bayesnn.data.inputs import DriftMonitor, with_combinations
 from bayesnn.data.options import DataOptions, SplitRules
 from bayesnn.data.tables.categories import usual_spellings
 from bayesnn.data.tables.cells import cell_text, name_key
@@ -23,7 +24,7 @@ from bayesnn.data.tables.gap_codes import columns_with_codes, gap_codes_of, refu
 from bayesnn.data.tables.numbers import to_numbers
 from bayesnn.devices import cpu_by_default
 from bayesnn.environment import seeded
-from bayesnn.errors import InputError, require_samples
+from bayesnn.errors import InputError
 from bayesnn.evaluation import Conformal
 from bayesnn.groups.finding import table_groups
 from bayesnn.groups.ids import numbered, read_groups
@@ -44,15 +45,24 @@ from bayesnn.pipeline.fitting import fit_run
 from bayesnn.pipeline.run import Run
 from bayesnn.pipeline.spec import RunSpec
 from bayesnn.pipeline.summaries import score_out_of_fold
+from bayesnn.predicting.runner import require_method
 from bayesnn.saving.legacy import modules as old_modules
 from bayesnn.saving.legacy.data import FrameForm
 
 __all__ = ["BayesianClassifier", "BayesianRegressor"]
 __getattr__ = old_modules.names_of(__name__)
 
-_ROWS_AT_ONCE = 8192
+_ROWS_AT_ONCE, _NUM_SAMPLES = 8192, 40
 _RULES = SplitRules(min_rows=4)
 _COLUMN_ARGUMENTS = "categorical", "numeric", "drop", "keep"
+
+
+class _Predicted(NamedTuple):
+    """Some rows as the model's inputs, their prediction, and what is unusual in each."""
+
+    inputs: Tensor
+    prediction: Any
+    unusual: list[str]
 
 
 class _TableEstimator(BaseEstimator):
@@ -74,7 +84,8 @@ class _TableEstimator(BaseEstimator):
         missing: codes that stand for a gap, such as -999, or "COLUMN=-999" for one column.
         date_order: day or month, whichever comes first in text such as 01/02/2024.
         time_zone: the zone of times that name none, such as Europe/Paris.
-        num_samples: draws of the weights in a prediction.
+        num_samples: draws of the weights in a prediction. By default it predicts by moments if
+            held-out rows show that they agree with draws, and else by 40 draws.
         device: where it trains: cpu, auto, cuda, cuda:N or mps. It predicts on the CPU.
         progress: whether to show a progress bar.
         random_state: the seed of the folds, the training and the draws.
@@ -102,7 +113,7 @@ class _TableEstimator(BaseEstimator):
         missing: Sequence[str | float] | None = None,
         date_order: str = "auto",
         time_zone: str | None = None,
-        num_samples: int = 40,
+        num_samples: int | None = None,
         device: str = "cpu",
         progress: bool = True,
         random_state: Any = 0,
@@ -130,16 +141,24 @@ class _TableEstimator(BaseEstimator):
         return hasattr(self, "model_")
 
     def predict_distribution(self, X: Any) -> Any:
-        """The library's `RegressionPrediction` or `ClassPrediction`, in the target's own units."""
-        return self._shaped(Prediction.cat([part for _, part in self._predictions(X)]))
+        """The library's `RegressionPrediction` or `ClassPrediction`, in the target's own units.
+
+        Its `unusual` is true of the rows that `unusual_columns` names.
+        """
+        return self._shaped(Prediction.cat([part.prediction for part in self._predictions(X)]))
+
+    def novelty(self, X: Any) -> np.ndarray:
+        """How far each row lies from the training rows. A typical one scores about 1."""
+        return torch.cat([part.prediction.novelty for part in self._predictions(X)]).numpy()
 
     def unusual_columns(self, X: Any) -> np.ndarray:
-        """For each row, the columns in which it is unlike the training rows, or "" for none."""
-        check_is_fitted(self)
-        novelty = DriftMonitor(self.model_.schema, skips_constants=True)
-        return np.array(
-            [names for part in self._read(X) for names in novelty.flag(part)], dtype=object
-        )
+        """For each row, the columns in which it is unlike the training rows, or "" for none.
+
+        It is "(combination)" if each cell is usual, but the row's novelty is high. About 1 in 20
+        familiar rows get that too.
+        """
+        parts = self._predictions(X, warns=False)
+        return np.array([names for part in parts for names in part.unusual], dtype=object)
 
     def conformalize(self, X: Any, y: Any, groups: Any = None) -> Any:
         """Base conformal intervals or sets on these rows, which `fit` must not have seen.
@@ -147,7 +166,7 @@ class _TableEstimator(BaseEstimator):
         That gives them their guarantee. Until then they rest on the out-of-fold predictions.
         From now on, `predict_interval` is conformal by default. `groups` is as in `fit`.
         """
-        inputs, parts = zip(*self._predictions(X), strict=True)
+        inputs, parts, _ = zip(*self._predictions(X), strict=True)
         predictor, prediction = self.model_.predictor, Prediction.cat(parts)
         targets = self._held_out_targets(y)
         conformal = Conformal(prediction, targets, groups)  # This checks the targets too.
@@ -191,13 +210,13 @@ class _TableEstimator(BaseEstimator):
         check_recipe(spec, splits)
         run = fit_run(spec, splits)
         run.predictor.cpu()
-        score_out_of_fold(run, splits, self.num_samples)
+        score_out_of_fold(run, splits, self.num_samples or _NUM_SAMPLES)
         # In float32, a row's last digits would depend on the rows beside it.
         run.predictor.double()
         self.model_, self._is_conformalized = run, False
 
     def _config(self, frame: pd.DataFrame, task: str, targets: list[str]) -> RunConfig:
-        require_samples(self.num_samples)
+        require_method(None, self.num_samples)
         seed = int(check_random_state(self.random_state).randint(2**31))
         names: tuple[str, ...] = "components", "beta", "epochs", "batch_size", "lr", "progress"
         names += "date_order", "time_zone"
@@ -241,22 +260,31 @@ class _TableEstimator(BaseEstimator):
                 values = self.model_.schema.read(rows, "point", Counter())
             yield values
 
-    def _predictions(self, X: Any) -> Iterator[tuple[Tensor, Any]]:
-        """A chunk of inputs at a time with its prediction, each under the same draws."""
+    def _predictions(self, X: Any, warns: bool = True) -> Iterator[_Predicted]:
+        """A chunk of rows at a time, each under the same draws. Then it warns of any drift."""
         check_is_fitted(self)
-        run, novelty = self.model_, DriftMonitor(self.model_.schema, skips_constants=True)
+        run, drift = self.model_, DriftMonitor(self.model_.schema, skips_constants=True)
+        method = run.predictor.method if self.num_samples is None else "draws"
+        count = _NUM_SAMPLES if self.num_samples is None else self.num_samples
         for values in self._read(X):
-            novelty.flag(values)
-            for (inputs,) in run.in_chunks(self.num_samples, run.schema.inputs(values)):
+            columns = iter(drift.flag(values))
+            for (inputs,) in run.in_chunks(count, run.schema.inputs(values)):
                 with seeded(run.spec.seed):
-                    prediction = run.predict(inputs.double(), self.num_samples)
-                yield inputs, prediction
-        novelty.report()
+                    prediction = run.predict(inputs.double(), count, method=method)
+                unusual = list(itertools.islice(columns, len(inputs)))
+                if hasattr(prediction, "novelty"):
+                    unusual = with_combinations(unusual, prediction.unusual)
+                    flags = torch.tensor(list(map(bool, unusual)), device="cpu")
+                    prediction = prediction.with_novelty(prediction.novelty, flags)
+                yield _Predicted(inputs, prediction, unusual)
+        if warns:
+            drift.report()
 
     @cpu_by_default()
     def _conformal_bounds(self, X: Any, level: float) -> Tensor:
-        parts = self._predictions(X)
-        return torch.cat([self.model_.predictor.conformal_bounds(*part, level) for part in parts])
+        check_is_fitted(self)
+        parts, bounds = self._predictions(X), self.model_.predictor.conformal_bounds
+        return torch.cat([bounds(part.inputs, part.prediction, level) for part in parts])
 
     def _shaped(self, prediction: Any) -> Any:
         return prediction
@@ -304,7 +332,7 @@ class BayesianRegressor(RegressorMixin, _TableEstimator):
 
     def predict(self, X: Any, return_std: bool = False) -> Any:
         """The predictive means and, if asked, the stds, from the noise and the weights together."""
-        parts = (self._shaped(part) for _, part in self._predictions(X))
+        parts = (self._shaped(part.prediction) for part in self._predictions(X))
         pairs = [(part.mean, part.std) for part in parts]
         means, stds = (torch.cat(field).numpy() for field in zip(*pairs, strict=True))
         return (means, stds) if return_std else means
@@ -317,8 +345,8 @@ class BayesianRegressor(RegressorMixin, _TableEstimator):
         if self._is_conformalized if conformal is None else conformal:
             bounds = self._conformal_bounds(X, level)
         else:
-            parts = self._predictions(X)
-            bounds = torch.cat([torch.stack(part.interval(level), -1) for _, part in parts])
+            parts = (part.prediction for part in self._predictions(X))
+            bounds = torch.cat([torch.stack(part.interval(level), -1) for part in parts])
         return (bounds[:, 0] if self._is_flat else bounds).numpy()
 
     def _shaped(self, prediction: RegressionPrediction) -> RegressionPrediction:

@@ -18,6 +18,7 @@ from bayesnn import evaluation, open_run
 from bayesnn.cli.process import keep_freed_memory
 from bayesnn.data.images.transforms import rotate
 from bayesnn.data.mnist import load_images
+from bayesnn.pipeline.calibrating import calibrate_run
 from bayesnn.pipeline.config_file import read_config
 from bayesnn.pipeline.fitting import after_training, train_member
 from bayesnn.pipeline.spec import RunSpec
@@ -53,12 +54,14 @@ def train_and_score(job):
 
 
 def part_of(run, count, method, splits):
-    """Its first `count` networks under `method`, with a temperature of their own."""
+    """Its first `count` networks under `method`, with their own temperature, and no widening."""
     part = dataclasses.replace(
         run, predictor=copy.deepcopy(run.predictor).for_new_groups(slice(count))
     )
     config = run.config.model_copy(update={"method": method, "components": count})
-    return after_training(part, RunSpec.of(config), splits)
+    finished = after_training(part, RunSpec.of(config), splits)
+    calibrate_run(finished, splits)
+    return finished
 
 
 def score(fitted, splits):

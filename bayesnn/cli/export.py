@@ -24,6 +24,7 @@ def run(arguments: Namespace) -> None:
     if arguments.out.suffix.lower() != ".onnx":
         raise InputError(f"export writes ONNX, and --out is {arguments.out}; end its name in .onnx")
     opened = open_run(arguments.run, trust_code=options.trust_code)
-    settings = options.model_dump(exclude={"trust_code"})
+    settings = options.model_dump(include={"num_samples", "seed", "level"})
+    settings["method"] = opened.method_for(options.asked_method)
     export_onnx(opened, arguments.out, overwrite=arguments.overwrite, **settings)
     print(f"Wrote {arguments.out}, which gives the same results in ONNX Runtime as in torch.")

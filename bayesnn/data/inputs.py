@@ -30,6 +30,8 @@ log = logging.getLogger(__name__)
 Chunk = tuple[Tensor, dict[str, list[str]]]
 
 UNUSUAL = "unusual"
+# In place of columns' names, for a row whose novelty is high though each of its cells is usual.
+COMBINATION = "(combination)"
 _ROWS_AT_ONCE = 8192
 
 # A column has drifted if its geometric mean has moved by this factor and this many standard errors.
@@ -52,6 +54,12 @@ def read_inputs(
     if schema.kind == "table":
         return _table_chunks(source, schema, options or ReadingOptions(), keep)
     return _image_chunks(source, schema, extractor)
+
+
+def with_combinations(columns: Sequence[str], is_novel: Tensor) -> list[str]:
+    """What is unusual in each row, given the columns that `DriftMonitor.flag` named."""
+    pairs = zip(columns, is_novel.tolist(), strict=True)
+    return [names or (COMBINATION if flag else "") for names, flag in pairs]
 
 
 class DriftMonitor:

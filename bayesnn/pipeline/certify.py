@@ -219,7 +219,7 @@ def _rotation_of(member: Member) -> PrincipalAxes | None:
 
 def _new_member(spec: RunSpec, splits: Splits) -> Member:
     with env.seeded(spec.seed):
-        return spec.new_member(splits.schema, "constant")  # Its pixel scale stays a constant.
+        return spec.new_member(splits, "constant")  # Its pixel scale stays a constant.
 
 
 def _new_examples(member: Member, bound: BoundOptions, splits: Splits, num_prior: int) -> Pair:

@@ -31,7 +31,9 @@ def _check_table_recipe(config: RunConfig, splits: Splits) -> None:
         "needs a table": splits.schema.kind != "table",
         "needs method: bayesian": config.method != "bayesian",
         "needs at least 2 components": config.components < 2,
-        "takes no prior: centered": config.prior == "centered",
+        f"takes no prior: {config.prior}": config.prior in ("centered", "layerwise"),
+        "has one init_std and one lr for all layers": config.init_std is None
+        or config.layerwise_lr,
         "takes no estimator: flipout": config.estimator == "flipout",
         "has no layers to exclude": bool(config.exclude),
     }
@@ -69,7 +71,7 @@ def _try_network(spec: RunSpec, splits: Splits) -> None:
         if any(named_posteriors(model)):
             unread = [name for name in options_of(Bayesian) if name not in _TRAINING_OPTIONS]
             warn_ignored(spec.config, " ".join(unread), "on a model that is already Bayesian")
-        model.network = spec.method.convert(model.get_submodule("network"))
+        model.network = spec.method.convert(model.get_submodule("network"), splits)
     x, y = (tensor[:2] for tensor in splits.train)
     y = spec.output.for_network(schema, y, spec.output.transform(schema))
     random_state = torch.get_rng_state()

@@ -5,7 +5,7 @@ A config is flat, as the user writes it. `spec.py` makes the typed parts that fi
 
 import itertools
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import Field, NonNegativeFloat, field_validator, model_validator
 
@@ -31,6 +31,7 @@ Estimator = Literal["weight", "local", "flipout"]
 
 INCLUDE_HELP = "layers that get a posterior, as names or a quoted '*'; by default the last"
 _TRUST_HELP = "let a run import and call the model factory that it names"
+_NUM_SAMPLES_HELP = "draws of the weights; giving it asks for draws"
 _DATA_HELP = "the data that the run was trained on, if it has moved"
 _BACKBONE_HELP = "the run's backbone, if it has moved"
 
@@ -51,13 +52,19 @@ class ModelOptions(Options):
     norm: Literal["none", "batch", "group"] = option("none", "normalisation after each convolution")
     hidden: Sizes = option([128], "width of each hidden dense layer")
     exclude: Names = option([], "layers that stay plain, as names or a quoted pattern: 'conv*'")
-    prior: Literal["gaussian", "mixture", "learned", "centered"] = option(
-        "gaussian", "the prior; centered is a Gaussian around the initial weights"
+    prior: Literal["gaussian", "mixture", "learned", "centered", "layerwise"] = option(
+        "gaussian",
+        "the prior; centered is a Gaussian around the initial weights, and layerwise, the default "
+        "for your own model, follows each layer's weights",
     )
     prior_std: float = option(0.2, "the prior's std, or its first component's", gt=0)
     prior_std2: float = option(0.0025, "std of the mixture's second component", gt=0)
     prior_pi: float = option(0.5, "weight of the mixture's first component", gt=0, lt=1)
-    init_std: float = option(0.01, "the posterior's initial std", gt=0)
+    init_std: float | None = option(
+        0.01,
+        "the posterior's initial std; null, the default for your own model, follows each layer",
+        gt=0,
+    )
     estimator: Estimator = option("local", "gradient estimator of the dense layers")
     conv_estimator: Estimator = option("weight", "gradient estimator of the convolutions")
     likelihood: Literal["gaussian", "student-t", "poisson", "negative-binomial"] = option(
@@ -110,6 +117,11 @@ class RunConfig(TrainerOptions, ModelOptions, DataOptions):
 
     epochs: int = option(12, "passes over the training data", gt=0)
     lr: float = option(3e-3, LR_HELP, gt=0)
+    layerwise_lr: bool = option(
+        False,
+        "scale each layer's rate to its weights, with lr as a typical one's, and warm them up; the "
+        "default for your own model",
+    )
     plain_lr: float | None = option(
         None,
         "if the method is not bayesian, train by Adam at this rate, whatever lr and optimizer say",
@@ -192,21 +204,41 @@ class PosteriorOptions(OpeningOptions):
     include: Names = option([], INCLUDE_HELP)
 
 
-class InferenceOptions(OpeningOptions):
-    num_samples: int = option(32, "draws of the weights", gt=0, le=MAX_SAMPLES)
-    seed: int = option(0, "seed of the draws", ge=0, lt=2**63)
+class MethodOptions(Options):
+    """How a run is to predict."""
+
+    # Giving one of these asks for draws.
+    of_draws: ClassVar[tuple[str, ...]] = "num_samples", "seed"
+
+    method: Literal["auto", "moments", "draws"] = option(
+        "auto", "moments predict in one pass; auto is what training chose for the run"
+    )
+    num_samples: int = option(32, _NUM_SAMPLES_HELP, gt=0, le=MAX_SAMPLES)
+    seed: int = option(0, "seed of the draws; giving it asks for draws", ge=0, lt=2**63)
+
+    @property
+    def asked_method(self) -> Literal["moments", "draws"] | None:
+        """None leaves it to the run."""
+        if self.method != "auto":
+            return self.method
+        return "draws" if self.model_fields_set.intersection(self.of_draws) else None
+
+
+class InferenceOptions(MethodOptions, OpeningOptions):
     backbone: str | None = option(None, _BACKBONE_HELP, min_length=1)
 
 
-class ExportOptions(Options):
-    num_samples: int = option(32, "draws of the weights that the file holds", gt=0, le=1024)
+class ExportOptions(MethodOptions):
+    num_samples: int = option(32, _NUM_SAMPLES_HELP, gt=0, le=1024)
     level: float = option(0.9, "probability between `lower` and `upper`", gt=0, lt=1)
-    seed: int = option(0, "seed of the draws", ge=0, lt=2**63)
     trust_code: bool = option(False, _TRUST_HELP)
 
 
 class EvaluateOptions(InferenceOptions):
-    num_samples: int = option(20, "draws of the weights", gt=0, le=MAX_SAMPLES)
+    of_draws: ClassVar[tuple[str, ...]] = ("num_samples",)
+
+    num_samples: int = option(20, _NUM_SAMPLES_HELP, gt=0, le=MAX_SAMPLES)
+    seed: int = option(0, "seed of any draws, and of the noise in the tests", ge=0, lt=2**63)
     data: str | None = option(None, _DATA_HELP, min_length=1)
     data_dir: str | None = option(None, "folder of the MNIST-like sets; by default the run's")
     ood: str | None = option(

@@ -11,6 +11,7 @@ from bayesnn.data.datasets import load_splits
 from bayesnn.data.options import NAMED_SETS, DataOptions
 from bayesnn.data.splits import Splits
 from bayesnn.limits import check_epoch_limit
+from bayesnn.pipeline import layerwise
 from bayesnn.pipeline.config import RunConfig
 from bayesnn.pipeline.methods import METHODS
 from bayesnn.pipeline.networks import anchored
@@ -78,6 +79,8 @@ def places(given: RunConfig, splits: Splits) -> Values:
 def defaults_for(given: RunConfig, splits: Splits) -> Values:
     """Those for this data. A table gets the recipe unless `model` or `method` differs."""
     kind = splits.schema.kind
+    if given.has_own_model:
+        return layerwise.defaults(given, splits)
     if given.data in (None, *NAMED_SETS) and kind == "images" and splits.name in NAMED_SETS:
         return {}
     is_open = "model" not in given.model_fields_set and given.method == "bayesian"
@@ -107,7 +110,7 @@ def _network_defaults(given: RunConfig, splits: Splits) -> Values:
         defaults["model"] = "mlp"
     if len(splits.val[1]):
         defaults["calibrate"] = True
-        if _has_noise(given, splits) and not given.has_own_model:
+        if _has_noise(given, splits):
             defaults["noise"] = "auto"
         if METHODS[given.method].is_variational:
             defaults["beta_grid"] = list(_BETAS[schema.kind])

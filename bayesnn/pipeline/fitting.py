@@ -1,4 +1,4 @@
-"""From a spec and its data to a run: train each candidate, calibrate it, and keep the best."""
+"""From a spec and its data to a run: train each candidate, and make the best ready to predict."""
 
 import functools
 import logging
@@ -16,21 +16,20 @@ from bayesnn.data.images import transforms
 from bayesnn.data.splits import Pair, Splits, input_positions
 from bayesnn.data.tables.known_groups import fit_known_groups
 from bayesnn.errors import PosteriorWarning
-from bayesnn.evaluation.regression import crps
 from bayesnn.files import CHECKPOINT_FILE
 from bayesnn.groups.ids import standard_error
-from bayesnn.likelihoods import ClassPrediction
+from bayesnn.pipeline import layerwise
+from bayesnn.pipeline.calibrating import calibrate_run, has_heavy_tails, make_ready
 from bayesnn.pipeline.candidates import DESIGN_ROWS, Candidate, candidates
 from bayesnn.pipeline.held_out import Rows, has_validation
-from bayesnn.pipeline.run import VALUES_AT_ONCE, Run, RunInfo
+from bayesnn.pipeline.run import Run, RunInfo
 from bayesnn.pipeline.spec import RunSpec
 from bayesnn.pipeline.stages import PrincipalAxes, Standardize
 from bayesnn.pipeline.table_network import Bins
 from bayesnn.posteriors import Mixture
-from bayesnn.predicting.calibration import Calibration
 from bayesnn.predicting.predictor import Member, Predictor, join_members
 from bayesnn.predicting.targets import TargetTransform
-from bayesnn.sampling.calls import Inputs, device_of
+from bayesnn.sampling.calls import Inputs
 from bayesnn.training.checkpoint import Record
 from bayesnn.training.stack import Stack
 from bayesnn.training.trainer import Trainer
@@ -40,9 +39,6 @@ log = logging.getLogger(__name__)
 # Where the checkpoint of each named part of a fit is kept. A fit of one network has the name "".
 Checkpoints = Callable[[str], Path | None]
 
-_NUM_SAMPLES = 40
-# The rows that calibrate: as many as `VALUES_AT_ONCE` allows, within these.
-_MIN_HELD_OUT, _MAX_HELD_OUT = 1000, 10_000
 _HISTORY_ROWS = 1000  # Of the folds, for the history's validation NLL.
 _LINEAR_LR_FACTOR = 3  # A linear model's few weights have further to go.
 
@@ -63,6 +59,7 @@ def fit_run(spec: RunSpec, splits: Splits, checkpoints: Checkpoints = lambda par
         run.predictor.known_groups = fit_known_groups(splits.known.train[0], groups, columns)
         run.predictor.known, run.info.known = known.predictor, known.info
         run.info.train_seconds += known.info.train_seconds
+    make_ready(run, splits)
     return run
 
 
@@ -74,13 +71,12 @@ def _best_candidate(spec: RunSpec, splits: Splits, checkpoints: Checkpoints) -> 
             warnings.simplefilter("ignore", PosteriorWarning)
             run = _trained(spec, splits, candidate, checkpoints)
         seconds += run.info.train_seconds
-        if len(every) == 1 and not spec.calibrate:
+        if len(every) == 1:
             best = run
             break
-        losses, groups = _calibrate(run, splits)
-        if candidate.name:
-            measure = "CRPS, in stds of the target," if _has_tail(run) else "NLL"
-            log.info("Held-out %s of %s: %.4f.", measure, candidate.name, losses.mean())
+        losses, groups = calibrate_run(run, splits)
+        measure = "CRPS, in stds of the target," if has_heavy_tails(run) else "NLL"
+        log.info("Held-out %s of %s: %.4f.", measure, candidate.name, losses.mean())
         if best is None or _is_gain(spec, least - losses, groups):
             best, least, kept = run, losses, candidate.name
     assert best is not None
@@ -144,7 +140,7 @@ def _plan_for_networks(
     members = []
     for seed in seeds:
         with env.seeded(seed):
-            members.append(spec.new_member(splits.schema, candidate.noise))
+            members.append(spec.new_member(splits, candidate.noise))
         for stage in members[-1].model.children():
             if isinstance(stage, Standardize | PrincipalAxes):
                 stage.fit(splits.train[0])
@@ -172,7 +168,7 @@ def _plan_for_folds(spec: RunSpec, splits: Splits, candidate: Candidate) -> _Pla
     schema, design, count = splits.schema, candidate.design, spec.method.num_members
     assert design is not None
     with env.seeded(spec.seed):
-        members = [spec.new_member(schema, candidate.noise, design) for _ in range(count)]
+        members = [spec.new_member(splits, candidate.noise, design) for _ in range(count)]
     networks, likelihood = [member.model for member in members], members[0].likelihood
     rows = Rows.in_folds(spec, splits)
     watched = Rows.of(splits, "val") if has_validation(spec, splits) else rows.last(_HISTORY_ROWS)
@@ -199,6 +195,8 @@ def train_member(
     augment = functools.partial(transforms.augment, strength=strength, overlay_share=overlay)
     options = spec.training.model_dump()
     options["augment"] = augment if strength or overlay else None
+    if spec.config.layerwise_lr:
+        options |= layerwise.rates(member.model, spec.training.model_copy(update=overrides))
     trainer = Trainer(member.model, member.likelihood, out=out, **options | overrides)
     return trainer.fit(train, val if val and len(val[1]) else None, resume=out is not None)
 
@@ -221,58 +219,15 @@ def _finished(
 
 
 def after_training(trained: Run, spec: RunSpec, splits: Splits) -> Run:
-    """Take over the networks of `trained`, and finish and calibrate them as `spec` says."""
+    """Take over the networks of `trained`, and finish them as `spec` says, without calibration."""
     runs = []
     for plain, part in trained.with_splits(splits):
         kept = set(RunInfo.model_fields) - {"format_version"}
         info = RunInfo(**{name: getattr(plain.info, name) for name in kept})
         members, target = plain.predictor.members, plain.predictor.target
         runs.append(_finished(spec, info, members, target, plain.for_networks(part.train)))
-        if spec.calibrate:
-            _calibrate(runs[-1], part)
     run, *others = runs
     for known in others:
         run.predictor.known, run.info.known = known.predictor, known.info
         run.predictor.known_groups = trained.predictor.known_groups
     return run
-
-
-def _calibrate(run: Run, splits: Splits) -> tuple[Tensor, Tensor]:
-    """Calibrate if the spec says so. Return each held-out row's loss, and its group."""
-    spec, schema, predictor = run.spec, run.schema, run.predictor
-    rows = Rows.of(splits, "val") if has_validation(spec, splits) else Rows.in_folds(spec, splits)
-    rows = rows.that_calibrate().balanced()
-    components = len(predictor.members) // rows.num_folds
-    draws = max(_NUM_SAMPLES if predictor.is_stochastic else 1, components)
-    most = VALUES_AT_ONCE // (draws * len(schema.classes or schema.targets))
-    rows = rows.last(min(max(most, _MIN_HELD_OUT), _MAX_HELD_OUT))
-    with env.seeded(spec.seed, device_of(predictor)):
-        held_out: Any = (rows.outputs if schema.classes else rows.predictions)(
-            predictor, _NUM_SAMPLES
-        )
-    y = run.in_user_units(rows.y)
-    if schema.classes:
-        if spec.calibrate:
-            predictor.calibration = Calibration.fit_temperature(held_out, y)
-        logits = predictor.calibration.on_logits(held_out.split(1))
-        return -ClassPrediction.from_logits(logits).log_prob(y), rows.groups
-
-    calibration = Calibration()
-    if spec.calibrate and spec.output.likelihood != "poisson":  # Its mean sets its variance.
-        has_tail = _has_tail(run)
-        has_floor = has_tail or run.info.noise == "input"
-        calibration = Calibration.fit_noise(
-            held_out, y, components, has_floor=has_floor, has_tail=has_tail
-        )
-        if has_tail and rows.num_folds > 1:
-            calibration = calibration.for_whole_mixture(held_out, y, components)
-    predictor.calibration, prediction = calibration, calibration.on_noise(held_out, components)
-    if _has_tail(run):  # The NLL would favour whichever design hits a few rows exactly.
-        return (crps(prediction, y) / schema.target_scale()[1]).mean(1), rows.groups
-    return -prediction.log_prob(y).mean(1), rows.groups
-
-
-def _has_tail(run: Run) -> bool:
-    """The recipe for tables gives Gaussian noise heavy tails. Other likelihoods have their own."""
-    spec = run.spec
-    return spec.is_table_recipe and not run.schema.classes and spec.output.likelihood == "gaussian"

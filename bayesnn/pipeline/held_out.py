@@ -13,9 +13,11 @@ from bayesnn.groups.ids import balanced_rows, numbered
 from bayesnn.likelihoods import Prediction
 from bayesnn.pipeline.spec import RunSpec
 from bayesnn.predicting.predictor import Predictor
+from bayesnn.predicting.runner import PredictionMethod
 
 T = TypeVar("T")
 _USUAL_FOLDS = 5
+_MAX_SEEN, _MAX_UNSEEN = 10_000, 5000  # More rows hardly change a novelty score.
 
 
 def pools_validation(spec: RunSpec, splits: Splits) -> bool:
@@ -76,6 +78,10 @@ class Rows(NamedTuple):
         """With no group so large that it outweighs the others."""
         return self._where(torch.from_numpy(balanced_rows(self.groups.numpy())))
 
+    def in_fold(self, fold: int) -> tuple["Rows", "Rows"]:
+        """The rows outside a fold, and those in it."""
+        return self._where(self.folds != fold), self._where(self.folds == fold)
+
     def last(self, count: int) -> "Rows":
         """A random sample. In format 1 the first rows are not random: they hold each class."""
         return self._where(slice(max(len(self.y) - count, 0), None))
@@ -84,13 +90,17 @@ class Rows(NamedTuple):
         """For each row and component, whether the component trains on it."""
         return self.folds[:, None] != torch.arange(components) % self.num_folds
 
-    def predictions(self, predictor: Predictor, num_samples: int) -> Prediction:
+    def predictions(
+        self, predictor: Predictor, num_samples: int, method: PredictionMethod
+    ) -> Prediction:
         """Each row's prediction, from the components that held it out."""
-        parts, order = self._by_fold(predictor, lambda part, x: part.predict(x, num_samples))
+        parts, order = self._by_fold(
+            predictor, lambda part, x: part.predict(x, num_samples, method=method)
+        )
         return Prediction.cat(parts).to("cpu").take(order)
 
     def outputs(self, predictor: Predictor, num_samples: int) -> Tensor:
-        """The same for the raw outputs, of shape (draws, rows, outputs)."""
+        """The same for the outputs by the predictor's method, of shape (draws, rows, outputs)."""
         parts, order = self._by_fold(predictor, lambda part, x: part.outputs(x, num_samples))
         return parts[0] if len(parts) == 1 else torch.cat(parts, 1)[:, order]
 
@@ -108,3 +118,14 @@ class Rows(NamedTuple):
         if isinstance(chosen, Tensor) and chosen.all():
             return self
         return Rows(self.num_folds, *(field[chosen] for field in self[1:]))
+
+
+def seen_and_unseen(spec: RunSpec, splits: Splits) -> tuple[Rows, Rows]:
+    """Rows to learn what is familiar from, and rows of other groups to try that on."""
+    if has_validation(spec, splits):
+        seen, unseen = Rows.of(splits, "train").last(_MAX_SEEN), Rows.of(splits, "val")
+    elif spec.is_table_recipe:
+        seen, unseen = Rows.in_folds(spec, splits).last(_MAX_SEEN).in_fold(0)
+    else:
+        seen, unseen = Rows.of(splits, "train", num_folds=_USUAL_FOLDS).last(_MAX_SEEN).in_fold(0)
+    return seen, unseen.that_calibrate().balanced().last(_MAX_UNSEEN)

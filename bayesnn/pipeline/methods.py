@@ -11,14 +11,18 @@ from torch import Tensor, nn
 from bayesnn import posteriors
 from bayesnn.convert import bayesianize
 from bayesnn.convert.selection import matching, slots
+from bayesnn.convert.trained import trained_matrices
+from bayesnn.data.splits import Splits
 from bayesnn.elbo import ELBOLoss, NLLLoss
 from bayesnn.errors import InputError
 from bayesnn.laplace.fit import fit_with_structure
+from bayesnn.layers.affine import AffineLayer
 from bayesnn.pipeline.config import Estimator
 from bayesnn.posteriors import named_posteriors, require_posteriors
 from bayesnn.predicting.batches import Data
 from bayesnn.predicting.predictor import Member
 from bayesnn.saving.legacy import modules as old_modules
+from bayesnn.training import recipe
 
 log = logging.getLogger(__name__)
 __getattr__ = old_modules.names_of(__name__)
@@ -35,15 +39,22 @@ _DROPOUTS = (
 
 @dataclass(frozen=True)
 class PriorSpec:
-    def build(self) -> posteriors.Prior:
+    def build(self, for_table: bool) -> posteriors.Prior | None:
+        """None leaves each layer the prior that `fit` would give it."""
         raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Layerwise(PriorSpec):
+    def build(self, for_table: bool) -> None:
+        return None
 
 
 @dataclass(frozen=True)
 class Gaussian(PriorSpec):
     prior_std: float
 
-    def build(self) -> posteriors.Prior:
+    def build(self, for_table: bool) -> posteriors.Prior:
         return posteriors.GaussianPrior(std=self.prior_std)
 
 
@@ -51,7 +62,7 @@ class Gaussian(PriorSpec):
 class Centered(PriorSpec):
     prior_std: float
 
-    def build(self) -> posteriors.Prior:
+    def build(self, for_table: bool) -> posteriors.Prior:
         return posteriors.CenteredPrior(self.prior_std)
 
 
@@ -61,14 +72,15 @@ class ScaleMixture(PriorSpec):
     prior_std2: float
     prior_pi: float
 
-    def build(self) -> posteriors.Prior:
+    def build(self, for_table: bool) -> posteriors.Prior:
         return posteriors.ScaleMixturePrior(self.prior_pi, self.prior_std, self.prior_std2)
 
 
 @dataclass(frozen=True)
 class Learned(PriorSpec):
-    def build(self) -> posteriors.Prior:
-        return posteriors.LearnedPrior()
+    def build(self, for_table: bool) -> posteriors.Prior:
+        # A table needs no floor: its networks are small, and held-out rows choose beta.
+        return posteriors.LearnedPrior(min_std=0) if for_table else posteriors.LearnedPrior()
 
 
 PRIORS: dict[str, type[PriorSpec]] = {
@@ -76,6 +88,7 @@ PRIORS: dict[str, type[PriorSpec]] = {
     "centered": Centered,
     "mixture": ScaleMixture,
     "learned": Learned,
+    "layerwise": Layerwise,
 }
 
 
@@ -120,8 +133,8 @@ class Method:
         """The plain network as this method runs it."""
         return network
 
-    def convert(self, network: nn.Module) -> nn.Module:
-        """The network to train, given the prepared one."""
+    def convert(self, network: nn.Module, splits: Splits | None) -> nn.Module:
+        """The network to train, given the prepared one. Stored weights need no `splits`."""
         return network
 
     def check(self, model: nn.Module, is_random: bool, is_users: bool) -> None:
@@ -169,7 +182,7 @@ class Bayesian(_WithPosteriors):
     kl_warmup: float
     exclude: Sequence[str]
     prior: PriorSpec
-    init_std: float
+    init_std: float | None
     estimator: Estimator
     conv_estimator: Estimator
 
@@ -180,21 +193,40 @@ class Bayesian(_WithPosteriors):
     def objective(self, beta: float) -> dict[str, Any]:
         return {"objective": ELBOLoss, "beta": beta, "kl_warmup": self.kl_warmup}
 
-    def convert(self, network: nn.Module) -> nn.Module:
+    def convert(self, network: nn.Module, splits: Splits | None) -> nn.Module:
         if any(named_posteriors(network)):
             return network
-        network = bayesianize(
-            network,
-            prior=self.prior.build(),
-            init_std=self.init_std,
-            estimator=self.conv_estimator,
-            exclude=list(self.exclude) or None,
-            inplace=True,
-        )
+        prior = self.prior.build(splits is None or splits.schema.kind == "table")
+        exclude = list(self.exclude) or None
+        if prior is not None and self.init_std is not None:
+            bayesianize(
+                network,
+                prior=prior,
+                init_std=self.init_std,
+                estimator=self.conv_estimator,
+                exclude=exclude,
+                inplace=True,
+            )
+        else:
+            assert splits is not None
+            recipe.convert(network, trained_matrices(network), len(splits.train[1]), exclude)
+            self._override_layerwise(network, prior)
         for layer in network.modules():
             if isinstance(layer, nn.Linear) and hasattr(layer, "estimator"):
                 layer.estimator = self.estimator  # type: ignore[assignment]
         return network
+
+    def _override_layerwise(self, network: nn.Module, prior: posteriors.Prior | None) -> None:
+        for _, posterior in named_posteriors(network):
+            assert isinstance(posterior, posteriors.GaussianPosterior)
+            if prior is not None:
+                posterior.prior = prior
+            if self.init_std is not None:
+                posterior.init_std = self.init_std
+                posterior.reset_std()
+        for layer in network.modules():
+            if isinstance(layer, AffineLayer):
+                layer.estimator = self.conv_estimator
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import pandas as pd
-import torch
 from pydantic import Field
 from torch import Tensor, nn
 
@@ -27,13 +26,13 @@ from bayesnn.pipeline.spec import RunSpec
 from bayesnn.pipeline.table_network import TableDesign
 from bayesnn.predicting.input_form import InputForm
 from bayesnn.predicting.predictor import Predictor
+from bayesnn.predicting.runner import NUM_SAMPLES, PredictionMethod
 from bayesnn.predicting.width import why_degenerate
 from bayesnn.records import VersionedRecord, warn_ignored
 from bayesnn.sampling.calls import Inputs, device_of, take, to_device
 
 # How many outputs, of all draws together, are held at once.
 VALUES_AT_ONCE = 2**22
-_EPISTEMIC_DRAWS = 64
 
 
 class RunInfo(VersionedRecord):
@@ -102,33 +101,52 @@ class Run:
         return self.predictor.model
 
     @cpu_by_default()
-    def predict(self, inputs: Inputs, num_samples: int = 32) -> Prediction:
-        """Predict under fresh draws.
+    def predict(
+        self,
+        inputs: Inputs,
+        num_samples: int | None = None,
+        *,
+        method: PredictionMethod | None = None,
+        seed: int | None = None,
+    ) -> Prediction:
+        """Predict by moments, or under fresh draws.
 
         Args:
             inputs: images of shape (examples, channels, height, width) with pixels from 0 to 1,
                 a table's data frame or its rows from `schema.encode`, or a backbone's features
                 from `schema.encode_photos`.
-            num_samples: draws, which a mixture's components share. An ensemble takes none.
+            num_samples: draws, which a mixture's components share; 32 by default. An ensemble
+                takes none.
+            method: "moments" or "draws". By default it is what training chose, unless
+                `num_samples` or `seed` asks for draws.
+            seed: fixes the draws.
 
         Returns:
             A prediction with a row for each example, on the CPU and in the target's own units.
         """
         if self.schema.backbone and getattr(inputs, "ndim", 0) != 2:
             raise InputError("this run takes features; get them with schema.encode_photos(paths)")
-        return self.predictor.predict(inputs, num_samples).to("cpu")
+        if num_samples is None and seed is None:
+            method = method or self.predictor.method
+        count = NUM_SAMPLES if num_samples is None else num_samples
+        if seed is not None and self.info.format_version == 1:  # Its members drew in turn.
+            with seeded(seed, device_of(self.model)):
+                return self.predict(inputs, count, method=method)
+        return self.predictor.predict(inputs, count, method=method, seed=seed).to("cpu")
 
-    def epistemic(self, inputs: Tensor) -> Tensor:
-        """One figure for each example, under draws that are always the same."""
-        parts = []
-        for (chunk,) in self.in_chunks(_EPISTEMIC_DRAWS, inputs):
-            with seeded(0, device_of(self.model)):
-                parts.append(self.predict(chunk, _EPISTEMIC_DRAWS).summary()["epistemic"])
-        return torch.cat(parts).reshape(len(inputs), -1).sum(1)
+    def method_for(self, asked: PredictionMethod | None) -> PredictionMethod:
+        """Only a run with posteriors has a choice of how to predict."""
+        return asked if asked and self.method.is_bayesian else self.predictor.method
 
     def for_new_groups(self) -> "Run":
         """A view that predicts as if every row were of a new group."""
         return Run(self.spec, self.info, self.predictor.for_new_groups())
+
+    def without_novelty(self) -> "Run":
+        """A view for new groups that neither scores novelty nor widens by it."""
+        view = self.for_new_groups()
+        view.predictor.novelty = None
+        return view
 
     def with_splits(self, splits: Splits) -> Iterator[tuple["Run", Splits]]:
         """Itself and any fit for known groups, each with the rows that it was fitted to."""
@@ -166,6 +184,10 @@ class Run:
         schema = self.schema
         if not self.method.is_stochastic:
             warn_ignored(options, "num_samples", f"with method: {self.config.method}")
+        elif options.method == "moments" and self.method.is_bayesian:
+            warn_ignored(options, " ".join(options.of_draws), "with moments")
+        if not self.method.is_bayesian:
+            warn_ignored(options, "method", "on a run that has no posterior")
         if schema.kind != "table":
             warn_ignored(options, " ".join(TableOptions.model_fields), "on images")
         if self.info.source is None:
@@ -179,7 +201,7 @@ class Run:
 
     def values_per_row(self, num_samples: int) -> int:
         """The size of one example's prediction. Only in regression does it hold every draw."""
-        draws = len(self.predictor.members) * self.predictor.passes(num_samples)
+        draws = max(self.predictor.num_components(num_samples, m) for m in ("draws", "moments"))
         return len(self.schema.classes) or draws * len(self.schema.targets)
 
     def in_chunks(self, num_samples: int, *tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:

@@ -11,6 +11,7 @@ from torch import nn
 
 from bayesnn.data.options import NAMED_SETS, DataOptions, ImageOptions, TableOptions
 from bayesnn.data.schema import Schema
+from bayesnn.data.splits import Splits
 from bayesnn.limits import MAX_PARAMETERS, require_within
 from bayesnn.pipeline.config import RunConfig
 from bayesnn.pipeline.methods import METHODS, PRIORS, Method
@@ -98,10 +99,10 @@ class RunSpec:
             nn.ModuleList(member).float()
         return member
 
-    def new_member(self, schema: Schema, noise: Noise, design: TableDesign | None = None) -> Member:
+    def new_member(self, splits: Splits, noise: Noise, design: TableDesign | None = None) -> Member:
         """A member that is ready to train."""
-        member = self.plain_member(schema, noise, design)
-        member.model.network = self.method.convert(member.model.get_submodule("network"))
+        member = self.plain_member(splits.schema, noise, design)
+        member.model.network = self.method.convert(member.model.get_submodule("network"), splits)
         return member
 
     def _built_in_network(

@@ -1,38 +1,34 @@
 """What a predictor must remember of its rows, so that it predicts without them."""
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from bayesnn.data.splits import Splits
 from bayesnn.environment import seeded
 from bayesnn.evaluation.conformal import Conformal
-from bayesnn.groups.ids import first_rows
 from bayesnn.likelihoods import Prediction
 from bayesnn.pipeline.held_out import Rows, pools_validation
 from bayesnn.pipeline.run import VALUES_AT_ONCE, Run
-from bayesnn.predicting.novelty import UnusualPhotos
 from bayesnn.sampling.calls import device_of
 
-# Conformal scores hold for the draws that they were made with.
+# Conformal scores hold for the method and the draws that they were made with.
 CONFORMAL_SAMPLES, CONFORMAL_SEED = 32, 0
 _MAX_ROWS, _MIN_ROWS, _MIN_GROUPS = 5000, 1000, 100
 
 
 def summarise(run: Run, splits: Splits) -> None:
-    """Score the test rows, which played no part in fitting, and learn what a usual photo is."""
+    """Score the test rows, which played no part in fitting, by the run's own method."""
     for fit, part in run.with_splits(splits):
         x, y = (tensor[: _num_rows(fit, CONFORMAL_SAMPLES)] for tensor in part.test)
-        with seeded(CONFORMAL_SEED, device_of(fit.model)):
-            prediction = fit.for_new_groups().predict(x, CONFORMAL_SAMPLES)
+        prediction = fit.for_new_groups().predict(
+            x, CONFORMAL_SAMPLES, method=fit.predictor.method, seed=CONFORMAL_SEED
+        )
         groups = part.groups("test")
         fit.predictor.conformal = Conformal(prediction, fit.in_user_units(y), groups[: len(y)])
         # A bound from the few groups of a test set would be right only on average over test sets.
         has_few_groups = len(np.unique(groups)) < min(_MIN_GROUPS, len(groups))
         if has_few_groups and pools_validation(fit.spec, part):
             fit.predictor.conformal.add(*_out_of_fold(fit, part, CONFORMAL_SAMPLES))
-    if run.schema.backbone:
-        run.predictor.unusual = unusual_photos(run, splits)
 
 
 def score_out_of_fold(run: Run, splits: Splits, num_samples: int) -> None:
@@ -41,19 +37,11 @@ def score_out_of_fold(run: Run, splits: Splits, num_samples: int) -> None:
         fit.predictor.conformal = Conformal(*_out_of_fold(fit, part, num_samples))
 
 
-def unusual_photos(run: Run, splits: Splits) -> UnusualPhotos:
-    x, y = splits.train
-    train, val = (first_rows(splits.groups(part)) for part in ("train", "val"))
-    labels = y if run.schema.classes else torch.zeros(len(y), dtype=torch.long)
-    val = val if run.method.is_bayesian else np.zeros(0, int)
-    return UnusualPhotos.of(x[train], labels[train], splits.val[0][val], run.epistemic)
-
-
 def _out_of_fold(run: Run, splits: Splits, num_samples: int) -> tuple[Prediction, Tensor, Tensor]:
     """The prediction, the targets and the groups."""
     rows = Rows.in_folds(run.spec, splits).that_calibrate().last(_num_rows(run, num_samples))
     with seeded(run.spec.seed, device_of(run.model)):
-        prediction = rows.predictions(run.predictor, num_samples)
+        prediction = rows.predictions(run.predictor, num_samples, run.predictor.method)
     return prediction, run.in_user_units(rows.y), rows.groups
 
 

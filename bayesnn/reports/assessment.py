@@ -31,7 +31,6 @@ from bayesnn.likelihoods import ClassPrediction, PositivePrediction, Prediction
 from bayesnn.pipeline.config import EvaluateOptions
 from bayesnn.pipeline.held_out import Rows, pools_validation
 from bayesnn.pipeline.run import Run
-from bayesnn.pipeline.summaries import unusual_photos
 from bayesnn.predicting.evidence import estimate_evidence, mean_evidence
 from bayesnn.predicting.predict import predict
 from bayesnn.reports import Metrics, baselines, review
@@ -62,6 +61,7 @@ class Assessment:
         self.groups = splits.groups("test")
         # The first row of each group. These rows are independent.
         self.independent_rows = first_rows(self.groups)
+        self.method = run.method_for(options.asked_method)
         self.prediction: Any = None
 
     def steps(self) -> Iterator[tuple[str, Callable[[], Metrics]]]:
@@ -69,7 +69,7 @@ class Assessment:
         schema = self.run.schema
         classifies, is_bayesian = bool(schema.classes), self.run.method.is_bayesian
         yield "test set", self.classification if classifies else self.regression
-        yield "unfamiliar inputs", self.ood_of_classes if classifies else self.ood_of_numbers
+        yield "unfamiliar inputs", self.unfamiliar
         yield "what to check", self.review
         yield "baselines", self.baselines
         if classifies:
@@ -84,6 +84,19 @@ class Assessment:
         if self.run.method.is_variational and self._has_one_posterior() and classifies:
             yield "pruning", self.pruning
 
+    def how_it_predicts(self) -> Metrics:
+        predictor, count = self.run.predictor, self.options.num_samples
+        by_draws = f"{count:,} draw{'s' * (count > 1)}"
+        title = by_draws if self.method == "draws" else "moments"
+        title = title if self.run.method.is_stochastic else "one plain pass"
+        widens = predictor.widens and predictor.novelty is not None
+        return {
+            "method": self.method,
+            "widens": widens,
+            "title": f"{title}, widened" if widens else title,
+            "notes": predictor.notes if self.method == predictor.method else [],
+        }
+
     def classification(self) -> Metrics:
         # Pooling more and more draws gives the curve over their number at no further cost.
         parts, sizes, by_count = [], list[int](), []
@@ -92,6 +105,8 @@ class Assessment:
             parts.append(self.run.predict(self.x, sizes[-1]))
             self.prediction = Prediction.pool(parts, sizes)
             by_count.append({"num_samples": count} | summarize(self.prediction, self.y))
+        if not parts or self.method == "moments":
+            self.prediction = self._predict(self.x)
         by_class = _by_class(self.prediction, self.y, self.run.schema.classes)
         untested = [repr(row["class"]) for row in by_class if not row["count"]]
         note = f"No test example is of {', '.join(untested[:10])}, so no figure applies to it."
@@ -99,7 +114,7 @@ class Assessment:
             "warnings": [note] if untested else [],
             "reliability": evaluation.reliability(precise_probs(self.prediction), self.y),
             "by_class": by_class,
-            "by_num_samples": by_count if self._has_one_posterior() else [],
+            "by_num_samples": by_count,
         }
 
     def regression(self) -> Metrics:
@@ -107,15 +122,19 @@ class Assessment:
         scores = RegressionScores.of(prediction, self.y)
         names = [target.name for target in self.run.schema.targets]
 
-        def first_draws(count: int) -> Metrics:
-            if count == len(prediction.means):
-                return scores.averages()
-            return evaluation.regression_metrics(prediction.map(lambda t: t[:count]), self.y)
+        counts, drawn = self._sample_counts(), prediction
+        if counts and self.method == "moments":
+            drawn = self.run.predict(self.x, counts[-1])
 
-        *fewer, most = self._sample_counts()
-        counts = [*(count for count in fewer if count <= _MAX_DRAWS_ON_CURVE), most]
+        def first_draws(count: int) -> Metrics:
+            if drawn is prediction and count == counts[-1]:
+                return scores.averages()
+            return evaluation.regression_metrics(drawn.map(lambda t: t[:count]), self.y)
+
         by_count = [
-            {"num_samples": n} | first_draws(n) for n in counts if self._has_one_posterior()
+            {"num_samples": count} | first_draws(count)
+            for count in counts
+            if count <= _MAX_DRAWS_ON_CURVE or count == counts[-1]
         ]
         notes = []
         if isinstance(prediction, PositivePrediction) and (self.y < 0).any():
@@ -149,44 +168,51 @@ class Assessment:
             examples[name] = {k: [v[b, i].mean().item() for b in bins] for k, v in shown.items()}
         return examples
 
-    def ood_of_classes(self) -> Metrics:
-        prediction = self._predict(self.ood[1])
-        scores, histograms = {}, {}
-        edges = np.linspace(0, math.log(len(self.run.schema.classes)) + 1e-5, 31)
-        for score in "entropy", "epistemic":
-            familiar, unfamiliar = getattr(self.prediction, score), getattr(prediction, score)
-            scores[score] = familiar, unfamiliar
-            histograms[score] = {
-                "edges": edges.tolist(),
-                "test": np.histogram(familiar.numpy(), edges)[0].tolist(),
-                "ood": np.histogram(unfamiliar.numpy(), edges)[0].tolist(),
-            }
-        extras: Metrics = {"histograms": histograms}
-        if self.run.schema.backbone:
-            unusual = self.run.predictor.unusual or unusual_photos(self.run, self.splits)
-            scores["distance"] = unusual.distances(self.x), unusual.distances(self.ood[1])
-            for key, inputs in ("false_alarms", self.x), ("flagged", self.ood[1]):
-                extras[key] = (
-                    unusual.flags(inputs, self.run.epistemic(inputs)).double().mean().item()
-                )
-        return self._ood_scores(scores, extras)
-
-    def ood_of_numbers(self) -> Metrics:
-        chunks = self.run.in_chunks(self.options.num_samples, self.ood[1])
-        stds = self.prediction.std, torch.cat([self._predict(x).std for (x,) in chunks])
-        scale = self.run.schema.target_scale()[1]
-        familiar, unfamiliar = (
-            (std / scale).mean(1).nan_to_num(math.inf).nan_to_num() for std in stds
-        )
-        return self._ood_scores({"std": (familiar, unfamiliar)}, {})
-
-    def _ood_scores(self, scores: dict[str, tuple[Tensor, Tensor]], extras: Metrics) -> Metrics:
+    def unfamiliar(self) -> Metrics:
         """How well each score tells the unfamiliar inputs from the test inputs."""
-        result, intervals = {"dataset": self.ood[0], "num_examples": len(self.ood[1])}, {}
-        for score, pair in scores.items():
+        name, inputs = self.ood
+        chunks = self.run.in_chunks(self.options.num_samples, inputs)
+        parts = [self._scores_of(self._predict(x)) for (x,) in chunks]
+        pairs = {
+            score: (familiar, torch.cat([part[score] for part in parts]))
+            for score, familiar in self._scores_of(self.prediction).items()
+        }
+        result: Metrics = {"dataset": name, "num_examples": len(inputs), "histograms": {}}
+        intervals = {}
+        if flags := pairs.pop("unusual", None):
+            shares = zip(("false_alarms", "flagged"), flags, (self.groups, None), strict=True)
+            for key, values, groups in shares:
+                result[key] = values.double().mean().item()
+                intervals[key] = rate_interval(values.double().numpy(), groups)
+        for score, pair in pairs.items():
             result |= {f"{k}_{score}": v for k, v in evaluation.ood_metrics(*pair).items()}
             intervals[f"auroc_{score}"] = auroc_interval(*pair, self.groups)
-        return {"ood": result | extras, "intervals": intervals}
+            if score != "std":
+                result["histograms"][score] = self._histograms(score, *pair)
+        return {"ood": result, "intervals": intervals}
+
+    def _scores_of(self, prediction: Any) -> dict[str, Tensor]:
+        """Each example's uncertainties, and its novelty and flag if the run has those."""
+        if self.run.schema.classes:
+            scores = {"entropy": prediction.entropy, "epistemic": prediction.epistemic}
+        else:
+            stds = prediction.std / self.run.schema.target_scale()[1]
+            scores = {"std": stds.mean(1).nan_to_num(math.inf).nan_to_num()}
+        if hasattr(prediction, "novelty"):
+            scores |= {"novelty": prediction.novelty, "unusual": prediction.unusual}
+        return scores
+
+    def _histograms(self, score: str, familiar: Tensor, unfamiliar: Tensor) -> Metrics:
+        """A value beyond the edges counts in the nearest bin."""
+        if score == "novelty":
+            most = np.quantile(torch.cat([familiar, unfamiliar]).numpy(), 0.99)
+            edges = np.geomspace(0.1, 10 ** math.ceil(math.log10(max(most, 10))), 41)
+        else:
+            edges = np.linspace(0, math.log(len(self.run.schema.classes)) + 1e-5, 31)
+        return {"edges": edges.tolist()} | {
+            part: np.histogram(values.double().numpy().clip(edges[0], edges[-1]), edges)[0].tolist()
+            for part, values in (("test", familiar), ("ood", unfamiliar))
+        }
 
     def abstention(self) -> Metrics:
         confidence, correct = (part.double().numpy() for part in _outcomes(self.prediction, self.y))
@@ -231,7 +257,9 @@ class Assessment:
     def shift(self) -> Metrics:
         rows = torch.randperm(len(self.y))[:SHIFT_EXAMPLES]
         count = min(self.options.num_samples, SHIFT_SAMPLES)
-        predict_few: Any = functools.partial(self.run.predict, num_samples=count)
+        predict_few: Any = functools.partial(
+            self.run.predict, num_samples=count, method=self.method
+        )
         shifts = {"rotation": (rotate, ROTATIONS), "pixel_noise": (add_noise, NOISE_STDS)}
         return {
             name: evaluation.shift_curve(predict_few, self.x[rows], self.y[rows], *shift)
@@ -291,10 +319,13 @@ class Assessment:
             return {}
         rows = torch.randperm(len(self.y))[:_IMPORTANCE_ROWS]
         x, y, seed = self.x[rows], self.y[rows], int(torch.randint(2**62, ()))
+        run = (
+            self.run.without_novelty()
+        )  # A shuffled row is novel, and widening would hide its loss.
 
         def nlls(inputs: Tensor) -> Tensor:
-            with seeded(seed, device_of(self.run.model)):  # Every pass has the same draws.
-                return -self.run.predict(inputs, _IMPORTANCE_DRAWS).log_prob(y).double()
+            with seeded(seed, device_of(run.model)):  # Every pass has the same draws.
+                return -run.predict(inputs, _IMPORTANCE_DRAWS).log_prob(y).double()
 
         entries, unshuffled, start = [], nlls(x), 0
         for column in self.run.schema.features:
@@ -340,7 +371,7 @@ class Assessment:
     def pruning(self) -> Metrics:
         rows = []
         for fraction in PRUNED_FRACTIONS:
-            pruned = prune(self.run.predictor.for_new_groups(), fraction)
+            pruned = prune(self.run.without_novelty().predictor, fraction)
             with posterior_mean(pruned):
                 scores = summarize(predict(pruned, self.x, num_samples=1), self.y)
             rows.append(
@@ -357,7 +388,7 @@ class Assessment:
         return summarize(prediction, self.y) | {"intervals": intervals}
 
     def _predict(self, inputs: Tensor) -> Any:
-        return self.run.predict(inputs, self.options.num_samples)
+        return self.run.predict(inputs, self.options.num_samples, method=self.method)
 
     def _predict_validation(self) -> Any:
         """If the validation rows were trained on too, predict them out of fold."""
@@ -365,16 +396,17 @@ class Assessment:
         if not pools_validation(self.run.spec, self.splits):
             return self._predict(x)
         rows = Rows.in_folds(self.run.spec, self.splits).last(len(x))
-        return rows.predictions(self.run.predictor, self.options.num_samples)
+        return rows.predictions(self.run.predictor, self.options.num_samples, self.method)
 
     def _has_one_posterior(self) -> bool:
         """Whether the run is one stochastic network, so that any number of draws is valid."""
         return self.run.method.is_stochastic and self.run.method.num_members == 1
 
     def _sample_counts(self) -> list[int]:
+        """The points of the curve over the draws, if the run has one."""
         most = self.options.num_samples
         if not self._has_one_posterior():
-            return [most]
+            return []
         return [*(2**power for power in range((most - 1).bit_length())), most]
 
 

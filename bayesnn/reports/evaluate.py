@@ -42,7 +42,7 @@ log = logging.getLogger(__name__)
 
 _NUM_NOISE_INPUTS, _MAX_NOISE_VALUES = 2000, 2**26
 _NOISE_PHOTOS = 200, 32, 32, 3
-_METRICS_FORMAT = 6  # Raise it when a figure's method changes, so that saved ones are not reused.
+_METRICS_FORMAT = 7  # Raise it when a figure's method changes, so that saved ones are not reused.
 
 
 def evaluate(
@@ -76,7 +76,9 @@ def _measure(
     """The runs' metrics, and the test images. `paths` pairs resolved and given paths."""
     device, folder = make_current(pick_device(options.device)), paths[0][1]
     runs = [open_run(path, trust_code=options.trust_code) for _, path in paths]
-    max(runs, key=lambda run: run.method.is_stochastic).warn_of_unread(options)
+    max(runs, key=lambda run: (run.method.is_bayesian, run.method.is_stochastic)).warn_of_unread(
+        options
+    )
     names = [full.name for full, _ in paths]
     labels = names if len(set(names)) == len(names) else [str(path) for _, path in paths]
     results: dict[str, Metrics] = {}
@@ -141,6 +143,7 @@ def _metrics(
     options, path = assessment.options, folder / METRICS_FILE
     weights = run.predictor.state_dict().values()
     settings = options.model_dump(include={"num_samples", "seed", "target_error", "show_data"})
+    settings["method"] = assessment.method
     splits, (ood_name, ood_inputs), history = assessment.splits, assessment.ood, _history(folder)
     described = [fingerprint(run.info), ood_name, history]
     measured = checksum(described, *weights, *splits.val, *splits.test, ood_inputs)
@@ -154,6 +157,7 @@ def _metrics(
         "dataset": run.info.dataset,
         "task": run.schema.task,
         "method": _method(assessment.run),
+        "predicted_by": assessment.how_it_predicts(),
         "num_test": len(assessment.y),
         "groups": {
             "note": run.info.grouping.note,

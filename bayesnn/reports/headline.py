@@ -12,6 +12,7 @@ _AMOUNT = "amount"
 _ROWS = (
     ("Data set", "dataset", ""),
     ("Method", "method", ""),
+    ("Predicted by", "predicted_by.title", ""),
     ("Accuracy", "accuracy", ".2%"),
     ("RMSE", "rmse", _AMOUNT),
     ("NLL", "nll", ".4f"),
@@ -23,9 +24,11 @@ _ROWS = (
     ("Out-of-distribution (OOD) set", "ood.dataset", ""),
     *(
         (f"OOD {title}, by {score}", f"ood.{key}_{score}", ".4f")
-        for score in ("entropy", "epistemic", "distance", "std")
         for title, key in (("AUROC", "auroc"), ("AUPR", "aupr"), ("FPR at 95% TPR", "fpr95"))
+        for score in ("entropy", "epistemic", "std", "novelty")
     ),
+    ("Flagged by novelty: test inputs", "ood.false_alarms", ".1%"),
+    ("Flagged by novelty: OOD inputs", "ood.flagged", ".1%"),
     ("Area under risk–coverage", "abstention.area", ".2e"),
     ("Abstention: wanted error", "abstention.target_error", ".2%"),
     # Confidences crowd near 1, where a rounded threshold would answer other inputs.
@@ -69,6 +72,21 @@ def groups_note(metrics: Metrics) -> str:
     return f"{groups['note']} {tested[groups['tested']]}{more}"
 
 
+def novelty_note(runs: Runs) -> str:
+    """Say what the figures owe to novelty, if any run has it."""
+    if not any("flagged" in metrics["ood"] for metrics in runs.values()):
+        return ""
+    note = (
+        "Novelty comes from the data, and not from the ELBO: it is the distance of the layers' "
+        "inputs from those of the training examples, which a plain network has too."
+    )
+    if any(metrics["predicted_by"]["widens"] for metrics in runs.values()):
+        note += (
+            " A widened prediction gets less sure with it, so its uncertainties include novelty."
+        )
+    return note
+
+
 def headline_rows(runs: Runs) -> list[tuple[str, list[tuple[str, str]]]]:
     """Each row's title, and for each run a value and its interval or standard error."""
     return [
@@ -82,7 +100,9 @@ def headline_table(runs: Runs) -> str:
     columns = with_baselines(runs)
     rows = [[title, *map(" ".join, cells)] for title, cells in headline_rows(columns)]
     table = tabulate(rows, ["", *columns], disable_numparse=True)
-    notes = filter(None, [groups_note(next(iter(runs.values()))), *guarantees(runs)])
+    notes = filter(
+        None, [groups_note(next(iter(runs.values()))), novelty_note(runs), *guarantees(runs)]
+    )
     return "\n\n".join([table, *notes])
 
 

@@ -16,7 +16,14 @@ from torch import Tensor
 
 from bayesnn.data.images.photos import array_photos
 from bayesnn.reports import Metrics, Runs, plots
-from bayesnn.reports.headline import amount, groups_note, guarantees, headline_rows, with_baselines
+from bayesnn.reports.headline import (
+    amount,
+    groups_note,
+    guarantees,
+    headline_rows,
+    novelty_note,
+    with_baselines,
+)
 
 # A test image by its position, with pixels from 0 to 1, if there is one.
 Picture = Callable[[int], Tensor | None]
@@ -68,7 +75,7 @@ _SECTIONS = (
         "Unfamiliar inputs",
         plots.ood,
         "The less the dashed (unfamiliar) and solid (test) histograms overlap, the better a "
-        "threshold on uncertainty tells them apart.",
+        "threshold on that score tells them apart.",
     ),
     Section(
         "rotation",
@@ -121,7 +128,8 @@ _SECTIONS = (
         "by_num_samples",
         "Number of draws",
         plots.by_num_samples,
-        "Each draw costs a forward pass. Use as many as it takes for these curves to flatten.",
+        "Each draw costs a forward pass. Use as many as it takes for these curves to flatten. If a "
+        "run predicts by moments, a dashed line shows what that one pass scores.",
     ),
 )
 _GALLERIES = {
@@ -179,6 +187,7 @@ def write_report(path: Path, figures_folder: Path, runs: Runs, picture: Picture 
         columns=with_baselines(runs),
         rows=headline_rows(with_baselines(runs)),
         groups_note=groups_note(metrics),
+        novelty_note=novelty_note(runs),
         guarantees=guarantees(runs),
         figures=figures,
         galleries=galleries,
@@ -190,8 +199,8 @@ def _figures(runs: Runs) -> Iterator[tuple[str, str, Figure, str]]:
     label, metrics = next(iter(runs.items()))
     suffix = f" ({label})" if len(runs) > 1 else ""
     for section in _SECTIONS:
-        if section.key == "ood" and metrics["task"] == "regression":
-            continue  # A regression has no histograms.
+        if section.key == "ood" and not any(each["ood"]["histograms"] for each in runs.values()):
+            continue  # A regression has only that of its novelty.
         shows_one_run = section.key in ("posterior", "columns")
         if any(each.get(section.key) for each in ([metrics] if shows_one_run else runs.values())):
             figure = section.plot(runs)

@@ -15,6 +15,7 @@ from bayesnn.reports import Runs
 _COLORS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
 _TITLES = {"accuracy": "Accuracy", "nll": "NLL", "ece": "ECE", "rmse": "RMSE"}
 _TITLES |= {"entropy": "Entropy (nats)", "epistemic": "Epistemic uncertainty (nats)"}
+_TITLES |= {"novelty": "Novelty"}
 _COLUMNS_SHOWN = 20
 _SHIFT_METRICS = ("accuracy", "nll", "ece", "entropy", "epistemic")
 
@@ -34,10 +35,12 @@ def reliability(runs: Runs) -> Figure:
 
 
 def ood(runs: Runs) -> Figure:
-    figure, panels = _panels(2)
-    for axes, score in zip(panels, ("entropy", "epistemic"), strict=True):
+    scores = dict.fromkeys(score for each in runs.values() for score in each["ood"]["histograms"])
+    figure, panels = _panels(len(scores))
+    for axes, score in zip(panels, scores, strict=True):
         for label, result, color in _runs_with(runs, "ood"):
-            histogram = result["histograms"][score]
+            if not (histogram := result["histograms"].get(score)):
+                continue
             for part, name, style in (
                 ("test", "test", "-"),
                 ("ood", escape_label(result["dataset"]), "--"),
@@ -52,6 +55,7 @@ def ood(runs: Runs) -> Figure:
                     label=f"{label}: {name}",
                 )
         axes.set(xlabel=_TITLES[score], ylabel="Share of inputs", yscale="log")
+        axes.set_xscale("log" if score == "novelty" else "linear")
     return _with_legend(figure)
 
 
@@ -67,7 +71,16 @@ def by_num_samples(runs: Runs) -> Figure:
     first = next(_runs_with(runs, "by_num_samples"))[1][0]
     keys = [key for key in ("accuracy", "rmse", "nll", "ece") if key in first]
     figure = _curves(runs, "by_num_samples", "num_samples", "Draws", keys)
-    for axes in figure.axes:
+    for axes, key in zip(figure.axes, keys, strict=True):
+        for metrics, (_, how, color) in zip(
+            runs.values(), _runs_with(runs, "predicted_by"), strict=True
+        ):
+            if (
+                metrics["by_num_samples"]
+                and how["method"] == "moments"
+                and metrics[key] is not None
+            ):
+                axes.axhline(metrics[key], color=color, linestyle="--", linewidth=1)
         axes.set_xscale("log", base=2)
         axes.xaxis.set_major_formatter("{x:g}")
     return figure

@@ -28,8 +28,8 @@ _BACKBONE = "--backbone timm/resnet18.a1_in1k"
 _SCORES = {
     "entropy": "its entropy",
     "epistemic": "its epistemic uncertainty",
-    "distance": "the distance from the training images",
     "std": "its std",
+    "novelty": "novelty, which comes from the data and not from the ELBO",
 }
 
 
@@ -179,16 +179,19 @@ def _calibration_advice(metrics: Metrics) -> str:
 
 def _notices_unfamiliar(metrics: Metrics) -> Finding:
     ood = metrics["ood"]
-    score = max((s for s in _SCORES if f"auroc_{s}" in ood), key=lambda s: ood[f"auroc_{s}"])
+    aurocs = {score: ood[f"auroc_{score}"] for score in _SCORES if f"auroc_{score}" in ood}
+    score, *others = sorted(aurocs, key=lambda score: -aurocs[score])
     low, high = metrics["intervals"][f"auroc_{score}"]
     reason = (
         f"By {_SCORES[score]}, an input from {ood['dataset']} ranks above a test input "
-        f"{ood[f'auroc_{score}']:.1%} of the time (AUROC; chance is 50%)."
+        f"{aurocs[score]:.1%} of the time (AUROC; chance is 50%)."
     )
+    if score == "novelty":
+        reason += f" By {_SCORES[others[0]]}, that is {aurocs[others[0]]:.1%}."
     if "flagged" in ood:
         reason += (
-            f" The predict command flags {ood['flagged']:.0%} of them, and "
-            f"{ood['false_alarms']:.0%} of the test images."
+            f" Novelty flags {ood['flagged']:.0%} of them, and "
+            f"{ood['false_alarms']:.0%} of the test inputs."
         )
     if metrics["recipe"]["inputs"] == "table":
         reason += " Whatever the model says, predict flags cells far outside the training range."

@@ -10,6 +10,7 @@ from bayesnn import environment as env
 from bayesnn.files import write_json
 from bayesnn.pac_bayes import Certificate
 from bayesnn.pac_bayes.certificate import percent_above
+from bayesnn.pipeline.calibrating import learn_novelty
 from bayesnn.pipeline.certify import certify_run, fit_certifiable, prepare, specs_of
 from bayesnn.pipeline.config import CertifyConfig
 from bayesnn.pipeline.summaries import summarise
@@ -36,6 +37,7 @@ def train_and_certify(
         spec, bound = specs_of(config)
         run = fit_certifiable(spec, bound, splits, paths.checkpoints)
         if env.rank() == 0:
+            learn_novelty(run, splits)  # It still predicts by draws, as the bound is on those.
             summarise(run, splits)
             with folders.updating(paths.working) as scratch:
                 write_run(scratch, run)

@@ -7,6 +7,7 @@ from pathlib import Path
 from bayesnn import environment as env
 from bayesnn.errors import InputError
 from bayesnn.files import CHECKPOINT_FILE
+from bayesnn.pipeline.calibrating import make_ready
 from bayesnn.pipeline.config import PosteriorOptions
 from bayesnn.pipeline.fitting import after_training
 from bayesnn.pipeline.spec import RunSpec
@@ -43,6 +44,7 @@ def fit_posterior_of_run(
     plain.predictor.to(env.make_current(device))
     run = after_training(plain, RunSpec.of(config), splits)
     run.info.source = splits.source
+    make_ready(run, splits)
     summarise(run, splits)
     with writing.whole_run(out, config, splits, overwrite) as (folder, scratch):
         # With these, the new run has its training curves, and can be trained for longer.

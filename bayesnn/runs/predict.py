@@ -3,15 +3,17 @@
 import logging
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
+from torch import Tensor
 
-from bayesnn.data.inputs import UNUSUAL, Chunk, read_inputs
+from bayesnn.data.inputs import COMBINATION, UNUSUAL, Chunk, read_inputs, with_combinations
 from bayesnn.data.schema import Schema
 from bayesnn.data.source import as_unicode
-from bayesnn.environment import make_current, pick_device, seeded
+from bayesnn.environment import make_current, pick_device
 from bayesnn.errors import InputError
 from bayesnn.files import normalize_path
 from bayesnn.pipeline.config import PredictOptions
@@ -25,7 +27,7 @@ from bayesnn.runs.table_files import writer_for
 
 log = logging.getLogger(__name__)
 
-_SET = "prediction_set"
+_SET, _YES = "prediction_set", "yes"
 
 
 def predict_file(
@@ -35,13 +37,13 @@ def predict_file(
     if not source.exists():
         raise InputError(f"{source} does not exist")
     device, out = make_current(pick_device(options.device)), normalize_path(out)
-    write, count = writer_for(out), 0
+    write, count, num_novel = writer_for(out), 0, 0
     run = open_run(folder, trust_code=options.trust_code)
     trained_on = run.info.source.path if run.info.source else ""
     _require_free(out, source, Path(run.config.data or ""), Path(trained_on))
 
     def checked(tables: Iterable[pd.DataFrame]) -> Iterator[pd.DataFrame]:
-        nonlocal count
+        nonlocal count, num_novel
         for table in tables:
             if not (is_finite := _is_finite(table, options.conformal)).all():
                 raise InputError(
@@ -49,13 +51,25 @@ def predict_file(
                     "not finite; check that input for wild values, and the run for damage"
                 )
             count += len(table)
+            num_novel += table[UNUSUAL].isin([_YES, COMBINATION]).sum() if UNUSUAL in table else 0
             yield table
         if not count:
             raise InputError(f"{source} holds no rows or images to predict")
 
     with writing_output(out, overwrite) as scratch:
         options = _prepare(run, folder, options, device)
-        write(checked(_tables(run, _chunks(run, source, options), options, device)), scratch)
+        write(checked(_tables(run, _chunks(run, folder, source, options), options)), scratch)
+    if num_novel:
+        is_table = run.schema.kind == "table"
+        log.warning(
+            "%s of %s %s, as about 1 in 20 familiar ones would be; see the column %r.",
+            f"{num_novel:,}",
+            f"{count:,}",
+            "row(s) are odd combinations of usual values"
+            if is_table
+            else "image(s) are unlike the training images",
+            UNUSUAL,
+        )
     return count
 
 
@@ -80,19 +94,19 @@ def _prepare(
     if run.info.command == "certify":
         log.warning("This run was trained for its error alone, so its probabilities are too sure.")
     run.predictor.to(device)
-    if not options.conformal and not run.schema.backbone:
+    if not options.conformal:
         return options
     from bayesnn.pipeline import summaries  # It is slow to import.
 
     if run.predictor.conformal is None:  # A run of format 1 has its rows instead.
         summaries.summarise(run, read_splits(folder, run.config, run.info))
-    if not options.conformal:
-        return options
-    warn_ignored(options, "num_samples seed", "with conformal, which uses the run's own draws")
+    warn_ignored(
+        options, "method num_samples seed", "with conformal, which predicts as training did"
+    )
     if run.info.grouping.is_by_time:
         log.warning("Rows split by time are not exchangeable, so coverage may fall short.")
     draws = {"num_samples": summaries.CONFORMAL_SAMPLES, "seed": summaries.CONFORMAL_SEED}
-    return options.model_copy(update=draws)
+    return options.model_copy(update=draws | {"method": run.predictor.method})
 
 
 def _is_finite(table: pd.DataFrame, is_conformal: bool) -> pd.Series:
@@ -102,46 +116,48 @@ def _is_finite(table: pd.DataFrame, is_conformal: bool) -> pd.Series:
     return np.isfinite(numbers.drop(columns=bounds)).all(axis=1) & numbers.notna().all(axis=1)
 
 
-def _chunks(run: Run, source: Path, options: PredictOptions) -> Iterator[Chunk]:
+def _chunks(run: Run, folder: Path, source: Path, options: PredictOptions) -> Iterator[Chunk]:
     extractor = run.extractor(options.backbone)
     chunks = read_inputs(source, run.schema, options, extractor, keep=options.keep)
-    if (unusual := run.predictor.unusual) is None:
-        yield from chunks
-        return
-    for features, texts in chunks:
-        flags = unusual.flags(features, run.epistemic(features)).tolist()
-        if any(flags):
-            log.warning(
-                "%s of %s image(s) are unlike the training images, as about 1 in 20 familiar "
-                "ones would be; see the column %r.",
-                *(f"{count:,}" for count in (sum(flags), len(flags))),
-                UNUSUAL,
-            )
-        yield features, texts | {UNUSUAL: ["yes" if flag else "" for flag in flags]}
+    if extractor and run.info.format_version == 1:
+        from bayesnn.saving.legacy.photos import NearestPhotos
+
+        nearest = NearestPhotos(run, read_splits(folder, run.config, run.info))
+        return ((x, texts | {UNUSUAL: _yes_where(nearest.flags(x))}) for x, texts in chunks)
+    return chunks
 
 
-def _tables(
-    run: Run, chunks: Iterator[Chunk], options: PredictOptions, device: torch.device
-) -> Iterator[pd.DataFrame]:
+def _tables(run: Run, chunks: Iterator[Chunk], options: PredictOptions) -> Iterator[pd.DataFrame]:
     classes = np.array(run.schema.classes, dtype=object)
+    method = run.method_for(options.asked_method)
     for inputs, texts in chunks:
         for chunk, rows in run.in_chunks(options.num_samples, inputs, torch.arange(len(inputs))):
-            with seeded(options.seed, device):  # The same draws serve every chunk.
-                prediction = run.predict(chunk, options.num_samples)
+            prediction = run.predict(chunk, options.num_samples, method=method, seed=options.seed)
             results = prediction.summary(None if options.conformal else options.level)
-            sets = {}
+            last: dict[str, Any] = {}
             if options.conformal:
                 bounds = run.predictor.conformal_bounds(chunk, prediction, options.level)
                 if len(classes):
-                    sets[_SET] = ["; ".join(classes[row]) for row in bounds.numpy()]
+                    last[_SET] = ["; ".join(classes[row]) for row in bounds.numpy()]
                 else:
                     results["lower"], results["upper"] = bounds.unbind(-1)
             columns = _columns(run.schema, {name: t.numpy() for name, t in results.items()})
-            if taken := set(options.keep) & {UNUSUAL, *columns, *sets}:
+            about = {k: [as_unicode(v[row]) for row in rows.tolist()] for k, v in texts.items()}
+            if "novelty" in results:
+                last["novelty"] = prediction.novelty.numpy()
+                if run.schema.kind == "table":
+                    about[UNUSUAL] = with_combinations(about[UNUSUAL], prediction.unusual)
+                else:  # Photos have always had the column, so it keeps its place.
+                    part = about if run.schema.backbone else last
+                    part[UNUSUAL] = _yes_where(prediction.unusual)
+            if taken := set(options.keep) & {UNUSUAL, *columns, *last}:
                 raise InputError(f"the result has its own {min(taken)!r}; rename yours to keep it")
-            for name, cells in texts.items():
-                columns[name] = np.array([as_unicode(cells[row]) for row in rows.tolist()], object)
-            yield pd.DataFrame(columns | sets)
+            cells = {name: np.array(values, object) for name, values in about.items()}
+            yield pd.DataFrame(columns | cells | last)
+
+
+def _yes_where(flags: Tensor) -> list[str]:
+    return [_YES if flag else "" for flag in flags.tolist()]
 
 
 def _columns(schema: Schema, results: dict[str, np.ndarray]) -> dict[str, np.ndarray]:

@@ -36,7 +36,7 @@ def test_each_method_fits_in_memory(method):
     fitted = fitted_to(table(), method=method)
     prediction = fitted.predict(fitted.schema.encode(pd.DataFrame({"x": [-1.0, 1.0]})))
     assert prediction.mean.flatten().tolist() == pytest.approx([90, 110], abs=2)
-    assert (prediction.epistemic > 0).all() == (method != "plain")
+    assert (prediction.means.var(0, correction=0) > 0).all() == (method != "plain")
     assert list(Path().iterdir()) == []
 
 

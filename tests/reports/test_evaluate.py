@@ -60,7 +60,6 @@ def test_baselines_stand_side_by_side(cli):
             "--data-dir=data",
             f"--method={method}",
             "--members=2",
-            "--calibrate",
             f"--out={method}",
         )
     output = cli(
@@ -71,7 +70,7 @@ def test_baselines_stand_side_by_side(cli):
 
     x, y = load_images("mnist", "test", "data")
     ensemble = bnn.load("ensemble")
-    probs = (ensemble.model(x) / ensemble.calibration.temperature).softmax(-1).mean(0).detach()
+    probs = ensemble.model(x).softmax(-1).mean(0).detach()
     assert read("ensemble")["nll"] == pytest.approx(log_loss(y, probs), rel=1e-4)
 
     cli("train", *SMALL, "--data=mnist-sample", "--out=other")

@@ -38,7 +38,7 @@ def test_the_certificate_can_be_recomputed_and_its_prior_never_sees_its_data(cli
     images[np.random.RandomState(DataOptions().split_seed).permutation(1000)[600:]] //= 2
     write_idx(path, images)
     cli("certify", *flags, "--out=second")
-    first, second = (dict(bnn.load(run).named_buffers()) for run in ("first", "second"))
+    first, second = (dict(bnn.load(run).model.named_buffers()) for run in ("first", "second"))
     assert_close(first, second, rtol=0, atol=0)
     cli("train", "--resume", "--out=first", fails_with="bayesnn certify")
 
@@ -124,7 +124,7 @@ def test_a_prior_with_a_mean_gets_no_axes_from_the_bounds_rows(cli, flag):
     images[rows] = images[rows, ::-1]
     write_idx(path, images)
     cli("certify", *options, "--prior-epochs=1", "--out=second")
-    first, second = (dict(bnn.load(run).named_buffers()) for run in ("first", "second"))
+    first, second = (dict(bnn.load(run).model.named_buffers()) for run in ("first", "second"))
     assert_close(first, second, rtol=0, atol=0)
 
 

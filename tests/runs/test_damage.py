@@ -104,7 +104,7 @@ def test_a_file_of_another_run_is_refused_and_a_new_layout_is_not(trained, cli):
     cli(*PREDICT.split())
     for name, command in ("split", "evaluate run"), ("weights", PREDICT):
         shutil.copy(f"other/{name}.safetensors", "run")
-        cli(*command.split(), fails_with=f"{name}.safetensors was not saved with")
+        cli(*command.split(), fails_with="was not saved with")
 
 
 @pytest.mark.parametrize(

@@ -63,11 +63,13 @@ def test_running_out_of_memory_is_one_line(train, monkeypatch, allocate):
 
 def test_more_draws_predict_fewer_rows_at_once_with_the_same_result(train, cli, monkeypatch):
     train("--beta=1")
-    cli("predict", "run", "t.csv", "--out=whole.csv", "--num-samples=10")
+    cli("predict", "run", "t.csv", "--out=whole.csv", "--num-samples=100")
     sizes, predict = [], Run.predict
-    monkeypatch.setattr("bayesnn.pipeline.run.VALUES_AT_ONCE", 250)
-    monkeypatch.setattr(Run, "predict", lambda m, x, n: sizes.append(len(x)) or predict(m, x, n))
-    cli("predict", "run", "t.csv", "--out=cut.csv", "--num-samples=10")
+    monkeypatch.setattr("bayesnn.pipeline.run.VALUES_AT_ONCE", 2500)
+    monkeypatch.setattr(
+        Run, "predict", lambda m, x, n, **k: sizes.append(len(x)) or predict(m, x, n, **k)
+    )
+    cli("predict", "run", "t.csv", "--out=cut.csv", "--num-samples=100")
     assert sizes == [25, 25, 10]
     pd.testing.assert_frame_equal(pd.read_csv("cut.csv"), pd.read_csv("whole.csv"), rtol=1e-4)
 

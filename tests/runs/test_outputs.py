@@ -44,7 +44,7 @@ def test_each_format_holds_the_same_numbers_and_the_users_text(predict, monkeypa
         predict(f"p.{ending}", "--keep=key", source="new.parquet")
     kind = ending.lower().partition(".")[0]
     table, expected = READERS[kind](f"p.{ending}"), pd.read_csv("plain.csv")
-    assert list(table) == [*expected, "key"]
+    assert list(table) == [*list(expected)[:-1], "key", "novelty"]
     assert table.iloc[:, :6].to_numpy() == pytest.approx(expected.iloc[:, :6].to_numpy(), rel=1e-4)
     quoted = [f"'{text}" if text[0] in "=+" else text for text in TEXTS]
     in_xml = [text.replace("\r", "\n") for text in TEXTS]  # XML has one kind of line break.
@@ -55,7 +55,7 @@ def test_no_cell_of_a_workbook_is_a_formula(predict):
     rows = pd.read_csv("t.csv")[:2].assign(**{"=B1": ["=A1", "a\x07b"]})
     rows.to_parquet("new.parquet")
     predict("p.xlsx", "--keep==B1", source="new.parquet")
-    *_, column = openpyxl.load_workbook("p.xlsx").active.columns
+    *_, column, _ = openpyxl.load_workbook("p.xlsx").active.columns
     assert [cell.value for cell in column] == ["=B1", "=A1", r"a\x07b"]
     assert {cell.data_type for cell in column} == {"s"}
 
@@ -94,7 +94,7 @@ def test_edited_predictions_are_replaced_only_with_overwrite(predict):
     predict(path), predict(path, "--seed=1")
     written = path.read_text()
     assert len(written.splitlines()) == 61
-    path.write_text(edited := written.replace(",\n", ",checked\n", 1))
+    path.write_text(edited := written.replace(",,", ",checked,", 1))
     shutil.copy(path, "copy.csv")
     for out, cause in (path, "has changed"), (Path("copy.csv"), "no record"):
         predict(out, fails_with=cause)

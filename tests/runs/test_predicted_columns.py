@@ -13,7 +13,7 @@ def test_each_regression_column_describes_the_ensembles_mixture(cli):
     table = pd.DataFrame({"x": x, "y": 100 + 10 * x + generator.normal(size=60)}).round(3)
     table.to_csv("t.csv", index=False)
     flags = "--method=ensemble", "--members=3", "--noise=input", "--epochs=2", "--no-progress"
-    cli("train", "--data=t.csv", "--target=y", "--out=run", *flags)
+    cli("train", "--data=t.csv", "--target=y", "--out=run", "--no-calibrate", *flags)
     cli("predict", "run", "t.csv", "--out=out.csv", "--level=0.6")
 
     out, run = pd.read_csv("out.csv"), bnn.open_run("run")

@@ -23,10 +23,11 @@ def test_each_row_gets_a_row_with_its_keys_and_its_unusual_columns(trained, pred
     rows = "007,5,town\n,,\n\n=A1,9999,farm\nd,-999,moon\ne,11,TOWN\n,,\n"
     for _ in range(2):  # The second replaces the first.
         out, said = predict("Key,area,place\n" + rows, "--keep", "key", "area")
-    assert list(out)[5:] == ["epistemic", "unusual", "key", "area"]
+    assert list(out)[5:] == ["epistemic", "unusual", "key", "area", "novelty"]
     assert out.key.tolist() == ["007", "", "'=A1", "d", "e"]
     assert out.area.tolist() == ["5", "", "9999", "-999", "11"]
-    assert out.unusual.tolist() == ["", "area; place", "area", "area; place", ""]
+    assert out.unusual.tolist()[:4] == ["", "area; place", "area", "area; place"]
+    assert out.unusual[4] in ("", "(combination)")
     assert "3 of 5 row(s) are unlike the training rows, in 'area', 'place'" in said
     predict("area,place\n5,town\n", "--keep=key", fails_with="no column 'key'")
     predict("area,place,std\n5,town,1\n", "--keep=std", fails_with="its own 'std'")

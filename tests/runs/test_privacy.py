@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import re
 import shutil
 from pathlib import Path
 
@@ -50,7 +51,8 @@ def test_a_run_and_its_report_hold_no_cell_unless_asked(cli):
         assert len(cells_in(Path("run", name).read_bytes(), table)) > 5
     cli("evaluate", "run", "--num-samples=2")
     texts = [path.read_bytes() for path in stored() if path.suffix != ".png"]
-    assert cells_in(b"".join(texts), table) == set()
+    # A figure in base 64 holds any four letters, now and then.
+    assert cells_in(re.sub(rb'base64,[^"]*', b"", b"".join(texts)), table) == set()
     metrics = json.loads(Path("run/metrics.json").read_text())
     assert (
         f'<th scope="row">{metrics["galleries"]["mistakes"][0]["name"]}</th>'
@@ -109,10 +111,15 @@ def test_photos_are_named_and_their_features_cached_outside_the_run(cli, monkeyp
     paths = write_photos("photos")
     cli("train", *PHOTOS)
     features = bnn.open_run("run").schema.encode_photos(paths)
-    directions = torch.nn.functional.normalize(features)
-    centres = load_file("run/weights.safetensors")["unusual.centres"]
-    assert len(centres) == 2
-    assert torch.cdist(centres, directions).min() > 0.01
+    model = bnn.load("run").model
+    seen = model.rotation(model.length(features))
+    for tensor in load_file("run/weights.safetensors").values():
+        for rows in [tensor, tensor.T] if tensor.ndim == 2 else [tensor.reshape(1, -1)]:
+            if rows.shape[1] == seen.shape[1]:
+                assert (
+                    torch.cdist(*map(torch.nn.functional.normalize, (rows.float(), seen))).min()
+                    > 0.01
+                )
 
     with monkeypatch.context() as patch:
         patch.setattr(Extractor, "features", None)

@@ -225,7 +225,7 @@ def write_rows(path: Path, splits: Splits, notes: dict[str, Any]) -> None:
 def _new_member(spec: RunSpec, info: FitInfo, network: nn.Module | None) -> Member:
     schema, member = info.data_schema, Member()
     model, likelihood = spec.plain_member(schema, info.noise, info.design, network)
-    model.network = spec.method.convert(model.get_submodule("network"))
+    model.network = spec.method.convert(model.get_submodule("network"), None)
     model.temperature = Temperature()
     model.temperature.register_buffer("temperature", torch.ones(()))
     member.model, member.likelihood = model, likelihood
