@@ -64,10 +64,15 @@ def write_onnx(
     program.model.producer_name = "bayesnn"
     notes = notes | ({"level": level} if "lower" in expected else {})
     program.model.metadata_props["bayesnn"] = json.dumps(notes, ensure_ascii=False)
+    ir = importlib.import_module("onnx_ir")
     for node in program.model.graph.all_nodes():
+        # The runtime folds constants through a Cast, but not through a CastLike.
+        if node.op_type == "CastLike" and (dtype := node.inputs[1].dtype) is not None:
+            node.op_type, node.attributes["to"] = "Cast", ir.AttrInt64("to", int(dtype))
+            node.resize_inputs(1)
         node.metadata_props.clear()  # Stack traces, with the paths of the exporter's machine.
     # The program's own `save` moves large weights into a second file, whatever it is told.
-    importlib.import_module("onnx_ir").save(program.model, path, format="protobuf")
+    ir.save(program.model, path, format="protobuf")
     _require_same(runtime, path, [(several, expected), (single, _try(served, single))])
 
 
