@@ -25,7 +25,8 @@ def layers():
         bnn.BayesianConv1d(1, 2, 2, estimator="flipout", prior=bnn.ScaleMixturePrior(0.5, 1, 0.1)),
         bnn.BayesianConvTranspose1d(2, 1, 2, prior=torch.distributions.Laplace(0.0, 0.5)),
         nn.Flatten(),
-        bnn.BayesianLinear(4, 5, estimator="local", prior=bnn.LearnedPrior(), init_std=0.1),
+        # The release's prior had no floor, and took no argument.
+        bnn.BayesianLinear(4, 5, estimator="local", prior=bnn.LearnedPrior(0), init_std=0.1),
         bnn.BayesianLinear(5, 3, prior=bnn.CenteredPrior(), init_std=bnn.RelativeStd(0.3)),
     )
 
