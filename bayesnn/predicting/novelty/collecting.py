@@ -10,13 +10,20 @@ from bayesnn.likelihoods.targets import values_of
 from bayesnn.predicting.novelty.features import Run, Tap, reading
 from bayesnn.sampling.calls import Inputs
 
-_ROWS_PER_CLASS, _MAX_VALUES = 10, 2**26
+_ROWS_PER_CLASS, _MAX_ROWS = 10, 20_000
 
 
 class Collected(NamedTuple):
-    """Each layer's features by batch, for the layers that every batch reached; and any labels."""
+    """Some examples' features.
 
-    layers: dict[str, list[Tensor]]
+    Attributes:
+        rows: the layers' features, side by side.
+        columns: where each layer's lie, for the layers that every batch reached.
+        labels: each row's class, if it has one.
+    """
+
+    rows: Tensor
+    columns: dict[str, slice]
     labels: Tensor | None
 
     @classmethod
@@ -27,36 +34,49 @@ class Collected(NamedTuple):
         taps: Sequence[Tap],
         batches: Iterable[tuple[Inputs, Any]],
         num_rows: int,
+        max_values: int,
         has_classes: bool = False,
     ) -> "Collected":
-        """About `num_rows` rows: more for many classes, and fewer if they exceed 256 MiB."""
-        layers: dict[str, list[Tensor]] = {tap.layer: [] for tap in taps}
-        labels, classes, rows, values = [], set(), 0, 0
+        """`num_rows` rows, or more for many classes, as far as they fit into `max_values`."""
+        rows, count = torch.empty(0, 0, dtype=torch.float32, device="cpu"), 0
+        columns: dict[str, slice] = {}
+        labels, classes = [], set()
         for inputs, target in batches if taps else ():
             with reading(model, taps) as features:
                 run(inputs)
-            layers = {layer: parts for layer, parts in layers.items() if layer in features}
-            for layer, parts in layers.items():
-                parts.append(torch.cat(features[layer], 1).cpu().float())
-                values += parts[-1].numel()
-            size = next((len(parts[-1]) for parts in layers.values()), 0)
+            if not features:
+                continue
+            layers = {t.layer: torch.cat(features[t.layer], 1) for t in taps if t.layer in features}
+            if not count:  # Joining the batches at the end would take twice the memory.
+                columns, width = _columns_of(layers)
+                most = _MAX_ROWS if has_classes else num_rows
+                rows = rows.new_empty(min(most, max_values // width), width)
+            columns = {layer: span for layer, span in columns.items() if layer in layers}
+            size = len(next(iter(layers.values())))
+            for layer, span in columns.items():
+                rows[count : count + size, span] = layers[layer][: len(rows) - count].cpu()
             # A map of labels, or soft ones, start no clusters.
             if has_classes := has_classes and _is_label_each(values_of(target), size):
                 labels.append(values_of(target).flatten().cpu().long())
                 classes.update(labels[-1].tolist())
-            rows += size
-            if rows >= max(num_rows, _ROWS_PER_CLASS * len(classes)) or values >= _MAX_VALUES:
+            count = min(count + size, len(rows))
+            if count >= min(max(num_rows, _ROWS_PER_CLASS * len(classes)), len(rows)):
                 break
-        return cls(layers, torch.cat(labels) if has_classes and labels else None)
+        return cls(rows[:count], columns, torch.cat(labels)[:count] if count and has_classes else None)
 
-    def side_by_side(self, taps: Sequence[Tap], widths: Sequence[int]) -> Tensor:
-        """These layers' features, which leave `layers` one by one, to save memory."""
-        count = sum(map(len, self.layers[taps[0].layer]))
-        rows = torch.empty(count, sum(widths), dtype=torch.float32)
-        for tap, columns in zip(taps, rows.split(list(widths), 1), strict=True):
-            if parts := self.layers.pop(tap.layer):
-                columns[:] = torch.cat(parts)
-        return rows
+    def of_layers(self, taps: Sequence[Tap]) -> Tensor:
+        spans = [self.columns[tap.layer] for tap in taps]
+        if sum(span.stop - span.start for span in spans) == self.rows.shape[1]:
+            return self.rows
+        return torch.cat([self.rows[:, span] for span in spans], 1)
+
+
+def _columns_of(layers: dict[str, Tensor]) -> tuple[dict[str, slice], int]:
+    columns, width = {}, 0
+    for layer, features in layers.items():
+        columns[layer] = slice(width, width + features.shape[1])
+        width += features.shape[1]
+    return columns, width
 
 
 def _is_label_each(target: object, size: int) -> bool:

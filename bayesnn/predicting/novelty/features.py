@@ -66,7 +66,7 @@ def reading(model: nn.Module, taps: Sequence[Tap]) -> Iterator[Features]:
 
     paddings = list(dict.fromkeys(padding for tap in taps for padding in tap.paddings))
     hooks = [(tap.layer, functools.partial(read, tap)) for tap in taps]
-    with _reading_marks(model, paddings) as marks, _hooked(model, hooks):
+    with _hooked(model, paddings, hooks) as marks:
         yield features
 
 
@@ -128,7 +128,7 @@ def _trial(
         if _is_layer(module)
     ]
     every_padding = [padding for each in paddings.values() for padding in each]
-    with _reading_marks(model, every_padding) as marks, _hooked(model, hooks):
+    with _hooked(model, every_padding, hooks) as marks:
         run(inputs)
     return options
 
@@ -164,28 +164,24 @@ def _is_layer(module: nn.Module) -> bool:
 
 
 @contextlib.contextmanager
-def _hooked(model: nn.Module, hooks: Sequence[tuple[str, Callable[..., None]]]) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        if not torch.compiler.is_compiling():
-            stack.enter_context(uncompiled())
-        for name, hook in hooks:
-            module = model.get_submodule(name)
-            stack.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
-        yield
-
-
-@contextlib.contextmanager
-def _reading_marks(
-    model: nn.Module, paddings: Sequence[Padding]
+def _hooked(
+    model: nn.Module, paddings: Sequence[Padding], hooks: Sequence[tuple[str, Callable[..., None]]]
 ) -> Iterator[dict[Padding, Tensor]]:
-    """The arguments that mark padding, from each module's first call."""
+    """Hook these modules. The result gets the arguments that mark padding, from the first call."""
     marks: dict[Padding, Tensor] = {}
 
-    def read(padding: Padding, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def mark(padding: Padding, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if (tensor := padding.given(args, kwargs)) is not None:
             marks.setdefault(padding, mean_of(tensor))
 
-    with _hooked(model, [(each.module, functools.partial(read, each)) for each in paddings]):
+    hooks = [*((each.module, functools.partial(mark, each)) for each in paddings), *hooks]
+    with contextlib.ExitStack() as stack:
+        # Inside torch.compile's wrapper, which has this child, new hooks would be ignored.
+        if any("_orig_mod" in name for name, _ in hooks) and not torch.compiler.is_compiling():
+            stack.enter_context(uncompiled())
+        for name, hook in hooks:
+            handle = model.get_submodule(name).register_forward_pre_hook(hook, with_kwargs=True)
+            stack.enter_context(handle)
         yield marks
 
 

@@ -29,7 +29,8 @@ from bayesnn.sampling.calls import Inputs, device_of
 
 FALSE_ALARMS, THRESHOLD = 0.05, 2.0
 _MAX_SCORE = 1e6  # That of an input that is not finite.
-_TRAINING_ROWS = 4096  # More hardly change the clusters.
+# More rows hardly change the clusters. Their features may take 256 MiB.
+_TRAINING_ROWS, _MAX_VALUES = 4096, 2**26
 # With this many held-out rows, the share of false alarms has a standard error of 0.5 to 0.3%.
 _MIN_HELD_OUT, _MAX_HELD_OUT = 2000, 5000
 _PROBED_BATCHES, _NUM_FOLDS, _ROWS_AT_ONCE = 3, 5, 512
@@ -85,10 +86,13 @@ class Novelty(Float32Module):
         probed = itertools.islice(train, _PROBED_BATCHES)
         networks = find_taps(model, run, [(x, len(values_of(y))) for x, y in probed])
         taps = [tap for network in networks for tap in network]
-        seen = Collected.of(model, run, taps, train, _TRAINING_ROWS, has_classes)
-        unseen = Collected.of(model, run, taps, ((x, None) for x in val), _MAX_HELD_OUT)
+        seen = Collected.of(model, run, taps, train, _TRAINING_ROWS, _MAX_VALUES, has_classes)
+        unlabelled = ((inputs, None) for inputs in val)
+        unseen = Collected.of(model, run, taps, unlabelled, _MAX_HELD_OUT, _MAX_VALUES // 2)
+        if not len(unseen.rows):
+            unseen = seen._replace(rows=seen.rows[:0])
         networks = [
-            [tap for tap in network if seen.layers.get(tap.layer) and tap.layer in unseen.layers]
+            [tap for tap in network if tap.layer in seen.columns and tap.layer in unseen.columns]
             for network in networks
         ]
         if not any(networks):
@@ -102,8 +106,8 @@ class Novelty(Float32Module):
         cls, networks: list[list[Tap]], seen: Collected, unseen: Collected, has_classes: bool
     ) -> "Novelty | None":
         taps = [tap for network in networks for tap in network]
-        widths = [seen.layers[tap.layer][0].shape[1] for tap in taps]
-        rows, labels = seen.side_by_side(taps, widths), seen.labels
+        widths = [seen.columns[tap.layer].stop - seen.columns[tap.layer].start for tap in taps]
+        rows, labels = seen.of_layers(taps), seen.labels
         if not (is_finite := _is_finite(rows)).all():
             rows, labels = rows[is_finite], None if labels is None else labels[is_finite]
         if len(rows) < 2 * MIN_AVERAGED:
@@ -123,7 +127,7 @@ class Novelty(Float32Module):
         wide_heads = [index for index in lasts if widths[index] >= _WIDE and has_classes]
         signals = torch.cat([to_cluster, (to_cluster - from_centre)[wide_heads]])
         distances = fitted(slice(None))
-        values = _held_out(signals, distances, unseen.side_by_side(taps, widths), rows, fitted)
+        values = _held_out(signals, distances, unseen.of_layers(taps), rows, fitted)
         wide_inputs = [index for index in firsts if widths[index] >= _WIDE]
         standardising, offsets = _standardising(values, len(taps), wide_inputs)
         typical, gap = _typical_and_gap(F.linear(values, standardising, offsets).logsumexp(1))
