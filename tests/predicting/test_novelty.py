@@ -99,6 +99,15 @@ def test_held_out_rows_correct_training_rows_that_lie_nearer():
     assert share_flagged(novelty, model, 1.3 * torch.randn(3000, 30)) < 0.1
 
 
+def test_sorted_rows_beyond_the_memory_limit_are_sampled_evenly(monkeypatch):
+    monkeypatch.setattr("bayesnn.predicting.novelty.score._MAX_VALUES", 400 * (4 + 16))
+    model, labels = mlp(4), torch.arange(2000) // 500
+    x = torch.randn(2000, 4) + 20 * F.one_hot(labels)
+    novelty = fitted(model, x, labels=labels)
+    assert max(share_flagged(novelty, model, part) for part in x.split(500)) < 0.15
+    assert share_flagged(novelty, model, torch.randn(50, 4) + 10) == 1
+
+
 def test_it_notices_odd_combinations_of_usual_values():
     first, kind = torch.randn(900), F.one_hot(torch.arange(900) % 3)
     columns = [first, first + torch.randn(900) / 9, 1e4 * torch.randn(900), torch.ones(900)]

@@ -47,7 +47,7 @@ class Clusters(NamedTuple):
 
     @classmethod
     def of(cls, rows: Tensor, labels: Tensor | None, sizes: Sizes) -> "Clusters":
-        """The rows come in a random order. Any labels give the clusters' start."""
+        """Any labels give the clusters' start."""
         kept = _ordinary(rows)
         for _ in range(3):
             of_kept = None if labels is None else labels[kept]
@@ -58,9 +58,14 @@ class Clusters(NamedTuple):
         return clusters
 
 
+def _spread_out(rows: Tensor, count: int) -> Tensor:
+    """Up to `count` of the rows, from all over, as they may be sorted."""
+    return rows[:: max(len(rows) // count, 1)][:count] if count > 0 else rows[:0]
+
+
 def _ordinary(rows: Tensor) -> Tensor:
     """The indices of the rows that are not wild, and are no copy of an earlier one."""
-    offsets = rows - rows[:255].median(0).values
+    offsets = rows - _spread_out(rows, 255).median(0).values
     sizes = torch.linalg.vector_norm(offsets, dim=1)
     # Copies have the same size and the same projection, up to rounding.
     keys = offsets @ torch.linspace(1, 2, rows.shape[1]).to(rows).sqrt() + sizes
@@ -102,7 +107,7 @@ def _k_means(rows: Tensor, labels: Tensor | None, sizes: Sizes) -> tuple[Tensor,
     means = rows[:0]
     if labels is not None:
         means = _means(rows, labels.unique(return_inverse=True)[1])[: sizes.max_classes]
-    means = torch.cat([means, rows[: max(sizes.clusters - len(means), 0)]])
+    means = torch.cat([means, _spread_out(rows, sizes.clusters - len(means))])
     for _ in range(_LLOYD_STEPS):
         means = _means(rows, _nearest(rows, means))
     return means, _nearest(rows, means)
@@ -125,7 +130,7 @@ def _principal_axes(rows: Tensor, rank: int) -> tuple[Tensor, Tensor]:
     if rows.shape[1] <= 2 * (rank + _SPARE_AXES):
         basis = torch.eye(rows.shape[1], dtype=rows.dtype)
     else:
-        basis = rows[-rank - _SPARE_AXES :].T
+        basis = _spread_out(rows, rank + _SPARE_AXES).T
         for _ in range(_POWER_STEPS):
             basis = torch.linalg.qr(rows.T @ (rows @ basis)).Q
     projected = rows @ basis

@@ -1,5 +1,6 @@
 """The features of a sample of the data, as one matrix on the CPU."""
 
+import random
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ from bayesnn.likelihoods.targets import values_of
 from bayesnn.predicting.novelty.features import Run, Tap, reading
 from bayesnn.sampling.calls import Inputs
 
-_ROWS_PER_CLASS, _MAX_ROWS = 10, 20_000
+_MAX_ROWS = 20_000
 
 
 class Collected(NamedTuple):
@@ -33,42 +34,54 @@ class Collected(NamedTuple):
         run: Run,
         taps: Sequence[Tap],
         batches: Iterable[tuple[Inputs, Any]],
-        num_rows: int,
         max_values: int,
         has_classes: bool = False,
     ) -> "Collected":
-        """`num_rows` rows, or more for many classes, as far as they fit into `max_values`."""
+        """All the rows, or a random sample that fits `max_values`, as they may be sorted."""
         rows, count = torch.empty(0, 0, dtype=torch.float32, device="cpu"), 0
+        labels = torch.empty(_MAX_ROWS, dtype=torch.int64, device="cpu")
         columns: dict[str, slice] = {}
-        labels, classes = [], set()
+        generator = random.Random(0)
         for inputs, target in batches if taps else ():
             with reading(model, taps) as features:
                 run(inputs)
-            if not features:
-                continue
             layers = {t.layer: torch.cat(features[t.layer], 1) for t in taps if t.layer in features}
+            if not layers:
+                continue
             if not count:  # Joining the batches at the end would take twice the memory.
                 columns, width = _columns_of(layers)
-                most = _MAX_ROWS if has_classes else num_rows
-                rows = rows.new_empty(min(most, max_values // width), width)
+                rows = rows.new_empty(min(_MAX_ROWS, max_values // width), width)
             columns = {layer: span for layer, span in columns.items() if layer in layers}
             size = len(next(iter(layers.values())))
+            slots, kept = _reservoir_slots(count, size, len(rows), generator)
             for layer, span in columns.items():
-                rows[count : count + size, span] = layers[layer][: len(rows) - count].cpu()
+                rows[slots, span] = layers[layer].cpu()[kept].float()
             # A map of labels, or soft ones, start no clusters.
             if has_classes := has_classes and _is_label_each(values_of(target), size):
-                labels.append(values_of(target).flatten().cpu().long())
-                classes.update(labels[-1].tolist())
-            count = min(count + size, len(rows))
-            if count >= min(max(num_rows, _ROWS_PER_CLASS * len(classes)), len(rows)):
+                labels[slots] = values_of(target).flatten().cpu()[kept].long()
+            if (count := count + size) >= _MAX_ROWS:
                 break
-        return cls(rows[:count], columns, torch.cat(labels)[:count] if count and has_classes else None)
+        count = min(count, len(rows))
+        return cls(rows[:count], columns, labels[:count] if has_classes else None)
 
     def of_layers(self, taps: Sequence[Tap]) -> Tensor:
         spans = [self.columns[tap.layer] for tap in taps]
         if sum(span.stop - span.start for span in spans) == self.rows.shape[1]:
             return self.rows
         return torch.cat([self.rows[:, span] for span in spans], 1)
+
+
+def _reservoir_slots(
+    count: int, size: int, capacity: int, generator: random.Random
+) -> tuple[Tensor, Tensor]:
+    """Where some of the next `size` rows go, and which they are, after `count` rows have come."""
+    slots = {
+        index if index < capacity else generator.randrange(index + 1): index - count
+        for index in range(count, count + size)
+    }
+    pairs = [pair for pair in slots.items() if pair[0] < capacity]
+    slots_and_rows = torch.tensor(pairs, dtype=torch.int64, device="cpu").reshape(-1, 2)
+    return slots_and_rows[:, 0], slots_and_rows[:, 1]
 
 
 def _columns_of(layers: dict[str, Tensor]) -> tuple[dict[str, slice], int]:

@@ -29,10 +29,9 @@ from bayesnn.sampling.calls import Inputs, device_of
 
 FALSE_ALARMS, THRESHOLD = 0.05, 2.0
 _MAX_SCORE = 1e6  # That of an input that is not finite.
-# More rows hardly change the clusters. Their features may take 256 MiB.
-_TRAINING_ROWS, _MAX_VALUES = 4096, 2**26
-# With this many held-out rows, the share of false alarms has a standard error of 0.5 to 0.3%.
-_MIN_HELD_OUT, _MAX_HELD_OUT = 2000, 5000
+_MAX_VALUES = 2**26  # The training rows' features may take 256 MiB.
+# With this many held-out rows, the share of false alarms has a standard error of 0.5%.
+_MIN_HELD_OUT = 2000
 _PROBED_BATCHES, _NUM_FOLDS, _ROWS_AT_ONCE = 3, 5, 512
 # From this width on, a network's input is pixels or the like, and no row of a table.
 _WIDE, _MIN_DAMPED_WIDTH = 256, 16
@@ -79,16 +78,17 @@ class Novelty(Float32Module):
         Args:
             model: the network, or a mixture or an ensemble of them.
             run: makes one deterministic pass of each network, on a batch of inputs.
-            train: batches of inputs and targets, in a random order. They are read twice.
+            train: batches of inputs and targets, of which the first few are read twice. About 4,000
+                rows are enough, or ten for each class if that is more.
             val: batches of inputs that it was not trained on. There may be few, or none.
             has_classes: whether the targets are labels.
         """
         probed = itertools.islice(train, _PROBED_BATCHES)
         networks = find_taps(model, run, [(x, len(values_of(y))) for x, y in probed])
         taps = [tap for network in networks for tap in network]
-        seen = Collected.of(model, run, taps, train, _TRAINING_ROWS, _MAX_VALUES, has_classes)
+        seen = Collected.of(model, run, taps, train, _MAX_VALUES, has_classes)
         unlabelled = ((inputs, None) for inputs in val)
-        unseen = Collected.of(model, run, taps, unlabelled, _MAX_HELD_OUT, _MAX_VALUES // 2)
+        unseen = Collected.of(model, run, taps, unlabelled, _MAX_VALUES // 2)
         if not len(unseen.rows):
             unseen = seen._replace(rows=seen.rows[:0])
         networks = [
