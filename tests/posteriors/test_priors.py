@@ -79,14 +79,16 @@ def test_mixture_stays_finite_far_in_the_tails(size):
     assert_close(q.mean.grad, torch.full((size,), 50 / 0.1**2), rtol=2e-3, atol=0)
 
 
-def test_learned_prior_is_the_best_zero_mean_gaussian():
-    q = bnn.GaussianPosterior(torch.randn(20).double(), prior=bnn.LearnedPrior(), init_std=0.3)
+@pytest.mark.parametrize(("size", "min_std"), [(1, 0.3), (0.05, 0.3), (0.05, 0)])
+def test_learned_prior_is_the_best_zero_mean_gaussian_above_its_floor(size, min_std):
+    mean, prior = size * torch.randn(20).double(), bnn.LearnedPrior(min_std)
+    q = bnn.GaussianPosterior(mean, prior=prior, init_std=0.3 * size)
 
     def kl_to(std):
         return td.kl_divergence(td.Normal(q.mean, q.std), td.Normal(0.0, std)).sum()
 
     best = optimize.minimize_scalar(
-        lambda s: kl_to(s).item(), bounds=(0.01, 9), options={"xatol": 1e-8}
+        lambda s: kl_to(s).item(), bounds=(max(min_std, 0.01), 9), options={"xatol": 1e-8}
     )
     assert q.kl().item() == pytest.approx(best.fun)
     q.kl().backward()

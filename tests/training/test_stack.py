@@ -94,8 +94,10 @@ def test_components_that_need_vmap_take_the_steps_that_they_would_alone(kind):
     assert_close(mixture.state_dict(), alone.state_dict(), rtol=0, atol=1e-4)
 
 
-def test_a_learned_priors_kl_is_exact(either_way):
-    mixture = bnn.Mixture(mlp(4, 3, prior=bnn.LearnedPrior(), init_std=0.3) for _ in range(3))
+@pytest.mark.parametrize("min_std", [0, 2])
+def test_a_learned_priors_kl_is_exact(either_way, min_std):
+    prior = bnn.LearnedPrior(min_std)
+    mixture = bnn.Mixture(mlp(4, 3, prior=prior, init_std=0.3) for _ in range(3))
     expected = bnn.kl_divergence(mixture).item()
     (record,) = bnn.Trainer(mixture, epochs=1, **QUIET).fit(blobs())
     assert record["kl"] == pytest.approx(expected, rel=1e-5)
