@@ -35,13 +35,15 @@ from bayesnn.sampling.evaluating import seeded_generators
 log = logging.getLogger(__name__)
 
 # More rows than these hardly change a temperature, a noise or a covariance.
-_MAX_VAL_ROWS, _MAX_TRAIN_ROWS = 5000, 10_000
+_MAX_VAL_ROWS = 5000
+_TRAIN_ROWS, _ROWS_PER_OUTPUT, _MAX_TRAIN_ROWS = 4096, 10, 10_000
 _ROWS_TO_TELL_BY = 1000  # Whether the targets are labels or numbers.
 # How the notes that it adds begin.
 _OPENINGS = "It predicts", "It has no", "It has been set", "Validation rows", "Its likelihood"
 _MAX_HELD_BYTES = 2**28  # Larger draws are made again in each call, from a fixed seed.
 
 
+@torch.inference_mode(False)
 def calibrate(
     model: nn.Module,
     val_data: Data,
@@ -89,7 +91,7 @@ def calibrate_(predictor: Predictor, val_data: Data, train_data: Data | None = N
         val = Sample(model, val_data, _MAX_VAL_ROWS, likelihood)
         notes = [choose_method(predictor, val.inputs)]
         if train_data is not None:
-            learn_familiar(predictor, Sample(model, train_data, _MAX_TRAIN_ROWS), val.inputs)
+            learn_familiar(predictor, Sample(model, train_data, _rows_to_read(model)), val.inputs)
             predictor.widens = True
         predictor.requires_grad_(False)
         num_bytes = sum(q.mean.nbytes for _, q in named_posteriors(model)) * predictor.num_samples
@@ -117,6 +119,12 @@ def learn_familiar(predictor: Predictor, train: Iterable[Batch], val: Iterable[I
         predictor.novelty = Novelty.fit(
             predictor.model, predictor.runner.run_for_novelty, train, val, has_classes=has_classes
         )
+
+
+def _rows_to_read(model: nn.Module) -> int:
+    """Enough training rows for each class, of which the last layer has an output each."""
+    sizes = [len(parameter) for parameter in model.parameters() if parameter.ndim > 1]
+    return min(max(_TRAIN_ROWS, _ROWS_PER_OUTPUT * sum(sizes[-1:])), _MAX_TRAIN_ROWS)
 
 
 def _implied(model: nn.Module, sample: Sample) -> Likelihood:

@@ -181,7 +181,8 @@ def test_calibrating_again_starts_afresh():
     plain, model = mlp()
     val = labelled(plain, 200)
     once = bnn.calibrate(model, val)
-    twice = bnn.calibrate(once, val)
+    with torch.inference_mode():
+        twice = bnn.calibrate(once, val)
     assert twice.calibration == once.calibration
     assert twice.notes == once.notes
 

@@ -77,7 +77,9 @@ def closed_form_outputs(
     """
     gaussians = [_eager(_gaussian_of)(model, inputs, turn) for turn in turns_of(model)]
     count = samples_by_moments(len(gaussians), num_samples)
-    return (chunk for each in gaussians for chunk in _sampled(_eager(each)(), count, variance_scale))
+    return (
+        chunk for each in gaussians for chunk in _sampled(_eager(each)(), count, variance_scale)
+    )
 
 
 def _eager(function: Callable[..., Any]) -> Callable[..., Any]:
