@@ -38,3 +38,17 @@ def test_a_likelihoods_parameters(kind, device):
         bnn.fit_posterior(network, (x, y), likelihood)
     # The draws differ, and they hold about 2 / 500 of the variance.
     assert_close(*(each.state_dict() for each in likelihoods), rtol=0, atol=0.05)
+
+
+@pytest.mark.parametrize("is_full", [True, False])
+@pytest.mark.parametrize(
+    ("name", "include"), [("siamese", None), ("siamese", "*"), ("sorts_its_batch", "*")]
+)
+def test_the_closed_form(name, include, is_full, device, monkeypatch):
+    monkeypatch.setattr(curvature, "_MAX_FULL_VALUES", 2**24 * is_full)
+    plain, shape = ZOO[name]()
+    x = torch.randn(8, *shape)
+    model = bnn.fit_posterior(plain, (x, torch.arange(8) % 3), include=include)
+    expected = bnn.predict(model, x, method="moments")
+    actual = bnn.predict(model.to(device), x, method="moments")
+    assert_close(actual.epistemic.cpu(), expected.epistemic, rtol=1e-3, atol=1e-5)
