@@ -1,4 +1,4 @@
-"""The Laplace posterior's closed form beside its draws: the distance and the cost, on the default CNN.
+"""The Laplace posterior's closed form beside its draws, on the default CNN: distance and cost.
 
 The reference is many draws of the linearised network, so its own error adds to both distances.
 """
@@ -30,7 +30,10 @@ DISTANCES = {
 
 def distances(model, x, num_draws):
     exact = bnn.predict(model, x, num_samples=num_draws, seed=0)
-    both = bnn.predict(model, x, num_samples=NUM_DRAWS, seed=1), bnn.predict(model, x, method="moments")
+    both = (
+        bnn.predict(model, x, num_samples=NUM_DRAWS, seed=1),
+        bnn.predict(model, x, method="moments"),
+    )
     variations = [(each.probs - exact.probs).abs().sum(1).mean() / 2 for each in both]
     return [*variations, *(each.epistemic.sum() / exact.epistemic.sum() for each in both)]
 
@@ -91,7 +94,10 @@ def main():
     for seed in range(arguments.seeds):
         splits = ENTRIES["cnn"].data(arguments.data_dir, seed)
         network = plain("cnn", splits, seed, arguments.cache).model
-        data, x = tuple(each[: arguments.rows] for each in splits.train), splits.test[0][:BATCH_SIZE]
+        data, x = (
+            tuple(each[: arguments.rows] for each in splits.train),
+            splits.test[0][:BATCH_SIZE],
+        )
         for name in arguments.layers:
             model = bnn.fit_posterior(network, data, include=LAYERS[name])
             if arguments.draws:

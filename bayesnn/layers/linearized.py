@@ -112,7 +112,7 @@ def _linearized_forward(plain: Callable[..., Any]) -> Callable[..., Any]:
                 return _linearized(self, lambda: _with_final_logits(plain(self, *args, **kwargs)))
 
             # `first_order` may start again, after the model has written into its inputs.
-            attempts = iter([(args, kwargs), cloned((args, kwargs))])
+            attempts = iter([(args, kwargs), (cloned(args), kwargs and cloned(kwargs))])
 
             def call() -> Any:
                 positional, keywords = next(attempts)

@@ -156,8 +156,10 @@ def gradients_at(
 @contextmanager
 def frozen(module: nn.Module) -> Iterator[None]:
     """Keep the parameters out of the graph, so that it starts at the first recorded layer."""
-    trainable = [parameter for parameter in module.parameters() if parameter.requires_grad]
-    module.requires_grad_(False)
+    tables = map(_torch.parameter_table, _torch.modules_of(module))
+    trainable = [p for table in tables for p in table.values() if p is not None and p.requires_grad]
+    for parameter in trainable:
+        parameter.requires_grad_(False)
     try:
         yield
     finally:

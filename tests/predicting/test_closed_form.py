@@ -392,5 +392,7 @@ def test_half_precision(how, either_route):
     model, x = with_posterior(mlp(2, 8, 3).float(), ["0", "2"]), torch.randn(4, 2)
     expected = covariance_in(samples_of(model, x))
     with torch.autocast("cpu", enabled=how == "autocast"):
-        samples = samples_of(*((model.bfloat16(), x.bfloat16()) if how == "weights" else (model, x)))
+        samples = samples_of(
+            *((model.bfloat16(), x.bfloat16()) if how == "weights" else (model, x))
+        )
     assert_close(covariance_in(samples), expected, rtol=0, atol=0.05 * expected.max().item())

@@ -48,7 +48,10 @@ def test_a_classifier_exports(include, max_full_values, monkeypatch):
 def test_every_rule_exports():
     def through_all(net, x):
         h = net.a(x)
-        parts = [*net.modules_between, *(f for f in BETWEEN.values() if not isinstance(f, nn.Module))]
+        parts = [
+            *net.modules_between,
+            *(f for f in BETWEEN.values() if not isinstance(f, nn.Module)),
+        ]
         return net.score(sum(part(h.clone()) for part in parts) / len(parts)).squeeze(-1)
 
     modules = nn.ModuleList(f for f in BETWEEN.values() if isinstance(f, nn.Module))

@@ -111,7 +111,7 @@ def covariance_of(jacobians: Iterable[Jacobian]) -> Tensor:
 def stds_along_output_axes(posterior: KroneckerPosterior, patches: Tensor) -> Tensor:
     """At one position, the layer's outputs are independent along the posterior's output axes."""
     rotated = _times(precise(patches), posterior.input_axes)
-    return F.linear(rotated.square(), (2 * posterior.log_std.to(rotated.dtype)).exp()).sqrt()
+    return F.linear(rotated * rotated, (2 * posterior.log_std.to(rotated.dtype)).exp()).sqrt()
 
 
 def square_root(covariance: Tensor, like: Tensor) -> Tensor:
@@ -132,7 +132,8 @@ def square_root(covariance: Tensor, like: Tensor) -> Tensor:
 def _cholesky_by_elimination(covariance: Tensor) -> Tensor:
     """ONNX has no factorisation. These five operations a row are the fastest in ONNX Runtime."""
     rows, pivots = [], []
-    for index in torch.arange(covariance.shape[-1], device=covariance.device).split(1):
+    for number in range(covariance.shape[-1]):
+        index = torch.tensor([number], device=covariance.device)
         row = covariance.index_select(1, index)
         pivot = row.index_select(2, index)
         covariance = covariance - row.mT @ (row / pivot)

@@ -210,6 +210,7 @@ def _with_covariance(output: Tensor, covariance: Tensor) -> _Gaussian:
     root = square_root(covariance, precise(output))
 
     def offsets(noise: Tensor) -> Tensor:
-        return (noise @ root).transpose(0, 1).reshape(noise.shape[0], *output.shape)
+        changes = (noise @ root).transpose(0, 1)
+        return changes if output.ndim == 2 else changes.reshape(noise.shape[0], *output.shape)
 
     return _Gaussian(output, root.shape[-1], offsets)
