@@ -367,6 +367,12 @@ def tokens(net, x):
     [
         (lambda: with_posterior(mlp(4, 2, 200), ["0", "2"]), "200 outputs"),
         (lambda: with_posterior(Net(tokens).double(), ["a"]), "60 outputs"),
+        (
+            lambda: with_posterior(
+                nn.Sequential(nn.Unflatten(1, (2, 2)), mlp(2, 9)), ["1.0"], "full"
+            ),
+            "27 weights at each token",
+        ),
         (lambda: with_posterior(around(lambda h: h - h.mean(0)), ["a"]), "several examples"),
         (lambda: with_posterior(around(lambda h: F.dropout(h)), ["a"]), "vary between calls"),
         (lambda: nn.Sequential(with_posterior(mlp(4, 3), ["0"]), nn.Tanh()), "changes the output"),

@@ -15,7 +15,7 @@ from bayesnn.predicting.moments.dispatch import NoRuleError
 
 # The outputs of one example that may be taken together. Each costs a backward pass, and more where
 # a layer has several positions. With more than these, 32 draws cost less.
-MAX_OUTPUTS, _MAX_OUTPUTS_OVER_POSITIONS = 128, 32
+MAX_OUTPUTS, MAX_OUTPUTS_OVER_POSITIONS = 128, 32
 # The multiplications that a full posterior may take for one example.
 _MAX_FULL_WORK = 2**25
 # Jacobians in the weights are made for as many examples at a time as give this many values.
@@ -81,7 +81,7 @@ def with_bias_column(call: Call) -> Tensor:
 
 
 def require_few_outputs(count: int, has_positions: bool = False) -> None:
-    most = _MAX_OUTPUTS_OVER_POSITIONS if has_positions else MAX_OUTPUTS
+    most = MAX_OUTPUTS_OVER_POSITIONS if has_positions else MAX_OUTPUTS
     if count > most:
         layers = "a convolution's or a token layer's" if has_positions else "these layers'"
         raise NoRuleError(

@@ -18,6 +18,10 @@ from bayesnn.predicting.closed_form.covariance import (
 )
 from bayesnn.predicting.closed_form.rules import Edge, Map, precise
 from bayesnn.predicting.closed_form.tape import Node
+from bayesnn.predicting.moments.dispatch import NoRuleError
+
+# Under a full posterior, each position takes a product with all the axes, and a matrix of its own.
+_MAX_FULL_AXES, _MAX_FULL_WIDTH = 2**18, 8
 
 
 class LastLayer(NamedTuple):
@@ -52,6 +56,10 @@ class LastLayer(NamedTuple):
     def width(self) -> int:
         return self.call.layer.layout.shape[0]
 
+    @property
+    def has_positions(self) -> bool:
+        return self.call.output.ndim > 2
+
     def offsets(self) -> Map:
         """A map from noise of shape (draws, width) to the changes of the model's output."""
         by_position, dim = self._by_position(), self._channel_dim
@@ -84,6 +92,12 @@ class LastLayer(NamedTuple):
             if (axes := layer.posterior.output_axes) is None:
                 return lambda noise: noise[:, None] * stds
             return lambda noise: (noise[:, None] * stds) @ axes.to(stds.dtype).T
+        is_small = self.width <= _MAX_FULL_WIDTH and layer.posterior.axes.numel() <= _MAX_FULL_AXES
+        if self.has_positions and not is_small:
+            raise NoRuleError(
+                f"a full covariance of {layer.layout.size:,} weights at each token or pixel, which "
+                "costs more than draws"
+            )
         eye = torch.eye(self.width, dtype=patches.dtype, device=patches.device)
         root = square_root(covariance_of([Jacobian(layer, patches, eye[:, None])]), patches)
         return lambda noise: (noise @ root).transpose(0, 1)

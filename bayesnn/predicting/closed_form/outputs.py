@@ -23,6 +23,7 @@ from bayesnn.posteriors.slot import Hold
 from bayesnn.predicting.closed_form.backward import covariance_by_autograd
 from bayesnn.predicting.closed_form.covariance import (
     MAX_OUTPUTS,
+    MAX_OUTPUTS_OVER_POSITIONS,
     Jacobian,
     covariance_of,
     require_few_outputs,
@@ -41,11 +42,19 @@ from bayesnn.sampling.one_draw import OneDrawPerCall
 
 
 class _Gaussian(NamedTuple):
-    """`offsets` maps standard noise of shape (draws, size) to changes of the mean, if it varies."""
+    """The outputs' distribution.
+
+    Attributes:
+        mean: the output at the posterior's mean.
+        size: how many standard normals a sample takes.
+        offsets: from such noise, of shape (draws, size), to changes of the mean. None for a point.
+        max_spanned: up to this size, there are enough samples for the covariance to be exact.
+    """
 
     mean: Tensor
     size: int = 0
     offsets: Map | None = None
+    max_spanned: int = MAX_OUTPUTS
 
 
 class _Pass(NamedTuple):
@@ -65,9 +74,9 @@ def closed_form_outputs(
     Call it in eval mode, under `no_grad`. The pass, which hooks see, runs before this returns. A
     model that needs autograd runs again when the result is read.
 
-    The noise is fixed, and the same for every example. Up to `MAX_OUTPUTS` outputs get at least two
-    samples each, so that the samples have exactly that covariance. Where only the last layer is
-    random, that is the covariance at each of its positions, such as a token, and not between them.
+    The noise is fixed, and the same for every example. Up to 128 outputs get at least two samples
+    each, so that the samples have exactly that covariance. Where only the last layer is random,
+    that holds for up to 32 outputs at each of its positions, such as a token, and not between them.
 
     Args:
         model: what `fit_posterior` returns, or a mixture, whose components come one after another.
@@ -89,10 +98,10 @@ def _eager(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _sampled(gaussian: _Gaussian, count: int, variance_scale: float) -> Iterator[Tensor]:
-    mean, size, offsets = gaussian
+    mean, size, offsets, max_spanned = gaussian
     if offsets is None:
         return iter([mean[None]])
-    count = max(count, 2 * size) if size <= MAX_OUTPUTS else count
+    count = max(count, 2 * size) if size <= max_spanned else count
     scale = math.sqrt(variance_scale)
     return antithetic_samples(precise(mean), size, lambda noise: offsets(noise * scale), count)
 
@@ -110,7 +119,8 @@ def _gaussian_of(model: nn.Module, inputs: Inputs, turn: Turn) -> Callable[[], _
             return lambda: _Gaussian(output, size, lambda e: e.new_zeros(len(e), *output.shape))
         with torch.autocast(output.device.type, enabled=False):
             if (last := LastLayer.behind(node)) is not None:
-                return functools.partial(_Gaussian, output, last.width, last.offsets())
+                most = MAX_OUTPUTS_OVER_POSITIONS if last.has_positions else MAX_OUTPUTS
+                return functools.partial(_Gaussian, output, last.width, last.offsets(), most)
             require_few_outputs(size)
             if (missing := node.why_no_gradients()) is None:
                 return functools.partial(_with_covariance, output, _by_rules(output, node))
