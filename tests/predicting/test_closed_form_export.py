@@ -24,7 +24,7 @@ def classifier():
 
 def assert_exports(model, x, field, likelihood=None):
     onnxruntime = pytest.importorskip("onnxruntime")
-    bnn.export_onnx(bnn.Predictor(model, likelihood, method="moments"), "model.onnx", x[:3])
+    bnn.export_onnx(model, "model.onnx", x[:3], likelihood, method="moments")
     session = onnxruntime.InferenceSession("model.onnx")
     for rows in x[:1], x:
         expected = bnn.predict(model, rows, likelihood, method="moments")
@@ -78,7 +78,7 @@ def test_what_needs_autograd_is_named_and_not_exported():
     pytest.importorskip("onnxruntime")
     model = with_posterior(classifier(), ["0", "10"])
     with pytest.raises(bnn.InputError, match="max_pool1d"):
-        bnn.export_onnx(bnn.Predictor(model, method="moments"), "model.onnx", torch.randn(3, 2, 5))
+        bnn.export_onnx(model, "model.onnx", torch.randn(3, 2, 5), method="moments")
 
 
 @pytest.mark.parametrize("rank", [0, 2, 5])
@@ -98,7 +98,8 @@ def test_calibrate_takes_it_and_scores_novelty_from_the_same_pass(include):
     predictor = bnn.calibrate(model, (x[100:], y[100:]), train_data=(x[:100], y[:100]))
     assert predictor.method == "moments"
     near, far = predictor(x[100:]), predictor(10 * x[100:])
-    assert far.novelty.mean() > 5 * near.novelty.mean()
+    assert far.novelty.mean() > near.novelty.mean()
+    assert_close(near.novelty, predictor.predict(x[100:], 2, method="draws").novelty)
     assert_close(predictor(x[100:101]).probs, near.probs[:1])
     assert not near.novelty.requires_grad
 

@@ -13,7 +13,7 @@ from bayesnn.layers.grouping import find_groupings
 from bayesnn.layers.recording import Calls, frozen, gradients_at, patches_of, recorded_call
 from bayesnn.predicting.closed_form.covariance import Jacobian, covariance_of
 from bayesnn.predicting.cutting import num_rows
-from bayesnn.predicting.moments.dispatch import NoRuleError
+from bayesnn.predicting.moments.values import NoRuleError
 from bayesnn.sampling.calls import Inputs, take
 from bayesnn.sampling.draws import try_vmap
 from bayesnn.sampling.evaluating import seeded_generators

@@ -11,7 +11,7 @@ from bayesnn.devices import in_float64
 from bayesnn.layers.recording import Call
 from bayesnn.posteriors.correlated import FullPosterior, KroneckerPosterior
 from bayesnn.predicting.closed_form.rules import precise
-from bayesnn.predicting.moments.dispatch import NoRuleError
+from bayesnn.predicting.moments.values import NoRuleError
 
 # The outputs of one example that may be taken together. Each costs a backward pass, and more where
 # a layer has several positions. With more than these, 32 draws cost less.

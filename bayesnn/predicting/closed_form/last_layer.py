@@ -18,7 +18,7 @@ from bayesnn.predicting.closed_form.covariance import (
 )
 from bayesnn.predicting.closed_form.rules import Edge, Map, precise
 from bayesnn.predicting.closed_form.tape import Node
-from bayesnn.predicting.moments.dispatch import NoRuleError
+from bayesnn.predicting.moments.values import NoRuleError
 
 # Under a full posterior, each position takes a product with all the axes, and a matrix of its own.
 _MAX_FULL_AXES, _MAX_FULL_WIDTH = 2**18, 8

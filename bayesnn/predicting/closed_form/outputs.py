@@ -32,8 +32,8 @@ from bayesnn.predicting.closed_form.covariance import (
 from bayesnn.predicting.closed_form.last_layer import LastLayer
 from bayesnn.predicting.closed_form.rules import Map, precise
 from bayesnn.predicting.closed_form.tape import Node, Tape
-from bayesnn.predicting.moments.dispatch import NoRuleError
 from bayesnn.predicting.moments.noise import NUM_SAMPLES, antithetic_samples, samples_by_moments
+from bayesnn.predicting.moments.values import NoRuleError
 from bayesnn.sampling.calls import Inputs, call_model, cloned, logits_of
 from bayesnn.sampling.draws import Turn, turns_of
 from bayesnn.sampling.evaluating import evaluating, uncompiled
