@@ -27,10 +27,11 @@ from bayesnn.pipeline.config import RunConfig
 from bayesnn.pipeline.defaults import OWN_DATA_VAL_FRACTION, defaults_for
 from bayesnn.pipeline.fitting import fit_run
 from bayesnn.pipeline.spec import RunSpec
-from bayesnn.pipeline.summaries import unusual_photos
 from bayesnn.reports.baselines import best_temperature
+from bayesnn.saving.legacy.photos import NearestPhotos
 
 COLUMNS = {"Accuracy": ".2%", "NLL": ".3f", "AUROC, entropy": ".3f", "AUROC, own score": ".3f"}
+FLAG_COLUMNS = {"AUROC": ".3f", "Familiar flagged": ".1%", "Unfamiliar flagged": ".1%"}
 
 
 def logistic(splits, scaled):
@@ -65,32 +66,26 @@ def methods(run, splits):
         with_energy(logistic(splits, lambda x: 16 * F.normalize(x - mean))),
     )
 
-    def bayesian(x):
-        torch.manual_seed(0)  # Both sets get the same draws.
-        return (prediction := run.predict(x)), prediction.epistemic
+    def with_epistemic(head):
+        return lambda x: ((prediction := head.predictor(x)), prediction.epistemic)
 
-    yield "Bayesian head", bayesian
+    yield "Bayesian head, not widened", with_epistemic(run.without_novelty())
+    yield "Bayesian head", with_epistemic(run)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("familiar", type=Path, help="an .npz with x and y")
-    parser.add_argument("unfamiliar", type=Path, help="an .npz with x")
-    parser.add_argument("--backbone", default="timm/resnet18.a1_in1k")
-    parser.add_argument("--seeds", type=int, default=5)
-    arguments = parser.parse_args()
-    print(measure.describe(torch.device("cpu")))
-    keep_freed_memory()
-    extractor, started = Extractor(Backbone(name=arguments.backbone)), time.perf_counter()
-    data, others = np.load(arguments.familiar), np.load(arguments.unfamiliar)["x"]
-    features = features_of_array(extractor, data["x"], 255)
-    print(f"Features of {len(features):,} photos: {time.perf_counter() - started:.0f} s")
-    unfamiliar = features_of_array(extractor, others[len(others) // 2 :], 255)
-    targets, scores, flags = pd.DataFrame({"class": data["y"]}, dtype=object), {}, []
-    for seed in range(arguments.seeds):
+def detectors(run, splits):
+    """Each takes features to a score and a flag."""
+    nearest = NearestPhotos(run.without_novelty(), splits)
+    yield "Novelty", lambda x: ((prediction := run.predict(x)).novelty, prediction.unusual)
+    yield "Nearest photos, or epistemic", lambda x: (nearest.distances(x), nearest.flags(x))
+
+
+def compare(features, labels, unfamiliar, backbone, seeds):
+    targets, scores, flags = pd.DataFrame({"class": labels}, dtype=object), {}, {}
+    for seed in range(seeds):
         options = {"seed": seed, "split_seed": seed, "val_fraction": OWN_DATA_VAL_FRACTION}
         config = RunConfig.parse(options | {"data": "photos", "progress": False})
-        images = Images(features, read_targets(targets, "point", config), None, extractor.backbone)
+        images = Images(features, read_targets(targets, "point", config), None, backbone)
         splits = split_images("photos", images, config)
         x, y = splits.test
         run = fit_run(RunSpec.of(config.settled(defaults_for(config, splits), {})), splits)
@@ -100,15 +95,33 @@ def main():
             pairs = (familiar.entropy, other.entropy), (score, other_score)
             aurocs = [evaluation.ood_metrics(*pair)["auroc"] for pair in pairs]
             scores.setdefault(name, []).append([metrics["accuracy"], metrics["nll"], *aurocs])
-        unusual = unusual_photos(run, splits)
-        flags.append(
-            [
-                unusual.flags(part, run.epistemic(part)).float().mean().item()
-                for part in (x, unfamiliar)
-            ]
-        )
+        for name, detect in detectors(run, splits):
+            both_scores, both_flags = zip(detect(x), detect(unfamiliar), strict=True)
+            shares = [each.double().mean().item() for each in both_flags]
+            auroc = evaluation.ood_metrics(*both_scores)["auroc"]
+            flags.setdefault(name, []).append([auroc, *shares])
     measure.print_spreads(scores, COLUMNS)
-    print("Flagged: {:.1%} of familiar and {:.1%} of unfamiliar photos".format(*np.mean(flags, 0)))
+    measure.print_spreads(flags, FLAG_COLUMNS)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("familiar", type=Path, help="an .npz with x and y")
+    parser.add_argument("unfamiliar", type=Path, help="an .npz with x")
+    parser.add_argument("--backbone", default="timm/resnet18.a1_in1k")
+    parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--photos", type=int, help="use only this many familiar ones")
+    arguments = parser.parse_args()
+    print(measure.describe(torch.device("cpu")))
+    keep_freed_memory()
+    extractor, started = Extractor(Backbone(name=arguments.backbone)), time.perf_counter()
+    data, others = np.load(arguments.familiar), np.load(arguments.unfamiliar)["x"]
+    features = features_of_array(extractor, data["x"][: arguments.photos], 255)
+    print(f"Features of {len(features):,} photos: {time.perf_counter() - started:.0f} s")
+    unfamiliar = features_of_array(extractor, others[len(others) // 2 :], 255)
+    compare(
+        features, data["y"][: arguments.photos], unfamiliar, extractor.backbone, arguments.seeds
+    )
 
 
 if __name__ == "__main__":

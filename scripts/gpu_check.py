@@ -1,4 +1,4 @@
-"""The CUDA tests, the default recipe and the benchmarks, most important first.
+"""The CUDA tests, the default recipe, `fit` and the benchmarks, most important first.
 
 It installs and downloads nothing. A stage that lacks a package is skipped, and the summary says so.
 """
@@ -23,6 +23,7 @@ def stages(device, run):
     return {
         "tests": ["-m", "pytest", "-q", "-p", "scripts.skip_missing", "-m", "cuda"],
         "recipe": train,
+        "fit": ["scripts/check_fit.py", *on_device],
         "step": ["benchmarks/training_step.py", *timed],
         "prediction": ["benchmarks/prediction.py", *timed],
         "report": ["-m", "bayesnn", "evaluate", run, *on_device],

@@ -53,8 +53,8 @@ def _choose_one_method(fits: list[tuple[Run, Splits]]) -> None:
 
 
 def learn_novelty(run: Run, splits: Splits) -> None:
-    seen, unseen = (_sample(run, rows) for rows in seen_and_unseen(run.spec, splits))
     with seeded(run.spec.seed, device_of(run.model)):
+        seen, unseen = (_sample(run, rows) for rows in seen_and_unseen(run.spec, splits))
         learn_familiar(run.predictor, seen, unseen.inputs)
 
 

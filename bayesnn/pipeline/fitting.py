@@ -15,7 +15,7 @@ from bayesnn import environment as env
 from bayesnn.data.images import transforms
 from bayesnn.data.splits import Pair, Splits, input_positions
 from bayesnn.data.tables.known_groups import fit_known_groups
-from bayesnn.errors import PosteriorWarning
+from bayesnn.errors import ConvergenceWarning, PosteriorWarning
 from bayesnn.files import CHECKPOINT_FILE
 from bayesnn.groups.ids import standard_error
 from bayesnn.pipeline import layerwise
@@ -85,6 +85,8 @@ def _best_candidate(spec: RunSpec, splits: Splits, checkpoints: Checkpoints) -> 
     best.info.train_seconds = seconds
     if fault := best.why_degenerate(splits.train):
         warnings.warn(fault, PosteriorWarning, stacklevel=3)
+    if fault := best.why_unconverged(best.history):
+        warnings.warn(fault, ConvergenceWarning, stacklevel=3)
     return best
 
 

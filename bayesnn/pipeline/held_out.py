@@ -17,7 +17,8 @@ from bayesnn.predicting.runner import PredictionMethod
 
 T = TypeVar("T")
 _USUAL_FOLDS = 5
-_MAX_SEEN, _MAX_UNSEEN = 10_000, 5000  # More rows hardly change a novelty score.
+# More rows hardly change a novelty score.
+_MAX_SEEN, _SEEN_PER_CLASS, _MAX_UNSEEN = 4096, 10, 3000
 
 
 def pools_validation(spec: RunSpec, splits: Splits) -> bool:
@@ -122,10 +123,11 @@ class Rows(NamedTuple):
 
 def seen_and_unseen(spec: RunSpec, splits: Splits) -> tuple[Rows, Rows]:
     """Rows to learn what is familiar from, and rows of other groups to try that on."""
+    count = max(_MAX_SEEN, _SEEN_PER_CLASS * len(splits.schema.classes))
     if has_validation(spec, splits):
-        seen, unseen = Rows.of(splits, "train").last(_MAX_SEEN), Rows.of(splits, "val")
+        seen, unseen = Rows.of(splits, "train").last(count), Rows.of(splits, "val")
     elif spec.is_table_recipe:
-        seen, unseen = Rows.in_folds(spec, splits).last(_MAX_SEEN).in_fold(0)
+        seen, unseen = Rows.in_folds(spec, splits).last(2 * count).in_fold(0)
     else:
-        seen, unseen = Rows.of(splits, "train", num_folds=_USUAL_FOLDS).last(_MAX_SEEN).in_fold(0)
-    return seen, unseen.that_calibrate().balanced().last(_MAX_UNSEEN)
+        seen, unseen = Rows.of(splits, "train", num_folds=_USUAL_FOLDS).last(2 * count).in_fold(0)
+    return seen.last(count), unseen.that_calibrate().balanced().last(_MAX_UNSEEN)

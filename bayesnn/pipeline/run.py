@@ -30,6 +30,7 @@ from bayesnn.predicting.runner import NUM_SAMPLES, PredictionMethod
 from bayesnn.predicting.width import why_degenerate
 from bayesnn.records import VersionedRecord, warn_ignored
 from bayesnn.sampling.calls import Inputs, device_of, take, to_device
+from bayesnn.training.convergence import why_unconverged
 
 # How many outputs, of all draws together, are held at once.
 VALUES_AT_ONCE = 2**22
@@ -178,6 +179,11 @@ class Run:
         beta = (self.info.beta or 0) if self.method.is_variational else 1.0
         batch = to_device(batch, device_of(model))
         return why_degenerate(model, likelihood, batch, len(train[1]), beta)
+
+    def why_unconverged(self, history: Sequence[dict[str, float]]) -> str | None:
+        """What shows that its training, whose `history` this is, should go on or start again."""
+        warmup = self.config.kl_warmup if self.method.is_variational else 0
+        return why_unconverged(history, self.spec.training.model_copy(update={"kl_warmup": warmup}))
 
     def warn_of_unread(self, options: InferenceOptions) -> None:
         """Name the options of `predict` or `evaluate` that can have no effect on this run."""

@@ -178,6 +178,8 @@ def _metrics(
     }
     if run.info.dataset == mnist.SAMPLE:
         metrics["warnings"].append(f"These figures are for {mnist.SAMPLE}, a tenth of MNIST.")
+    if run.info.command == "train" and (fault := run.why_unconverged(history)):
+        metrics["warnings"].append(f"{fault[0].upper()}{fault[1:]}.")
     with tqdm(list(assessment.steps()), desc=label, unit="step", leave=False) as steps:
         for name, step in steps:
             steps.set_postfix_str(name)
@@ -247,7 +249,7 @@ def _history(folder: Path) -> list[dict[str, float]]:
         return []
     except (ValueError, TypeError, csv.Error):
         raise error from None
-    if not all({"epoch", "nll", "kl", "elbo", "seconds"} <= set(row) for row in rows):
+    if not all({"epoch", "nll", "kl", "elbo", "seconds", "loss", "lr"} <= set(row) for row in rows):
         raise error
     return rows
 

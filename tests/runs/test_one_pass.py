@@ -187,3 +187,9 @@ def test_an_export_has_the_method_and_the_novelty(trained, cli, flags, method):
     assert novelty == pytest.approx(expected.novelty.numpy(), rel=1e-3)
     assert unusual.tolist() == expected.unusual.tolist()
     assert method == "draws" or std == pytest.approx(expected.std.numpy(), rel=1e-3)
+
+
+@pytest.mark.slow
+def test_a_run_that_has_not_converged_says_so(train, cli):
+    assert "has not converged" in train("--beta=1", "--epochs=10", "--lr=1e-6")
+    assert "raise lr" in cli("evaluate", "run", "--num-samples=2")
