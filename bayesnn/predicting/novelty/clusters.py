@@ -79,15 +79,15 @@ def _ordinary(rows: Tensor) -> Tensor:
 
 
 def _fitted(rows: Tensor, labels: Tensor | None, sizes: Sizes) -> tuple[Clusters, Tensor]:
-    """The clusters, and each row's leverage on their axes."""
+    """The clusters, and each row's leverage on their axes. It overwrites the rows."""
     (count, width), centre = rows.shape, rows.mean(0)
-    z = rows - centre
+    z = rows.sub_(centre)
     variances = z.square().mean(0)
     varying = variances[variances > 1e-8 * variances.mean()]
     scales = (variances + (_FLOOR * varying.median() if len(varying) else 1)).rsqrt()
     z *= scales
     means, members = _k_means(z, labels, sizes)
-    residuals = z - means[members]
+    residuals = z.sub_(means[members])
     along, axes = _principal_axes(residuals, min(sizes.rank, width - 1, count // MIN_AVERAGED))
     ridge = _RIDGE * (variances * scales.square()).mean().clamp_min(0.1)
     # All other directions share one variance, as in probabilistic PCA.

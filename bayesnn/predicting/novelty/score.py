@@ -214,7 +214,7 @@ def _held_out(
     # A fold's clusters have fewer rows, and so fit worse. The gap to the distances in sample shows
     # by how much (Burman 1989).
     more = torch.cat(out_of_fold)
-    more = more - (more - torch.cat(in_sample)).nanmedian(0).values / (2 * _NUM_FOLDS - 1)
+    more = more - (more - torch.cat(in_sample)) / (2 * _NUM_FOLDS - 1)
     more = more[_is_finite(more)]
     # The network has seen these rows too. They move to the unseen rows' mean, as far as the
     # difference exceeds its standard error.
