@@ -38,23 +38,27 @@ def sampled(output: Value, num_samples: int, variance_scale: float) -> Iterator[
     offsets = (_independent if is_map else _correlated)(joined, variance_scale)
     sizes = [math.prod(shape[1:]) for shape in shapes]
 
-    def finished(*samples: Tensor) -> Tensor:
-        known = dict(zip(values, samples, strict=True))
-
-        def tensor_of(value: Value) -> Tensor:
-            if value not in known:
-                known[value] = value.call.on(tensor_of)  # type: ignore[union-attr]
-            return known[value]
-
-        return tensor_of(output)
-
     for chunk in antithetic_samples(joined.mean, sum(sizes), offsets, num_samples):
         pieces = [chunk] if len(values) == 1 else chunk.split(sizes, 2)
-        samples = [
-            piece if len(shape) == 2 else piece.reshape(-1, *shape)
-            for piece, shape in zip(pieces, shapes, strict=True)
-        ]
-        yield samples[0] if output.call is None else torch.vmap(finished)(*samples)
+        samples = {
+            value: piece if len(shape) == 2 else piece.reshape(chunk.shape[0], *shape)
+            for value, piece, shape in zip(values, pieces, shapes, strict=True)
+        }
+        yield _samples_of(output, samples)
+
+
+def _samples_of(value: Value, known: dict[Value, Tensor]) -> Tensor:
+    if value in known or (call := value.call) is None:
+        return known[value]
+    operands = {each: _samples_of(each, known) for each in call.operands()}
+    if call.rule.moments is cat:  # Under `vmap` it would fix an exported program's batch size.
+        (parts, *dim), count = call.args, next(iter(operands.values())).shape[0]
+        dim = [*dim, *call.kwargs.values(), 0][0] % value.like.ndim
+        parts = [operands[p] if isinstance(p, Value) else p.expand(count, *p.shape) for p in parts]
+        known[value] = torch.cat(parts, dim + 1)
+    else:
+        known[value] = torch.vmap(lambda *one: call.on(dict(zip(operands, one, strict=True)).__getitem__))(*operands.values())
+    return known[value]
 
 
 def _last_layers(output: Value) -> list[Value]:
