@@ -73,6 +73,11 @@ def profile(values: Tensor, shape: Shape, channel_dim: int | None) -> Tensor:
     return values.movedim(channel_dim, 2)
 
 
+def blend(a: Tensor, b: Tensor, share: float) -> Tensor:
+    """`torch.lerp`, which exports as many nodes, and keeps constants from being folded."""
+    return torch.add(a * (1 - share), b, alpha=share)
+
+
 def fits(weights: Tensor | None, profile: Tensor) -> bool:
     """Whether these are weights of the profile's positions."""
     is_sequence = weights is not None and profile.ndim == 3

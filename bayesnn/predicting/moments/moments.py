@@ -94,11 +94,11 @@ def scaling(slope: Tensor | float, shape: Shape, channel_dim: int | None) -> Pul
     is_uneven = slope.ndim == len(shape) and has_positions(slope.shape, channel_dim)
 
     def pull(s: Sensitivity) -> Sensitivity:
-        scaled = s.slopes * average(slopes, s.weights)
+        scaled = s.slopes * (factor := average(slopes, s.weights))
         if not is_mask:
-            return Sensitivity(scaled, s.weights, s.is_uneven or is_uneven, s.local)
+            return Sensitivity(scaled, s.weights, s.is_uneven or is_uneven, s.local, (s.slopes, factor))
         weights = slopes.abs() * s.weights if fits(s.weights, slopes) else slopes.abs()
-        return s._replace(slopes=scaled, weights=weights / (weights.sum(1, keepdim=True) + TINY))
+        return s.with_slopes(scaled)._replace(weights=weights / (weights.sum(1, keepdim=True) + TINY))
 
     return pull
 

@@ -9,16 +9,15 @@ from torch import Tensor
 
 from bayesnn.predicting.moments.layout import as_rows, same_size
 from bayesnn.predicting.moments.moments import TINY, Moments, source_along
-from bayesnn.predicting.moments.noise import NUM_SAMPLES, antithetic_samples
+from bayesnn.predicting.moments.noise import NUM_SAMPLES, antithetic_samples, constant
 from bayesnn.predicting.moments.rules.shapes import cat
 from bayesnn.predicting.moments.sources import covariance
 from bayesnn.predicting.moments.values import NoRuleError, Value
 
 # The sweep's cost grows with its outputs, so of more than this it follows only the largest.
 _MAX_SWEPT = NUM_SAMPLES // 2
-_ROOT_STEPS = 5
-# The square root is right to 2% for a correlation matrix with no eigenvalue below this.
-_LEAST_EIGENVALUE = 0.03
+# The square root of a correlation matrix is this close, for eigenvalues down to the least.
+_ROOT_ERROR, _LEAST_EIGENVALUE = 0.015, 0.08
 
 Offsets = Callable[[Tensor], Tensor]
 
@@ -79,13 +78,13 @@ def _independent(x: Moments, scale: Tensor | float) -> Offsets:
 def _correlated(x: Moments, scale: float) -> Offsets:
     num_examples, size = x.mean.shape
     if isinstance(size, int) and size <= _MAX_SWEPT:
-        slopes = _identity(size, x.mean).unsqueeze(1).expand(-1, num_examples, -1)
+        slopes = _identity(size, x.mean.dtype, x.mean.device).unsqueeze(1).expand(-1, num_examples, -1)
         return _with_covariance(covariance(x.source, slopes), scale)
     largest = x.mean.topk(_MAX_SWEPT).indices
     slopes = largest.T.unsqueeze(2) == torch.arange(size, device=largest.device)
     matrix = covariance(x.source, slopes.to(x.mean.dtype))
     # The variances of the other outputs are taken to be out by the same factor.
-    gain = _diagonal(matrix).sum(1) / (x.variance.gather(1, largest).sum(1) + TINY)
+    gain = _diagonal(matrix).sum((1, 2)) / (x.variance.gather(1, largest).sum(1) + TINY)
     of_all = _independent(x, scale * gain.unsqueeze(1))
     of_largest = _with_covariance(matrix, scale)
 
@@ -102,12 +101,13 @@ def _with_covariance(matrix: Tensor, scale: float) -> Offsets:
         root = matrix.clamp_min(0.0).sqrt()
     else:
         start, shifts = _root_steps(size)
-        std, identity = (_diagonal(matrix) / start).sqrt().unsqueeze(1), _identity(size, matrix)
+        std, identity = (_diagonal(matrix) / start).sqrt(), _identity(size, matrix.dtype, matrix.device)
         root = rest = matrix / (std * std.mT)
         for index, shift in enumerate(shifts, 1):  # `rest` tends to the identity.
             step = identity * shift - rest
             root = root @ step
-            rest = rest @ step @ step if index < len(shifts) else rest
+            if index < len(shifts):
+                rest = (root if index == 1 else rest @ step) @ step
         root = root * std
     return lambda noise: (noise * math.sqrt(scale) @ root).transpose(0, 1)
 
@@ -116,7 +116,7 @@ def _with_covariance(matrix: Tensor, scale: float) -> Offsets:
 def _root_steps(size: int) -> tuple[float, list[float]]:
     """A factor on the correlations, and shifts c by which t ← t (c − t)² takes eigenvalues to 1."""
     ratio, factors = _LEAST_EIGENVALUE / size, []  # Of the least eigenvalue to the largest.
-    for _ in range(_ROOT_STEPS):
+    while ratio < 1 - 2 * _ROOT_ERROR:
         factors.append(factor := ratio + math.sqrt(ratio) + 1)  # Both ends of the range then meet.
         ratio *= (factor - ratio) ** 2 / (4 * factor**3 / 27)
     largest, shifts = 2 / (1 + ratio), []
@@ -127,8 +127,11 @@ def _root_steps(size: int) -> tuple[float, list[float]]:
 
 
 def _diagonal(matrix: Tensor) -> Tensor:
-    return (matrix * _identity(matrix.shape[1], matrix)).sum(2).clamp_min(TINY)
+    """As a row."""
+    identity = _identity(matrix.shape[1], matrix.dtype, matrix.device)
+    return (matrix * identity).sum(1, keepdim=True).clamp_min(TINY)
 
 
-def _identity(size: int, like: Tensor) -> Tensor:
-    return torch.eye(size, dtype=like.dtype, device=like.device)
+@constant
+def _identity(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.eye(size, dtype=dtype, device=device)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
+from bayesnn.kernels import HeapReserve
 from bayesnn.posteriors import Posterior
 from bayesnn.posteriors.correlated import CorrelatedPosterior
 from bayesnn.posteriors.slot import Hold
@@ -22,6 +23,7 @@ from bayesnn.sampling.evaluating import random_state
 from bayesnn.sampling.modes import holding
 
 _draws_nothing: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+_heaps: weakref.WeakKeyDictionary[nn.Module, HeapReserve] = weakref.WeakKeyDictionary()
 
 
 def moment_outputs(
@@ -53,6 +55,8 @@ def moment_outputs(
             parts.append(sampled(output.read(), count, variance_scale))
         else:
             parts.append(iter([output.expand(1 if len(turns) == 1 else count, *output.shape)]))
+    if not torch.compiler.is_compiling() and device_of(model).type == "cpu":
+        _heaps.setdefault(model, HeapReserve()).renew()
     return itertools.chain.from_iterable(parts)
 
 

@@ -30,15 +30,17 @@ class Sensitivity(NamedTuple):
         weights: each position's part in that, if there is a mask: (examples, positions, 1).
         is_uneven: whether the positions' parts differ in other ways, as behind an activation.
         local: a factor on the positions' independent noise, such as the share not yet counted.
+        scaled_from: earlier slopes and a factor for each channel, if these are their product.
     """
 
     slopes: Tensor
     weights: Tensor | None = None
     is_uneven: bool = False
     local: Tensor | float = 1.0
+    scaled_from: tuple[Tensor, Tensor] | None = None
 
     def with_slopes(self, slopes: Tensor) -> "Sensitivity":
-        return Sensitivity(slopes, *self[1:])
+        return Sensitivity(slopes, self.weights, self.is_uneven, self.local)
 
 
 # From the sensitivity to an operation's result, that to one of its operands.
@@ -72,15 +74,19 @@ def covariance(source: Source, slopes: Tensor) -> Tensor:
         if source.fresh is not None:
             variance = source.fresh(sensitivity)
             is_whole = same_size(variance.shape[0], num_examples)
-            variances.append(variance if is_whole else variance.expand(num_examples, -1))
-            all_slopes.append(sensitivity.slopes)
+            earlier_slopes, factor = sensitivity.scaled_from or (None, None)
+            if all_slopes and earlier_slopes is all_slopes[-1]:  # One term serves for both.
+                variances[-1] = torch.addcmul(variances[-1], factor * factor, variance)  # type: ignore[operator]
+            else:
+                variances.append(variance if is_whole else variance.expand(num_examples, -1))
+                all_slopes.append(sensitivity.slopes)
         for parent, pull in source.edges:
             part = pull(sensitivity)
             if (earlier := sensitivities.get(parent)) is None:
                 heapq.heappush(waiting, (-parent.order, parent))
             else:
                 is_uneven = earlier.is_uneven or part.is_uneven
-                part = earlier._replace(slopes=earlier.slopes + part.slopes, is_uneven=is_uneven)
+                part = earlier.with_slopes(earlier.slopes + part.slopes)._replace(is_uneven=is_uneven)
             sensitivities[parent] = part
     slopes = torch.cat(all_slopes, 2)
     return (slopes * torch.cat(variances, 1)).transpose(0, 1) @ slopes.permute(1, 2, 0)

@@ -9,8 +9,9 @@ import torch.nn.functional as F  # noqa: N812
 from torch import Tensor
 
 from bayesnn.predicting.moments.dispatch import RandomTensor, operations, rewrite, rule, run
-from bayesnn.predicting.moments.layout import along, as_rows, average, profile
+from bayesnn.predicting.moments.layout import along, as_rows, average, blend, profile
 from bayesnn.predicting.moments.moments import SHARED, TINY, Moments, local_variance, mapped
+from bayesnn.predicting.moments.noise import constant
 from bayesnn.predicting.moments.sources import Sensitivity, Source
 from bayesnn.predicting.moments.values import Kind, NoRuleError, Rule, name_of
 from bayesnn.predicting.moments.weights import exp
@@ -23,12 +24,10 @@ INCREASING = frozenset(
 )
 
 # The trapezoid rule for a standard normal. It copes with a kink better than Gauss–Hermite's does.
-_POINTS = 0.55, 1.65, 2.75
-_DENSITIES = [math.exp(-z * z / 2) for z in _POINTS]
-_WEIGHTS = [density / (2 * sum(_DENSITIES)) for density in _DENSITIES]
-_SPREAD = math.sqrt(2 * sum(w * z * z for w, z in zip(_WEIGHTS, _POINTS, strict=True)))
+_POINTS = -2.75, -1.65, -0.55, 0.55, 1.65, 2.75
 # A ReLU's input is taken to be at most this many stds below zero, which avoids slow denormals.
 _LEAST_Z = -5.0
+_PEAK = 1 / math.sqrt(2 * math.pi)
 
 
 def activated(x: Moments, mean: Tensor, variance: Tensor, slope: Tensor) -> Moments:
@@ -37,7 +36,7 @@ def activated(x: Moments, mean: Tensor, variance: Tensor, slope: Tensor) -> Mome
     # What the slope does not explain is new noise. Over an image, that averages out.
     if not x.has_positions:
         result.source.fresh = lambda _: as_rows(
-            torch.addcmul(variance, slope * slope, before, value=-1)
+            variance - slope * slope * before
         )
     elif mean.ndim == 3:
         result.source = _over_sequence(x, variance, slope)
@@ -53,11 +52,11 @@ def _over_sequence(x: Moments, variance: Tensor, slope: Tensor) -> Source:
     def squared_slope(weights: Tensor | None) -> Tensor:
         explained = average(slopes * slopes * before, weights)
         typical = explained / (average(before, weights) + TINY)
-        return torch.lerp(average(slopes, weights).square(), typical, local)
+        return blend(average(slopes, weights).square(), typical, local)
 
     def pull(s: Sensitivity) -> Sensitivity:
         slope = squared_slope(s.weights).sqrt() * average(slopes, s.weights).sign()
-        return s._replace(slopes=s.slopes * slope, is_uneven=True)
+        return s.with_slopes(s.slopes * slope)._replace(is_uneven=True)
 
     def fresh(s: Sensitivity) -> Tensor:
         rest = after - squared_slope(s.weights).unsqueeze(1) * before
@@ -72,10 +71,17 @@ def rectified(mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     # The sum is for z = 0, where the next division would fail.
     z = (mean / std).add_(TINY).clamp_min_(_LEAST_Z)
     linear_part = F.gelu(z)  # z Φ(z), several times faster than by torch's erf.
-    slope = linear_part / z
-    unit_mean = torch.add(linear_part, exp(z * z, -0.5), alpha=1 / math.sqrt(2 * math.pi))
-    kept = torch.addcmul(slope, unit_mean, z - unit_mean).clamp_min_(0.0)
-    return unit_mean * std, kept * variance, slope
+    slope, density = linear_part / z, exp(z * z, -0.5)
+    unit_mean = torch.add(linear_part, density, alpha=_PEAK, out=_spare(linear_part))
+    gap = torch.sub(z, unit_mean, out=_spare(z))
+    kept = torch.addcmul(slope, unit_mean, gap, out=_spare(gap)).clamp_min_(0.0)
+    mean = torch.mul(unit_mean, std, out=_spare(unit_mean))
+    return mean, torch.mul(kept, variance, out=_spare(kept)), slope
+
+
+def _spare(tensor: Tensor) -> Tensor | None:
+    """For `out=`: a tensor that is no longer needed, as memory that is in the cache is faster."""
+    return None if torch.is_grad_enabled() or torch.compiler.is_compiling() else tensor
 
 
 @rule("relu", Kind.ACTIVATION)
@@ -170,16 +176,23 @@ def _wave(op: Any, x: Moments) -> Moments:
 )
 def _by_quadrature(op: Any, x: Moments, *args: Any, **kwargs: Any) -> Moments:
     std, centre = (x.variance + TINY).sqrt_(), op(x.mean, *args, **kwargs)
-    shift, square, rise = (torch.zeros_like(centre) for _ in range(3))
-    for point, weight in zip(_POINTS, _WEIGHTS, strict=True):
-        for z in -point / _SPREAD, point / _SPREAD:
-            # Differences from the centre keep their digits when the std is small.
-            change = op(torch.add(x.mean, std, alpha=z), *args, **kwargs) - centre
-            shift.add_(change, alpha=weight)
-            rise.add_(change, alpha=weight * z)
-            square.addcmul_(change, change, value=weight)
-    variance = square.addcmul_(shift, shift, value=-1).clamp_min_(0.0)
-    return activated(x, centre + shift, variance, rise.div_(std))
+    points, weights, moments = _quadrature(std.dtype, std.device)
+    inputs = torch.addcmul(x.mean, along(points, 0, std.ndim + 1), std)
+    # Differences from the centre keep their digits when the std is small.
+    changes = (op(inputs, *args, **kwargs) - centre).reshape(len(_POINTS), -1)
+    shift, rise = ((row[None] @ changes).view(std.shape) for row in (weights, moments))
+    square = (weights[None] @ (changes * changes)).view(std.shape)
+    variance = torch.addcmul(square, shift, shift, value=-1).clamp_min_(0.0)
+    return activated(x, centre + shift, variance, rise / std)
+
+
+@constant
+def _quadrature(dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Points with a variance of exactly 1, their weights, and the products of the two."""
+    points = torch.tensor(_POINTS, dtype=dtype, device=device)
+    weights = (-points * points / 2).softmax(0)
+    points = points / (weights * points * points).sum().sqrt()
+    return torch.stack([points, weights, weights * points])
 
 
 @rewrite("F.glu")

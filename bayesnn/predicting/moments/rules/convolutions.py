@@ -12,7 +12,7 @@ import torch.nn.functional as F  # noqa: N812
 from torch import Tensor
 
 from bayesnn.predicting.moments.dispatch import rule
-from bayesnn.predicting.moments.layout import along, average, profile
+from bayesnn.predicting.moments.layout import along, average, blend, profile
 from bayesnn.predicting.moments.moments import SHARED, TINY, Moments, source_along
 from bayesnn.predicting.moments.noise import constant
 from bayesnn.predicting.moments.rules.linear import Operands, pooled_square
@@ -45,8 +45,8 @@ class _Convolution(NamedTuple):
         return self.op(x, weight, bias, groups=self.groups, **dict(self.options))
 
     def blocks(self, summed: Tensor) -> Tensor:
-        """Weights that are summed over the kernel, as (groups, outputs, inputs)."""
-        blocks = summed.unflatten(0, (self.groups, -1))
+        """Weights that are summed over the kernel, as ([groups,] outputs, inputs)."""
+        blocks = summed if self.groups == 1 else summed.unflatten(0, (self.groups, -1))
         return blocks.mT if self.is_transposed else blocks
 
 
@@ -85,50 +85,50 @@ def _transposed_convolution(
 
 def _convolved(conv: _Convolution, x: Any, of: Operands) -> Moments:
     mean, shape = conv(of.x, of.weight, of.bias), of.weight.shape
-    coverage = _coverage(
-        conv._replace(groups=1), of.x.shape[2:], shape[2:], mean.dtype, mean.device
-    )
-    # Each term of the variance is a convolution of these two.
-    terms: list[tuple[Tensor, Tensor]] = []
-    edges, fresh, averages = [], None, None
+    ungrouped = conv._replace(groups=1)
+    coverage = _coverage(ungrouped, of.x.shape[2:], shape[2:], mean.dtype, mean.device)
+    is_exact = min(shape[:2]) <= _FEW_CHANNELS or conv.groups > 1 or conv.is_transposed
+    # `total` is the variance so far, or if that is not exact, its average for each channel.
+    edges, fresh, total, second = [], None, None, of.x_variance
     if of.weight_variance is not None:
         second = of.second_moment()
-        averages = profile(second, second.shape, 1)
-        terms.append((second, of.weight_variance))
-        fresh = _fresh(conv, of, averages, coverage)
+        seconds = profile(second, second.shape, 1)
+        fresh = _fresh(conv, of, seconds, coverage)
+        if is_exact:
+            total = conv(second, of.weight_variance, of.bias_variance)
+        else:
+            total = F.linear(average(seconds, None), _summed(of.weight_variance, coverage))
     if of.x_variance is not None:
-        taps = of.weight.flatten(2)
-        squares, correlation = taps * taps, _NEIGHBOURS * min(1, x.shared / SHARED)
-        together = taps.sum(2, keepdim=True).square() / taps.shape[2]
-        terms.append((of.x_variance, torch.lerp(squares, together, correlation).view(shape)))
-        edges.append((source_along(x, 1), _pull(conv, taps, squares, coverage)))
-    if min(shape[:2]) <= _FEW_CHANNELS or conv.groups > 1 or conv.is_transposed:
-        variance = conv(*terms[0], of.bias_variance)
-        variance = variance + conv(*terms[1]) if len(terms) > 1 else variance
-    else:
-        variance = _as_product(conv, terms, averages, of.bias_variance, coverage)
+        squares, correlation = of.weight * of.weight, _NEIGHBOURS * min(1, x.shared / SHARED)
+        sums, sums_of_squares = _summed(of.weight, coverage), _summed(squares, coverage)
+        edges.append((source_along(x, 1), _pull(conv.blocks(sums), conv.blocks(sums_of_squares))))
+        positions = list(range(2, mean.ndim))
+        if is_exact:
+            together = of.weight.sum(positions, keepdim=True).square() / math.prod(shape[2:])
+            passed_on = conv(of.x_variance, blend(squares, together, correlation))
+            total = passed_on if total is None else total + passed_on
+        else:
+            gains = blend(sums_of_squares, sums * sums, correlation)
+            total = F.linear(of.x_variance.mean(positions), gains, total)
+    assert total is not None
+    assert second is not None
+    variance = total if is_exact else _spread(conv, total, second, of)
     return Moments(mean, variance, Source(edges, fresh), 1, of.shared_after(x))
 
 
-def _as_product(
-    conv: _Convolution,
-    terms: list[tuple[Tensor, Tensor]],
-    first_averages: Tensor | None,
-    bias_variance: Tensor | None,
-    coverage: Tensor,
-) -> Tensor:
-    first, kernel = terms[0]
-    positions, per_channel = list(range(2, first.ndim)), None
-    for index, (values, kernel) in enumerate(terms):
-        is_known = index == 0 and first_averages is not None
-        averages = average(first_averages, None) if is_known else values.mean(positions)  # type: ignore[arg-type]
-        per_channel = F.linear(averages, kernel.flatten(2) @ coverage, per_channel)
-    per_position = conv(first.sum(1, keepdim=True), first.new_ones(1, 1, *kernel.shape[2:]))
-    per_position = per_position / (per_position.mean(positions, keepdim=True) + TINY)
-    per_channel = per_channel.view(-1, kernel.shape[0], *[1] * len(positions))  # type: ignore[union-attr]
-    if bias_variance is None:
-        return per_channel * per_position
-    return torch.addcmul(along(bias_variance, 1, first.ndim), per_channel, per_position)
+def _spread(conv: _Convolution, per_channel: Tensor, second: Tensor, of: Operands) -> Tensor:
+    """Each channel's variance, shared among the positions by the size of their inputs."""
+    positions = list(range(2, second.ndim))
+    sizes = conv(second.sum(1, keepdim=True), second.new_ones(1, 1, *of.weight.shape[2:]))
+    shares = sizes / (sizes.mean(positions, keepdim=True) + TINY)
+    per_channel = per_channel.view(-1, of.weight.shape[0], *[1] * len(positions))
+    if of.bias_variance is None:
+        return per_channel * shares
+    return (per_channel * shares).add_(along(of.bias_variance, 1, second.ndim))
+
+
+def _summed(kernels: Tensor, coverage: Tensor) -> Tensor:
+    return (kernels.reshape(-1, len(coverage)) @ coverage).view(kernels.shape[:2])
 
 
 @constant
@@ -143,31 +143,28 @@ def _coverage(
 
 def _fresh(conv: _Convolution, of: Operands, seconds: Tensor, coverage: Tensor) -> Fresh:
     means, bias_variance = profile(of.x, of.x.shape, 1), of.bias_variance
-    variances = of.weight_variance.flatten(2)  # type: ignore[union-attr]
+    blocks = conv.blocks(_summed(of.weight_variance, coverage * coverage))  # type: ignore[arg-type]
 
     def fresh(s: Sensitivity) -> Tensor:
-        blocks = conv.blocks(variances @ coverage.square())
         variance = _times(pooled_square(means, seconds, s), blocks.mT)
         return variance if bias_variance is None else variance + bias_variance
 
     return fresh
 
 
-def _pull(conv: _Convolution, taps: Tensor, squares: Tensor, coverage: Tensor) -> Pull:
-    sums, squares = conv.blocks(taps @ coverage), conv.blocks(squares @ coverage)
-
+def _pull(sums: Tensor, squares: Tensor) -> Pull:
     def pull(s: Sensitivity) -> Sensitivity:
         if not s.is_uneven:
             return s.with_slopes(_times(s.slopes, sums))
-        ratios = squares.sum(1, keepdim=True) / (sums.square().sum(1, keepdim=True) + TINY)
+        ratios = squares.sum(-2, keepdim=True) / ((sums * sums).sum(-2, keepdim=True) + TINY)
         return s.with_slopes(_times(s.slopes, sums * (1 + _THROUGH_EDGES * ratios).sqrt()))
 
     return pull
 
 
 def _times(rows: Tensor, blocks: Tensor) -> Tensor:
-    """The product with a block-diagonal matrix, given as (blocks, rows, columns)."""
-    if len(blocks) == 1:
-        return rows @ blocks[0]
+    """The product with a block-diagonal matrix, given as ([blocks,] rows, columns)."""
+    if blocks.ndim == 2:
+        return rows @ blocks
     grouped = rows.unflatten(-1, (len(blocks), -1))
     return torch.einsum("...gi,gio->...go", grouped, blocks).flatten(-2)

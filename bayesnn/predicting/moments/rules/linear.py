@@ -11,7 +11,7 @@ import torch.nn.functional as F  # noqa: N812
 from torch import Tensor
 
 from bayesnn.predicting.moments.dispatch import rewrite, rule
-from bayesnn.predicting.moments.layout import as_rows, average, has_positions, profile
+from bayesnn.predicting.moments.layout import as_rows, average, blend, has_positions, profile
 from bayesnn.predicting.moments.moments import SHARED, Moments, mean_and_variance, source_along
 from bayesnn.predicting.moments.sources import Fresh, Sensitivity, Source
 from bayesnn.predicting.moments.values import NoRuleError, name_of
@@ -58,10 +58,10 @@ class Operands(NamedTuple):
 
 def pooled_square(means: Tensor, second_moments: Tensor, s: Sensitivity) -> Tensor:
     """From profiles of the input, the factor on a weight's variance in a channel's average."""
-    squared = average(means, s.weights).square()
+    squared = (mean := average(means, s.weights)) * mean
     if not s.is_uneven or means.ndim == 3:  # A sequence's activations count the spread.
         return squared
-    return squared + _SURVIVING_SPREAD * (second_moments - squared)
+    return blend(squared, second_moments, _SURVIVING_SPREAD)
 
 
 @rule("linear")
@@ -74,7 +74,7 @@ def _linear(op: Any, x: Any, weight: Any, bias: Any = None) -> Moments:
     edges = []
     if of.x_variance is not None:
         passed_on = F.linear(of.x_variance, weight * weight)
-        variance = passed_on if variance is None else passed_on + variance
+        variance = passed_on if variance is None else passed_on.add_(variance)
         edges.append((source_along(x, dim), lambda s: s.with_slopes(s.slopes @ weight)))
     assert variance is not None
     return Moments(mean, variance, Source(edges, fresh), dim, of.shared_after(x))

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from bayesnn.predicting.moments.dispatch import RandomTensor, rewrite, rule, run
-from bayesnn.predicting.moments.layout import as_rows, has_positions, same_size
+from bayesnn.predicting.moments.layout import as_rows, blend, has_positions, same_size
 from bayesnn.predicting.moments.moments import SHARED, Moments, scaling, source_along, unlinked
 from bayesnn.predicting.moments.rules.activations import INCREASING, rectified
 from bayesnn.predicting.moments.rules.arithmetic import multiply
@@ -44,7 +44,7 @@ def _total(op: Any, x: Moments, dim: Any = None, keepdim: bool = False, **named:
     mean, variance = op(x.mean, dims, keepdim), x.variance.sum(dims, keepdim)
     if x.shared and len(shape) > 2 and (over := [d for d in dims if d != x.channel_dim]):
         together = x.variance.sqrt().sum(over, keepdim=True).square().sum(dims, keepdim)
-        variance = torch.lerp(variance, together, x.shared)
+        variance = blend(variance, together, x.shared)
     variance = variance / (count * count) if is_mean else variance
     channel_dim = None
     if x.channel_dim is not None and x.channel_dim not in dims:
