@@ -58,13 +58,19 @@ class Passes:
     def by_moments(self, inputs: Inputs, variance_scale: float = 1.0) -> Outputs:
         """The passes are over when this returns. Only the sampling of the outputs is left."""
 
-        def outputs(member: Member, turns: list[Turn]) -> Iterator[Tensor]:
+        def outputs(index: int, member: Member, turns: list[Turn]) -> Iterator[Tensor]:
             if not any(turn.posteriors for turn in turns):
                 return iter([call_model(member.model, cloned(inputs))[None]])
             count = self.samples_by_moments * len(turns)
-            return moment_outputs(member.model, cloned(inputs), count, variance_scale)
+            chunks = moment_outputs(member.model, cloned(inputs), count, variance_scale)
+            # Otherwise every member's first sample, which gets the narrowest noise, is on one side.
+            is_mirrored = index % 2 and not member.likelihood.takes_logits
+            return map(_with_pairs_swapped, chunks) if is_mirrored else chunks
 
-        return [self._checking(m, inputs, outputs(m, turns)) for m, turns in self._turns]
+        return [
+            self._checking(member, inputs, outputs(index, member, turns))
+            for index, (member, turns) in enumerate(self._turns)
+        ]
 
     def by_held_draws(self, inputs: Inputs, holder: nn.Module, state: SavedState | None) -> Outputs:
         """`holder` has the buffers."""
@@ -125,3 +131,7 @@ class Passes:
             before = random_state(device)
             yield
             self._may_draw_noise = not torch.equal(before, random_state(device))
+
+
+def _with_pairs_swapped(samples: Tensor) -> Tensor:
+    return samples if len(samples) % 2 else samples.unflatten(0, (-1, 2)).flip(1).flatten(0, 1)

@@ -96,9 +96,13 @@ def scaling(slope: Tensor | float, shape: Shape, channel_dim: int | None) -> Pul
     def pull(s: Sensitivity) -> Sensitivity:
         scaled = s.slopes * (factor := average(slopes, s.weights))
         if not is_mask:
-            return Sensitivity(scaled, s.weights, s.is_uneven or is_uneven, s.local, (s.slopes, factor))
+            return Sensitivity(
+                scaled, s.weights, s.is_uneven or is_uneven, s.local, (s.slopes, factor)
+            )
         weights = slopes.abs() * s.weights if fits(s.weights, slopes) else slopes.abs()
-        return s.with_slopes(scaled)._replace(weights=weights / (weights.sum(1, keepdim=True) + TINY))
+        return s.with_slopes(scaled)._replace(
+            weights=weights / (weights.sum(1, keepdim=True) + TINY)
+        )
 
     return pull
 

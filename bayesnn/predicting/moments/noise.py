@@ -72,6 +72,8 @@ def _columns(pairs: int, size: int) -> list[list[float]]:
         # Only `random()` is the same in every release of Python.
         shuffled = sorted(quantiles, key=lambda _: source.random())
         column = [value if source.random() < 0.5 else -value for value in shuffled]
+        # The first rises from the centre, as a calibration gives early samples its narrowest noise.
+        column = column if columns else quantiles
         for other in columns[len(columns) - len(columns) % pairs :]:
             overlap = _mean_product(column, other)
             column = [a - overlap * b for a, b in zip(column, other, strict=True)]

@@ -56,7 +56,9 @@ def _samples_of(value: Value, known: dict[Value, Tensor]) -> Tensor:
         parts = [operands[p] if isinstance(p, Value) else p.expand(count, *p.shape) for p in parts]
         known[value] = torch.cat(parts, dim + 1)
     else:
-        known[value] = torch.vmap(lambda *one: call.on(dict(zip(operands, one, strict=True)).__getitem__))(*operands.values())
+        known[value] = torch.vmap(
+            lambda *one: call.on(dict(zip(operands, one, strict=True)).__getitem__)
+        )(*operands.values())
     return known[value]
 
 
@@ -78,7 +80,9 @@ def _independent(x: Moments, scale: Tensor | float) -> Offsets:
 def _correlated(x: Moments, scale: float) -> Offsets:
     num_examples, size = x.mean.shape
     if isinstance(size, int) and size <= _MAX_SWEPT:
-        slopes = _identity(size, x.mean.dtype, x.mean.device).unsqueeze(1).expand(-1, num_examples, -1)
+        slopes = (
+            _identity(size, x.mean.dtype, x.mean.device).unsqueeze(1).expand(-1, num_examples, -1)
+        )
         return _with_covariance(covariance(x.source, slopes), scale)
     largest = x.mean.topk(_MAX_SWEPT).indices
     slopes = largest.T.unsqueeze(2) == torch.arange(size, device=largest.device)
@@ -101,7 +105,10 @@ def _with_covariance(matrix: Tensor, scale: float) -> Offsets:
         root = matrix.clamp_min(0.0).sqrt()
     else:
         start, shifts = _root_steps(size)
-        std, identity = (_diagonal(matrix) / start).sqrt(), _identity(size, matrix.dtype, matrix.device)
+        std, identity = (
+            (_diagonal(matrix) / start).sqrt(),
+            _identity(size, matrix.dtype, matrix.device),
+        )
         root = rest = matrix / (std * std.mT)
         for index, shift in enumerate(shifts, 1):  # `rest` tends to the identity.
             step = identity * shift - rest

@@ -86,7 +86,9 @@ def covariance(source: Source, slopes: Tensor) -> Tensor:
                 heapq.heappush(waiting, (-parent.order, parent))
             else:
                 is_uneven = earlier.is_uneven or part.is_uneven
-                part = earlier.with_slopes(earlier.slopes + part.slopes)._replace(is_uneven=is_uneven)
+                part = earlier.with_slopes(earlier.slopes + part.slopes)._replace(
+                    is_uneven=is_uneven
+                )
             sensitivities[parent] = part
     slopes = torch.cat(all_slopes, 2)
     return (slopes * torch.cat(variances, 1)).transpose(0, 1) @ slopes.permute(1, 2, 0)

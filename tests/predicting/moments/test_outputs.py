@@ -214,3 +214,14 @@ def test_onnx_runtime_gives_the_same(name, tmp_path):
         ["epistemic"], {"inputs": x.numpy()}
     )
     assert_close(torch.from_numpy(actual), predictor(x).epistemic, rtol=0.01, atol=1e-6)
+
+
+def test_the_first_samples_of_members_lie_on_both_sides():
+    networks = bnn.Mixture([mlp(3, 1), mlp(3, 1)])
+    likelihoods = nn.ModuleList(bnn.GaussianLikelihood(1.0, learn_noise=False) for _ in networks)
+    means = (
+        bnn.Predictor.of(networks, likelihoods).predict(torch.randn(1, 3), method="moments").means
+    )
+    offsets = means.view(2, -1) - means.view(2, -1).mean(1, keepdim=True)
+    assert offsets[0, 0] > 0 > offsets[1, 0]
+    assert (offsets.abs()[:, 0] < offsets.abs()[:, 2:].amin(1)).all()

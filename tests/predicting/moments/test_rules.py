@@ -134,6 +134,16 @@ def test_no_variance_gives_the_plain_function(name):
     assert_close(actual.variance, 0 * mean)
 
 
+@pytest.mark.parametrize("function", [F.relu, F.gelu])
+def test_many_values_take_a_faster_way_to_the_same_moments(function):
+    mean = torch.linspace(-9, 9, 19)
+    few, many = (
+        function(RandomTensor(Value(m, unlinked(m, torch.ones_like(m))))).value.moments()
+        for m in (mean, mean.repeat(2000))
+    )
+    assert_close((many.mean[:19], many.variance[:19]), (few.mean, few.variance))
+
+
 CONVOLUTIONS = {
     "1d": (lambda: nn.Conv1d(2, 4, 3, stride=2, dilation=2), (2, 11)),
     "2d": (lambda: nn.Conv2d(2, 4, (3, 2), padding=1, bias=False), (2, 4, 5)),

@@ -27,6 +27,7 @@ INCREASING = frozenset(
 _POINTS = -2.75, -1.65, -0.55, 0.55, 1.65, 2.75
 # A ReLU's input is taken to be at most this many stds below zero, which avoids slow denormals.
 _LEAST_Z = -5.0
+_FEW_VALUES = 2**15  # Below this, a call of torch's GELU costs more than it saves.
 _PEAK = 1 / math.sqrt(2 * math.pi)
 
 
@@ -35,9 +36,7 @@ def activated(x: Moments, mean: Tensor, variance: Tensor, slope: Tensor) -> Mome
     result, before = mapped(x, mean, variance, slope), x.variance
     # What the slope does not explain is new noise. Over an image, that averages out.
     if not x.has_positions:
-        result.source.fresh = lambda _: as_rows(
-            variance - slope * slope * before
-        )
+        result.source.fresh = lambda _: as_rows(variance - slope * slope * before)
     elif mean.ndim == 3:
         result.source = _over_sequence(x, variance, slope)
     return result
@@ -68,15 +67,22 @@ def _over_sequence(x: Moments, variance: Tensor, slope: Tensor) -> Source:
 def rectified(mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The mean, the variance and the expected slope of a Gaussian's positive part."""
     std = (variance + TINY).sqrt_()
-    # The sum is for z = 0, where the next division would fail.
-    z = (mean / std).add_(TINY).clamp_min_(_LEAST_Z)
-    linear_part = F.gelu(z)  # z Φ(z), several times faster than by torch's erf.
-    slope, density = linear_part / z, exp(z * z, -0.5)
+    z = (mean / std).clamp_min_(_LEAST_Z)
+    (slope, linear_part), density = _normal_cdf(z), exp(z * z, -0.5)
     unit_mean = torch.add(linear_part, density, alpha=_PEAK, out=_spare(linear_part))
     gap = torch.sub(z, unit_mean, out=_spare(z))
     kept = torch.addcmul(slope, unit_mean, gap, out=_spare(gap)).clamp_min_(0.0)
     mean = torch.mul(unit_mean, std, out=_spare(unit_mean))
     return mean, torch.mul(kept, variance, out=_spare(kept)), slope
+
+
+def _normal_cdf(z: Tensor) -> tuple[Tensor, Tensor]:
+    """Φ(z) and z Φ(z). A GELU gives them in fewer nodes and less time than erf does."""
+    if torch.compiler.is_compiling() or (z.is_cpu and z.numel() > _FEW_VALUES):
+        product = F.gelu(z.add_(TINY))  # The sum is for z = 0.
+        return product / z, product
+    cdf = torch.erfc(z * -math.sqrt(0.5)).mul_(0.5)
+    return cdf, z * cdf
 
 
 def _spare(tensor: Tensor) -> Tensor | None:
@@ -170,8 +176,7 @@ def _wave(op: Any, x: Moments) -> Moments:
 
 
 @rule(
-    "sigmoid hardsigmoid tanh softsign tanhshrink softplus logsigmoid elu selu celu gelu silu mish "
-    "hardswish erf",
+    "sigmoid hardsigmoid tanh softsign tanhshrink softplus logsigmoid elu selu celu mish hardswish erf",
     Kind.ACTIVATION,
 )
 def _by_quadrature(op: Any, x: Moments, *args: Any, **kwargs: Any) -> Moments:
@@ -193,6 +198,39 @@ def _quadrature(dtype: torch.dtype, device: torch.device) -> Tensor:
     weights = (-points * points / 2).softmax(0)
     points = points / (weights * points * points).sum().sqrt()
     return torch.stack([points, weights, weights * points])
+
+
+@rule("gelu", Kind.ACTIVATION)
+def _gelu(op: Any, x: Moments, approximate: str = "none") -> Moments:
+    if approximate != "none":
+        return _by_quadrature(op, x, approximate=approximate)
+    scale = (x.variance + 1).rsqrt_()
+    z = (x.mean * scale).clamp_min_(-6.0)
+    gate, density = _normal_cdf(z)[0], exp(z * z, -0.5) * _PEAK
+    return _gated(x, scale, z, gate, density, -z, 1.0)
+
+
+@rule("silu", Kind.ACTIVATION)
+def _silu(op: Any, x: Moments) -> Moments:
+    # Under noise, a sigmoid is close to a flatter one (MacKay 1992).
+    scale = (x.variance * (math.pi / 8)).add_(1).rsqrt_()
+    gate = torch.sigmoid(z := (x.mean * scale).clamp_min_(-20.0))
+    return _gated(x, scale, z, gate, gate - gate * gate, 1 - 2 * gate, 0.5)
+
+
+def _gated(
+    x: Moments, scale: Tensor, z: Tensor, gate: Tensor, rise: Tensor, bend: Tensor, peak: float
+) -> Moments:
+    """x G(x), where E[G(x)] = G(z) for z = mean × scale. The variance is to second order.
+
+    `gate` is G(z), `rise` is G′(z), `bend` is G″(z) / G′(z), and `peak` is −G‴(0) / G′(0).
+    """
+    spread = x.variance * scale
+    mean, share = torch.addcmul(x.mean * gate, spread, rise), spread * scale
+    slope = torch.addcmul(gate, rise, torch.addcmul(z, share, bend))
+    curvature = rise * (2 - peak * share)
+    kept = torch.addcmul(slope * slope, curvature * curvature, share, value=0.5)
+    return activated(x, mean, kept * x.variance, slope)
 
 
 @rewrite("F.glu")

@@ -143,9 +143,10 @@ def _coverage(
 
 def _fresh(conv: _Convolution, of: Operands, seconds: Tensor, coverage: Tensor) -> Fresh:
     means, bias_variance = profile(of.x, of.x.shape, 1), of.bias_variance
-    blocks = conv.blocks(_summed(of.weight_variance, coverage * coverage))  # type: ignore[arg-type]
+    variances: Any = of.weight_variance
 
     def fresh(s: Sensitivity) -> Tensor:
+        blocks = conv.blocks(_summed(variances, coverage * coverage))
         variance = _times(pooled_square(means, seconds, s), blocks.mT)
         return variance if bias_variance is None else variance + bias_variance
 
