@@ -3,6 +3,8 @@
 import itertools
 import weakref
 from collections.abc import Iterator
+from contextlib import nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -19,7 +21,7 @@ from bayesnn.predicting.moments.values import NoRuleError
 from bayesnn.predicting.moments.weights import Weights
 from bayesnn.sampling.calls import Inputs, call_model, cloned, device_of
 from bayesnn.sampling.draws import turns_of
-from bayesnn.sampling.evaluating import random_state
+from bayesnn.sampling.evaluating import random_state, uncompiled
 from bayesnn.sampling.modes import holding
 
 _draws_nothing: weakref.WeakSet[nn.Module] = weakref.WeakSet()
@@ -43,6 +45,8 @@ def moment_outputs(
     Raises:
         NoRuleError: if moments cannot follow the model.
     """
+    if torch.compiler.is_dynamo_compiling():  # It cannot follow a tensor that has no values.
+        return torch.compiler.disable(_all_at_once)(model, inputs, num_samples, variance_scale)
     turns, parts = turns_of(model), []
     if any(isinstance(q, CorrelatedPosterior) for turn in turns for q in turn.free_posteriors):
         return closed_form.closed_form_outputs(model, inputs, num_samples, variance_scale)
@@ -60,13 +64,18 @@ def moment_outputs(
     return itertools.chain.from_iterable(parts)
 
 
+def _all_at_once(*arguments: Any) -> Iterator[Tensor]:
+    return iter(list(moment_outputs(*arguments)))
+
+
 def _one_pass(
     model: nn.Module, network: nn.Module, posteriors: list[Posterior], inputs: Inputs
 ) -> Tensor:
     holds = [(q, Hold("weights", RandomTensor(Weights(q, model)))) for q in posteriors]
-    with holding(holds):
+    is_eager = not torch.compiler.is_compiling()
+    with holding(holds), uncompiled() if is_eager else nullcontext():
         # Only the first pass is checked, as another thread may use the generators too.
-        if network in _draws_nothing or torch.compiler.is_compiling():
+        if network in _draws_nothing or not is_eager:
             return call_model(model, inputs)
         before = random_state(device := device_of(model))
         output = call_model(model, inputs)

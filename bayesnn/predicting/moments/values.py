@@ -129,6 +129,8 @@ def apply(call: Call) -> Value:
     operands = list(call.operands())
     for operand in operands:
         use(operand)
+        if operand.refusal and operand.call is None:  # It has no samples either.
+            raise NoRuleError(operand.refusal)
     refusal = next((each.refusal for each in operands if each.refusal), None)
     if rule.kind is Kind.LAST:
         refusal = refusal or f"{name_of(call.op)} before another layer"

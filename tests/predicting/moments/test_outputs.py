@@ -225,3 +225,11 @@ def test_the_first_samples_of_members_lie_on_both_sides():
     offsets = means.view(2, -1) - means.view(2, -1).mean(1, keepdim=True)
     assert offsets[0, 0] > 0 > offsets[1, 0]
     assert (offsets.abs()[:, 0] < offsets.abs()[:, 2:].amin(1)).all()
+
+
+@pytest.mark.slow
+def test_a_compiled_model_or_predictor_gives_the_same():
+    model, x = mlp(3, 4, 2), torch.randn(5, 3)
+    assert_close(by_moments(torch.compile(model, backend="eager"), x), by_moments(model, x))
+    predictor = bnn.Predictor(model, method="moments")
+    assert_close(torch.compile(predictor, backend="eager")(x).probs, predictor(x).probs)

@@ -40,6 +40,7 @@ REFUSED = {
     "gt": lambda x: x * (x > 0),
     "argmax": lambda x: x.argmax(1, keepdim=True).float(),
     "indices of max": lambda x: x.max(1, keepdim=True).indices * 1.0,
+    "the indices of min": lambda x: torch.eye(4)[x.min(1).indices],
     "reads a tensor's numbers": torch.tensor,
     "torch.int64": lambda x: x.to(torch.int64),
     "softmax before another layer": lambda x: x.softmax(1) * 2,

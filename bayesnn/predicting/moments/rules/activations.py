@@ -176,7 +176,8 @@ def _wave(op: Any, x: Moments) -> Moments:
 
 
 @rule(
-    "sigmoid hardsigmoid tanh softsign tanhshrink softplus logsigmoid elu selu celu mish hardswish erf",
+    "sigmoid hardsigmoid tanh softsign tanhshrink softplus logsigmoid elu selu celu "
+    "mish hardswish erf",
     Kind.ACTIVATION,
 )
 def _by_quadrature(op: Any, x: Moments, *args: Any, **kwargs: Any) -> Moments:

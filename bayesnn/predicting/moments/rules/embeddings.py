@@ -23,8 +23,8 @@ def _embedding(
 ) -> Tensor:
     if max_norm is not None:
         raise NoRuleError("embedding with max_norm")
-    if not isinstance(table := weight.read(), Weights):
-        raise NoRuleError("embedding with weights that are computed from random values")
+    if isinstance(indices, RandomTensor) or not isinstance(table := weight.read(), Weights):
+        raise NoRuleError("embedding with indices or weights that come from random values")
     use(table)
     mean, variance = table.rows(indices)
     num_buckets = min(table.like.shape[0], _MAX_BUCKETS)
