@@ -92,7 +92,7 @@ if __name__ == "__main__":
     torch.manual_seed(arguments.seed)
     images, digits = load_images("mnist-sample", "train")
     train = scenes(images[:5000], digits[:5000], 2000)
-    x_val, y_val = scenes(images[5000:], digits[5000:], 300)
+    val = scenes(images[5000:], digits[5000:], 300)
     x, y = scenes(*load_images("mnist-sample", "test"), 500)
 
     plain = UNet().to(memory_format=torch.channels_last)
@@ -101,11 +101,7 @@ if __name__ == "__main__":
     fit(plain, bnn.NLLLoss, train, arguments.epochs)
 
     prediction = bnn.predict(model, x, LIKELIHOOD, num_samples=16, batch_size=50)
-    with torch.no_grad():
-        held_out, logits = plain.eval()(x_val), plain(x).movedim(1, -1)
-    candidates = torch.arange(0.5, 3, 0.05)
-    temperature = min(candidates, key=lambda t: LIKELIHOOD.mean_nll(held_out / t, y_val))
-    scaled = (logits / temperature).softmax(-1)
-    for name, probs in ("Bayesian", prediction.probs), (f"Plain at T = {temperature:.2f}", scaled):
+    scaled = bnn.calibrate(plain, val, LIKELIHOOD)(x)
+    for name, probs in ("Bayesian", prediction.probs), ("Plain, calibrated", scaled.probs):
         print(f"{name}:", ", ".join(f"{k} {v:.4f}" for k, v in score(probs, y).items()))
     draw(x, y, prediction, arguments.out)

@@ -15,6 +15,7 @@ from tests.helpers import ROOT
 README = ROOT / "README.md"
 DOCS = sorted((ROOT / "docs").rglob("*.md"))
 HOUSES = [(50.5 + 37 * i % 101, 400 + 53 * i % 211) for i in range(60)]
+SLOW_PAGES = "README.md", "tutorial.md"  # They train for seconds.
 SOURCE_FOLDERS = "bayesnn", "tests", "benchmarks"
 REPOSITORY_FOLDERS = "configs/", "examples/", "benchmarks/", "scripts/", "tests/", "docs/"
 
@@ -43,7 +44,12 @@ def anchors(page):
     return [re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings]
 
 
-@each_page
+@pytest.mark.parametrize(
+    "page",
+    [pytest.param(p, marks=[pytest.mark.slow] * (p.name in SLOW_PAGES)) for p in [README, *DOCS]],
+    ids=lambda page: page.name,
+)
+@pytest.mark.filterwarnings("error::bayesnn.PosteriorWarning", "error::bayesnn.ConvergenceWarning")
 def test_python_blocks_run(page, cli):
     if "runs/demo" in page.read_text():
         cli("train", "--data=mnist-sample", "--model=mlp", "--epochs=1", "--out=runs/demo")
