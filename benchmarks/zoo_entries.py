@@ -48,12 +48,14 @@ def cut(x, y, sizes, seed):
 
 
 def table(path, folder, seed, *, has_classes=False):
-    """Standardised inputs, and targets in their own units. Each seed has its own split."""
+    """Standardised inputs, and targets in their own units. All seeds share the test rows."""
     frame = pd.read_csv(folder / path)
     x, y = torch.tensor(frame.iloc[:, :-1].to_numpy(np.float32)), frame.iloc[:, -1]
     y = pd.factorize(y, sort=True)[0] if has_classes else y.to_numpy(np.float32)[:, None]
     held_out = len(x) // 5
-    parts = cut(x, torch.tensor(y), [len(x) - 2 * held_out, held_out, held_out], seed)
+    rest, test = cut(x, torch.tensor(y), [len(x) - held_out, held_out], seed=0)
+    x, y = (part.roll(seed * held_out, 0) for part in rest)
+    parts = (x[:-held_out], y[:-held_out]), (x[-held_out:], y[-held_out:]), test
     std, mean = torch.std_mean(parts[0][0], 0)
     return Splits(*(((x - mean) / std, y) for x, y in parts))
 
@@ -69,7 +71,8 @@ def photos(folder, seed):
     arrays = np.load(folder / "photos" / "cifar10_4000.npz")
     x = torch.from_numpy(arrays["x"]).permute(0, 3, 1, 2) / 255
     x = F.interpolate((x - 0.45) / 0.225, size=64, mode="bilinear")
-    return Splits(*cut(x, torch.from_numpy(arrays["y"]).long(), [640, 500, 1000], seed=0))
+    labels = torch.from_numpy(np.unique(arrays["y"], return_inverse=True)[1])
+    return Splits(*cut(x, labels, [640, 500, 1000], seed=0))
 
 
 def questions(folder):

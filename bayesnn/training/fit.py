@@ -3,7 +3,8 @@
 import logging
 import math
 import sys
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +14,7 @@ from bayesnn import environment as env
 from bayesnn.convert.model import copy_of, require_convertible
 from bayesnn.convert.standardize import standardize_inputs
 from bayesnn.convert.trained import matrices, trained_matrices
-from bayesnn.errors import InputError
+from bayesnn.errors import ConvergenceWarning, InputError
 from bayesnn.likelihoods import Likelihood, LikelihoodLike, as_likelihood
 from bayesnn.likelihoods.implied import implied_likelihood
 from bayesnn.likelihoods.pairing import last_likelihood
@@ -24,11 +25,16 @@ from bayesnn.predicting.predictor import Predictor
 from bayesnn.predicting.targets import TargetTransform
 from bayesnn.sampling.calls import device_of, dtype_of
 from bayesnn.training import fit_scales, recipe
+from bayesnn.training.checkpoint import Record
+from bayesnn.training.convergence import why_unconverged
+from bayesnn.training.fit_checks import Check, Checks
 from bayesnn.training.fit_data import Preview, hold_out, with_targets
 from bayesnn.training.options import TrainerOptions
 from bayesnn.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
+
+_MIN_FALL = 0.01  # Of the training NLL, in nats per example.
 
 
 def fit(
@@ -44,6 +50,7 @@ def fit(
     The priors, the learning rates and the number of epochs follow the model and the data. Weights
     that were trained before get a prior around their values, and a low rate. Raw inputs and a
     regression's targets are standardised. The posterior is tempered, unless you pass `beta=1`.
+    If the network overfits, it is trained once more with stronger priors, unless you pass `beta`.
     Print the result to see what was chosen.
 
     Args:
@@ -149,24 +156,51 @@ class _Fit:
             fit_scales.rescale_noise(likelihood, self.target, preview.targets)
 
     def train(self, data: Data, val_data: Data, options: dict[str, Any]) -> None:
-        model, resume = self.model, options.pop("resume", False)
+        """Train with the defaults. If that overfits, try stronger ones, and keep the better."""
+        resume = options.pop("resume", False)
         num_data = options.pop("num_data", None) or self._batches(data).num_examples
         if num_data is None:
             raise InputError("the data has no length; pass fit(..., num_data=...)")
-        if not any(named_posteriors(model)):
-            recipe.convert(model, self.trained, num_data)
+        is_plain = not any(named_posteriors(self.model))
+        if is_plain:
+            recipe.convert(self.model, self.trained, num_data)
             self._note_kept_weights()
         if self.target is not None:
             data, val_data = (
                 with_targets(self._batches(each), self.target.encode) for each in (data, val_data)
             )
-        options.setdefault("batch_size", recipe.batch_size(num_data))
-        num_batches = self._batches(data, options["batch_size"]).count(num_data)
-        num_steps = math.ceil(num_batches / self.given.accumulate / env.world_size())
-        options = recipe.trainer_options(model, self.trained, num_steps, options)
-        trainer = Trainer(model, self.likelihood, **options)
-        history = trainer.fit(data, val_data, resume=resume, num_data=num_data)
-        self._note_training(trainer.options, len(history), num_data)
+        may_retry = is_plain and not self.trained and "beta" not in options
+        options = self._with_defaults(options, data, num_data)
+        spare = copy_of(nn.ModuleList([self.model, self.likelihood])) if may_retry else None
+
+        best = _train(self.model, self.likelihood, data, val_data, num_data, resume, options)
+        if spare is not None and best.has_overfitted:
+            options = options | {"beta": recipe.strengthen(spare[0], num_data)}
+            if options.get("out") is not None:
+                options["out"] = Path(options["out"]) / "stronger"
+            second = _train(*spare, data, val_data, num_data, resume, options)  # type: ignore[call-arg]
+            best = min(best, second, key=lambda result: result.kept.nll)
+            self.notes.append(
+                "It overfitted, so it was trained again with a higher beta and narrower priors. "
+                f"Validation rows chose the {'second' if best is second else 'first'} fit."
+            )
+        self.model, self.likelihood = best.trainer.model, best.trainer.likelihood
+        self._note_training(best, num_data)
+
+    def _with_defaults(self, given: dict[str, Any], data: Data, num_data: int) -> dict[str, Any]:
+        given = {"batch_size": recipe.batch_size(num_data)} | given
+        batches = self._batches(data, given["batch_size"])
+        ranks = env.world_size() if batches.loader is None else 1
+        steps = math.ceil(batches.count(num_data) / self.given.accumulate / ranks)
+        has_classes = self.likelihood.takes_logits
+        return recipe.trainer_options(
+            self.model,
+            self.trained,
+            max(steps, 1),
+            given,
+            num_data=num_data,
+            has_classes=has_classes,
+        )
 
     def _note_kept_weights(self) -> None:
         tensors = [weights for _, weights in matrices(self.model) if weights.requires_grad]
@@ -176,11 +210,53 @@ class _Fit:
                 "priors are centred on those weights, and their rates are low."
             )
 
-    def _note_training(self, options: TrainerOptions, epochs: int, num_data: int) -> None:
-        self.notes.append(
-            f"It trained on {num_data:,} examples, with epochs={epochs} and lr={options.lr:.2g}."
-        )
-        if options.beta != 1:
-            self.notes.append(
-                f"The posterior is tempered: the KL had a weight of beta={options.beta:.2g}."
-            )
+    def _note_training(self, result: "_Result", num_data: int) -> None:
+        options, epochs = result.trainer.options, len(result.history)
+        lr = f" and lr={options.lr:g}" if "lr" in options.model_fields_set else ""
+        self.notes.append(f"It trained on {num_data:,} examples, with epochs={epochs}{lr}.")
+        if (kept := result.kept.epoch) < epochs:
+            self.notes.append(f"It kept epoch {kept}, which predicted validation rows better.")
+        if (beta := result.history[kept - 1]["beta"]) != 1:
+            self.notes.append(f"The posterior is tempered: the KL had a weight of beta={beta:.2g}.")
+        if not result.has_overfitted and (problem := why_unconverged(result.history, options)):
+            self.notes.append(f"{problem[0].upper()}{problem[1:]}.")
+            warnings.warn(problem, ConvergenceWarning, stacklevel=4)
+
+
+class _Result(NamedTuple):
+    trainer: Trainer
+    history: list[Record]
+    kept: Check  # Of the weights that the model now has.
+    has_overfitted: bool
+
+
+def _train(
+    model: nn.Module,
+    likelihood: Likelihood,
+    data: Data,
+    val_data: Data,
+    num_data: int,
+    resume: bool,
+    options: dict[str, Any],
+) -> _Result:
+    """One run. It ends at its last epoch, unless an early one was clearly better."""
+    checks = Checks(model, likelihood, val_data, options["epochs"])
+
+    def after_epoch(record: Record) -> None:
+        checks(record)
+        if options.get("callback") is not None:
+            options["callback"](record)
+
+    trainer = Trainer(model, likelihood, **options | {"callback": after_epoch})
+    history = trainer.fit(data, val_data, resume=resume, num_data=num_data)
+    early, last = checks.early, checks.now(len(history))
+    # A run that is worse on the training rows too has diverged, and one that is no better is stuck.
+    fits_closer = (
+        early is not None and history[-1]["nll"] < history[early.epoch - 1]["nll"] - _MIN_FALL
+    )
+    if early is None or not fits_closer or early.nll > last.nll:
+        return _Result(trainer, history, last, has_overfitted=False)
+    if early.is_clearly_better(last):
+        checks.return_to_early()
+        return _Result(trainer, history, early._replace(state=None), has_overfitted=True)
+    return _Result(trainer, history, last, has_overfitted=True)

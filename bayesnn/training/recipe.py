@@ -1,7 +1,7 @@
-"""`fit`'s defaults: the prior, the first stds, the learning rates and the length of training.
+"""`fit`'s defaults: the priors, the first stds, beta, the rates and the length of training.
 
-Most follow a tensor's scale, the root mean square of its weights when `fit` gets it. The numbers
-were chosen on the validation rows of benchmarks/zoo.py.
+Most follow a tensor's scale, which is the root mean square of its weights when `fit` gets it. The
+numbers were chosen on the validation rows of benchmarks/zoo.py.
 """
 
 import glob
@@ -17,20 +17,155 @@ from bayesnn.convert.trained import matrices
 from bayesnn.errors import InputError
 from bayesnn.posteriors import GaussianPosterior, GaussianPrior, named_posteriors
 
-BETA = 0.1
-INIT_STD, PRIOR_STD, RATE = 0.2, 10.0, 0.1
-PRIOR_ROWS, PRIOR_POWER = 7200, 0.5
-TRAINED_INIT_STD, TRAINED_PRIOR_STD, TRAINED_RATE = 0.02, 0.3, 0.01
-STD_RATE = 0.01
-MAX_RATE = 1.0
-VECTOR_RATE = 1.0
-WARMUP_SHARE = 0.1
-STEPS, TRAINED_STEPS = 3000, 300
-NUM_CHECKS = 4
+# The reference: torch's scale for a layer of 64 inputs, and this much data and training.
+SCALE, ROWS, STEPS = 0.07, 7200, 2500
+
+# A fresh tensor's prior std, at the reference. The other stds are shares of the tensor's scale.
+PRIOR_STD, INIT_STD = 0.33, 0.1
+TRAINED_PRIOR_STD, TRAINED_INIT_STD = 0.15, 0.04
+
+BETA, BETA_FOR_NUMBERS, EPOCHS_FOR_BETA = 0.11, 0.04, 8
+# At the optimum, each weight that the data determines adds beta / 2 to the training set's NLL. So
+# beta is at most this many rows per weight. Nearly all of a convolution's weights are determined.
+BETA_PER_ROWS_PER_WEIGHT, CONVOLUTION_WEIGHT = 1.8, 6
+# For a second try, if the first overfits.
+STRONG_BETA, STRONG_PRIOR_SHARE = 0.3, 0.45
+
+# A fresh tensor's rate at the reference, and a trained one's over its scale.
+RATE, TRAINED_RATE = 0.018, 0.017
+HEAD_SHARE, ATTENTION_SHARE, SHALLOW_LAYERS = 0.3, 0.5, 6
+# Faster than this, the stds of a wide layer rise together before the data can hold them back.
+STD_RATE, MAX_STD_RATE = 0.01, 0.03
+
+# Shares of the run.
+LR_WARMUP, KL_WARMUP, KL_WARMUP_FOR_NUMBERS = 0.25, 0.3, 0.5
 
 
-def scale_of(weights: Tensor) -> float:
-    """Their root mean square, but at least a share of torch's usual one, as they may start at 0."""
+def convert(
+    model: nn.Module, trained: Collection[Tensor], num_data: int, exclude: Selectors = None
+) -> None:
+    """Give a plain model's weight matrices posteriors, in place. Biases and norms stay plain."""
+    trainable = [slot for slot, _ in matrices(model) if not why_never(slot)]
+    if not trainable:
+        raise InputError("the model has no trainable weight matrix; unfreeze at least one layer")
+    # transformers' Conv1D is GPT-2's linear layer.
+    usual = [
+        s for s in trainable if not why_not_by_default(s) or type(s.module).__name__ == "Conv1D"
+    ]
+    names = [glob.escape(slot.name) for slot in usual or trainable]
+    bayesianize(model, include=names, exclude=exclude, inplace=True)
+    for _, posterior in named_posteriors(model):
+        assert isinstance(posterior, GaussianPosterior)
+        weights, scale = posterior.mean, _scale_of(posterior.mean)
+        if weights in trained:
+            prior, share = GaussianPrior(weights, TRAINED_PRIOR_STD * scale), TRAINED_INIT_STD
+        else:
+            # With more rows, a narrower prior keeps the same pull on the means.
+            std = PRIOR_STD * math.sqrt(scale / SCALE * min(1, ROWS / num_data))
+            prior, share = GaussianPrior(0.0, std), INIT_STD
+        posterior.prior = prior.for_weights(weights)
+        # A tensor that starts at zero is meant to have no effect at first.
+        posterior.init_std = share * max(_root_mean_square(weights), scale / 20)
+        posterior.reset_std()
+
+
+def batch_size(num_data: int) -> int:
+    return 64 if num_data < 20_000 else 128
+
+
+def trainer_options(
+    model: nn.Module,
+    trained: Collection[Tensor],
+    steps_per_epoch: int,
+    given: dict[str, Any],
+    *,
+    num_data: int = ROWS,
+    has_classes: bool = True,
+) -> dict[str, Any]:
+    """The `given` options, and defaults for the rest."""
+    epochs = given.get("epochs") or _epochs(steps_per_epoch, trained)
+    # Short training has no time to overfit, and the weights' noise only slows it.
+    beta = (BETA if has_classes else BETA_FOR_NUMBERS) * min(1, epochs / EPOCHS_FOR_BETA)
+    defaults: dict[str, Any] = {
+        "epochs": epochs,
+        "beta": _rounded(min(beta, _highest_beta(model, num_data))),
+        "kl_warmup": epochs * (KL_WARMUP if has_classes else KL_WARMUP_FOR_NUMBERS),
+    }
+    if not given.keys() & {"patience", "scheduler", "out"}:
+        # Validation then only shows the progress, so it should cost little.
+        defaults |= {"check_every": math.ceil(epochs / 3), "val_samples": 1}
+    if given.get("optimizer", "adam") == "adam":
+        steps = epochs * steps_per_epoch
+        defaults["lr"], scales = _rates(model, trained, steps)
+        std_rate = min(STD_RATE * max(1, 1000 / steps), MAX_STD_RATE)
+        for _, posterior in named_posteriors(model):
+            if isinstance(posterior, GaussianPosterior):
+                scales[posterior.log_std] = std_rate / (given.get("lr") or defaults["lr"])
+        defaults["lr_scales"] = {n: scales[p] for n, p in model.named_parameters() if p in scales}
+        if given.get("scheduler") is None:
+            defaults["lr_warmup"] = LR_WARMUP * epochs
+    return defaults | given
+
+
+def strengthen(model: nn.Module, num_data: int) -> float:
+    """Narrow the priors that `convert` gave a fresh model, and return the beta to go with them."""
+    for _, posterior in named_posteriors(model):
+        std = STRONG_PRIOR_SHARE * posterior.prior.get_buffer("std").item()
+        posterior.prior = GaussianPrior(0.0, std).for_weights(posterior.mean)
+    return _rounded(min(STRONG_BETA, 3 * _highest_beta(model, num_data)))
+
+
+def _epochs(steps_per_epoch: int, trained: Collection[Tensor]) -> int:
+    steps, least, most = (400, 3, 30) if trained else (3000, 10, 500)
+    return min(max(round(steps / steps_per_epoch), least), most)
+
+
+def _highest_beta(model: nn.Module, num_data: int) -> float:
+    """An embedding does not count, as an example meets few of its rows."""
+    counts = (w.numel() * (CONVOLUTION_WEIGHT if w.ndim > 2 else 1) for w in _layers(model))
+    return BETA_PER_ROWS_PER_WEIGHT * num_data / max(sum(counts), 1)
+
+
+def _rates(
+    model: nn.Module, trained: Collection[Tensor], steps: int
+) -> tuple[float, dict[Tensor, float]]:
+    """The typical weight's rate, which biases and norms take too, and each matrix's factor on it.
+
+    Rates are lower in wide layers, deep networks and attention, and higher in a short run.
+    """
+    layers = _layers(model)
+    share = min(1, math.sqrt(SHALLOW_LAYERS / max(len(layers), 1)))
+    if any("Attention" in type(module).__name__ for module in model.modules()):
+        share *= ATTENTION_SHARE
+    speed = min(max((STEPS / steps) ** 0.3, 0.5), 2)
+    rates = {}
+    for slot, weights in matrices(model):
+        scale = _scale_of(weights)
+        if weights in trained:
+            rates[weights] = TRAINED_RATE * share * scale
+        elif isinstance(slot.module, EMBEDDINGS):
+            rates[weights] = RATE * speed * (scale / SCALE) ** 0.7
+        else:
+            rates[weights] = RATE * speed * share * min(1, scale / SCALE) ** 0.7
+    if len(layers) > 1 and not trained:
+        rates[layers[-1]] *= HEAD_SHARE
+    sizes = {weights: weights.numel() for weights in layers or rates}
+    mean_log = sum(size * math.log(rates[w]) for w, size in sizes.items()) / max(
+        sum(sizes.values()), 1
+    )
+    typical = _rounded(math.exp(mean_log)) if sizes else RATE
+    # Equal factors share a group of the optimiser, which a GPU steps at once.
+    return typical, {w: 2 ** (round(4 * math.log2(r / typical)) / 4) for w, r in rates.items()}
+
+
+def _layers(model: nn.Module) -> list[Tensor]:
+    """The trainable matrices, other than embeddings."""
+    dense = (w for slot, w in matrices(model) if not isinstance(slot.module, EMBEDDINGS))
+    return [weights for weights in dense if weights.requires_grad]
+
+
+def _scale_of(weights: Tensor) -> float:
+    """Their root mean square, but at least half of torch's usual one, as they may start at 0."""
     usual = (3 * max(len(weights), weights[0].numel())) ** -0.5
     return max(_root_mean_square(weights), usual / 2)
 
@@ -39,70 +174,6 @@ def _root_mean_square(weights: Tensor) -> float:
     return weights.detach().float().square().mean().sqrt().item()
 
 
-def convert(
-    model: nn.Module, trained: Collection[Tensor], num_data: int, exclude: Selectors = None
-) -> None:
-    """Give a plain model's weight matrices posteriors, in place. Biases and norms stay plain."""
-    trainable = [slot for slot, _ in matrices(model) if not why_never(slot)]
-    known = [slot for slot in trainable if not why_not_by_default(slot)]
-    if not trainable:
-        raise InputError("the model has no trainable weight matrix; unfreeze at least one layer")
-    bayesianize(
-        model,
-        include=[glob.escape(s.name) for s in known or trainable],
-        exclude=exclude,
-        inplace=True,
-    )
-    for _, posterior in named_posteriors(model):
-        assert isinstance(posterior, GaussianPosterior)
-        weights, scale = posterior.mean, scale_of(posterior.mean)
-        if weights in trained:
-            prior = GaussianPrior(weights, TRAINED_PRIOR_STD * scale)
-        else:
-            prior = GaussianPrior(
-                0.0, PRIOR_STD * min(1, PRIOR_ROWS / num_data) ** PRIOR_POWER * scale
-            )
-        share = TRAINED_INIT_STD if weights in trained else INIT_STD
-        posterior.prior = prior.for_weights(weights)
-        posterior.init_std = share * max(_root_mean_square(weights), scale / 20)
-        posterior.reset_std()
-
-
-def learning_rates(model: nn.Module, trained: Collection[Tensor]) -> tuple[float, dict[str, float]]:
-    """The typical weight's rate, and the factor on it for each parameter, by name."""
-    rates, sizes = {}, {}
-    for slot, weights in matrices(model):
-        if weights.requires_grad:
-            rates[weights] = min(
-                (TRAINED_RATE if weights in trained else RATE) * scale_of(weights), MAX_RATE
-            )
-            sizes[weights] = 1 if isinstance(slot.module, EMBEDDINGS) else weights.numel()
-    typical = math.exp(sum(sizes[w] * math.log(rates[w]) for w in rates) / sum(sizes.values()))
-    for _, posterior in named_posteriors(model):
-        if isinstance(posterior, GaussianPosterior):
-            rates[posterior.log_std] = STD_RATE
-    return typical, {
-        name: rates.get(p, VECTOR_RATE * typical) / typical for name, p in model.named_parameters()
-    }
-
-
-def batch_size(num_data: int) -> int:
-    return 64 if num_data < 20_000 else 128
-
-
-def epochs(steps_per_epoch: int, is_trained: bool) -> int:
-    steps, least, most = (TRAINED_STEPS, 3, 20) if is_trained else (STEPS, 10, 1000)
-    return min(max(round(steps / steps_per_epoch), least), most)
-
-
-def trainer_options(
-    model: nn.Module, trained: Collection[Tensor], steps_per_epoch: int, given: dict[str, Any]
-) -> dict[str, Any]:
-    """The `given` options, and defaults for the rest."""
-    count = given.get("epochs") or epochs(steps_per_epoch, bool(trained))
-    defaults = {"epochs": count, "beta": BETA, "check_every": math.ceil(count / NUM_CHECKS)}
-    if given.get("optimizer", "adam") == "adam":
-        defaults["lr"], defaults["lr_scales"] = learning_rates(model, trained)
-        if given.get("scheduler") is None:
-            defaults["lr_warmup"] = WARMUP_SHARE * count
-    return defaults | given
+def _rounded(value: float) -> float:
+    """To two digits, so that a value in a note can be passed back."""
+    return float(f"{value:.2g}")

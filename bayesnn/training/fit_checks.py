@@ -1,0 +1,86 @@
+"""Whether a fit has overfitted, by a few cheap scores of validation rows during training."""
+
+import copy
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from bayesnn import environment as env
+from bayesnn.convert.model import copy_of
+from bayesnn.likelihoods import Likelihood
+from bayesnn.predicting.batches import Data, aligned_after_prompt
+from bayesnn.predicting.sample import Sample
+from bayesnn.sampling.calls import call_model, device_of
+from bayesnn.sampling.evaluating import evaluating
+from bayesnn.sampling.modes import posterior_mean
+from bayesnn.training.checkpoint import Record
+
+_EARLY_SHARES = 0.05, 0.15, 0.4
+_MAX_ROWS, _MAX_VALUES = 1024, 2**23
+_TEMPERATURES = [1.2**power for power in range(-3, 10)]
+
+
+class Check(NamedTuple):
+    """The NLL of each validation example after an epoch, and that epoch's state if it is early."""
+
+    epoch: int
+    nlls: Tensor
+    state: dict[str, Any] | None = None
+
+    @property
+    def nll(self) -> float:
+        return self.nlls.mean().item()
+
+    def is_clearly_better(self, other: "Check") -> bool:
+        """By more than the standard error of the difference."""
+        if self.nlls.shape != other.nlls.shape:
+            return self.nll < other.nll
+        gains = other.nlls - self.nlls
+        return bool(gains.mean() > gains.std() / math.sqrt(len(gains)))
+
+
+class Checks:
+    """A `Trainer`'s callback, which keeps the best of a few early epochs.
+
+    A network grows overconfident long before it gets worse, and calibration mends that. So the
+    scores are those of the mean weights at the best temperature, or with the noise that the
+    likelihood has now.
+
+    Attributes:
+        early: the best so far.
+    """
+
+    def __init__(
+        self, model: nn.Module, likelihood: Likelihood, val_data: Data, epochs: int
+    ) -> None:
+        self.early: Check | None = None
+        self._fitted, self._scoring = nn.ModuleList([model, likelihood]), copy_of(likelihood)
+        self._rows = Sample(model, val_data, _MAX_ROWS, likelihood)
+        self._epochs = {math.ceil(share * epochs) for share in _EARLY_SHARES} - {epochs}
+
+    def __call__(self, record: Record) -> None:
+        if record["epoch"] in self._epochs:
+            check = self.now(int(record["epoch"]))
+            if self.early is None or check.nll < self.early.nll:
+                self.early = check._replace(state=copy.deepcopy(self._fitted.state_dict()))
+
+    def return_to_early(self) -> None:
+        assert self.early is not None and self.early.state is not None
+        self._fitted.load_state_dict(self.early.state)
+
+    def now(self, epoch: int) -> Check:
+        model, likelihood = self._fitted[0], self._scoring
+        temperatures = _TEMPERATURES if likelihood.takes_logits else [1]
+        parts, size = [], 0
+        with env.seeded(0, device_of(model)), evaluating(model), posterior_mean(model):
+            for inputs, labels in self._rows:
+                output = call_model(model, inputs)
+                output, target = aligned_after_prompt(model, likelihood, output, labels)
+                scores = [-likelihood.log_prob(output / t, target) for t in temperatures]
+                parts.append(torch.stack(scores).cpu())
+                if (size := size + output.numel()) > _MAX_VALUES:
+                    break
+        nlls = torch.cat(parts, 1)
+        return Check(epoch, env.from_first_rank(nlls[nlls.mean(1).argmin()]))

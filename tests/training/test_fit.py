@@ -1,0 +1,200 @@
+import copy
+import warnings
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F  # noqa: N812
+from torch import nn
+from torch.testing import assert_close
+from torch.utils.data import DataLoader, TensorDataset
+
+import bayesnn as bnn
+from bayesnn.convert.standardize import scaled_layers
+from bayesnn.errors import ConvergenceWarning
+
+pytestmark = pytest.mark.filterwarnings("ignore::bayesnn.errors.ConvergenceWarning")
+
+
+def fit(model, data, likelihood=None, **options):
+    return bnn.fit(model, data, likelihood, **{"epochs": 2, "progress": False, "seed": 0} | options)
+
+
+def mlp(outputs, *after):
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(3, 16), nn.ReLU(), nn.Linear(16, outputs), *after)
+
+
+def rows(count=200, seed=0):
+    """Inputs, a label, and a number with a std of 1,000 of which 100 is noise."""
+    x = torch.randn(count, 4, generator=torch.Generator().manual_seed(seed))
+    return x[:, :3], x[:, :3].argmax(1), 5e4 + 1000 * x[:, :1] + 100 * x[:, 3:]
+
+
+def posteriors(model):
+    return [posterior for _, posterior in bnn.named_posteriors(model)]
+
+
+def says(predictor, words):
+    return any(words in note for note in predictor.notes)
+
+
+def test_it_changes_nothing_of_the_caller_s_and_repeats_with_a_seed():
+    (x, _, y), model, likelihood = rows(), mlp(1), bnn.GaussianLikelihood(100.0)
+    before = copy.deepcopy([model.state_dict(), likelihood.state_dict(), x, y])
+    generator = torch.get_rng_state()
+    first, again, other = (fit(model, (x, y), likelihood, seed=seed) for seed in (1, 1, 2))
+    assert_close([model.state_dict(), likelihood.state_dict(), x, y], before, rtol=0, atol=0)
+    assert torch.equal(torch.get_rng_state(), generator)
+    assert not posteriors(model)
+    assert all(parameter.requires_grad for parameter in model.parameters())
+    assert torch.equal(first(x).mean, again(x).mean)
+    assert not torch.equal(first(x).mean, other(x).mean)
+
+
+def test_it_learns_classes_and_says_that_it_is_tempered(capsys):
+    (x, labels, _), (new_x, new_labels, _) = rows(400), rows(seed=1)
+    predictor = fit(mlp(3), (x, labels), epochs=20, progress=True)
+    prediction = predictor(new_x)
+    assert (prediction.probs.argmax(1) == new_labels).float().mean() > 0.9
+    assert prediction.epistemic.mean() > 1e-4
+    assert predictor(new_x + 20).unusual.all()
+    assert says(predictor, "tempered")
+    assert "tempered" in capsys.readouterr().err
+    assert not says(fit(mlp(3), (x, labels), beta=1), "tempered")
+
+
+def test_raw_arrays_are_learnt_predicted_and_saved_in_their_own_units(tmp_path):
+    def raw(count, seed):
+        x, _, y = rows(count, seed)
+        return x.double().numpy() * [1e-3, 1, 1e3] + [0, 2000, 1e5], y.double().numpy()[:, 0]
+
+    model, (x, y) = mlp(1), raw(500, seed=1)
+    predictor = fit(model, raw(500, seed=0), epochs=30)
+    prediction = predictor(x)
+    assert 90 < np.sqrt(np.mean((prediction.mean[:, 0].numpy() - y) ** 2)) < 125
+    assert 80 < prediction.std.median() < 140
+    bnn.save(predictor, tmp_path)
+    assert_close(bnn.load(tmp_path, model=model)(x).mean, prediction.mean)
+
+
+@pytest.mark.parametrize(
+    "likelihood",
+    [
+        bnn.GaussianLikelihood(100.0, learn_noise=False),
+        bnn.StudentTLikelihood(scale=100.0, learn_scale=False),
+    ],
+)
+def test_a_given_noise_is_in_the_user_s_units(likelihood):
+    x, _, y = rows()
+    predictor = fit(mlp(2), (x, torch.cat([y, y / 10], 1)), likelihood)
+    noise = predictor.likelihood(torch.zeros(1, 2)).scale[0]
+    assert_close(noise * torch.tensor(predictor.target.scale), torch.full((2,), 100.0))
+
+
+def test_a_loader_s_targets_are_scaled_too():
+    x, _, y = rows()
+    records, data = [], DataLoader(TensorDataset(x, y), 32, shuffle=True)
+    predictor = fit(mlp(1), data, epochs=10, callback=records.append)
+    assert records[-1]["val_nll"] < 1  # On the standardised scale.
+    assert (predictor(x).mean - y).square().mean().sqrt() < 400
+
+
+def test_targets_are_scaled_only_as_far_as_the_output_can_follow():
+    x, _, y = rows()
+    assert fit(mlp(1, nn.Sigmoid()), (x, x[:, :1].sigmoid())).target is None
+    assert fit(mlp(1, nn.Softplus()), (x, y)).target.center == [0]
+    rescaling = mlp(1)
+    rescaling.register_forward_hook(lambda module, inputs, output: 5e4 + 1000 * output)
+    assert fit(rescaling, (x, y)).target is None
+
+
+def test_inputs_that_the_model_scales_itself_are_left_alone():
+    x, labels, _ = rows()
+    normalising = nn.Sequential(nn.BatchNorm1d(3), *mlp(3))
+    assert not scaled_layers(fit(normalising, (1000 * x, labels)).model)
+    assert not scaled_layers(fit(mlp(3), (x, labels)).model)
+
+
+def test_pixels_up_to_255_are_standardised_by_channel():
+    torch.manual_seed(0)
+    x, labels = 255 * torch.rand(40, 2, 4, 4), torch.arange(40) % 2
+    model = nn.Sequential(nn.Conv2d(2, 3, 3), nn.Flatten(), nn.Linear(12, 1))
+    layer, seen = fit(model, (x, labels)).model[0], []
+    layer.register_forward_pre_hook(lambda layer, args: seen.append(args[0]))
+    layer(x)
+    assert_close(torch.std_mean(seen[0], (0, 2, 3)), (torch.ones(2), torch.zeros(2)))
+
+
+def test_a_trained_network_keeps_its_weights_and_its_units():
+    x, _, y = rows(400)
+    model, y = mlp(1), y / 1000 - 45
+    optimizer = torch.optim.Adam(model.parameters(), 0.05)
+    for _ in range(150):
+        optimizer.zero_grad()
+        F.mse_loss(model(x), y).backward()
+        optimizer.step()
+    predictor = fit(model, (x, y), epochs=3)
+    assert predictor.target is None
+    assert says(predictor, "2 of its 2 weight tensors")
+    assert torch.equal(posteriors(predictor.model)[0].prior.mean, model[0].weight)
+    assert F.mse_loss(predictor(x).mean, y) < 1.2 * F.mse_loss(model(x), y)
+
+
+def test_bayesian_models_keep_their_posteriors_and_priors():
+    x, labels, _ = rows()
+    prior = bnn.GaussianPrior(std=0.7)
+    parts = [bnn.bayesianize(mlp(3), prior=prior, init_std=0.01, include="2") for _ in range(2)]
+    for model in parts[0], bnn.Mixture(parts):
+        fitted = posteriors(fit(model, (x, labels)).model)
+        assert len(fitted) == len(posteriors(model))
+        assert all(posterior.prior.std == 0.7 for posterior in fitted)
+        assert not torch.equal(fitted[0].mean, posteriors(model)[0].mean)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"lr": 0.123, "schedule": "constant", "lr_warmup": 0},
+        {"optimizer": lambda parameters: torch.optim.SGD(parameters, 0.123)},
+        {"optimizer": "natural", "lr": 0.123, "schedule": "constant"},
+        {"lr": 0.123, "scheduler": lambda o: torch.optim.lr_scheduler.StepLR(o, 99), "patience": 1},
+    ],
+)
+def test_the_trainer_s_options_override_the_defaults(options):
+    records = []
+    fit(mlp(3), rows()[:2], beta=0.5, callback=records.append, **options)
+    assert [record["lr"] for record in records] == pytest.approx([0.123] * 2)
+    assert records[-1]["beta"] == 0.5
+
+
+def test_a_fit_that_has_not_converged_says_so():
+    with pytest.warns(ConvergenceWarning, match="raise lr"):
+        predictor = fit(mlp(3), rows()[:2], epochs=6, lr=1e-6)
+    assert says(predictor, "not converged")
+
+
+@pytest.mark.parametrize(
+    ("likelihood", "options", "message"),
+    [
+        (None, {"epoch": 3}, "did you mean 'epochs'"),
+        (None, {"epochs": 0}, "epochs"),
+        (bnn.GaussianLikelihood(torch.ones(200, 1)), {}, "each training example"),
+    ],
+)
+def test_mistakes_are_named(likelihood, options, message):
+    x, _, y = rows()
+    with pytest.raises(bnn.InputError, match=message):
+        fit(mlp(1), (x, y), likelihood, **options)
+
+
+@pytest.mark.slow
+def test_with_no_options_it_converges_and_its_intervals_cover():
+    (x, _, y), (new_x, _, new_y) = rows(1000), rows(2000, seed=1)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        predictor = bnn.fit(mlp(1), (x, y), progress=False, seed=0)
+    lower, upper = predictor(new_x).interval(0.9)
+    # The noise is fitted on 200 rows, so the coverage has a standard error of about 0.02.
+    assert abs(((lower < new_y) & (new_y < upper)).float().mean() - 0.9) < 0.07
+    assert (predictor(new_x).mean - new_y).square().mean().sqrt() < 110
