@@ -3,8 +3,9 @@
 import logging
 import math
 import sys
+import warnings
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -25,16 +26,12 @@ from bayesnn.predicting.predictor import Predictor
 from bayesnn.predicting.targets import TargetTransform
 from bayesnn.sampling.calls import device_of, dtype_of
 from bayesnn.training import fit_scales, recipe
-from bayesnn.training.checkpoint import Record
 from bayesnn.training.convergence import why_unconverged
-from bayesnn.training.fit_checks import Check, Checks
+from bayesnn.training.fit_checks import Attempt, attempt
 from bayesnn.training.fit_data import Preview, hold_out, with_targets
 from bayesnn.training.options import TrainerOptions
-from bayesnn.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
-
-_MIN_FALL = 0.01  # Of the training NLL, in nats per example.
 
 
 def fit(
@@ -129,9 +126,8 @@ class _Fit:
                 f"the likelihood's {name} has a value for each training example, so it cannot "
                 "predict others; give one value for each output, or use Trainer"
             )
-        self.trained: set[Tensor] = trained_matrices(
-            model, fit_scales.has_skill(model, self.likelihood, self.preview)
-        )
+        self.has_skill = fit_scales.has_skill(model, self.likelihood, self.preview)
+        self.trained: set[Tensor] = trained_matrices(model, self.has_skill)
 
     def _batches(self, data: Data, batch_size: int = 64) -> Batches:
         options: Any = {"dtype": dtype_of(self.model), "shuffle": True, "takes_weights": True}
@@ -142,6 +138,11 @@ class _Fit:
         seed, has_classes = self.given.seed or 0, self.likelihood.takes_logits
         train, val = hold_out(self.model, self._batches(data), has_classes, seed)
         self.notes.append(f"{self._batches(val).num_examples:,} examples were held out at random.")
+        if self.has_skill and self.trained:
+            self.notes.append(
+                "The model predicted such rows well already. If it was trained on these, it will "
+                "be too sure of itself; pass val_data that it has not seen."
+            )
         return train, val
 
     def adapt_to_scales(self) -> None:
@@ -173,12 +174,14 @@ class _Fit:
         options = self._with_defaults(options, data, num_data)
         spare = copy_of(nn.ModuleList([self.model, self.likelihood])) if may_retry else None
 
-        best = _train(self.model, self.likelihood, data, val_data, num_data, resume, options)
+        best = attempt(self.model, self.likelihood, data, val_data, num_data, resume, options)
         if spare is not None and best.has_overfitted:
             options = options | {"beta": recipe.strengthen(spare[0], num_data)}
             if options.get("out") is not None:
                 options["out"] = Path(options["out"]) / "stronger"
-            second = _train(*spare, data, val_data, num_data, resume, options)  # type: ignore[call-arg]
+            second = attempt(
+                spare[0], cast(Likelihood, spare[1]), data, val_data, num_data, resume, options
+            )
             best = min(best, second, key=lambda result: result.kept.nll)
             self.notes.append(
                 "It overfitted, so it was trained again with a higher beta and narrower priors. "
@@ -210,7 +213,7 @@ class _Fit:
                 "priors are centred on those weights, and their rates are low."
             )
 
-    def _note_training(self, result: "_Result", num_data: int) -> None:
+    def _note_training(self, result: Attempt, num_data: int) -> None:
         options, epochs = result.trainer.options, len(result.history)
         lr = f" and lr={options.lr:g}" if "lr" in options.model_fields_set else ""
         self.notes.append(f"It trained on {num_data:,} examples, with epochs={epochs}{lr}.")
@@ -221,42 +224,3 @@ class _Fit:
         if not result.has_overfitted and (problem := why_unconverged(result.history, options)):
             self.notes.append(f"{problem[0].upper()}{problem[1:]}.")
             warnings.warn(problem, ConvergenceWarning, stacklevel=4)
-
-
-class _Result(NamedTuple):
-    trainer: Trainer
-    history: list[Record]
-    kept: Check  # Of the weights that the model now has.
-    has_overfitted: bool
-
-
-def _train(
-    model: nn.Module,
-    likelihood: Likelihood,
-    data: Data,
-    val_data: Data,
-    num_data: int,
-    resume: bool,
-    options: dict[str, Any],
-) -> _Result:
-    """One run. It ends at its last epoch, unless an early one was clearly better."""
-    checks = Checks(model, likelihood, val_data, options["epochs"])
-
-    def after_epoch(record: Record) -> None:
-        checks(record)
-        if options.get("callback") is not None:
-            options["callback"](record)
-
-    trainer = Trainer(model, likelihood, **options | {"callback": after_epoch})
-    history = trainer.fit(data, val_data, resume=resume, num_data=num_data)
-    early, last = checks.early, checks.now(len(history))
-    # A run that is worse on the training rows too has diverged, and one that is no better is stuck.
-    fits_closer = (
-        early is not None and history[-1]["nll"] < history[early.epoch - 1]["nll"] - _MIN_FALL
-    )
-    if early is None or not fits_closer or early.nll > last.nll:
-        return _Result(trainer, history, last, has_overfitted=False)
-    if early.is_clearly_better(last):
-        checks.return_to_early()
-        return _Result(trainer, history, early._replace(state=None), has_overfitted=True)
-    return _Result(trainer, history, last, has_overfitted=True)

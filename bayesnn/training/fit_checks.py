@@ -1,4 +1,4 @@
-"""Whether a fit has overfitted, by a few cheap scores of validation rows during training."""
+"""One run of `fit`, and whether it overfitted, by a few cheap scores of validation rows."""
 
 import copy
 import math
@@ -16,18 +16,19 @@ from bayesnn.sampling.calls import call_model, device_of
 from bayesnn.sampling.evaluating import evaluating
 from bayesnn.sampling.modes import posterior_mean
 from bayesnn.training.checkpoint import Record
+from bayesnn.training.trainer import Trainer
 
 _EARLY_SHARES = 0.05, 0.15, 0.4
 _MAX_ROWS, _MAX_VALUES = 1024, 2**23
 _TEMPERATURES = [1.2**power for power in range(-3, 10)]
+_MIN_FALL = 0.01  # Of the training NLL, in nats per example.
 
 
 class Check(NamedTuple):
-    """The NLL of each validation example after an epoch, and that epoch's state if it is early."""
+    """The NLL of each validation example after an epoch."""
 
     epoch: int
     nlls: Tensor
-    state: dict[str, Any] | None = None
 
     @property
     def nll(self) -> float:
@@ -56,6 +57,7 @@ class Checks:
         self, model: nn.Module, likelihood: Likelihood, val_data: Data, epochs: int
     ) -> None:
         self.early: Check | None = None
+        self._early_state: dict[str, Any] = {}
         self._fitted, self._scoring = nn.ModuleList([model, likelihood]), copy_of(likelihood)
         self._rows = Sample(model, val_data, _MAX_ROWS, likelihood)
         self._epochs = {math.ceil(share * epochs) for share in _EARLY_SHARES} - {epochs}
@@ -64,11 +66,10 @@ class Checks:
         if record["epoch"] in self._epochs:
             check = self.now(int(record["epoch"]))
             if self.early is None or check.nll < self.early.nll:
-                self.early = check._replace(state=copy.deepcopy(self._fitted.state_dict()))
+                self.early, self._early_state = check, copy.deepcopy(self._fitted.state_dict())
 
     def return_to_early(self) -> None:
-        assert self.early is not None and self.early.state is not None
-        self._fitted.load_state_dict(self.early.state)
+        self._fitted.load_state_dict(self._early_state)
 
     def now(self, epoch: int) -> Check:
         model, likelihood = self._fitted[0], self._scoring
@@ -84,3 +85,42 @@ class Checks:
                     break
         nlls = torch.cat(parts, 1)
         return Check(epoch, env.from_first_rank(nlls[nlls.mean(1).argmin()]))
+
+
+class Attempt(NamedTuple):
+    """A finished run. `kept` is of the weights that its model now has."""
+
+    trainer: Trainer
+    history: list[Record]
+    kept: Check
+    has_overfitted: bool
+
+
+def attempt(
+    model: nn.Module,
+    likelihood: Likelihood,
+    data: Data,
+    val_data: Data,
+    num_data: int,
+    resume: bool,
+    options: dict[str, Any],
+) -> Attempt:
+    """Train in place. The model ends at the last epoch, unless an early one was clearly better."""
+    checks = Checks(model, likelihood, val_data, options["epochs"])
+
+    def after_epoch(record: Record) -> None:
+        checks(record)
+        if options.get("callback") is not None:
+            options["callback"](record)
+
+    trainer = Trainer(model, likelihood, **options | {"callback": after_epoch})
+    history = trainer.fit(data, val_data, resume=resume, num_data=num_data)
+    early, kept = checks.early, checks.now(len(history))
+    if early is None or early.nll >= kept.nll:
+        return Attempt(trainer, history, kept, has_overfitted=False)
+    if early.is_clearly_better(kept):
+        checks.return_to_early()
+        kept = early
+    # A run that is no better on the training rows has not overfitted: it is stuck, or diverged.
+    has_overfitted = history[-1]["nll"] < history[early.epoch - 1]["nll"] - _MIN_FALL
+    return Attempt(trainer, history, kept, has_overfitted)

@@ -33,7 +33,7 @@ STRONG_BETA, STRONG_PRIOR_SHARE = 0.3, 0.45
 
 # A fresh tensor's rate at the reference, and a trained one's over its scale.
 RATE, TRAINED_RATE = 0.018, 0.017
-HEAD_SHARE, ATTENTION_SHARE, SHALLOW_LAYERS = 0.3, 0.5, 6
+HEAD_SHARE, ATTENTION_SHARE, ALL_TRAINED_SHARE, SHALLOW_LAYERS = 0.3, 0.5, 0.3, 6
 # Faster than this, the stds of a wide layer rise together before the data can hold them back.
 STD_RATE, MAX_STD_RATE = 0.01, 0.03
 
@@ -149,6 +149,8 @@ def _rates(
             rates[weights] = RATE * speed * share * min(1, scale / SCALE) ** 0.7
     if len(layers) > 1 and not trained:
         rates[layers[-1]] *= HEAD_SHARE
+    if all(weights in trained for weights in rates):  # It has no new layer to adapt to.
+        rates = {weights: ALL_TRAINED_SHARE * rate for weights, rate in rates.items()}
     sizes = {weights: weights.numel() for weights in layers or rates}
     mean_log = sum(size * math.log(rates[w]) for w, size in sizes.items()) / max(
         sum(sizes.values()), 1
