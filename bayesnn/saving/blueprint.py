@@ -8,6 +8,7 @@ from torch import nn
 from bayesnn.convert.correlated import Structure, add_posteriors
 from bayesnn.convert.model import bayesianize, copy_of
 from bayesnn.convert.selection import Slot, slots
+from bayesnn.convert.standardize import add_input_scaling, scaled_layers
 from bayesnn.errors import InputError
 from bayesnn.layers.correlated import CorrelatedLayer
 from bayesnn.layers.linearized import Linearized
@@ -40,7 +41,11 @@ def blueprint_of(model: nn.Module) -> Blueprint:
         for slot in slots(model)
         if isinstance(slot.value, Posterior) and not isinstance(slot.value, CorrelatedPosterior)
     }
-    return {"posteriors": posteriors, "correlated": _structure_of(model)}
+    return {
+        "posteriors": posteriors,
+        "correlated": _structure_of(model),
+        "scaled_inputs": scaled_layers(model),
+    }
 
 
 def built_from(given: nn.Module, blueprint: Blueprint | None) -> nn.Module:
@@ -53,6 +58,8 @@ def built_from(given: nn.Module, blueprint: Blueprint | None) -> nn.Module:
         if blueprint and key in blueprint and not isinstance(given, kind):
             return kind([built_from(given, each) for each in blueprint[key]])
     model = copy_of(given)
+    for name, size in (blueprint or {}).get("scaled_inputs", {}).items():
+        add_input_scaling(model.get_submodule(name), size)
     if isinstance(model, Ensemble) or any(named_posteriors(model)):
         return model
     if blueprint is None:

@@ -1,5 +1,6 @@
 import contextlib
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import bayesnn as bnn
+from bayesnn.training.noise import NoiseSettler
 from tests.devices import pretend
 from tests.devices.helpers import (
     CPU,
@@ -212,6 +214,8 @@ def assert_no_step_waits(device, make_model, data=DATA, make_likelihood=lambda: 
     def transfers(batch_size):
         counts = []
         with contextlib.ExitStack() as stack:
+            # Settling a noise waits, but only some ten times in a run, and between steps.
+            stack.enter_context(mock.patch.object(NoiseSettler, "settle", return_value=False))
             more = {"callback": lambda _: counts.append(stack.enter_context(pretend.counting()))}
             more |= {"batch_size": batch_size, **options}
             fit(device, make_model(), data, make_likelihood(), **more)
