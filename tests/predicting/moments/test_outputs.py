@@ -233,3 +233,12 @@ def test_a_compiled_model_or_predictor_gives_the_same():
     assert_close(by_moments(torch.compile(model, backend="eager"), x), by_moments(model, x))
     predictor = bnn.Predictor(model, method="moments")
     assert_close(torch.compile(predictor, backend="eager")(x).probs, predictor(x).probs)
+
+
+def test_a_deep_stack_of_convolutions_does_not_inflate_the_noise():
+    layers = [each for _ in range(10) for each in (nn.Conv2d(12, 12, 1), nn.ReLU())]
+    for layer in layers[::2]:
+        nn.init.kaiming_normal_(layer.weight)
+    network = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    x = torch.randn(4, 12, 1, 1) + torch.randn(4, 12, 3, 3) / 20
+    assert_about_as_draws(bnn.bayesianize(network, init_std=0.003), x)

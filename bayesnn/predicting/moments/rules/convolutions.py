@@ -22,8 +22,8 @@ from bayesnn.predicting.moments.sources import Fresh, Pull, Sensitivity, Source
 _NEIGHBOURS = 0.5
 # The sweep follows a shift of all positions alike, which a kernel that sums to zero would stop.
 # Between activations, noise gets through such kernels too, by about this share of their squares.
-# Trained networks of 3 to 20 convolutions kept 70 to 130% of their uncertainty with it.
-_THROUGH_EDGES = 0.6
+# It was chosen on trained networks of 3 to 20 convolutions.
+_MISSED = 0.6
 # With so few channels in or out, the exact variance is as cheap as the product.
 _FEW_CHANNELS = 8
 
@@ -89,11 +89,10 @@ def _convolved(conv: _Convolution, x: Any, of: Operands) -> Moments:
     coverage = _coverage(ungrouped, of.x.shape[2:], shape[2:], mean.dtype, mean.device)
     is_exact = min(shape[:2]) <= _FEW_CHANNELS or conv.groups > 1 or conv.is_transposed
     # `total` is the variance so far, or if that is not exact, its average for each channel.
-    edges, fresh, total, second = [], None, None, of.x_variance
+    edges, fresh, total, second = [], None, None, of.second_moment()
+    means, seconds = profile(of.x, of.x.shape, 1), profile(second, of.x.shape, 1)
     if of.weight_variance is not None:
-        second = of.second_moment()
-        seconds = profile(second, second.shape, 1)
-        fresh = _fresh(conv, of, seconds, coverage)
+        fresh = _fresh(conv, of, means, seconds, coverage)
         if is_exact:
             total = conv(second, of.weight_variance, of.bias_variance)
         else:
@@ -101,7 +100,8 @@ def _convolved(conv: _Convolution, x: Any, of: Operands) -> Moments:
     if of.x_variance is not None:
         squares, correlation = of.weight * of.weight, _NEIGHBOURS * min(1, x.shared / SHARED)
         sums, sums_of_squares = _summed(of.weight, coverage), _summed(squares, coverage)
-        edges.append((source_along(x, 1), _pull(conv.blocks(sums), conv.blocks(sums_of_squares))))
+        pull = _pull(conv.blocks(sums), conv.blocks(sums_of_squares), means, seconds)
+        edges.append((source_along(x, 1), pull))
         positions = list(range(2, mean.ndim))
         if is_exact:
             together = of.weight.sum(positions, keepdim=True).square() / math.prod(shape[2:])
@@ -111,20 +111,20 @@ def _convolved(conv: _Convolution, x: Any, of: Operands) -> Moments:
             gains = blend(sums_of_squares, sums * sums, correlation)
             total = F.linear(of.x_variance.mean(positions), gains, total)
     assert total is not None
-    assert second is not None
-    variance = total if is_exact else _spread(conv, total, second, of)
+    sizes = of.x_variance if of.weight_variance is None else second
+    variance = total if is_exact else _spread(conv, total, sizes, of)
     return Moments(mean, variance, Source(edges, fresh), 1, of.shared_after(x))
 
 
-def _spread(conv: _Convolution, per_channel: Tensor, second: Tensor, of: Operands) -> Tensor:
+def _spread(conv: _Convolution, per_channel: Tensor, inputs: Any, of: Operands) -> Tensor:
     """Each channel's variance, shared among the positions by the size of their inputs."""
-    positions = list(range(2, second.ndim))
-    sizes = conv(second.sum(1, keepdim=True), second.new_ones(1, 1, *of.weight.shape[2:]))
+    positions = list(range(2, inputs.ndim))
+    sizes = conv(inputs.sum(1, keepdim=True), inputs.new_ones(1, 1, *of.weight.shape[2:]))
     shares = sizes / (sizes.mean(positions, keepdim=True) + TINY)
     per_channel = per_channel.view(-1, of.weight.shape[0], *[1] * len(positions))
     if of.bias_variance is None:
         return per_channel * shares
-    return (per_channel * shares).add_(along(of.bias_variance, 1, second.ndim))
+    return (per_channel * shares).add_(along(of.bias_variance, 1, inputs.ndim))
 
 
 def _summed(kernels: Tensor, coverage: Tensor) -> Tensor:
@@ -141,8 +141,10 @@ def _coverage(
     return conv(ones, taps.transpose(0, 1) if conv.is_transposed else taps)[0].flatten(1).mean(1)
 
 
-def _fresh(conv: _Convolution, of: Operands, seconds: Tensor, coverage: Tensor) -> Fresh:
-    means, bias_variance = profile(of.x, of.x.shape, 1), of.bias_variance
+def _fresh(
+    conv: _Convolution, of: Operands, means: Tensor, seconds: Tensor, coverage: Tensor
+) -> Fresh:
+    bias_variance = of.bias_variance
     variances: Any = of.weight_variance
 
     def fresh(s: Sensitivity) -> Tensor:
@@ -153,12 +155,16 @@ def _fresh(conv: _Convolution, of: Operands, seconds: Tensor, coverage: Tensor) 
     return fresh
 
 
-def _pull(sums: Tensor, squares: Tensor) -> Pull:
+def _pull(sums: Tensor, squares: Tensor, means: Tensor, seconds: Tensor) -> Pull:
     def pull(s: Sensitivity) -> Sensitivity:
+        slopes = _times(s.slopes, sums)
         if not s.is_uneven:
-            return s.with_slopes(_times(s.slopes, sums))
-        ratios = squares.sum(-2, keepdim=True) / ((sums * sums).sum(-2, keepdim=True) + TINY)
-        return s.with_slopes(_times(s.slopes, sums * (1 + _THROUGH_EDGES * ratios).sqrt()))
+            return s.with_slopes(slopes)
+        missed = _MISSED * (squares.sum(-2) / ((sums * sums).sum(-2) + TINY)).flatten()
+        mean, second = average(means, s.weights), average(seconds, s.weights)
+        # Nothing is missed of an input that is the same everywhere.
+        unevenness = (2 - 2 * mean * mean / (second + TINY)).clamp(0.0, 1.0)
+        return s.with_slopes(slopes * (1 + missed * unevenness).sqrt())
 
     return pull
 
