@@ -194,8 +194,8 @@ def _under_full(posterior: FullPosterior, jacobians: list[Jacobian]) -> Tensor:
 
     def covariance_for(pieces: list[Jacobian]) -> Tensor:
         if is_factored:
-            first, *others = map(along_axes, pieces)
-            return _gram(sum(others, first) * std)
+            first, *later = map(along_axes, pieces)
+            return _gram(sum(later, first) * std)
         dense = _joined(pieces, size)
         along = dense @ axes
         if posterior.log_other_std is None:

@@ -224,7 +224,7 @@ def _matmul(output: Tensor, x: Tensor, matrix: Tensor) -> list[Edge]:
     return [Edge(x, lambda grad: grad @ matrix.T.to(grad.dtype))] if is_by_row else []
 
 
-def _through_norm(grad: Tensor, x: Tensor, dims: Sequence[int], eps: float, centres: bool) -> Any:
+def _through_norm(grad: Tensor, x: Tensor, dims: list[int], eps: float, centres: bool) -> Any:
     x = precise(x)
     if centres:
         x, grad = x - x.mean(dims, keepdim=True), grad - grad.mean(dims, keepdim=True)
