@@ -41,6 +41,7 @@ P = TypeVar("P", bound="_LabelPrediction")
 
 # Widening leaves this much between the best class's logit and the others, lest rounding tie them.
 _MIN_GAP = 1e-5
+_FEW_CLASSES = 16
 
 
 class _LabelPrediction(Prediction):
@@ -89,7 +90,7 @@ class ClassPrediction(_ClassFields, _LabelPrediction):
         """Average logits of shape (draws, ..., classes) as probabilities, in running sums."""
         count, log_total, entropy_total = 0, None, None
         for chunk in chunks:
-            log_probs = chunk.log_softmax(-1, dtype=at_least_float32(chunk.dtype))
+            log_probs = _log_softmax(chunk)
             log_sum = log_probs[0] if len(chunk) == 1 else log_probs.logsumexp(0)
             entropy_sum = _entropy(log_probs).sum(0)
             log_total = log_sum if log_total is None else torch.logaddexp(log_total, log_sum)
@@ -97,7 +98,7 @@ class ClassPrediction(_ClassFields, _LabelPrediction):
             count += len(chunk)
         if log_total is None or entropy_total is None:
             raise InputError("a prediction needs the output of at least one draw")
-        log_probs = log_total.log_softmax(-1)
+        log_probs = log_total.contiguous().log_softmax(-1)
         entropy = _entropy(log_probs)
         # By Jensen's inequality, only rounding can put the average entropy above the total.
         aleatoric = torch.minimum(entropy_total / count if count > 1 else entropy, entropy)
@@ -446,6 +447,15 @@ def _as_class_weights(weights: Sequence[float] | Tensor | None) -> Tensor | None
         raise InputError(fault)
     require_weights("class_weights", tensor)
     return tensor
+
+
+def _log_softmax(logits: Tensor) -> Tensor:
+    """Over the classes. On a CPU, torch is ten times as fast if a few classes do not come last."""
+    dtype = at_least_float32(logits.dtype)
+    is_eager_cpu = logits.is_cpu and not torch.compiler.is_compiling()
+    if is_eager_cpu and logits.ndim >= 3 and logits.shape[-1] < _FEW_CLASSES:
+        return logits.mT.log_softmax(-2, dtype=dtype).mT
+    return logits.log_softmax(-1, dtype=dtype)
 
 
 def _entropy(log_probs: Tensor) -> Tensor:

@@ -265,7 +265,7 @@ class Prediction:
     def _per_example(self, values: Tensor) -> Tensor:
         """One value for each example, shaped to broadcast with `_reference`."""
         trailing = self._reference().ndim - self.example_dim - 1
-        return values[(*[None] * self.example_dim, slice(None), *[None] * trailing)]
+        return values.reshape(*[1] * self.example_dim, values.shape[0], *[1] * trailing)
 
     def _as_field(self, name: str) -> Tensor:
         """An extra in a field's shape, so that any function of the fields applies to it too."""

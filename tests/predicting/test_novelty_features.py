@@ -88,7 +88,12 @@ def convolved(net, ids):
     return net.body(net.words(ids).mT)[:, :, 0]
 
 
+def as_image(net, ids):
+    return net.body(net.words(ids)[:, None])[:, :, 0, 0]
+
+
 TEXT_MODELS = {
+    as_image: (lambda: nn.Conv2d(1, WIDTH, (2, WIDTH)), 1),
     batch_first: (lambda: encoder(batch_first=True), 7),
     time_first: (encoder, 7),
     packed: (lambda: nn.LSTM(WIDTH, WIDTH), 2),

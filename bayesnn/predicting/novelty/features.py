@@ -18,7 +18,7 @@ from bayesnn.predicting.moments import mean_of
 from bayesnn.predicting.novelty.distances import full_precision
 from bayesnn.predicting.novelty.padding import Padding, paddings_of
 from bayesnn.sampling.calls import Inputs, common_length, take
-from bayesnn.sampling.evaluating import uncompiled
+from bayesnn.sampling.evaluating import lock_of, uncompiled
 
 Run = Callable[[Inputs], object]
 # By layer, its features in one or two parts, each of shape (examples, width).
@@ -116,8 +116,11 @@ def _trial(
         for dim in _example_dims(layer, value, size):
             tensor, is_real = _laid_out(layer, value, dim)
             misfits = [padding for padding in seen if not _fits(marks[padding], tensor)]
-            # Positions that no mask describes, as after a strided convolution, may hold padding.
-            if tensor.ndim != 3 or is_real is not None or not seen or len(misfits) < len(seen):
+            # Positions that no mask describes may hold padding: after a strided convolution, or in
+            # a text that is read as an image.
+            lengths = [marks[padding].shape[1] for padding in seen]
+            is_text = tensor.ndim == 3 or any(side in lengths for side in tensor.shape[2:])
+            if not is_text or is_real is not None or not seen or len(misfits) < len(seen):
                 fitting = [padding for padding in paddings[network] if padding not in misfits]
                 options[name].append(Tap(name, dim, tuple(fitting) if tensor.ndim == 3 else ()))
 
@@ -176,9 +179,11 @@ def _hooked(
 
     hooks = [*((each.module, functools.partial(mark, each)) for each in paddings), *hooks]
     with contextlib.ExitStack() as stack:
-        # Inside torch.compile's wrapper, which has this child, new hooks would be ignored.
-        if any("_orig_mod" in name for name, _ in hooks) and not torch.compiler.is_compiling():
-            stack.enter_context(uncompiled())
+        if not torch.compiler.is_compiling():
+            stack.enter_context(lock_of(model))  # Another thread's pass would reach the hooks.
+            # Inside torch.compile's wrapper, which has this child, new hooks would be ignored.
+            if any("_orig_mod" in name for name, _ in hooks):
+                stack.enter_context(uncompiled())
         for name, hook in hooks:
             handle = model.get_submodule(name).register_forward_pre_hook(hook, with_kwargs=True)
             stack.enter_context(handle)

@@ -204,7 +204,8 @@ def _held_out(
 
     values = values_by(distances, unseen)
     values = values[_is_finite(values)]
-    folds, out_of_fold, in_sample = torch.arange(len(rows)) % _NUM_FOLDS, [], []
+    folds, in_sample = torch.arange(len(rows)) % _NUM_FOLDS, []
+    out_of_fold: list[Tensor] = []
     for fold in range(_NUM_FOLDS):
         if len(values) + sum(map(len, out_of_fold)) < _MIN_HELD_OUT:
             out_of_fold.append(values_by(fitted(folds != fold), rows[folds == fold]))
