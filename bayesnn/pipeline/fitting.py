@@ -198,7 +198,9 @@ def train_member(
     options = spec.training.model_dump()
     options["augment"] = augment if strength or overlay else None
     if spec.config.layerwise_lr:
-        options |= layerwise.rates(member.model, spec.training.model_copy(update=overrides))
+        options |= layerwise.rates(
+            member, spec.training.model_copy(update=overrides), len(train[1])
+        )
     trainer = Trainer(member.model, member.likelihood, out=out, **options | overrides)
     return trainer.fit(train, val if val and len(val[1]) else None, resume=out is not None)
 

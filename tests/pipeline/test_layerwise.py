@@ -10,6 +10,7 @@ from bayesnn import environment as env
 from bayesnn.pipeline import layerwise
 from bayesnn.pipeline.config import RunConfig
 from bayesnn.pipeline.defaults import resolve
+from bayesnn.predicting.passes import Member
 from bayesnn.training import recipe
 from tests.helpers import write_table
 
@@ -41,8 +42,10 @@ def test_the_defaults_are_those_of_fit():
     spec, splits, expected, model = resolved()
     recipe.convert(expected, (), len(splits.train[1]))
     assert_close(model.state_dict(), expected.state_dict(), rtol=0, atol=0)
-    options = recipe.trainer_options(expected, (), 1, {})
-    actual = spec.config.model_dump() | layerwise.rates(model, spec.training)
+    rows, member = len(splits.train[1]), Member(model, bnn.GaussianLikelihood())
+    options = recipe.trainer_options(expected, (), 1, {}, num_data=rows, has_classes=False)
+    del options["check_every"]  # A run keeps more checkpoints.
+    actual = spec.config.model_dump() | layerwise.rates(member, spec.training, rows)
     assert {name: actual[name] for name in options} == options
     assert spec.calibrate
 
