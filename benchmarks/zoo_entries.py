@@ -206,14 +206,14 @@ ENTRIES = {
     "mlp": Entry(_small_fashion, _fashion_mlp, 25, 64, 3e-3, 0.3),
     "mlp-long": Entry(_small_fashion, _fashion_mlp, 100, 64, 3e-3, 0.3),
     "wide": Entry(_satellite, _of(mlp, 36, 2048, 512, 6), 12, 128, 1e-2, 0.1),
-    "residual": Entry(_small_fashion, residual_cnn, 10, 64, 1e-2, 0.1),
+    "residual": Entry(_small_fashion, residual_cnn, 10, 64, 1e-2, 0.3),
     "cnn": Entry(_of(fashion, 55_000, 5000), default_cnn, 6, 128, 1e-2, 0.03),
     "transformer": Entry(trec, Transformer, 12, 64, 1e-2, 0.3),
     "lstm": Entry(trec, LSTM, 12, 64, 3e-2, 0.3),
     "resnet18": Entry(photos, pretrained_resnet, 3, 32, 3e-3, 0.1),
     # These took no part in the choice of `fit`'s defaults.
-    "power": Entry(_of(table, "uci/power.csv"), _of(mlp, 4, 128, 128, 1), 35, 64, 1e-2, 0.1),
-    "phoneme": Entry(_phoneme, _of(mlp, 5, 128, 128, 128, 2), 60, 64, 1e-2, 0.1),
+    "power": Entry(_of(table, "uci/power.csv"), _of(mlp, 4, 128, 128, 1), 35, 64, 1e-2, 0.03),
+    "phoneme": Entry(_phoneme, _of(mlp, 5, 128, 128, 128, 2), 60, 64, 3e-3, 0.3),
     "minilm": Entry(trec_for_minilm, MiniLM, 3, 32, 3e-4, 0.1),
 }
 HELD_BACK = "power", "phoneme", "minilm"

@@ -13,6 +13,7 @@ from bayesnn.sampling.calls import Inputs, call_model, cloned
 from bayesnn.sampling.evaluating import evaluating, same_random_state, uncompiled
 
 _SUM_TOLERANCE = 1e-3
+_ROWS_FOR_TWO_VALUES = 6  # With fewer, numbers may take two values by chance.
 
 
 def implied_likelihood(model: nn.Module, inputs: Inputs, target: Target) -> Likelihood:
@@ -40,6 +41,10 @@ def implied_likelihood(model: nn.Module, inputs: Inputs, target: Target) -> Like
         return _for_each_output(values, of_output)
     are_labels = bool((values == values.round()).all()) if values.is_floating_point() else True
     if are_labels and of_output[:-1] == of_target:
+        if values.min() == 1 and values.max() == of_output[-1]:
+            raise InputError(
+                f"the labels run from 1 to {of_output[-1]}, but classes count from 0; subtract 1"
+            )
         return CategoricalLikelihood(next_token=_is_causal(model, values))
     if are_labels and of_output[1:] == of_target:
         return CategoricalLikelihood(class_dim=1)
@@ -92,6 +97,11 @@ def _for_each_output(values: Tensor, shape: list[int]) -> Likelihood:
         )
     if is_binary:
         return BernoulliLikelihood()
+    if len(scored) >= _ROWS_FOR_TWO_VALUES and len(distinct := scored.cpu().unique()) == 2:
+        raise InputError(
+            f"the targets are all {distinct[0].item():g} or {distinct[1].item():g}; for two classes "
+            "use 0 and 1, and for numbers pass GaussianLikelihood()"
+        )
     if values.is_floating_point():
         return GaussianLikelihood()
     raise InputError(

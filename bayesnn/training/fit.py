@@ -47,7 +47,7 @@ def fit(
     The priors, the learning rates and the number of epochs follow the model and the data. Weights
     that were trained before get a prior around their values, and a low rate. Raw inputs and a
     regression's targets are standardised. The posterior is tempered, unless you pass `beta=1`.
-    If the network overfits, it is trained once more with stronger priors, unless you pass `beta`.
+    If the network overfits, it is trained once more with a higher `beta`, unless you pass one.
     Print the result to see what was chosen.
 
     Args:
@@ -116,6 +116,7 @@ class _Fit:
         self.notes: list[str] = []
         self.target: TargetTransform | None = None
         self.preview = Preview.of(model, data)
+        fit_scales.refuse_gaps(model, self.preview.batches)
         if likelihood is None:
             inputs, targets = self.preview.batches[0][0], self.preview.targets
             likelihood = implied_likelihood(model, inputs, targets)
@@ -157,26 +158,25 @@ class _Fit:
             fit_scales.rescale_noise(likelihood, self.target, preview.targets)
 
     def train(self, data: Data, val_data: Data, options: dict[str, Any]) -> None:
-        """Train with the defaults. If that overfits, try stronger ones, and keep the better."""
+        """Train with the defaults. If that overfits, try a higher beta, and keep the better."""
         resume = options.pop("resume", False)
         num_data = options.pop("num_data", None) or self._batches(data).num_examples
         if num_data is None:
             raise InputError("the data has no length; pass fit(..., num_data=...)")
-        is_plain = not any(named_posteriors(self.model))
-        if is_plain:
+        if not any(named_posteriors(self.model)):
             recipe.convert(self.model, self.trained, num_data)
             self._note_kept_weights()
         if self.target is not None:
             data, val_data = (
                 with_targets(self._batches(each), self.target.encode) for each in (data, val_data)
             )
-        may_retry = is_plain and not self.trained and "beta" not in options
+        may_retry = not self.trained and "beta" not in options
         options = self._with_defaults(options, data, num_data)
         spare = copy_of(nn.ModuleList([self.model, self.likelihood])) if may_retry else None
 
         best = attempt(self.model, self.likelihood, data, val_data, num_data, resume, options)
         if spare is not None and best.has_overfitted:
-            options = options | {"beta": recipe.strengthen(spare[0], num_data)}
+            options = options | {"beta": recipe.strong_beta(spare[0], num_data)}
             if options.get("out") is not None:
                 options["out"] = Path(options["out"]) / "stronger"
             second = attempt(
@@ -184,7 +184,7 @@ class _Fit:
             )
             best = min(best, second, key=lambda result: result.kept.nll)
             self.notes.append(
-                "It overfitted, so it was trained again with a higher beta and narrower priors. "
+                "It overfitted, so it was trained again with a higher beta. "
                 f"Validation rows chose the {'second' if best is second else 'first'} fit."
             )
         self.model, self.likelihood = best.trainer.model, best.trainer.likelihood

@@ -51,12 +51,14 @@ class Checks:
 
     Attributes:
         early: the best so far.
+        nlls: the mean of each check, by its epoch.
     """
 
     def __init__(
         self, model: nn.Module, likelihood: Likelihood, val_data: Data, epochs: int
     ) -> None:
         self.early: Check | None = None
+        self.nlls: dict[float, float] = {}
         self._early_state: dict[str, Any] = {}
         self._fitted, self._scoring = nn.ModuleList([model, likelihood]), copy_of(likelihood)
         self._rows = Sample(model, val_data, _MAX_ROWS, likelihood)
@@ -84,7 +86,9 @@ class Checks:
                 if (size := size + output.numel()) > _MAX_VALUES:
                     break
         nlls = torch.cat(parts, 1)
-        return Check(epoch, env.from_first_rank(nlls[nlls.mean(1).argmin()]))
+        check = Check(epoch, env.from_first_rank(nlls[nlls.mean(1).argmin()]))
+        self.nlls[epoch] = check.nll
+        return check
 
 
 class Attempt(NamedTuple):
@@ -116,6 +120,8 @@ def attempt(
     trainer = Trainer(model, likelihood, **options | {"callback": after_epoch})
     history = trainer.fit(data, val_data, resume=resume, num_data=num_data)
     early, kept = checks.early, checks.now(len(history))
+    if likelihood.takes_logits:  # The trainer's own scores are of single draws, and uncalibrated.
+        history = [_with_val_nll(record, checks.nlls.get(record["epoch"])) for record in history]
     if early is None or early.nll >= kept.nll:
         return Attempt(trainer, history, kept, has_overfitted=False)
     if early.is_clearly_better(kept):
@@ -124,3 +130,9 @@ def attempt(
     # A run that is no better on the training rows has not overfitted: it is stuck, or diverged.
     has_overfitted = history[-1]["nll"] < history[early.epoch - 1]["nll"] - _MIN_FALL
     return Attempt(trainer, history, kept, has_overfitted)
+
+
+def _with_val_nll(record: Record, nll: float | None) -> Record:
+    if nll is not None:
+        return record | {"val_nll": nll}
+    return {key: value for key, value in record.items() if not key.startswith("val_")}

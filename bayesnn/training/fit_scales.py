@@ -21,7 +21,7 @@ from bayesnn.likelihoods import (
 from bayesnn.likelihoods.targets import Target, Weighted, aligned_weight, require_real_targets
 from bayesnn.predicting.batches import Batch, aligned_after_prompt
 from bayesnn.predicting.targets import TargetTransform
-from bayesnn.sampling.calls import Inputs, call_model, cloned, is_dense
+from bayesnn.sampling.calls import Inputs, call_model, cloned, is_dense, tensors_in
 from bayesnn.sampling.evaluating import evaluating, uncompiled
 from bayesnn.training.fit_data import Preview
 
@@ -30,7 +30,30 @@ _FAR = 1000.0  # Beyond any standardised target.
 # A model has skill if its squared error is below this share of the targets' variance, or if it
 # beats a constant output by this many nats for each example.
 _SKILLED_ERROR, _SKILLED_GAIN = 0.5, 0.3
-_MISFIT = 100  # A ratio of squared errors that shows outputs on another scale.
+_MISFIT = 100  # A ratio that shows outputs on another scale.
+
+
+@contextlib.contextmanager
+def _probing(model: nn.Module) -> Iterator[None]:
+    """Eval mode, except for a BatchNorm that has no statistics yet and would not normalise."""
+    with evaluating(model), uncompiled():
+        for module in model.modules():
+            if getattr(module, "num_batches_tracked", None) == 0:
+                module.train()
+        yield
+
+
+def refuse_gaps(model: nn.Module, batches: Sequence[Batch]) -> None:
+    """Refuse inputs that are not finite, unless the model deals with them."""
+    for inputs, _ in batches:
+        floats = [t for t in tensors_in(inputs) if t.is_floating_point() and is_dense(t)]
+        if (bad := next((t for t in floats if not t.isfinite().all()), None)) is None:
+            continue
+        with _probing(model):
+            if call_model(model, cloned(inputs)).isfinite().all():
+                return
+        where = f" in column {int((~bad.isfinite()).nonzero()[0, 1])}" if bad.ndim == 2 else ""
+        raise InputError(f"the inputs hold NaN or an infinity{where}; fill it, or drop those rows")
 
 
 def raw_inputs(model: nn.Module, batches: Sequence[Batch]) -> dict[str, Tensor]:
@@ -49,7 +72,7 @@ def raw_inputs(model: nn.Module, batches: Sequence[Batch]) -> dict[str, Tensor]:
         return all(part is not None for part in parts) and are_badly_scaled(torch.cat(parts))
 
     names = {m: name for name, m in model.named_modules() if isinstance(m, TAKES_FEATURES)}
-    with evaluating(model), uncompiled(), contextlib.ExitStack() as hooks:
+    with _probing(model), contextlib.ExitStack() as hooks:
         for layer in names:
             if any(parameter.requires_grad for parameter in layer.parameters()):
                 hooks.enter_context(layer.register_forward_pre_hook(record))
@@ -76,7 +99,7 @@ def has_skill(model: nn.Module, likelihood: Likelihood, preview: Preview) -> boo
     if is_scalable(likelihood):
         return min(_errors(model, likelihood, preview)) < _SKILLED_ERROR
     inputs, target = preview.batches[0]
-    with evaluating(model):
+    with _probing(model):
         output = call_model(model, cloned(inputs))
         output, target = aligned_after_prompt(model, likelihood, output, target)
         constant = output.mean(0, keepdim=True).expand_as(output)
@@ -90,10 +113,11 @@ def target_transform(
     """The transform that standardises the targets, as far as the model's outputs can follow."""
     raw_error, standard_error = _errors(model, likelihood, preview)
     is_trained_on_raw = raw_error < min(_SKILLED_ERROR, standard_error)
-    scales_its_output = standard_error > _MISFIT * max(raw_error, 1)
-    if is_trained_on_raw or scales_its_output:
-        return None
     center, scale = _moments(preview.targets)
+    # Its outputs are far too large for standardised targets, and not far too small for these.
+    is_large_enough = standard_error > (scale.min().item() / _MISFIT) ** 2
+    if is_trained_on_raw or (standard_error > _MISFIT * max(raw_error, 1) and is_large_enough):
+        return None
     low, high = _reach(model, likelihood, preview.batches[0][0])
     if high - low < _FAR / 10:  # It ends in a sigmoid, or the like.
         return None
@@ -124,7 +148,7 @@ def rescale_noise(
 def _errors(model: nn.Module, likelihood: Likelihood, preview: Preview) -> tuple[float, float]:
     """Squared errors over the targets' variance, with the outputs taken as raw, or standardised."""
     (inputs, target), (center, scale) = preview.batches[0], _moments(preview.targets)
-    with evaluating(model):
+    with _probing(model):
         means = _means(model, likelihood, inputs).cpu().double()
     values = _with_nan_where_masked(target)
     if means.numel() != values.numel():  # Training will say what is wrong with the shapes.
@@ -165,7 +189,7 @@ def _reach(model: nn.Module, likelihood: Likelihood, inputs: Inputs) -> tuple[fl
     layers = [module for module in model.modules() if isinstance(module, tuple(LAYER_CLASSES))]
     calls: list[nn.Module] = []
     ends = []
-    with evaluating(model), uncompiled():
+    with _probing(model):
         with _hooked(layers, lambda layer, args, output: calls.append(layer)):
             _means(model, likelihood, inputs)
         for shift in -_FAR, _FAR:

@@ -20,16 +20,16 @@ from bayesnn.posteriors import GaussianPosterior, GaussianPrior, named_posterior
 # The reference: torch's scale for a layer of 64 inputs, and this much data and training.
 SCALE, ROWS, STEPS = 0.07, 7200, 2500
 
-# A fresh tensor's prior std, at the reference. The other stds are shares of the tensor's scale.
-PRIOR_STD, INIT_STD = 0.33, 0.1
+# A fresh tensor's prior std, at the reference. Before a BatchNorm, a narrower one costs no fit.
+PRIOR_STD, BATCH_NORM_SHARE = 0.15, 0.6
+# These stds are shares of the tensor's scale.
+INIT_STD = 0.07
 TRAINED_PRIOR_STD, TRAINED_INIT_STD = 0.15, 0.04
 
-BETA, BETA_FOR_NUMBERS, EPOCHS_FOR_BETA = 0.11, 0.04, 8
+BETA, BETA_FOR_NUMBERS, STRONG_BETA, EPOCHS_FOR_BETA = 0.11, 0.04, 0.3, 8
 # At the optimum, each weight that the data determines adds beta / 2 to the training set's NLL. So
 # beta is at most this many rows per weight. Nearly all of a convolution's weights are determined.
 BETA_PER_ROWS_PER_WEIGHT, CONVOLUTION_WEIGHT = 1.8, 6
-# For a second try, if the first overfits.
-STRONG_BETA, STRONG_PRIOR_SHARE = 0.3, 0.45
 
 # A fresh tensor's rate at the reference, and a trained one's over its scale.
 RATE, TRAINED_RATE = 0.018, 0.017
@@ -38,7 +38,7 @@ HEAD_SHARE, ATTENTION_SHARE, ALL_TRAINED_SHARE, SHALLOW_LAYERS = 0.3, 0.5, 0.3, 
 STD_RATE, MAX_STD_RATE = 0.01, 0.03
 
 # Shares of the run.
-LR_WARMUP, KL_WARMUP, KL_WARMUP_FOR_NUMBERS = 0.25, 0.3, 0.5
+LR_WARMUP, KL_WARMUP = 0.25, 0.4
 
 
 def convert(
@@ -54,14 +54,16 @@ def convert(
     ]
     names = [glob.escape(slot.name) for slot in usual or trainable]
     bayesianize(model, include=names, exclude=exclude, inplace=True)
+    has_batch_norm = any("BatchNorm" in type(module).__name__ for module in model.modules())
     for _, posterior in named_posteriors(model):
         assert isinstance(posterior, GaussianPosterior)
         weights, scale = posterior.mean, _scale_of(posterior.mean)
         if weights in trained:
             prior, share = GaussianPrior(weights, TRAINED_PRIOR_STD * scale), TRAINED_INIT_STD
         else:
-            # With more rows, a narrower prior keeps the same pull on the means.
-            std = PRIOR_STD * math.sqrt(scale / SCALE * min(1, ROWS / num_data))
+            # More rows weaken the prior's pull on the means, and a narrower one restores some.
+            std = PRIOR_STD * max(1, scale / SCALE) ** 0.7 * min(1, ROWS / num_data) ** 0.25
+            std *= BATCH_NORM_SHARE if has_batch_norm and weights.ndim > 2 else 1
             prior, share = GaussianPrior(0.0, std), INIT_STD
         posterior.prior = prior.for_weights(weights)
         # A tensor that starts at zero is meant to have no effect at first.
@@ -89,7 +91,7 @@ def trainer_options(
     defaults: dict[str, Any] = {
         "epochs": epochs,
         "beta": _rounded(min(beta, _highest_beta(model, num_data))),
-        "kl_warmup": epochs * (KL_WARMUP if has_classes else KL_WARMUP_FOR_NUMBERS),
+        "kl_warmup": KL_WARMUP * epochs,
     }
     if not given.keys() & {"patience", "scheduler", "out"}:
         # Validation then only shows the progress, so it should cost little.
@@ -107,11 +109,8 @@ def trainer_options(
     return defaults | given
 
 
-def strengthen(model: nn.Module, num_data: int) -> float:
-    """Narrow the priors that `convert` gave a fresh model, and return the beta to go with them."""
-    for _, posterior in named_posteriors(model):
-        std = STRONG_PRIOR_SHARE * posterior.prior.get_buffer("std").item()
-        posterior.prior = GaussianPrior(0.0, std).for_weights(posterior.mean)
+def strong_beta(model: nn.Module, num_data: int) -> float:
+    """The beta for a second try, if the first overfits."""
     return _rounded(min(STRONG_BETA, 3 * _highest_beta(model, num_data)))
 
 

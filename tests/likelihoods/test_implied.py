@@ -35,6 +35,8 @@ def test_the_targets_and_the_output_imply_a_likelihood(width, target, kind):
 @pytest.mark.parametrize(
     ("width", "target", "named"),
     [
+        (3, LABELS + 1, "subtract 1"),
+        (1, 2.0 * BITS - 1, "all -1 or 1"),
         (1, LABELS, "PoissonLikelihood"),
         (2, LABELS / 3, "HeteroscedasticGaussianLikelihood"),
         (3, torch.full((6, 3), 1 / 3), "soft labels"),

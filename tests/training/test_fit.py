@@ -110,9 +110,10 @@ def test_targets_are_scaled_only_as_far_as_the_output_can_follow():
 
 
 def test_inputs_that_the_model_scales_itself_are_left_alone():
-    x, labels, _ = rows()
-    normalising = nn.Sequential(nn.BatchNorm1d(3), *mlp(3))
-    assert not scaled_layers(fit(normalising, (1000 * x, labels)).model)
+    x, labels, y = rows()
+    predictor = fit(nn.Sequential(nn.BatchNorm1d(3, affine=False), *mlp(1)), (1e4 * x, y))
+    assert not scaled_layers(predictor.model)
+    assert predictor.target.scale == pytest.approx([1000], rel=0.2)
     assert not scaled_layers(fit(mlp(3), (x, labels)).model)
 
 
@@ -186,6 +187,29 @@ def test_mistakes_are_named(likelihood, options, message):
     x, _, y = rows()
     with pytest.raises(bnn.InputError, match=message):
         fit(mlp(1), (x, y), likelihood, **options)
+
+
+def test_a_gap_in_the_inputs_is_named_unless_the_model_fills_it():
+    (x, labels, _), model = rows(), mlp(3)
+    x[7, 2] = torch.nan
+    with pytest.raises(bnn.InputError, match=r"NaN.* column 2"):
+        fit(model, (x, labels))
+    model.register_forward_pre_hook(lambda module, args: args[0].nan_to_num())
+    assert fit(model, (x, labels))(x).probs.isfinite().all()
+
+
+@pytest.mark.slow
+def test_a_network_that_overfits_is_trained_again_with_a_higher_beta():
+    torch.manual_seed(0)
+    x = torch.randn(3000, 20)
+    labels = torch.bernoulli(x[:, 0].sigmoid()).long()
+    model = nn.Sequential(nn.Linear(20, 32), nn.ReLU(), nn.Linear(32, 2))
+    data, options = (x[:200], labels[:200]), {"val_data": (x[200:1000], labels[200:1000])}
+    predictor = fit(model, data, epochs=150, **options)
+    assert says(predictor, "chose the second fit")
+    best = F.binary_cross_entropy_with_logits(x[1000:, 0], labels[1000:].float())
+    assert -predictor(x[1000:]).log_prob(labels[1000:]).mean() < best + 0.06
+    assert says(fit(model, data, epochs=150, beta=1e-4, **options), "It kept epoch")
 
 
 @pytest.mark.slow
