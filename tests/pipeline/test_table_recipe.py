@@ -110,7 +110,7 @@ def test_classes_get_sets_and_out_of_fold_predictions_keep_their_order(cli):
         held_out = each[rows.folds, torch.arange(len(rows.x))]
         assert_close(rows.outputs(run.predictor, 1)[0], held_out)
         calibrated = held_out / run.predictor.calibration.temperature
-        assert_close(rows.predictions(run.predictor, 1).probs, calibrated.softmax(1))
+        assert_close(rows.predictions(run.predictor, 1, "draws").probs, calibrated.softmax(1))
     assert not rows.weights(5)[torch.arange(len(rows.x)), rows.folds].any()
     assert (rows.weights(5).sum(1) == 4).all()
 
