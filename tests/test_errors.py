@@ -35,3 +35,10 @@ def test_data_in_the_wrong_place_is_not_printed(call, data):
         call(data)
     assert len(str(caught.value)) < 300
     assert "7.125" not in str(caught.value)
+
+
+def test_integer_inputs_to_a_dense_layer_are_named():
+    with pytest.raises(
+        bnn.InputError, match=r"the inputs are torch\.int64.*\.to\(torch\.float32\)"
+    ):
+        bnn.predict(bnn.BayesianLinear(3, 2, bias=False), torch.ones(4, 3, dtype=torch.long))
