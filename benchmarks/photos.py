@@ -76,7 +76,10 @@ def methods(run, splits):
 def detectors(run, splits):
     """Each takes features to a score and a flag."""
     nearest = NearestPhotos(run.without_novelty(), splits)
-    yield "Novelty", lambda x: ((prediction := run.predict(x)).novelty, prediction.unusual)
+    yield (
+        "Novelty, and `unusual`",
+        lambda x: ((prediction := run.predict(x)).novelty, prediction.unusual),
+    )
     yield "Nearest photos, or epistemic", lambda x: (nearest.distances(x), nearest.flags(x))
 
 

@@ -46,6 +46,7 @@ class PrincipalAxes(nn.Module):
     """
 
     axes: Tensor
+    shows_novelty = False  # Whether novelty reads the features here, in place of the rotated ones.
 
     def __init__(self, width: int) -> None:
         super().__init__()

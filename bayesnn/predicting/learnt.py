@@ -10,10 +10,9 @@ from torch import Tensor, nn
 
 from bayesnn.predicting.calibration import Calibration
 from bayesnn.predicting.known_groups import KnownGroups
-from bayesnn.predicting.novelty import UnusualPhotos
 from bayesnn.predicting.targets import TargetTransform
 
-_PARTS = "calibration", "target", "known_groups", "unusual", "conformal"
+_PARTS = "calibration", "target", "known_groups", "conformal"
 
 
 def saved_parts(predictor: nn.Module, prefix: str) -> dict[str, Tensor]:
@@ -53,4 +52,4 @@ def _from_state(name: str, state: dict[str, Tensor]) -> object:
     if name in ("calibration", "target"):
         values: dict[str, Any] = {key: tensor.tolist() for key, tensor in state.items()}
         return (Calibration if name == "calibration" else TargetTransform)(**values)
-    return (KnownGroups if name == "known_groups" else UnusualPhotos)(**state)
+    return KnownGroups(**state)

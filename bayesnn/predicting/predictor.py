@@ -28,7 +28,7 @@ from bayesnn.predicting.cutting import DEFAULT_BATCH_SIZE, BatchSize
 from bayesnn.predicting.input_form import InputForm
 from bayesnn.predicting.known_groups import KnownGroups
 from bayesnn.predicting.learnt import load_parts, saved_parts
-from bayesnn.predicting.novelty import Novelty, UnusualPhotos, widened, widened_logits
+from bayesnn.predicting.novelty import Novelty, widened, widened_logits
 from bayesnn.predicting.passes import Member, Outputs, Passes
 from bayesnn.predicting.runner import NUM_SAMPLES, PredictionMethod, Runner, require_method
 from bayesnn.predicting.targets import TargetTransform
@@ -78,6 +78,7 @@ class Predictor(nn.Module):
         variance_scale: a factor on the outputs' variance by moments, which draws chose.
         notes: sentences on how it was made. Printing it shows them.
         novelty: what familiar inputs look like, if it has learnt that.
+        max_epistemic: in a run on photos, more epistemic uncertainty than this is `unusual` too.
         widens: whether a prediction gets wider with its novelty.
         input_form: in a run's predictor, what encodes a data frame and refuses raw inputs.
         calibration: the temperature or the noise that held-out rows chose.
@@ -85,7 +86,6 @@ class Predictor(nn.Module):
         known: the predictor for rows of groups that training saw, if they have their own.
         known_groups: the filter that tells which rows go to `known`.
         conformal: the scores of held-out rows, for `conformal_bounds`.
-        unusual: what the features of the training photos are like.
     """
 
     model: nn.Module
@@ -100,7 +100,7 @@ class Predictor(nn.Module):
     known: "Predictor | None"
     known_groups: KnownGroups | None
     conformal: "Conformal | None"
-    unusual: UnusualPhotos | None
+    max_epistemic: float | None
 
     def __init__(
         self,
@@ -132,7 +132,7 @@ class Predictor(nn.Module):
         super().__init__()
         self.model, self.likelihood, self.num_samples = model, likelihood, NUM_SAMPLES
         self.input_form, self.calibration = None, Calibration()
-        self.target = self.known = self.known_groups = self.conformal = self.unusual = None
+        self.target = self.known = self.known_groups = self.conformal = self.max_epistemic = None
         # Whether two passes differ. A run sets this for MC dropout, which has no posteriors.
         self.is_stochastic = any(named_posteriors(model))
         self.method = self.novelty_method = "draws"
@@ -329,7 +329,10 @@ class Predictor(nn.Module):
         if self.novelty is None or scores is None or not isinstance(prediction, Prediction):
             return prediction
         prediction = widened(prediction, scores) if self.widens else prediction
-        return prediction.with_novelty(scores, scores > self.novelty.threshold)
+        flags = scores > self.novelty.threshold
+        if self.max_epistemic is not None:
+            flags = flags | (prediction.epistemic > self.max_epistemic).to(flags.device)  # type: ignore[attr-defined]
+        return prediction.with_novelty(scores, flags)
 
     def extra_repr(self) -> str:
         return "\n".join([f"method={self.method!r}", *self.notes])
@@ -350,7 +353,7 @@ class Predictor(nn.Module):
         view.calibration, view.target = self.calibration, self.target
         view.is_stochastic, view.input_form = self.is_stochastic, self.input_form
         view.method, view.num_samples, view.widens = self.method, self.num_samples, self.widens
-        view.variance_scale = self.variance_scale
+        view.variance_scale, view.max_epistemic = self.variance_scale, self.max_epistemic
         if len(view.members) == len(self.members):  # Novelty reads every member's layers.
             view.novelty, view.novelty_method = self.novelty, self.novelty_method
         return view

@@ -27,8 +27,8 @@ _ROWS = (
         for title, key in (("AUROC", "auroc"), ("AUPR", "aupr"), ("FPR at 95% TPR", "fpr95"))
         for score in ("entropy", "epistemic", "std", "novelty")
     ),
-    ("Flagged by novelty: test inputs", "ood.false_alarms", ".1%"),
-    ("Flagged by novelty: OOD inputs", "ood.flagged", ".1%"),
+    ("Flagged as unusual: test inputs", "ood.false_alarms", ".1%"),
+    ("Flagged as unusual: OOD inputs", "ood.flagged", ".1%"),
     ("Area under risk–coverage", "abstention.area", ".2e"),
     ("Abstention: wanted error", "abstention.target_error", ".2%"),
     # Confidences crowd near 1, where a rounded threshold would answer other inputs.

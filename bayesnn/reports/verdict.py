@@ -190,7 +190,7 @@ def _notices_unfamiliar(metrics: Metrics) -> Finding:
         reason += f" By {_SCORES[others[0]]}, that is {aurocs[others[0]]:.1%}."
     if "flagged" in ood:
         reason += (
-            f" Novelty flags {ood['flagged']:.0%} of them, and "
+            f" It flags {ood['flagged']:.0%} of them as unusual, and "
             f"{ood['false_alarms']:.0%} of the test inputs."
         )
     if metrics["recipe"]["inputs"] == "table":

@@ -37,6 +37,7 @@ _SETTINGS = (
     "novelty_method",
     "variance_scale",
     "widens",
+    "max_epistemic",
     "notes",
 )
 

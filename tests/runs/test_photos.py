@@ -13,17 +13,22 @@ import pytest
 import safetensors.torch
 import torch
 from PIL import Image
-from sklearn.decomposition import PCA
 from torch.testing import assert_close
 
 import bayesnn as bnn
 from bayesnn.data.images import photos
 from bayesnn.data.images.backbones import Backbone, Extractor
+from bayesnn.data.images.dataset import Images
 from bayesnn.data.images.wavelets import straightened
 from bayesnn.data.mnist import load_images
+from bayesnn.data.splitting import split_images
+from bayesnn.data.tables.targets import read_targets
 from bayesnn.files import checksum
-from bayesnn.predicting.novelty import FALSE_ALARMS, ClassGaussians, UnusualPhotos
-from tests.helpers import Z, write_photos
+from bayesnn.pipeline.config import RunConfig
+from bayesnn.pipeline.defaults import defaults_for
+from bayesnn.pipeline.fitting import fit_run
+from bayesnn.pipeline.spec import RunSpec
+from tests.helpers import write_photos
 
 TRAIN = "train", "--data=photos", "--out=run", "--epochs=20", "--beta=1", "--no-progress"
 PHOTO = Image.effect_mandelbrot((300, 200), (-2, -1, 1, 1), 50).convert("RGB")
@@ -283,28 +288,24 @@ def test_a_photo_is_the_same_however_it_is_stored():
         assert (np.asarray(photos.read_photo(Path(name), 255)) == grey[..., None]).all()
 
 
-def test_familiar_features_are_flagged_at_the_stated_rate():
-    labels = torch.randint(3, (2, 1500))
-    train, new = torch.randn(2, 1500, 60) * torch.rand(60) + 3 * torch.eye(60)[labels]
-    unusual = UnusualPhotos.of(train, labels[0], new[:0], None)
-    rate = unusual.flags(new, torch.zeros(1500)).double().mean()
-    assert rate == pytest.approx(FALSE_ALARMS, abs=Z * (2 * FALSE_ALARMS / 1500) ** 0.5)
-    assert unusual.flags(torch.randn(100, 60), torch.zeros(100)).all()
-
-
-def test_the_distance_is_that_of_probabilistic_pca():
-    train, new = torch.nn.functional.normalize(
-        torch.randn(2, 400, 8) * torch.rand(8), dim=2
-    ).double()
-    pca = PCA(4).fit(train)
-    offsets = new - train.mean(0)
-    expected = ((offsets @ torch.from_numpy(pca.get_precision())) * offsets).sum(1) * 400 / 399
-    assert_close(
-        ClassGaussians.of(train, torch.zeros(400).long()).distances(new),
-        expected,
-        rtol=1e-4,
-        atol=0,
+@pytest.mark.parametrize(("val_fraction", "has_epistemic"), [(0.0, False), (0.5, True)])
+def test_familiar_features_are_flagged_at_the_stated_rate(val_fraction, has_epistemic):
+    """There are few rows for their width, so the principal axes fit them far better than others."""
+    labels = torch.randint(3, (2, 600))
+    features, new = torch.randn(2, 600, 200) * torch.rand(200) + 3 * torch.eye(200)[labels]
+    values = {"data": "photos", "val_fraction": val_fraction, "test_fraction": 0.02, "beta": 1}
+    config = RunConfig.parse(values | {"epochs": 10, "progress": False, "device": "cpu"})
+    targets = read_targets(
+        pd.DataFrame({"y": labels[0].numpy().astype(str)}, dtype=object), "point", config
     )
+    splits = split_images(
+        "photos", Images(features, targets, None, Backbone(name="wavelets")), config
+    )
+    run = fit_run(RunSpec.of(config.settled(defaults_for(config, splits), {})), splits)
+    assert (run.predictor.max_epistemic is not None) == has_epistemic
+    error = (0.05 * 0.95 * (1 / 300 + 1 / 600)) ** 0.5
+    assert run.predict(new).unusual.double().mean() == pytest.approx(0.05, abs=3 * error)
+    assert run.predict(torch.randn(100, 200)).unusual.double().mean() > 0.95
 
 
 def test_a_glyph_is_straightened():

@@ -127,8 +127,7 @@ def _trial(
     hooks = [
         (name, functools.partial(look, network, name))
         for network in paddings
-        for name, module in model.get_submodule(network).named_modules(prefix=network)
-        if _is_layer(module)
+        for name in _layers_in(model, network)
     ]
     every_padding = [padding for each in paddings.values() for padding in each]
     with _hooked(model, every_padding, hooks) as marks:
@@ -154,6 +153,13 @@ def _network_names(model: nn.Module) -> list[str]:
 
 def _is_inside(layer: str, network: str) -> bool:
     return not network or f"{layer}.".startswith(f"{network}.")
+
+
+def _layers_in(model: nn.Module, network: str) -> list[str]:
+    """The modules that ask to be read, by `shows_novelty`, or else all the layers."""
+    modules = dict(model.get_submodule(network).named_modules(prefix=network))
+    asking = [name for name, module in modules.items() if getattr(module, "shows_novelty", False)]
+    return asking or [name for name, module in modules.items() if _is_layer(module)]
 
 
 def _is_layer(module: nn.Module) -> bool:
