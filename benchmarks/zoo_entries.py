@@ -204,7 +204,7 @@ ENTRIES = {
     "kin8nm": Entry(_of(table, "uci/kin8nm.csv"), _of(mlp, 8, 64, 64, 1), 40, 64, 1e-2, 0.1),
     "mlp-short": Entry(_small_fashion, _fashion_mlp, 3, 64, 1e-2, 0.03),
     "mlp": Entry(_small_fashion, _fashion_mlp, 25, 64, 3e-3, 0.3),
-    "mlp-long": Entry(_small_fashion, _fashion_mlp, 100, 64, 3e-3, 0.3),
+    "mlp-long": Entry(_small_fashion, _fashion_mlp, 100, 64, 3e-3, 1.0),
     "wide": Entry(_satellite, _of(mlp, 36, 2048, 512, 6), 12, 128, 1e-2, 0.1),
     "residual": Entry(_small_fashion, residual_cnn, 10, 64, 1e-2, 0.3),
     "cnn": Entry(_of(fashion, 55_000, 5000), default_cnn, 6, 128, 1e-2, 0.03),

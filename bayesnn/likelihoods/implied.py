@@ -99,8 +99,8 @@ def _for_each_output(values: Tensor, shape: list[int]) -> Likelihood:
         return BernoulliLikelihood()
     if len(scored) >= _ROWS_FOR_TWO_VALUES and len(distinct := scored.cpu().unique()) == 2:
         raise InputError(
-            f"the targets are all {distinct[0].item():g} or {distinct[1].item():g}; for two classes "
-            "use 0 and 1, and for numbers pass GaussianLikelihood()"
+            f"the targets are all {distinct[0].item():g} or {distinct[1].item():g}; for two "
+            "classes use 0 and 1, and for numbers pass GaussianLikelihood()"
         )
     if values.is_floating_point():
         return GaussianLikelihood()

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from bayesnn.convert.classes import LAYER_CLASSES
 from bayesnn.convert.standardize import TAKES_FEATURES, are_badly_scaled, features_of
-from bayesnn.errors import overrides
+from bayesnn.errors import InputError, overrides
 from bayesnn.likelihoods import (
     GaussianLikelihood,
     HeteroscedasticGaussianLikelihood,

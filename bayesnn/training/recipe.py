@@ -33,7 +33,9 @@ BETA_PER_ROWS_PER_WEIGHT, CONVOLUTION_WEIGHT = 1.8, 6
 
 # A fresh tensor's rate at the reference, and a trained one's over its scale.
 RATE, TRAINED_RATE = 0.018, 0.017
-HEAD_SHARE, ATTENTION_SHARE, ALL_TRAINED_SHARE, SHALLOW_LAYERS = 0.3, 0.5, 0.3, 6
+HEAD_SHARE, ATTENTION_SHARE, ALL_TRAINED_SHARE = 0.3, 0.5, 0.3
+# Rates fall in a network with more weight matrices than these.
+SHALLOW_LAYERS, SHALLOW_ATTENTION_LAYERS = 6, 9
 # Faster than this, the stds of a wide layer rise together before the data can hold them back.
 STD_RATE, MAX_STD_RATE = 0.01, 0.03
 
@@ -81,8 +83,8 @@ def trainer_options(
     steps_per_epoch: int,
     given: dict[str, Any],
     *,
-    num_data: int = ROWS,
-    has_classes: bool = True,
+    num_data: int,
+    has_classes: bool,
 ) -> dict[str, Any]:
     """The `given` options, and defaults for the rest."""
     epochs = given.get("epochs") or _epochs(steps_per_epoch, trained)
@@ -133,9 +135,11 @@ def _rates(
     Rates are lower in wide layers, deep networks and attention, and higher in a short run.
     """
     layers = _layers(model)
-    share = min(1, math.sqrt(SHALLOW_LAYERS / max(len(layers), 1)))
+    depth = max(len(layers), 1)
+    share = fresh_share = min(1, math.sqrt(SHALLOW_LAYERS / depth))
     if any("Attention" in type(module).__name__ for module in model.modules()):
         share *= ATTENTION_SHARE
+        fresh_share = share * min(1, math.sqrt(SHALLOW_ATTENTION_LAYERS / depth))
     speed = min(max((STEPS / steps) ** 0.3, 0.5), 2)
     rates = {}
     for slot, weights in matrices(model):
@@ -145,7 +149,7 @@ def _rates(
         elif isinstance(slot.module, EMBEDDINGS):
             rates[weights] = RATE * speed * (scale / SCALE) ** 0.7
         else:
-            rates[weights] = RATE * speed * share * min(1, scale / SCALE) ** 0.7
+            rates[weights] = RATE * speed * fresh_share * min(1, scale / SCALE) ** 0.7
     if len(layers) > 1 and not trained:
         rates[layers[-1]] *= HEAD_SHARE
     if all(weights in trained for weights in rates):  # It has no new layer to adapt to.
