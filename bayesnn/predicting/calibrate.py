@@ -17,6 +17,7 @@ from bayesnn.likelihoods import (
     LikelihoodLike,
     NumericPrediction,
     PoissonLikelihood,
+    StudentTLikelihood,
 )
 from bayesnn.likelihoods.implied import implied_likelihood
 from bayesnn.likelihoods.pairing import resolve_likelihood
@@ -24,10 +25,10 @@ from bayesnn.posteriors import named_posteriors
 from bayesnn.predicting.agreement import choose_method
 from bayesnn.predicting.batches import Batch, Data
 from bayesnn.predicting.calibration import Calibration
-from bayesnn.predicting.novelty import Novelty
+from bayesnn.predicting.novelty import Novelty, widened
 from bayesnn.predicting.predictor import Predictor, refuse_second_likelihood
 from bayesnn.predicting.sample import Sample
-from bayesnn.predicting.scored_rows import class_rows, joined, number_rows
+from bayesnn.predicting.scored_rows import class_rows, number_rows
 from bayesnn.predicting.width import warn_if_never_fitted
 from bayesnn.sampling.calls import Inputs, device_of
 from bayesnn.sampling.evaluating import seeded_generators
@@ -140,24 +141,31 @@ def _fit_calibration(predictor: Predictor, likelihood: Likelihood, val: Sample) 
     if likelihood.takes_logits and isinstance(
         likelihood, CategoricalLikelihood | BernoulliLikelihood
     ):
-        rows = (class_rows(predictor, likelihood, *batch) for batch in val)
-        predictor.calibration = Calibration.fit_temperature(*joined(rows))
+        predictor.calibration = Calibration.fit_temperature(*class_rows(predictor, likelihood, val))
         return f"Validation rows chose a temperature of {predictor.calibration.temperature:.2f}."
     first = predictor.predict(next(iter(val.inputs)), batch_size=None)
     if not isinstance(first, NumericPrediction) or isinstance(likelihood, PoissonLikelihood):
         return "Its likelihood has no temperature or noise to calibrate."
-    fields, targets, weights = joined(number_rows(predictor, *batch) for batch in val)
-    prediction = type(first)(*fields.unbind(-1))
+    # The widening comes after the calibration, and widens its floor too.
+    widens, predictor.widens = predictor.widens, False
+    rows, targets, weights = number_rows(predictor, val)
+    predictor.widens = widens
+    *fields, scores = rows.unbind(-1)
+    prediction = type(first)(*fields)
     # The search starts from the residuals' size. A noise that was not trained may be far from it.
     start = torch.ones_like(targets[0])
     if not isinstance(prediction, CountPrediction):
         residuals = ((targets - prediction.mean) / prediction.noise.mean(0)).square()
-        start = (weights @ residuals / weights.sum()).sqrt().nan_to_num(1, 1).clamp_min(1e-6)
+        # A heavy tail or a floor explains a few wild rows, which must not set the start then.
+        is_robust = isinstance(likelihood, StudentTLikelihood | HeteroscedasticGaussianLikelihood)
+        start = residuals.median(0).values if is_robust else weights @ residuals / weights.sum()
+        start = start.sqrt().nan_to_num(1, 1).clamp_min(1e-6)
     calibration = Calibration.fit_noise(
         prediction.with_noise(prediction.noise * start),
         targets,
         has_floor=isinstance(likelihood, HeteroscedasticGaussianLikelihood),
         weights=weights,
+        widen=lambda each: widened(each, scores[0, :, 0]) if widens else each,
     )
     scales = (start * start.new_tensor(calibration.noise_scale)).tolist()
     predictor.calibration = calibration._replace(noise_scale=scales)

@@ -42,11 +42,16 @@ class Calibration(NamedTuple):
 
     @classmethod
     def fit_temperature(
-        cls, logits: Tensor, labels: Tensor, weights: Tensor | None = None
+        cls,
+        logits: Tensor,
+        labels: Tensor,
+        weights: Tensor | None = None,
+        counts: Tensor | None = None,
     ) -> "Calibration":
         """Minimise the NLL of the mean prediction. `logits` is (draws, examples, classes).
 
-        `labels` may be soft, and `weights` has one for each example.
+        `labels` may be soft, and `weights` has one for each example. In a sample of the classes,
+        `counts` says how many each stands for.
         """
         _require_finite(logits.masked_fill(logits.isneginf(), 0))  # A class may be masked.
         logits, is_soft = logits.clamp_min(_MASKED_LOGIT), labels.ndim > 1
@@ -55,6 +60,7 @@ class Calibration(NamedTuple):
         guesses = ClassPrediction.from_logits(logits.split(1)).probs.argmax(1)
         if (labels.gather(1, guesses[:, None]) == 1 if is_soft else labels == guesses).all():
             return cls()
+        log_counts = 0 if counts is None else counts.log()
         rows = max(1, _VALUES_AT_ONCE // logits[:, 0].numel())
 
         def temperature(free: Tensor) -> Tensor:
@@ -65,7 +71,7 @@ class Calibration(NamedTuple):
             for chunk, chosen, share in zip(
                 logits.split(rows, 1), labels.split(rows), shares, strict=True
             ):
-                log_probs = (chunk.double() / temperature(free)).log_softmax(-1)
+                log_probs = (chunk.double() / temperature(free) + log_counts).log_softmax(-1)
                 if is_soft:
                     yield -(log_probs.logsumexp(0) * chosen).sum(1) @ share
                 else:
@@ -83,11 +89,12 @@ class Calibration(NamedTuple):
         has_floor: bool = False,
         has_tail: bool = False,
         weights: Tensor | None = None,
+        widen: Callable[[NumericPrediction], NumericPrediction] = lambda prediction: prediction,
     ) -> "Calibration":
         """Minimise the NLL of `targets`, which are in the prediction's units.
 
         A floor suits noise that depends on the input. A network that has fitted some training rows
-        exactly would otherwise be far too sure near them.
+        exactly would otherwise be far too sure near them. `widen` is what follows the calibration.
         """
         _require_finite(prediction.means)
         typical = _typical_error(prediction, targets)
@@ -99,7 +106,7 @@ class Calibration(NamedTuple):
             return _within(limit, free[0]).exp(), has_floor * floor, tail
 
         def nll_terms(free: Tensor) -> Iterator[Tensor]:
-            calibrated = _with_noise(prediction, components, *parts(free))
+            calibrated = widen(_with_noise(prediction, components, *parts(free)))
             scores = calibrated.log_prob(targets).sum(1)
             yield -(scores.mean() if weights is None else scores @ weights / weights.sum())
 

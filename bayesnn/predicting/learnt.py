@@ -3,30 +3,46 @@
 These parts stay on the CPU and keep their types when it is moved or cast, so they are no buffers.
 """
 
+import math
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from bayesnn.predicting.calibration import Calibration
 from bayesnn.predicting.known_groups import KnownGroups
 from bayesnn.predicting.targets import TargetTransform
 
 _PARTS = "calibration", "target", "known_groups", "conformal"
+# The settings that were chosen with the weights, or with the novelty score's buffers.
+_SCALE, _WIDENS, _BY_MOMENTS = "variance_scale", "widens", "novelty_by_moments"
+_LIMIT = "max_epistemic"
 
 
-def saved_parts(predictor: nn.Module, prefix: str) -> dict[str, Tensor]:
-    tensors = {}
+def saved_parts(predictor: Any, prefix: str) -> dict[str, Tensor]:
+    values, tensors = {}, {}
+    if predictor.method == "moments" or predictor.variance_scale != 1:
+        values[_SCALE] = predictor.variance_scale
+    if predictor.novelty is not None:
+        values |= {_WIDENS: predictor.widens, _BY_MOMENTS: predictor.novelty_method == "moments"}
+        values[_LIMIT] = math.inf if predictor.max_epistemic is None else predictor.max_epistemic
     for name in _PARTS:
-        for key, value in _state_of(getattr(predictor, name)).items():
-            dtype = None if isinstance(value, Tensor | bool) else torch.float64
-            tensors[f"{prefix}{name}.{key}"] = torch.as_tensor(value, dtype=dtype, device="cpu")
+        values |= {f"{name}.{key}": v for key, v in _state_of(getattr(predictor, name)).items()}
+    for name, value in values.items():
+        dtype = None if isinstance(value, Tensor | bool) else torch.float64
+        tensors[prefix + name] = torch.as_tensor(value, dtype=dtype, device="cpu")
     return tensors
 
 
-def load_parts(predictor: nn.Module, state_dict: dict[str, Any], prefix: str) -> list[str]:
+def load_parts(predictor: Any, state_dict: dict[str, Any], prefix: str) -> list[str]:
     """Take the parts out of `state_dict`, and return the names of any that it lacks."""
     missing = []
+    predictor.variance_scale = float(state_dict.pop(prefix + _SCALE, predictor.variance_scale))
+    predictor.widens = bool(state_dict.pop(prefix + _WIDENS, predictor.widens))
+    if (by_moments := state_dict.pop(prefix + _BY_MOMENTS, None)) is not None:
+        predictor.novelty_method = "moments" if by_moments else "draws"
+    if (limit := state_dict.pop(prefix + _LIMIT, None)) is not None:
+        predictor.max_epistemic = float(limit) if limit.isfinite() else None
     for name in _PARTS:
         start = f"{prefix}{name}."
         keys = [key for key in state_dict if key.startswith(start)]

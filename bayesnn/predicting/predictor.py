@@ -3,7 +3,7 @@
 import itertools
 import math
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
@@ -268,21 +268,29 @@ class Predictor(nn.Module):
         return self._by_group(inputs, of_known, prediction)
 
     def outputs(
-        self, inputs: Inputs, num_samples: int | None = None, batch_size: BatchSize = "auto"
+        self,
+        inputs: Inputs,
+        num_samples: int | None = None,
+        batch_size: BatchSize = "auto",
+        *,
+        keep: Callable[[Tensor], Tensor] = lambda chunk: chunk,
     ) -> Tensor:
         """What a temperature is fitted to: outputs of shape (draws, examples, ...), on the CPU.
 
         They come by its own method, and logits are widened. `num_samples` asks for fresh draws.
+        `keep` picks some of each example's outputs from a chunk of draws, to save memory.
         """
 
         def stacked(chunks: Iterable[Tensor]) -> Tensor:
-            return torch.cat([chunk.cpu() for chunk in chunks])
+            return torch.cat([keep(chunk).cpu() for chunk in chunks])
 
-        def finish(parts: Iterable[Iterable[Tensor]], scores: Tensor | None) -> Tensor:
-            outputs = stacked(itertools.chain(*parts))
+        def wider(outputs: Tensor, scores: Tensor | None) -> Tensor:
             if scores is None or not self.widens or not self.members[0].likelihood.takes_logits:
                 return outputs
-            return stacked(widened_logits([outputs], scores))
+            return next(widened_logits([outputs], scores))
+
+        def finish(parts: Outputs, scores: Tensor | None) -> Tensor:
+            return wider(stacked(itertools.chain(*parts)), scores)
 
         if self.method == "moments" or (self.holds_draws and num_samples is None):
             return torch.cat(self.runner.of_batches(finish, self.method, inputs, batch_size), 1)
@@ -290,7 +298,7 @@ class Predictor(nn.Module):
         parts, scores = self.runner.of_new_draws(
             lambda _, c: stacked(c), *draws, inputs, batch_size
         )
-        return finish(([torch.cat(blocks, 1)] for blocks in parts), scores)
+        return wider(torch.cat([torch.cat(blocks, 1) for blocks in parts]), scores)
 
     @property
     def runner(self) -> Runner:
@@ -328,6 +336,8 @@ class Predictor(nn.Module):
             prediction = self.calibration.on_noise(prediction, len(self.members))
         if self.novelty is None or scores is None or not isinstance(prediction, Prediction):
             return prediction
+        if not torch.compiler.is_compiling() and len(scores) == 1:
+            prediction = _as_one_row(prediction)
         prediction = widened(prediction, scores) if self.widens else prediction
         flags = scores > self.novelty.threshold
         if self.max_epistemic is not None:
@@ -422,6 +432,14 @@ def join_members(members: Sequence[Member]) -> tuple[nn.Module, Likelihood | nn.
 def refuse_second_likelihood(likelihood: LikelihoodLike | None) -> None:
     if likelihood is not None:
         raise InputError("a Predictor has its own likelihood; leave that out")
+
+
+def _as_one_row(prediction: Prediction) -> Prediction:
+    """With the examples' dimension, which a model's `squeeze()` drops from a batch of one."""
+    dim, whole = prediction.example_dim, prediction.broadcast()
+    if all(field.shape[dim : dim + 1] == (1,) for field in whole.tensors()):
+        return prediction
+    return whole.map(lambda field: field.unsqueeze(dim))
 
 
 def _bounds(conformal: "Conformal | None", prediction: Any, level: float) -> Tensor:

@@ -1,24 +1,31 @@
 """A random sample of a user's labelled data, which can be read again and again."""
 
+import copy
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sized
+from contextlib import suppress
 
 from torch import nn
+from torch.utils.data import DataLoader, IterableDataset
 
 from bayesnn.likelihoods import CategoricalLikelihood, Likelihood
 from bayesnn.likelihoods.targets import values_of
+from bayesnn.predicting import loaders
 from bayesnn.predicting.batches import Batch, Batches, Data, scoring_batches
-from bayesnn.sampling.calls import Inputs, device_of, dtype_of, num_bytes
+from bayesnn.sampling.calls import Inputs, call_model, cloned, device_of, dtype_of, num_bytes
+from bayesnn.sampling.evaluating import evaluating, same_random_state, seeded_generators
 
 # A batch has at most this many rows, and this many bytes of inputs: 13 photos of 224 × 224.
 _BATCH_SIZE, _BATCH_BYTES = 128, 2**23
+_OUTPUT_BYTES = 2**25  # And this many of outputs, which for a text are far larger than its inputs.
+_GOLDEN = (math.sqrt(5) - 1) / 2
 
 
 class Sample:
     """Batches on the model's device, with about `max_rows` rows in all.
 
-    The data may be sorted by class, so tensors and data sets are shuffled. A loader makes its own
-    batches, and gives evenly spaced ones.
+    The data may be sorted by class, so tensors and data sets are shuffled, and so is the order of a
+    `DataLoader`'s batches. Any other loader is read through, and gives evenly spaced batches.
     """
 
     def __init__(
@@ -28,16 +35,21 @@ class Sample:
         probe = Batches(data, 2, device_of(model), dtype=dtype_of(model), takes_weights=True)
         if probe.loader is None:
             inputs, target = next(iter(probe))
-            row_bytes = num_bytes(inputs) / len(values_of(target))
-            size = int(min(max(_BATCH_BYTES / max(row_bytes, 1), 2), size))
+            labels, times = values_of(target), _BATCH_BYTES / max(num_bytes(inputs), 1)
+            if labels.numel() > len(labels) and not probe.is_whole:
+                times = min(times, _OUTPUT_BYTES / _output_bytes(model, inputs))
+            size = int(min(max(times * len(labels), 2), size))
         likelihood = likelihood or CategoricalLikelihood()
         data = data if probe.tensors is None else probe.tensors
         self._batches = scoring_batches(model, likelihood, data, size, takes_weights=True, reach=0)
-        self._batches.shuffle = probe.loader is None
+        self._batches.shuffle = self._is_random = probe.loader is None
+        self.num_examples = self._batches.num_examples
+        if (shuffled := _with_batches_shuffled(self._batches.loader)) is not None:
+            self._batches.loader, self._is_random = shuffled, True
 
     def __iter__(self) -> Iterator[Batch]:
         batches, rows = self._batches, 0
-        share = 1.0 if batches.shuffle else self._max_rows / (batches.num_examples or 1)
+        share = 1.0 if self._is_random else self._max_rows / (self.num_examples or 1)
         for index, batch in enumerate(batches):
             if math.ceil((index + 1) * min(share, 1)) > math.ceil(index * min(share, 1)):
                 yield batch
@@ -49,6 +61,33 @@ class Sample:
     def inputs(self) -> Iterable[Inputs]:
         """The same batches without their targets."""
         return _Inputs(self)
+
+
+def _output_bytes(model: nn.Module, inputs: Inputs) -> int:
+    # A model that fails on so few rows is left to fail, or not, on a whole batch.
+    with evaluating(model), same_random_state(model), suppress(Exception):
+        return max(call_model(model, cloned(inputs)).nbytes, 1)
+    return 1
+
+
+def _with_batches_shuffled(loader: object) -> DataLoader | None:
+    """A copy whose first batches are a sample, so that the others need not be loaded."""
+    if not isinstance(loader, DataLoader) or type(loader).__iter__ is not DataLoader.__iter__:
+        return None
+    if loader.batch_sampler is None or isinstance(loader.dataset, IterableDataset):
+        return None
+    if not isinstance(loader.batch_sampler, Sized) or not isinstance(
+        loaders.sampler_of(loader), Sized
+    ):
+        return None  # It may have no end.
+    with seeded_generators(0, None):
+        order = [list(batch) for batch in loader.batch_sampler]
+    # By the golden ratio, so that however many are read, they are evenly spread.
+    order = [order[i] for i in sorted(range(len(order)), key=lambda i: i * _GOLDEN % 1)]
+    shuffled = copy.copy(loader)
+    # A DataLoader refuses assignment to these, and persistent workers belong to the original.
+    vars(shuffled).update(batch_sampler=order, persistent_workers=False)
+    return shuffled
 
 
 class _Inputs:

@@ -60,6 +60,89 @@ def test_it_finds_the_temperature_that_made_the_labels(form):
     assert predictor.calibration.temperature == pytest.approx(2.5, rel=0.09)
 
 
+@pytest.mark.parametrize("is_bayesian", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_large_vocabulary_gives_the_temperature_of_all_its_tokens(is_bayesian, monkeypatch):
+    # As for a language model, a row of every draw and class would fill the memory that is allowed.
+    monkeypatch.setattr("bayesnn.predicting.scored_rows._MAX_DRAWS", 2)
+    monkeypatch.setattr("bayesnn.predicting.scored_rows._KEPT_CLASSES", 16)
+    monkeypatch.setattr("bayesnn.predicting.scored_rows._MAX_VALUES", 2**16)
+    torch.manual_seed(0)
+    model, tokens = nn.Embedding(50, 200), torch.randint(50, (128, 16))
+    logits = 2 * model(tokens).detach()
+    labels = torch.distributions.Categorical(logits=logits).sample()
+    labels[::2, 8:] = -100
+    if is_bayesian:
+        model = bnn.bayesianize(nn.Sequential(model), init_std=1e-3)
+    predictor = bnn.calibrate(model, (tokens, labels), bnn.CategoricalLikelihood())
+    # With 900 tokens, whose logits have a variance of 3, the standard error is 2%.
+    assert predictor.calibration.temperature == pytest.approx(0.5, rel=0.08)
+
+
+def test_a_maps_pixels_come_from_many_examples_by_their_weight(monkeypatch):
+    monkeypatch.setattr("bayesnn.predicting.scored_rows._MAX_ROWS", 4096)
+    torch.manual_seed(0)
+    # The later maps are noisier, and have fewer pixels that count.
+    x, is_kept = torch.randn(128, 2, 500), torch.ones(128, 2, 500, dtype=torch.bool)
+    errors = torch.randn_like(x) * torch.linspace(0.1, 2, 128)[:, None, None]
+    is_kept[64:, :, 100:] = False
+    conv = nn.Conv1d(2, 2, 1)
+    y = bnn.Weighted(conv(x).detach() + errors, is_kept)
+    loader = DataLoader([(x[i], y._make(part[i] for part in y)) for i in range(128)], 8)
+    predictor = bnn.calibrate(conv, loader, bnn.GaussianLikelihood())
+    expected = errors[is_kept].square().mean().sqrt().item()
+    assert predictor(x[:1]).std.mean().item() == pytest.approx(expected, rel=0.06)
+
+
+def test_a_batch_is_small_where_its_outputs_are_large(monkeypatch):
+    monkeypatch.setattr("bayesnn.predicting.sample._OUTPUT_BYTES", 4 * 10 * 100 * 5)
+    tokens = torch.randint(7, (20, 10))
+    assert [len(x) for x, _ in Sample(nn.Embedding(7, 100), (tokens, tokens), 20)] == [5] * 4
+
+
+def test_a_sample_of_a_loader_loads_no_other_rows():
+    loaded = []
+
+    def collate(rows):
+        loaded.extend(rows)
+        return torch.utils.data.default_collate(rows)
+
+    data = TensorDataset(torch.randn(5000, 4), torch.zeros(5000, dtype=torch.long))
+    sample = Sample(mlp()[0], DataLoader(data, 10, collate_fn=collate), 100)
+    loaded.clear()
+    assert sum(len(y) for _, y in sample) == len(loaded) == 100
+
+
+def test_a_wild_target_does_not_widen_a_heavy_tailed_noise():
+    torch.manual_seed(0)
+    x, errors = torch.randn(1000, 1), 0.2 * torch.distributions.StudentT(4.0).sample((1000, 1))
+    errors[0] = 1e5
+    likelihood = bnn.StudentTLikelihood(scale=1.0, df=4.0)
+    predictor = bnn.calibrate(linear(torch.eye(1)), (x, x + errors), likelihood)
+    assert predictor(x[:1]).noise.item() == pytest.approx(0.2, rel=0.12)  # 3% is one error.
+
+
+def test_the_noise_is_fitted_as_it_is_served_with_its_floor_widened():
+    torch.manual_seed(0)
+    model = nn.Sequential(linear(torch.randn(2, 4)))
+    model[0].weight.data[1] *= 3  # This noise is useless, so the floor does the work.
+    likelihood, x = bnn.HeteroscedasticGaussianLikelihood(), torch.randn(1000, 4)
+    y = model(x)[:, :1].detach() + torch.randn(1000, 1)
+    prediction = bnn.calibrate(model, (x, y), likelihood, train_data=(x, y))(x)
+    # At the best scale, the standardised errors have a mean square of 1.
+    assert ((y - prediction.mean) / prediction.std).square().mean() == pytest.approx(1, abs=0.01)
+
+
+def test_a_state_dict_carries_the_settings_that_go_with_its_weights():
+    plain, model = mlp()
+    x = 3 * torch.randn(9, 4)
+    predictor = bnn.calibrate(model, labelled(plain, 100, 1), train_data=labelled(plain, 200))
+    other = copy.deepcopy(predictor)
+    other.variance_scale, other.widens, other.novelty_method = 2.0, False, "draws"
+    other.max_epistemic = 0.0
+    other.load_state_dict(predictor.state_dict())
+    torch.testing.assert_close(other(x).summary(), predictor(x).summary(), rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("size", [1e-3, 1.0, 1e4])
 @pytest.mark.parametrize("likelihood", [None, bnn.GaussianLikelihood()])
 def test_a_plain_regression_gets_each_targets_residuals_as_its_noise(size, likelihood):
@@ -145,6 +228,22 @@ def test_every_kind_of_model_learns_what_is_familiar_and_is_stored_whole(kind, t
     for method in "draws", "moments" if kind != "draws" else "draws":
         other = bnn.predict(predictor, x, method=method, num_samples=4)
         torch.testing.assert_close(other.novelty, prediction.novelty, rtol=1e-3, atol=1e-4)
+
+
+class Squeezing(nn.Module):
+    def forward(self, x):
+        return x.squeeze()
+
+
+@pytest.mark.parametrize("method", ["moments", "draws"])
+@pytest.mark.parametrize("task", ["classes", "yes or no", "numbers"])
+def test_one_row_of_a_model_that_squeezes_is_still_a_row(task, method):
+    model, x = mlp(3 if task == "classes" else 1)[1].append(Squeezing()), torch.randn(60, 4)
+    y = {"classes": x[:, :3].argmax(1), "yes or no": (x[:, 0] > 0).float(), "numbers": x[:, 0]}
+    predictor = bnn.calibrate(model, (x, y[task]), train_data=(x, y[task]))
+    predictor = bnn.Predictor(predictor, method=method)
+    expected = predictor(x[:2]).take(slice(1)).summary()
+    torch.testing.assert_close(predictor(x[:1]).summary(), expected, rtol=1e-3, atol=1e-4)
 
 
 def test_a_prediction_widens_away_from_the_data():
