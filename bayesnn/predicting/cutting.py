@@ -207,6 +207,9 @@ class _Activations:
     most_bytes, is_plain, has_convolution = 0, True, False
 
     def record(self, operator: Any, args: tuple, kwargs: object, output: object) -> None:
+        if any(tensor.is_nested for tensor in tensors_in((args, output))):
+            self.is_plain = False  # A transformer's padded batch, which has no shape to read.
+            return
         by_row = [tensor for tensor in tensors_in(output) if tensor.numel() % _MEASURED_ROWS == 0]
         self.most_bytes = max([self.most_bytes, *map(num_bytes, by_row)])
         if any(tensor.shape[:1] == (_MEASURED_ROWS,) for tensor in tensors_in((args, output))):

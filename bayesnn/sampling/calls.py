@@ -119,6 +119,10 @@ def from_arrays(tree: Inputs, dtype: torch.dtype) -> Inputs:
         if not hasattr(type(leaf), "__array__"):
             return leaf
         array = leaf.__array__()
+        columns = getattr(leaf, "dtypes", ()) if array.ndim == 2 else ()
+        if len(columns) and all(getattr(each, "kind", "O") in "buif" for each in columns):
+            # A data frame that mixes booleans with numbers gives objects.
+            array = leaf.astype(float).__array__() if array.dtype.kind == "O" else array
         if array.dtype.kind not in "buif":
             raise InputError(f"an array holds {array.dtype}, not numbers; encode it first")
         if hasattr(type(leaf), "filled") and leaf.mask.any():  # What a mask hides is missing.

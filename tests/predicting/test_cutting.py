@@ -3,6 +3,7 @@
 import copy
 import math
 
+import pandas as pd
 import pytest
 import torch
 from torch import nn
@@ -11,6 +12,7 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader, TensorDataset
 
 import bayesnn as bnn
+from bayesnn.predicting.cutting import can_cut, can_shuffle
 from bayesnn.sampling.calls import call_model
 from tests.helpers import mlp
 
@@ -358,3 +360,27 @@ def test_a_cache_and_its_length_go_back_together():
         probs = bnn.predict(model, x).probs
         assert (model.length, len(model.positions), len(model.last)) == (2, 2, 0)
         assert_close(model(x).softmax(-1), probs)
+
+
+class PaddedText(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.head = nn.Embedding(9, 8, padding_idx=0), nn.Linear(8, 2)
+        layer = nn.TransformerEncoderLayer(8, 2, 8, batch_first=True)
+        self.encoder = nn.TransformerEncoder(layer, 1)
+
+    def forward(self, tokens):
+        hidden = self.encoder(self.embedding(tokens), src_key_padding_mask=tokens == 0)
+        return self.head(hidden[:, 0])
+
+
+def test_a_transformer_that_nests_its_padded_batch_is_shuffled_and_cut():
+    tokens = torch.randint(1, 9, (ROWS, 5)) * (torch.arange(5) <= torch.randint(5, (ROWS, 1)))
+    assert can_shuffle(PaddedText(), tokens, 16)
+    assert can_cut(PaddedText(), tokens, 16)
+
+
+def test_a_frame_of_numbers_and_booleans_is_read_as_floats():
+    frame = pd.get_dummies(pd.DataFrame({"rooms": [2, 3], "town": ["a", "b"]}))
+    model, x = mlp(3, 2), torch.tensor([[2.0, 1, 0], [3, 0, 1]])
+    assert_close(bnn.predict(model, frame, seed=0), bnn.predict(model, x, seed=0))
