@@ -21,6 +21,8 @@ from torch import nn
 from zoo_entries import ENTRIES, NUM_WORDS, default_cnn, mean_over_words
 
 import bayesnn as bnn
+from bayesnn.cli.process import keep_freed_memory
+from bayesnn.likelihoods import Prediction
 from bayesnn.predicting.agreement import choose_method
 from bayesnn.predicting.calibrate import learn_familiar
 
@@ -73,7 +75,7 @@ def agreement(model, likelihood, splits):
     """Errors over those of 32 draws, and shares of the epistemic uncertainty."""
     x, predictor = splits.test[0][:NUM_ROWS], bnn.Predictor.of(model, likelihood)
     groups = [predictor.predict(x, 32, seed=seed) for seed in range(NUM_DRAWS // 32)]
-    exact = bnn.Prediction.pool(groups)
+    exact = Prediction.pool(groups)
     # The groups are part of the reference, which makes them look a little closer than they are.
     of_draws = np.mean([distance(each, exact) for each in groups]) / math.sqrt(1 - 1 / len(groups))
     unscaled = predictor.predict(x, method="moments")
@@ -162,6 +164,11 @@ def main():
     parser.add_argument("--seeds", type=int, default=3)
     arguments = parser.parse_args()
     torch.set_num_threads(1)
+    if (
+        arguments.measure == "agreement"
+    ):  # Only the training gains; the costs are as a user has them.
+        keep_freed_memory()
+        torch.set_flush_denormal(True)
     print(measure.describe(torch.device("cpu")))
     if arguments.measure == "agreement":
         compare_with_draws(arguments.names or list(NETWORKS), arguments)
