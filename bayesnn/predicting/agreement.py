@@ -7,13 +7,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from bayesnn.likelihoods import Likelihood, NumericPrediction
+from bayesnn.likelihoods import CategoricalLikelihood, Likelihood, NumericPrediction
 from bayesnn.likelihoods.classes import BinaryPrediction, ClassPrediction
 from bayesnn.posteriors.correlated import CorrelatedPosterior
 from bayesnn.predicting.moments import NoRuleError, moment_outputs
 from bayesnn.predicting.predictor import Predictor
 from bayesnn.predicting.runner import NUM_SAMPLES
-from bayesnn.sampling.calls import Inputs, cloned, device_of
+from bayesnn.sampling.calls import Inputs, cloned, common_length, device_of, take
 from bayesnn.sampling.draws import sample_outputs, turns_of
 from bayesnn.sampling.evaluating import evaluating, seeded_generators
 
@@ -26,6 +26,7 @@ _CLEAR_MISS = 1.7  # A limit that is missed by this factor needs no more draws.
 _NEAR_ENOUGH, _MAX_SCALE = 1.2, 3.0
 _DRAWS_IN_GROUP = 8
 _MIN_ROWS, _MAX_OUTPUTS = 64, 2**17  # The latter for each draw.
+_MAX_KEPT = 2**19  # Of the outputs of one batch and draw.
 # Differences below this share of the values' size are rounding.
 _ROUNDING = 1e-5
 
@@ -61,20 +62,21 @@ def choose_method(predictor: Predictor, batches: Iterable[Inputs]) -> str:
         if all(isinstance(posterior, CorrelatedPosterior) for posterior in turn.posteriors):
             predictor.predict(next(iter(batches)), method="moments", batch_size=None)
             predictor.method = "moments"
-            return "It predicts by moments, which are exact for a Laplace posterior."
+            return "It predicts by moments, in the Laplace posterior's closed form."
         # The members have one design, so the first stands for all. Each must have rules, though.
         with evaluating(model) as state, turn.taken():
-            chosen, moments = _first_outputs(model, batches)
+            chosen, moments = _first_outputs(model, likelihood, batches)
+            state.restore()
+            _require_rules_for_one_row(model, chosen[0])
             state.restore()
             agreement, scale = _compared(model, likelihood, chosen, moments)
         if len(predictor.members) > 1 or turn.mixture is not None:
             predictor.predict(chosen[0], method="moments", batch_size=None)
     except NoRuleError as error:
         return f"{by_draws}, as {str(error).partition(';')[0]}."
-    figures = (
-        f"{agreement.share:.0%} of the epistemic uncertainty, at {agreement.distance:.1f} times "
-        f"the error of {NUM_SAMPLES} draws"
-    )
+    error_text = f"at {agreement.distance:.1f} times the error of"
+    closeness = "with no more error than" if agreement.distance <= 1 else error_text
+    figures = f"{agreement.share:.0%} of the epistemic uncertainty, {closeness} {NUM_SAMPLES} draws"
     if not agreement.is_within():
         return f"{by_draws}, as on validation rows moments kept {figures}."
     predictor.method, predictor.variance_scale = "moments", scale
@@ -83,13 +85,13 @@ def choose_method(predictor: Predictor, batches: Iterable[Inputs]) -> str:
 
 
 def _first_outputs(
-    model: nn.Module, batches: Iterable[Inputs]
+    model: nn.Module, likelihood: Likelihood, batches: Iterable[Inputs]
 ) -> tuple[list[Inputs], list[Tensor]]:
     """Enough batches to judge by, and their outputs by moments."""
     chosen, outputs = [], []
     for batch in batches:
         chosen.append(batch)
-        outputs.append(_moments(model, batch))
+        outputs.append(_moments(model, likelihood, batch))
         rows = sum(each.shape[1] for each in outputs if each.ndim > 1)
         if rows >= _MIN_ROWS or sum(each[0].numel() for each in outputs) >= _MAX_OUTPUTS:
             break
@@ -105,11 +107,11 @@ def _compared(
         for total in _DRAWS:
             for index, batch in enumerate(batches):
                 more = sample_outputs(model, [batch], total - len(draws[index]), state)
-                draws[index] = torch.cat([draws[index], *more])
+                draws[index] = torch.cat([draws[index], _thinned(likelihood, more)])
             agreement, scale = _agreement(likelihood, *unscaled, draws), 1.0
             if not 1 / _NEAR_ENOUGH <= agreement.share <= _NEAR_ENOUGH:
                 scale = 1 / min(max(agreement.share, 1 / _MAX_SCALE), _MAX_SCALE)
-                scaled = (_moments(model, batch, scale) for batch in batches)
+                scaled = (_moments(model, likelihood, batch, scale) for batch in batches)
                 agreement = _agreement(likelihood, *_summary(likelihood, scaled), draws)
                 state.restore()
                 if total == _DRAWS[0] and agreement.is_within(_CLEAR_MISS):
@@ -119,8 +121,35 @@ def _compared(
     return agreement, scale
 
 
-def _moments(model: nn.Module, batch: Inputs, scale: float = 1.0) -> Tensor:
-    return torch.cat(list(moment_outputs(model, cloned(batch), variance_scale=scale)))
+def _require_rules_for_one_row(model: nn.Module, batch: Inputs) -> None:
+    """One row may take another path, as where `squeeze()` drops its dimension."""
+    if (common_length(batch) or 0) > 1:
+        try:
+            moment_outputs(model, cloned(take(batch, slice(1))))
+        except NoRuleError:
+            raise
+        except (RuntimeError, IndexError, ValueError):  # The model itself needs more rows.
+            pass
+
+
+def _moments(model: nn.Module, likelihood: Likelihood, batch: Inputs, scale: float = 1.0) -> Tensor:
+    return _thinned(likelihood, moment_outputs(model, cloned(batch), variance_scale=scale))
+
+
+def _thinned(likelihood: Likelihood, chunks: Iterable[Tensor]) -> Tensor:
+    """The chunks, joined. Of a large map or text it keeps some positions, always the same ones."""
+    parts = []
+    for chunk in chunks:
+        if chunk[0].numel() > _MAX_KEPT:
+            if isinstance(likelihood, CategoricalLikelihood):
+                chunk = chunk.movedim(likelihood.class_dim % (chunk.ndim - 1) + 1, -1).flatten(
+                    1, -2
+                )
+            generator = torch.Generator().manual_seed(0)
+            order = torch.randperm(chunk.shape[1], generator=generator, device="cpu")
+            chunk = chunk[:, order[: max(_MAX_KEPT // chunk[0, 0].numel(), 2)].to(chunk.device)]
+        parts.append(chunk)
+    return torch.cat(parts)
 
 
 def _agreement(

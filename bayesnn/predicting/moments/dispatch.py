@@ -2,11 +2,13 @@
 
 import inspect
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F  # noqa: N812
-from torch import Tensor
+from torch import Tensor, nn
 
 from bayesnn import _torch
 from bayesnn.predicting.moments.values import (
@@ -29,6 +31,9 @@ HALF_PRECISION = torch.float16, torch.bfloat16
 _RULES: dict[Any, Rule | Callable[..., Any]] = {}
 # For each function that works in place, the one that does not.
 _OUT_OF_PLACE: dict[Any, Any] = {}
+
+# The plain tensors that this pass's rules were given, with their counts of writes.
+_plain_operands: ContextVar[list[tuple[Tensor, int | None]]] = ContextVar("plain_operands")
 
 _EXPLANATIONS = {
     "__bool__": "a branch on a random value",
@@ -113,7 +118,7 @@ class RandomTensor(Tensor):
         return target
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         raise NoRuleError(f"code that reads a tensor's numbers directly ({func})")
 
 
@@ -132,8 +137,23 @@ def mean_of(value: Tensor) -> Tensor:
     return value.detach() if value.requires_grad else value
 
 
+@contextmanager
+def refusing_overwrites() -> Iterator[None]:
+    """Around a pass. The sweep reads some plain operands later, so they must not have changed."""
+    operands: list[tuple[Tensor, int | None]] = []
+    token = _plain_operands.set(operands)
+    try:
+        yield
+    finally:
+        _plain_operands.reset(token)
+    if any(_torch.write_count(tensor) != count for tensor, count in operands):
+        raise NoRuleError("an in-place change to a plain tensor after it has met a random one")
+
+
 def _operand(tensor: Tensor) -> Value | Tensor:
     """Moments are in at least float32, as a variance underflows half precision."""
     if isinstance(tensor, RandomTensor):
         return tensor.read()
+    if not isinstance(tensor, nn.Parameter):
+        _plain_operands.get([]).append((tensor, _torch.write_count(tensor)))
     return tensor.float() if tensor.dtype in HALF_PRECISION else tensor

@@ -88,4 +88,6 @@ def average(profile: Tensor, weights: Tensor | None) -> Tensor:
     """A profile's mean over the positions, of shape (examples, channels)."""
     if profile.ndim == 2:
         return profile
-    return torch.sum(profile * weights, 1) if fits(weights, profile) else profile.mean(1)
+    if weights is not None and fits(weights, profile):
+        return torch.sum(profile * weights, 1)
+    return profile.mean(1)

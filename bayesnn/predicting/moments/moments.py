@@ -80,7 +80,7 @@ def unlinked(
 
 def local_variance(variances: Tensor, count: int, sensitivity: Sensitivity) -> Tensor:
     """The variance of an average over `count` independent positions, given their profile."""
-    if fits(weights := sensitivity.weights, variances):
+    if (weights := sensitivity.weights) is not None and fits(weights, variances):
         return sensitivity.local * average(variances * weights, weights)
     return average(variances, None) * (sensitivity.local / count)
 
@@ -99,7 +99,9 @@ def scaling(slope: Tensor | float, shape: Shape, channel_dim: int | None) -> Pul
             return Sensitivity(
                 scaled, s.weights, s.is_uneven or is_uneven, s.local, (s.slopes, factor)
             )
-        weights = slopes.abs() * s.weights if fits(s.weights, slopes) else slopes.abs()
+        weights = slopes.abs()
+        if s.weights is not None and fits(s.weights, slopes):
+            weights = weights * s.weights
         return s.with_slopes(scaled)._replace(
             weights=weights / (weights.sum(1, keepdim=True) + TINY)
         )
@@ -147,8 +149,10 @@ def source_along(x: Moments, channel_dim: int | None) -> Source:
 
     def spread(s: Sensitivity) -> Sensitivity:
         count = num_positions(shape, channel_dim)
-        is_masked = s.weights is not None and same_size(s.weights.shape[1], count)
-        slopes = s.slopes.unsqueeze(2) * (s.weights if is_masked else 1 / count)
+        if s.weights is not None and same_size(s.weights.shape[1], count):
+            slopes = s.slopes.unsqueeze(2) * s.weights
+        else:
+            slopes = s.slopes.unsqueeze(2) / count
         positions = [size for dim, size in enumerate(shape) if dim not in (0, channel_dim)]
         slopes = slopes.expand(-1, -1, count, -1).unflatten(2, positions)
         return Sensitivity(slopes.movedim(-1, channel_dim + 1).flatten(2))

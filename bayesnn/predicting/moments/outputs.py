@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,7 +18,7 @@ from bayesnn.predicting.moments.values import NoRuleError, Value
 # The sweep's cost grows with its outputs, so of more than this it follows only the largest.
 _MAX_SWEPT = NUM_SAMPLES // 2
 # The square root of a correlation matrix is this close, for eigenvalues down to the least.
-_ROOT_ERROR, _LEAST_EIGENVALUE = 0.015, 0.08
+_ROOT_ERROR, _LEAST_EIGENVALUE = 0.015, 0.002
 
 Offsets = Callable[[Tensor], Tensor]
 
@@ -50,15 +51,21 @@ def _samples_of(value: Value, known: dict[Value, Tensor]) -> Tensor:
     if value in known or (call := value.call) is None:
         return known[value]
     operands = {each: _samples_of(each, known) for each in call.operands()}
+
+    def for_one(*samples: Tensor) -> Tensor:
+        return call.on(dict(zip(operands, samples, strict=True)).__getitem__)
+
+    def joined(tensors: list[Any], dim: int = 0, axis: int | None = None) -> Tensor:
+        count = next(iter(operands.values())).shape[0]
+        parts = [
+            operands[t] if isinstance(t, Value) else t.expand(count, *t.shape) for t in tensors
+        ]
+        return torch.cat(parts, (dim if axis is None else axis) % value.like.ndim + 1)
+
     if call.rule.moments is cat:  # Under `vmap` it would fix an exported program's batch size.
-        (parts, *dim), count = call.args, next(iter(operands.values())).shape[0]
-        dim = [*dim, *call.kwargs.values(), 0][0] % value.like.ndim
-        parts = [operands[p] if isinstance(p, Value) else p.expand(count, *p.shape) for p in parts]
-        known[value] = torch.cat(parts, dim + 1)
+        known[value] = joined(*call.args, **call.kwargs)
     else:
-        known[value] = torch.vmap(
-            lambda *one: call.on(dict(zip(operands, one, strict=True)).__getitem__)
-        )(*operands.values())
+        known[value] = torch.vmap(for_one)(*operands.values())
     return known[value]
 
 
@@ -80,9 +87,8 @@ def _independent(x: Moments, scale: Tensor | float) -> Offsets:
 def _correlated(x: Moments, scale: float) -> Offsets:
     num_examples, size = x.mean.shape
     if isinstance(size, int) and size <= _MAX_SWEPT:
-        slopes = (
-            _identity(size, x.mean.dtype, x.mean.device).unsqueeze(1).expand(-1, num_examples, -1)
-        )
+        identity = _identity(size, x.mean.dtype, x.mean.device)
+        slopes = identity.unsqueeze(1).expand(-1, num_examples, -1)
         return _with_covariance(covariance(x.source, slopes), scale)
     largest = x.mean.topk(_MAX_SWEPT).indices
     slopes = largest.T.unsqueeze(2) == torch.arange(size, device=largest.device)
@@ -105,10 +111,8 @@ def _with_covariance(matrix: Tensor, scale: float) -> Offsets:
         root = matrix.clamp_min(0.0).sqrt()
     else:
         start, shifts = _root_steps(size)
-        std, identity = (
-            (_diagonal(matrix) / start).sqrt(),
-            _identity(size, matrix.dtype, matrix.device),
-        )
+        std = (_diagonal(matrix) / start).sqrt()
+        identity = _identity(size, matrix.dtype, matrix.device)
         root = rest = matrix / (std * std.mT)
         for index, shift in enumerate(shifts, 1):  # `rest` tends to the identity.
             step = identity * shift - rest
@@ -126,7 +130,8 @@ def _root_steps(size: int) -> tuple[float, list[float]]:
     while ratio < 1 - 2 * _ROOT_ERROR:
         factors.append(factor := ratio + math.sqrt(ratio) + 1)  # Both ends of the range then meet.
         ratio *= (factor - ratio) ** 2 / (4 * factor**3 / 27)
-    largest, shifts = 2 / (1 + ratio), []
+    largest = 2 / (1 + ratio)
+    shifts: list[float] = []
     for factor in reversed(factors):
         shifts.insert(0, (27 * largest / 4) ** (1 / 3))
         largest = shifts[0] / factor

@@ -14,7 +14,7 @@ from bayesnn.posteriors import Posterior
 from bayesnn.posteriors.correlated import CorrelatedPosterior
 from bayesnn.posteriors.slot import Hold
 from bayesnn.predicting import closed_form
-from bayesnn.predicting.moments.dispatch import RandomTensor
+from bayesnn.predicting.moments.dispatch import RandomTensor, refusing_overwrites
 from bayesnn.predicting.moments.noise import NUM_SAMPLES, samples_by_moments
 from bayesnn.predicting.moments.outputs import sampled
 from bayesnn.predicting.moments.values import NoRuleError
@@ -73,7 +73,7 @@ def _one_pass(
 ) -> Tensor:
     holds = [(q, Hold("weights", RandomTensor(Weights(q, model)))) for q in posteriors]
     is_eager = not torch.compiler.is_compiling()
-    with holding(holds), uncompiled() if is_eager else nullcontext():
+    with holding(holds), refusing_overwrites(), uncompiled() if is_eager else nullcontext():
         # Only the first pass is checked, as another thread may use the generators too.
         if network in _draws_nothing or not is_eager:
             return call_model(model, inputs)

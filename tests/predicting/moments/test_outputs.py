@@ -242,3 +242,24 @@ def test_a_deep_stack_of_convolutions_does_not_inflate_the_noise():
     network = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten())
     x = torch.randn(4, 12, 1, 1) + torch.randn(4, 12, 3, 3) / 20
     assert_about_as_draws(bnn.bayesianize(network, init_std=0.003), x)
+
+
+def test_outputs_that_move_together_keep_their_differences():
+    offsets = _with_covariance((0.9975 + 0.0025 * torch.eye(3))[None], scale=1.0)
+    samples = offsets(noise.fixed_noise(32, 3, torch.ones(())))
+    assert (samples[..., 0] - samples[..., 1]).square().mean() == pytest.approx(0.005, rel=0.03)
+
+
+class Shifted(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.shift, self.head = nn.Embedding(1, 4), nn.Linear(4, 2)
+
+    def forward(self, x):
+        x = x + self.shift.weight
+        return self.head(x) + x[:, :2]
+
+
+def test_a_weight_with_a_leading_one_meets_one_row_as_it_does_many():
+    model, x = bnn.bayesianize(Shifted(), init_std=0.1), torch.randn(3, 4)
+    assert_close(by_moments(model, x[:1]), by_moments(model, x)[:, :1])

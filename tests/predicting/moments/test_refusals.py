@@ -23,6 +23,13 @@ def change_a_view(x):
     return x
 
 
+def overwrite(x):
+    scale = torch.ones(4)
+    y = x * scale
+    scale.mul_(5)
+    return y
+
+
 def assign(x):
     out = torch.zeros(x.shape)
     out[:] = x
@@ -51,6 +58,7 @@ REFUSED = {
     "random numbers": lambda x: x + torch.randn(x.shape),
     "in-place change to a view": change_a_view,
     "assigning": assign,
+    "in-place change to a plain tensor": overwrite,
     "into a plain tensor": lambda x: torch.zeros(x.shape).add_(x),
     "out=": lambda x: torch.add(x, 1, out=torch.empty(x.shape)),
     "with these arguments": lambda x: x.roll(1),

@@ -38,6 +38,7 @@ EXACT = {
     "itself_through_views": lambda x: x.view(-1, 3, 4).flatten(1) + x[:, :],
     "difference": lambda x: 1 - x - (-x) / 3,
     "in_place": in_place,
+    "unsigned": lambda x: x - MASK.to(torch.uint8),
     "overlap": lambda x: x[:, 1:] - x[..., :-1],
     "index": lambda x: x[:, [0, 0, 5]] + x[:, None, 2] + x.index_select(1, torch.tensor([1, 2, 3])),
     "gather": lambda x: x.gather(1, torch.tensor([[0, 1], [2, 2], [5, 0], [7, 1]])),

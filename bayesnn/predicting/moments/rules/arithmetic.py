@@ -7,7 +7,13 @@ from torch import Tensor
 
 from bayesnn.predicting.moments.dispatch import RandomTensor, rewrite, rule, run
 from bayesnn.predicting.moments.layout import average, profile, same_shape
-from bayesnn.predicting.moments.moments import Moments, mapped, scaling, source_along
+from bayesnn.predicting.moments.moments import (
+    Moments,
+    mapped,
+    mean_and_variance,
+    scaling,
+    source_along,
+)
 from bayesnn.predicting.moments.rules.activations import LAST_ONLY
 from bayesnn.predicting.moments.rules.shapes import expand
 from bayesnn.predicting.moments.sources import Source
@@ -59,6 +65,8 @@ def multiply(op: Any, x: Any, other: Any) -> Any:
 
 @rewrite("sub subtract __sub__")
 def _subtract(op: Any, x: Any, other: Any, *, alpha: float = 1) -> Tensor:
+    if isinstance(other, Tensor) and not other.is_floating_point():  # It may be unsigned.
+        other = other.to(x.dtype)
     return x + other * -alpha
 
 
@@ -94,10 +102,9 @@ def _masked_fill(op: Any, x: Tensor, mask: Tensor, value: Any) -> Tensor:
 @rule("where", Kind.LINEAR)
 def _where(op: Any, *args: Any) -> Moments:
     condition, a, b = (args[1], args[0], args[2]) if op is Tensor.where else args
-    mean = torch.where(condition, *(x.mean if isinstance(x, Moments) else x for x in (a, b)))
-    variance = torch.where(
-        condition, *(x.variance if isinstance(x, Moments) else 0 for x in (a, b))
-    )
+    mean = torch.where(condition, mean_and_variance(a)[0], mean_and_variance(b)[0])
+    variances = [x.variance if isinstance(x, Moments) else mean.new_zeros(()) for x in (a, b)]
+    variance = torch.where(condition, variances[0], variances[1])
     terms = [(a, condition), (b, ~condition)]
     random = [(x, mask.to(mean.dtype)) for x, mask in terms if isinstance(x, Moments)]
     return _joined(mean, variance.expand_as(mean), random)
@@ -107,7 +114,8 @@ def _with_plain(x: Moments, mean: Tensor, slope: _Slope) -> Moments:
     whole = _broadcast(x, mean)
     is_sum = isinstance(slope, int) and slope == 1
     result = mapped(whole, mean, whole.variance if is_sum else whole.variance * slope**2, slope)
-    result.is_weight = whole.is_weight
+    # A masked weight is still one. With a leading 1 it might instead have met a batch of one.
+    result.is_weight = whole.is_weight and not is_sum and not same_shape(mean.shape[:1], [1])
     return result
 
 

@@ -36,8 +36,11 @@ class Operands(NamedTuple):
         if any(isinstance(each, Moments) and not each.is_weight for each in (weight, bias)):
             raise NoRuleError(f"{name_of(op)} of two activations, as in attention")
         operands = cls(*mean_and_variance(x), *mean_and_variance(weight), *mean_and_variance(bias))
-        if operands.x.ndim < operands.weight.ndim or (isinstance(x, Moments) and x.is_weight):
-            raise NoRuleError(f"{name_of(op)} on an input with no batch dimension")
+        if isinstance(x, Moments) and x.is_weight:
+            raise NoRuleError(f"{name_of(op)} with a Bayesian weight for its input")
+        if operands.x.ndim < operands.weight.ndim:
+            what = "an input with no batch dimension (add one, as in x[None])"
+            raise NoRuleError(f"{name_of(op)} on {what}")
         device = operands.x.device.type
         if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
             raise NoRuleError("autocast")

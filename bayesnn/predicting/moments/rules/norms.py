@@ -134,4 +134,5 @@ def _source(
     return Source([(source_along(x, dim), pull)])
 
 
-_STORED, _GROUPS, _LAST_DIMS = map(Rule, (_by_stored_statistics, _over_groups, _over_last_dims))
+_STORED, _GROUPS = Rule(_by_stored_statistics), Rule(_over_groups)
+_LAST_DIMS = Rule(_over_last_dims)

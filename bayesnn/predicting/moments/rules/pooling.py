@@ -22,11 +22,9 @@ def _dims_of(ndim: int, dim: Any) -> list[int]:
 
 
 def _numpy_style(op: Any, dim: Any, keepdim: bool, named: dict[str, Any]) -> tuple[Any, bool]:
-    if unknown := {name for name, value in named.items() if value is not None} - {
-        "axis",
-        "keepdims",
-    }:
-        raise NoRuleError(f"{name_of(op)} with {unknown.pop()}=")
+    for name, value in named.items():
+        if name not in ("axis", "keepdims") and value is not None:
+            raise NoRuleError(f"{name_of(op)} with {name}=")
     return named.get("axis", dim), named.get("keepdims", keepdim)
 
 

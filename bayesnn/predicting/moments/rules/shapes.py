@@ -221,7 +221,8 @@ def expand(op: Any, x: Moments, *args: Any, **kwargs: Any) -> Moments:
         padded = (1,) * (len(new) - len(old)) + tuple(old)
         if not same_size(padded[0], 1):
             return unlinked(mean, op(x.variance, *args, **kwargs))
-        x = unlinked(*(part.expand(new[0], *padded[1:]) for part in (x.mean, x.variance)))
+        rows = new[0], *padded[1:]
+        x = unlinked(x.mean.expand(rows), x.variance.expand(rows))
     pairs = list(zip(x.mean.shape, new, strict=True))
 
     def move(tensor: Tensor) -> Tensor:

@@ -1,0 +1,27 @@
+"""`choose_method`, where the outputs or the batches are unusual."""
+
+import torch
+from torch import nn
+
+import bayesnn as bnn
+from bayesnn.predicting import agreement
+from tests.predicting.moments.networks import Around
+
+
+def test_a_model_with_no_rule_for_one_row_gets_draws():
+    x, head = torch.randn(64, 4), bnn.BayesianLinear(4, 2)
+    model = Around(nn.Linear(4, 4), lambda y: head(y.squeeze()).view(-1, 2), x, outputs=0)
+    model.add_module("last", head)
+    predictor = bnn.Predictor.of(model, bnn.CategoricalLikelihood())
+    assert "no batch dimension" in agreement.choose_method(predictor, [x])
+    assert predictor.method == "draws"
+
+
+def test_a_large_map_is_judged_by_some_of_its_positions(monkeypatch):
+    monkeypatch.setattr(agreement, "_MAX_KEPT", 300)
+    maps, likelihood = torch.randn(2, 4, 3, 8, 8), bnn.CategoricalLikelihood(class_dim=1)
+    kept = agreement._thinned(likelihood, [maps, maps])
+    assert kept.shape == (4, 100, 3)
+    assert torch.equal(kept[:2], kept[2:])
+    pixels = maps[0].movedim(1, -1).reshape(-1, 3)
+    assert (kept[0, :, None] == pixels).all(2).any(1).all()
