@@ -50,7 +50,7 @@ def cut(x, y, sizes, seed):
 def table(path, folder, seed, *, has_classes=False):
     """Standardised inputs, and targets in their own units. All seeds share the test rows."""
     frame = pd.read_csv(folder / path)
-    x, y = torch.tensor(frame.iloc[:, :-1].to_numpy(np.float32)), frame.iloc[:, -1]
+    x, y = torch.tensor(pd.get_dummies(frame.iloc[:, :-1]).to_numpy(np.float32)), frame.iloc[:, -1]
     y = pd.factorize(y, sort=True)[0] if has_classes else y.to_numpy(np.float32)[:, None]
     held_out = len(x) // 5
     rest, test = cut(x, torch.tensor(y), [len(x) - held_out, held_out], seed=0)
@@ -198,10 +198,12 @@ class MiniLM(nn.Module):
 _of = functools.partial
 _small_fashion, _fashion_mlp = _of(fashion, 7200, 3000), _of(mlp, 784, 128, 128, 10)
 _satellite = _of(table, "tables/more/satellite.csv.gz", has_classes=True)
+_insurance = _of(table, "tables/more/insurance.csv.gz")
 _phoneme = _of(table, "tables/more/phoneme.csv.gz", has_classes=True)
 ENTRIES = {
     "concrete": Entry(_of(table, "uci/concrete.csv"), _of(mlp, 8, 64, 64, 1), 200, 64, 3e-2, 0.01),
     "kin8nm": Entry(_of(table, "uci/kin8nm.csv"), _of(mlp, 8, 64, 64, 1), 40, 64, 1e-2, 0.1),
+    "insurance": Entry(_insurance, _of(mlp, 11, 64, 64, 1), 200, 64, 3e-2, 1.0),
     "mlp-short": Entry(_small_fashion, _fashion_mlp, 3, 64, 1e-2, 0.03),
     "mlp": Entry(_small_fashion, _fashion_mlp, 25, 64, 3e-3, 0.3),
     "mlp-long": Entry(_small_fashion, _fashion_mlp, 100, 64, 3e-3, 1.0),

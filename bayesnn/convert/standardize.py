@@ -17,23 +17,34 @@ TAKES_FEATURES = (*LAYER_CLASSES, nn.RNNBase)
 _MIN_STD, _MAX_SIZE = 0.03, 4.0
 # A feature that is nearly always the same is divided by this share of its range, not by its std.
 _MIN_SHARE_OF_RANGE = 0.1
+_MAX_ROWS = 2048
 
 
 def features_of(layer: nn.Module, inputs: Tensor) -> Tensor:
-    """A layer's inputs with a column for each feature or channel, in float64."""
-    inputs = inputs.detach().cpu().double().movedim(_feature_dim(layer), -1)
-    return inputs.reshape(-1, inputs.shape[-1])
+    """A layer's inputs with a column for each feature or channel, in float64, or some rows."""
+    inputs = inputs.detach().movedim(_feature_dim(layer), -1)
+    rows = inputs.reshape(-1, inputs.shape[-1])
+    if len(rows) > _MAX_ROWS:  # Even steps could all fall on an image's border.
+        generator = torch.Generator().manual_seed(0)
+        chosen = torch.randint(len(rows), (_MAX_ROWS,), generator=generator, device="cpu")
+        rows = rows[chosen.to(rows.device)]
+    return rows.cpu().double()
 
 
 def are_badly_scaled(features: Tensor) -> bool:
-    if len(features) < 2 or not features.isfinite().all():
+    if len(features) < 2 or not features.numel() or not features.isfinite().all():
         return False
     is_large = features.square().mean(0).sqrt().max() > _MAX_SIZE
     return bool(is_large or 0 < features.std(0).max() < _MIN_STD)
 
 
 def standardize_inputs(layer: nn.Module, features: Tensor) -> None:
-    """From now on, the layer first gives these features a mean of 0 and a std of about 1."""
+    """From now on, the layer first gives these features a mean of 0 and a std of about 1.
+
+    A column of NaN stands for a feature to leave as it is.
+    """
+    is_kept = features.isnan().all(0)
+    features = features.nan_to_num()
     std, mean = torch.std_mean(features, 0)
     spread = features.amax(0) - features.amin(0)
     scale = std.maximum(_MIN_SHARE_OF_RANGE * spread)
@@ -41,7 +52,7 @@ def standardize_inputs(layer: nn.Module, features: Tensor) -> None:
     scale = scale.where(spread > 0, mean.abs().clamp_min(scale.max()).clamp_min(1))
     add_input_scaling(layer, len(mean))
     layer.get_buffer("input_center").copy_(mean)
-    layer.get_buffer("input_scale").copy_(scale)
+    layer.get_buffer("input_scale").copy_(scale.masked_fill(is_kept, 1))
 
 
 def add_input_scaling(layer: nn.Module, num_features: int) -> None:

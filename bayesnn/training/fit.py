@@ -33,6 +33,8 @@ from bayesnn.training.options import TrainerOptions
 
 log = logging.getLogger(__name__)
 
+_FEW_ROWS = 30  # With fewer, a noise is uncertain by over 13%.
+
 
 def fit(
     model: nn.Module,
@@ -138,7 +140,12 @@ class _Fit:
         # Without a seed the rows are always the same, so that `resume` finds them again.
         seed, has_classes = self.given.seed or 0, self.likelihood.takes_logits
         train, val = hold_out(self.model, self._batches(data), has_classes, seed)
-        self.notes.append(f"{self._batches(val).num_examples:,} examples were held out at random.")
+        count = self._batches(val).num_examples or 0
+        self.notes.append(f"{count:,} examples were held out at random.")
+        if count < _FEW_ROWS:
+            self.notes.append(
+                "So few calibrate only roughly. fit_posterior needs none, and suits so little data."
+            )
         if self.has_skill and self.trained:
             self.notes.append(
                 "The model predicted such rows well already. If it was trained on these, it will "
@@ -189,6 +196,10 @@ class _Fit:
             )
         self.model, self.likelihood = best.trainer.model, best.trainer.likelihood
         self._note_training(best, num_data)
+        if fit_scales.is_scalable(self.likelihood) and fit_scales.is_worse_than_constant(
+            self.model, self.likelihood, self.preview, self.target
+        ):
+            self._warn("it predicts far worse than the targets' mean; standardise the inputs", 4)
 
     def _with_defaults(self, given: dict[str, Any], data: Data, num_data: int) -> dict[str, Any]:
         given = {"batch_size": recipe.batch_size(num_data)} | given
@@ -222,5 +233,8 @@ class _Fit:
         if (beta := result.history[kept - 1]["beta"]) != 1:
             self.notes.append(f"The posterior is tempered: the KL had a weight of beta={beta:.2g}.")
         if not result.has_overfitted and (problem := why_unconverged(result.history, options)):
-            self.notes.append(f"{problem[0].upper()}{problem[1:]}.")
-            warnings.warn(problem, ConvergenceWarning, stacklevel=4)
+            self._warn(problem, 5)
+
+    def _warn(self, problem: str, stacklevel: int) -> None:
+        self.notes.append(f"{problem[0].upper()}{problem[1:]}.")
+        warnings.warn(problem, ConvergenceWarning, stacklevel=stacklevel)

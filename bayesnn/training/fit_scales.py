@@ -22,14 +22,16 @@ from bayesnn.likelihoods.targets import Target, Weighted, aligned_weight, requir
 from bayesnn.predicting.batches import Batch, aligned_after_prompt
 from bayesnn.predicting.targets import TargetTransform
 from bayesnn.sampling.calls import Inputs, call_model, cloned, is_dense, tensors_in
-from bayesnn.sampling.evaluating import evaluating, uncompiled
+from bayesnn.sampling.evaluating import evaluating, same_random_state, uncompiled
 from bayesnn.training.fit_data import Preview
+from bayesnn.training.guards import Snapshot
 
 _SCALABLE = GaussianLikelihood, StudentTLikelihood, HeteroscedasticGaussianLikelihood
 _FAR = 1000.0  # Beyond any standardised target.
 # A model has skill if its squared error is below this share of the targets' variance, or if it
 # beats a constant output by this many nats for each example.
 _SKILLED_ERROR, _SKILLED_GAIN = 0.5, 0.3
+_FAILED_ERROR = 3.0  # Above 1, as one batch may hold outliers.
 _MISFIT = 100  # A ratio that shows outputs on another scale.
 
 
@@ -57,35 +59,57 @@ def refuse_gaps(model: nn.Module, batches: Sequence[Batch]) -> None:
 
 
 def raw_inputs(model: nn.Module, batches: Sequence[Batch]) -> dict[str, Tensor]:
-    """The features of each trainable layer that takes badly scaled inputs, by its name.
+    """The features of each trainable layer that takes badly scaled raw inputs, by its name.
 
-    Only inputs that no trainable weight has acted on count, as any others change in training.
+    A feature is raw if it stays the same when the trainable weights change. The others, such as an
+    embedding's beside a table's numbers, will change in training, and are given as NaN.
     """
-    seen: dict[nn.Module, list[Any]] = {}
-
-    def record(layer: nn.Module, args: tuple[Any, ...]) -> None:
-        first = args[0] if args else None
-        is_raw = isinstance(first, Tensor) and is_dense(first) and not first.requires_grad
-        seen.setdefault(layer, []).append(features_of(layer, args[0]) if is_raw else None)
-
-    def is_bad(parts: list[Any]) -> bool:
-        return all(part is not None for part in parts) and are_badly_scaled(torch.cat(parts))
-
-    names = {m: name for name, m in model.named_modules() if isinstance(m, TAKES_FEATURES)}
-    with _probing(model), contextlib.ExitStack() as hooks:
-        for layer in names:
-            if any(parameter.requires_grad for parameter in layer.parameters()):
-                hooks.enter_context(layer.register_forward_pre_hook(record))
-        for index, (inputs, _) in enumerate(batches):
-            with torch.enable_grad(), _saving_no_activations():
-                call_model(model, cloned(inputs))
-            if index == 0 and not any(map(is_bad, seen.values())):
-                return {}
-    return {names[layer]: torch.cat(parts) for layer, parts in seen.items() if is_bad(parts)}
+    names = {
+        layer: name
+        for name, layer in model.named_modules()
+        if isinstance(layer, TAKES_FEATURES) and any(p.requires_grad for p in layer.parameters())
+    }
+    first = _features(model, list(names), batches[:1])
+    suspects = [layer for layer, features in first.items() if are_badly_scaled(features)]
+    if not suspects:
+        return {}
+    with _other_weights(model):
+        second = _features(model, suspects, batches[:1])
+    is_raw = {
+        layer: (first[layer] == features).all(0)
+        for layer, features in second.items()
+        if features.shape == first[layer].shape
+    }
+    layers = [layer for layer, raw in is_raw.items() if are_badly_scaled(first[layer][:, raw])]
+    features = _features(model, layers, batches) if layers else {}
+    return {names[layer]: rows.where(is_raw[layer], math.nan) for layer, rows in features.items()}
 
 
-def _saving_no_activations() -> contextlib.AbstractContextManager[object]:
-    return torch.autograd.graph.saved_tensors_hooks(lambda tensor: None, lambda nothing: nothing)
+def _features(
+    model: nn.Module, layers: Sequence[nn.Module], batches: Sequence[Batch]
+) -> dict[nn.Module, Tensor]:
+    seen: dict[nn.Module, list[Tensor]] = {}
+
+    def record(layer: nn.Module, args: tuple[Any, ...], output: object) -> None:
+        if args and isinstance(args[0], Tensor) and is_dense(args[0]):
+            seen.setdefault(layer, []).append(features_of(layer, args[0]))
+
+    with _probing(model), same_random_state(model), _hooked(layers, record):
+        for inputs, _ in batches:
+            call_model(model, cloned(inputs))
+    return {layer: torch.cat(parts) for layer, parts in seen.items()}
+
+
+@contextlib.contextmanager
+def _other_weights(model: nn.Module) -> Iterator[None]:
+    weights = [p.detach() for p in model.parameters() if p.requires_grad]
+    snapshot = Snapshot(weights)
+    try:
+        for tensor in weights:
+            tensor.mul_(0.9).add_(0.01)
+        yield
+    finally:
+        snapshot.restore()
 
 
 def is_scalable(likelihood: Likelihood) -> bool:
@@ -126,6 +150,14 @@ def target_transform(
     return TargetTransform(center.tolist(), scale.tolist())
 
 
+def is_worse_than_constant(
+    model: nn.Module, likelihood: Likelihood, preview: Preview, transform: TargetTransform | None
+) -> bool:
+    """Whether the targets' mean would predict them far better than the trained model does."""
+    center, scale = torch.tensor(transform[:2] if transform else [0, 1], device="cpu").double()
+    return _error(model, likelihood, preview, center, scale) > _FAILED_ERROR
+
+
 def rescale_noise(
     likelihood: Likelihood, transform: TargetTransform | None, targets: Target
 ) -> None:
@@ -147,16 +179,26 @@ def rescale_noise(
 
 def _errors(model: nn.Module, likelihood: Likelihood, preview: Preview) -> tuple[float, float]:
     """Squared errors over the targets' variance, with the outputs taken as raw, or standardised."""
-    (inputs, target), (center, scale) = preview.batches[0], _moments(preview.targets)
+    raw = _error(model, likelihood, preview, 0, 1)
+    return raw, _error(model, likelihood, preview, *_moments(preview.targets))
+
+
+def _error(
+    model: nn.Module,
+    likelihood: Likelihood,
+    preview: Preview,
+    center: Tensor | float,
+    scale: Tensor | float,
+) -> float:
+    """That of center + scale × output on the first batch, over the targets' variance."""
+    inputs, target = preview.batches[0]
     with _probing(model):
         means = _means(model, likelihood, inputs).cpu().double()
     values = _with_nan_where_masked(target)
     if means.numel() != values.numel():  # Training will say what is wrong with the shapes.
-        return math.inf, math.inf
-    means = means.reshape(values.shape)
-    errors = (means - values) / scale, means - (values - center) / scale
-    raw, standard = (error.square().nanmean().item() for error in errors)
-    return raw, standard
+        return math.inf
+    errors = center + scale * means.reshape(values.shape) - values
+    return (errors / _moments(preview.targets)[1]).square().nanmean().item()
 
 
 def _with_nan_where_masked(target: Target) -> Tensor:

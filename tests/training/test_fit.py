@@ -117,6 +117,30 @@ def test_inputs_that_the_model_scales_itself_are_left_alone():
     assert not scaled_layers(fit(mlp(3), (x, labels)).model)
 
 
+class Mixed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.dense = nn.Embedding(3, 2), nn.Linear(5, 1)
+
+    def forward(self, category, numbers):
+        return self.dense(torch.cat([self.embedding(category), numbers], 1))
+
+
+def test_raw_numbers_beside_an_embedding_are_standardised_and_it_is_not():
+    x, labels, y = rows()
+    torch.manual_seed(0)
+    layer = fit(Mixed(), (labels, 1000 * x, y)).model.dense
+    assert_close(layer.input_scale, torch.cat([torch.ones(2), 1000 * x.std(0)]))
+    assert_close(layer.input_center, torch.cat([torch.zeros(2), 1000 * x.mean(0)]))
+
+
+def test_a_fit_that_is_worse_than_the_mean_says_so():
+    (x, _, y), model = rows(), mlp(1)
+    model.register_forward_hook(lambda module, args, output: output + args[0][:, 1:2])
+    with pytest.warns(ConvergenceWarning, match="worse than the targets' mean"):
+        fit(model, (1e4 * x, y))
+
+
 def test_pixels_up_to_255_are_standardised_by_channel():
     torch.manual_seed(0)
     x, labels = 255 * torch.rand(40, 2, 4, 4), torch.arange(40) % 2
@@ -201,15 +225,17 @@ def test_a_gap_in_the_inputs_is_named_unless_the_model_fills_it():
 @pytest.mark.slow
 def test_a_network_that_overfits_is_trained_again_with_a_higher_beta():
     torch.manual_seed(0)
-    x = torch.randn(3000, 20)
+    x = torch.randn(3000, 60)
     labels = torch.bernoulli(x[:, 0].sigmoid()).long()
-    model = nn.Sequential(nn.Linear(20, 32), nn.ReLU(), nn.Linear(32, 2))
-    data, options = (x[:200], labels[:200]), {"val_data": (x[200:1000], labels[200:1000])}
-    predictor = fit(model, data, epochs=150, **options)
+    model = nn.Sequential(nn.Linear(60, 16), nn.ReLU(), nn.Linear(16, 2))
+    data, val, new = zip(x.split([600, 1000, 1400]), labels.split([600, 1000, 1400]), strict=True)
+    predictor = fit(model, data, val_data=val, epochs=50)
     assert says(predictor, "chose the second fit")
-    best = F.binary_cross_entropy_with_logits(x[1000:, 0], labels[1000:].float())
-    assert -predictor(x[1000:]).log_prob(labels[1000:]).mean() < best + 0.06
-    assert says(fit(model, data, epochs=150, beta=1e-4, **options), "It kept epoch")
+    best = F.binary_cross_entropy_with_logits(new[0][:, 0], new[1].float())
+    assert -predictor(new[0]).log_prob(new[1]).mean() < best + 0.07  # A guess is 0.095 behind.
+    with_beta = fit(model, data, val_data=val, epochs=50, beta=1e-4)
+    assert not says(with_beta, "trained again")
+    assert says(with_beta, "It kept epoch")
 
 
 @pytest.mark.slow
