@@ -74,6 +74,9 @@ def choose_method(predictor: Predictor, batches: Iterable[Inputs]) -> str:
             predictor.predict(chosen[0], method="moments", batch_size=None)
     except NoRuleError as error:
         return f"{by_draws}, as {str(error).partition(';')[0]}."
+    except Exception as error:  # This must not lose a training. A model's own fault shows again.
+        reason = f"{type(error).__name__}: {error}".splitlines()[0][:120].rstrip(".")
+        return f"{by_draws}, as the pass of moments failed ({reason})."
     error_text = f"at {agreement.distance:.1f} times the error of"
     closeness = "with no more error than" if agreement.distance <= 1 else error_text
     figures = f"{agreement.share:.0%} of the epistemic uncertainty, {closeness} {NUM_SAMPLES} draws"

@@ -131,6 +131,12 @@ def _exported(served: _Served, example: dict[str, Tensor], outputs: list[str]) -
     except NoRuleError:
         raise
     except Exception as error:  # The exporters raise errors of many kinds.
+        if served.predictor.method == "moments" and any(named_posteriors(served.predictor)):
+            raise InputError(
+                f"torch cannot export this model's moments with any batch size "
+                f"({_first_line(error)}); check that the plain model exports, with x.shape[0] for "
+                "len(x), and if it does, pass num_samples= to export fixed draws instead"
+            ) from error
         raise InputError(
             f"torch cannot export this model with any batch size ({_first_line(error)}); check "
             "that the plain model exports, with x.shape[0] for len(x), and give fit_posterior only "

@@ -50,6 +50,10 @@ def moment_outputs(
     turns, parts = turns_of(model), []
     if any(isinstance(q, CorrelatedPosterior) for turn in turns for q in turn.free_posteriors):
         return closed_form.closed_form_outputs(model, inputs, num_samples, variance_scale)
+    device = device_of(model).type
+    if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+        with torch.autocast(device, enabled=False):  # Variances need float32.
+            return _all_at_once(model, inputs, num_samples, variance_scale)
     count = samples_by_moments(len(turns), num_samples)
     for turn in turns:
         batch = inputs if turn is turns[-1] else cloned(inputs)
@@ -59,7 +63,7 @@ def moment_outputs(
             parts.append(sampled(output.read(), count, variance_scale))
         else:
             parts.append(iter([output.expand(1 if len(turns) == 1 else count, *output.shape)]))
-    if not torch.compiler.is_compiling() and device_of(model).type == "cpu":
+    if not torch.compiler.is_compiling() and device == "cpu":
         _heaps.setdefault(model, HeapReserve()).renew()
     return itertools.chain.from_iterable(parts)
 

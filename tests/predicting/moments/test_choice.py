@@ -25,3 +25,11 @@ def test_a_large_map_is_judged_by_some_of_its_positions(monkeypatch):
     assert torch.equal(kept[:2], kept[2:])
     pixels = maps[0].movedim(1, -1).reshape(-1, 3)
     assert (kept[0, :, None] == pixels).all(2).any(1).all()
+
+
+def test_any_failure_of_the_pass_means_draws():
+    x = torch.randn(64, 4)
+    model = Around(nn.Linear(4, 4), lambda y: {torch.Tensor: y}[type(y)], x)
+    predictor = bnn.Predictor.of(model, bnn.CategoricalLikelihood())
+    assert "the pass of moments failed (KeyError" in agreement.choose_method(predictor, [x])
+    assert predictor.method == "draws"

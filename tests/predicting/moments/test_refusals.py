@@ -118,9 +118,13 @@ def test_a_posterior_that_is_not_gaussian():
         by_moments(layer, torch.randn(3, 4))
 
 
-def test_autocast():
-    with torch.autocast("cpu"), pytest.raises(NoRuleError, match="autocast"):
-        by_moments(bnn.BayesianLinear(4, 2), torch.randn(3, 4))
+def test_autocast_is_set_aside_unless_the_model_turns_it_on():
+    layer, x = bnn.BayesianLinear(4, 2), torch.randn(3, 4)
+    with torch.autocast("cpu"):
+        samples = by_moments(layer, x)
+    assert torch.equal(samples, by_moments(layer, x))
+    with pytest.raises(NoRuleError, match="autocast"):
+        by_moments(Calls(nn.Linear(4, 2), torch.autocast("cpu")(lambda f, x: f(x))), x)
 
 
 def test_what_meets_no_random_value_needs_no_rule():

@@ -45,6 +45,7 @@ EXACT = {
     "chunks": lambda x: sum(x.chunk(3, 1)) + x.split([4, 8], dim=-1)[0],
     "unbind": lambda x: torch.stack(x.reshape(-1, 3, 4).unbind(1)[::-1], -1),
     "cat": lambda x: torch.cat([x, torch.ones(len(x), 2), 2 * x], 1),
+    "cat_onto_nothing": lambda x: torch.cat([torch.tensor([]), x], 1),
     "permute": lambda x: x.unflatten(1, (2, 2, 3)).permute(0, 3, 1, 2).transpose(1, 2).mT,
     "flip_and_roll": lambda x: x.flip(1) + x.roll(2, -1),
     "expand": lambda x: x[:, :, None].expand(-1, -1, 3).sum(2) + x.repeat(1, 2)[:, 6:18],

@@ -43,7 +43,7 @@ class Operands(NamedTuple):
             raise NoRuleError(f"{name_of(op)} on {what}")
         device = operands.x.device.type
         if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
-            raise NoRuleError("autocast")
+            raise NoRuleError("autocast inside the model")
         if operands.weight_variance is None and operands.bias_variance is not None:
             return operands._replace(weight_variance=torch.zeros_like(operands.weight))
         return operands

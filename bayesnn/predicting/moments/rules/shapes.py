@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from bayesnn.predicting.moments.dispatch import RandomTensor, rewrite, rule
-from bayesnn.predicting.moments.layout import has_positions, num_positions, same_size
+from bayesnn.predicting.moments.layout import has_positions, num_positions, same_shape, same_size
 from bayesnn.predicting.moments.moments import (
     Moments,
     channel_numbers,
@@ -272,6 +272,8 @@ def _interpolate(op: Any, x: Moments, *args: Any, **kwargs: Any) -> Moments:
 
 @rule("cat concat concatenate", Kind.LINEAR)
 def cat(op: Any, tensors: Sequence[Any], dim: int = 0, *, axis: int | None = None) -> Moments:
+    # Torch skips an empty vector, whatever the others' shape. Caches start from one.
+    tensors = [t for t in tensors if isinstance(t, Moments) or not same_shape(t.shape, [0])]
     parts = [mean_and_variance(each) for each in tensors]
     mean = torch.cat([m for m, _ in parts], dim := dim if axis is None else axis)
     variance = torch.cat([torch.zeros_like(m) if v is None else v for m, v in parts], dim)
