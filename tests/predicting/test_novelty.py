@@ -199,6 +199,17 @@ def test_it_keeps_its_precision_under_a_cast_or_an_autocast():
     assert_close(halved, expected, rtol=0, atol=0.1)
 
 
+@pytest.mark.parametrize(("period", "start"), [(2, 1), (50, 2)])
+@pytest.mark.parametrize("labels_each", [1, 3])
+def test_with_a_rare_class_only_unusual_examples_are_widened(period, start, labels_each):
+    labels = (torch.arange(100 * labels_each) % period == 0).float().view(100, -1)
+    novelty = fitted(mlp(4), torch.randn(100, 4), labels=labels)
+    assert Novelty.from_description(novelty.description()).widens_from == pytest.approx(start)
+    narrow = bnn.BernoulliLikelihood().combine([torch.full((1, 2), -4.0)])
+    wide = widened(narrow, torch.tensor([1.9, 3]), novelty.widens_from)
+    assert (wide.probs > 1.01 * narrow.probs).tolist() == [start == 1, True]
+
+
 def test_widening_starts_above_a_typical_score():
     logits, scores = torch.randn(1, 4, 3), torch.tensor([0.2, 1, 2, 1e6])
     likelihood = bnn.CategoricalLikelihood()

@@ -1,5 +1,6 @@
 """The features of a sample of the data, as one matrix on the CPU."""
 
+import collections
 import random
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -21,11 +22,13 @@ class Collected(NamedTuple):
         rows: the layers' features, side by side.
         columns: where each layer's lie, for the layers that every batch reached.
         labels: each row's class, if it has one.
+        class_counts: how often each class occurs, in maps of labels too.
     """
 
     rows: Tensor
     columns: dict[str, slice]
     labels: Tensor | None
+    class_counts: list[int]
 
     @classmethod
     def of(
@@ -41,7 +44,8 @@ class Collected(NamedTuple):
         rows, count = torch.empty(0, 0, dtype=torch.float32, device="cpu"), 0
         labels = torch.empty(_MAX_ROWS, dtype=torch.int64, device="cpu")
         columns: dict[str, slice] = {}
-        generator = random.Random(0)
+        generator, has_label_each = random.Random(0), has_classes
+        counts: collections.Counter[int] = collections.Counter()
         for inputs, target in batches if taps else ():
             with reading(model, taps) as features:
                 run(inputs)
@@ -57,12 +61,16 @@ class Collected(NamedTuple):
             for layer, span in columns.items():
                 rows[slots, span] = layers[layer].cpu()[kept].float()
             # A map of labels, or soft ones, start no clusters.
-            if has_classes := has_classes and _is_label_each(values_of(target), size):
+            if has_label_each := has_label_each and _is_label_each(values_of(target), size):
                 labels[slots] = values_of(target).flatten().cpu()[kept].long()
+            if has_classes:
+                counts.update(_class_counts(values_of(target)))
             if (count := count + size) >= _MAX_ROWS:
                 break
         count = min(count, len(rows))
-        return cls(rows[:count], columns, labels[:count] if has_classes else None)
+        return cls(
+            rows[:count], columns, labels[:count] if has_label_each else None, [*counts.values()]
+        )
 
     def of_layers(self, taps: Sequence[Tap]) -> Tensor:
         spans = [self.columns[tap.layer] for tap in taps]
@@ -90,6 +98,15 @@ def _columns_of(layers: dict[str, Tensor]) -> tuple[dict[str, slice], int]:
         columns[layer] = slice(width, width + features.shape[1])
         width += features.shape[1]
     return columns, width
+
+
+def _class_counts(target: object) -> dict[int, int]:
+    """A probability counts as a 0 or a 1, and an ignored label is negative."""
+    if not isinstance(target, Tensor):
+        return {}
+    labels = target.cpu().float().round()
+    classes, counts = labels[labels >= 0].long().unique(return_counts=True)
+    return dict(zip(classes.tolist(), counts.tolist(), strict=True))
 
 
 def _is_label_each(target: object, size: int) -> bool:

@@ -25,6 +25,7 @@ from bayesnn.predicting.novelty.collecting import Collected
 from bayesnn.predicting.novelty.distances import Distances, Float32Module, full_precision
 from bayesnn.predicting.novelty.features import Features, Run, Tap, find_taps, reading
 from bayesnn.predicting.novelty.padding import Padding
+from bayesnn.predicting.novelty.widening import widening_start
 from bayesnn.sampling.calls import Inputs, device_of
 
 FALSE_ALARMS, THRESHOLD = 0.05, 2.0
@@ -48,6 +49,7 @@ class Novelty(Float32Module):
     Attributes:
         threshold: the score that 5% of familiar examples exceed.
         signals, offsets: the affine map from the log distances to what the soft maximum joins.
+        widens_from: the score above which a prediction should get wider.
         slope: the score's rise with that maximum, from 1 at 0. Below that it decays to 0.
     """
 
@@ -55,6 +57,7 @@ class Novelty(Float32Module):
     signals: Tensor
     offsets: Tensor
     slope: Tensor
+    widens_from = 1.0
 
     def __init__(self, taps: Sequence[Tap], distances: Distances, num_signals: int) -> None:
         super().__init__()
@@ -135,6 +138,7 @@ class Novelty(Float32Module):
         novelty.signals[:], novelty.offsets[:] = standardising @ signals, offsets - typical
         novelty.slope.fill_((THRESHOLD - 1) / gap)
         novelty.threshold.fill_(THRESHOLD)
+        novelty.widens_from = widening_start(seen.class_counts, THRESHOLD)
         return novelty
 
     @contextlib.contextmanager
@@ -174,7 +178,8 @@ class Novelty(Float32Module):
             tap._asdict() | {"paddings": [padding._asdict() for padding in tap.paddings]}
             for tap in self.taps
         ]
-        return {"taps": taps, "distances": sizes, "num_signals": len(self.offsets)}
+        settings = {"num_signals": len(self.offsets), "widens_from": self.widens_from}
+        return {"taps": taps, "distances": sizes, **settings}
 
     @classmethod
     def from_description(cls, description: Mapping[str, Any]) -> "Novelty":
@@ -183,7 +188,9 @@ class Novelty(Float32Module):
             Tap(**tap | {"paddings": tuple(Padding(**each) for each in tap["paddings"])})
             for tap in description["taps"]
         ]
-        return cls(taps, Distances(**description["distances"]), description["num_signals"])
+        novelty = cls(taps, Distances(**description["distances"]), description["num_signals"])
+        novelty.widens_from = float(description.get("widens_from", 1))
+        return novelty
 
 
 def _is_finite(rows: Tensor) -> Tensor:
@@ -218,13 +225,11 @@ def _held_out(
     more = more - (more - torch.cat(in_sample)) / (2 * _NUM_FOLDS - 1)
     more = more[_is_finite(more)]
     # The network has seen these rows too. They move to the unseen rows' mean, as far as the
-    # difference exceeds its standard error.
+    # difference exceeds three standard errors: a shift by chance does more harm than a small bias.
     if len(values):
-        shift, noise = (
-            values.mean(0) - more.mean(0),
-            more.var(0) * (1 / len(values) + 1 / len(more)),
-        )
-        more = more + shift * (1 - noise / shift.square()).clamp_min(0).nan_to_num(0)
+        shift = values.mean(0) - more.mean(0)
+        chance = 3 * (more.var(0) * (1 / len(values) + 1 / len(more))).sqrt()
+        more = more + shift * (1 - (chance / shift) ** 4).clamp_min(0).nan_to_num(0)
     return torch.cat([values, more])
 
 
