@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from bayesnn.convert.model import copy_of, require_convertible
+from bayesnn.errors import InputError
 from bayesnn.likelihoods import (
     BernoulliLikelihood,
     CategoricalLikelihood,
@@ -70,6 +71,11 @@ def calibrate(
     require_convertible(model, "calibrate")
     if isinstance(model, Predictor):
         refuse_second_likelihood(likelihood)
+        if model.known is not None:
+            raise InputError(
+                "this predictor has one calibration for known groups and one for new ones; give "
+                "predictor.known or predictor.for_new_groups(), whichever val_data is of"
+            )
         predictor = copy_of(model)
         # These were of the earlier calibration.
         predictor.conformal = None

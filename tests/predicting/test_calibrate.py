@@ -286,6 +286,16 @@ def test_calibrating_again_starts_afresh():
     assert twice.notes == once.notes
 
 
+def test_a_predictor_for_two_kinds_of_group_is_calibrated_for_one():
+    plain, model = mlp()
+    predictor, val = bnn.Predictor(model, method="moments"), labelled(plain, 50)
+    predictor.known = bnn.Predictor(model, method="moments")
+    with pytest.raises(bnn.InputError, match="for_new_groups"):
+        bnn.calibrate(predictor, val)
+    expected = bnn.calibrate(model, val).calibration
+    assert bnn.calibrate(predictor.for_new_groups(), val).calibration == expected
+
+
 @pytest.mark.parametrize(
     ("y", "message"),
     [(torch.tensor([0, 1]), "at least 5"), (torch.arange(9), "label 3 is out of range")],
