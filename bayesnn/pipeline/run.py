@@ -19,7 +19,7 @@ from bayesnn.environment import seeded
 from bayesnn.errors import InputError, shown
 from bayesnn.files import FORMAT_VERSION
 from bayesnn.likelihoods import Prediction
-from bayesnn.pipeline.config import InferenceOptions, RunConfig
+from bayesnn.pipeline.config import InferenceOptions, PredictOptions, RunConfig
 from bayesnn.pipeline.methods import Method
 from bayesnn.pipeline.outputs import Noise
 from bayesnn.pipeline.spec import RunSpec
@@ -141,7 +141,9 @@ class Run:
 
     def for_new_groups(self) -> "Run":
         """A view that predicts as if every row were of a new group."""
-        return Run(self.spec, self.info, self.predictor.for_new_groups())
+        view = self.predictor.for_new_groups()
+        view.notes = self.predictor.notes
+        return Run(self.spec, self.info, view)
 
     def without_novelty(self) -> "Run":
         """A view for new groups that neither scores novelty nor widens by it."""
@@ -190,8 +192,11 @@ class Run:
         schema = self.schema
         if not self.method.is_stochastic:
             warn_ignored(options, "num_samples", f"with method: {self.config.method}")
-        elif options.method == "moments" and self.method.is_bayesian:
-            warn_ignored(options, " ".join(options.of_draws), "with moments")
+        elif (
+            isinstance(options, PredictOptions)
+            and self.method_for(options.asked_method) == "moments"
+        ):
+            warn_ignored(options, "num_samples seed", "with moments")
         if not self.method.is_bayesian:
             warn_ignored(options, "method", "on a run that has no posterior")
         if schema.kind != "table":

@@ -171,6 +171,7 @@ def test_the_evaluation_sets_novelty_beside_the_uncertainties(trained, cli):
         assert "OOD AUROC, by novelty" in text
         assert "Novelty comes from the data, and not from the ELBO" in text
     assert metrics["predicted_by"]["title"] == "moments"
+    assert "It predicts by moments" in Path("run/report.html").read_text()
     assert "20 draws" in cli("evaluate", "run", "--ood=noise", "--method=draws")
 
 
@@ -191,5 +192,5 @@ def test_an_export_has_the_method_and_the_novelty(trained, cli, flags, method):
 
 @pytest.mark.slow
 def test_a_run_that_has_not_converged_says_so(train, cli):
-    assert "has not converged" in train("--beta=1", "--epochs=10", "--lr=1e-6")
-    assert "raise lr" in cli("evaluate", "run", "--num-samples=2")
+    assert "has not converged" in train("--beta=1", "--epochs=2")
+    assert "raise epochs" in cli("evaluate", "run", "--num-samples=2")
