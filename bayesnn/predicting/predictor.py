@@ -287,7 +287,8 @@ class Predictor(nn.Module):
         def wider(outputs: Tensor, scores: Tensor | None) -> Tensor:
             if scores is None or not self.widens or not self.members[0].likelihood.takes_logits:
                 return outputs
-            return next(widened_logits([outputs], scores))
+            assert self.novelty is not None
+            return next(widened_logits([outputs], scores, self.novelty.widens_from))
 
         def finish(parts: Outputs, scores: Tensor | None) -> Tensor:
             return wider(stacked(itertools.chain(*parts)), scores)
@@ -338,7 +339,8 @@ class Predictor(nn.Module):
             return prediction
         if not torch.compiler.is_compiling() and len(scores) == 1:
             prediction = _as_one_row(prediction)
-        prediction = widened(prediction, scores) if self.widens else prediction
+        if self.widens:
+            prediction = widened(prediction, scores, self.novelty.widens_from)
         flags = scores > self.novelty.threshold
         if self.max_epistemic is not None:
             flags = flags | (prediction.epistemic > self.max_epistemic).to(flags.device)  # type: ignore[attr-defined]

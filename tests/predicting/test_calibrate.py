@@ -138,7 +138,7 @@ def test_a_state_dict_carries_the_settings_that_go_with_its_weights():
     predictor = bnn.calibrate(model, labelled(plain, 100, 1), train_data=labelled(plain, 200))
     other = copy.deepcopy(predictor)
     other.variance_scale, other.widens, other.novelty_method = 2.0, False, "draws"
-    other.max_epistemic = 0.0
+    other.max_epistemic, other.novelty.widens_from = 0.0, 0.0
     other.load_state_dict(predictor.state_dict())
     torch.testing.assert_close(other(x).summary(), predictor(x).summary(), rtol=0, atol=0)
 
@@ -253,6 +253,21 @@ def test_a_prediction_widens_away_from_the_data():
     assert wide(far).entropy.mean() > narrow(far).entropy.mean() + 0.2
     by_draws = bnn.predict(wide, far, num_samples=200, seed=0)
     assert (by_draws.entropy - wide(far).entropy).abs().mean() < 0.03
+
+
+def test_a_rare_class_keeps_its_rate_on_familiar_rows():
+    torch.manual_seed(0)
+    model, x = nn.Linear(4, 1), torch.randn(3000, 4)
+    model.bias.data.fill_(-4)
+    y = torch.bernoulli(model(x).detach().sigmoid())
+    predictor = bnn.calibrate(model, (x, y), bnn.BernoulliLikelihood(), train_data=(x, y))
+    prediction = predictor(x)
+    unwidened = (model(x) / predictor.calibration.temperature).sigmoid().detach()
+    is_unusual = prediction.unusual
+    torch.testing.assert_close(prediction.probs[~is_unusual], unwidened[~is_unusual])
+    assert prediction.probs[is_unusual].mean() > unwidened[is_unusual].mean()
+    served = predictor.outputs(x)[0] / predictor.calibration.temperature
+    torch.testing.assert_close(served.sigmoid(), prediction.probs)
 
 
 @pytest.mark.parametrize("form", ["tensors", "data set", "loader"])
