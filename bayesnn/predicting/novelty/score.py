@@ -156,8 +156,8 @@ class Novelty(Float32Module):
                 missing.append(index)
         if not parts:
             raise InputError(
-                "the model called none of the layers that its novelty score reads; calibrate it "
-                "again, with train_data like these inputs"
+                "the model called none of the layers that its novelty score reads; give a single "
+                "example as x[None], or calibrate it again with train_data like these inputs"
             )
         first, signals, offsets = parts[0][0], self.signals, self.offsets
         for index in missing:
