@@ -81,7 +81,7 @@ def _normal_cdf(z: Tensor) -> tuple[Tensor, Tensor]:
     if torch.compiler.is_compiling() or (z.is_cpu and z.numel() > _FEW_VALUES):
         product = F.gelu(z.add_(TINY))  # The sum is for z = 0.
         return product / z, product
-    cdf = torch.erfc(z * -math.sqrt(0.5)).mul_(0.5)
+    cdf = torch.erf(z * math.sqrt(0.5)).add_(1).mul_(0.5)
     return cdf, z * cdf
 
 
