@@ -261,7 +261,7 @@ class LearnedPrior(Prior):
     has_exact_kl = True
     min_std = 0.0  # For a pickle from before there was a floor.
 
-    def __init__(self, min_std: float = 0.3) -> None:
+    def __init__(self, min_std: float = 0.5) -> None:
         require_non_negative("min_std", min_std)
         super().__init__()
         self.min_std = float(min_std)

@@ -36,7 +36,7 @@ def test_the_floor_prevents_the_early_collapse():
 @pytest.mark.parametrize("options", [{}, {"optimizer": "natural"}, {"max_grad_norm": 1e9}])
 def test_below_the_floor_each_optimiser_takes_the_steps_of_that_gaussian(options):
     results = []
-    for prior in bnn.LearnedPrior(0.5), bnn.GaussianPrior(0.0, 0.5):
+    for prior in bnn.LearnedPrior(), bnn.GaussianPrior(0.0, 0.5):
         model = converted(prior)
         (record,) = bnn.Trainer(model, epochs=1, **OPTIONS, **options).fit(data())
         results.append((record["kl"], list(model.parameters())))
