@@ -67,7 +67,9 @@ class Source:
 def covariance(source: Source, slopes: Tensor) -> Tensor:
     """That of the outputs with these slopes on `source`, as (examples, outputs, outputs)."""
     sensitivities, waiting = {source: Sensitivity(slopes)}, [(-source.order, source)]
-    all_slopes, variances, num_examples = [], [], slopes.shape[1]
+    all_slopes: list[Tensor] = []
+    variances: list[Tensor] = []
+    num_examples = slopes.shape[1]
     while waiting:  # The newest first, so that a source has heard from all that use it.
         _, source = heapq.heappop(waiting)
         sensitivity = sensitivities.pop(source)
