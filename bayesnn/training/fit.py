@@ -177,7 +177,7 @@ class _Fit:
             data, val_data = (
                 with_targets(self._batches(each), self.target.encode) for each in (data, val_data)
             )
-        may_retry = not self.trained and "beta" not in options
+        may_retry = "beta" not in options and not recipe.is_pretrained(self.model, self.trained)
         options = self._with_defaults(options, data, num_data)
         spare = copy_of(nn.ModuleList([self.model, self.likelihood])) if may_retry else None
 

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +10,14 @@ from torch import Tensor, nn
 
 from bayesnn import environment as env
 from bayesnn.convert.model import copy_of
+from bayesnn.files import (
+    CHECKPOINT_FILE,
+    TENSORS_MARKER,
+    read_tensors,
+    require_own,
+    under,
+    write_tensors,
+)
 from bayesnn.likelihoods import Likelihood
 from bayesnn.predicting.batches import Data, aligned_after_prompt
 from bayesnn.predicting.sample import Sample
@@ -18,6 +27,7 @@ from bayesnn.sampling.modes import posterior_mean
 from bayesnn.training.checkpoint import Record
 from bayesnn.training.trainer import Trainer
 
+_EARLY_FILE = "early.safetensors"
 _EARLY_SHARES = 0.05, 0.15, 0.4
 _MAX_ROWS, _MAX_VALUES = 1024, 2**23
 _TEMPERATURES = [1.2**power for power in range(-3, 10)]
@@ -70,6 +80,20 @@ class Checks:
             if self.early is None or check.nll < self.early.nll:
                 self.early, self._early_state = check, copy.deepcopy(self._fitted.state_dict())
 
+    def save(self, folder: Path) -> None:
+        """Keep the checks beside the checkpoint, so that a resumed run chooses alike."""
+        if self.early is not None and env.rank() == 0:
+            tensors = {f"state.{name}": tensor for name, tensor in self._early_state.items()}
+            notes = {"epoch": self.early.epoch, "nlls": list(self.nlls.items())}
+            require_own(folder / _EARLY_FILE, TENSORS_MARKER)
+            write_tensors(folder / _EARLY_FILE, tensors | {"nlls": self.early.nlls}, notes)
+
+    def restore(self, folder: Path) -> None:
+        if (folder / _EARLY_FILE).exists() and (folder / CHECKPOINT_FILE).exists():
+            tensors, notes = read_tensors(folder / _EARLY_FILE, "delete it")
+            self.early, self.nlls = Check(notes["epoch"], tensors["nlls"]), dict(notes["nlls"])
+            self._early_state = under("state.", tensors)
+
     def return_to_early(self) -> None:
         self._fitted.load_state_dict(self._early_state)
 
@@ -111,13 +135,19 @@ def attempt(
 ) -> Attempt:
     """Train in place. The model ends at the last epoch, unless an early one was clearly better."""
     checks = Checks(model, likelihood, val_data, options["epochs"])
+    folder = None if options.get("out") is None else Path(options["out"])
+    if resume and folder is not None:
+        checks.restore(folder)
 
     def after_epoch(record: Record) -> None:
         checks(record)
+        if folder is not None and record["epoch"] in checks.nlls:
+            checks.save(folder)
         if options.get("callback") is not None:
             options["callback"](record)
 
-    trainer = Trainer(model, likelihood, **options | {"callback": after_epoch})
+    with_checks: dict[str, Any] = options | {"callback": after_epoch}
+    trainer = Trainer(model, likelihood, **with_checks)
     history = trainer.fit(data, val_data, resume=resume, num_data=num_data)
     early, kept = checks.early, checks.now(len(history))
     if likelihood.takes_logits:  # The trainer's own scores are of single draws, and uncalibrated.

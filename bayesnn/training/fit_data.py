@@ -1,6 +1,7 @@
 """What `fit` does with its data: it looks at some, holds out some, and rescales the targets."""
 
 import copy
+import dataclasses
 import math
 from collections.abc import Callable, Iterator, Sized
 from typing import Any, NamedTuple
@@ -49,7 +50,9 @@ class Preview(NamedTuple):
         batches: list[Batch] = []
         targets, size = [], 0
         for inputs, target in Sample(model, data, _PREVIEW_ROWS):
-            if size < _PREVIEW_BYTES:
+            # BatchNorm fails on a loader's last batch of one row.
+            is_leftover = batches and len(values_of(target)) == 1 < len(values_of(batches[0][1]))
+            if size < _PREVIEW_BYTES and not is_leftover:
                 batches.append((inputs, target))
             size += num_bytes((inputs, target))
             targets.append(tree_map_only(Tensor, Tensor.cpu, target))
@@ -148,7 +151,7 @@ def _rows_of(loader: Any) -> list[int]:
         if type(sampler) is WeightedRandomSampler:
             return sampler.weights.nonzero().flatten().tolist()
         if type(sampler) in (SequentialSampler, RandomSampler):
-            return list(range(len(sampler.data_source)))  # type: ignore[union-attr]
+            return list(range(len(sampler.data_source)))  # type: ignore[attr-defined]
     raise _needs_val_data("the loader has a sampler of its own")
 
 
@@ -183,12 +186,13 @@ def with_targets(data: Batches, change: Callable[[Tensor], Tensor]) -> Data:
         kind = _SizedChangedLoader if isinstance(data.loader, Sized) else _ChangedLoader
         return kind(data.loader, changed)
     loader = copy.copy(data.loader)
-    loader.collate_fn = changed._replace(collate=loader.collate_fn)
+    loader.collate_fn = _ChangedTarget(change, loader.collate_fn)
     vars(loader).update(_iterator=None)  # Persistent workers belong to the original.
     return loader
 
 
-class _ChangedTarget(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class _ChangedTarget:
     """A function of a batch or an example, that a loader's workers can unpickle."""
 
     change: Callable[[Tensor], Tensor]

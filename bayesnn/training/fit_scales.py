@@ -31,7 +31,7 @@ _FAR = 1000.0  # Beyond any standardised target.
 # A model has skill if its squared error is below this share of the targets' variance, or if it
 # beats a constant output by this many nats for each example.
 _SKILLED_ERROR, _SKILLED_GAIN = 0.5, 0.3
-_FAILED_ERROR = 3.0  # Above 1, as one batch may hold outliers.
+_FAILED_ERROR = 3.0  # As a multiple of a constant's.
 _MISFIT = 100  # A ratio that shows outputs on another scale.
 
 
@@ -121,22 +121,25 @@ def is_scalable(likelihood: Likelihood) -> bool:
 def has_skill(model: nn.Module, likelihood: Likelihood, preview: Preview) -> bool:
     """Whether the model predicts these targets well already."""
     if is_scalable(likelihood):
-        return min(_errors(model, likelihood, preview)) < _SKILLED_ERROR
+        *errors, constant_error = _errors(model, likelihood, preview)
+        return min(errors) < _SKILLED_ERROR * constant_error
     inputs, target = preview.batches[0]
     with _probing(model):
         output = call_model(model, cloned(inputs))
-        output, target = aligned_after_prompt(model, likelihood, output, target)
-        constant = output.mean(0, keepdim=True).expand_as(output)
-        gains = likelihood.log_prob(output, target) - likelihood.log_prob(constant, target)
-    return gains.mean().item() > _SKILLED_GAIN
+        output, aligned = aligned_after_prompt(model, likelihood, output, target)
+        outputs = [output, output.mean(0, keepdim=True).expand_as(output)]
+        if likelihood.takes_logits:  # Raw inputs give huge logits, which beat their mean by luck.
+            outputs.append(torch.zeros_like(output))
+        score, *constants = (likelihood.log_prob(each, aligned).mean().item() for each in outputs)
+    return score > max(constants) + _SKILLED_GAIN
 
 
 def target_transform(
     model: nn.Module, likelihood: Likelihood, preview: Preview
 ) -> TargetTransform | None:
     """The transform that standardises the targets, as far as the model's outputs can follow."""
-    raw_error, standard_error = _errors(model, likelihood, preview)
-    is_trained_on_raw = raw_error < min(_SKILLED_ERROR, standard_error)
+    raw_error, standard_error, constant_error = _errors(model, likelihood, preview)
+    is_trained_on_raw = raw_error < min(_SKILLED_ERROR * constant_error, standard_error)
     center, scale = _moments(preview.targets)
     # Its outputs are far too large for standardised targets, and not far too small for these.
     is_large_enough = standard_error > (scale.min().item() / _MISFIT) ** 2
@@ -155,7 +158,8 @@ def is_worse_than_constant(
 ) -> bool:
     """Whether the targets' mean would predict them far better than the trained model does."""
     center, scale = torch.tensor(transform[:2] if transform else [0, 1], device="cpu").double()
-    return _error(model, likelihood, preview, center, scale) > _FAILED_ERROR
+    _, error, constant_error = _errors(model, likelihood, preview, (center, scale))
+    return error > _FAILED_ERROR * max(constant_error, 1)
 
 
 def rescale_noise(
@@ -177,28 +181,29 @@ def rescale_noise(
     setattr(likelihood, name, log_noise)
 
 
-def _errors(model: nn.Module, likelihood: Likelihood, preview: Preview) -> tuple[float, float]:
-    """Squared errors over the targets' variance, with the outputs taken as raw, or standardised."""
-    raw = _error(model, likelihood, preview, 0, 1)
-    return raw, _error(model, likelihood, preview, *_moments(preview.targets))
-
-
-def _error(
+def _errors(
     model: nn.Module,
     likelihood: Likelihood,
     preview: Preview,
-    center: Tensor | float,
-    scale: Tensor | float,
-) -> float:
-    """That of center + scale × output on the first batch, over the targets' variance."""
-    inputs, target = preview.batches[0]
+    decoding: tuple[Tensor, Tensor] | None = None,
+) -> tuple[float, float, float]:
+    """Squared errors over the targets' variance: of raw outputs, decoded ones, and a constant.
+
+    By default the outputs are decoded as standardised targets. With a heavy tail, the constant's
+    error is far below 1 on most samples of rows.
+    """
+    moments = _moments(preview.targets)
+    (center, scale), std = decoding or moments, moments[1]
     with _probing(model):
-        means = _means(model, likelihood, inputs).cpu().double()
-    values = _with_nan_where_masked(target)
-    if means.numel() != values.numel():  # Training will say what is wrong with the shapes.
-        return math.inf
-    errors = center + scale * means.reshape(values.shape) - values
-    return (errors / _moments(preview.targets)[1]).square().nanmean().item()
+        outputs = [_means(model, likelihood, inputs).flatten() for inputs, _ in preview.batches]
+    means = torch.cat(outputs).cpu().double()
+    values = torch.cat([_with_nan_where_masked(target).flatten() for _, target in preview.batches])
+    if len(means) != len(values):  # Training will say what is wrong with the shapes.
+        return math.inf, math.inf, 1
+    means, values = means.view(-1, len(std)), values.view(-1, len(std))
+    guesses = means, center + scale * means, values.nanmean(0)
+    raw, decoded, constant = (((g - values) / std).square().nanmean().item() for g in guesses)
+    return raw, decoded, constant
 
 
 def _with_nan_where_masked(target: Target) -> Tensor:

@@ -12,8 +12,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from bayesnn.convert.model import bayesianize
-from bayesnn.convert.selection import EMBEDDINGS, Selectors, why_never, why_not_by_default
-from bayesnn.convert.trained import matrices
+from bayesnn.convert.selection import Selectors, why_never, why_not_by_default
+from bayesnn.convert.trained import is_layer, matrices
 from bayesnn.errors import InputError
 from bayesnn.posteriors import GaussianPosterior, GaussianPrior, named_posteriors
 
@@ -87,7 +87,7 @@ def trainer_options(
     has_classes: bool,
 ) -> dict[str, Any]:
     """The `given` options, and defaults for the rest."""
-    epochs = given.get("epochs") or _epochs(steps_per_epoch, trained)
+    epochs = given.get("epochs") or _epochs(steps_per_epoch, is_pretrained(model, trained))
     # Short training has no time to overfit, and the weights' noise only slows it.
     beta = (BETA if has_classes else BETA_FOR_NUMBERS) * min(1, epochs / EPOCHS_FOR_BETA)
     defaults: dict[str, Any] = {
@@ -111,13 +111,19 @@ def trainer_options(
     return defaults | given
 
 
+def is_pretrained(model: nn.Module, trained: Collection[Tensor]) -> bool:
+    """Whether most of its layers' weights, frozen or not, have been trained."""
+    layers = [weights for slot, weights in matrices(model) if is_layer(slot)]
+    return 2 * sum(w.numel() for w in layers if w in trained) > sum(w.numel() for w in layers)
+
+
 def strong_beta(model: nn.Module, num_data: int) -> float:
     """The beta for a second try, if the first overfits."""
     return _rounded(min(STRONG_BETA, 3 * _highest_beta(model, num_data)))
 
 
-def _epochs(steps_per_epoch: int, trained: Collection[Tensor]) -> int:
-    steps, least, most = (400, 3, 30) if trained else (3000, 10, 500)
+def _epochs(steps_per_epoch: int, is_short: bool) -> int:
+    steps, least, most = (400, 3, 30) if is_short else (3000, 10, 500)
     return min(max(round(steps / steps_per_epoch), least), most)
 
 
@@ -146,11 +152,11 @@ def _rates(
         scale = _scale_of(weights)
         if weights in trained:
             rates[weights] = TRAINED_RATE * share * scale
-        elif isinstance(slot.module, EMBEDDINGS):
+        elif not is_layer(slot):
             rates[weights] = RATE * speed * (scale / SCALE) ** 0.7
         else:
             rates[weights] = RATE * speed * fresh_share * min(1, scale / SCALE) ** 0.7
-    if len(layers) > 1 and not trained:
+    if len(layers) > 1 and not is_pretrained(model, trained):
         rates[layers[-1]] *= HEAD_SHARE
     if all(weights in trained for weights in rates):  # It has no new layer to adapt to.
         rates = {weights: ALL_TRAINED_SHARE * rate for weights, rate in rates.items()}
@@ -165,7 +171,7 @@ def _rates(
 
 def _layers(model: nn.Module) -> list[Tensor]:
     """The trainable matrices, other than embeddings."""
-    dense = (w for slot, w in matrices(model) if not isinstance(slot.module, EMBEDDINGS))
+    dense = (w for slot, w in matrices(model) if is_layer(slot))
     return [weights for weights in dense if weights.requires_grad]
 
 

@@ -61,3 +61,13 @@ def test_a_tensor_too_small_to_tell_follows_the_model_s_skill():
     nn.init.ones_(layer.weight[:, :1]).detach().mul_(2)
     assert not trained_matrices(layer)
     assert trained_matrices(layer, has_skill=True) == {layer.weight}
+
+
+def test_a_trained_model_s_positions_token_and_layer_scale_count_as_trained():
+    model = trained_network()
+    model.positions = nn.Parameter(0.01 * torch.randn(1, 197, 8) @ torch.randn(8, 192))
+    model.token = nn.Parameter(0.01 * torch.randn(1, 1, 192))
+    model.layer_scale = nn.Parameter(torch.rand(192, 1, 1))
+    assert trained_matrices(model) >= {model.positions, model.token, model.layer_scale}
+    fresh = nn.ParameterList([torch.randn(1, 197, 192), torch.randn(1, 1, 192)])
+    assert not trained_matrices(fresh)

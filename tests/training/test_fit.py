@@ -12,6 +12,8 @@ from torch.utils.data import DataLoader, TensorDataset
 import bayesnn as bnn
 from bayesnn.convert.standardize import scaled_layers
 from bayesnn.errors import ConvergenceWarning
+from bayesnn.training.fit_data import Preview
+from bayesnn.training.fit_scales import has_skill
 
 pytestmark = pytest.mark.filterwarnings("ignore::bayesnn.errors.ConvergenceWarning")
 
@@ -248,3 +250,44 @@ def test_with_no_options_it_converges_and_its_intervals_cover():
     # The noise is fitted on 200 rows, so the coverage has a standard error of about 0.02.
     assert abs(((lower < new_y) & (new_y < upper)).float().mean() - 0.9) < 0.07
     assert (predictor(new_x).mean - new_y).square().mean().sqrt() < 110
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_fresh_network_has_no_skill_on_raw_inputs_or_on_targets_with_a_heavy_tail(seed):
+    x, labels, _ = rows(2000, seed)
+    model = mlp(3)
+    for layer in model[::2]:
+        nn.init.kaiming_normal_(layer.weight, generator=torch.Generator().manual_seed(seed))
+    assert not has_skill(model, bnn.CategoricalLikelihood(), Preview.of(model, (1e3 * x, labels)))
+    model, claims = mlp(1), 1000 * (2 * x[:, :1]).exp()
+    assert not has_skill(model, bnn.GaussianLikelihood(), Preview.of(model, (x, claims)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("last_epoch", [15, 25])
+def test_a_resumed_fit_remembers_that_it_overfitted(tmp_path, last_epoch):
+    x, labels, _ = rows(120)
+    labels = torch.where(torch.arange(120) % 2 == 0, labels, labels.roll(1))
+    model = nn.Sequential(*mlp(64), nn.ReLU(), nn.Linear(64, 3))
+    options, epochs = {"epochs": 20, "batch_size": 16, "lr": 0.03}, []
+
+    def interrupt(record):
+        epochs.append(record)
+        if len(epochs) == last_epoch:
+            raise KeyboardInterrupt
+
+    whole = fit(model, (x, labels), **options)
+    assert says(whole, "It overfitted")
+    with pytest.raises(KeyboardInterrupt):
+        fit(model, (x, labels), out=tmp_path, callback=interrupt, **options)
+    resumed = fit(model, (x, labels), out=tmp_path, resume=True, **options)
+    assert resumed.notes == whole.notes
+    assert_close(resumed.model.state_dict(), whole.model.state_dict())
+
+
+def test_a_last_batch_of_one_row_does_not_stop_a_batch_norm():
+    x, _, y = rows(129)
+    model = nn.Sequential(*mlp(4), nn.BatchNorm1d(4), nn.Linear(4, 1))
+    loader = DataLoader(TensorDataset(100 * x, y), 64, shuffle=True)
+    for data in (100 * x, y), loader:
+        assert scaled_layers(fit(model, data).model) == {"0": 3}

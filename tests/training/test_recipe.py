@@ -3,6 +3,7 @@ import torch
 from torch import nn
 
 import bayesnn as bnn
+from bayesnn.convert.trained import trained_matrices
 from bayesnn.training import recipe
 
 
@@ -70,3 +71,12 @@ def test_a_given_rate_moves_the_means_rates_and_not_the_stds():
     lower = options_for(model, lr=usual["lr"] / 10)
     for name, ratio in ("1.weight_posterior.mean", 10), ("1.weight_posterior.log_std", 1):
         assert rate_of(name, usual) == pytest.approx(ratio * rate_of(name, lower))
+
+
+def test_fixed_word_vectors_leave_the_other_layers_fresh():
+    torch.manual_seed(0)
+    vectors = nn.Embedding.from_pretrained(torch.randn(500, 4) @ torch.randn(4, 32))
+    model = nn.ModuleList([vectors, nn.Embedding(8, 32), nn.MultiheadAttention(32, 2)])
+    trained = trained_matrices(model)
+    assert trained == {vectors.weight}
+    assert options_for(model, trained)["epochs"] == options_for(model)["epochs"]
