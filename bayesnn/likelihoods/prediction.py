@@ -281,7 +281,8 @@ class Prediction:
             if name == _SHARE:
                 extras[name] = field
             elif field.ndim > dim:  # Otherwise a single example was picked out.
-                values = field[(*[0] * dim, slice(None), *[0] * (field.ndim - dim - 1))].clone()
+                index: tuple[Any, ...] = *[0] * dim, slice(None), *[0] * (field.ndim - dim - 1)
+                values = field[index].clone()
                 extras[name] = values != 0 if name == "unusual" else values
         return self._with_extras(extras)
 

@@ -66,7 +66,8 @@ class Source:
 
 def covariance(source: Source, slopes: Tensor) -> Tensor:
     """That of the outputs with these slopes on `source`, as (examples, outputs, outputs)."""
-    sensitivities, waiting = {source: Sensitivity(slopes)}, [(-source.order, source)]
+    sensitivities = {source: Sensitivity(slopes)}
+    waiting: list[tuple[int, Source]] = [(-source.order, source)]
     all_slopes: list[Tensor] = []
     variances: list[Tensor] = []
     num_examples = slopes.shape[1]
