@@ -36,6 +36,7 @@ RATE, TRAINED_RATE = 0.018, 0.017
 HEAD_SHARE, ATTENTION_SHARE, ALL_TRAINED_SHARE = 0.3, 0.5, 0.3
 # Rates fall in a network with more weight matrices than these.
 SHALLOW_LAYERS, SHALLOW_ATTENTION_LAYERS = 6, 9
+NARROW_OUTPUTS = 256
 # Faster than this, the stds of a wide layer rise together before the data can hold them back.
 STD_RATE, MAX_STD_RATE = 0.01, 0.03
 
@@ -156,6 +157,9 @@ def _rates(
             rates[weights] = RATE * speed * (scale / SCALE) ** 0.7
         else:
             rates[weights] = RATE * speed * fresh_share * min(1, scale / SCALE) ** 0.7
+            # The scale follows the number of inputs, but many outputs make a layer wide too.
+            inputs = weights[0].numel()
+            rates[weights] *= min(1, math.sqrt(max(inputs, NARROW_OUTPUTS) / len(weights)))
     if len(layers) > 1 and not is_pretrained(model, trained):
         rates[layers[-1]] *= HEAD_SHARE
     if all(weights in trained for weights in rates):  # It has no new layer to adapt to.
