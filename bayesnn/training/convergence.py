@@ -78,8 +78,11 @@ def _too_slow(history: History, options: TrainerOptions) -> str | None:
     )
     faster = f"raise lr to {higher:.2g}" if higher >= 2 * options.lr else longer
     is_flat = count > 1 and abs(first - last) < _NO_CHANGE
-    if is_flat and (options.lr <= _LOW_RATE[options.optimizer] or _is_guessing(history[-1])):
+    is_low = options.lr <= _LOW_RATE[options.optimizer]
+    if is_flat and (is_low or _is_guessing(history[-1])):
         return f"the NLL has hardly moved from {first:.3g}; {faster}"
+    if is_low and _has_only_jumped(history):
+        return f"the NLL moved only when the noise settled, and not with the weights; {faster}"
     if count < _EPOCHS_FOR_TREND:
         is_solved = "val_accuracy" in history[-1] and history[-1]["val_nll"] < _FALL
         epochs = "one epoch is" if count == 1 else "two epochs are"
@@ -93,6 +96,17 @@ def _too_slow(history: History, options: TrainerOptions) -> str | None:
             f"{last:.3g} in epoch {count}; {longer}"
         )
     return None
+
+
+def _has_only_jumped(history: History) -> bool:
+    """Whether a numeric target's NLL was level before one jump, and after it."""
+    nlls = [record["nll"] for record in history]
+    if len(nlls) < _EPOCHS_FOR_SHAPE or "val_accuracy" in history[-1]:
+        return False
+    jump = max(range(1, len(nlls)), key=lambda index: abs(nlls[index] - nlls[index - 1]))
+    sides = nlls[:jump], nlls[jump:]
+    is_level = all(s[0] - s[-1] < _NO_CHANGE * max(abs(s[0]), 1) for s in sides)
+    return is_level and jump >= _EPOCHS_FOR_TREND
 
 
 def _is_guessing(record: Mapping[str, float]) -> bool:

@@ -43,6 +43,11 @@ def test_the_verdict_does_not_depend_on_the_schedule(schedule, check_every):
     assert judged(lambda d: 2 - d / 10, **options).endswith("raise lr to 0.01")
 
 
+def test_a_noise_that_settles_does_not_hide_weights_that_never_moved():
+    assert judged(lambda d: 5.9 if d < 0.8 else 1.47, lr=1e-6).endswith("raise lr to 0.001")
+    assert judged(levelled, lr=1e-6) is None
+
+
 def test_a_validation_nll_that_has_turned_up_calls_for_no_more_epochs():
     assert judged(falling, lambda d: 0.5 + d / 5) is None
     assert judged(falling, lambda d: 0.5 + 3 * abs(d - 0.85)) is None
