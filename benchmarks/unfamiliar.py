@@ -76,7 +76,7 @@ def calibrated(model, splits):
 def scores(predictor, test, unfamiliar):
     """For entropy and for any novelty: the AUROCs, the NLL, the accuracy and the share flagged."""
     x, y = test
-    known, *others = (predictor.predict(each, seed=0) for each in (x, *unfamiliar.values()))
+    known, *others = (predictor.predict(each) for each in (x, *unfamiliar.values()))
     clean = [-known.log_prob(y).mean().item(), (known.probs.argmax(1) == y).float().mean().item()]
 
     def aurocs(name):
