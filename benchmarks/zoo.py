@@ -38,7 +38,7 @@ def fitted(name, splits, seed, cache=None):
 
 
 def nll(predictor, x, y):
-    return -predictor.predict(x, seed=0).log_prob(y).mean().item()
+    return -predictor.predict(x).log_prob(y).mean().item()
 
 
 def compare(name, seed, arguments):
