@@ -4,11 +4,13 @@ import re
 import runpy
 import shlex
 import sys
+import warnings
 from pathlib import Path
 
 import pytest
 
 import bayesnn
+import bayesnn as bnn
 from bayesnn.cli.main import _parser
 from tests.helpers import ROOT
 
@@ -51,11 +53,13 @@ def anchors(page):
 )
 @pytest.mark.filterwarnings("error::bayesnn.PosteriorWarning", "error::bayesnn.ConvergenceWarning")
 def test_python_blocks_run(page, cli):
-    if "runs/demo" in page.read_text():
-        cli("train", "--data=mnist-sample", "--model=mlp", "--epochs=1", "--out=runs/demo")
-    if 'load("runs/houses")' in page.read_text():
-        Path("houses.csv").write_text("area,price\n" + "".join(f"{a},{p}\n" for a, p in HOUSES))
-        cli("train", "--data=houses.csv", "--target=price", "--epochs=1", "--out=runs/houses")
+    with warnings.catch_warnings():  # These runs only stand in for a reader's.
+        warnings.simplefilter("ignore", bnn.ConvergenceWarning)
+        if "runs/demo" in page.read_text():
+            cli("train", "--data=mnist-sample", "--model=mlp", "--epochs=1", "--out=runs/demo")
+        if 'load("runs/houses")' in page.read_text():
+            Path("houses.csv").write_text("area,price\n" + "".join(f"{a},{p}\n" for a, p in HOUSES))
+            cli("train", "--data=houses.csv", "--target=price", "--epochs=1", "--out=runs/houses")
     scope = {}
     for code in code_blocks(page, "python"):
         exec(compile(code, str(page), "exec"), scope)

@@ -23,6 +23,8 @@ def test_a_docstring_explains_each_argument_and_the_result(name):
         assert doc
         return
     signature = inspect.signature(value)
-    assert [each for each in signature.parameters if f" {each}: " not in doc] == []
+    assert [
+        each for each in signature.parameters if f" {each}: " not in doc.replace("**", "")
+    ] == []
     assert "Returns:" in doc or "None" in str(signature.return_annotation)
     assert "Any" not in str(signature.return_annotation).partition("[")[0]

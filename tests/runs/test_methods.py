@@ -72,10 +72,10 @@ def test_a_mixture_resumes_exactly(train, monkeypatch, is_small):
     assert not Path("whole/parts").exists()  # Batched or not, they train together.
     steps, step = iter(range(100)), Step.__call__
 
-    def stopping(*arguments):
+    def stopping(*arguments, **options):
         if next(steps) == 2:
             raise KeyboardInterrupt
-        return step(*arguments)
+        return step(*arguments, **options)
 
     with monkeypatch.context() as patch:
         patch.setattr(Step, "__call__", stopping)

@@ -72,7 +72,9 @@ def test_several_outputs_with_input_dependent_noise(cli):
     np.savez("new.npz", x=[0.1, 0.9])
     cli("predict", "run", "new.npz", "--out=out.csv")
     out = pd.read_csv("out.csv")
-    assert out.std_y0.tolist() == pytest.approx([0.2, 1.0], rel=0.3)
+    # The whole std is wider at these edges of the data, by their novelty.
+    assert (out.aleatoric_y0**0.5).tolist() == pytest.approx([0.2, 1.0], rel=0.3)
+    assert out.std_y0.tolist() == pytest.approx([0.2, 1.0], rel=0.5)
     assert out.prediction_y1.tolist() == pytest.approx([0.9, 8.1], abs=0.3)
     np.savez("wide.npz", x=np.ones((2, 3)))
     cli("predict", "run", "wide.npz", "--out=out.csv", fails_with="3 columns")

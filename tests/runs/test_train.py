@@ -167,7 +167,9 @@ def test_an_abandoned_extension_loses_nothing(trained, cli, monkeypatch):
     trained(digits=True)
     weights = Path("run/weights.safetensors").read_bytes()
     with monkeypatch.context() as patch:
-        patch.setattr("bayesnn.training.step.Step.__call__", lambda *_: torch.full((3,), torch.nan))
+        patch.setattr(
+            "bayesnn.training.step.Step.__call__", lambda *_, **__: torch.full((3,), torch.nan)
+        )
         cli("train", "--out=run", "--resume", "--epochs=99", fails_with="not finite at step 7")
     assert Path("run/weights.safetensors").read_bytes() == weights
     cli("train", "--out=run", "--resume", "--epochs=2")

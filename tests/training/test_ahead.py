@@ -383,7 +383,7 @@ def test_fit_draws_only_in_the_first_and_the_last_step_of_an_epoch(draws, monkey
 
     monkeypatch.setattr(Step, "__call__", counted)
     plain = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.BatchNorm1d(WIDTH), nn.Linear(WIDTH, WIDTH))
-    bnn.fit(plain, data(40), val_data=data(), **OPTIONS)
+    bnn.fit(plain, data(40), val_data=data(), beta=0.1, **OPTIONS)  # With no second try.
     assert counts == [2, 0, 0, 0, 2] * 3
 
 

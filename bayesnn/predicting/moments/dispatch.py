@@ -81,17 +81,17 @@ class RandomTensor(Tensor):
 
     value: Value
     # The writes to its memory, in a list that its views share, and how many its value has seen.
-    _writes: list[int]
-    _writes_seen: int
+    writes: list[int]
+    writes_seen: int
 
     def __new__(cls, value: Value, view_of: "RandomTensor | None" = None) -> "RandomTensor":
         tensor = _torch.hollow_tensor(cls)
-        tensor.value, tensor._writes = value, [0] if view_of is None else view_of._writes
-        tensor._writes_seen = tensor._writes[0]
+        tensor.value, tensor.writes = value, [0] if view_of is None else view_of.writes
+        tensor.writes_seen = tensor.writes[0]
         return tensor
 
     def read(self) -> Value:
-        if self._writes_seen != self._writes[0]:
+        if self.writes_seen != self.writes[0]:
             raise NoRuleError("reading a tensor after an in-place change to a view of it")
         return self.value
 
@@ -113,8 +113,8 @@ class RandomTensor(Tensor):
             return result
         if not isinstance(target, cls):
             raise NoRuleError(f"{name_of(func)} of a random value into a plain tensor, in place")
-        target._writes[0] += 1
-        target.value, target._writes_seen = result.value, target._writes[0]
+        target.writes[0] += 1
+        target.value, target.writes_seen = result.value, target.writes[0]
         return target
 
     @classmethod
