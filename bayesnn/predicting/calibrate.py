@@ -156,6 +156,7 @@ def _fit_calibration(predictor: Predictor, likelihood: Likelihood, val: Sample) 
     widens, predictor.widens = predictor.widens, False
     rows, targets, weights = number_rows(predictor, val)
     predictor.widens = widens
+    widens_from = 1.0 if predictor.novelty is None else predictor.novelty.widens_from
     *fields, scores = rows.unbind(-1)
     prediction = type(first)(*fields)
     # The search starts from the residuals' size. A noise that was not trained may be far from it.
@@ -171,7 +172,7 @@ def _fit_calibration(predictor: Predictor, likelihood: Likelihood, val: Sample) 
         targets,
         has_floor=isinstance(likelihood, HeteroscedasticGaussianLikelihood),
         weights=weights,
-        widen=lambda each: widened(each, scores[0, :, 0]) if widens else each,
+        widen=lambda each: widened(each, scores[0, :, 0], widens_from) if widens else each,
     )
     scales = (start * start.new_tensor(calibration.noise_scale)).tolist()
     predictor.calibration = calibration._replace(noise_scale=scales)

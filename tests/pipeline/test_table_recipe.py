@@ -79,7 +79,8 @@ def test_a_skewed_target_from_training_to_conformal_bounds(cli, table):
     cli("evaluate", "run", "--num-samples=10")
     metrics = json.loads(Path("run/metrics.json").read_text())
     assert metrics["nll"] < metrics["rivals"]["boosted trees"]["nll"]
-    assert metrics["warnings"] == []
+    # These few epochs are rightly called too few.
+    assert [text for text in metrics["warnings"] if "raise epochs" not in text] == []
 
     cli("predict", "run", "t.csv", "--out=out.csv", "--level=0.999")
     out, median = pd.read_csv("out.csv"), np.exp(table.area + (table.place == "town"))

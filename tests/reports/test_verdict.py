@@ -94,7 +94,9 @@ def test_labels_that_mean_nothing(judge):
 
 def test_a_plain_line_grows_surer_far_from_its_data(judge):
     table = classes(600).assign(y=lambda rows: rows.a + rows.b.to_numpy()[::-1] > 0)
-    assert judge(table, "--method=plain", "--model=linear")[UNFAMILIAR].startswith("No.")
+    finding = judge(table, "--method=plain", "--model=linear")[UNFAMILIAR]
+    assert finding.startswith("Partly. By novelty")
+    assert float(re.search(r"By its entropy, that is ([\d.]+)%", finding)[1]) < 60
 
 
 def test_a_regression_and_its_spoilt_noise(judge):

@@ -93,9 +93,7 @@ def test_a_table_is_served_by_the_documented_code_without_bayesnn(cli, tmp_path)
     torch.manual_seed(0)  # The same draws.
     prediction = run.predict(inputs, num_samples=run.method.num_members)
     expected = dict(zip(("lower", "upper"), prediction.interval(0.8), strict=True))
-    expected |= {
-        name: getattr(prediction, name) for name in ("mean", "std", "aleatoric", "epistemic")
-    }
+    expected |= {name: values.double() for name, values in prediction.summary().items()}
     assert_close(
         {k: torch.tensor(v).double() for k, v in actual.items()}, expected, rtol=1e-3, atol=0
     )

@@ -41,7 +41,7 @@ def test_regression_end_to_end_in_the_users_units(cli):
     new[["price", "place", "area"]].to_csv("new.csv", index=False)
     cli("predict", "run", "new.csv", "--out=out.csv")
     out = pd.read_csv("out.csv").drop(columns="unusual")
-    assert list(out) == ["prediction", "std", "lower", "upper", "aleatoric", "epistemic"]
+    assert list(out) == ["prediction", "std", "lower", "upper", "aleatoric", "epistemic", "novelty"]
     # The truth is known, so each interval's coverage is exact. What varies is the noise's scale,
     # which 128 rows estimate with a relative standard error of 1 / √256.
     truth = stats.norm(1e9 + 50 * new.area + 200 * (new.place == "town"), 20)
@@ -72,9 +72,7 @@ def test_several_outputs_with_input_dependent_noise(cli):
     np.savez("new.npz", x=[0.1, 0.9])
     cli("predict", "run", "new.npz", "--out=out.csv")
     out = pd.read_csv("out.csv")
-    # The whole std is wider at these edges of the data, by their novelty.
-    assert (out.aleatoric_y0**0.5).tolist() == pytest.approx([0.2, 1.0], rel=0.3)
-    assert out.std_y0.tolist() == pytest.approx([0.2, 1.0], rel=0.5)
+    assert out.std_y0.tolist() == pytest.approx([0.2, 1.0], rel=0.3)
     assert out.prediction_y1.tolist() == pytest.approx([0.9, 8.1], abs=0.3)
     np.savez("wide.npz", x=np.ones((2, 3)))
     cli("predict", "run", "wide.npz", "--out=out.csv", fails_with="3 columns")

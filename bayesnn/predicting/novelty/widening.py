@@ -17,12 +17,12 @@ _RATE, _MAX_FACTOR = 0.4, 1000
 
 
 def widening_start(class_counts: Sequence[int], threshold: float) -> float:
-    """1 for numbers and for balanced classes, and up to `threshold` for unbalanced ones.
+    """1 for balanced classes, up to `threshold` for unbalanced ones, and `threshold` for numbers.
 
-    Widening moves towards even odds, so on familiar examples it would inflate a rare class.
+    On familiar examples, widening would inflate a rare class, or misstate a noise that is even.
     """
     if not class_counts:
-        return 1.0
+        return threshold
     shares = [count / sum(class_counts) for count in class_counts]
     balance = math.exp(-sum(share * math.log(share) for share in shares)) / len(shares)
     return 1 + (threshold - 1) * min(max(3 * (1 - balance), 0), 1)  # All the way at 1 in 11.
