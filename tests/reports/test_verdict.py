@@ -92,11 +92,11 @@ def test_labels_that_mean_nothing(judge):
     assert findings[CHECK].startswith("Its confidence does not pick out")
 
 
-def test_a_plain_line_grows_surer_far_from_its_data(judge):
+def test_only_novelty_shows_a_plain_line_what_is_far_from_its_data(judge):
     table = classes(600).assign(y=lambda rows: rows.a + rows.b.to_numpy()[::-1] > 0)
     finding = judge(table, "--method=plain", "--model=linear")[UNFAMILIAR]
     assert finding.startswith("Partly. By novelty")
-    assert float(re.search(r"By its entropy, that is ([\d.]+)%", finding)[1]) < 60
+    assert json.loads(Path("run/metrics.json").read_text())["ood"]["auroc_entropy"] < 0.6
 
 
 def test_a_regression_and_its_spoilt_noise(judge):
