@@ -20,6 +20,8 @@ from bayesnn.likelihoods.prediction import MAX_RELATIVE_STD, NumericPrediction, 
 from bayesnn.likelihoods.special import bisect
 from bayesnn.likelihoods.targets import require_real_targets
 
+_SECTIONS, _ROUNDS = 8, 6  # An exported bound is within 2e-6 of the range of the draws' own.
+
 
 class _Fields(NamedTuple):
     means: Tensor
@@ -112,9 +114,18 @@ class RegressionPrediction(_Fields, NumericPrediction):
         """Search in float32 around the mean, as ONNX Runtime has no error function in float64."""
         mean, (means, stds) = self.mean, self
         # The upper bound is the mirror image's lower one, so one search finds both.
-        both = torch.stack([means - mean, mean - means], 1).float(), stds[:, None].float()
-        below, above = RegressionPrediction(*both).quantile((1 - level) / 2)
-        return mean + below, mean - above
+        centres, stds = torch.stack([means - mean, mean - means], 1).float(), stds[:, None].float()
+        each = centres + NormalDist().inv_cdf((1 - level) / 2) * stds
+        low = each.amin(0)
+        width, slopes = each.amax(0) - low, math.sqrt(0.5) / stds
+        # Each node of the graph has a fixed cost, so a round tries several points at once.
+        shares = torch.arange(1.0, _SECTIONS, dtype=low.dtype).view(-1, *[1] * each.ndim)
+        for _ in range(_ROUNDS):
+            width = width / _SECTIONS
+            erfs = torch.erf((low + shares * width - centres) * slopes)
+            low = low + width * (erfs.mean(1) < -level).float().sum(0)
+        bounds = low + width / 2
+        return mean + bounds[0], mean - bounds[1]
 
 
 @prediction_for()

@@ -12,6 +12,7 @@ from bayesnn.likelihoods.heads import require_suitable_output
 from bayesnn.posteriors import named_posteriors
 from bayesnn.posteriors.slot import Hold
 from bayesnn.predicting.moments import moment_outputs, samples_by_moments
+from bayesnn.predicting.moments.reuse import Reuse
 from bayesnn.sampling.calls import Inputs, call_model, cloned, device_of
 from bayesnn.sampling.draws import DrawGuard, Turn, call_with_draws, draws_at_once, turns_of
 from bayesnn.sampling.evaluating import lock_of, random_state, repeatable_noise
@@ -41,6 +42,7 @@ class Passes:
         has_classes = members[0].likelihood.takes_logits
         num_networks = sum(len(turns) for _, turns in self._turns)
         self.samples_by_moments = samples_by_moments(1 if has_classes else num_networks)
+        self._reuse = Reuse()
         self._checked: set[nn.Module] = set()
         # Undoing noise or a state has a cost, so the first call shows where that is needed.
         self._may_draw_noise = True
@@ -67,10 +69,11 @@ class Passes:
             is_mirrored = index % 2 and not member.likelihood.takes_logits
             return map(_with_pairs_swapped, chunks) if is_mirrored else chunks
 
-        return [
-            self._checking(member, inputs, outputs(index, member, turns))
-            for index, (member, turns) in enumerate(self._turns)
-        ]
+        with self._reuse.in_pass():
+            return [
+                self._checking(member, inputs, outputs(index, member, turns))
+                for index, (member, turns) in enumerate(self._turns)
+            ]
 
     def by_held_draws(self, inputs: Inputs, holder: nn.Module, state: SavedState | None) -> Outputs:
         """`holder` has the buffers."""

@@ -202,4 +202,6 @@ def _map_leaves(
         return function(tree)
     if type(tree) is tuple:
         return tuple(_map_leaves(function, item, is_leaf) for item in tree)
+    if type(tree) is Arguments and not tree.kwargs:
+        return Arguments(_map_leaves(function, tree.args, is_leaf), {})
     return tree_map_only(object, function, tree, is_leaf)

@@ -59,8 +59,10 @@ def write_onnx(
     with torch.no_grad():
         expected = served(*several.values())
         program = _exported(served, traced, list(expected))
+    passes = importlib.import_module("onnx_ir.passes.common")
+    passes.CommonSubexpressionEliminationPass()(program.model)  # The runtime misses many.
     # An output's name, such as "mean", may be one that the exporter gave to a step on the way.
-    importlib.import_module("onnx_ir.passes.common").NameFixPass()(program.model)
+    passes.NameFixPass()(program.model)
     program.model.producer_name = "bayesnn"
     notes = notes | ({"level": level} if "lower" in expected else {})
     program.model.metadata_props["bayesnn"] = json.dumps(notes, ensure_ascii=False)

@@ -106,3 +106,18 @@ def test_a_stale_build_is_left_unused(monkeypatch):
     monkeypatch.setattr(native, "_INTERFACE", native._INTERFACE + 1)
     with pytest.warns(UserWarning, match="install bayesnn again"):
         assert native._load() is None
+
+
+def test_a_rectified_gaussian_against_its_closed_form():
+    z, std = torch.linspace(-8, 8, 3001).double(), torch.logspace(-3, 3, 3001).double().flip(0)
+    cdf, pdf = (torch.tensor(f(z.numpy())) for f in (stats.norm.cdf, stats.norm.pdf))
+    first, second = z * cdf + pdf, (z * z + 1) * cdf + z * pdf
+    mean, variance, slope = native.rectify((z * std).float(), std.square().float())
+    for actual, expected in (
+        (mean / std, first),
+        (variance / std**2, second - first**2),
+        (slope, cdf),
+    ):
+        assert_close(actual.double(), expected, rtol=1e-6, atol=2e-6)
+        assert (actual >= 0).all()
+    assert native.rectify(torch.tensor([math.nan]), torch.ones(1))[0].isnan()

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_INTERFACE = 3
+_INTERFACE = 4
 _FLOAT32 = torch.float32
 _ARRAY, _FLOAT, _DOUBLE, _SIZE = ctypes.c_void_p, ctypes.c_float, ctypes.c_double, ctypes.c_int64
 # Each function's result, and its arguments before the last size and the thread count.
@@ -24,6 +24,7 @@ _SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
     "gaussian_kl_grad": (None, [_ARRAY] * 4 + [_FLOAT] * 3),
     "mixture_energy": (_DOUBLE, [_ARRAY] * 2 + [_FLOAT] * 3),
     "natural": (_DOUBLE, [ctypes.c_char_p]),
+    "rectify": (None, [_ARRAY] * 5),
     "stacked_linear": (None, [_ARRAY] * 3 + [_SIZE] * 3),
 }
 
@@ -113,6 +114,13 @@ def mixture_energy(weight: Tensor, pi: float, std1: float, std2: float) -> tuple
     """The sum of `reference.mixture_energy`, and its slope in each weight."""
     slope = torch.empty_like(weight)
     return _run("mixture_energy", [slope, weight], weight.shape, pi, std1, std2), slope
+
+
+def rectify(mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The mean, the variance and the expected slope of a Gaussian's positive part."""
+    results = torch.empty_like(mean), torch.empty_like(mean), torch.empty_like(mean)
+    _run("rectify", [*results, mean, variance], mean.shape)
+    return results
 
 
 def stacked_linear(x: Tensor, weight: Tensor) -> Tensor:

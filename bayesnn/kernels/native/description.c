@@ -2,7 +2,7 @@
 #include "kernel.h"
 
 /* Raise it, here and in __init__.py, whenever a function or its arguments change. */
-int bayesnn_interface(void) { return 3; }
+int bayesnn_interface(void) { return 4; }
 
 int bayesnn_is_amd_with_avx512(void) {
 #if defined(__x86_64__) && defined(__GLIBC__)

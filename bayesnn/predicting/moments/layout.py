@@ -36,7 +36,9 @@ def num_positions(shape: Shape, channel_dim: int | None) -> int:
 
 
 def has_positions(shape: Shape, channel_dim: int | None) -> bool:
-    return not same_size(num_positions(shape, channel_dim), 1)
+    if channel_dim is None or len(shape) < 3:
+        return False
+    return not same_size(math.prod(shape[1:channel_dim]) * math.prod(shape[channel_dim + 1 :]), 1)
 
 
 def only_long_dim(shape: Shape) -> int | None:
@@ -53,6 +55,22 @@ def as_rows(values: Tensor) -> Tensor:
 def along(vector: Tensor, dim: int, ndim: int) -> Tensor:
     """A view of a vector that broadcasts along `dim`."""
     return vector.view(-1, *[1] * (ndim - 1 - dim))
+
+
+def is_even(values: Tensor) -> bool:
+    """Whether they are one value for each example and channel, expanded over the positions."""
+    return values.ndim > 2 and all(same_size(stride, 0) for stride in values.stride()[2:])
+
+
+def scaled(values: Tensor, factor: Tensor) -> Tensor:
+    """The product. If `is_even`, it stays expanded, which costs nothing in torch."""
+    if torch.compiler.is_compiling() or not is_even(values):
+        return values * factor
+    return (first_position(values) * factor).expand_as(values)
+
+
+def first_position(values: Tensor) -> Tensor:
+    return values[(..., *[slice(1)] * (values.ndim - 2))]
 
 
 def profile(values: Tensor, shape: Shape, channel_dim: int | None) -> Tensor:

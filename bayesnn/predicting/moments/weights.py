@@ -9,12 +9,11 @@ from torch import Tensor
 from bayesnn.kernels.reference import at_least_float32
 from bayesnn.posteriors import GaussianPosterior, Posterior
 from bayesnn.predicting.moments.moments import Moments, unlinked
+from bayesnn.predicting.moments.reuse import reused
 from bayesnn.predicting.moments.values import NoRuleError, Value
 
 
 class Weights(Value):
-    """Nothing is kept between passes, since a write through `.data` would go unnoticed."""
-
     def __init__(self, posterior: Posterior, model: torch.nn.Module) -> None:
         self.posterior, self._model = posterior, model
         if not posterior.is_diagonal_gaussian:
@@ -30,7 +29,7 @@ class Weights(Value):
             q = self.posterior
             mean = _precise(self.like)
             is_plain = type(q) is GaussianPosterior and q.fixed_row is None
-            variance = _variance(q.log_std, mean) if is_plain else q.variance(mean.dtype)  # type: ignore[arg-type]
+            variance = _variance(q.log_std, mean.dtype) if is_plain else q.variance(mean.dtype)  # type: ignore[arg-type]
             self._moments = unlinked(mean, variance)
             self._moments.is_weight = True
         return self._moments
@@ -40,7 +39,7 @@ class Weights(Value):
         q, mean = self.posterior, _precise(F.embedding(indices, self.like))
         if type(q) is not GaussianPosterior:
             return mean, F.embedding(indices, q.variance(mean.dtype))
-        variance = _variance(F.embedding(indices, q.log_std), mean)
+        variance = _variance(F.embedding(indices, q.log_std), mean.dtype)
         if q.fixed_row is not None:
             variance = variance * (indices != q.fixed_row).unsqueeze(-1)
         return mean, variance
@@ -57,8 +56,9 @@ def exp(x: Tensor, factor: float) -> Tensor:
     return (x * (factor / math.log(2))).exp2_()
 
 
-def _variance(log_std: Tensor, like: Tensor) -> Tensor:
-    return exp(log_std if log_std.dtype == like.dtype else log_std.to(like.dtype), 2)
+@reused
+def _variance(log_std: Tensor, dtype: torch.dtype) -> Tensor:
+    return exp(log_std if log_std.dtype == dtype else log_std.to(dtype), 2)
 
 
 def _precise(mean: Tensor) -> Tensor:

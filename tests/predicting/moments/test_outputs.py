@@ -11,6 +11,7 @@ from torch.testing import assert_close
 import bayesnn as bnn
 from bayesnn.predicting.moments import mean_of, moment_outputs, noise
 from bayesnn.predicting.moments.outputs import _with_covariance
+from bayesnn.predicting.moments.rules import convolutions
 from tests.helpers import mlp
 from tests.predicting.moments.networks import (
     EXAMPLES,
@@ -263,3 +264,28 @@ class Shifted(nn.Module):
 def test_a_weight_with_a_leading_one_meets_one_row_as_it_does_many():
     model, x = bnn.bayesianize(Shifted(), init_std=0.1), torch.randn(3, 4)
     assert_close(by_moments(model, x[:1]), by_moments(model, x)[:, :1])
+
+
+def test_a_predictor_reuses_its_weights_sums_until_they_change(monkeypatch):
+    model, x = examples()["residual"]
+    predictor, calls = bnn.Predictor(model, method="moments"), []
+    summed = convolutions._summed
+    monkeypatch.setattr(convolutions, "_summed", lambda *a: calls.append(1) or summed(*a))
+    with torch.inference_mode():
+        before, count = predictor(x).probs, len(calls)
+    assert torch.equal(predictor(x).probs, before)
+    assert len(calls) == count > 0
+    predictor(x.clone().requires_grad_()).probs[0, 0].backward()
+
+    other = copy.deepcopy(model)
+    for parameter in other.parameters():
+        parameter.data.mul_(0.7)
+    predictor.model.load_state_dict(other.state_dict())
+    for inputs in x, F.pad(x, (1, 2, 3, 0)):
+        assert_close(predictor(inputs).probs, bnn.Predictor(other, method="moments")(inputs).probs)
+    expected = predictor(x).probs
+    assert_close(predictor.double()(x.double()).probs.float(), expected, rtol=1e-4, atol=1e-4)
+
+
+def test_a_wide_layer_passes_on_earlier_noise():
+    assert_about_as_draws(mlp(4, 160, 130, 3, init_std=0.05), torch.randn(6, 4))

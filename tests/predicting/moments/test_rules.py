@@ -7,6 +7,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import bayesnn as bnn
+from bayesnn.kernels import native
 from bayesnn.predicting.moments.dispatch import RandomTensor
 from bayesnn.predicting.moments.moments import unlinked
 from bayesnn.predicting.moments.values import Value
@@ -137,7 +138,8 @@ def test_no_variance_gives_the_plain_function(name):
 
 
 @pytest.mark.parametrize("function", [F.relu, F.gelu])
-def test_many_values_take_a_faster_way_to_the_same_moments(function):
+def test_many_values_take_a_faster_way_to_the_same_moments(function, monkeypatch):
+    monkeypatch.setattr(native, "available", False)
     mean = torch.linspace(-9, 9, 19)
     few, many = (
         function(RandomTensor(Value(m, unlinked(m, torch.ones_like(m))))).value.moments()

@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F  # noqa: N812
 from torch import Tensor
 
+from bayesnn.kernels import native
+from bayesnn.kernels.dispatch import suits_native, takes_fast_path, takes_native_path
 from bayesnn.predicting.moments.dispatch import RandomTensor, operations, rewrite, rule, run
 from bayesnn.predicting.moments.layout import along, as_rows, average, blend, profile
 from bayesnn.predicting.moments.moments import SHARED, TINY, Moments, local_variance, mapped
@@ -66,14 +68,17 @@ def _over_sequence(x: Moments, variance: Tensor, slope: Tensor) -> Source:
 
 def rectified(mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The mean, the variance and the expected slope of a Gaussian's positive part."""
+    has_gradient = mean.requires_grad or variance.requires_grad
+    if takes_fast_path(mean, variance) and suits_native(mean) and not has_gradient:
+        mean, variance = mean.contiguous(), variance.expand_as(mean).contiguous()
+        if takes_native_path(mean, variance):
+            return native.rectify(mean, variance)
     std = (variance + TINY).sqrt_()
     z = (mean / std).clamp_min_(_LEAST_Z)
-    (slope, linear_part), density = _normal_cdf(z), exp(z * z, -0.5)
-    unit_mean = torch.add(linear_part, density, alpha=_PEAK, out=_spare(linear_part))
-    gap = torch.sub(z, unit_mean, out=_spare(z))
-    kept = torch.addcmul(slope, unit_mean, gap, out=_spare(gap)).clamp_min_(0.0)
-    mean = torch.mul(unit_mean, std, out=_spare(unit_mean))
-    return mean, torch.mul(kept, variance, out=_spare(kept)), slope
+    slope, linear_part = _normal_cdf(z)
+    unit_mean = torch.add(linear_part, exp(z * z, -0.5), alpha=_PEAK)
+    kept = torch.addcmul(slope, unit_mean, z - unit_mean).clamp_min_(0.0)
+    return unit_mean * std, kept * variance, slope
 
 
 def _normal_cdf(z: Tensor) -> tuple[Tensor, Tensor]:
@@ -83,11 +88,6 @@ def _normal_cdf(z: Tensor) -> tuple[Tensor, Tensor]:
         return product / z, product
     cdf = torch.erf(z * math.sqrt(0.5)).add_(1).mul_(0.5)
     return cdf, z * cdf
-
-
-def _spare(tensor: Tensor) -> Tensor | None:
-    """For `out=`: a tensor that is no longer needed, as memory that is in the cache is faster."""
-    return None if torch.is_grad_enabled() or torch.compiler.is_compiling() else tensor
 
 
 @rule("relu", Kind.ACTIVATION)

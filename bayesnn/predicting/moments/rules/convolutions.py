@@ -12,20 +12,23 @@ import torch.nn.functional as F  # noqa: N812
 from torch import Tensor
 
 from bayesnn.predicting.moments.dispatch import rule
-from bayesnn.predicting.moments.layout import along, average, blend, profile
+from bayesnn.predicting.moments.layout import Shape, average, blend, profile
 from bayesnn.predicting.moments.moments import SHARED, TINY, Moments, source_along
 from bayesnn.predicting.moments.noise import constant
+from bayesnn.predicting.moments.reuse import reused
 from bayesnn.predicting.moments.rules.linear import Operands, pooled_square
 from bayesnn.predicting.moments.sources import Fresh, Pull, Sensitivity, Source
 
 # The correlation between the positions under one kernel.
 _NEIGHBOURS = 0.5
 # The sweep follows a shift of all positions alike, which a kernel that sums to zero would stop.
-# Between activations, noise gets through such kernels too, by about this share of their squares.
+# Between activations, noise gets through such kernels too, by up to this share of their squares.
 # It was chosen on trained networks of 3 to 20 convolutions.
-_MISSED = 0.6
+_MISSED = 0.95
 # With so few channels in or out, the exact variance is as cheap as the product.
 _FEW_CHANNELS = 8
+# An image of so few positions lies deep in a network, where the variance is much the same at all.
+_SMALL_MAP = 128
 
 
 class _Convolution(NamedTuple):
@@ -84,51 +87,76 @@ def _transposed_convolution(
 
 
 def _convolved(conv: _Convolution, x: Any, of: Operands) -> Moments:
-    mean, shape = conv(of.x, of.weight, of.bias), of.weight.shape
-    ungrouped = conv._replace(groups=1)
-    coverage = _coverage(ungrouped, of.x.shape[2:], shape[2:], mean.dtype, mean.device)
+    mean, size, shape = conv(of.x, of.weight, of.bias), of.x.shape[2:], of.weight.shape
     is_exact = min(shape[:2]) <= _FEW_CHANNELS or conv.groups > 1 or conv.is_transposed
     # `total` is the variance so far, or if that is not exact, its average for each channel.
     edges, fresh, total, second = [], None, None, of.second_moment()
     means, seconds = profile(of.x, of.x.shape, 1), profile(second, of.x.shape, 1)
     if of.weight_variance is not None:
-        fresh = _fresh(conv, of, means, seconds, coverage)
+        by_position, by_channel = _summed_variances(conv, size, of.weight_variance)
+        fresh = _fresh(by_channel, of.bias_variance, means, seconds)
         if is_exact:
             total = conv(second, of.weight_variance, of.bias_variance)
         else:
-            total = F.linear(average(seconds, None), _summed(of.weight_variance, coverage))
+            total = F.linear(average(seconds, None), by_position, of.bias_variance)
     if of.x_variance is not None:
-        squares, correlation = of.weight * of.weight, _NEIGHBOURS * min(1, x.shared / SHARED)
-        sums, sums_of_squares = _summed(of.weight, coverage), _summed(squares, coverage)
-        pull = _pull(conv.blocks(sums), conv.blocks(sums_of_squares), means, seconds)
-        edges.append((source_along(x, 1), pull))
-        positions = list(range(2, mean.ndim))
+        correlation = _NEIGHBOURS * min(1, x.shared / SHARED)
+        gains, slopes, missed = _gains(conv, size, of.weight, correlation, is_exact)
+        edges.append((source_along(x, 1), _pull(slopes, missed, means, seconds)))
         if is_exact:
-            together = of.weight.sum(positions, keepdim=True).square() / math.prod(shape[2:])
-            passed_on = conv(of.x_variance, blend(squares, together, correlation))
+            passed_on = conv(of.x_variance, gains)
             total = passed_on if total is None else total + passed_on
         else:
-            gains = blend(sums_of_squares, sums * sums, correlation)
-            total = F.linear(of.x_variance.mean(positions), gains, total)
+            total = F.linear(of.x_variance.mean(list(range(2, mean.ndim))), gains, total)
     assert total is not None
-    sizes = of.x_variance if of.weight_variance is None else second
-    variance = total if is_exact else _spread(conv, total, sizes, of)
+    sizes: Any = of.x_variance if of.weight_variance is None else second
+    variance = total if is_exact else _spread(conv, total, sizes, shape[2:], mean.shape)
     return Moments(mean, variance, Source(edges, fresh), 1, of.shared_after(x))
 
 
-def _spread(conv: _Convolution, per_channel: Tensor, inputs: Any, of: Operands) -> Tensor:
+def _spread(
+    conv: _Convolution, per_channel: Tensor, inputs: Tensor, kernel: Shape, shape: Shape
+) -> Tensor:
     """Each channel's variance, shared among the positions by the size of their inputs."""
-    positions = list(range(2, inputs.ndim))
-    sizes = conv(inputs.sum(1, keepdim=True), inputs.new_ones(1, 1, *of.weight.shape[2:]))
-    shares = sizes / (sizes.mean(positions, keepdim=True) + TINY)
-    per_channel = per_channel.view(-1, of.weight.shape[0], *[1] * len(positions))
-    if of.bias_variance is None:
-        return per_channel * shares
-    return (per_channel * shares).add_(along(of.bias_variance, 1, inputs.ndim))
+    per_channel = per_channel.view(-1, shape[1], *[1] * len(kernel))
+    if len(kernel) > 1 and isinstance(count := math.prod(shape[2:]), int) and count <= _SMALL_MAP:
+        return per_channel.expand(-1, -1, *shape[2:])
+    sizes = conv(inputs.sum(1, keepdim=True), inputs.new_ones(1, 1, *kernel)) + TINY
+    return per_channel * (sizes / sizes.mean(list(range(2, len(shape))), keepdim=True))
+
+
+@reused
+def _summed_variances(conv: _Convolution, size: Shape, variances: Tensor) -> tuple[Tensor, Tensor]:
+    """Over each kernel: for the variance at a typical position, and for that of their average."""
+    coverage = _coverage_of(conv, size, variances)
+    return _summed(variances, coverage), conv.blocks(_summed(variances, coverage * coverage)).mT
+
+
+@reused
+def _gains(
+    conv: _Convolution, size: Shape, weight: Tensor, correlation: float, is_exact: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The factors on the input's variance, the sweep's slopes, and the share that those miss."""
+    coverage, squares = _coverage_of(conv, size, weight), weight * weight
+    sums, sums_of_squares = _summed(weight, coverage), _summed(squares, coverage)
+    if is_exact:
+        together = weight.sum(list(range(2, weight.ndim)), keepdim=True).square() / len(coverage)
+        gains = blend(squares, together, correlation)
+    else:
+        gains = blend(sums_of_squares, sums * sums, correlation)
+    slopes = conv.blocks(sums)
+    missed = conv.blocks(sums_of_squares).sum(-2) / (slopes.square().sum(-2) + TINY)
+    return gains, slopes, _MISSED * missed.flatten()
 
 
 def _summed(kernels: Tensor, coverage: Tensor) -> Tensor:
     return (kernels.reshape(-1, len(coverage)) @ coverage).view(kernels.shape[:2])
+
+
+def _coverage_of(conv: _Convolution, size: Shape, kernels: Tensor) -> Tensor:
+    return _coverage(
+        conv._replace(groups=1), size, kernels.shape[2:], kernels.dtype, kernels.device
+    )
 
 
 @constant
@@ -141,29 +169,22 @@ def _coverage(
     return conv(ones, taps.transpose(0, 1) if conv.is_transposed else taps)[0].flatten(1).mean(1)
 
 
-def _fresh(
-    conv: _Convolution, of: Operands, means: Tensor, seconds: Tensor, coverage: Tensor
-) -> Fresh:
-    bias_variance = of.bias_variance
-    variances: Any = of.weight_variance
-
+def _fresh(variances: Tensor, of_bias: Tensor | None, means: Tensor, seconds: Tensor) -> Fresh:
     def fresh(s: Sensitivity) -> Tensor:
-        blocks = conv.blocks(_summed(variances, coverage * coverage))
-        variance = _times(pooled_square(means, seconds, s), blocks.mT)
-        return variance if bias_variance is None else variance + bias_variance
+        variance = _times(pooled_square(means, seconds, s), variances)
+        return variance if of_bias is None else variance + of_bias
 
     return fresh
 
 
-def _pull(sums: Tensor, squares: Tensor, means: Tensor, seconds: Tensor) -> Pull:
+def _pull(sums: Tensor, missed: Tensor, means: Tensor, seconds: Tensor) -> Pull:
     def pull(s: Sensitivity) -> Sensitivity:
         slopes = _times(s.slopes, sums)
         if not s.is_uneven:
             return s.with_slopes(slopes)
-        missed = _MISSED * (squares.sum(-2) / ((sums * sums).sum(-2) + TINY)).flatten()
         mean, second = average(means, s.weights), average(seconds, s.weights)
         # Nothing is missed of an input that is the same everywhere.
-        unevenness = (2 - 2 * mean * mean / (second + TINY)).clamp(0.0, 1.0)
+        unevenness = (1 - mean * mean / (second + TINY)).clamp_min(0.0)
         return s.with_slopes(slopes * (1 + missed * unevenness).sqrt())
 
     return pull

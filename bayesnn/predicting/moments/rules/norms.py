@@ -9,7 +9,7 @@ import torch.nn.functional as F  # noqa: N812
 from torch import Tensor
 
 from bayesnn.predicting.moments.dispatch import RandomTensor, rewrite, run
-from bayesnn.predicting.moments.layout import along, average, profile
+from bayesnn.predicting.moments.layout import along, average, profile, scaled
 from bayesnn.predicting.moments.moments import Moments, mapped, source_along, unlinked
 from bayesnn.predicting.moments.sources import Sensitivity, Source
 from bayesnn.predicting.moments.values import NoRuleError, Rule
@@ -41,7 +41,7 @@ def _by_stored_statistics(
     slope = (spread + eps).rsqrt()
     slope = along(slope if weight is None else slope * weight, 1, x.mean.ndim)
     mean = F.batch_norm(x.mean, centre, spread, weight, bias, eps=eps)
-    return mapped(x, mean, x.variance * slope.square(), slope)
+    return mapped(x, mean, scaled(x.variance, slope * slope), slope)
 
 
 @rewrite("F.instance_norm")

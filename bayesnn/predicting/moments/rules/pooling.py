@@ -8,7 +8,14 @@ import torch
 from torch import Tensor
 
 from bayesnn.predicting.moments.dispatch import RandomTensor, rewrite, rule, run
-from bayesnn.predicting.moments.layout import as_rows, blend, has_positions, same_size
+from bayesnn.predicting.moments.layout import (
+    as_rows,
+    blend,
+    first_position,
+    has_positions,
+    is_even,
+    same_size,
+)
 from bayesnn.predicting.moments.moments import SHARED, Moments, scaling, source_along, unlinked
 from bayesnn.predicting.moments.rules.activations import INCREASING, rectified
 from bayesnn.predicting.moments.rules.arithmetic import multiply
@@ -112,7 +119,10 @@ def _max_pool(op: Any, x: Moments, *args: Any, **kwargs: Any) -> Moments:
     dims, mean = _window_dims(op, x), pool(x.mean)
     if not has_positions(mean.shape, 1) and _covers_all(op, x, *args, **kwargs):
         return _largest(torch.amax, x, dims, keepdim=True)
-    return Moments(mean, pool(x.variance), source_along(x, 1), 1, x.shared)
+    variance = (
+        first_position(x.variance).expand_as(mean) if is_even(x.variance) else pool(x.variance)
+    )
+    return Moments(mean, variance, source_along(x, 1), 1, x.shared)
 
 
 def _covers_all(op: Any, x: Moments, size: Any, *args: Any, **kwargs: Any) -> bool:
