@@ -55,7 +55,7 @@ def _choose_one_method(fits: list[tuple[Run, Splits]]) -> None:
             break
     log.info(note)
     for fit, _ in fits:
-        fit.predictor.method, fit.predictor.notes = method, [note]
+        fit.predictor.method, fit.predictor.calibration_notes = method, [note]
 
 
 def learn_novelty(run: Run, splits: Splits) -> None:

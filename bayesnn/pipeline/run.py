@@ -25,8 +25,9 @@ from bayesnn.pipeline.outputs import Noise
 from bayesnn.pipeline.spec import RunSpec
 from bayesnn.pipeline.table_network import TableDesign
 from bayesnn.predicting.input_form import InputForm
+from bayesnn.predicting.moments import NUM_SAMPLES
 from bayesnn.predicting.predictor import Predictor
-from bayesnn.predicting.runner import NUM_SAMPLES, PredictionMethod
+from bayesnn.predicting.runner import PredictionMethod
 from bayesnn.predicting.width import why_degenerate
 from bayesnn.records import VersionedRecord, warn_ignored
 from bayesnn.sampling.calls import Inputs, device_of, take, to_device
@@ -142,7 +143,7 @@ class Run:
     def for_new_groups(self) -> "Run":
         """A view that predicts as if every row were of a new group."""
         view = self.predictor.for_new_groups()
-        view.notes = self.predictor.notes
+        view.calibration_notes = self.predictor.calibration_notes
         return Run(self.spec, self.info, view)
 
     def without_novelty(self) -> "Run":

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from bayesnn.likelihoods import CategoricalLikelihood, Likelihood, NumericPrediction
 from bayesnn.likelihoods.classes import BinaryPrediction, ClassPrediction
 from bayesnn.posteriors.correlated import CorrelatedPosterior
-from bayesnn.predicting.moments import NoRuleError, moment_outputs
+from bayesnn.predicting.cutting import can_shuffle
+from bayesnn.predicting.moments import NUM_SAMPLES, NoRuleError, moment_outputs
 from bayesnn.predicting.predictor import Predictor
-from bayesnn.predicting.runner import NUM_SAMPLES
 from bayesnn.sampling.calls import Inputs, cloned, common_length, device_of, take
 from bayesnn.sampling.draws import sample_outputs, turns_of
 from bayesnn.sampling.evaluating import evaluating, seeded_generators
@@ -92,9 +92,10 @@ def _first_outputs(
 ) -> tuple[list[Inputs], list[Tensor]]:
     """Enough batches to judge by, and their outputs by moments."""
     chosen, outputs = [], []
-    for batch in batches:
-        chosen.append(batch)
-        outputs.append(_moments(model, likelihood, batch))
+    for whole in batches:
+        is_cut = (common_length(whole) or 0) > _MIN_ROWS and can_shuffle(model, whole, _MIN_ROWS)
+        chosen.append(take(whole, slice(_MIN_ROWS)) if is_cut else whole)
+        outputs.append(_moments(model, likelihood, chosen[-1]))
         rows = sum(each.shape[1] for each in outputs if each.ndim > 1)
         if rows >= _MIN_ROWS or sum(each[0].numel() for each in outputs) >= _MAX_OUTPUTS:
             break

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from bayesnn.convert.model import copy_of, require_convertible
 from bayesnn.errors import InputError
@@ -26,9 +26,10 @@ from bayesnn.posteriors import named_posteriors
 from bayesnn.predicting.agreement import choose_method
 from bayesnn.predicting.batches import Batch, Data
 from bayesnn.predicting.calibration import Calibration
+from bayesnn.predicting.input_form import InputForm
 from bayesnn.predicting.novelty import Novelty, widened
 from bayesnn.predicting.predictor import Predictor, refuse_second_likelihood
-from bayesnn.predicting.sample import Sample
+from bayesnn.predicting.sample import Preview, Sample
 from bayesnn.predicting.scored_rows import class_rows, number_rows
 from bayesnn.predicting.width import warn_if_never_fitted
 from bayesnn.sampling.calls import Inputs, device_of
@@ -39,9 +40,6 @@ log = logging.getLogger(__name__)
 # More rows than these hardly change a temperature, a noise or a covariance.
 _MAX_VAL_ROWS = 5000
 _TRAIN_ROWS, _ROWS_PER_OUTPUT, _MAX_TRAIN_ROWS = 4096, 10, 10_000
-_ROWS_TO_TELL_BY = 1000  # Whether the targets are labels or numbers.
-# How the notes that it adds begin.
-_OPENINGS = "It predicts", "It has no", "It has been set", "Validation rows", "Its likelihood"
 _MAX_HELD_BYTES = 2**28  # Larger draws are made again in each call, from a fixed seed.
 
 
@@ -69,6 +67,9 @@ def calibrate(
         A `Predictor`, on the model's device.
     """
     require_convertible(model, "calibrate")
+    form = model.input_form if isinstance(model, Predictor) else None
+    if form := form or InputForm.of(train_data) or InputForm.of(val_data):
+        val_data, train_data = (form.prepared_data(each, model) for each in (val_data, train_data))
     if isinstance(model, Predictor):
         refuse_second_likelihood(likelihood)
         if model.known is not None:
@@ -77,16 +78,17 @@ def calibrate(
                 "predictor.known or predictor.for_new_groups(), whichever val_data is of"
             )
         predictor = copy_of(model)
-        # These were of the earlier calibration.
-        predictor.conformal = None
-        predictor.notes = [note for note in predictor.notes if not note.startswith(_OPENINGS)]
+        predictor.conformal = None  # Its scores were of the earlier calibration.
     else:
         warn_if_never_fitted(model, stacklevel=3)
         if likelihood is None:
-            likelihood = _implied(model, Sample(model, val_data, _ROWS_TO_TELL_BY))
+            preview = Preview.of(model, val_data)
+            likelihood = implied_likelihood(model, preview.batches[0][0], preview.targets)
         both: Any = nn.ModuleList([model, resolve_likelihood(model, likelihood)])
         # Frozen, a noise that was never trained counts as set. The residuals will give its size.
         predictor = Predictor.of(*copy_of(both).requires_grad_(False))
+    if form is not None:
+        predictor.input_form = form
     calibrate_(predictor, val_data, train_data)
     return predictor
 
@@ -115,7 +117,7 @@ def calibrate_(predictor: Predictor, val_data: Data, train_data: Data | None = N
         notes.append(f"It has no novelty score, as {cause}.")
     for note in notes:
         log.info(note)
-    predictor.notes = [*predictor.notes, *notes]
+    predictor.calibration_notes = notes
 
 
 def learn_familiar(predictor: Predictor, train: Iterable[Batch], val: Iterable[Inputs]) -> None:
@@ -134,14 +136,6 @@ def _rows_to_read(model: nn.Module) -> int:
     return min(max(_TRAIN_ROWS, _ROWS_PER_OUTPUT * sum(sizes[-1:])), _MAX_TRAIN_ROWS)
 
 
-def _implied(model: nn.Module, sample: Sample) -> Likelihood:
-    batches = iter(sample)
-    inputs, target = next(batches)
-    if isinstance(target, Tensor):
-        target = torch.cat([target, *(y for _, y in batches if y.shape[1:] == target.shape[1:])])
-    return implied_likelihood(model, inputs, target)
-
-
 def _fit_calibration(predictor: Predictor, likelihood: Likelihood, val: Sample) -> str:
     """Set it, and say what it is."""
     if likelihood.takes_logits and isinstance(
@@ -156,7 +150,7 @@ def _fit_calibration(predictor: Predictor, likelihood: Likelihood, val: Sample) 
     widens, predictor.widens = predictor.widens, False
     rows, targets, weights = number_rows(predictor, val)
     predictor.widens = widens
-    widens_from = 1.0 if predictor.novelty is None else predictor.novelty.widens_from
+    widens_from = 1.0 if predictor.novelty is None else predictor.novelty.widens_from.item()
     *fields, scores = rows.unbind(-1)
     prediction = type(first)(*fields)
     # The search starts from the residuals' size. A noise that was not trained may be far from it.

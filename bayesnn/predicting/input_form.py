@@ -1,4 +1,4 @@
-"""The inputs that a run's predictor takes. Raw ones would give wrong answers that look right."""
+"""The inputs that a predictor takes. Raw or reordered ones would give plausible wrong answers."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -8,22 +8,41 @@ from torch import Tensor, nn
 from torch.utils.data import Dataset
 
 from bayesnn.errors import InputError
+from bayesnn.predicting.batches import Data, is_in_memory, split_batch
+from bayesnn.predicting.input_columns import Columns, columns_in, in_order
 from bayesnn.predicting.loaders import is_loader
-from bayesnn.sampling.calls import Inputs, device_of, dtype_of, has_tensors
+from bayesnn.sampling.calls import Inputs, device_of, dtype_of, from_arrays, has_tensors
 
 
 class InputForm(NamedTuple):
-    """Encodes a table's data frame, and refuses inputs that may not be in the networks' units.
+    """Reads a data frame by name, and refuses inputs that may not be in the networks' units.
 
     Attributes:
-        kind: that of the run's schema.
+        kind: that of a run's schema, or "frames" for a user's network that learnt from those.
         encode: gives the inputs for a data frame. `save` does not store it.
+        columns: those of the frames.
     """
 
     kind: str
     encode: Callable[[Inputs], Tensor] | None = None
+    columns: Columns = ()
+
+    @classmethod
+    def of(cls, data: Data) -> "InputForm | None":
+        """That of labelled data, if its inputs are data frames."""
+        columns = columns_in(split_batch(data)[0]) if is_in_memory(data) else ()
+        return cls("frames", columns=columns) if columns else None
+
+    def prepared_data(self, data: Data, model: nn.Module) -> Data:
+        """Labelled data, with any data frames among its inputs prepared."""
+        if self.of(data) is None:
+            return data
+        inputs, target = split_batch(data)
+        return from_arrays(self.prepared(inputs, model), dtype_of(model)), target
 
     def prepared(self, inputs: Inputs, model: nn.Module) -> Inputs:
+        if self.kind == "frames":
+            return inputs if isinstance(inputs, Tensor) else in_order(inputs, self.columns)
         if self.kind == "images" and hasattr(inputs, "dtype") and _are_levels(inputs):
             raise InputError(
                 "this run takes pixels as floats from 0 to 1; divide them by their white, such as "

@@ -31,7 +31,7 @@ class Member(NamedTuple):
 
 
 class Passes:
-    """The members of one model. Call its other methods inside `undisturbed`."""
+    """The members of one model. Call its other methods inside `isolated`."""
 
     def __init__(self, model: nn.Module, members: Sequence[Member]) -> None:
         self.model, self.members = model, members
@@ -49,7 +49,7 @@ class Passes:
         self._stateful: Sequence[nn.Module] | None = None
 
     @contextmanager
-    def undisturbed(self) -> Iterator[SavedState | None]:
+    def isolated(self) -> Iterator[SavedState | None]:
         """Every such block starts from the same state and noise. A trace needs neither."""
         if torch.compiler.is_compiling():
             yield None

@@ -12,11 +12,12 @@ from bayesnn.likelihoods.pairing import resolve_likelihood
 from bayesnn.posteriors import require_posteriors
 from bayesnn.predicting.bulk import output_blocks
 from bayesnn.predicting.cutting import BatchSize
+from bayesnn.predicting.moments import NUM_SAMPLES
 from bayesnn.predicting.predictor import (
     Predictor,
     refuse_second_likelihood,
 )
-from bayesnn.predicting.runner import NUM_SAMPLES, PredictionMethod, require_method
+from bayesnn.predicting.runner import PredictionMethod, require_method
 from bayesnn.predicting.width import warn_if_never_fitted
 from bayesnn.sampling.calls import Inputs
 from bayesnn.sampling.evaluating import evaluating

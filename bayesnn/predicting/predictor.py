@@ -28,9 +28,10 @@ from bayesnn.predicting.cutting import DEFAULT_BATCH_SIZE, BatchSize
 from bayesnn.predicting.input_form import InputForm
 from bayesnn.predicting.known_groups import KnownGroups
 from bayesnn.predicting.learnt import load_parts, saved_parts
+from bayesnn.predicting.moments import NUM_SAMPLES
 from bayesnn.predicting.novelty import Novelty, widened, widened_logits
 from bayesnn.predicting.passes import Member, Outputs, Passes
-from bayesnn.predicting.runner import NUM_SAMPLES, PredictionMethod, Runner, require_method
+from bayesnn.predicting.runner import PredictionMethod, Runner, require_method
 from bayesnn.predicting.targets import TargetTransform
 from bayesnn.predicting.width import warn_if_never_fitted
 from bayesnn.sampling.calls import (
@@ -76,11 +77,11 @@ class Predictor(nn.Module):
         likelihood: a `Likelihood`, or a `ModuleList` with one for each network.
         method: how it predicts.
         variance_scale: a factor on the outputs' variance by moments, which draws chose.
-        notes: sentences on how it was made. Printing it shows them.
+        training_notes, calibration_notes: sentences on how it was made; see `notes`.
         novelty: what familiar inputs look like, if it has learnt that.
         max_epistemic: in a run on photos, more epistemic uncertainty than this is `unusual` too.
         widens: whether a prediction gets wider with its novelty.
-        input_form: in a run's predictor, what encodes a data frame and refuses raw inputs.
+        input_form: what orders or encodes a data frame's columns, and refuses a run's raw inputs.
         calibration: the temperature or the noise that held-out rows chose.
         target: the way back to a regression's own units.
         known: the predictor for rows of groups that training saw, if they have their own.
@@ -91,7 +92,8 @@ class Predictor(nn.Module):
     model: nn.Module
     likelihood: Likelihood | nn.ModuleList
     method: PredictionMethod
-    notes: list[str]
+    training_notes: list[str]
+    calibration_notes: list[str]
     novelty: Novelty | None
     novelty_method: PredictionMethod
     input_form: InputForm | None
@@ -137,7 +139,8 @@ class Predictor(nn.Module):
         self.is_stochastic = any(named_posteriors(model))
         self.method = self.novelty_method = "draws"
         self.variance_scale = 1.0
-        self.notes, self.novelty, self.widens, self.holds_draws = [], None, False, False
+        self.training_notes, self.calibration_notes = [], []
+        self.novelty, self.widens, self.holds_draws = None, False, False
         self._passes = Passes(model, self.members)
         # The error waits for the first call, as a state dict may yet set the noise.
         self._fault = next(filter(None, (m.likelihood.why_unset() for m in self.members)), None)
@@ -151,6 +154,11 @@ class Predictor(nn.Module):
         return [Member(self.model, self.likelihood)]
 
     @property
+    def notes(self) -> list[str]:
+        """Sentences on how it was made. Printing it shows them."""
+        return self.training_notes + self.calibration_notes
+
+    @property
     def is_fixed(self) -> bool:
         """Whether a call draws nothing, as exporting needs."""
         return self.holds_draws or self.method == "moments"
@@ -161,8 +169,8 @@ class Predictor(nn.Module):
         if self.known is not None:
             self.known.fix(num_samples, method)
         method = self._method_for(method, num_samples)
-        if method != self.method and self.notes:
-            self.notes = [*self.notes, f"It has been set to predict by {method} since."]
+        if method != self.method and (notes := self.calibration_notes):
+            self.calibration_notes = [*notes, f"It has been set to predict by {method} since."]
         self.requires_grad_(False)
         self.method, self.num_samples = method, num_samples or self.num_samples
         self.drop_draws()

@@ -19,7 +19,6 @@ from bayesnn.sampling.evaluating import evaluating, lock_of
 PredictionMethod = Literal["draws", "moments"]
 T = TypeVar("T")
 
-NUM_SAMPLES = 32
 _SEED_STEP = 0x9E3779B1  # Between the seeds of members, so that nearby seeds share no draws.
 
 
@@ -55,7 +54,7 @@ class Runner(NamedTuple):
     ) -> T:
         """What `finish` makes of the outputs, by moments or held draws, and of the novelty."""
         passes, novelty = self.passes, self.novelty
-        with passes.undisturbed() as state:
+        with passes.isolated() as state:
             if novelty is not None and method == self.novelty_method == "moments":
                 with novelty.watching(passes.model) as scores:
                     outputs = passes.by_moments(inputs, self.variance_scale)
@@ -108,7 +107,7 @@ class Runner(NamedTuple):
     def run_for_novelty(self, inputs: Inputs) -> None:
         """Make the pass of one batch whose features `novelty` reads."""
         passes = self.passes
-        with passes.undisturbed():
+        with passes.isolated():
             (passes.by_moments if self.novelty_method == "moments" else passes.at_means)(inputs)
 
     def _scores(self, inputs: Inputs) -> Tensor:

@@ -4,12 +4,16 @@ import copy
 import math
 from collections.abc import Iterable, Iterator, Sized
 from contextlib import suppress
+from typing import NamedTuple
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from torch.utils.data import DataLoader, IterableDataset
 
+from bayesnn._torch import tree_map_only
+from bayesnn.errors import InputError
 from bayesnn.likelihoods import CategoricalLikelihood, Likelihood
-from bayesnn.likelihoods.targets import values_of
+from bayesnn.likelihoods.targets import Target, Weighted, values_of
 from bayesnn.predicting import loaders
 from bayesnn.predicting.batches import Batch, Batches, Data, scoring_batches
 from bayesnn.sampling.calls import Inputs, call_model, cloned, device_of, dtype_of, num_bytes
@@ -18,6 +22,7 @@ from bayesnn.sampling.evaluating import evaluating, same_random_state, seeded_ge
 # A batch has at most this many rows, and this many bytes of inputs: 13 photos of 224 × 224.
 _BATCH_SIZE, _BATCH_BYTES = 128, 2**23
 _OUTPUT_BYTES = 2**25  # And this many of outputs, which for a text are far larger than its inputs.
+_PREVIEW_ROWS, _PREVIEW_BYTES = 4096, 2**23
 _GOLDEN = (math.sqrt(5) - 1) / 2
 
 
@@ -61,6 +66,40 @@ class Sample:
     def inputs(self) -> Iterable[Inputs]:
         """The same batches without their targets."""
         return _Inputs(self)
+
+
+class Preview(NamedTuple):
+    """A sample of the data, to choose settings by.
+
+    Attributes:
+        batches: as many as fit in a few megabytes, on the model's device.
+        targets: those of the whole sample, on the CPU.
+    """
+
+    batches: list[Batch]
+    targets: Target
+
+    @classmethod
+    def of(cls, model: nn.Module, data: Data) -> "Preview":
+        batches: list[Batch] = []
+        targets, size = [], 0
+        for inputs, target in Sample(model, data, _PREVIEW_ROWS):
+            # BatchNorm fails on a loader's last batch of one row.
+            is_leftover = batches and len(values_of(target)) == 1 < len(values_of(batches[0][1]))
+            if size < _PREVIEW_BYTES and not is_leftover:
+                batches.append((inputs, target))
+            size += num_bytes((inputs, target))
+            targets.append(tree_map_only(Tensor, Tensor.cpu, target))
+            if len(targets) * num_bytes(target) > _PREVIEW_BYTES:
+                break
+        if not batches:
+            raise InputError("the data gave no batch; check its batch_size and drop_last")
+        # Padded sequences differ in length.
+        shape = values_of(targets[0]).shape[1:]
+        alike = [target for target in targets if values_of(target).shape[1:] == shape]
+        if isinstance(alike[0], Weighted):
+            return cls(batches, Weighted(*map(torch.cat, zip(*alike, strict=True))))
+        return cls(batches, torch.cat(alike))
 
 
 def _output_bytes(model: nn.Module, inputs: Inputs) -> int:

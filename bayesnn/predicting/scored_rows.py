@@ -31,6 +31,7 @@ from bayesnn.sampling.calls import Inputs
 MIN_VAL_ROWS = 5
 # The draws that calibrate, the rows, and all of their values together.
 _MAX_DRAWS, _MAX_ROWS, _MAX_VALUES = 32, 2**16, 2**24
+_FEW_DRAWS, _MISSED_ENTROPY = 4, 0.02
 _MIN_EXAMPLES = 128  # The rows come from this many, if there are so many.
 # Of very many classes, a row keeps its label, this many of the likeliest, and as many at random.
 _KEPT_CLASSES = 128
@@ -44,13 +45,13 @@ def class_rows(
     predictor: Predictor, likelihood: LabelLikelihood, val: Sample
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """`fit_temperature`'s arguments. A row is a pixel, a token, a yes or no, or an example."""
-    counts = torch.ones(0, device="cpu")
+    counts, draws = torch.ones(0, device="cpu"), _enough_draws(predictor, val)
 
     def parts() -> Iterator[Rows]:
         nonlocal counts
         for inputs, target in val:
             picker = _Picker(predictor, likelihood, target, val)
-            logits = _thinned(predictor.outputs(inputs, batch_size=None, keep=picker))
+            logits = _thinned(predictor.outputs(inputs, draws, batch_size=None, keep=picker))
             counts, is_kept = picker.counts, picker.weights > 0
             yield logits[:, is_kept], picker.labels[is_kept], picker.weights[is_kept]
 
@@ -171,6 +172,19 @@ def _numbers_of(predictor: Predictor, inputs: Inputs, target: Target, val: Sampl
         values.reshape(by_row)[examples, positions].double(),
         weights[weights > 0].double(),
     )
+
+
+def _enough_draws(predictor: Predictor, val: Sample) -> int | None:
+    """Fewer than its own, if they agree so well that more would not move the temperature.
+
+    k draws miss about 1/k of the epistemic uncertainty, and each costs a pass of every row.
+    """
+    if predictor.method != "draws" or not predictor.is_stochastic:
+        return None
+    trial: Any = predictor.predict(next(iter(val.inputs)), _FEW_DRAWS, seed=0, batch_size=None)
+    epistemic = trial.epistemic.sum().item() * _FEW_DRAWS / (_FEW_DRAWS - 1)
+    needed = epistemic / max(_MISSED_ENTROPY * trial.entropy.sum().item(), 1e-12)
+    return max(math.ceil(needed), _FEW_DRAWS) if needed < predictor.num_samples / 2 else None
 
 
 def _num_draws(predictor: Predictor) -> int:

@@ -13,8 +13,9 @@ from bayesnn.environment import seeded
 from bayesnn.errors import InputError, require_fraction
 from bayesnn.likelihoods import LikelihoodLike
 from bayesnn.pipeline.run import Run
+from bayesnn.predicting.moments import NUM_SAMPLES
 from bayesnn.predicting.predictor import Predictor, refuse_second_likelihood
-from bayesnn.predicting.runner import NUM_SAMPLES, PredictionMethod, require_method
+from bayesnn.predicting.runner import PredictionMethod, require_method
 from bayesnn.runs.manifest import writing_onnx
 from bayesnn.runs.storage import open_run
 from bayesnn.sampling.calls import Inputs

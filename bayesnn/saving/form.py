@@ -38,7 +38,8 @@ _SETTINGS = (
     "variance_scale",
     "widens",
     "max_epistemic",
-    "notes",
+    "training_notes",
+    "calibration_notes",
 )
 
 
@@ -171,7 +172,7 @@ def load_into(holder: nn.Module, state: Mapping[str, Tensor], path: Path) -> Non
 
 
 def _predictor_description(predictor: Predictor) -> Description:
-    known = predictor.known
+    known, form = predictor.known, predictor.input_form
     return notes_on(predictor.model, predictor.members[0].likelihood, {}) | {
         "frozen": [],  # All of it is.
         "predictor": {
@@ -179,7 +180,7 @@ def _predictor_description(predictor: Predictor) -> Description:
             **{name: getattr(predictor, name) for name in _SETTINGS},
             "novelty": None if predictor.novelty is None else predictor.novelty.description(),
             "has_likelihood_each": isinstance(predictor.likelihood, nn.ModuleList),
-            "input_kind": predictor.input_form and predictor.input_form.kind,
+            "inputs": form and {"kind": form.kind, "columns": form.columns},
             "known": None if known is None else _predictor_description(known),
         },
     }
@@ -217,8 +218,8 @@ def _new_predictor(
         setattr(predictor, name, settings[name])
     if settings["novelty"] is not None:
         predictor.novelty = Novelty.from_description(settings["novelty"]).to(device_of(networks))
-    if kind := settings.get("input_kind"):
-        predictor.input_form = InputForm(kind)
+    if form := settings["inputs"]:
+        predictor.input_form = InputForm(form["kind"], columns=form["columns"])
     if settings["holds_draws"]:
         predictor.fix()
     if settings["known"]:

@@ -20,15 +20,18 @@ from bayesnn.likelihoods import Likelihood, LikelihoodLike, as_likelihood
 from bayesnn.likelihoods.implied import implied_likelihood
 from bayesnn.likelihoods.pairing import last_likelihood
 from bayesnn.posteriors import named_posteriors
-from bayesnn.predicting.batches import Batches, Data, value_per_example
+from bayesnn.predicting.batches import Batches, Data, is_in_memory, value_per_example
 from bayesnn.predicting.calibrate import calibrate_
+from bayesnn.predicting.input_columns import columns_in, in_order
+from bayesnn.predicting.input_form import InputForm
 from bayesnn.predicting.predictor import Predictor
+from bayesnn.predicting.sample import Preview
 from bayesnn.predicting.targets import TargetTransform
 from bayesnn.sampling.calls import device_of, dtype_of
 from bayesnn.training import fit_scales, recipe
 from bayesnn.training.convergence import why_unconverged
 from bayesnn.training.fit_checks import Attempt, attempt
-from bayesnn.training.fit_data import Preview, hold_out, with_targets
+from bayesnn.training.fit_data import hold_out, with_targets
 from bayesnn.training.options import TrainerOptions
 
 log = logging.getLogger(__name__)
@@ -77,6 +80,9 @@ def fit(
         raise InputError("fit takes a network, and not a Predictor; give your own model")
     require_convertible(model, "fit")
     given = _given_options(trainer_options)
+    form = InputForm.of(data)
+    if is_in_memory(data) and is_in_memory(val_data):  # Its targets may be a data frame too.
+        val_data = in_order(val_data, columns_in(data))
     device = env.pick_device(given.device)
     env.start_on(device)
     seed = int(torch.randint(2**62, (), device="cpu")) if given.seed is None else given.seed
@@ -90,7 +96,7 @@ def fit(
         job.adapt_to_scales()
         job.train(data, val_data, trainer_options | {"seed": seed})
     predictor = Predictor.of(job.model, job.likelihood)
-    predictor.target, predictor.notes = job.target, job.notes
+    predictor.target, predictor.input_form, predictor.training_notes = job.target, form, job.notes
     for note in job.notes:
         log.info(note)
     calibrate_(predictor, val_data, data)

@@ -1,10 +1,10 @@
-"""What `fit` does with its data: it looks at some, holds out some, and rescales the targets."""
+"""What `fit` does with its data: it holds out some, and rescales the targets."""
 
 import copy
 import dataclasses
 import math
 from collections.abc import Callable, Iterator, Sized
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -20,52 +20,15 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
-from bayesnn._torch import tree_map_only
 from bayesnn.errors import InputError
 from bayesnn.likelihoods.targets import Target, Weighted, values_of
 from bayesnn.predicting.batches import Batch, Batches, Data, split_batch
 from bayesnn.predicting.cutting import can_shuffle
-from bayesnn.predicting.sample import Sample
-from bayesnn.sampling.calls import from_arrays, num_bytes, take
+from bayesnn.predicting.scored_rows import MIN_VAL_ROWS
+from bayesnn.sampling.calls import from_arrays, take
 
-_MIN_VAL_ROWS = 5  # As `calibrate` needs.
 # It holds out a tenth. Of little data it takes up to a fifth, to reach enough rows.
 _HELD_OUT_SHARE, _MAX_SHARE, _ENOUGH_ROWS, _MAX_ROWS = 0.1, 0.2, 200, 5000
-_PREVIEW_ROWS, _PREVIEW_BYTES = 4096, 2**23
-
-
-class Preview(NamedTuple):
-    """A sample of the data, to choose settings by.
-
-    Attributes:
-        batches: as many as fit in a few megabytes, on the model's device.
-        targets: those of the whole sample, on the CPU.
-    """
-
-    batches: list[Batch]
-    targets: Target
-
-    @classmethod
-    def of(cls, model: nn.Module, data: Data) -> "Preview":
-        batches: list[Batch] = []
-        targets, size = [], 0
-        for inputs, target in Sample(model, data, _PREVIEW_ROWS):
-            # BatchNorm fails on a loader's last batch of one row.
-            is_leftover = batches and len(values_of(target)) == 1 < len(values_of(batches[0][1]))
-            if size < _PREVIEW_BYTES and not is_leftover:
-                batches.append((inputs, target))
-            size += num_bytes((inputs, target))
-            targets.append(tree_map_only(Tensor, Tensor.cpu, target))
-            if len(targets) * num_bytes(target) > _PREVIEW_BYTES:
-                break
-        if not batches:
-            raise InputError("the data gave no batch; check its batch_size and drop_last")
-        # Padded sequences differ in length.
-        shape = values_of(targets[0]).shape[1:]
-        alike = [target for target in targets if values_of(target).shape[1:] == shape]
-        if isinstance(alike[0], Weighted):
-            return cls(batches, Weighted(*map(torch.cat, zip(*alike, strict=True))))
-        return cls(batches, torch.cat(alike))
 
 
 def hold_out(model: nn.Module, data: Batches, has_classes: bool, seed: int) -> tuple[Data, Data]:
@@ -97,10 +60,10 @@ def split_rows(num_rows: int, labels: Tensor | None, seed: int) -> tuple[Tensor,
 
     Each class gives its share of the validation rows, to within a row, but never its last one.
     """
-    if num_rows < 2 * _MIN_VAL_ROWS:
+    if num_rows < 2 * MIN_VAL_ROWS:
         raise _needs_val_data(f"{num_rows} examples are too few")
     count = max(_HELD_OUT_SHARE * num_rows, min(_ENOUGH_ROWS, _MAX_SHARE * num_rows))
-    count = min(max(round(count), _MIN_VAL_ROWS), _MAX_ROWS)
+    count = min(max(round(count), MIN_VAL_ROWS), _MAX_ROWS)
     with torch.device("cpu"):
         order = torch.randperm(num_rows, generator=torch.Generator().manual_seed(seed))
         candidates = order
@@ -108,7 +71,7 @@ def split_rows(num_rows: int, labels: Tensor | None, seed: int) -> tuple[Tensor,
             classes, by_class = labels[order].sort(stable=True)
             # The first row of each class stays.
             candidates = order[by_class][1:][classes[1:] == classes[:-1]]
-        if len(candidates) < _MIN_VAL_ROWS:
+        if len(candidates) < MIN_VAL_ROWS:
             raise _needs_val_data("most classes have only one example")
         count = min(count, len(candidates))
         evenly_spaced = (2 * torch.arange(count) + 1) * len(candidates) // (2 * count)

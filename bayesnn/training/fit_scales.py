@@ -20,10 +20,10 @@ from bayesnn.likelihoods import (
 )
 from bayesnn.likelihoods.targets import Target, Weighted, aligned_weight, require_real_targets
 from bayesnn.predicting.batches import Batch, aligned_after_prompt
+from bayesnn.predicting.sample import Preview
 from bayesnn.predicting.targets import TargetTransform
 from bayesnn.sampling.calls import Inputs, call_model, cloned, is_dense, tensors_in
 from bayesnn.sampling.evaluating import evaluating, same_random_state, uncompiled
-from bayesnn.training.fit_data import Preview
 from bayesnn.training.guards import Snapshot
 
 _SCALABLE = GaussianLikelihood, StudentTLikelihood, HeteroscedasticGaussianLikelihood

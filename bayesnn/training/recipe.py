@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from bayesnn.convert.model import bayesianize
-from bayesnn.convert.selection import Selectors, why_never, why_not_by_default
+from bayesnn.convert.selection import Selectors, Slot, why_never, why_not_by_default
 from bayesnn.convert.trained import is_layer, matrices
 from bayesnn.errors import InputError
 from bayesnn.posteriors import GaussianPosterior, GaussianPrior, named_posteriors
@@ -114,7 +114,7 @@ def trainer_options(
 
 def is_pretrained(model: nn.Module, trained: Collection[Tensor]) -> bool:
     """Whether most of its layers' weights, frozen or not, have been trained."""
-    layers = [weights for slot, weights in matrices(model) if is_layer(slot)]
+    layers = [w for slot, w in matrices(model) if is_layer(slot) and not _is_fixed_table(slot, w)]
     return 2 * sum(w.numel() for w in layers if w in trained) > sum(w.numel() for w in layers)
 
 
@@ -177,6 +177,12 @@ def _layers(model: nn.Module) -> list[Tensor]:
     """The trainable matrices, other than embeddings."""
     dense = (w for slot, w in matrices(model) if is_layer(slot))
     return [weights for weights in dense if weights.requires_grad]
+
+
+def _is_fixed_table(slot: Slot, weights: Tensor) -> bool:
+    """Whether it is frozen, and kept beside the layers and not in one, as word vectors may be."""
+    is_beside = why_not_by_default(slot) is not None and any(slot.module.children())
+    return is_beside and not weights.requires_grad
 
 
 def _scale_of(weights: Tensor) -> float:

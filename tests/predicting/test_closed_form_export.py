@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 import bayesnn as bnn
 from bayesnn.laplace import curvature
-from bayesnn.predicting.closed_form import covariance
+from bayesnn.predicting.moments.noise import square_root
 from tests.laplace.zoo import Net
 from tests.predicting.test_closed_form import BETWEEN, with_posterior
 
@@ -84,9 +84,9 @@ def test_what_needs_autograd_is_named_and_not_exported():
 @pytest.mark.parametrize("rank", [0, 2, 5])
 def test_the_exported_factor_is_choleskys(rank, monkeypatch):
     root = torch.randn(4, 5, rank, dtype=torch.float64)
-    expected = covariance.square_root(root @ root.mT, root)
+    expected = square_root(root @ root.mT, root)
     monkeypatch.setattr(torch.compiler, "is_exporting", lambda: True)
-    actual = covariance.square_root(root @ root.mT, root)
+    actual = square_root(root @ root.mT, root)
     assert_close(actual, expected, rtol=0, atol=1e-6)
     assert_close(actual.mT @ actual, root @ root.mT, rtol=0, atol=1e-6)
 

@@ -204,7 +204,7 @@ def test_it_keeps_its_precision_under_a_cast_or_an_autocast():
 def test_with_a_rare_class_only_unusual_examples_are_widened(period, start, labels_each):
     labels = (torch.arange(100 * labels_each) % period == 0).float().view(100, -1)
     novelty = fitted(mlp(4), torch.randn(100, 4), labels=labels)
-    assert Novelty.from_description(novelty.description()).widens_from == pytest.approx(start)
+    assert novelty.widens_from.item() == pytest.approx(start)
     narrow = bnn.BernoulliLikelihood().combine([torch.full((1, 2), -4.0)])
     wide = widened(narrow, torch.tensor([1.9, 3]), novelty.widens_from)
     assert (wide.probs > 1.01 * narrow.probs).tolist() == [start == 1, True]

@@ -2,6 +2,7 @@ import copy
 import warnings
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 import torch.nn.functional as F  # noqa: N812
@@ -11,8 +12,10 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import bayesnn as bnn
 from bayesnn.convert.standardize import scaled_layers
+from bayesnn.convert.trained import trained_matrices
 from bayesnn.errors import ConvergenceWarning
-from bayesnn.training.fit_data import Preview
+from bayesnn.predicting.sample import Preview
+from bayesnn.training import recipe
 from bayesnn.training.fit_scales import has_skill
 
 pytestmark = pytest.mark.filterwarnings("ignore::bayesnn.errors.ConvergenceWarning")
@@ -291,3 +294,45 @@ def test_a_last_batch_of_one_row_does_not_stop_a_batch_norm():
     loader = DataLoader(TensorDataset(100 * x, y), 64, shuffle=True)
     for data in (100 * x, y), loader:
         assert scaled_layers(fit(model, data).model) == {"0": 3}
+
+
+def frames(count=200, seed=0):
+    x, _, y = rows(count, seed)
+    return pd.DataFrame(x.numpy(), columns=["a", "b", 3]), pd.DataFrame(
+        {"y": y[:, 0], "z": x[:, 1]}
+    )
+
+
+def test_a_data_frame_is_read_by_its_columns_names(tmp_path):
+    train, (x, y) = frames(), frames(50, 1)
+    predictor = fit(mlp(2), train, val_data=(x, y))
+    expected, shuffled = predictor(x.to_numpy()).summary(), x[[3, "a", "b"]].assign(name="text")
+    bnn.save(predictor, tmp_path)
+    for each in (
+        predictor,
+        bnn.load(tmp_path, model=mlp(2)),
+        bnn.Predictor(predictor),
+        fit(mlp(2), train, val_data=(shuffled, y[["z", "y"]])),
+    ):
+        assert_close(each(shuffled).summary(), expected)
+        assert_close(bnn.predict(each, shuffled).summary(), expected)
+    with pytest.raises(bnn.InputError, match="lacks the column 'b'"):
+        predictor(x.rename(columns={"b": "B"}))
+    with pytest.raises(bnn.InputError, match="several columns are named 'a'"):
+        predictor(pd.concat([x, x[["a"]]], axis=1))
+
+
+def test_calibrate_reads_data_frames_in_the_order_of_training():
+    train, (x, y) = frames(), frames(50, 1)
+    shuffled, predictor = x[[3, "a", "b"]], fit(mlp(2), train)
+    for model in mlp(2), predictor:
+        expected, actual = (bnn.calibrate(model, (v, y), train_data=train) for v in (x, shuffled))
+        assert_close(actual(shuffled).summary(), expected(x.to_numpy()).summary())
+    assert_close(*(bnn.calibrate(predictor, (v, y))(x).std for v in (x, shuffled)))
+
+
+def test_frozen_word_vectors_do_not_make_a_fresh_network_pretrained():
+    model, vectors = mlp(2), torch.randn(2000, 4) @ torch.randn(4, 50)
+    model.vectors = nn.Parameter(vectors, requires_grad=False)
+    assert trained_matrices(model) == {model.vectors}
+    assert not recipe.is_pretrained(model, trained_matrices(model))

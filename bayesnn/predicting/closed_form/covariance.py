@@ -1,4 +1,4 @@
-"""J Σ Jᵀ for each form of posterior, and a square root of it."""
+"""J Σ Jᵀ for each form of posterior."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -20,8 +20,6 @@ MAX_OUTPUTS, MAX_OUTPUTS_OVER_POSITIONS = 128, 32
 _MAX_FULL_WORK = 2**25
 # Jacobians in the weights are made for as many examples at a time as give this many values.
 _VALUES_AT_ONCE = 2**22
-# Added to each variance, relative to it, so that a singular covariance has a Cholesky factor.
-_JITTER, _TINY = 1e-8, 1e-60
 
 
 class Jacobian(NamedTuple):
@@ -112,34 +110,6 @@ def stds_along_output_axes(posterior: KroneckerPosterior, patches: Tensor) -> Te
     """At one position, the layer's outputs are independent along the posterior's output axes."""
     rotated = _times(precise(patches), posterior.input_axes)
     return F.linear(rotated * rotated, (2 * posterior.log_std.to(rotated.dtype)).exp()).sqrt()
-
-
-def square_root(covariance: Tensor, like: Tensor) -> Tensor:
-    """The upper Cholesky factor R, such that RᵀR is the covariance, in the type of `like`."""
-    size = covariance.shape[-1]
-    if size == 1:
-        root = covariance.sqrt()
-    else:
-        eye = torch.eye(size, dtype=covariance.dtype, device=covariance.device)
-        covariance = covariance * (1 + _JITTER * eye) + _TINY * eye
-        if torch.compiler.is_exporting():
-            root = _cholesky_by_elimination(covariance)
-        else:
-            root = torch.linalg.cholesky_ex(covariance, upper=True).L
-    return root.to(like.dtype).to(like.device)
-
-
-def _cholesky_by_elimination(covariance: Tensor) -> Tensor:
-    """ONNX has no factorisation. These five operations a row are the fastest in ONNX Runtime."""
-    rows, pivots = [], []
-    for number in range(covariance.shape[-1]):
-        index = torch.tensor([number], device=covariance.device)
-        row = covariance.index_select(1, index)
-        pivot = row.index_select(2, index)
-        covariance = covariance - row.mT @ (row / pivot)
-        rows.append(row)
-        pivots.append(pivot)
-    return torch.cat(rows, 1) / torch.cat(pivots, 1).sqrt()
 
 
 def _under_kronecker(posterior: KroneckerPosterior, jacobian: Jacobian) -> Tensor:

@@ -12,12 +12,12 @@ from bayesnn.predicting.closed_form.covariance import (
     Jacobian,
     covariance_of,
     pieces_of,
-    square_root,
     stds_along_output_axes,
     with_bias_column,
 )
 from bayesnn.predicting.closed_form.rules import Edge, Map, precise
 from bayesnn.predicting.closed_form.tape import Node
+from bayesnn.predicting.moments.noise import square_root
 from bayesnn.predicting.moments.values import NoRuleError
 
 # Under a full posterior, each position takes a product with all the axes, and a matrix of its own.

@@ -27,12 +27,16 @@ from bayesnn.predicting.closed_form.covariance import (
     Jacobian,
     covariance_of,
     require_few_outputs,
-    square_root,
 )
 from bayesnn.predicting.closed_form.last_layer import LastLayer
 from bayesnn.predicting.closed_form.rules import Map, precise
 from bayesnn.predicting.closed_form.tape import Node, Tape
-from bayesnn.predicting.moments.noise import NUM_SAMPLES, antithetic_samples, samples_by_moments
+from bayesnn.predicting.moments.noise import (
+    NUM_SAMPLES,
+    antithetic_samples,
+    samples_by_moments,
+    square_root,
+)
 from bayesnn.predicting.moments.values import NoRuleError
 from bayesnn.sampling.calls import Inputs, call_model, cloned, logits_of
 from bayesnn.sampling.draws import Turn, turns_of

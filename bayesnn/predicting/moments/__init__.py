@@ -8,8 +8,8 @@
 
 from bayesnn.predicting.moments import rules  # noqa: F401
 from bayesnn.predicting.moments.dispatch import mean_of
-from bayesnn.predicting.moments.noise import samples_by_moments
+from bayesnn.predicting.moments.noise import NUM_SAMPLES, samples_by_moments
 from bayesnn.predicting.moments.propagate import moment_outputs
 from bayesnn.predicting.moments.values import NoRuleError
 
-__all__ = ["NoRuleError", "mean_of", "moment_outputs", "samples_by_moments"]
+__all__ = ["NUM_SAMPLES", "NoRuleError", "mean_of", "moment_outputs", "samples_by_moments"]

@@ -15,6 +15,8 @@ _MIN_SAMPLES = 4
 # Wider noise repeats its columns. A prime keeps an image's rows from lining up.
 _MAX_COLUMNS = 509
 _MAX_CHUNK_VALUES = 2**24
+# A share of each variance, and an amount, that give a singular covariance a Cholesky factor.
+_JITTER = {torch.float32: (2e-5, 1e-30), torch.float64: (1e-8, 1e-60)}
 
 
 def samples_by_moments(num_networks: int, num_samples: int = NUM_SAMPLES) -> int:
@@ -36,6 +38,35 @@ def antithetic_samples(
         return
     for chunk in noise.split(max(1, _MAX_CHUNK_VALUES // max(mean.numel(), 1))):
         yield mean + offsets(chunk)
+
+
+def square_root(covariance: Tensor, like: Tensor) -> Tensor:
+    """The upper Cholesky factor R, such that RᵀR is the covariance, in the type of `like`."""
+    size = covariance.shape[-1]
+    if size == 1:
+        root = covariance.sqrt()
+    else:
+        eye = torch.eye(size, dtype=covariance.dtype, device=covariance.device)
+        share, least = _JITTER[covariance.dtype]
+        covariance = covariance * (1 + share * eye) + least * eye
+        if torch.compiler.is_exporting():
+            root = _cholesky_by_elimination(covariance)
+        else:
+            root = torch.linalg.cholesky_ex(covariance, upper=True).L
+    return root.to(like.dtype).to(like.device)
+
+
+def _cholesky_by_elimination(covariance: Tensor) -> Tensor:
+    """ONNX has no factorisation. These five operations a row are the fastest in ONNX Runtime."""
+    rows, pivots = [], []
+    for number in range(covariance.shape[-1]):
+        index = torch.tensor([number], device=covariance.device)
+        row = covariance.index_select(1, index)
+        pivot = row.index_select(2, index)
+        covariance = covariance - row.mT @ (row / pivot)
+        rows.append(row)
+        pivots.append(pivot)
+    return torch.cat(rows, 1) / torch.cat(pivots, 1).sqrt()
 
 
 def fixed_noise(num_samples: int, size: int, like: Tensor) -> Tensor:

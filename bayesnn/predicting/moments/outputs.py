@@ -1,6 +1,5 @@
 """Samples of a network's output, from its moments."""
 
-import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -10,15 +9,13 @@ from torch import Tensor
 
 from bayesnn.predicting.moments.layout import as_rows, same_size
 from bayesnn.predicting.moments.moments import TINY, Moments, source_along
-from bayesnn.predicting.moments.noise import NUM_SAMPLES, antithetic_samples, constant
+from bayesnn.predicting.moments.noise import NUM_SAMPLES, antithetic_samples, constant, square_root
 from bayesnn.predicting.moments.rules.shapes import cat
 from bayesnn.predicting.moments.sources import covariance
 from bayesnn.predicting.moments.values import NoRuleError, Value
 
 # The sweep's cost grows with its outputs, so of more than this it follows only the largest.
 _MAX_SWEPT = NUM_SAMPLES // 2
-# The square root of a correlation matrix is this close, for eigenvalues down to the least.
-_ROOT_ERROR, _LEAST_EIGENVALUE = 0.015, 0.002
 
 Offsets = Callable[[Tensor], Tensor]
 
@@ -94,7 +91,8 @@ def _correlated(x: Moments, scale: float) -> Offsets:
     slopes = largest.T.unsqueeze(2) == torch.arange(size, device=largest.device)
     matrix = covariance(x.source, slopes.to(x.mean.dtype))
     # The variances of the other outputs are taken to be out by the same factor.
-    gain = _diagonal(matrix).sum((1, 2)) / (x.variance.gather(1, largest).sum(1) + TINY)
+    identity = _identity(_MAX_SWEPT, matrix.dtype, matrix.device)
+    gain = (matrix * identity).sum((1, 2)) / (x.variance.gather(1, largest).sum(1) + TINY)
     of_all = _independent(x, scale * gain.unsqueeze(1))
     of_largest = _with_covariance(matrix, scale)
 
@@ -106,42 +104,8 @@ def _correlated(x: Moments, scale: float) -> Offsets:
 
 
 def _with_covariance(matrix: Tensor, scale: float) -> Offsets:
-    """The square root is by Newton–Schulz steps, as ONNX has no Cholesky decomposition."""
-    if (size := matrix.shape[1]) == 1:
-        root = matrix.clamp_min(0.0).sqrt()
-    else:
-        start, shifts = _root_steps(size)
-        std = (_diagonal(matrix) / start).sqrt()
-        identity = _identity(size, matrix.dtype, matrix.device)
-        root = rest = matrix / (std * std.mT)
-        for index, shift in enumerate(shifts, 1):  # `rest` tends to the identity.
-            step = identity * shift - rest
-            root = root @ step
-            if index < len(shifts):
-                rest = (root if index == 1 else rest @ step) @ step
-        root = root * std
+    root = square_root(matrix, matrix)
     return lambda noise: (noise * math.sqrt(scale) @ root).transpose(0, 1)
-
-
-@functools.cache
-def _root_steps(size: int) -> tuple[float, list[float]]:
-    """A factor on the correlations, and shifts c by which t ← t (c − t)² takes eigenvalues to 1."""
-    ratio, factors = _LEAST_EIGENVALUE / size, []  # Of the least eigenvalue to the largest.
-    while ratio < 1 - 2 * _ROOT_ERROR:
-        factors.append(factor := ratio + math.sqrt(ratio) + 1)  # Both ends of the range then meet.
-        ratio *= (factor - ratio) ** 2 / (4 * factor**3 / 27)
-    largest = 2 / (1 + ratio)
-    shifts: list[float] = []
-    for factor in reversed(factors):
-        shifts.insert(0, (27 * largest / 4) ** (1 / 3))
-        largest = shifts[0] / factor
-    return largest / size, shifts
-
-
-def _diagonal(matrix: Tensor) -> Tensor:
-    """As a row."""
-    identity = _identity(matrix.shape[1], matrix.dtype, matrix.device)
-    return (matrix * identity).sum(1, keepdim=True).clamp_min(TINY)
 
 
 @constant

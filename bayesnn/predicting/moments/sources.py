@@ -93,5 +93,6 @@ def covariance(source: Source, slopes: Tensor) -> Tensor:
                     is_uneven=is_uneven
                 )
             sensitivities[parent] = part
-    slopes = torch.cat(all_slopes, 2)
-    return (slopes * torch.cat(variances, 1)).transpose(0, 1) @ slopes.permute(1, 2, 0)
+    # Rounding can leave a variance just below zero.
+    slopes, variance = torch.cat(all_slopes, 2), torch.cat(variances, 1).clamp_min(0.0)
+    return (slopes * variance).transpose(0, 1) @ slopes.permute(1, 2, 0)

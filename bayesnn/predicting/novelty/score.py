@@ -57,13 +57,13 @@ class Novelty(Float32Module):
     signals: Tensor
     offsets: Tensor
     slope: Tensor
-    widens_from = 1.0
+    widens_from: Tensor
 
     def __init__(self, taps: Sequence[Tap], distances: Distances, num_signals: int) -> None:
         super().__init__()
         self.taps, self.distances = list(taps), distances
         self._add_buffers(signals=(num_signals, 2 * len(taps)), offsets=(num_signals,))
-        self._add_buffers(slope=(), threshold=())
+        self._add_buffers(slope=(), threshold=(), widens_from=())
 
     @classmethod
     @torch.no_grad()
@@ -138,7 +138,7 @@ class Novelty(Float32Module):
         novelty.signals[:], novelty.offsets[:] = standardising @ signals, offsets - typical
         novelty.slope.fill_((THRESHOLD - 1) / gap)
         novelty.threshold.fill_(THRESHOLD)
-        novelty.widens_from = widening_start(seen.class_counts, THRESHOLD)
+        novelty.widens_from.fill_(widening_start(seen.class_counts, THRESHOLD))
         return novelty
 
     @contextlib.contextmanager
@@ -178,8 +178,7 @@ class Novelty(Float32Module):
             tap._asdict() | {"paddings": [padding._asdict() for padding in tap.paddings]}
             for tap in self.taps
         ]
-        settings = {"num_signals": len(self.offsets), "widens_from": self.widens_from}
-        return {"taps": taps, "distances": sizes, **settings}
+        return {"taps": taps, "distances": sizes, "num_signals": len(self.offsets)}
 
     @classmethod
     def from_description(cls, description: Mapping[str, Any]) -> "Novelty":
@@ -188,9 +187,7 @@ class Novelty(Float32Module):
             Tap(**tap | {"paddings": tuple(Padding(**each) for each in tap["paddings"])})
             for tap in description["taps"]
         ]
-        novelty = cls(taps, Distances(**description["distances"]), description["num_signals"])
-        novelty.widens_from = float(description.get("widens_from", 1))
-        return novelty
+        return cls(taps, Distances(**description["distances"]), description["num_signals"])
 
 
 def _is_finite(rows: Tensor) -> Tensor:

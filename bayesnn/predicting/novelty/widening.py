@@ -28,7 +28,7 @@ def widening_start(class_counts: Sequence[int], threshold: float) -> float:
     return 1 + (threshold - 1) * min(max(3 * (1 - balance), 0), 1)  # All the way at 1 in 11.
 
 
-def widened(prediction: P, scores: Tensor, start: float = 1.0) -> P:
+def widened(prediction: P, scores: Tensor, start: Tensor | float = 1.0) -> P:
     """The prediction, of any family, with more epistemic uncertainty at scores above `start`."""
     if not isinstance(prediction, Prediction):  # A user's own named tuple.
         return prediction
@@ -36,7 +36,7 @@ def widened(prediction: P, scores: Tensor, start: float = 1.0) -> P:
 
 
 def widened_logits(
-    outputs: Iterable[Tensor], scores: Tensor, start: float = 1.0
+    outputs: Iterable[Tensor], scores: Tensor, start: Tensor | float = 1.0
 ) -> Iterator[Tensor]:
     """Logits in chunks of (draws, examples, ...), flattened as `widened` flattens their average."""
     factors = _factors(scores, start)
@@ -44,5 +44,5 @@ def widened_logits(
         yield chunk / factors.to(chunk.device).reshape(-1, *[1] * (chunk.ndim - 2))
 
 
-def _factors(scores: Tensor, start: float) -> Tensor:
+def _factors(scores: Tensor, start: Tensor | float) -> Tensor:
     return (_RATE * (scores - start)).clamp(0.0, math.log(_MAX_FACTOR)).exp()

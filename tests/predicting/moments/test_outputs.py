@@ -75,7 +75,15 @@ def test_the_square_root_of_a_covariance(size, correlation):
     expected = correlation + (1 - correlation) * torch.eye(size)
     offsets = _with_covariance((std[:, None] * expected * std)[None], scale=4.0)
     samples = offsets(noise.fixed_noise(32, size, std)) / (2 * std)
-    assert_close(covariance(samples)[0], expected, rtol=0, atol=0.02)
+    assert_close(covariance(samples)[0], expected, rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize("rank", [1, 2, 15])
+def test_a_singular_covariance_has_a_root(rank):
+    slopes = (torch.randn(300, 16, rank) + 3) @ torch.randn(300, rank, 700).exp()
+    matrix = slopes @ slopes.mT
+    root = noise.square_root(matrix, matrix)
+    assert_close(root.mT @ root, matrix, rtol=1e-3, atol=1e-4 * matrix.median().item())
 
 
 def test_of_many_outputs_the_largest_keep_their_covariance():
