@@ -1,7 +1,8 @@
 """A Bayesian head on a frozen backbone, beside logistic regression on the same features.
 
 The features are computed once, and each seed splits them anew. AUROC is on the second half of the
-unfamiliar photos, as the defaults were chosen on the first.
+unfamiliar photos, as the defaults were chosen on the first. A second round trains on half of the
+classes, and takes the other half as unfamiliar.
 """
 
 import argparse
@@ -77,7 +78,7 @@ def detectors(run, splits):
     """Each takes features to a score and a flag."""
     nearest = NearestPhotos(run.without_novelty(), splits)
     yield (
-        "Novelty, and `unusual`",
+        "Novelty",
         lambda x: ((prediction := run.predict(x)).novelty, prediction.unusual),
     )
     yield "Nearest photos, or epistemic", lambda x: (nearest.distances(x), nearest.flags(x))
@@ -122,9 +123,10 @@ def main():
     features = features_of_array(extractor, data["x"][: arguments.photos], 255)
     print(f"Features of {len(features):,} photos: {time.perf_counter() - started:.0f} s")
     unfamiliar = features_of_array(extractor, others[len(others) // 2 :], 255)
-    compare(
-        features, data["y"][: arguments.photos], unfamiliar, extractor.backbone, arguments.seeds
-    )
+    labels, options = data["y"][: arguments.photos], (extractor.backbone, arguments.seeds)
+    compare(features, labels, unfamiliar, *options)
+    is_kept = np.isin(labels, np.unique(labels)[::2])
+    compare(features[is_kept], labels[is_kept], features[~is_kept], *options)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,6 @@
 """After training: how a run predicts, what it finds familiar, and its temperature or noise."""
 
 import logging
-import math
 from typing import Any
 
 from torch import Tensor
@@ -12,18 +11,15 @@ from bayesnn.evaluation.regression import crps
 from bayesnn.likelihoods import ClassPrediction
 from bayesnn.pipeline.held_out import Rows, has_validation, seen_and_unseen
 from bayesnn.pipeline.run import VALUES_AT_ONCE, Run
-from bayesnn.pipeline.stages import PrincipalAxes
 from bayesnn.predicting.agreement import choose_method
 from bayesnn.predicting.calibrate import learn_familiar
 from bayesnn.predicting.calibration import Calibration
-from bayesnn.predicting.novelty.score import FALSE_ALARMS
 from bayesnn.predicting.sample import Sample
 from bayesnn.sampling.calls import device_of
 
 log = logging.getLogger(__name__)
 
 _NUM_SAMPLES = 40
-_MIN_TO_FLAG = 40  # The fewest validation rows that can set the flag's rate alone.
 # The rows that calibrate: as many as `VALUES_AT_ONCE` allows, within these.
 _MIN_HELD_OUT, _MAX_HELD_OUT = 1000, 10_000
 
@@ -40,8 +36,6 @@ def make_ready(run: Run, splits: Splits) -> None:
         if fit.spec.calibrate:
             fit.predictor.widens = True
             calibrate_run(fit, part)
-            if fit.schema.backbone and fit.schema.classes and fit.method.is_bayesian:
-                _flag_by_epistemic(fit, part)
 
 
 def _choose_one_method(fits: list[tuple[Run, Splits]]) -> None:
@@ -59,27 +53,9 @@ def _choose_one_method(fits: list[tuple[Run, Splits]]) -> None:
 
 
 def learn_novelty(run: Run, splits: Splits) -> None:
-    # The axes fit the training rows far better than new ones, which only validation rows can show.
-    for stage in run.model.modules():
-        if isinstance(stage, PrincipalAxes):
-            stage.shows_novelty = len(splits.val[1]) < _MIN_TO_FLAG
     with seeded(run.spec.seed, device_of(run.model)):
         seen, unseen = (_sample(run, rows) for rows in seen_and_unseen(run.spec, splits))
         learn_familiar(run.predictor, seen, unseen.inputs)
-
-
-def _flag_by_epistemic(run: Run, splits: Splits) -> None:
-    """Let a head on a backbone flag photos mainly by their widened epistemic uncertainty.
-
-    Novelty sees only one layer there, and alone it flags fewer (benchmarks/photos.py).
-    """
-    x, novelty = seen_and_unseen(run.spec, splits)[1].x, run.predictor.novelty
-    # A new photo exceeds the k-th largest of n with a chance of k / (n + 1). Novelty takes one.
-    rank = math.floor(FALSE_ALARMS * (len(x) + 1)) - 1
-    if novelty is not None and rank > 0:
-        prediction: Any = run.predictor(x)
-        run.predictor.max_epistemic = prediction.epistemic.topk(rank).values[-1].item()
-        novelty.threshold.clamp_(min=prediction.novelty.max().item())
 
 
 def _sample(run: Run, rows: Rows) -> Sample:

@@ -46,7 +46,8 @@ class PrincipalAxes(nn.Module):
     """
 
     axes: Tensor
-    shows_novelty = False  # Whether novelty reads the features here, in place of the rotated ones.
+    # The axes fit the training rows far better than new ones, so novelty reads the features here.
+    shows_novelty = True
 
     def __init__(self, width: int) -> None:
         super().__init__()

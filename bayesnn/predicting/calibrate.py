@@ -122,7 +122,7 @@ def calibrate_(predictor: Predictor, val_data: Data, train_data: Data | None = N
 
 def learn_familiar(predictor: Predictor, train: Iterable[Batch], val: Iterable[Inputs]) -> None:
     """Give it a novelty score, from the pass of its present method. Both are read repeatedly."""
-    predictor.novelty_method, predictor.max_epistemic = predictor.method, None
+    predictor.novelty_method = predictor.method
     has_classes = predictor.members[0].likelihood.takes_logits
     with torch.no_grad():
         predictor.novelty = Novelty.fit(

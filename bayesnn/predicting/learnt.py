@@ -3,7 +3,6 @@
 These parts stay on the CPU and keep their types when it is moved or cast, so they are no buffers.
 """
 
-import math
 from typing import Any
 
 import torch
@@ -16,7 +15,6 @@ from bayesnn.predicting.targets import TargetTransform
 _PARTS = "calibration", "target", "known_groups", "conformal"
 # The settings that were chosen with the weights, or with the novelty score's buffers.
 _SCALE, _WIDENS, _BY_MOMENTS = "variance_scale", "widens", "novelty_by_moments"
-_MAX_EPISTEMIC = "max_epistemic"
 
 
 def saved_parts(predictor: Any, prefix: str) -> dict[str, Tensor]:
@@ -25,8 +23,6 @@ def saved_parts(predictor: Any, prefix: str) -> dict[str, Tensor]:
         values[_SCALE] = predictor.variance_scale
     if predictor.novelty is not None:
         values |= {_WIDENS: predictor.widens, _BY_MOMENTS: predictor.novelty_method == "moments"}
-        limit = predictor.max_epistemic
-        values[_MAX_EPISTEMIC] = math.inf if limit is None else limit
     for name in _PARTS:
         values |= {f"{name}.{key}": v for key, v in _state_of(getattr(predictor, name)).items()}
     for name, value in values.items():
@@ -42,8 +38,6 @@ def load_parts(predictor: Any, state_dict: dict[str, Any], prefix: str) -> list[
     predictor.widens = bool(state_dict.pop(prefix + _WIDENS, predictor.widens))
     if (by_moments := state_dict.pop(prefix + _BY_MOMENTS, None)) is not None:
         predictor.novelty_method = "moments" if by_moments else "draws"
-    if (limit := state_dict.pop(prefix + _MAX_EPISTEMIC, None)) is not None:
-        predictor.max_epistemic = float(limit) if limit.isfinite() else None
     for name in _PARTS:
         start = f"{prefix}{name}."
         keys = [key for key in state_dict if key.startswith(start)]

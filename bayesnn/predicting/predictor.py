@@ -29,7 +29,7 @@ from bayesnn.predicting.input_form import InputForm
 from bayesnn.predicting.known_groups import KnownGroups
 from bayesnn.predicting.learnt import load_parts, saved_parts
 from bayesnn.predicting.moments import NUM_SAMPLES
-from bayesnn.predicting.novelty import Novelty, widened, widened_logits
+from bayesnn.predicting.novelty import THRESHOLD, Novelty, widened, widened_logits
 from bayesnn.predicting.passes import Member, Outputs, Passes
 from bayesnn.predicting.runner import PredictionMethod, Runner, require_method
 from bayesnn.predicting.targets import TargetTransform
@@ -79,7 +79,6 @@ class Predictor(nn.Module):
         variance_scale: a factor on the outputs' variance by moments, which draws chose.
         training_notes, calibration_notes: sentences on how it was made; see `notes`.
         novelty: what familiar inputs look like, if it has learnt that.
-        max_epistemic: in a run on photos, more epistemic uncertainty than this is `unusual` too.
         widens: whether a prediction gets wider with its novelty.
         input_form: what orders or encodes a data frame's columns, and refuses a run's raw inputs.
         calibration: the temperature or the noise that held-out rows chose.
@@ -102,7 +101,6 @@ class Predictor(nn.Module):
     known: "Predictor | None"
     known_groups: KnownGroups | None
     conformal: "Conformal | None"
-    max_epistemic: float | None
 
     def __init__(
         self,
@@ -134,7 +132,7 @@ class Predictor(nn.Module):
         super().__init__()
         self.model, self.likelihood, self.num_samples = model, likelihood, NUM_SAMPLES
         self.input_form, self.calibration = None, Calibration()
-        self.target = self.known = self.known_groups = self.conformal = self.max_epistemic = None
+        self.target = self.known = self.known_groups = self.conformal = None
         # Whether two passes differ. A run sets this for MC dropout, which has no posteriors.
         self.is_stochastic = any(named_posteriors(model))
         self.method = self.novelty_method = "draws"
@@ -349,10 +347,7 @@ class Predictor(nn.Module):
             prediction = _as_one_row(prediction)
         if self.widens:
             prediction = widened(prediction, scores, self.novelty.widens_from)
-        flags = scores > self.novelty.threshold
-        if self.max_epistemic is not None:
-            flags = flags | (prediction.epistemic > self.max_epistemic).to(flags.device)  # type: ignore[attr-defined]
-        return prediction.with_novelty(scores, flags)
+        return prediction.with_novelty(scores, scores > THRESHOLD)
 
     def extra_repr(self) -> str:
         return "\n".join([f"method={self.method!r}", *self.notes])
@@ -373,7 +368,7 @@ class Predictor(nn.Module):
         view.calibration, view.target = self.calibration, self.target
         view.is_stochastic, view.input_form = self.is_stochastic, self.input_form
         view.method, view.num_samples, view.widens = self.method, self.num_samples, self.widens
-        view.variance_scale, view.max_epistemic = self.variance_scale, self.max_epistemic
+        view.variance_scale = self.variance_scale
         if len(view.members) == len(self.members):  # Novelty reads every member's layers.
             view.novelty, view.novelty_method = self.novelty, self.novelty_method
         return view

@@ -37,7 +37,6 @@ _SETTINGS = (
     "novelty_method",
     "variance_scale",
     "widens",
-    "max_epistemic",
     "training_notes",
     "calibration_notes",
 )

@@ -138,7 +138,7 @@ def test_a_state_dict_carries_the_settings_that_go_with_its_weights():
     predictor = bnn.calibrate(model, labelled(plain, 100, 1), train_data=labelled(plain, 200))
     other = copy.deepcopy(predictor)
     other.variance_scale, other.widens, other.novelty_method = 2.0, False, "draws"
-    other.max_epistemic, other.novelty.widens_from = 0.0, torch.tensor(0.0)
+    other.novelty.widens_from.zero_()
     other.load_state_dict(predictor.state_dict())
     torch.testing.assert_close(other(x).summary(), predictor(x).summary(), rtol=0, atol=0)
 

@@ -163,7 +163,7 @@ def test_a_segmentation_network_scores_images_of_any_size():
     batches = [(torch.randn(20, 1, 8, 8), torch.randint(2, (20, 8, 8))) for _ in range(5)]
     novelty = Novelty.fit(model, model, batches, [], has_classes=True)
     x = torch.randn(2, 1, 12, 9) * torch.tensor([1, 4]).view(2, 1, 1, 1)
-    assert (scores_of(novelty, model, x) > novelty.threshold).tolist() == [False, True]
+    assert (scores_of(novelty, model, x) > 2).tolist() == [False, True]
 
 
 def test_it_reads_first_calls_and_skips_layers_that_miss_some_rows():

@@ -288,8 +288,8 @@ def test_a_photo_is_the_same_however_it_is_stored():
         assert (np.asarray(photos.read_photo(Path(name), 255)) == grey[..., None]).all()
 
 
-@pytest.mark.parametrize(("val_fraction", "has_epistemic"), [(0.0, False), (0.5, True)])
-def test_familiar_features_are_flagged_at_the_stated_rate(val_fraction, has_epistemic):
+@pytest.mark.parametrize("val_fraction", [0.0, 0.15, 0.5])
+def test_familiar_features_are_flagged_at_the_stated_rate(val_fraction):
     """There are few rows for their width, so the principal axes fit them far better than others."""
     labels = torch.randint(3, (2, 600))
     features, new = torch.randn(2, 600, 200) * torch.rand(200) + 3 * torch.eye(200)[labels]
@@ -302,7 +302,6 @@ def test_familiar_features_are_flagged_at_the_stated_rate(val_fraction, has_epis
         "photos", Images(features, targets, None, Backbone(name="wavelets")), config
     )
     run = fit_run(RunSpec.of(config.settled(defaults_for(config, splits), {})), splits)
-    assert (run.predictor.max_epistemic is not None) == has_epistemic
     error = (0.05 * 0.95 * (1 / 300 + 1 / 600)) ** 0.5
     assert run.predict(new).unusual.double().mean() == pytest.approx(0.05, abs=3 * error)
     assert run.predict(torch.randn(100, 200)).unusual.double().mean() > 0.95

@@ -47,13 +47,11 @@ class Novelty(Float32Module):
     """What the inputs of a model's layers look like on the training data. It holds no row of it.
 
     Attributes:
-        threshold: the score that 5% of familiar examples exceed.
         signals, offsets: the affine map from the log distances to what the soft maximum joins.
         widens_from: the score above which a prediction should get wider.
         slope: the score's rise with that maximum, from 1 at 0. Below that it decays to 0.
     """
 
-    threshold: Tensor
     signals: Tensor
     offsets: Tensor
     slope: Tensor
@@ -63,7 +61,7 @@ class Novelty(Float32Module):
         super().__init__()
         self.taps, self.distances = list(taps), distances
         self._add_buffers(signals=(num_signals, 2 * len(taps)), offsets=(num_signals,))
-        self._add_buffers(slope=(), threshold=(), widens_from=())
+        self._add_buffers(slope=(), widens_from=())
 
     @classmethod
     @torch.no_grad()
@@ -137,7 +135,6 @@ class Novelty(Float32Module):
         novelty = cls(taps, distances, len(offsets))
         novelty.signals[:], novelty.offsets[:] = standardising @ signals, offsets - typical
         novelty.slope.fill_((THRESHOLD - 1) / gap)
-        novelty.threshold.fill_(THRESHOLD)
         novelty.widens_from.fill_(widening_start(seen.class_counts, THRESHOLD))
         return novelty
 
@@ -221,13 +218,19 @@ def _held_out(
     more = torch.cat(out_of_fold)
     more = more - (more - torch.cat(in_sample)) / (2 * _NUM_FOLDS - 1)
     more = more[_is_finite(more)]
-    # The network has seen these rows too. They move to the unseen rows' mean, as far as the
-    # difference exceeds three standard errors: a shift by chance does more harm than a small bias.
+    # The network has seen these rows too, so they take on the unseen rows' mean and spread.
     if len(values):
-        shift = values.mean(0) - more.mean(0)
-        chance = 3 * (more.var(0) * (1 / len(values) + 1 / len(more))).sqrt()
-        more = more + shift * (1 - (chance / shift) ** 4).clamp_min(0).nan_to_num(0)
+        (spread, centre), error = torch.std_mean(more, 0), (1 / len(values) + 1 / len(more)) ** 0.5
+        stretch = _if_clear((values.std(0, correction=0) / spread).log(), error).exp()
+        stretch = stretch.clamp_min(1.0)  # A few rows that are alike show no narrower spread.
+        shift = _if_clear(values.mean(0) - centre, error * spread * stretch)
+        more = centre + shift + (more - centre) * stretch
     return torch.cat([values, more])
+
+
+def _if_clear(change: Tensor, error: Tensor | float) -> Tensor:
+    """0 within three standard errors, as a change by chance does more harm than a small bias."""
+    return (change * (1 - (3 * error / change) ** 4).clamp_min(0)).nan_to_num(0, 0, 0)
 
 
 def _standardising(
