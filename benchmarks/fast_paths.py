@@ -18,6 +18,7 @@ import bayesnn as bnn
 from bayesnn import kernels
 from bayesnn.kernels import divergence, native, reference
 from bayesnn.optimizers import base
+from bayesnn.predicting.moments.rules import activations
 from bayesnn.training.ahead import DrawsAhead
 
 CPU = torch.device("cpu")
@@ -45,6 +46,11 @@ def one_row(build, shape):
     return functools.partial(bnn.Predictor(contenders.ours(build)[0]), torch.randn(1, *shape))
 
 
+def by_moments(build, shape):
+    predictor = bnn.Predictor(contenders.ours(build)[0], method="moments")
+    return functools.partial(predictor, torch.randn(BATCH_SIZE, *shape))
+
+
 LOOP, TRAINER = (functools.partial(step, name) for name in ("Adam on ELBOLoss", "Trainer, adam"))
 NO_KERNEL = native, "available", False
 NOT_FUSED = base, "_as_fusable", lambda _: None
@@ -58,6 +64,7 @@ PATHS = {
     "Products by oneDNN, on AMD CPUs": (TRAINER, NO_ONEDNN),
     "Held noise as a key": (TRAINER, (kernels, "lazy_normal", kernels.standard_normal), NOT_KEPT),
     "One row under stacked draws, in C": (one_row, (linear, "_MAX_ROWS", 0)),
+    "A ReLU's moments, in C": (by_moments, (activations, "suits_native", lambda _: False)),
     "No kernel: the update with the KL, in slices": (TRAINER, NOT_FUSED, NO_KERNEL),
     "No kernel: the draw's own backward": (LOOP, (kernels, "draw", draw_by_formula), NO_KERNEL),
     "No kernel: the KL's own backward": (

@@ -70,7 +70,7 @@ def scaled(values: Tensor, factor: Tensor) -> Tensor:
 
 
 def first_position(values: Tensor) -> Tensor:
-    return values[(..., *[slice(1)] * (values.ndim - 2))]
+    return values[(slice(None),) * 2 + (slice(1),) * (values.ndim - 2)]
 
 
 def profile(values: Tensor, shape: Shape, channel_dim: int | None) -> Tensor:
