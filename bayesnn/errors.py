@@ -62,6 +62,15 @@ def require_decay_rate(name: str, value: float) -> None:
         raise InputError(f"{name} must be at least 0 and below 1, got {shown(value)}")
 
 
+def require_adam_betas(name: str, betas: tuple[float, float]) -> None:
+    if not isinstance(betas, tuple | list) or len(betas) != 2:
+        raise InputError(
+            f"{name} must be Adam's two decay rates, got {shown(betas)}; the KL's weight is beta"
+        )
+    for rate in betas:
+        require_decay_rate(f"each of {name}", rate)
+
+
 def require_count(name: str, value: int) -> None:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < 1:
         raise InputError(f"{name} must be a positive integer, got {shown(value)}")

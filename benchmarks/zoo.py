@@ -1,6 +1,6 @@
 """`fit` against a tuned, calibrated plain network, on a zoo of ordinary networks and data.
 
-Both get the same rows, epochs and batch size. The plain network's rate, weight decay and best epoch
+Both get the same rows, epochs and batch size. The plain network's AdamW settings and best epoch
 were tuned for each entry, and `fit` has one set of defaults for all. Its cost is the whole call's,
 over that of the plain network's training steps alone, in CPU time on one thread.
 """

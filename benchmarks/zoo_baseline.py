@@ -13,6 +13,8 @@ from zoo_entries import ENTRIES
 WARMUP_SHARE, NUM_CHECKS = 0.1, 20
 RATES = 3e-5, 1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 1e-1
 DECAYS = 0.0, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0
+BETA2S = 0.95, 0.999
+GRIDS = RATES, DECAYS, BETA2S
 
 
 class Trained(NamedTuple):
@@ -39,7 +41,7 @@ def calibrated_nll(model, x, y):
     return min(F.cross_entropy(outputs / t, y).item() for t in torch.logspace(-0.5, 0.7, 61))
 
 
-def train(model, splits, epochs, batch_size, lr, weight_decay):
+def train(model, splits, epochs, batch_size, lr, weight_decay, beta2):
     """A linear warm-up, then a cosine decay. Only matrices decay. It keeps the best epoch."""
     (x, y), val, _ = standardised(splits)
     loss = F.mse_loss if y.is_floating_point() else F.cross_entropy
@@ -48,7 +50,7 @@ def train(model, splits, epochs, batch_size, lr, weight_decay):
         {"params": [p for p in weights if p.ndim > 1], "weight_decay": weight_decay},
         {"params": [p for p in weights if p.ndim <= 1], "weight_decay": 0.0},
     ]
-    optimizer = torch.optim.AdamW(groups, lr, fused=True)
+    optimizer = torch.optim.AdamW(groups, lr, (0.9, beta2), fused=True)
     steps = epochs * math.ceil(len(y) / batch_size)
 
     def share(step):
@@ -74,15 +76,15 @@ def train(model, splits, epochs, batch_size, lr, weight_decay):
 
 
 def plain(name, splits, seed, cache=None, settings=None):
-    """The entry's plain network, with its tuned (lr, weight_decay) unless `settings` has others."""
+    """The entry's plain network, with its tuned settings or with (lr, weight_decay, beta2)."""
     entry = ENTRIES[name]
-    model, (lr, decay) = entry.build(seed), settings or (entry.lr, entry.weight_decay)
-    path = cache and cache / f"{name}-{entry.epochs}-{lr:g}-{decay:g}-seed{seed}.pt"
+    model, settings = entry.build(seed), settings or (entry.lr, entry.weight_decay, entry.beta2)
+    path = cache and cache / "-".join(map(str, [name, entry.epochs, *settings, f"seed{seed}.pt"]))
     if path and path.exists():
         state, *scores = torch.load(path)
         model.load_state_dict(state)
         return Trained(model.eval(), *scores)
-    trained = train(model, splits, entry.epochs, entry.batch_size, lr, decay)
+    trained = train(model, splits, entry.epochs, entry.batch_size, *settings)
     if path:
         cache.mkdir(parents=True, exist_ok=True)
         torch.save([model.state_dict(), *trained[1:]], path)
@@ -90,14 +92,16 @@ def plain(name, splits, seed, cache=None, settings=None):
 
 
 def tune(name, splits, cache=None):
-    """From the entry's settings, move the rate, then the decay, while the validation NLL falls."""
+    """From the entry's settings, move each in turn while the validation NLL falls."""
     scores = {}
+
+    def settings_at(point):
+        return tuple(grid[index] for grid, index in zip(GRIDS, point, strict=True))
 
     def score(point):
         if point not in scores:
-            settings = RATES[point[0]], DECAYS[point[1]]
-            _, scores[point], seconds = plain(name, splits, 0, cache, settings)
-            print(name, *settings, f"{scores[point]:.4f} in {seconds:.1f} s", flush=True)
+            _, scores[point], seconds = plain(name, splits, 0, cache, settings_at(point))
+            print(name, *settings_at(point), f"{scores[point]:.4f} in {seconds:.1f} s", flush=True)
         return scores[point]
 
     def descend(point, axis, size):
@@ -109,6 +113,8 @@ def tune(name, splits, cache=None):
                 point = moved
         return point
 
-    start = RATES.index(ENTRIES[name].lr), DECAYS.index(ENTRIES[name].weight_decay)
-    rate, decay = descend(descend(start, 0, len(RATES)), 1, len(DECAYS))
-    return RATES[rate], DECAYS[decay]
+    entry = ENTRIES[name]
+    point = RATES.index(entry.lr), DECAYS.index(entry.weight_decay), BETA2S.index(entry.beta2)
+    for axis, grid in enumerate(GRIDS):
+        point = descend(point, axis, len(grid))
+    return settings_at(point)

@@ -27,7 +27,7 @@ class Splits(NamedTuple):
 
 
 class Entry(NamedTuple):
-    """`lr` and `weight_decay` are the plain baseline's, as `zoo.py --tune` found them."""
+    """The last three are the plain baseline's AdamW settings, chosen on validation rows."""
 
     data: Callable[[Path, int], Splits]  # Of the data's folder and the seed.
     network: Callable[[], nn.Module]
@@ -35,6 +35,7 @@ class Entry(NamedTuple):
     batch_size: int
     lr: float
     weight_decay: float
+    beta2: float = 0.999
 
     def build(self, seed):
         torch.manual_seed(seed)

@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from bayesnn.errors import InputError, require_decay_rate, require_non_negative, shown
+from bayesnn.errors import require_adam_betas, require_non_negative
 from bayesnn.kernels.reference import AdamRates
 from bayesnn.kernels.updates import AdamState, fused_adam
 from bayesnn.likelihoods import LikelihoodLike
@@ -53,13 +53,7 @@ class ELBOAdam(ELBOOptimizer):
     def _check(self, group: Group) -> None:
         super()._check(group)
         require_non_negative("eps", group["eps"])
-        if not isinstance(group["betas"], tuple | list) or len(group["betas"]) != 2:
-            raise InputError(
-                f"betas must be Adam's two decay rates, got {shown(group['betas'])}; the KL's "
-                "weight is beta"
-            )
-        for rate in group["betas"]:
-            require_decay_rate("each of betas", rate)
+        require_adam_betas("betas", group["betas"])
 
     def _step_fused(self, jobs: list[FusedJob]) -> float:
         def state_of(parameter: Tensor, group: Group) -> AdamState:

@@ -40,7 +40,7 @@ def defaults(given: RunConfig, splits: Splits) -> dict[str, Any]:
 
 
 def rates(member: Member, training: TrainerOptions, num_data: int) -> dict[str, Any]:
-    """The arguments for `Trainer` that no config holds: each layer's rate, and their warm-up."""
+    """The arguments for `Trainer` that no config holds, such as each layer's rate."""
     options = _options(member, training, num_data, {"epochs", "lr"})
     return {name: options[name] for name in options.keys() - TrainerOptions.model_fields}
 

@@ -21,7 +21,7 @@ from bayesnn.posteriors import GaussianPosterior, GaussianPrior, named_posterior
 SCALE, ROWS, STEPS = 0.07, 7200, 2500
 
 # A fresh tensor's prior std, at the reference. Before a BatchNorm, a narrower one costs no fit.
-PRIOR_STD, BATCH_NORM_SHARE = 0.15, 0.6
+PRIOR_STD, BATCH_NORM_SHARE = 0.2, 0.45
 # These stds are shares of the tensor's scale.
 INIT_STD = 0.07
 TRAINED_PRIOR_STD, TRAINED_INIT_STD = 0.15, 0.04
@@ -32,13 +32,17 @@ BETA, BETA_FOR_NUMBERS, STRONG_BETA, EPOCHS_FOR_BETA = 0.11, 0.04, 0.3, 8
 BETA_PER_ROWS_PER_WEIGHT, CONVOLUTION_WEIGHT = 1.8, 6
 
 # A fresh tensor's rate at the reference, and a trained one's over its scale.
-RATE, TRAINED_RATE = 0.018, 0.017
+RATE, TRAINED_RATE = 0.013, 0.017
+BATCH_NORM_SPEED = 1.4  # Before a BatchNorm, a long step cannot change the outputs' scale.
 HEAD_SHARE, ATTENTION_SHARE, ALL_TRAINED_SHARE = 0.3, 0.5, 0.3
 # Rates fall in a network with more weight matrices than these.
 SHALLOW_LAYERS, SHALLOW_ATTENTION_LAYERS = 6, 9
 NARROW_OUTPUTS = 256
 # Faster than this, the stds of a wide layer rise together before the data can hold them back.
 STD_RATE, MAX_STD_RATE = 0.01, 0.03
+
+# With a short memory, Adam's steps keep their size as the early, large gradients die away.
+ADAM_BETAS = 0.9, 0.95
 
 # Shares of the run.
 LR_WARMUP, KL_WARMUP = 0.25, 0.4
@@ -57,7 +61,7 @@ def convert(
     ]
     names = [glob.escape(slot.name) for slot in usual or trainable]
     bayesianize(model, include=names, exclude=exclude, inplace=True)
-    has_batch_norm = any("BatchNorm" in type(module).__name__ for module in model.modules())
+    has_batch_norm = _has(model, "BatchNorm")
     for _, posterior in named_posteriors(model):
         assert isinstance(posterior, GaussianPosterior)
         weights, scale = posterior.mean, _scale_of(posterior.mean)
@@ -107,6 +111,7 @@ def trainer_options(
             if isinstance(posterior, GaussianPosterior):
                 scales[posterior.log_std] = std_rate / (given.get("lr") or defaults["lr"])
         defaults["lr_scales"] = {n: scales[p] for n, p in model.named_parameters() if p in scales}
+        defaults["adam_betas"] = ADAM_BETAS
         if given.get("scheduler") is None:
             defaults["lr_warmup"] = LR_WARMUP * epochs
     return defaults | given
@@ -144,11 +149,11 @@ def _rates(
     layers = _layers(model)
     depth = max(len(layers), 1)
     share = fresh_share = min(1, math.sqrt(SHALLOW_LAYERS / depth))
-    if any("Attention" in type(module).__name__ for module in model.modules()):
+    if _has(model, "Attention"):
         share *= ATTENTION_SHARE
         fresh_share = share * min(1, math.sqrt(SHALLOW_ATTENTION_LAYERS / depth))
     speed = min(max((STEPS / steps) ** 0.3, 0.5), 2)
-    rates = {}
+    rates, has_batch_norm = {}, _has(model, "BatchNorm")
     for slot, weights in matrices(model):
         scale = _scale_of(weights)
         if weights in trained:
@@ -160,6 +165,7 @@ def _rates(
             # The scale follows the number of inputs, but many outputs make a layer wide too.
             inputs = weights[0].numel()
             rates[weights] *= min(1, math.sqrt(max(inputs, NARROW_OUTPUTS) / len(weights)))
+            rates[weights] *= BATCH_NORM_SPEED if has_batch_norm and weights.ndim > 2 else 1
     if len(layers) > 1 and not is_pretrained(model, trained):
         rates[layers[-1]] *= HEAD_SHARE
     if all(weights in trained for weights in rates):  # It has no new layer to adapt to.
@@ -177,6 +183,10 @@ def _layers(model: nn.Module) -> list[Tensor]:
     """The trainable matrices, other than embeddings."""
     dense = (w for slot, w in matrices(model) if is_layer(slot))
     return [weights for weights in dense if weights.requires_grad]
+
+
+def _has(model: nn.Module, kind: str) -> bool:
+    return any(kind in type(module).__name__ for module in model.modules())
 
 
 def _is_fixed_table(slot: Slot, weights: Tensor) -> bool:

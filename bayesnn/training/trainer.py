@@ -19,6 +19,7 @@ from bayesnn.errors import (
     ConvergenceWarning,
     InputError,
     NonFiniteLossError,
+    require_adam_betas,
     require_non_negative,
     require_positive,
     shown,
@@ -69,6 +70,7 @@ class Trainer:
         lr_warmup: the epochs over which the learning rate rises, on top of `schedule`.
         lr_scales: factors on `lr`, by the names in `model.named_parameters()`. Components of a
             `Mixture` that train as one batch take the first one's factors.
+        adam_betas: the decay rates of Adam's two averages, (0.9, 0.999) by default.
         save_frozen: whether checkpoints hold frozen parameters. By default they do, except for
             those of a transformers, peft or timm model.
         **options: the fields of `TrainerOptions`, such as `epochs`, `lr`, `accumulate` and `beta`.
@@ -91,6 +93,7 @@ class Trainer:
         scheduler_every: Literal["step", "epoch"] = "step",
         lr_warmup: float = 0,
         lr_scales: Mapping[str, float] | None = None,
+        adam_betas: tuple[float, float] | None = None,
         save_frozen: bool | None = None,
         **options: Any,
     ) -> None:
@@ -100,7 +103,12 @@ class Trainer:
             raise InputError("scheduler replaces lr_warmup; leave one of them out")
         if lr_scales and callable(optimizer):
             raise InputError("lr_scales has no effect on your own optimiser; give it groups")
+        if adam_betas is not None:
+            require_adam_betas("adam_betas", adam_betas)
+            if optimizer != "adam":
+                raise InputError("adam_betas has no effect on another optimiser; leave it out")
         self._lr_warmup, self._lr_scales = lr_warmup, dict(lr_scales or {})
+        self._adam_betas = adam_betas
         self._factory = None if isinstance(optimizer, str) else optimizer
         if self._factory is None:
             options["optimizer"] = optimizer
@@ -175,6 +183,9 @@ class Trainer:
                 step = Step(objective, options, self.device, self._factory)
                 if self._lr_scales:
                     scale_rates(step.optimizer, self._scales_by_parameter(step))
+                if self._adam_betas is not None:
+                    for group in step.optimizer.param_groups:
+                        group["betas"] = tuple(map(float, self._adam_betas))
                 record_kind(self.model, self.likelihood)
                 state = self._starting_state(trained, step, val_data is not None, resume)
                 with targets_checked_by_caller(self.likelihood) as check:

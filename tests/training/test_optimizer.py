@@ -163,6 +163,37 @@ def test_the_rate_rises_over_its_warm_up(schedule):
 
 
 @pytest.mark.parametrize("options", [{}, {"max_grad_norm": 1e9}])
+def test_adam_betas_give_the_steps_of_torch_s_adam(options):
+    def weights(**more):
+        torch.manual_seed(0)
+        model = mlp(4, 3)
+        bnn.Trainer(model, epochs=5, seed=0, progress=False, device="cpu", **more).fit(data)
+        return torch.cat([p.flatten() for p in model.parameters()])
+
+    torch.manual_seed(0)
+    data = blobs()
+    options = options | {"lr": 0.05, "schedule": "constant"}
+    expected = weights(optimizer=lambda p: torch.optim.Adam(p, 0.05, betas=(0.5, 0.6)))
+    torch.testing.assert_close(
+        weights(adam_betas=(0.5, 0.6), **options), expected, rtol=0, atol=1e-4
+    )
+    assert (weights(**options) - expected).abs().max() > 0.01
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"adam_betas": 0.9}, "two decay rates"),
+        ({"adam_betas": (0.9, 1)}, "below 1"),
+        ({"adam_betas": (0.9, 0.9), "optimizer": "natural"}, "no effect"),
+    ],
+)
+def test_bad_adam_betas_are_refused(options, cause):
+    with pytest.raises(bnn.InputError, match=cause):
+        bnn.Trainer(mlp(4, 3), **options)
+
+
+@pytest.mark.parametrize("options", [{}, {"max_grad_norm": 1e9}])
 @pytest.mark.parametrize("is_mixture", [False, True])
 def test_a_parameters_rate_follows_its_factor(options, is_mixture):
     model = bnn.Mixture(mlp(4, 3) for _ in range(2)) if is_mixture else mlp(4, 3)
