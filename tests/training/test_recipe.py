@@ -80,3 +80,15 @@ def test_fixed_word_vectors_leave_the_other_layers_fresh():
     trained = trained_matrices(model)
     assert trained == {vectors.weight}
     assert options_for(model, trained)["epochs"] == options_for(model)["epochs"]
+
+
+def test_a_convolution_before_a_batch_norm_has_a_narrower_prior_and_a_higher_rate():
+    def settings(middle):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Conv2d(8, 8, 3), middle, nn.Flatten(), nn.Linear(8, 2))
+        prior = converted(model)["0.weight_posterior"].prior
+        return prior.std.item(), rate_of("0.weight_posterior.mean", options_for(model))
+
+    (std, rate), (normed_std, normed_rate) = settings(nn.ReLU()), settings(nn.BatchNorm2d(8))
+    assert normed_std < 0.6 * std
+    assert normed_rate > 1.15 * rate
