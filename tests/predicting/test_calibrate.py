@@ -8,6 +8,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import bayesnn as bnn
+from bayesnn.predicting import scored_rows
 from bayesnn.predicting.sample import Sample
 
 
@@ -357,3 +358,15 @@ def test_moments_leave_the_model_as_it_was_and_give_input_gradients():
     assert not any("draws" in name for name in predictor.state_dict())
     torch.testing.assert_close(predictor(x.double()).probs.float(), prediction.probs)
     assert torch.autograd.gradcheck(lambda z: predictor(z).probs, x[:1].double().requires_grad_())
+
+
+@pytest.mark.parametrize(("init_std", "draws"), [(0.002, 4), (1.0, None)])
+def test_only_draws_that_agree_are_cut_short(init_std, draws, monkeypatch):
+    plain, model = mlp(init_std=init_std)
+    val = labelled(plain, 300)
+    model.insert(1, Sorting())  # It has no moments.
+    predictor = bnn.calibrate(model, val)
+    assert scored_rows._enough_draws(bnn.Predictor(model), Sample(model, val, 300)) == draws
+    monkeypatch.setattr(scored_rows, "_enough_draws", lambda *_: None)
+    expected = bnn.calibrate(model, val).calibration.temperature
+    assert predictor.calibration.temperature == pytest.approx(expected, rel=0.02)

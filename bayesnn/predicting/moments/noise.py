@@ -52,7 +52,10 @@ def square_root(covariance: Tensor, like: Tensor) -> Tensor:
         if torch.compiler.is_exporting():
             root = _cholesky_by_elimination(covariance)
         else:
-            root = torch.linalg.cholesky_ex(covariance, upper=True).L
+            root, failed = torch.linalg.cholesky_ex(covariance, upper=True)
+            # A GPU's TF32 products round by more than the jitter. The variances stay right.
+            stds = covariance.diagonal(0, -2, -1).abs().sqrt().unsqueeze(-1)
+            root = torch.where(failed[..., None, None] > 0, stds * eye, root)
     return root.to(like.dtype).to(like.device)
 
 

@@ -12,10 +12,11 @@ from torch import Tensor, nn
 from bayesnn import _torch
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+_NUM_PROBES = 32
 
 
 class Reuse:
-    """A snapshot's store. It notices any change to the weights, except a write through `.data`."""
+    """A snapshot's store. It notices when the weights change."""
 
     def __init__(self) -> None:
         # By each call, its arguments and its result. Holding the arguments keeps their ids unique.
@@ -55,7 +56,11 @@ class Reuse:
             return (id(tensor),)
         if type(tensor) is not nn.Parameter or tensor.requires_grad or tensor.is_inference():
             return None
-        return id(tensor), _torch.write_count(tensor), tensor.data_ptr(), tensor.dtype
+        # Torch counts no write by a fused optimiser or through `.data`, so some values are read.
+        count = min(tensor.numel(), _NUM_PROBES)
+        step = (tensor.numel() - 1) // max(count - 1, 1) if 0 not in tensor.stride() else 0
+        values = tensor.as_strided((count,), (max(step, 0),)).tolist()
+        return id(tensor), _torch.write_count(tensor), tensor.data_ptr(), tensor.dtype, *values
 
 
 _active: ContextVar[Reuse | None] = ContextVar("reuse", default=None)

@@ -19,12 +19,12 @@ from bayesnn.predicting.moments.moments import Moments
 class NoRuleError(InputError):
     """Moments cannot follow something that the model does."""
 
-    def __init__(self, what: str) -> None:
-        super().__init__(f'moments have no rule for {what}; use method="draws"')
-        self.what = what
+    def __init__(self, what: str, fix: str = 'use method="draws"') -> None:
+        super().__init__(f"moments have no rule for {what}; {fix}")
+        self.what, self.fix = what, fix
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.what,)
+        return type(self), (self.what, self.fix)
 
 
 class Kind(enum.Enum):

@@ -296,4 +296,36 @@ def test_a_predictor_reuses_its_weights_sums_until_they_change(monkeypatch):
 
 
 def test_a_wide_layer_passes_on_earlier_noise():
-    assert_about_as_draws(mlp(4, 160, 130, 3, init_std=0.05), torch.randn(6, 4))
+    torch.manual_seed(0)
+    model = nn.Sequential(bnn.BayesianLinear(4, 160, init_std=0.05), nn.Linear(160, 130))
+    tokens = torch.randn(2, 3, 4)  # Their outputs are sampled with no sweep.
+    first, second = model[0], model[1].weight.detach()
+    noise_of_first = F.linear(tokens**2, first.weight_posterior.std**2, first.bias_posterior.std**2)
+    variances = by_moments(model, tokens).var(0, correction=0)
+    assert_close(variances, F.linear(noise_of_first, second**2), rtol=0.01, atol=0)
+
+
+@pytest.mark.parametrize("side", [9, 20])
+def test_a_maps_variance_is_where_its_inputs_are(side):
+    torch.manual_seed(0)
+    model = bnn.BayesianConv2d(12, 10, 3, bias=False, init_std=0.05)
+    x = torch.zeros(1, 12, side, side)
+    x[..., :4, 2:] = torch.randn(12, 4, side - 2)
+    expected = F.conv2d(x**2, model.weight_posterior.std**2)
+    assert_close(by_moments(model, x).var(0, correction=0), expected, rtol=0.15, atol=1e-6)
+
+
+def test_a_predictor_follows_a_fused_optimisers_steps():
+    model, x = mlp(4, 16, 3, init_std=0.05), torch.randn(6, 4)
+    predictor = bnn.Predictor(model, method="moments")
+    predictor(x)
+    for parameter in predictor.parameters():
+        parameter.grad = torch.ones_like(parameter)
+    torch.optim.Adam(predictor.parameters(), lr=0.3, fused=True).step()
+    assert_close(predictor(x).summary(), copy.deepcopy(predictor)(x).summary())
+
+
+def test_a_covariance_that_rounding_spoilt_keeps_its_variances():
+    matrix = torch.tensor([[[4, 2.01, 2], [2.01, 1, 1], [2, 1, 1]]])
+    root = noise.square_root(matrix, matrix)
+    assert_close(root.square().sum(1), matrix.diagonal(0, 1, 2), rtol=1e-3, atol=0)

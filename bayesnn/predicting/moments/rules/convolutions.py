@@ -27,8 +27,8 @@ _NEIGHBOURS = 0.5
 _MISSED = 0.95
 # With so few channels in or out, the exact variance is as cheap as the product.
 _FEW_CHANNELS = 8
-# An image of so few positions lies deep in a network, where the variance is much the same at all.
-_SMALL_MAP = 128
+# On so few positions, a matrix product is faster than a convolution of one channel.
+_SMALL_MAP = 256
 
 
 class _Convolution(NamedTuple):
@@ -118,11 +118,22 @@ def _spread(
     conv: _Convolution, per_channel: Tensor, inputs: Tensor, kernel: Shape, shape: Shape
 ) -> Tensor:
     """Each channel's variance, shared among the positions by the size of their inputs."""
-    per_channel = per_channel.view(-1, shape[1], *[1] * len(kernel))
-    if len(kernel) > 1 and isinstance(count := math.prod(shape[2:]), int) and count <= _SMALL_MAP:
-        return per_channel.expand(-1, -1, *shape[2:])
-    sizes = conv(inputs.sum(1, keepdim=True), inputs.new_ones(1, 1, *kernel)) + TINY
-    return per_channel * (sizes / sizes.mean(list(range(2, len(shape))), keepdim=True))
+    sizes, size = inputs.sum(1, keepdim=True), inputs.shape[2:]
+    if not torch.compiler.is_compiling() and math.prod(size) <= _SMALL_MAP:
+        sizes = sizes.flatten(2) @ _windows(conv, size, kernel, sizes.dtype, sizes.device) + TINY
+    else:
+        sizes = conv(sizes, sizes.new_ones(1, 1, *kernel)).flatten(2) + TINY
+    shares = (sizes / sizes.mean(2, keepdim=True)).view(-1, 1, *shape[2:])
+    return per_channel.view(-1, shape[1], *[1] * len(kernel)) * shares
+
+
+@constant
+def _windows(
+    conv: _Convolution, size: torch.Size, kernel: torch.Size, dtype: torch.dtype, device: Any
+) -> Tensor:
+    """For each position of the input, the outputs whose kernel covers it."""
+    positions = torch.eye(math.prod(size), dtype=dtype, device=device).view(-1, 1, *size)
+    return conv(positions, positions.new_ones(1, 1, *kernel)).flatten(1)
 
 
 @reused

@@ -48,8 +48,8 @@ class Operands(NamedTuple):
         if isinstance(x, Moments) and x.is_weight:
             raise NoRuleError(f"{name_of(op)} with a Bayesian weight for its input")
         if operands.x.ndim < operands.weight.ndim:
-            what = "an input with no batch dimension (add one, as in x[None])"
-            raise NoRuleError(f"{name_of(op)} on {what}")
+            what = f"{name_of(op)} on an input with no batch dimension"
+            raise NoRuleError(what, "add one, as in x[None] or frame.iloc[[0]]")
         device = operands.x.device.type
         if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
             raise NoRuleError("autocast inside the model")
@@ -96,8 +96,8 @@ def _linear(op: Any, x: Any, weight: Any, bias: Any = None) -> Moments:
 def _squares(weight: Tensor) -> list[Tensor]:
     """Matrices whose product is W², or in a wide layer, has its sums by row and by column.
 
-    That saves a third of the layer's arithmetic. It affects only how far the next activation is
-    smoothed, as the sweep goes through the weights themselves.
+    That saves a third of the layer's arithmetic. A few outputs' covariance hardly depends on it,
+    as the sweep goes through the weights themselves.
     """
     squares = weight * weight
     if min(weight.shape) < _WIDE:
