@@ -11,12 +11,15 @@ from torch import Tensor, nn
 
 from bayesnn.convert.classes import LAYER_CLASSES
 from bayesnn.sampling.calls import device_of, dtype_of
+from bayesnn.wild import tamed
 
 TAKES_FEATURES = (*LAYER_CLASSES, nn.RNNBase)
 # Initialisers and learning rates suit features between these sizes.
 _MIN_STD, _MAX_SIZE = 0.03, 4.0
 # A feature that is nearly always the same is divided by this share of its range, not by its std.
 _MIN_SHARE_OF_RANGE = 0.1
+# Ordinary values then lie within 10. One wild one must not drown the others' gradients.
+_LIMIT = 30.0
 _MAX_ROWS = 2048
 
 
@@ -44,7 +47,7 @@ def standardize_inputs(layer: nn.Module, features: Tensor) -> None:
     A column of NaN stands for a feature to leave as it is.
     """
     is_kept = features.isnan().all(0)
-    features = features.nan_to_num()
+    features = tamed(features.nan_to_num())
     std, mean = torch.std_mean(features, 0)
     spread = features.amax(0) - features.amin(0)
     scale = std.maximum(_MIN_SHARE_OF_RANGE * spread)
@@ -81,4 +84,5 @@ def _feature_dim(layer: nn.Module) -> int:
 
 def _standardized(layer: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
     shape = -1, *[1] * (-1 - _feature_dim(layer))
-    return (args[0] - layer.input_center.view(shape)) / layer.input_scale.view(shape), *args[1:]
+    inputs = (args[0] - layer.input_center.view(shape)) / layer.input_scale.view(shape)
+    return inputs.clamp(-_LIMIT, _LIMIT), *args[1:]

@@ -1,14 +1,15 @@
 """`calibrate`: from a trained model and held-out rows to a `Predictor` that is ready to use."""
 
 import logging
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from bayesnn.convert.model import copy_of, require_convertible
-from bayesnn.errors import InputError
+from bayesnn.errors import ConvergenceWarning, InputError
 from bayesnn.likelihoods import (
     BernoulliLikelihood,
     CategoricalLikelihood,
@@ -34,12 +35,14 @@ from bayesnn.predicting.scored_rows import class_rows, number_rows
 from bayesnn.predicting.width import warn_if_never_fitted
 from bayesnn.sampling.calls import Inputs, device_of
 from bayesnn.sampling.evaluating import seeded_generators
+from bayesnn.wild import tamed
 
 log = logging.getLogger(__name__)
 
 # More rows than these hardly change a temperature, a noise or a covariance.
 _MAX_VAL_ROWS = 5000
 _TRAIN_ROWS, _ROWS_PER_OUTPUT, _MAX_TRAIN_ROWS = 4096, 10, 10_000
+_FAILED_ERROR = 2  # In stds of the targets.
 _MAX_HELD_BYTES = 2**28  # Larger draws are made again in each call, from a fixed seed.
 
 
@@ -67,9 +70,14 @@ def calibrate(
         A `Predictor`, on the model's device.
     """
     require_convertible(model, "calibrate")
+    if val_data is train_data:
+        raise InputError("val_data is the training data; give rows that the model has not seen")
     form = model.input_form if isinstance(model, Predictor) else None
-    if form := form or InputForm.of(train_data) or InputForm.of(val_data):
-        val_data, train_data = (form.prepared_data(each, model) for each in (val_data, train_data))
+    network = model.model if isinstance(model, Predictor) else model
+    if form := form or InputForm.of(train_data, network) or InputForm.of(val_data, network):
+        val_data, train_data = (
+            form.prepared_data(each, network) for each in (val_data, train_data)
+        )
     if isinstance(model, Predictor):
         refuse_second_likelihood(likelihood)
         if model.known is not None:
@@ -159,6 +167,8 @@ def _fit_calibration(predictor: Predictor, likelihood: Likelihood, val: Sample) 
         residuals = ((targets - prediction.mean) / prediction.noise.mean(0)).square()
         # A heavy tail or a floor explains a few wild rows, which must not set the start then.
         is_robust = isinstance(likelihood, StudentTLikelihood | HeteroscedasticGaussianLikelihood)
+        if not is_robust:
+            _warn_if_worse_than_constant(prediction.mean, targets)
         start = residuals.median(0).values if is_robust else weights @ residuals / weights.sum()
         start = start.sqrt().nan_to_num(1, 1).clamp_min(1e-6)
     calibration = Calibration.fit_noise(
@@ -171,3 +181,17 @@ def _fit_calibration(predictor: Predictor, likelihood: Likelihood, val: Sample) 
     scales = (start * start.new_tensor(calibration.noise_scale)).tolist()
     predictor.calibration = calibration._replace(noise_scale=scales)
     return f"Validation rows scaled the noise by {', '.join(f'{s:.3g}' for s in scales[:8])}."
+
+
+def _warn_if_worse_than_constant(means: Tensor, targets: Tensor) -> None:
+    errors, stds = (means - targets).square().mean(0).sqrt(), tamed(targets).std(0)
+    for error, std in zip(errors.tolist(), stds.tolist(), strict=True):
+        if error > _FAILED_ERROR * std > 0:
+            warnings.warn(
+                f"its error on the validation rows is {error:.3g}, but their targets typically "
+                f"vary by only {std:.3g}, so its intervals are very wide; check for a wild "
+                "target, and that these inputs and targets are in the units that it was trained on",
+                ConvergenceWarning,
+                stacklevel=5,
+            )
+            return

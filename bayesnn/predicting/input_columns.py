@@ -1,43 +1,75 @@
 """Reading a data frame's columns by name, in the order that a network learnt them."""
 
-from collections.abc import Sequence
+import inspect
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from bayesnn._torch import tree_leaves, tree_map_only
+from torch import nn
+
 from bayesnn.errors import InputError
-from bayesnn.sampling.calls import Inputs
+from bayesnn.sampling.calls import Arguments, Inputs, arguments_of
 
-# The names of the columns, for each data frame among a model's arguments.
-Columns = Sequence[Sequence[str]]
-
-
-def columns_in(inputs: Inputs) -> Columns:
-    return [_names(leaf) for leaf in tree_leaves(inputs) if _is_frame(leaf)]
+# The names of each data frame's columns, by the frame's place among a model's arguments.
+Columns = Mapping[str, Sequence[str]]
 
 
-def in_order(inputs: Inputs, columns: Columns) -> Inputs:
-    """Each data frame with just the training columns, in their order. Arrays stay as they are."""
-
-    def ordered(leaf: Any) -> Any:
-        if not _is_frame(leaf) or (names := _names(leaf)) in columns:
-            return leaf
-        wanted = min(columns, key=lambda each: (len(set(each) - set(names)), -len(each)))
-        if missing := [name for name in wanted if name not in names]:
-            raise InputError(
-                f"the data frame lacks the column {missing[0]!r}, which the model was fitted with; "
-                "add or rename it, or give frame.to_numpy() to read the columns by position"
-            )
-        if repeated := [name for name in wanted if names.count(name) + wanted.count(name) > 2]:
-            raise InputError(f"several columns are named {repeated[0]!r}; give each its own name")
-        labels = dict(zip(names, leaf.columns, strict=True))
-        return leaf[[labels[name] for name in wanted]]
-
-    return tree_map_only(object, ordered, inputs) if columns else inputs
+def columns_in(inputs: Inputs, model: nn.Module) -> Columns:
+    columns: dict[str, list[str]] = {}
+    _map_arguments(lambda place, frame: columns.update({place: names_of(frame)}), inputs, model)
+    return columns
 
 
-def _is_frame(value: object) -> bool:
-    return hasattr(type(value), "__array__") and hasattr(type(value), "columns")
+def frames_in_order(inputs: Inputs, columns: Columns, model: nn.Module) -> Inputs:
+    """Arrays stay as they are, and so does a frame in a place where training had none."""
+    return _map_arguments(lambda place, frame: in_order(frame, columns.get(place)), inputs, model)
 
 
-def _names(frame: Any) -> list[str]:
-    return list(map(str, frame.columns))
+def in_order(frame: Any, wanted: Sequence[str] | None) -> Any:
+    """A data frame with just these columns."""
+    if not wanted or (names := names_of(frame)) in ([], list(wanted)):
+        return frame
+    if missing := [name for name in wanted if name not in names]:
+        raise InputError(
+            f"the data frame lacks the column {missing[0]!r}, which the model was fitted with; "
+            "add or rename it, or give frame.to_numpy() to read the columns by position"
+        )
+    if repeated := [name for name in wanted if names.count(name) + wanted.count(name) > 2]:
+        raise InputError(f"several columns are named {repeated[0]!r}; give each its own name")
+    labels = dict(zip(names, _labels_of(frame), strict=True))
+    chosen = [labels[name] for name in wanted]
+    return frame.select(chosen) if hasattr(type(frame), "select") else frame[chosen]
+
+
+def names_of(value: Any) -> list[str]:
+    """Those of a data frame's columns. Anything else has none."""
+    return list(map(str, _labels_of(value)))
+
+
+def _labels_of(value: Any) -> Sequence[Any]:
+    kind = type(value)
+    if not hasattr(kind, "__array__") or not hasattr(kind, "columns"):
+        return []
+    # An Arrow table's `columns` are its values.
+    return value.column_names if hasattr(kind, "column_names") else value.columns
+
+
+def _map_arguments(function: Callable[[str, Any], Any], inputs: Inputs, model: nn.Module) -> Inputs:
+    """An argument's place is its name, so that it may come by position or by keyword."""
+
+    def visit(place: str, value: Any) -> Any:
+        if type(value) is dict:
+            return {key: visit(f"{place}.{key}", item) for key, item in value.items()}
+        if type(value) in (tuple, list):
+            return type(value)(visit(f"{place}.{i}", item) for i, item in enumerate(value))
+        return function(place, value) if names_of(value) else value
+
+    parameters = inspect.signature(model.forward).parameters.values()
+    names = dict(enumerate(p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD))
+    args, kwargs = arguments_of(inputs)
+    new_args = tuple(visit(names.get(i, str(i)), value) for i, value in enumerate(args))
+    new_kwargs = {name: visit(name, value) for name, value in kwargs.items()}
+    if isinstance(inputs, Arguments):
+        return Arguments(new_args, new_kwargs)
+    if isinstance(inputs, Mapping):
+        return new_kwargs
+    return new_args[0] if len(args) == 1 and args[0] is inputs else new_args

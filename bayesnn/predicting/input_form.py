@@ -1,6 +1,6 @@
 """The inputs that a predictor takes. Raw or reordered ones would give plausible wrong answers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -9,9 +9,15 @@ from torch.utils.data import Dataset
 
 from bayesnn.errors import InputError
 from bayesnn.predicting.batches import Data, is_in_memory, split_batch
-from bayesnn.predicting.input_columns import Columns, columns_in, in_order
+from bayesnn.predicting.input_columns import (
+    Columns,
+    columns_in,
+    frames_in_order,
+    in_order,
+    names_of,
+)
 from bayesnn.predicting.loaders import is_loader
-from bayesnn.sampling.calls import Inputs, device_of, dtype_of, from_arrays, has_tensors
+from bayesnn.sampling.calls import Arguments, Inputs, device_of, dtype_of, from_arrays, has_tensors
 
 
 class InputForm(NamedTuple):
@@ -20,29 +26,39 @@ class InputForm(NamedTuple):
     Attributes:
         kind: that of a run's schema, or "frames" for a user's network that learnt from those.
         encode: gives the inputs for a data frame. `save` does not store it.
-        columns: those of the frames.
+        columns, target_columns: those of the frames.
     """
 
     kind: str
     encode: Callable[[Inputs], Tensor] | None = None
-    columns: Columns = ()
+    columns: Columns = {}  # noqa: RUF012
+    target_columns: Sequence[str] = ()
 
     @classmethod
-    def of(cls, data: Data) -> "InputForm | None":
-        """That of labelled data, if its inputs are data frames."""
-        columns = columns_in(split_batch(data)[0]) if is_in_memory(data) else ()
-        return cls("frames", columns=columns) if columns else None
+    def of(cls, data: Data, model: nn.Module) -> "InputForm | None":
+        """That of labelled data, if it holds data frames."""
+        inputs, target = split_batch(data) if is_in_memory(data) else ((), None)
+        columns, target_columns = columns_in(inputs, model), names_of(target)
+        return cls("frames", None, columns, target_columns) if columns or target_columns else None
 
     def prepared_data(self, data: Data, model: nn.Module) -> Data:
-        """Labelled data, with any data frames among its inputs prepared."""
-        if self.of(data) is None:
+        """Labelled data, with any data frames in it prepared."""
+        if (given := self.of(data, model)) is None:
             return data
         inputs, target = split_batch(data)
-        return from_arrays(self.prepared(inputs, model), dtype_of(model)), target
+        if given.columns:
+            inputs = from_arrays(self.prepared(inputs, model), dtype_of(model))
+        return inputs, in_order(target, self.target_columns)
 
     def prepared(self, inputs: Inputs, model: nn.Module) -> Inputs:
+        if isinstance(inputs, Iterator):
+            return (self.prepared(batch, model) for batch in inputs)
         if self.kind == "frames":
-            return inputs if isinstance(inputs, Tensor) else in_order(inputs, self.columns)
+            is_ready = isinstance(inputs, Tensor)
+            return inputs if is_ready else frames_in_order(inputs, self.columns, model)
+        if isinstance(inputs, Arguments):
+            kwargs = {name: self.prepared(value, model) for name, value in inputs.kwargs.items()}
+            return Arguments(tuple(self.prepared(value, model) for value in inputs.args), kwargs)
         if self.kind == "images" and hasattr(inputs, "dtype") and _are_levels(inputs):
             raise InputError(
                 "this run takes pixels as floats from 0 to 1; divide them by their white, such as "

@@ -206,8 +206,11 @@ class Predictor(nn.Module):
         self.require_ready()
         is_alone, is_compiling = len(args) == 1 and not kwargs, torch.compiler.is_compiling()
         if self.input_form is not None and not is_compiling:
-            args = tuple(map(self._prepared, args))
-            kwargs = {name: self._prepared(value) for name, value in kwargs.items()}
+            args, kwargs = (
+                ((self._prepared(args[0]),), {})
+                if is_alone
+                else self._prepared(Arguments(args, kwargs))
+            )
         inputs = Arguments(args, kwargs)
         if is_compiling and not self.is_fixed:
             raise InputError("this predictor holds no draws; export Predictor(predictor)")
@@ -299,6 +302,7 @@ class Predictor(nn.Module):
         def finish(parts: Outputs, scores: Tensor | None) -> Tensor:
             return wider(stacked(itertools.chain(*parts)), scores)
 
+        inputs = self._prepared(inputs)
         if self.method == "moments" or (self.holds_draws and num_samples is None):
             return torch.cat(self.runner.of_batches(finish, self.method, inputs, batch_size), 1)
         draws = self.passes(num_samples or self.num_samples), 0 if num_samples is None else None

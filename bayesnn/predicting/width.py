@@ -32,6 +32,7 @@ _POINT_SPREAD, _PRIOR_SPREAD = 1e-4, 2.0
 # NLL by less than this share of what they would at the ELBO's optimum.
 _POINT_SHARE_OF_OPTIMUM = 0.05
 _PRIOR_KL_PER_WEIGHT = 0.5
+_LOW_BETA = 0.3
 
 _POINT = "the posterior is no wider than a point, so its epistemic uncertainty means nothing"
 _PRIOR = "the posterior has fallen back to its prior, so its predictions hardly depend on the input"
@@ -113,6 +114,8 @@ def why_degenerate(
             spread = Spread.of(model, *batch, _DRAWS)
             fault = _diagnose(spread, turn.posteriors, likelihood, num_data, beta)
     is_laplace = any(isinstance(q, CorrelatedPosterior) for q in turn.posteriors)
+    if fault == _PRIOR and beta <= _LOW_BETA and not is_laplace:
+        return f"{fault}; check that each row's inputs go with its target, and can predict it"
     return fault and f"{fault}; {(_AFTER_LAPLACE if is_laplace else _AFTER_TRAINING)[fault]}"
 
 

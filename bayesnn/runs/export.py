@@ -80,6 +80,9 @@ def export_onnx(
         how: dict[str, Any] = {"method": predictor.method}
         if predictor.method == "draws" or not predictor.is_stochastic:
             how["num_samples"] = predictor.passes(predictor.num_samples) * len(predictor.members)
+        if (form := predictor.input_form) and form.kind == "frames":
+            example = form.prepared(example, predictor.model)
+            notes = {"columns": form.columns, "targets": form.target_columns}
         write_onnx(predictor, example, scratch, level, how | notes)
 
 

@@ -79,7 +79,8 @@ def _explain_arguments(model: nn.Module, args: tuple[object, ...]) -> None:
 
 def _explain_precision(model: nn.Module, inputs: Inputs, error: Exception) -> None:
     given = {tensor.dtype for tensor in tensors_in(inputs) if tensor.is_floating_point()}
-    if not given and "have the same dtype" in str(error):  # Integers met a dense layer.
+    # Integers met a dense layer or a convolution.
+    if not given and ("have the same dtype" in str(error) or "Input type (" in str(error)):
         given = {tensor.dtype for tensor in tensors_in(inputs)}
     mismatched = given - {parameter.dtype for parameter in model.parameters()}
     if mismatched and "type" in str(error) and not isinstance(error, InputError):

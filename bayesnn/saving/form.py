@@ -179,7 +179,7 @@ def _predictor_description(predictor: Predictor) -> Description:
             **{name: getattr(predictor, name) for name in _SETTINGS},
             "novelty": None if predictor.novelty is None else predictor.novelty.description(),
             "has_likelihood_each": isinstance(predictor.likelihood, nn.ModuleList),
-            "inputs": form and {"kind": form.kind, "columns": form.columns},
+            "inputs": form and form._replace(encode=None)._asdict(),
             "known": None if known is None else _predictor_description(known),
         },
     }
@@ -218,7 +218,7 @@ def _new_predictor(
     if settings["novelty"] is not None:
         predictor.novelty = Novelty.from_description(settings["novelty"]).to(device_of(networks))
     if form := settings["inputs"]:
-        predictor.input_form = InputForm(form["kind"], columns=form["columns"])
+        predictor.input_form = InputForm(**form | {"encode": None})
     if settings["holds_draws"]:
         predictor.fix()
     if settings["known"]:

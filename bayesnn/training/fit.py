@@ -20,9 +20,9 @@ from bayesnn.likelihoods import Likelihood, LikelihoodLike, as_likelihood
 from bayesnn.likelihoods.implied import implied_likelihood
 from bayesnn.likelihoods.pairing import last_likelihood
 from bayesnn.posteriors import named_posteriors
-from bayesnn.predicting.batches import Batches, Data, is_in_memory, value_per_example
+from bayesnn.predicting.batches import Batches, Data, value_per_example
 from bayesnn.predicting.calibrate import calibrate_
-from bayesnn.predicting.input_columns import columns_in, in_order
+from bayesnn.predicting.calibration import Calibration
 from bayesnn.predicting.input_form import InputForm
 from bayesnn.predicting.predictor import Predictor
 from bayesnn.predicting.sample import Preview
@@ -31,7 +31,7 @@ from bayesnn.sampling.calls import device_of, dtype_of
 from bayesnn.training import fit_scales, recipe
 from bayesnn.training.convergence import why_unconverged
 from bayesnn.training.fit_checks import Attempt, attempt
-from bayesnn.training.fit_data import hold_out, with_targets
+from bayesnn.training.fit_data import hold_out, with_targets, without_sampling_weights
 from bayesnn.training.options import TrainerOptions
 
 log = logging.getLogger(__name__)
@@ -63,7 +63,7 @@ def fit(
             yes or no, or numbers. It is copied too. A noise that it is given is in your units.
         val_data: examples to calibrate on, in the same form. By default 10 to 20% of `data`, and
             at most 5,000 examples, are held out at random. Give your own if rows come in groups
-            or in time order.
+            or in time order, or if the model was trained on `data`.
         **trainer_options: any of `Trainer`'s, such as `epochs`, `lr`, `beta`, `seed` or `device`,
             or the `resume` and `num_data` of its `fit`. `lr` is the rate of a typical weight, and
             the other weights' rates move with it.
@@ -80,9 +80,8 @@ def fit(
         raise InputError("fit takes a network, and not a Predictor; give your own model")
     require_convertible(model, "fit")
     given = _given_options(trainer_options)
-    form = InputForm.of(data)
-    if is_in_memory(data) and is_in_memory(val_data):  # Its targets may be a data frame too.
-        val_data = in_order(val_data, columns_in(data))
+    if form := InputForm.of(data, model):
+        val_data = form.prepared_data(val_data, model)
     device = env.pick_device(given.device)
     env.start_on(device)
     seed = int(torch.randint(2**62, (), device="cpu")) if given.seed is None else given.seed
@@ -90,7 +89,12 @@ def fit(
     with torch.inference_mode(False), torch.enable_grad(), env.seeded(seed, device):
         if likelihood is None and any(named_posteriors(model)):
             likelihood = last_likelihood(model)  # A copy would not know it.
+        given_data, data = data, without_sampling_weights(data)
         job = _Fit(copy_of(model).to(device), data, likelihood, given)
+        if data is not given_data:
+            job.notes.append("It took each row once an epoch, and not by the sampler's weights.")
+        if likelihood is None:
+            job.refuse_wild_targets(data, val_data)
         if val_data is None:
             data, val_data = job.hold_out(data)
         job.adapt_to_scales()
@@ -100,6 +104,9 @@ def fit(
     for note in job.notes:
         log.info(note)
     calibrate_(predictor, val_data, data)
+    if job.may_know_val and predictor.calibration.temperature < 1:
+        predictor.calibration = Calibration()
+        predictor.calibration_notes.append("It uses 1, as the model may have learnt those rows.")
     if given.progress and env.rank() == 0:
         tqdm.write("\n".join(predictor.notes), sys.stderr)
     return predictor if "device" in trainer_options else predictor.to(device_of(model))
@@ -123,6 +130,7 @@ class _Fit:
         self.model, self.given = model, given
         self.notes: list[str] = []
         self.target: TargetTransform | None = None
+        self.may_know_val = False
         self.preview = Preview.of(model, data)
         fit_scales.refuse_gaps(model, self.preview.batches)
         if likelihood is None:
@@ -142,6 +150,13 @@ class _Fit:
         options: Any = {"dtype": dtype_of(self.model), "shuffle": True, "takes_weights": True}
         return Batches(data, batch_size, torch.device("cpu"), **options)
 
+    def refuse_wild_targets(self, *parts: Data) -> None:
+        if fit_scales.is_scalable(self.likelihood):
+            for data in (part for part in parts if part is not None):
+                pair = self._batches(data).tensors
+                targets = Preview.of(self.model, data).targets if pair is None else pair[1]
+                fit_scales.refuse_wild_targets(targets)
+
     def hold_out(self, data: Data) -> tuple[Data, Data]:
         # Without a seed the rows are always the same, so that `resume` finds them again.
         seed, has_classes = self.given.seed or 0, self.likelihood.takes_logits
@@ -152,10 +167,13 @@ class _Fit:
             self.notes.append(
                 "So few calibrate only roughly. fit_posterior needs none, and suits so little data."
             )
-        if self.has_skill and self.trained:
-            self.notes.append(
-                "The model predicted such rows well already. If it was trained on these, it will "
-                "be too sure of itself; pass val_data that it has not seen."
+        # A language model has skill on any text, so that shows nothing.
+        if self.has_skill and self.trained and not getattr(self.likelihood, "next_token", False):
+            self.may_know_val = True
+            self._warn(
+                "the model predicted these rows well already, and if it was trained on them, it "
+                "will stay too sure of itself; pass val_data that it has not seen",
+                4,
             )
         return train, val
 

@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import math
 from collections.abc import Callable, Iterator, Sized
 from typing import Any
 
@@ -31,6 +30,14 @@ from bayesnn.sampling.calls import from_arrays, take
 _HELD_OUT_SHARE, _MAX_SHARE, _ENOUGH_ROWS, _MAX_ROWS = 0.1, 0.2, 200, 5000
 
 
+def without_sampling_weights(data: Data) -> Data:
+    """A loader that favours some rows shifts the classes' rates, which no temperature undoes."""
+    if type(data) is not DataLoader or type(data.sampler) is not WeightedRandomSampler:
+        return data
+    rows = data.sampler.weights.nonzero().flatten().tolist()
+    return _like(data, rows, RandomSampler(rows), data.drop_last)
+
+
 def hold_out(model: nn.Module, data: Batches, has_classes: bool, seed: int) -> tuple[Data, Data]:
     """The training and the validation data, in the form that `data` has."""
     if data.tensors is not None:
@@ -50,7 +57,7 @@ def hold_out(model: nn.Module, data: Batches, has_classes: bool, seed: int) -> t
     if data.loader is None:
         return Subset(data.dataset, train_rows), Subset(data.dataset, val_rows)
     return (
-        _like(loader, train_rows, _sampler_like(loader.sampler, train_rows), loader.drop_last),
+        _like(loader, train_rows, RandomSampler(train_rows), loader.drop_last),
         _like(loader, val_rows, SequentialSampler(val_rows)),
     )
 
@@ -111,18 +118,9 @@ def _rows_of(loader: Any) -> list[int]:
     if batch_sampler is None or (type(batch_sampler) is BatchSampler and loader.batch_size):
         if type(sampler) is SubsetRandomSampler:
             return sorted({int(row) for row in sampler.indices})
-        if type(sampler) is WeightedRandomSampler:
-            return sampler.weights.nonzero().flatten().tolist()
         if type(sampler) in (SequentialSampler, RandomSampler):
             return list(range(len(sampler.data_source)))  # type: ignore[attr-defined]
     raise _needs_val_data("the loader has a sampler of its own")
-
-
-def _sampler_like(sampler: Any, rows: list[int]) -> Any:
-    if isinstance(sampler, WeightedRandomSampler):
-        count = math.ceil(len(sampler) * len(rows) / int(sampler.weights.count_nonzero()))
-        return WeightedRandomSampler(sampler.weights[rows], count, sampler.replacement)  # type: ignore[arg-type]
-    return (SequentialSampler if isinstance(sampler, SequentialSampler) else RandomSampler)(rows)
 
 
 def _like(loader: DataLoader, rows: list[int], sampler: Any, drop_last: bool = False) -> DataLoader:

@@ -18,15 +18,23 @@ from bayesnn.likelihoods import (
     Likelihood,
     StudentTLikelihood,
 )
-from bayesnn.likelihoods.targets import Target, Weighted, aligned_weight, require_real_targets
+from bayesnn.likelihoods.targets import (
+    Target,
+    Weighted,
+    aligned_weight,
+    require_real_targets,
+    values_of,
+)
 from bayesnn.predicting.batches import Batch, aligned_after_prompt
 from bayesnn.predicting.sample import Preview
 from bayesnn.predicting.targets import TargetTransform
 from bayesnn.sampling.calls import Inputs, call_model, cloned, is_dense, tensors_in
 from bayesnn.sampling.evaluating import evaluating, same_random_state, uncompiled
 from bayesnn.training.guards import Snapshot
+from bayesnn.wild import are_wild
 
 _SCALABLE = GaussianLikelihood, StudentTLikelihood, HeteroscedasticGaussianLikelihood
+_ROWS_FOR_SCALE = 16
 _FAR = 1000.0  # Beyond any standardised target.
 # A model has skill if its squared error is below this share of the targets' variance, or if it
 # beats a constant output by this many nats for each example.
@@ -58,6 +66,21 @@ def refuse_gaps(model: nn.Module, batches: Sequence[Batch]) -> None:
         raise InputError(f"the inputs hold NaN or an infinity{where}; fill it, or drop those rows")
 
 
+def refuse_wild_targets(targets: Target) -> None:
+    """One would set a Gaussian's noise alone. Only the user knows whether it is real."""
+    if isinstance(targets, Weighted) or targets.ndim > 2:
+        return
+    values = targets.cpu().double().view(len(targets), -1)
+    if len(places := (is_wild := are_wild(values)).nonzero()):
+        row, column = places[0].tolist()
+        low, high = values[~is_wild[:, column], column].aminmax()
+        raise InputError(
+            f"a target is {values[row, column]:g}, but nearly all lie from {low:g} to {high:g}; if "
+            "it is an error or stands for a gap, drop such rows; if it is real, pass "
+            "GaussianLikelihood() to predict the mean, or StudentTLikelihood() a typical value"
+        )
+
+
 def raw_inputs(model: nn.Module, batches: Sequence[Batch]) -> dict[str, Tensor]:
     """The features of each trainable layer that takes badly scaled raw inputs, by its name.
 
@@ -69,12 +92,13 @@ def raw_inputs(model: nn.Module, batches: Sequence[Batch]) -> dict[str, Tensor]:
         for name, layer in model.named_modules()
         if isinstance(layer, TAKES_FEATURES) and any(p.requires_grad for p in layer.parameters())
     }
-    first = _features(model, list(names), batches[:1])
+    few = batches[: math.ceil(_ROWS_FOR_SCALE / len(values_of(batches[0][1])))]
+    first = _features(model, list(names), few)
     suspects = [layer for layer, features in first.items() if are_badly_scaled(features)]
     if not suspects:
         return {}
     with _other_weights(model):
-        second = _features(model, suspects, batches[:1])
+        second = _features(model, suspects, few)
     is_raw = {
         layer: (first[layer] == features).all(0)
         for layer, features in second.items()

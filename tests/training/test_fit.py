@@ -328,7 +328,39 @@ def test_calibrate_reads_data_frames_in_the_order_of_training():
     for model in mlp(2), predictor:
         expected, actual = (bnn.calibrate(model, (v, y), train_data=train) for v in (x, shuffled))
         assert_close(actual(shuffled).summary(), expected(x.to_numpy()).summary())
-    assert_close(*(bnn.calibrate(predictor, (v, y))(x).std for v in (x, shuffled)))
+    pairs = (x, y), (shuffled, y[["z", "y"]])
+    assert_close(*(bnn.calibrate(predictor, pair)(x).std for pair in pairs))
+
+
+def test_a_frame_is_matched_only_to_the_one_in_its_place():
+    class Two(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.left, self.right = nn.Linear(2, 2), nn.Linear(2, 2)
+
+        def forward(self, u, w):
+            return self.left(u) + self.right(w)
+
+    x, y = frames()
+    u, w = x[["a", "b"]], x[["b", "a"]]
+    predictor = fit(Two(), (u, w, y))
+    expected = predictor(u.to_numpy(), w.to_numpy()).mean
+    for actual in predictor(x, x), predictor(w=u, u=w), predictor.predict({"u": x, "w": x}):
+        assert_close(actual.mean, expected)
+    fit(mlp(2), (x.to_numpy(), y), val_data=(x, y))(x)
+    fit(mlp(2), (x, y.to_numpy()), val_data=(x, y))
+
+
+def test_chunks_and_arrow_tables_are_read_by_name_too(tmp_path):
+    arrow = pytest.importorskip("pyarrow")
+    x, y = frames()
+    x = x.rename(columns=str)
+    predictor, shuffled = fit(mlp(2), (arrow.table(x), y)), x[["3", "a", "b"]]
+    expected = predictor(x.to_numpy()).mean
+    assert_close(predictor(arrow.table(shuffled)).mean, expected)
+    assert_close(predictor.predict(iter([shuffled[:50], shuffled[50:]])).mean, expected)
+    assert_close(predictor.outputs(shuffled), predictor.outputs(x.to_numpy()))
+    assert predictor.input_form.columns == {"input": ["a", "b", "3"]}
 
 
 def test_frozen_word_vectors_do_not_make_a_fresh_network_pretrained():

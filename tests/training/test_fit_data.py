@@ -11,7 +11,7 @@ from torch.utils.data import (
 
 import bayesnn as bnn
 from bayesnn.predicting.batches import Batches
-from bayesnn.training.fit_data import hold_out, split_rows, with_targets
+from bayesnn.training.fit_data import hold_out, split_rows, with_targets, without_sampling_weights
 
 IDS = torch.arange(100.0)[:, None]
 LABELS = torch.tensor([0] * 79 + [1] * 20 + [2])
@@ -66,15 +66,10 @@ def test_every_form_of_data_is_split_alike(form):
         assert torch.equal(labels, LABELS[ids])
 
 
-def test_a_weighted_loader_never_trains_on_a_held_out_row():
-    torch.manual_seed(0)
-    loader = DataLoader(ROWS, 16, sampler=WeightedRandomSampler(1.0 + 20 * LABELS, 2000))
-    (trained, labels), (held_out, _) = map(
-        read, hold_out(nn.Linear(1, 3), batches(loader), True, 0)
-    )
-    assert len(held_out) == 20
-    assert not set(trained.tolist()) & set(held_out.tolist())
-    assert (labels > 0).float().mean() > 0.7
+def test_a_weighted_loader_gives_each_of_its_rows_once():
+    loader = DataLoader(ROWS, 16, sampler=WeightedRandomSampler(20.0 * LABELS, 2000))
+    ids, _ = read(without_sampling_weights(loader))
+    assert sorted(ids.tolist()) == LABELS.nonzero().flatten().tolist()
 
 
 class Series(nn.Module):
