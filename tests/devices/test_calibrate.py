@@ -48,8 +48,8 @@ def test_each_likelihood_is_calibrated_as_on_the_cpu(name, device):
 @pytest.mark.parametrize("form", FORMS)
 def test_each_form_of_data(form, device):
     def job(place):
-        data = FORMS[form](X, LABELS, place)
-        return results(bnn.calibrate(plain().to(place), data, train_data=data))
+        val, train = (FORMS[form](x, LABELS, place) for x in (X, X.flip(1)))
+        return results(bnn.calibrate(plain().to(place), val, train_data=train))
 
     assert_as_on_cpu(job, device, 1e-2)
 
@@ -80,7 +80,7 @@ def test_a_predictor_gives_the_same_when_it_is_moved_saved_and_loaded(kind, eith
         model = bnn.fit_posterior(network, data)
     else:
         model = bnn.bayesianize(network, init_std=0.03)
-    predictor = bnn.calibrate(model, data, train_data=data)
+    predictor = bnn.calibrate(model, (X.flip(1), data[1]), train_data=data)
     assert predictor.method == ("draws" if kind == "draws" else "moments")
     assert predictor(X).novelty.device == either_gpu
     bnn.save(predictor, tmp_path)

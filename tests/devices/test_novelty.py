@@ -22,11 +22,11 @@ def test_a_calibrated_table(name, device):
 
 def test_padded_tokens(device):
     ids = torch.randint(2, 9, (40, 6)) * (torch.arange(6) < torch.randint(2, 7, (40, 1)))
-    data = ids, ids[:, 0] % 2
+    val, train = ((part, part[:, 0] % 2) for part in ids.chunk(2))
 
     def job(place):
         layers = nn.Embedding(9, 4), nn.Linear(4, 4), nn.Flatten(), nn.Linear(24, 2)
-        predictor = bnn.calibrate(nn.Sequential(*layers).to(place), data, train_data=data)
+        predictor = bnn.calibrate(nn.Sequential(*layers).to(place), val, train_data=train)
         return predictor(ids.to(place)).novelty
 
     assert_as_on_cpu(job, device, tolerance=1e-2)
