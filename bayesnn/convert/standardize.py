@@ -10,15 +10,15 @@ import torch
 from torch import Tensor, nn
 
 from bayesnn.convert.classes import LAYER_CLASSES
+from bayesnn.outliers import without_outliers
 from bayesnn.sampling.calls import device_of, dtype_of
-from bayesnn.wild import tamed
 
 TAKES_FEATURES = (*LAYER_CLASSES, nn.RNNBase)
 # Initialisers and learning rates suit features between these sizes.
 _MIN_STD, _MAX_SIZE = 0.03, 4.0
 # A feature that is nearly always the same is divided by this share of its range, not by its std.
 _MIN_SHARE_OF_RANGE = 0.1
-# Ordinary values then lie within 10. One wild one must not drown the others' gradients.
+# Ordinary values then lie within 10. An outlier must not drown the others' gradients.
 _LIMIT = 30.0
 _MAX_ROWS = 2048
 
@@ -47,7 +47,7 @@ def standardize_inputs(layer: nn.Module, features: Tensor) -> None:
     A column of NaN stands for a feature to leave as it is.
     """
     is_kept = features.isnan().all(0)
-    features = tamed(features.nan_to_num())
+    features = without_outliers(features.nan_to_num())
     std, mean = torch.std_mean(features, 0)
     spread = features.amax(0) - features.amin(0)
     scale = std.maximum(_MIN_SHARE_OF_RANGE * spread)

@@ -23,6 +23,7 @@ from bayesnn.likelihoods import (
 )
 from bayesnn.likelihoods.implied import implied_likelihood
 from bayesnn.likelihoods.pairing import resolve_likelihood
+from bayesnn.outliers import without_outliers
 from bayesnn.posteriors import named_posteriors
 from bayesnn.predicting.agreement import choose_method
 from bayesnn.predicting.batches import Batch, Data
@@ -35,14 +36,13 @@ from bayesnn.predicting.scored_rows import class_rows, number_rows
 from bayesnn.predicting.width import warn_if_never_fitted
 from bayesnn.sampling.calls import Inputs, device_of
 from bayesnn.sampling.evaluating import seeded_generators
-from bayesnn.wild import tamed
 
 log = logging.getLogger(__name__)
 
 # More rows than these hardly change a temperature, a noise or a covariance.
 _MAX_VAL_ROWS = 5000
 _TRAIN_ROWS, _ROWS_PER_OUTPUT, _MAX_TRAIN_ROWS = 4096, 10, 10_000
-_FAILED_ERROR = 2  # In stds of the targets.
+_MAX_ERROR_IN_STDS = 2
 _MAX_HELD_BYTES = 2**28  # Larger draws are made again in each call, from a fixed seed.
 
 
@@ -184,13 +184,13 @@ def _fit_calibration(predictor: Predictor, likelihood: Likelihood, val: Sample) 
 
 
 def _warn_if_worse_than_constant(means: Tensor, targets: Tensor) -> None:
-    errors, stds = (means - targets).square().mean(0).sqrt(), tamed(targets).std(0)
+    errors, stds = (means - targets).square().mean(0).sqrt(), without_outliers(targets).std(0)
     for error, std in zip(errors.tolist(), stds.tolist(), strict=True):
-        if error > _FAILED_ERROR * std > 0:
+        if error > _MAX_ERROR_IN_STDS * std > 0:
             warnings.warn(
                 f"its error on the validation rows is {error:.3g}, but their targets typically "
-                f"vary by only {std:.3g}, so its intervals are very wide; check for a wild "
-                "target, and that these inputs and targets are in the units that it was trained on",
+                f"vary by only {std:.3g}, so its intervals are very wide; check for outliers, "
+                "and that these inputs and targets are in the units that it was trained on",
                 ConvergenceWarning,
                 stacklevel=5,
             )

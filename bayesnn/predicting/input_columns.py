@@ -15,7 +15,7 @@ Columns = Mapping[str, Sequence[str]]
 
 def columns_in(inputs: Inputs, model: nn.Module) -> Columns:
     columns: dict[str, list[str]] = {}
-    _map_arguments(lambda place, frame: columns.update({place: names_of(frame)}), inputs, model)
+    _map_arguments(lambda place, frame: columns.update({place: column_names(frame)}), inputs, model)
     return columns
 
 
@@ -26,7 +26,7 @@ def frames_in_order(inputs: Inputs, columns: Columns, model: nn.Module) -> Input
 
 def in_order(frame: Any, wanted: Sequence[str] | None) -> Any:
     """A data frame with just these columns."""
-    if not wanted or (names := names_of(frame)) in ([], list(wanted)):
+    if not wanted or (names := column_names(frame)) in ([], list(wanted)):
         return frame
     if missing := [name for name in wanted if name not in names]:
         raise InputError(
@@ -40,8 +40,8 @@ def in_order(frame: Any, wanted: Sequence[str] | None) -> Any:
     return frame.select(chosen) if hasattr(type(frame), "select") else frame[chosen]
 
 
-def names_of(value: Any) -> list[str]:
-    """Those of a data frame's columns. Anything else has none."""
+def column_names(value: Any) -> list[str]:
+    """Anything but a data frame has none."""
     return list(map(str, _labels_of(value)))
 
 
@@ -61,7 +61,7 @@ def _map_arguments(function: Callable[[str, Any], Any], inputs: Inputs, model: n
             return {key: visit(f"{place}.{key}", item) for key, item in value.items()}
         if type(value) in (tuple, list):
             return type(value)(visit(f"{place}.{i}", item) for i, item in enumerate(value))
-        return function(place, value) if names_of(value) else value
+        return function(place, value) if column_names(value) else value
 
     parameters = inspect.signature(model.forward).parameters.values()
     names = dict(enumerate(p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD))

@@ -11,10 +11,10 @@ from bayesnn.errors import InputError
 from bayesnn.predicting.batches import Data, is_in_memory, split_batch
 from bayesnn.predicting.input_columns import (
     Columns,
+    column_names,
     columns_in,
     frames_in_order,
     in_order,
-    names_of,
 )
 from bayesnn.predicting.loaders import is_loader
 from bayesnn.sampling.calls import Arguments, Inputs, device_of, dtype_of, from_arrays, has_tensors
@@ -38,7 +38,7 @@ class InputForm(NamedTuple):
     def of(cls, data: Data, model: nn.Module) -> "InputForm | None":
         """That of labelled data, if it holds data frames."""
         inputs, target = split_batch(data) if is_in_memory(data) else ((), None)
-        columns, target_columns = columns_in(inputs, model), names_of(target)
+        columns, target_columns = columns_in(inputs, model), column_names(target)
         return cls("frames", None, columns, target_columns) if columns or target_columns else None
 
     def prepared_data(self, data: Data, model: nn.Module) -> Data:

@@ -206,11 +206,10 @@ class Predictor(nn.Module):
         self.require_ready()
         is_alone, is_compiling = len(args) == 1 and not kwargs, torch.compiler.is_compiling()
         if self.input_form is not None and not is_compiling:
-            args, kwargs = (
-                ((self._prepared(args[0]),), {})
-                if is_alone
-                else self._prepared(Arguments(args, kwargs))
-            )
+            if is_alone:  # It may be a dict or a tuple of the model's arguments.
+                args = (self._prepared(args[0]),)
+            else:
+                args, kwargs = self._prepared(Arguments(args, kwargs))
         inputs = Arguments(args, kwargs)
         if is_compiling and not self.is_fixed:
             raise InputError("this predictor holds no draws; export Predictor(predictor)")

@@ -94,7 +94,7 @@ def fit(
         if data is not given_data:
             job.notes.append("It took each row once an epoch, and not by the sampler's weights.")
         if likelihood is None:
-            job.refuse_wild_targets(data, val_data)
+            job.refuse_outlying_targets(data, val_data)
         if val_data is None:
             data, val_data = job.hold_out(data)
         job.adapt_to_scales()
@@ -150,12 +150,16 @@ class _Fit:
         options: Any = {"dtype": dtype_of(self.model), "shuffle": True, "takes_weights": True}
         return Batches(data, batch_size, torch.device("cpu"), **options)
 
-    def refuse_wild_targets(self, *parts: Data) -> None:
-        if fit_scales.is_scalable(self.likelihood):
-            for data in (part for part in parts if part is not None):
-                pair = self._batches(data).tensors
-                targets = Preview.of(self.model, data).targets if pair is None else pair[1]
-                fit_scales.refuse_wild_targets(targets)
+    def refuse_outlying_targets(self, data: Data, val_data: Data | None) -> None:
+        """All of those in memory are checked, and a sample of others."""
+        if not fit_scales.is_scalable(self.likelihood):
+            return
+        pair = self._batches(data).tensors
+        fit_scales.refuse_outlying_targets(pair[1] if pair else self.preview.targets)
+        if val_data is not None:
+            pair = self._batches(val_data).tensors
+            targets = pair[1] if pair else Preview.of(self.model, val_data).targets
+            fit_scales.refuse_outlying_targets(targets)
 
     def hold_out(self, data: Data) -> tuple[Data, Data]:
         # Without a seed the rows are always the same, so that `resume` finds them again.

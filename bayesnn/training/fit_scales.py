@@ -25,13 +25,13 @@ from bayesnn.likelihoods.targets import (
     require_real_targets,
     values_of,
 )
+from bayesnn.outliers import are_outliers
 from bayesnn.predicting.batches import Batch, aligned_after_prompt
 from bayesnn.predicting.sample import Preview
 from bayesnn.predicting.targets import TargetTransform
 from bayesnn.sampling.calls import Inputs, call_model, cloned, is_dense, tensors_in
 from bayesnn.sampling.evaluating import evaluating, same_random_state, uncompiled
 from bayesnn.training.guards import Snapshot
-from bayesnn.wild import are_wild
 
 _SCALABLE = GaussianLikelihood, StudentTLikelihood, HeteroscedasticGaussianLikelihood
 _ROWS_FOR_SCALE = 16
@@ -66,14 +66,14 @@ def refuse_gaps(model: nn.Module, batches: Sequence[Batch]) -> None:
         raise InputError(f"the inputs hold NaN or an infinity{where}; fill it, or drop those rows")
 
 
-def refuse_wild_targets(targets: Target) -> None:
+def refuse_outlying_targets(targets: Target) -> None:
     """One would set a Gaussian's noise alone. Only the user knows whether it is real."""
     if isinstance(targets, Weighted) or targets.ndim > 2:
         return
     values = targets.cpu().double().view(len(targets), -1)
-    if len(places := (is_wild := are_wild(values)).nonzero()):
+    if len(places := (is_outlier := are_outliers(values)).nonzero()):
         row, column = places[0].tolist()
-        low, high = values[~is_wild[:, column], column].aminmax()
+        low, high = values[~is_outlier[:, column], column].aminmax()
         raise InputError(
             f"a target is {values[row, column]:g}, but nearly all lie from {low:g} to {high:g}; if "
             "it is an error or stands for a gap, drop such rows; if it is real, pass "

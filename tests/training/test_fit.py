@@ -351,7 +351,7 @@ def test_a_frame_is_matched_only_to_the_one_in_its_place():
     fit(mlp(2), (x, y.to_numpy()), val_data=(x, y))
 
 
-def test_chunks_and_arrow_tables_are_read_by_name_too(tmp_path):
+def test_chunks_and_arrow_tables_are_read_by_name_too():
     arrow = pytest.importorskip("pyarrow")
     x, y = frames()
     x = x.rename(columns=str)

@@ -66,6 +66,14 @@ def test_every_form_of_data_is_split_alike(form):
         assert torch.equal(labels, LABELS[ids])
 
 
+def test_a_weighted_loader_never_trains_on_a_held_out_row():
+    loader = DataLoader(ROWS, 16, sampler=WeightedRandomSampler(1.0 + 20 * LABELS, 2000))
+    parts = hold_out(nn.Linear(1, 3), batches(without_sampling_weights(loader)), True, 0)
+    (trained, _), (held_out, _) = map(read, parts)
+    assert len(held_out) == 20
+    assert not set(trained.tolist()) & set(held_out.tolist())
+
+
 def test_a_weighted_loader_gives_each_of_its_rows_once():
     loader = DataLoader(ROWS, 16, sampler=WeightedRandomSampler(20.0 * LABELS, 2000))
     ids, _ = read(without_sampling_weights(loader))

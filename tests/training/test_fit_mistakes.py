@@ -11,30 +11,30 @@ from torch.utils.data import DataLoader, TensorDataset, WeightedRandomSampler
 import bayesnn as bnn
 from bayesnn.convert.standardize import scaled_layers
 from bayesnn.errors import ConvergenceWarning
-from bayesnn.wild import are_wild
+from bayesnn.outliers import are_outliers
 from tests.training.test_fit import fit, frames, mlp, rows
 
 pytestmark = pytest.mark.filterwarnings("ignore::bayesnn.errors.ConvergenceWarning")
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_a_code_is_wild_but_a_heavy_tail_or_a_rare_flag_is_not(seed):
+def test_a_code_is_an_outlier_but_a_heavy_tail_or_a_rare_flag_is_not(seed):
     torch.manual_seed(seed)
     normal = torch.randn(1000, 3)
     values = torch.stack([normal[:, 0], (1.5 * normal[:, 1]).exp(), 1.0 * (normal[:, 2] > 2.7)], 1)
     values[7, 0] = -999
-    assert are_wild(values).nonzero().tolist() == [[7, 0]]
-    assert not are_wild(values[:1]).any()
+    assert are_outliers(values).nonzero().tolist() == [[7, 0]]
+    assert not are_outliers(values[:1]).any()
 
 
-def test_one_wild_cell_does_not_erase_its_column():
+def test_one_outlier_does_not_erase_its_column():
     (x, _, y), (new, _, truth) = rows(600), rows(500, 1)
     x[:2, 0] = 999999
     prediction = fit(mlp(1), (x, y), epochs=40)(new)
     assert (prediction.mean - truth).std() < 200  # The noise is 100, and the column's effect 1,000.
 
 
-def test_a_wild_target_needs_a_likelihood():
+def test_an_outlying_target_needs_a_likelihood():
     x, _, y = rows()
     wild = y.index_fill(0, torch.tensor(3), 9e6)
     for data, val_data in ((x, wild), None), ((x, y), (x, wild)):

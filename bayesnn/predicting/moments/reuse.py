@@ -57,9 +57,10 @@ class Reuse:
         if type(tensor) is not nn.Parameter or tensor.requires_grad or tensor.is_inference():
             return None
         # Torch counts no write by a fused optimiser or through `.data`, so some values are read.
-        count = min(tensor.numel(), _NUM_PROBES)
-        step = (tensor.numel() - 1) // max(count - 1, 1) if 0 not in tensor.stride() else 0
-        values = tensor.as_strided((count,), (max(step, 0),)).tolist()
+        count, last = min(tensor.numel(), _NUM_PROBES), max(tensor.numel() - 1, 0)
+        is_expanded = 0 in tensor.stride()  # Its storage is then shorter than it is.
+        step = 0 if is_expanded else last // max(count - 1, 1)
+        values = tensor.as_strided((count,), (step,)).tolist()
         return id(tensor), _torch.write_count(tensor), tensor.data_ptr(), tensor.dtype, *values
 
 

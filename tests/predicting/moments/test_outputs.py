@@ -296,6 +296,10 @@ def test_a_predictor_reuses_its_weights_sums_until_they_change(monkeypatch):
 
 
 def test_a_wide_layer_passes_on_earlier_noise():
+    assert_about_as_draws(mlp(4, 160, 130, 3, init_std=0.05), torch.randn(6, 4))
+
+
+def test_a_wide_layer_gives_each_token_its_variance():
     torch.manual_seed(0)
     model = nn.Sequential(bnn.BayesianLinear(4, 160, init_std=0.05), nn.Linear(160, 130))
     tokens = torch.randn(2, 3, 4)  # Their outputs are sampled with no sweep.

@@ -118,12 +118,12 @@ def _spread(
     conv: _Convolution, per_channel: Tensor, inputs: Tensor, kernel: Shape, shape: Shape
 ) -> Tensor:
     """Each channel's variance, shared among the positions by the size of their inputs."""
-    sizes, size = inputs.sum(1, keepdim=True), inputs.shape[2:]
+    totals, size = inputs.sum(1, keepdim=True), inputs.shape[2:]
     if not torch.compiler.is_compiling() and math.prod(size) <= _SMALL_MAP:
-        sizes = sizes.flatten(2) @ _windows(conv, size, kernel, sizes.dtype, sizes.device) + TINY
+        sums = totals.flatten(2) @ _windows(conv, size, kernel, totals.dtype, totals.device) + TINY
     else:
-        sizes = conv(sizes, sizes.new_ones(1, 1, *kernel)).flatten(2) + TINY
-    shares = (sizes / sizes.mean(2, keepdim=True)).view(-1, 1, *shape[2:])
+        sums = conv(totals, totals.new_ones(1, 1, *kernel)).flatten(2) + TINY
+    shares = (sums / sums.mean(2, keepdim=True)).view(-1, 1, *shape[2:])
     return per_channel.view(-1, shape[1], *[1] * len(kernel)) * shares
 
 
