@@ -1,11 +1,12 @@
 """The inputs that a predictor takes. Raw or reordered ones would give plausible wrong answers."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils.data import Dataset
+from torch.utils.data import DataLoader, Dataset, default_collate
 
 from bayesnn.errors import InputError
 from bayesnn.predicting.batches import Data, is_in_memory, split_batch
@@ -16,7 +17,7 @@ from bayesnn.predicting.input_columns import (
     frames_in_order,
     in_order,
 )
-from bayesnn.predicting.loaders import is_loader
+from bayesnn.predicting.loaders import is_loader, with_collate_fn
 from bayesnn.sampling.calls import Arguments, Inputs, device_of, dtype_of, from_arrays, has_tensors
 
 
@@ -53,6 +54,11 @@ class InputForm(NamedTuple):
     def prepared(self, inputs: Inputs, model: nn.Module) -> Inputs:
         if isinstance(inputs, Iterator):
             return (self.prepared(batch, model) for batch in inputs)
+        if self.kind == "frames" and isinstance(inputs, DataLoader):
+            if inputs.collate_fn is default_collate:  # It makes no data frames.
+                return inputs
+            collate = functools.partial(self._collate, inputs.collate_fn, model)
+            return with_collate_fn(inputs, collate)
         if self.kind == "frames":
             is_ready = isinstance(inputs, Tensor)
             return inputs if is_ready else frames_in_order(inputs, self.columns, model)
@@ -76,6 +82,9 @@ class InputForm(NamedTuple):
             f"the networks take a table's rows encoded, and these may be raw; give {frame}the "
             "tensor from open_run(run).schema.encode(frame)"
         )
+
+    def _collate(self, collate: Callable[[Data], Data], model: nn.Module, rows: Data) -> Inputs:
+        return self.prepared(collate(rows), model)
 
 
 def _are_levels(images: Inputs) -> bool:

@@ -3,7 +3,7 @@
 import copy
 import itertools
 import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from torch.utils.data import (
@@ -73,6 +73,13 @@ def without_resampling(loader: Loader) -> Loader:
         if sampler.replacement or len(sampler) != size:
             return _with_new_batch_sampler(loader, sampler=range(size))
     return loader
+
+
+def with_collate_fn(loader: DataLoader, collate_fn: Callable[[Any], Any]) -> DataLoader:
+    copied = copy.copy(loader)
+    # Persistent workers belong to the original.
+    vars(copied).update(collate_fn=collate_fn, _iterator=None)
+    return copied
 
 
 def _batch_sampler_of(loader: Loader) -> BatchSampler | None:

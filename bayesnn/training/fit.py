@@ -22,7 +22,6 @@ from bayesnn.likelihoods.pairing import last_likelihood
 from bayesnn.posteriors import named_posteriors
 from bayesnn.predicting.batches import Batches, Data, value_per_example
 from bayesnn.predicting.calibrate import calibrate_
-from bayesnn.predicting.calibration import Calibration
 from bayesnn.predicting.input_form import InputForm
 from bayesnn.predicting.predictor import Predictor
 from bayesnn.predicting.sample import Preview
@@ -104,9 +103,6 @@ def fit(
     for note in job.notes:
         log.info(note)
     calibrate_(predictor, val_data, data)
-    if job.may_know_val and predictor.calibration.temperature < 1:
-        predictor.calibration = Calibration()
-        predictor.calibration_notes.append("It uses 1, as the model may have learnt those rows.")
     if given.progress and env.rank() == 0:
         tqdm.write("\n".join(predictor.notes), sys.stderr)
     return predictor if "device" in trainer_options else predictor.to(device_of(model))
@@ -130,7 +126,6 @@ class _Fit:
         self.model, self.given = model, given
         self.notes: list[str] = []
         self.target: TargetTransform | None = None
-        self.may_know_val = False
         self.preview = Preview.of(model, data)
         fit_scales.refuse_gaps(model, self.preview.batches)
         if likelihood is None:
@@ -162,6 +157,13 @@ class _Fit:
             fit_scales.refuse_outlying_targets(targets)
 
     def hold_out(self, data: Data) -> tuple[Data, Data]:
+        # A language model has skill on any text, so that shows nothing.
+        if self.has_skill and self.trained and not getattr(self.likelihood, "next_token", False):
+            raise InputError(
+                "the model predicts these rows well already, and if it was trained on them, they "
+                "would make it far too sure of itself; pass val_data= with rows that it has not "
+                "seen, or give an untrained model"
+            )
         # Without a seed the rows are always the same, so that `resume` finds them again.
         seed, has_classes = self.given.seed or 0, self.likelihood.takes_logits
         train, val = hold_out(self.model, self._batches(data), has_classes, seed)
@@ -170,14 +172,6 @@ class _Fit:
         if count < _FEW_ROWS:
             self.notes.append(
                 "So few calibrate only roughly. fit_posterior needs none, and suits so little data."
-            )
-        # A language model has skill on any text, so that shows nothing.
-        if self.has_skill and self.trained and not getattr(self.likelihood, "next_token", False):
-            self.may_know_val = True
-            self._warn(
-                "the model predicted these rows well already, and if it was trained on them, it "
-                "will stay too sure of itself; pass val_data that it has not seen",
-                4,
             )
         return train, val
 

@@ -1,6 +1,5 @@
 """What `fit` does with its data: it holds out some, and rescales the targets."""
 
-import copy
 import dataclasses
 from collections.abc import Callable, Iterator, Sized
 from typing import Any
@@ -23,6 +22,7 @@ from bayesnn.errors import InputError
 from bayesnn.likelihoods.targets import Target, Weighted, values_of
 from bayesnn.predicting.batches import Batch, Batches, Data, split_batch
 from bayesnn.predicting.cutting import can_shuffle
+from bayesnn.predicting.loaders import with_collate_fn
 from bayesnn.predicting.scored_rows import MIN_VAL_ROWS
 from bayesnn.sampling.calls import from_arrays, take
 
@@ -146,10 +146,7 @@ def with_targets(data: Batches, change: Callable[[Tensor], Tensor]) -> Data:
     if not isinstance(data.loader, DataLoader):
         kind = _SizedChangedLoader if isinstance(data.loader, Sized) else _ChangedLoader
         return kind(data.loader, changed)
-    loader = copy.copy(data.loader)
-    loader.collate_fn = _ChangedTarget(change, loader.collate_fn)
-    vars(loader).update(_iterator=None)  # Persistent workers belong to the original.
-    return loader
+    return with_collate_fn(data.loader, _ChangedTarget(change, data.loader.collate_fn))
 
 
 @dataclasses.dataclass(frozen=True)

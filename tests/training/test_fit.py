@@ -164,7 +164,8 @@ def test_a_trained_network_keeps_its_weights_and_its_units():
         optimizer.zero_grad()
         F.mse_loss(model(x), y).backward()
         optimizer.step()
-    predictor = fit(model, (x, y), epochs=3)
+    new_x, _, new_y = rows(80, 1)
+    predictor = fit(model, (x, y), val_data=(new_x, new_y / 1000 - 45), epochs=3)
     assert predictor.target is None
     assert says(predictor, "2 of its 2 weight tensors")
     assert torch.equal(posteriors(predictor.model)[0].prior.mean, model[0].weight)
@@ -358,7 +359,9 @@ def test_chunks_and_arrow_tables_are_read_by_name_too():
     predictor, shuffled = fit(mlp(2), (arrow.table(x), y)), x[["3", "a", "b"]]
     expected = predictor(x.to_numpy()).mean
     assert_close(predictor(arrow.table(shuffled)).mean, expected)
-    assert_close(predictor.predict(iter([shuffled[:50], shuffled[50:]])).mean, expected)
+    chunks = [shuffled[:50], shuffled[50:]]
+    for batches in iter(chunks), DataLoader(chunks, batch_size=None):
+        assert_close(predictor.predict(batches).mean, expected)
     assert_close(predictor.outputs(shuffled), predictor.outputs(x.to_numpy()))
     assert predictor.input_form.columns == {"input": ["a", "b", "3"]}
 

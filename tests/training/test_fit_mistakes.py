@@ -43,7 +43,7 @@ def test_an_outlying_target_needs_a_likelihood():
     fit(mlp(1), (x, wild), bnn.StudentTLikelihood())
 
 
-def test_rows_that_a_model_may_have_learnt_do_not_make_it_surer():
+def test_rows_that_a_model_may_have_learnt_do_not_calibrate_it():
     x, labels, _ = rows()
     model, data = mlp(3), (x, labels)
     optimizer = torch.optim.Adam(model.parameters(), 0.1)
@@ -51,8 +51,8 @@ def test_rows_that_a_model_may_have_learnt_do_not_make_it_surer():
         optimizer.zero_grad()
         nn.functional.cross_entropy(model(x), labels).backward()
         optimizer.step()
-    with pytest.warns(ConvergenceWarning, match="pass val_data that it has not seen"):
-        assert fit(model, data).calibration.temperature == 1
+    with pytest.raises(bnn.InputError, match="pass val_data= with rows that it has not seen"):
+        fit(model, data)
     with pytest.raises(bnn.InputError, match="val_data is the training data"):
         bnn.calibrate(model, data, train_data=data)
 
