@@ -107,22 +107,43 @@ def _compared(
 ) -> tuple[Agreement, float]:
     """The agreement, under a scale on the moments' variance, and that scale."""
     unscaled, draws = _summary(likelihood, moments), [each[:0] for each in moments]
+
+    def at_scale(scale: float) -> Agreement:
+        scaled = _summary(likelihood, (_moments(model, likelihood, x, scale) for x in batches))
+        state.restore()
+        return _agreement(likelihood, *scaled, draws)
+
     with evaluating(model) as state, seeded_generators(0, device_of(model)):
         for total in _DRAWS:
             for index, batch in enumerate(batches):
                 more = sample_outputs(model, [batch], total - len(draws[index]), state)
                 draws[index] = torch.cat([draws[index], _thinned(likelihood, more)])
             agreement, scale = _agreement(likelihood, *unscaled, draws), 1.0
-            if not 1 / _NEAR_ENOUGH <= agreement.share <= _NEAR_ENOUGH:
-                scale = 1 / min(max(agreement.share, 1 / _MAX_SCALE), _MAX_SCALE)
-                scaled = (_moments(model, likelihood, batch, scale) for batch in batches)
-                agreement = _agreement(likelihood, *_summary(likelihood, scaled), draws)
-                state.restore()
+            if not _is_near_one(share := agreement.share):
+                agreement = at_scale(scale := _scale_for(share))
+                # A confident classifier's epistemic uncertainty grows faster than the variance.
+                if (share - 1) * (agreement.share - 1) < 0 and not _is_near_one(agreement.share):
+                    agreement = at_scale(scale := _interpolated(scale, share, agreement.share))
                 if total == _DRAWS[0] and agreement.is_within(_CLEAR_MISS):
                     continue  # A scale needs more draws than a check does.
             if agreement.is_within() or not agreement.is_within(_CLEAR_MISS):
                 break
     return agreement, scale
+
+
+def _is_near_one(share: float) -> bool:
+    return 1 / _NEAR_ENOUGH <= share <= _NEAR_ENOUGH
+
+
+def _scale_for(share: float) -> float:
+    """If the share is in proportion to the variance."""
+    return 1 / min(max(share, 1 / _MAX_SCALE), _MAX_SCALE)
+
+
+def _interpolated(scale: float, unscaled_share: float, scaled_share: float) -> float:
+    """The scale between 1 and `scale` that gives a share of 1, if that is a power of the scale."""
+    start, end = (math.log(max(share, _ROUNDING)) for share in (unscaled_share, scaled_share))
+    return scale ** (start / (start - end))
 
 
 def _require_rules_for_one_row(model: nn.Module, batch: Inputs) -> None:

@@ -5,6 +5,7 @@ from torch import nn
 
 import bayesnn as bnn
 from bayesnn.predicting import agreement
+from bayesnn.predicting.moments import moment_outputs
 from tests.predicting.moments.networks import Around
 
 
@@ -33,3 +34,18 @@ def test_any_failure_of_the_pass_means_draws():
     predictor = bnn.Predictor.of(model, bnn.CategoricalLikelihood())
     assert "the pass of moments failed (KeyError" in agreement.choose_method(predictor, [x])
     assert predictor.method == "draws"
+
+
+def test_the_scale_does_not_overshoot_on_a_confident_classifier(monkeypatch):
+    def too_wide(model, inputs, variance_scale=1.0):
+        return moment_outputs(model, inputs, variance_scale=2 * variance_scale)
+
+    torch.manual_seed(0)
+    model, x = bnn.BayesianLinear(32, 2, init_std=0.15), torch.randn(64, 32)
+    model.weight_posterior.mean.data.zero_()
+    model.bias_posterior.mean.data.copy_(torch.tensor([0.0, 7]))
+    monkeypatch.setattr(agreement, "moment_outputs", too_wide)
+    predictor = bnn.Predictor(model)
+    agreement.choose_method(predictor, [x])
+    assert predictor.method == "moments"
+    assert 0.45 < predictor.variance_scale < 0.65  # One layer's moments are exact at 0.5.
