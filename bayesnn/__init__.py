@@ -22,6 +22,7 @@ _EXPORTS = {
         "BayesianLinear",
     ],
     "likelihoods": [
+        "AmountPrediction",
         "BernoulliLikelihood",
         "BinaryPrediction",
         "CategoricalLikelihood",
@@ -37,6 +38,7 @@ _EXPORTS = {
         "StudentTLikelihood",
         "StudentTPrediction",
         "Weighted",
+        "ZeroInflatedLikelihood",
     ],
     "optimizers": ["ELBOAdam", "NaturalGradient"],
     "pac_bayes": ["Certificate", "PACBayesLoss", "certify"],
@@ -91,6 +93,7 @@ if TYPE_CHECKING:
         BayesianLinear,
     )
     from bayesnn.likelihoods import (
+        AmountPrediction,
         BernoulliLikelihood,
         BinaryPrediction,
         CategoricalLikelihood,
@@ -106,6 +109,7 @@ if TYPE_CHECKING:
         StudentTLikelihood,
         StudentTPrediction,
         Weighted,
+        ZeroInflatedLikelihood,
     )
     from bayesnn.loading import load
     from bayesnn.optimizers import ELBOAdam, NaturalGradient

@@ -1,5 +1,6 @@
 """Each likelihood, and the prediction that it gives."""
 
+from bayesnn.likelihoods.amounts import AmountPrediction, ZeroInflatedLikelihood
 from bayesnn.likelihoods.base import Likelihood, LikelihoodLike, as_likelihood
 from bayesnn.likelihoods.classes import (
     BernoulliLikelihood,
@@ -23,6 +24,7 @@ from bayesnn.likelihoods.student import StudentTLikelihood, StudentTPrediction
 from bayesnn.likelihoods.targets import Weighted
 
 __all__ = [
+    "AmountPrediction",
     "BernoulliLikelihood",
     "BinaryPrediction",
     "CategoricalLikelihood",
@@ -42,5 +44,6 @@ __all__ = [
     "StudentTLikelihood",
     "StudentTPrediction",
     "Weighted",
+    "ZeroInflatedLikelihood",
     "as_likelihood",
 ]

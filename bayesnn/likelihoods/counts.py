@@ -11,11 +11,9 @@ from bayesnn.devices import has_float64, in_float64
 from bayesnn.errors import InputError, require_fraction
 from bayesnn.likelihoods.base import Likelihood
 from bayesnn.likelihoods.prediction import MAX_RELATIVE_STD, NumericPrediction, prediction_for
-from bayesnn.likelihoods.special import incomplete_beta, stirling_error
+from bayesnn.likelihoods.special import incomplete_beta, soft_clamp, stirling_error
 from bayesnn.likelihoods.targets import require_real_targets
 
-# Beyond this a log mean grows only as its own logarithm, so that a wild input leaves it finite.
-_MAX_LOG_MEAN = 25.0
 # Below this a negative binomial is a Poisson, to more digits than its own formulas keep.
 _MIN_DISPERSION = 1e-9
 
@@ -121,7 +119,7 @@ class PoissonLikelihood(_CountLikelihood):
     _distribution_type = Poisson
 
     def distribution(self, output: Tensor) -> Poisson:
-        return Poisson(_soft_clamp(output).exp(), validate_args=False)
+        return Poisson(soft_clamp(output).exp(), validate_args=False)
 
 
 class NegativeBinomialLikelihood(_CountLikelihood):
@@ -149,7 +147,7 @@ class NegativeBinomialLikelihood(_CountLikelihood):
 
     def distribution(self, output: Tensor) -> NegativeBinomial:
         log = self._per_output("dispersion", self.log_dispersion, output)
-        return NegativeBinomial((-log).exp(), logits=_soft_clamp(output) + log, validate_args=False)
+        return NegativeBinomial((-log).exp(), logits=soft_clamp(output) + log, validate_args=False)
 
 
 def require_counts(target: Tensor) -> None:
@@ -159,11 +157,6 @@ def require_counts(target: Tensor) -> None:
             f"{wrong[0].item():g} is no count; give whole numbers from 0 up, unscaled, or use "
             "another likelihood"
         )
-
-
-def _soft_clamp(log_means: Tensor) -> Tensor:
-    near = log_means.clamp(-_MAX_LOG_MEAN, _MAX_LOG_MEAN)
-    return near + log_means.sign() * (log_means - near).abs().log1p() / _MAX_LOG_MEAN
 
 
 def _log_pmf(counts: Tensor, means: Tensor, dispersions: Tensor) -> Tensor:

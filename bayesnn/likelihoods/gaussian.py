@@ -44,7 +44,7 @@ class RegressionPrediction(_Fields, NumericPrediction):
     def quantile(self, level: float) -> Tensor:
         require_fraction("level", level)
         if level > 0.5:  # Floats resolve a lower tail far better than an upper one.
-            return -self._mirrored().quantile(1 - level)
+            return self._at_least_zero(-self._mirrored().quantile(1 - level))
         with torch.no_grad():  # The quantile lies between those of the components.
             each = self.means + NormalDist().inv_cdf(level) * self.noise_stds
             point = bisect(lambda x: self._cdf(x) < level, each.amin(0), each.amax(0)).detach()
@@ -54,7 +54,7 @@ class RegressionPrediction(_Fields, NumericPrediction):
         for _ in range(2):
             density = self._log_density(point).exp().clamp_min(torch.finfo(point.dtype).tiny)
             point = point - (self._cdf(point) - reached) / density
-        return point
+        return self._at_least_zero(point)
 
     def exp(self) -> PositivePrediction:
         """The prediction of exp(target), for a model of a target's logarithm."""
@@ -63,10 +63,10 @@ class RegressionPrediction(_Fields, NumericPrediction):
         variances = self.noise_stds.square()
         means = (self.means + variances / 2).exp()
         positive = PositivePrediction(means, means * variances.expm1().sqrt())
-        return positive._with_extras(self._extras)
+        return positive._with_extras(self._extras)._uncensored()
 
     def exportable_summary(self, level: float) -> dict[str, Tensor]:
-        lower, upper = self._exportable_interval(level)
+        lower, upper = map(self._at_least_zero, self._exportable_interval(level))
         results, novelty = self.summary(), self._novelty_summary()
         moments = {name: values for name, values in results.items() if name not in novelty}
         return moments | {"lower": lower, "upper": upper} | novelty
@@ -78,7 +78,8 @@ class RegressionPrediction(_Fields, NumericPrediction):
         return self._log_cdf(point).minimum(self._mirrored()._log_cdf(-point))
 
     def _tail_bounds(self, log_tail: Tensor) -> Tensor:
-        return torch.stack([self._lower_bound(log_tail), -self._mirrored()._lower_bound(log_tail)])
+        bounds = self._lower_bound(log_tail), -self._mirrored()._lower_bound(log_tail)
+        return self._at_least_zero(torch.stack(bounds))
 
     @staticmethod
     def _parameters_of(distribution: Normal) -> tuple[Tensor, ...]:
@@ -144,6 +145,10 @@ class PositivePrediction(RegressionPrediction):
 
     def quantile(self, level: float) -> Tensor:
         return self.of_logs.quantile(level).exp()
+
+    def with_means(self, means: Tensor) -> PositivePrediction:
+        """A copy with other `means`, and with each std the same share of its mean."""
+        return super().with_means(means).with_noise(self.noise_stds * (means / self.means))
 
     def _wider_noise(self, factors: Tensor) -> tuple[Tensor, Tensor]:
         widest = self.noise_stds.maximum(MAX_RELATIVE_STD * self.means)

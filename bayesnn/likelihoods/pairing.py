@@ -11,6 +11,7 @@ from torch import nn
 
 from bayesnn.errors import InputError, overrides
 from bayesnn.huggingface import detect as hugging_face
+from bayesnn.likelihoods.amounts import ZeroInflatedLikelihood
 from bayesnn.likelihoods.base import Likelihood, LikelihoodLike, as_likelihood
 from bayesnn.likelihoods.checks import flush_target_checks, loop_state, restart_loops
 from bayesnn.likelihoods.classes import BernoulliLikelihood, CategoricalLikelihood
@@ -28,6 +29,7 @@ BUILT_IN: tuple[type[Likelihood], ...] = (
     NegativeBinomialLikelihood,
     PoissonLikelihood,
     StudentTLikelihood,
+    ZeroInflatedLikelihood,
 )
 # Pairs that give the output the same meaning, and differ only in their noise.
 _SAME_OUTPUT = (

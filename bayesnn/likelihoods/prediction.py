@@ -47,9 +47,11 @@ _MIN_TAIL = 1e-10  # One minus a cdf has no digits left below this.
 # Widening stops at this std over the mean, for a positive target. Beyond it, a distribution that
 # keeps its mean piles up at zero, and its central intervals shrink again.
 MAX_RELATIVE_STD = 1.25
-# After `widened`, this extra has the share of each component's variance that is noise, and
-# broadcasts with `means`. The other extras have one value for each example.
-_SHARE = "noise_share"
+# After `widened`, the share of each component's variance that is noise; and after `censored`, a 1
+# for each target that is never negative.
+_SHARE, _CENSORED = "noise_share", "censored"
+# These extras broadcast with `means`, and have a default. The others have a value for each example.
+_DEFAULTS = {_SHARE: 1.0, _CENSORED: 0.0}
 
 
 class NoNoveltyError(InputError, AttributeError):
@@ -270,15 +272,16 @@ class Prediction:
     def _as_field(self, name: str) -> Tensor:
         """An extra in a field's shape, so that any function of the fields applies to it too."""
         reference = self._reference()
-        if name == _SHARE:
-            return self._extras.get(name, reference.new_ones(())).expand_as(reference)
+        if name in _DEFAULTS:
+            default = reference.new_full((), _DEFAULTS[name])
+            return self._extras.get(name, default).expand_as(reference)
         return self._per_example(self._extras[name].to(self.novelty.dtype)).expand_as(reference)
 
     def _with_mapped_extras(self: P, fields: Mapping[str, Tensor]) -> P:
         """The way back from `_as_field`."""
         extras, dim = {}, self.example_dim
         for name, field in fields.items():
-            if name == _SHARE:
+            if name in _DEFAULTS:
                 extras[name] = field
             elif field.ndim > dim:  # Otherwise a single example was picked out.
                 index: tuple[Any, ...] = *[0] * dim, slice(None), *[0] * (field.ndim - dim - 1)
@@ -297,7 +300,7 @@ def _zipped(function: Callable[[tuple[Tensor, ...]], Tensor], parts: Sequence[P]
     checked = map(parts[0]._require_same_family, parts)
     fields = zip(*(part.broadcast().tensors() for part in checked), strict=True)
     names = dict.fromkeys(name for part in parts for name in part._extras)
-    kept = [name for name in names if name == _SHARE or all(name in p._extras for p in parts)]
+    kept = [name for name in names if name in _DEFAULTS or all(name in p._extras for p in parts)]
     extras = {name: function(tuple(part._as_field(name) for part in parts)) for name in kept}
     return parts[0]._with_tensors(map(function, fields))._with_mapped_extras(extras)
 
@@ -401,6 +404,32 @@ class NumericPrediction(MixturePrediction):
         means, _, *rest = self.tensors()
         return self._with_tensors([means, noise, *rest])._with_extras(self._extras)
 
+    def with_means(self: N, means: Tensor) -> N:
+        """A copy with other `means`."""
+        return self._with_tensors([means, *self.tensors()[1:]])._with_extras(self._extras)
+
+    def censored(self: N, is_never_negative: Tensor) -> N:
+        """A copy in which these targets have no mean, quantile or bound below zero.
+
+        The probability of a negative value goes to zero itself. `log_prob` stays the density.
+        """
+        if not self.is_location_scale:
+            return self
+        flags = is_never_negative.to(self.means)
+        raised = self.with_means(self.means.clamp_min(0).where(flags != 0, self.means))
+        return raised._with_extras({**self._extras, _CENSORED: flags})
+
+    def _at_least_zero(self, values: Tensor) -> Tensor:
+        if _CENSORED not in self._extras:
+            return values
+        return values.clamp_min(0).where(self._is_censored(), values)
+
+    def _is_censored(self) -> Tensor:
+        return self._as_field(_CENSORED)[0] != 0
+
+    def _uncensored(self: N) -> N:
+        return self._with_extras({k: v for k, v in self._extras.items() if k != _CENSORED})
+
     def widened(self: N, factors: Tensor) -> N:
         # Each draw's mean becomes uncertain. Averaging over that leaves a wider noise around it.
         noise, kept = self._wider_noise(self._per_example(factors.to(self.means.device)))
@@ -421,7 +450,7 @@ class NumericPrediction(MixturePrediction):
             raise InputError(f"a {type(self).__name__} cannot be shifted and scaled")
         means, noise, *rest = self.tensors()
         fields = means * scale + shift, (noise * scale).abs(), *rest
-        return self._with_tensors(fields)._with_extras(self._extras)
+        return self._with_tensors(fields)._with_extras(self._extras)._uncensored()
 
     def broadcast(self: N) -> N:
         fields = (tensor.expand_as(self.means) for tensor in self.tensors())
@@ -433,7 +462,8 @@ class NumericPrediction(MixturePrediction):
 
     def cdf(self, target: Tensor) -> Tensor:
         """The probability of a value up to each target value."""
-        return self._cdf(self._checked(target, require_present))
+        point = self._checked(target, require_present)
+        return self._cdf(point).where(self._at_least_zero(point) == point, 0)
 
     # The next five serve `bayesnn.evaluation`, which checks and shapes their arguments.
 
@@ -443,7 +473,9 @@ class NumericPrediction(MixturePrediction):
 
     def _mass(self, point: Tensor) -> Tensor:
         """The probability of exactly this value."""
-        return torch.zeros_like(point)
+        if _CENSORED not in self._extras:
+            return torch.zeros_like(point)
+        return self._cdf(point).where(self._is_censored() & (point == 0), 0)
 
     def _crps(self, target: Tensor) -> Tensor:
         """The continuous ranked probability score, for fields of shape (draws, values)."""
@@ -466,7 +498,7 @@ class NumericPrediction(MixturePrediction):
                 bounds.append(torch.stack([column.quantile(tail), column.quantile(1 - tail)]))
             else:
                 bounds.append(torch.stack([column.mean - math.inf, column.mean + math.inf]))
-        return torch.stack(bounds, -1).reshape(2, *self.means.shape[1:])
+        return self._at_least_zero(torch.stack(bounds, -1).reshape(2, *self.means.shape[1:]))
 
     @staticmethod
     def _parameters_of(distribution: Any) -> tuple[Tensor, ...]:

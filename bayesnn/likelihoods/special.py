@@ -12,6 +12,7 @@ from bayesnn.kernels.reference import LOG_SQRT_2PI
 _TOLERANCE, _TINY, _MAX_TERMS = 1e-13, 1e-300, 10_000
 # From here on, three terms of Stirling's series are as precise as float32.
 _SERIES_FROM = 4.0
+_MAX_LOG_MEAN = 25.0
 
 
 def bisect(is_below: Callable[[Tensor], Tensor], low: Tensor, high: Tensor) -> Tensor:
@@ -21,6 +22,12 @@ def bisect(is_below: Callable[[Tensor], Tensor], low: Tensor, high: Tensor) -> T
         goes_up = is_below(middle)
         low, high = middle.where(goes_up, low), high.where(goes_up, middle)
     return (low + high) / 2
+
+
+def soft_clamp(log_means: Tensor) -> Tensor:
+    """A large log mean grows only as its own logarithm, so that a wild input leaves it finite."""
+    near = log_means.clamp(-_MAX_LOG_MEAN, _MAX_LOG_MEAN)
+    return near + log_means.sign() * (log_means - near).abs().log1p() / _MAX_LOG_MEAN
 
 
 def stirling_error(x: Tensor) -> Tensor:

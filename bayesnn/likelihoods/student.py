@@ -44,10 +44,10 @@ class StudentTPrediction(_Fields, NumericPrediction):
     def quantile(self, level: float) -> Tensor:
         require_fraction("level", level)
         if level > 0.5:  # Floats resolve a lower tail far better than an upper one.
-            return -self._replace(means=-self.means).quantile(1 - level)
+            return self._at_least_zero(-self._replace(means=-self.means).quantile(1 - level))
         if self.means.dtype != torch.float64:
             return self.map(in_float64).quantile(level).to(self.means)
-        return self._solve(level)
+        return self._at_least_zero(self._solve(level))
 
     def _solve(self, level: float) -> Tensor:
         """Newton's method, as the cdf is slow. It bisects where a step leaves the bracket."""

@@ -297,6 +297,19 @@ class LearnedPrior(Prior):
         return -posterior.sum(reference.gaussian_log_density(gathered(weight), std))
 
 
+class RelevancePrior(LearnedPrior):
+    """A `LearnedPrior` for a dense layer's weights, with an s for each of its inputs.
+
+    This is automatic relevance determination (MacKay 1994). An input that does not repay its
+    weights' KL falls to `min_std`, and so drops out.
+    """
+
+    def second_moment(self, posterior: RandomWeights) -> Tensor:
+        """The average of mean² + std² over the outputs, of shape (..., 1, inputs)."""
+        dtype = at_least_float32(posterior.mean.dtype)
+        return (posterior.mean.to(dtype).square() + posterior.variance(dtype)).mean(-2, True)
+
+
 class DistributionPrior(Prior):
     """A `torch.distributions` object as a prior. Its tensors become buffers."""
 

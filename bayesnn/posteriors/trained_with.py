@@ -19,6 +19,7 @@ _NAMES = (
     "StudentTLikelihood",
     "PoissonLikelihood",
     "NegativeBinomialLikelihood",
+    "ZeroInflatedLikelihood",
 )
 
 

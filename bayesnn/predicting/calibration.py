@@ -26,7 +26,9 @@ _GAIN_PER_DISAGREEMENT, _MIN_SHARE = 3.0, 0.7
 
 
 class Calibration(NamedTuple):
-    """A temperature for logits, or for each numeric target, a change to the noise.
+    """A temperature for logits, or for each numeric target, a change to the mean and the noise.
+
+    `mean_correction` is added to a mean, or for a family that is never negative, to its logarithm.
 
     The noise, be it a std, a scale or a dispersion, becomes hypot(scale × noise, floor). The floor
     is in the target's units, or on a log scale, a share of the mean.
@@ -39,6 +41,7 @@ class Calibration(NamedTuple):
     noise_scale: Sequence[float] = ()
     noise_floor: Sequence[float] = ()
     noise_tail: Sequence[float] = ()
+    mean_correction: Sequence[float] = ()
 
     @classmethod
     def fit_temperature(
@@ -78,6 +81,24 @@ class Calibration(NamedTuple):
                     yield -log_probs[:, torch.arange(len(chosen)), chosen].logsumexp(0) @ share
 
         return cls(temperature(_minimise(nll_terms, torch.zeros((), dtype=torch.float64))).item())
+
+    @classmethod
+    def fit_total(
+        cls, prediction: NumericPrediction, targets: Tensor, weights: Tensor, groups: Tensor
+    ) -> "Calibration":
+        """Bring the predicted total of each target to within a standard error of the actual one.
+
+        A mean is biased where the likelihood's shape is wrong, as a log-normal's often is. The gap
+        is shrunk by the James–Stein factor, so that one due to chance alone changes little.
+        """
+        weights = (weights / weights.sum()).to(targets)
+        errors = targets - prediction.mean
+        gap, groups = weights @ errors, groups.unique(return_inverse=True)[1]
+        by_group = torch.zeros_like(errors).index_add(0, groups, weights[:, None] * (errors - gap))
+        gap = gap * (1 - by_group.square().sum(0) / gap.square()).nan_to_num().clamp_min(0)
+        if not prediction.is_location_scale:
+            gap = (gap / (weights @ prediction.mean)).clamp_min(1 / _MAX_SCALE - 1).log1p()
+        return cls(mean_correction=gap.tolist())
 
     @classmethod
     def fit_noise(
@@ -135,8 +156,12 @@ class Calibration(NamedTuple):
         """The draws' outputs at this temperature."""
         return outputs if self.temperature == 1 else (part / self.temperature for part in outputs)
 
-    def on_noise(self, prediction: NumericPrediction, components: int = 1) -> NumericPrediction:
-        """The prediction with this noise. Each component's draws must lie together."""
+    def on_numbers(self, prediction: NumericPrediction, components: int = 1) -> NumericPrediction:
+        """The prediction with this mean and noise. Each component's draws must lie together."""
+        if any(self.mean_correction):
+            means, change = prediction.means, prediction.means.new_tensor(self.mean_correction)
+            is_shift = prediction.is_location_scale
+            prediction = prediction.with_means(means + change if is_shift else means * change.exp())
         if not self.noise_scale:
             return prediction
         parts = self.noise_scale, self.noise_floor, self.noise_tail

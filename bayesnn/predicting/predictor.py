@@ -343,7 +343,9 @@ class Predictor(nn.Module):
         if isinstance(prediction, NumericPrediction):
             if self.target is not None:
                 prediction = self.target.decode(prediction)
-            prediction = self.calibration.on_noise(prediction, len(self.members))
+            prediction = self.calibration.on_numbers(prediction, len(self.members))
+            if self.target is not None:
+                prediction = self.target.bounded(prediction)
         if self.novelty is None or scores is None or not isinstance(prediction, Prediction):
             return prediction
         if not torch.compiler.is_compiling() and len(scores) == 1:

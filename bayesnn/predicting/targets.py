@@ -1,5 +1,6 @@
 """The way from a regression's targets to the scale that its network learns, and back."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -16,22 +17,26 @@ class TargetTransform(NamedTuple):
 
     `center` and `scale` have a value for each target. The way back is in float64, so that a large
     center keeps its digits, and on the CPU, as not every device has that type.
+
+    `is_never_negative` and `highest` are for `bounded`. Each has a value for each target, or none.
     """
 
     center: list[float]
     scale: list[float]
     is_log: bool = False
+    is_never_negative: Sequence[bool] = ()
+    highest: Sequence[float] = ()
 
     @classmethod
     def identity(cls, num_targets: int) -> "TargetTransform":
         """For counts, which a network learns as they are."""
         return cls([0.0] * num_targets, [1.0] * num_targets)
 
-    @classmethod
-    def of_logs(cls, targets: Tensor) -> "TargetTransform":
-        """Standardises the logarithms of these positive targets, of shape (examples, targets)."""
-        scale, center = torch.std_mean(targets.double().log(), 0)
-        return cls(center.tolist(), scale.where(scale > 0, 1).tolist(), is_log=True)
+    def of_logs(self, targets: Tensor) -> "TargetTransform":
+        """One that standardises the logarithms of these targets, of shape (examples, targets)."""
+        std, center = torch.std_mean(targets.double().log(), 0)
+        scale = std.where(std > 0, 1)
+        return self._replace(center=center.tolist(), scale=scale.tolist(), is_log=True)
 
     def encode(self, targets: Tensor) -> Tensor:
         """From the user's units to the network's."""
@@ -42,14 +47,27 @@ class TargetTransform(NamedTuple):
         """From the network's units to the user's."""
         prediction = prediction.to("cpu").to(torch.float64)
         center, scale = self._tensors()
-        if self == self.identity(len(self.center)):
-            return prediction
+        if not prediction.is_location_scale:  # Counts and amounts are never centred.
+            return prediction.with_means(prediction.means * scale)
         if not self.is_log:
             return prediction.affine(center, scale)
         logs = center + scale * prediction.means.clamp(-_MAX_STDS, _MAX_STDS)
         return RegressionPrediction(
             logs, (scale * prediction.noise).clamp_max(_MAX_LOG_NOISE)
         ).exp()
+
+    def bounded(self, prediction: NumericPrediction) -> NumericPrediction:
+        """A decoded prediction, kept to what the training targets allow.
+
+        A mean that is an exponential multiplies the effects of several large inputs, and can end
+        far above every target. So it stops at `highest`, while its interval may go higher.
+        """
+        if self.highest and not prediction.is_location_scale:
+            highest = prediction.means.new_tensor(self.highest)
+            return prediction.with_means(prediction.means.minimum(highest))
+        if any(self.is_never_negative):
+            return prediction.censored(prediction.means.new_tensor(self.is_never_negative))
+        return prediction
 
     def log_jacobian(self, targets: Tensor) -> float:
         """What a log density of the encoded `targets` gains in the user's units, summed."""

@@ -22,11 +22,12 @@ from bayesnn.posteriors import (
     named_posteriors,
 )
 from bayesnn.posteriors.correlated import CorrelatedPosterior, FullPosterior
+from bayesnn.posteriors.priors import RelevancePrior
 from bayesnn.predicting.predictor import Ensemble
 
 Blueprint = dict[str, Any]
 # The state dict has their constants.
-_PRIORS = (GaussianPrior(), LearnedPrior(), ScaleMixturePrior(0.5, 1, 1))
+_PRIORS = (GaussianPrior(), LearnedPrior(), RelevancePrior(), ScaleMixturePrior(0.5, 1, 1))
 _FIX = "give the Bayesian model, built as it was before training"
 
 
@@ -84,7 +85,7 @@ def built_from(given: nn.Module, blueprint: Blueprint | None) -> nn.Module:
 
 def _described(slot: Slot) -> dict[str, Any]:
     posterior: Any = slot.value
-    floor = posterior.prior.min_std if type(posterior.prior) is LearnedPrior else 0
+    floor = posterior.prior.min_std if type(posterior.prior) in (LearnedPrior, RelevancePrior) else 0
     return ({"min_std": floor} if floor else {}) | {
         "family": _name_of(posterior),
         "prior": _name_of(posterior.prior),
@@ -123,7 +124,7 @@ def _convert(model: nn.Module, wanted: dict[str, Any]) -> None:
         if entry := wanted.get(slot.name):
             posterior: Any = slot.value
             posterior.prior, posterior.fixed_row = priors[entry["prior"]], entry["fixed_row"]
-            if entry["prior"] == LearnedPrior.__name__:
-                posterior.prior = LearnedPrior(entry.get("min_std", 0))
+            if isinstance(posterior.prior, LearnedPrior):
+                posterior.prior = type(posterior.prior)(entry.get("min_std", 0))
             if hasattr(slot.module, "estimator"):
                 slot.module.estimator = entry["estimator"]

@@ -249,7 +249,7 @@ def _batched(networks: Sequence[nn.Module], shared_prior: bool) -> nn.Module:
     for parameter, *parts in zip(batched.parameters(), *each, strict=True):
         parameter.data = torch.stack([part.detach() for part in parts])
     for module in batched.modules():
-        if isinstance(module, LearnedPrior) and not shared_prior:
+        if type(module) is LearnedPrior and not shared_prior:
             module.__class__ = _LearnedPriorOfEach
     return batched
 
