@@ -21,7 +21,8 @@ class Conformal:
     """Widens or narrows a model's intervals and sets by how it did on held-out examples.
 
     If those examples and a new one are exchangeable, the new target is covered with at least the
-    probability `level`, on average over both. That promises nothing for any one kind of input.
+    probability `level`, on average over both. Sets do so for each class that has examples enough.
+    That promises nothing for any one kind of input.
 
     Args:
         prediction: one of numbers, or a `ClassPrediction` with a row for each example, for
@@ -34,8 +35,10 @@ class Conformal:
         lower, upper = Conformal(predict(model, x_held, likelihood), y_held).interval(new, 0.9)
     """
 
-    # The default for a pickle that has no weights.
+    # The defaults are for a pickle that has none of these.
     _weights: Tensor | None = None
+    _labels: Tensor | None = None
+    _shares: Tensor  # For each class, the largest share that it has of any group's examples.
 
     def __init__(
         self, prediction: Prediction, targets: Values, groups: Values | None = None
@@ -43,19 +46,28 @@ class Conformal:
         self._is_regression = isinstance(prediction, NumericPrediction)
         self._shape = _example_shape(prediction)
         self._scores: list[Tensor] = []
+        if not self._is_regression:
+            self._labels = torch.zeros(0, dtype=torch.long, device="cpu")
+            self._shares = torch.zeros(self._shape[-1:], dtype=torch.float64, device="cpu")
         self.add(prediction, targets, groups)
 
     def add(
         self, prediction: Prediction, targets: Values, groups: Values | None = None
     ) -> "Conformal":
         """Take in more held-out examples, of other groups."""
-        from bayesnn.groups.ids import group_sizes, read_groups  # It loads pandas and SciPy.
+        from bayesnn.groups.ids import equal_rows, group_sizes, read_groups  # It loads pandas.
 
         self._require_compatible(prediction)
         scores = _scores(prediction, targets)
-        weights = torch.from_numpy(1 / group_sizes(read_groups(groups, len(scores))))
-        self._weights = torch.cat([self._all_weights(), weights])
+        ids = read_groups(groups, len(scores))
+        sizes = group_sizes(ids)
+        self._weights = torch.cat([self._all_weights(), torch.from_numpy(1 / sizes)])
         self._scores.append(scores)
+        if self._labels is not None:
+            labels = torch.tensor(as_array("targets", targets), device="cpu").long().flatten()
+            shares = group_sizes(equal_rows(np.column_stack([ids, labels]))) / sizes
+            self._labels = torch.cat([self._labels, labels])
+            self._shares = self._shares.scatter_reduce(0, labels, torch.from_numpy(shares), "amax")
         return self
 
     def state(self) -> dict[str, Tensor]:
@@ -63,6 +75,8 @@ class Conformal:
         scores = torch.cat(self._scores)
         order = scores.reshape(len(scores), -1)[:, 0].argsort()
         state = {"scores": scores[order], "weights": self._all_weights()[order]}
+        if self._labels is not None:
+            state |= {"labels": self._labels[order], "shares": self._shares}
         state["is_regression"] = torch.tensor(self._is_regression, device="cpu")
         return state | {"shape": torch.tensor(self._shape, dtype=torch.long, device="cpu")}
 
@@ -76,6 +90,8 @@ class Conformal:
             _scores=[state["scores"]],
             _weights=state["weights"],
         )
+        if "labels" in state:
+            conformal._labels, conformal._shares = state["labels"], state["shares"]
         return conformal
 
     def interval(self, prediction: NumericPrediction, level: float = 0.9) -> tuple[Tensor, Tensor]:
@@ -94,40 +110,70 @@ class Conformal:
         lower, upper = bounds.to(prediction.means)
         return lower, upper
 
-    def sets(self, prediction: ClassPrediction, level: float = 0.9) -> Tensor:
+    def sets(
+        self, prediction: ClassPrediction, level: float = 0.9, *, by_class: bool = True
+    ) -> Tensor:
         """Which classes are probable enough to keep, as booleans of shape (examples, classes).
 
-        These are the smallest sets on average (Sadinle et al. 2019), and one may be empty.
+        Each class has its own threshold, so that a rare one is covered as often as a common one
+        (Sadinle et al. 2019). Classes with too few held-out examples for that share a threshold,
+        and if they are too few even together, every set holds them. A set may be empty.
+
+        With `by_class=False` all share one. Those sets are the smallest on average, and may nearly
+        always miss a rare class.
         """
         self._require_compatible(prediction, wants_regression=False)
-        is_kept = -in_float64(prediction.log_probs) <= self._threshold(level).item()
-        return is_kept.to(prediction.log_probs.device)
+        thresholds = self._threshold(level)
+        if by_class and self._labels is not None:
+            thresholds = self._class_thresholds(self._labels, level)
+        scores = -in_float64(prediction.log_probs)
+        return (scores <= thresholds.to(scores.device)).to(prediction.log_probs.device)
 
     def supports(self, level: float) -> bool:
         """Whether there are enough held-out examples, or groups, for a bound at this level."""
         require_fraction("level", level)
-        return (self._count + 1) * level - _SLACK <= self._count
+        return self._count >= _num_needed(level)
 
     @property
     def _count(self) -> int:
         return round(self._all_weights().sum().item())
 
     def _threshold(self, level: float) -> Tensor:
-        scores, order = torch.cat(self._scores).sort(0)
-        totals = self._all_weights()[order].cumsum(0)
-        count = self._count
+        scores = torch.cat(self._scores)
         if not self.supports(level):
-            needed = math.ceil(np.round(level / (1 - level), 6))
-            what = "examples" if count == len(scores) else "groups"
             raise InputError(
-                f"a conformal level of {level:g} needs {needed:,} held-out {what}, and there are "
-                f"{count:,}; lower the level, or hold out more"
+                f"a conformal level of {level:g} needs {self._needed(level)}, and there are "
+                f"{self._count:,}; lower the level, or hold out more"
             )
-        # The new example's group counts too, as if its scores were the worst.
-        ranks = (
-            (totals < (count + 1) * level - _SLACK).sum(0, keepdim=True).clamp_max(len(scores) - 1)
-        )
-        return scores.gather(0, ranks)[0]
+        return _quantile(scores, self._all_weights(), level)
+
+    def _class_thresholds(self, labels: Tensor, level: float) -> Tensor:
+        scores, weights, shares = torch.cat(self._scores), self._all_weights(), self._shares
+        # A new group is taken to hold as large a share of a class as any held-out group does.
+        counts = labels.bincount(weights / shares[labels], len(shares))
+        is_rare, thresholds = counts < _num_needed(level), torch.full_like(shares, math.inf)
+        for label in (~is_rare).nonzero().flatten().tolist():
+            rows = labels == label
+            thresholds[label] = _quantile(scores[rows], weights[rows] / shares[label], level)
+        # Classes with just enough examples lend their scores. The pool is then the same whichever
+        # example is the new one, which keeps its guarantee exact.
+        is_pooled = counts - 1 < _num_needed(level)
+        rows = is_pooled[labels]
+        pooled = weights[rows] / shares[is_pooled].sum().clamp_max(1)
+        if pooled.sum() >= _num_needed(level):
+            thresholds[is_rare] = _quantile(scores[rows], pooled, level)
+        elif is_rare.any():
+            warnings.warn(
+                f"every set holds the {int(is_rare.sum())} rarest class(es), as ruling one out at a "
+                f"level of {level:g} needs {self._needed(level)} of it; lower the level, or hold "
+                "out more",
+                stacklevel=3,
+            )
+        return thresholds
+
+    def _needed(self, level: float) -> str:
+        what = "examples" if self._count == len(self._all_weights()) else "groups"
+        return f"{math.ceil(_num_needed(level)):,} held-out {what}"
 
     def _all_weights(self) -> Tensor:
         if self._weights is None:
@@ -150,6 +196,17 @@ class Conformal:
                 "the prediction holds NaN, which no bound can cover; fill in or leave out the "
                 "inputs that hold NaN, and check the model's weights"
             )
+
+
+def _num_needed(level: float) -> float:
+    return (level - _SLACK) / (1 - level)
+
+
+def _quantile(scores: Tensor, weights: Tensor, level: float) -> Tensor:
+    """The new example's group counts too, with a weight of 1, as if its scores were the worst."""
+    scores, order = scores.sort(0)
+    is_below = weights[order].cumsum(0) < (weights.sum() + 1) * level - _SLACK
+    return scores.gather(0, is_below.sum(0, keepdim=True).clamp_max(len(scores) - 1))[0]
 
 
 def _example_shape(prediction: object) -> tuple[int, ...]:

@@ -46,6 +46,11 @@ def group_sizes(ids: np.ndarray) -> np.ndarray:
     return np.bincount(ids)[ids]
 
 
+def ranks_within(ids: np.ndarray) -> np.ndarray:
+    """For each row, how many earlier rows its group has."""
+    return pd.Series(ids).groupby(ids).cumcount().to_numpy()
+
+
 def num_pairs(ids: np.ndarray) -> float:
     """How many pairs of rows share a group."""
     sizes = np.bincount(ids).astype(float)
@@ -73,7 +78,7 @@ def balanced_rows(ids: np.ndarray) -> np.ndarray:
     if not len(ids):
         return np.zeros(0, bool)
     ids = numbered(ids)
-    return pd.Series(ids).groupby(ids).cumcount().to_numpy() < np.median(np.bincount(ids))
+    return ranks_within(ids) < np.median(np.bincount(ids))
 
 
 def effective_size(ids: np.ndarray) -> float:

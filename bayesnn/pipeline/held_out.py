@@ -73,19 +73,19 @@ class Rows(NamedTuple):
         return cls.of(splits, "train", *(["val"] if is_pooled else []), num_folds=num_folds)
 
     def that_calibrate(self) -> "Rows":
-        return self._where(self.calibrates) if self.calibrates.any() else self
+        return self.where(self.calibrates) if self.calibrates.any() else self
 
     def balanced(self) -> "Rows":
         """With no group so large that it outweighs the others."""
-        return self._where(torch.from_numpy(balanced_rows(self.groups.numpy())))
+        return self.where(torch.from_numpy(balanced_rows(self.groups.numpy())))
 
     def in_fold(self, fold: int) -> tuple["Rows", "Rows"]:
         """The rows outside a fold, and those in it."""
-        return self._where(self.folds != fold), self._where(self.folds == fold)
+        return self.where(self.folds != fold), self.where(self.folds == fold)
 
     def last(self, count: int) -> "Rows":
         """A random sample. In format 1 the first rows are not random: they hold each class."""
-        return self._where(slice(max(len(self.y) - count, 0), None))
+        return self.where(slice(max(len(self.y) - count, 0), None))
 
     def weights(self, components: int) -> Tensor:
         """For each row and component, whether the component trains on it."""
@@ -112,10 +112,10 @@ class Rows(NamedTuple):
         parts = []
         for fold in self.folds.unique().tolist():
             components = predictor.for_new_groups(slice(fold, None, self.num_folds))
-            parts.append(compute(components, self._where(self.folds == fold).x))
+            parts.append(compute(components, self.where(self.folds == fold).x))
         return parts, self.folds.argsort(stable=True).argsort()
 
-    def _where(self, chosen: Tensor | slice) -> "Rows":
+    def where(self, chosen: Tensor | slice) -> "Rows":
         if isinstance(chosen, Tensor) and chosen.all():
             return self
         return Rows(self.num_folds, *(field[chosen] for field in self[1:]))
