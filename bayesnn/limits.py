@@ -13,11 +13,12 @@ def require_within(what: str, count: int, limit: int, fix: str) -> None:
         raise InputError(f"{what}: {count:,} is over the limit of {limit:,}; {fix}")
 
 
-def require_size(count: int, values_each: int) -> None:
+def require_size(count: int, values_each: int, is_table: bool = False) -> None:
     if count * values_each > MAX_VALUES:
+        fix = "rows or columns" if is_table else "examples, a smaller --image-size, or a --backbone"
         raise InputError(
             f"{count:,} examples of {values_each:,} values are over the limit of {MAX_VALUES:,} "
-            "values; use fewer examples or columns, a smaller --image-size, or a --backbone"
+            f"values; use fewer {fix}"
         )
 
 

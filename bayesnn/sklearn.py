@@ -2,7 +2,8 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,8 +19,8 @@ from bayesnn.data.datasets import split_frame
 from bayesnn.data.inputs import DriftMonitor, with_combinations
 from bayesnn.data.options import DataOptions, SplitRules
 from bayesnn.data.tables.categories import usual_spellings
-from bayesnn.data.tables.cells import cell_text, name_key
-from bayesnn.data.tables.columns import CategoryColumn
+from bayesnn.data.tables.cells import cell_text
+from bayesnn.data.tables.columns import DateColumn, NumericColumn, TextColumn
 from bayesnn.data.tables.gap_codes import columns_with_codes, gap_codes_of, refuse_gap_codes
 from bayesnn.data.tables.numbers import to_numbers
 from bayesnn.devices import cpu_by_default
@@ -36,11 +37,14 @@ from bayesnn.pipeline.defaults import defaults_for
 from bayesnn.pipeline.estimator_arguments import (
     are_labels,
     as_list,
+    class_indices,
     column_names,
-    flags_as_arguments,
     frame_of_array,
     position_names,
+    read_class_weight,
+    read_sample_weight,
 )
+from bayesnn.pipeline.estimator_messages import flags_as_arguments, warnings_with_arguments
 from bayesnn.pipeline.fitting import fit_run
 from bayesnn.pipeline.run import Run
 from bayesnn.pipeline.spec import RunSpec
@@ -65,6 +69,7 @@ class _Predicted(NamedTuple):
     unusual: list[str]
 
 
+@dataclass(kw_only=True, eq=False, repr=False)
 class _TableEstimator(BaseEstimator):
     """
     `X` is an array, or a data frame that may hold text, categories and dates. Cells may be missing.
@@ -94,36 +99,26 @@ class _TableEstimator(BaseEstimator):
         model_: the fitted run, with its `predictor`, `config`, `info`, `schema` and `history`.
     """
 
-    model_: Run
-    _form: FrameForm | None = None  # Only in a pickle of format 1.
+    hidden: Sequence[int] = (64, 64)
+    components: int = 10
+    beta: float | None = None
+    epochs: int | None = None
+    batch_size: int | None = None
+    lr: float = 0.01
+    categorical: Sequence[str | int] | None = None
+    numeric: Sequence[str | int] | None = None
+    drop: Sequence[str | int] | None = None
+    keep: Sequence[str | int] | None = None
+    missing: Sequence[str | float] | None = None
+    date_order: str = "auto"
+    time_zone: str | None = None
+    num_samples: int | None = None
+    device: str = "cpu"
+    progress: bool = True
+    random_state: Any = 0
 
-    def __init__(
-        self,
-        *,
-        hidden: Sequence[int] = (64, 64),
-        components: int = 10,
-        beta: float | None = None,
-        epochs: int | None = None,
-        batch_size: int | None = None,
-        lr: float = 0.01,
-        categorical: Sequence[str | int] | None = None,
-        numeric: Sequence[str | int] | None = None,
-        drop: Sequence[str | int] | None = None,
-        keep: Sequence[str | int] | None = None,
-        missing: Sequence[str | float] | None = None,
-        date_order: str = "auto",
-        time_zone: str | None = None,
-        num_samples: int | None = None,
-        device: str = "cpu",
-        progress: bool = True,
-        random_state: Any = 0,
-    ) -> None:
-        self.hidden, self.components, self.beta = hidden, components, beta
-        self.epochs, self.batch_size, self.lr = epochs, batch_size, lr
-        self.categorical, self.numeric, self.num_samples = categorical, numeric, num_samples
-        self.drop, self.keep, self.missing = drop, keep, missing
-        self.date_order, self.time_zone = date_order, time_zone
-        self.device, self.progress, self.random_state = device, progress, random_state
+    model_: Run = field(init=False)
+    _form: FrameForm | None = field(default=None, init=False)  # Only in a pickle of format 1.
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -135,7 +130,7 @@ class _TableEstimator(BaseEstimator):
             from bayesnn.saving.legacy.runs import upgrade_estimator
 
             upgrade_estimator(state)
-        super().__setstate__(vars(_TableEstimator()) | state)  # With the arguments added since.
+        super().__setstate__(state)  # An argument that was added since has the class's default.
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "model_")
@@ -183,29 +178,38 @@ class _TableEstimator(BaseEstimator):
         """Rows of a known group are independent given that group, unless they are copies."""
         schema = self.model_.schema
         values = pd.concat(self._read(X), ignore_index=True)
-        numbers = [c.name for c in schema.features if not isinstance(c, CategoryColumn)]
+        numbers = [c.name for c in schema.features if isinstance(c, NumericColumn | DateColumn)]
+        texts = [c.name for c in schema.features if isinstance(c, TextColumn)]
         # The schema has no code for a new customer's ID, so the other columns are taken as given.
         for name, cells in self._as_frame(X, reset=False).items():
             if name not in numbers and name not in self.model_.config.drop:
                 values[name] = cells.astype("string").astype("category")
         targets = np.asarray(targets, float).reshape(len(values), -1)
-        groups = table_groups(values, targets, len(schema.classes))
+        groups = table_groups(values, targets, len(schema.classes), texts=texts)
         return numbered(np.where(is_known, len(values) + groups.copies, groups.ids))
 
     @cpu_by_default()
-    def _fit(self, X: Any, y: np.ndarray, task: str, groups: Any) -> None:
+    @flags_as_arguments()
+    @warnings_with_arguments()
+    def _fit(self, X: Any, y: np.ndarray, task: str, sample_weight: Any, groups: Any) -> None:
         if hasattr(self, "model_"):  # A fit that fails must not leave it with new names or classes.
             del self.model_
         self._form = None
         frame, targets = self._as_frame(X, reset=True), pd.DataFrame(y).add_prefix("y")
         check_consistent_length(frame, targets)
+        weights = pd.Series(self._row_weights(y, sample_weight))
+        ids = None if groups is None else read_groups(groups, len(frame))
+        if not (counts := weights.to_numpy() > 0).any():
+            raise InputError("every row's weight is zero; give some a positive sample_weight")
+        if not counts.all():  # Such rows must not decide the classes or the categories either.
+            frame, targets, weights = frame[counts], targets[counts], weights[counts]
+            ids = None if ids is None else ids[counts]
         config = self._config(frame, task, list(targets))
         if len(frame) < _RULES.min_rows:
             raise InputError(f"fit needs {_RULES.min_rows} rows, got n_samples={len(frame)}")
-        ids = None if groups is None else read_groups(groups, len(frame))
-        with flags_as_arguments():
-            targets, config = self._training_targets(targets, config)
-            splits = split_frame(frame, targets, config.part(DataOptions), _RULES, ids)
+        targets, config = self._training_targets(targets, config)
+        weights = self._balanced(weights, targets)
+        splits = split_frame(frame, targets, config.part(DataOptions), _RULES, ids, weights)
         spec = RunSpec.of(config.settled(defaults_for(config, splits), {}))
         check_recipe(spec, splits)
         run = fit_run(spec, splits)
@@ -223,6 +227,8 @@ class _TableEstimator(BaseEstimator):
         values = {name: getattr(self, name) for name in names if getattr(self, name) is not None}
         values |= {"hidden": np.atleast_1d(self.hidden).tolist(), "device": str(self.device)}
         values |= {"model": "table", "task": task, "seed": seed, "split_seed": seed}
+        if (likelihood := getattr(self, "likelihood", None)) not in (None, "auto"):
+            values["likelihood"] = likelihood
         for argument in _COLUMN_ARGUMENTS:
             columns = [*frame, *targets] if argument == "keep" else list(frame)
             values[argument] = column_names(argument, getattr(self, argument), columns)
@@ -289,6 +295,12 @@ class _TableEstimator(BaseEstimator):
     def _shaped(self, prediction: Any) -> Any:
         return prediction
 
+    def _row_weights(self, y: np.ndarray, sample_weight: Any) -> np.ndarray:
+        return read_sample_weight(sample_weight, len(y))
+
+    def _balanced(self, weights: pd.Series, targets: pd.DataFrame) -> pd.Series:
+        return weights
+
     def _training_targets(
         self, targets: pd.DataFrame, config: RunConfig
     ) -> tuple[pd.DataFrame, RunConfig]:
@@ -307,17 +319,27 @@ class _TableEstimator(BaseEstimator):
         return y
 
 
+@dataclass(kw_only=True, eq=False, repr=False)
 class BayesianRegressor(RegressorMixin, _TableEstimator):
     __doc__ = f"""A mixture of Bayesian networks for one real target or several, with intervals.
+
+    `likelihood` is "auto", or one of the command's, such as "student-t" or "poisson".
     {_TableEstimator.__doc__}"""
+
+    likelihood: str | None = "auto"
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.target_tags.multi_output = True
         return tags
 
-    def fit(self, X: Any, y: Any, groups: Any = None) -> "BayesianRegressor":
+    def fit(
+        self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None
+    ) -> "BayesianRegressor":
         """Train on every row. `y` has shape (rows,) or (rows, targets).
+
+        `sample_weight` says how much each row counts. Only the ratios matter, and a row of weight 0
+        is left out.
 
         `groups` labels the rows that belong together, such as a customer's, and the uncertainty is
         then that of a new group. Without it, groups are sought in `X`.
@@ -327,14 +349,14 @@ class BayesianRegressor(RegressorMixin, _TableEstimator):
             raise InputError("y holds dates or durations; convert them to numbers, such as days")
         targets = check_array(y, ensure_2d=False, dtype=np.float64, input_name="y", estimator=self)
         self._is_flat = targets.ndim == 1
-        self._fit(X, targets, "regression", groups)
+        self._fit(X, targets, "regression", sample_weight, groups)
         return self
 
     def predict(self, X: Any, return_std: bool = False) -> Any:
         """The predictive means and, if asked, the stds, from the noise and the weights together."""
         parts = (self._shaped(part.prediction) for part in self._predictions(X))
         pairs = [(part.mean, part.std) for part in parts]
-        means, stds = (torch.cat(field).numpy() for field in zip(*pairs, strict=True))
+        means, stds = (torch.cat(parts).numpy() for parts in zip(*pairs, strict=True))
         return (means, stds) if return_std else means
 
     def predict_interval(
@@ -350,23 +372,32 @@ class BayesianRegressor(RegressorMixin, _TableEstimator):
         return (bounds[:, 0] if self._is_flat else bounds).numpy()
 
     def _shaped(self, prediction: RegressionPrediction) -> RegressionPrediction:
-        return prediction.map(lambda field: field[..., 0]) if self._is_flat else prediction
+        return prediction.map(lambda tensor: tensor[..., 0]) if self._is_flat else prediction
 
 
+@dataclass(kw_only=True, eq=False, repr=False)
 class BayesianClassifier(ClassifierMixin, _TableEstimator):
     __doc__ = f"""A mixture of Bayesian networks for classes, with calibrated probabilities.
+
+    `class_weight` multiplies the weights of each class's rows. It is a dict from class to factor,
+    or "balanced" to give every class the same total. The probabilities are then those of a
+    population with the classes in these new shares.
     {_TableEstimator.__doc__}"""
 
-    classes_: np.ndarray
+    class_weight: Mapping[Any, float] | str | None = None
 
-    def fit(self, X: Any, y: Any, groups: Any = None) -> "BayesianClassifier":
-        """Train on every row. `y` holds a label for each, and `groups` is as for the regressor."""
+    classes_: np.ndarray = field(init=False)
+
+    def fit(
+        self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None
+    ) -> "BayesianClassifier":
+        """Train on every row. `y` holds a label for each. The rest is as for the regressor."""
         _require_target(y)
         y = column_or_1d(y, warn=True)
         if pd.isna(y).any():
             raise InputError("y holds a missing label (NaN); leave those rows out")
         check_classification_targets(y)
-        self._fit(X, y, "classification", groups)
+        self._fit(X, y, "classification", sample_weight, groups)
         self.classes_ = self.classes_.astype(y.dtype)
         return self
 
@@ -385,8 +416,16 @@ class BayesianClassifier(ClassifierMixin, _TableEstimator):
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The accuracy, whichever way `y` spells each class."""
-        is_right = self.predict_proba(X).argmax(1) == self._labels(column_or_1d(y))
+        is_right = self.predict_proba(X).argmax(1) == class_indices(self.classes_, column_or_1d(y))
         return float(np.average(is_right, weights=sample_weight))
+
+    def _row_weights(self, y: np.ndarray, sample_weight: Any) -> np.ndarray:
+        return super()._row_weights(y, sample_weight) * read_class_weight(self.class_weight, y)
+
+    def _balanced(self, weights: pd.Series, targets: pd.DataFrame) -> pd.Series:
+        if self.class_weight != "balanced":
+            return weights
+        return weights / weights.groupby(targets["y0"], dropna=False).transform("sum")
 
     def _training_targets(
         self, targets: pd.DataFrame, config: RunConfig
@@ -400,24 +439,18 @@ class BayesianClassifier(ClassifierMixin, _TableEstimator):
             y = y.map(usual_spellings(y.value_counts().to_dict()))
         self.classes_, labels = np.unique(y.to_numpy(), return_inverse=True)
         if len(self.classes_) == 1:
-            raise InputError("y holds one class, so there is nothing to learn")
+            raise InputError(
+                "y holds one class in the rows that count, so there is nothing to learn"
+            )
         # A code for every column must not match these indices.
         inputs = getattr(self, "feature_names_in_", position_names(self.n_features_in_))
         missing = [f"{name}={code}" for name in inputs for code in gap_codes_of(name, config)]
         config = config.model_copy(update={"missing": missing, "keep": [*config.keep, "y0"]})
         return pd.DataFrame({"y0": labels}, y.index).reindex(targets.index), config
 
-    def _labels(self, y: np.ndarray) -> np.ndarray:
-        """Indices into `classes_`, or -1. Case is ignored if that leaves one class."""
-        labels = pd.Index(self.classes_).get_indexer(y)
-        keys = [name_key(str(name)) for name in self.classes_]
-        loose = {key: index for index, key in enumerate(keys) if keys.count(key) == 1}
-        labels[labels < 0] = [loose.get(name_key(str(name)), -1) for name in y[labels < 0]]
-        return labels
-
     def _held_out_targets(self, y: Any) -> np.ndarray:
         y = column_or_1d(y, warn=True)
-        labels = self._labels(y)
+        labels = class_indices(self.classes_, y)
         if (labels < 0).any():
             raise InputError(f"y holds {y[labels < 0][0]!r}, a class that fit never saw; fit on it")
         return labels

@@ -98,6 +98,15 @@ def write_table(path):
     Path(path).write_text("\n".join(["area,place,price", *rows, ""]))
 
 
+def comments(is_angry):
+    """Six random words for each row. Those of the angry ones ask for a refund too."""
+    words = [first + second for first in ("ba", "do", "ki", "mu") for second in "lmnrst"]
+    rows = np.random.default_rng(0).choice(words, (len(is_angry), 6))
+    return [
+        " ".join(row) + " refund" * bool(flag) for row, flag in zip(rows, is_angry, strict=True)
+    ]
+
+
 def write_idx(path, array):
     content = b"\0\0\x08" + struct.pack(f">B{array.ndim}I", array.ndim, *array.shape)
     content += array.astype(np.uint8).tobytes()

@@ -1,4 +1,6 @@
+import logging
 import pickle
+import warnings
 
 import numpy as np
 import pandas as pd
@@ -13,8 +15,10 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import check_estimator
 
 import bayesnn as bnn
+from bayesnn.pipeline.estimator_messages import with_arguments
+from bayesnn.predicting import width
 from bayesnn.sklearn import BayesianClassifier, BayesianRegressor
-from tests.helpers import Z
+from tests.helpers import Z, comments
 
 TINY = {"hidden": (4,), "components": 2, "beta": 0.1, "epochs": 4, "lr": 0.1, "progress": False}
 SMALL = TINY | {"hidden": (8,), "components": 5, "epochs": 20, "lr": 0.05}
@@ -42,7 +46,9 @@ def regressor():
 @pytest.mark.parametrize("kind", [BayesianRegressor, BayesianClassifier])
 @pytest.mark.slow
 def test_scikit_learns_checks(kind):
-    results = check_estimator(kind(**TINY, num_samples=2), on_fail=None)
+    expected = {"check_sample_weight_equivalence_on_dense_data": "repeats change the batches"}
+    model = kind(**TINY, num_samples=2)
+    results = check_estimator(model, expected_failed_checks=expected, on_fail=None)
     assert [(r["check_name"], r["exception"]) for r in results if r["status"] == "failed"] == []
     assert sum(result["status"] == "passed" for result in results) > 40
 
@@ -150,6 +156,111 @@ def test_errors_name_arguments_that_mend_them():
     assert np.array_equal(model.predict(x), model.predict(x.replace(-999, np.nan)))
     with pytest.raises(bnn.InputError, match="named in missing"):
         model.conformalize(x, np.where(np.arange(60) < 5, -999, y))
+
+
+def test_no_message_names_a_flag(caplog):
+    x, y = shops(80, 1)
+    x = x.assign(id=np.random.default_rng(0).permutation(80))
+    with caplog.at_level(logging.INFO, "bayesnn"):
+        BayesianRegressor(**TINY).fit(x.assign(near=y + np.resize([0.02, -0.02], 80)), y)
+    assert "(keep= keeps it)" in caplog.text
+    assert "--" not in caplog.text
+    faults = {
+        "components; change that$": {"components": 1},
+        "use device='cpu' or 'auto'": {"device": "cuda:99"},
+        "lower hidden or components": {"hidden": (2**15, 2**15)},
+        "likelihood='poisson' needs whole numbers": {"likelihood": "poisson"},
+        "likelihood: should be": {"likelihood": "normal"},
+    }
+    for fault, arguments in faults.items():
+        with pytest.raises(bnn.InputError, match=fault):
+            BayesianRegressor(**TINY | arguments).fit(x[["size"]], y)
+    with pytest.raises(bnn.InputError, match="check y, or use BayesianRegressor"):
+        BayesianClassifier(**TINY).fit(x[["size"]][:20], np.arange(20) % 15)
+    remedies = set(map(with_arguments, width._AFTER_TRAINING.values()))
+    assert remedies == {"raise beta or epochs", "lower beta to 0.1"}
+
+
+def test_a_warning_of_the_fit_is_reworded(monkeypatch):
+    monkeypatch.setattr(width, "_diagnose", lambda *_: width._POINT)
+    x, y = shops(40, 1)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", bnn.PosteriorWarning)
+        with pytest.raises(bnn.PosteriorWarning, match=r"means nothing; raise beta or epochs$"):
+            BayesianRegressor(**TINY).fit(x, y)
+
+
+def test_the_likelihood_is_the_one_named():
+    x = np.random.default_rng(0).normal(size=(100, 1))
+    y = np.random.default_rng(1).poisson(np.exp(1 + x[:, 0] / 2))
+    mean, std = BayesianRegressor(**TINY, likelihood="poisson").fit(x, y).predict(x, True)
+    assert np.median(std**2 / mean) == pytest.approx(1, abs=0.2)
+
+
+def test_weights_move_the_mean_and_the_spread_as_repeats_would():
+    x, noise = np.random.default_rng(0).normal(size=(2, 600, 1))
+    is_heavy = np.arange(600) % 4 == 0
+    y, weights = noise[:, 0] * np.where(is_heavy, 3, 1) + 2 * is_heavy, np.where(is_heavy, 9, 1)
+    model = BayesianRegressor(**SMALL | {"epochs": 8}, likelihood="gaussian")
+    mean, std = model.fit(x, y, weights).predict(x, return_std=True)
+    repeated = y.repeat(weights)
+    # Both come from the same rows, so they differ by less than the error of either.
+    error = repeated.std() * np.linalg.norm(weights) / weights.sum()
+    assert mean.mean() == pytest.approx(repeated.mean(), abs=2 * error)
+    assert std.mean() == pytest.approx(repeated.std(), abs=2 * error)
+
+
+def test_a_row_of_weight_zero_is_absent_and_only_ratios_matter():
+    x, truth = shops(90, 0)
+    y, weights = np.where(truth > 6, "high", "low"), np.resize([1.0, 2.0, 0.0], 90)
+    y[2], groups, kept = "odd", np.arange(90) // 2, weights > 0
+    expected = BayesianClassifier(**TINY).fit(x[kept], y[kept], weights[kept], groups[kept])
+    actual = BayesianClassifier(**TINY).fit(x, y, pd.Series(1024 * weights, x.index), groups)
+    assert actual.classes_.tolist() == ["high", "low"]
+    assert np.array_equal(actual.predict_proba(x), expected.predict_proba(x))
+
+
+@pytest.mark.parametrize(
+    ("class_weight", "share"), [(None, 0.1), ("balanced", 0.5), ({"YES": 27}, 0.75)]
+)
+def test_calibration_keeps_the_class_weights_and_sets_cover_the_rare_class(class_weight, share):
+    def rows(count, seed):
+        is_rare = np.arange(count) % 10 == 0
+        x = np.random.default_rng(seed).normal(is_rare, size=(1, count)).T
+        return x, np.where(is_rare, "yes", "no")
+
+    (x, y), (x_new, y_new) = rows(1000, 0), rows(3000, 1)
+    model = BayesianClassifier(**TINY | {"epochs": 6}, class_weight=class_weight).fit(x, y)
+    # Halfway between the classes the input says nothing, which leaves the weighted share.
+    odds = np.log(model.predict_proba([[0.5]])[0]) @ [-1, 1]
+    assert odds == pytest.approx(np.log(share / (1 - share)), abs=Z / 100**0.5)
+    covered = model.predict_set(x_new)[y_new == "yes", 1].mean()
+    assert covered == pytest.approx(0.9, abs=Z * (0.9 * 0.1 * (1 / 100 + 1 / 300)) ** 0.5)
+
+
+def test_wrong_weights_are_named():
+    x, y = np.zeros((20, 1)), np.resize(["a", "b"], 20)
+    faults = {
+        "holds -1 at position 0": (None, -np.ones(20)),
+        "holds nan": (None, [None] * 20),
+        r"has shape \(3,\)": (None, [1, 2, 3]),
+        "must hold numbers": (None, y),
+        "weight is zero": (None, 0),
+        "takes 'balanced' or a dict": ("auto", None),
+        "names 1, which y does not hold": ({1: 5}, None),
+        r"class_weight\['a'\] must be zero or positive": ({"a": -1}, None),
+        "one class": ({"a": 0}, None),
+    }
+    for fault, (class_weight, weights) in faults.items():
+        with pytest.raises(bnn.InputError, match=fault):
+            BayesianClassifier(**TINY, class_weight=class_weight).fit(x, y, weights)
+
+
+def test_a_word_in_free_text_is_learnt():
+    y = np.random.default_rng(1).random(400) < 0.4
+    x = pd.DataFrame({"note": comments(y)})
+    model = BayesianClassifier(**TINY | {"lr": 0.03}).fit(x[:300], y[:300])
+    assert model.conformalize(x[300:], y[300:]).score(x[300:], y[300:]) > 0.95
 
 
 def test_spellings_of_a_label_are_one_class():

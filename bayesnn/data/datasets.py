@@ -118,10 +118,13 @@ def split_frame(
     options: DataOptions,
     rules: SplitRules = DEFAULT_RULES,
     groups: np.ndarray | None = None,
+    weights: pd.Series | None = None,
 ) -> Splits:
     """Split a table that is in memory. `groups` has an ID for each row, if the user knows them."""
-    table = Table.of(features.drop(columns=options.drop), targets, "point", options, rules=rules)
-    groups = None if groups is None else numbered(groups[table.targets.kept])
+    inputs = features.drop(columns=options.drop)
+    table = Table.of(inputs, targets, "point", options, rules=rules, weights=weights)
+    if groups is not None:
+        groups = numbered(groups[features.index.get_indexer(table.features.index)])
     return split_table("table", table, groups)
 
 
@@ -139,7 +142,7 @@ def _read(
     x = arrays.read_array(path, arrays.INPUT_KEYS)
     targets = arrays.read_target_frame(path, options.target, len(x))
     if x.ndim <= 2 or not reader.backbone:
-        require_size(len(x), x[0].size)
+        require_size(len(x), x[0].size, is_table=x.ndim <= 2)
     if x.ndim <= 2:
         return table_of_array(path, x, targets, options, rules), source
     return reader.read_array(x, targets, source.checksum), source

@@ -65,6 +65,9 @@ class TableOptions(ReadingOptions):
         None,
         "hold out the latest rows by this column of dates or years, or else whole groups of it",
     )
+    sample_weight: str | None = option(
+        None, "a column that says how much each row counts; it is then no input", min_length=1
+    )
 
 
 class ImageOptions(Options):

@@ -55,7 +55,7 @@ class Schema(VersionedRecord):
         return self.inputs(self.read(frame, decimal, Counter() if notes is None else notes))
 
     def read(self, frame: pd.DataFrame, decimal: Decimal, notes: Counter[str]) -> pd.DataFrame:
-        """The first half of `encode`: parse each cell to one number."""
+        """The first half of `encode`: parse each cell to one value."""
         values, problems = {}, Problems()
         for column in self.features:
             with problems.collect():
@@ -65,7 +65,7 @@ class Schema(VersionedRecord):
         return pd.DataFrame(values, frame.index)
 
     def inputs(self, values: pd.DataFrame) -> Tensor:
-        """The second half of `encode`: standardise and one-hot encode the parsed values."""
+        """The second half of `encode`: standardise, one-hot encode and hash the parsed values."""
         parts = [column.inputs(values[column.name]) for column in self.features]
         return torch.from_numpy(np.concatenate(parts, axis=1, dtype=np.float32))
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from pydantic import Field
 from torch import Tensor
 
@@ -50,6 +51,7 @@ class Splits:
         layout: where the rows came from. Without one, they are all independent.
         known: a second split, for new rows of known groups. This one is then for new groups.
         is_from_run: whether the tensors were read from a run of format 1, which stored them.
+        weights: how much each row counts, in the holdout's positions; None if all count alike.
     """
 
     name: str
@@ -63,6 +65,7 @@ class Splits:
     known: "Splits | None" = None
     source: Source | None = None
     is_from_run: bool = False
+    weights: np.ndarray | None = None
 
     @property
     def holdout(self) -> Holdout:
@@ -78,6 +81,12 @@ class Splits:
         """The group of each row of "train", "val" or "test"."""
         holdout = self.holdout
         return holdout.groups[getattr(holdout, part)]
+
+    def importance(self, part: str) -> Tensor:
+        """How much each row of a part counts. Over all the parts, the mean is 1."""
+        rows = getattr(self.holdout, part)
+        weights = np.ones(len(rows), np.float32) if self.weights is None else self.weights[rows]
+        return torch.from_numpy(weights)
 
 
 def input_positions(schema: Schema, names: Sequence[str]) -> list[int]:

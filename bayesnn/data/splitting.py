@@ -119,7 +119,7 @@ def fit_table_schema(
 
 
 def encode_table(table: Table, schema: Schema) -> Tensor:
-    require_size(len(table.features), schema.input_shape[0])
+    require_size(len(table.features), schema.input_shape[0], is_table=True)
     notes = Counter[str]()
     x = schema.encode(table.features if table.cells is None else table.cells, table.decimal, notes)
     warn_of(notes)
@@ -146,7 +146,9 @@ def assemble(
         train, val, test = ((x[rows], y[rows]) for rows in layout.holdout[:3])
         names = list(map(str, targets.values.index[layout.holdout.test]))
         picture = None if photo is None else lambda index: thumbnail(photo(names[index]))
-        return Splits(name, schema, train, val, test, names, picture, layout)
+        return Splits(
+            name, schema, train, val, test, names, picture, layout, weights=targets.weights
+        )
 
     splits = deal(layout)
     if layout.known is None:
@@ -177,15 +179,17 @@ def _find_groups(table: Table, values: pd.DataFrame, user_groups: np.ndarray | N
         alone = Groups.none(len(values))
         return alone if user_groups is None else alone._replace(ids=user_groups)
     targets = table.targets
-    groups = table_groups(values, targets.values.to_numpy(), len(targets.classes), user_groups)
+    groups = table_groups(
+        values, targets.values.to_numpy(), len(targets.classes), user_groups, table.texts
+    )
     if groups.is_id and not _may_be_id(table, groups.key[0]):
         return groups._replace(is_id=False)
     return groups
 
 
 def _may_be_id(table: Table, name: str) -> bool:
-    """Dates, durations and the columns that the user keeps are real inputs."""
-    is_kept = name in (*table.options.keep, *table.options.numeric)
+    """Dates, durations, free text and the columns that the user keeps are real inputs."""
+    is_kept = name in (*table.options.keep, *table.options.numeric, *table.texts)
     return not is_kept and table.features[name].dtype.kind not in "Mm"
 
 

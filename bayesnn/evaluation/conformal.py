@@ -164,9 +164,9 @@ class Conformal:
             thresholds[is_rare] = _quantile(scores[rows], pooled, level)
         elif is_rare.any():
             warnings.warn(
-                f"every set holds the {int(is_rare.sum())} rarest class(es), as ruling one out at a "
-                f"level of {level:g} needs {self._needed(level)} of it; lower the level, or hold "
-                "out more",
+                f"every set holds the {int(is_rare.sum())} rarest class(es), as ruling one out "
+                f"at a level of {level:g} needs {self._needed(level)} of it; lower the level, or "
+                "hold out more",
                 stacklevel=3,
             )
         return thresholds

@@ -1,6 +1,6 @@
 """The groups of a table's rows, or of images."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -60,6 +60,7 @@ def table_groups(
     targets: np.ndarray,
     num_classes: int = 0,
     named: np.ndarray | None = None,
+    texts: Collection[str] = (),
 ) -> Groups:
     """Find copies, and then a repeating ID or columns that rows share.
 
@@ -68,6 +69,7 @@ def table_groups(
         targets: a matrix of numbers, or one column of class numbers. NaN marks an unknown one.
         num_classes: 0 for numbers.
         named: group IDs from the user. Then the search is only for copies within them.
+        texts: the columns of free text. Rows may be grouped by one, but it is never in the key.
     """
     if not values.shape[1]:
         return Groups.none(len(values))
@@ -92,7 +94,14 @@ def table_groups(
     distinct = first_rows(copies)
     residuals = keys.linear_residuals(values.iloc[distinct], targets[distinct, 0])
     candidates = list(_candidates(values, codes, targets[:, 0], copies, residuals))
-    return _best_grouping(candidates, distinct, residuals) if candidates else Groups(copies, copies)
+    if not candidates:
+        return Groups(copies, copies)
+    # Stock phrases repeat too, and may well explain the target, so an ID goes before them.
+    by_text = [bool(each.key) and each.key[0] in texts and each.is_id for each in candidates]
+    others = [each for each, is_text in zip(candidates, by_text, strict=True) if not is_text]
+    best = _best_grouping(others or candidates, distinct, residuals)
+    key = tuple(name for name in best.key if name not in texts)
+    return best._replace(key=key) if others else Groups(best.ids, copies)
 
 
 def _candidates(

@@ -63,7 +63,7 @@ def _sample(run: Run, rows: Rows) -> Sample:
 
 
 def calibrate_run(run: Run, splits: Splits) -> tuple[Tensor, Tensor]:
-    """Calibrate if the spec says so. Return each held-out row's loss, and its group."""
+    """Calibrate if the spec says so. Return each held-out row's weighted loss, and its group."""
     spec, schema, predictor = run.spec, run.schema, run.predictor
     rows = Rows.of(splits, "val") if has_validation(spec, splits) else Rows.in_folds(spec, splits)
     rows, predictor.calibration = rows.that_calibrate().balanced(), Calibration()
@@ -77,26 +77,26 @@ def calibrate_run(run: Run, splits: Splits) -> tuple[Tensor, Tensor]:
             if schema.classes
             else rows.predictions(predictor, _NUM_SAMPLES, predictor.method)
         )
-    y = run.in_user_units(rows.y)
+    y, weights = run.in_user_units(rows.y), rows.importance / rows.importance.mean()
     if schema.classes:
         if spec.calibrate:
-            predictor.calibration = Calibration.fit_temperature(held_out, y)
+            predictor.calibration = Calibration.fit_temperature(held_out, y, weights)
         logits = predictor.calibration.on_logits(held_out.split(1))
-        return -ClassPrediction.from_logits(logits).log_prob(y), rows.groups
+        return -weights * ClassPrediction.from_logits(logits).log_prob(y), rows.groups
 
     calibration = Calibration()
     if spec.calibrate and spec.output.likelihood != "poisson":  # Its mean sets its variance.
         has_tail = has_heavy_tails(run)
         has_floor = has_tail or run.info.noise == "input"
         calibration = Calibration.fit_noise(
-            held_out, y, components, has_floor=has_floor, has_tail=has_tail
+            held_out, y, components, has_floor=has_floor, has_tail=has_tail, weights=weights
         )
         if has_tail and rows.num_folds > 1:
             calibration = calibration.for_whole_mixture(held_out, y, components)
     predictor.calibration, prediction = calibration, calibration.on_noise(held_out, components)
     if has_heavy_tails(run):  # The NLL would favour whichever design hits a few rows exactly.
-        return (crps(prediction, y) / schema.target_scale()[1]).mean(1), rows.groups
-    return -prediction.log_prob(y).mean(1), rows.groups
+        return weights * (crps(prediction, y) / schema.target_scale()[1]).mean(1), rows.groups
+    return -weights * prediction.log_prob(y).mean(1), rows.groups
 
 
 def has_heavy_tails(run: Run) -> bool:

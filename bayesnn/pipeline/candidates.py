@@ -11,7 +11,7 @@ from torch import Tensor
 
 from bayesnn.data.schema import Schema
 from bayesnn.data.splits import Splits
-from bayesnn.data.tables.columns import CategoryColumn
+from bayesnn.data.tables.columns import DateColumn, NumericColumn
 from bayesnn.pipeline.held_out import Rows
 from bayesnn.pipeline.outputs import MIN_SHARE_OF_MEAN, Noise
 from bayesnn.pipeline.spec import RunSpec
@@ -77,7 +77,7 @@ def _edges(schema: Schema, rows: Tensor) -> list[list[float]]:
     """The finest bins that the rows support, and that are few enough in all."""
     numbers, start = set(), 0
     for column in schema.features:
-        if not isinstance(column, CategoryColumn):
+        if isinstance(column, NumericColumn | DateColumn):
             numbers.add(start)
         start += column.width
     count = min(max(round(_BINS_PER_ROOT_OF_ROWS * len(rows) ** 0.5), _MIN_BINS), _MAX_BINS)

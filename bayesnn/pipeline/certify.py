@@ -70,6 +70,11 @@ def prepare(given: CertifyConfig) -> tuple[CertifyConfig, Splits]:
             "the bound needs independent rows or groups, and a split by time says that these are "
             "not; leave split_by out, or name a column of groups"
         )
+    if splits.weights is not None:
+        raise InputError(
+            "the bound is for rows that count alike; name the weights in --drop, and not in "
+            "--sample-weight"
+        )
     config = given.settled(_defaults(given, splits), places(given, splits))
     spec, bound = specs_of(config)
     warn_of_unread_options(given, spec, splits.schema)

@@ -53,6 +53,8 @@ def _check_options(spec: RunSpec, splits: Splits) -> None:
         raise InputError(
             "augment and overlay are for pixels; leave them out for a table or a backbone"
         )
+    if splits.weights is not None and config.method == "laplace":
+        raise InputError("method: laplace takes no sample_weight; use method: bayesian")
     if config.beta_grid and not method.is_variational:
         raise InputError(f"beta_grid has no effect with method: {config.method}; leave it out")
     if spec.training.optimizer == "natural" and not method.is_variational:

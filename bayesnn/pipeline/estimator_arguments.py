@@ -1,8 +1,6 @@
-"""An estimator's arguments in the terms of the command's options, and its errors back again."""
+"""An estimator's arguments in the terms of the command's options."""
 
-import contextlib
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,14 +8,10 @@ import pandas as pd
 from sklearn.base import BaseEstimator
 from sklearn.utils import check_array
 
-from bayesnn.data.tables.cells import as_cells
+from bayesnn.data.tables.cells import as_cells, name_key
 from bayesnn.data.tables.columns import MIN_ROWS_STORED
 from bayesnn.data.tables.dates import is_date_column, is_duration_column
-from bayesnn.errors import InputError
-
-_FLAG_WITH_LIST = re.compile(r"--(drop|keep|missing)((?: (?:'[^']*'|-?[\d.]*\d))+)")
-_FLAG_WITH_WORD = re.compile(r"--(date-order|time-zone) (day|\w+/\w+)( or month)?")
-_FLAG = re.compile(r"--(categorical|numeric|drop|keep|missing|date-order|time-zone)")
+from bayesnn.errors import InputError, require_non_negative, shown
 
 
 def frame_of_array(X: Any, estimator: BaseEstimator) -> pd.DataFrame:
@@ -55,19 +49,54 @@ def column_names(argument: str, given: Sequence[str | int] | None, columns: list
     return [by_key[key] for key in keys]
 
 
-@contextlib.contextmanager
-def flags_as_arguments() -> Iterator[None]:
-    """An error's `--drop 'a'` becomes `drop=['a']`."""
-
-    def with_list(flag: re.Match[str]) -> str:
-        items = re.findall(r"'[^']*'|\S+", flag[2])
-        return f"{flag[1]}=[{', '.join(items)}]"
-
-    def with_word(flag: re.Match[str]) -> str:
-        return f"{flag[1].replace('-', '_')}={flag[2]!r}" + (" or 'month'" if flag[3] else "")
-
+def read_sample_weight(sample_weight: Any, num_rows: int) -> np.ndarray:
+    """A weight for each row, as a new array."""
+    if sample_weight is None:
+        return np.ones(num_rows)
     try:
-        yield
-    except InputError as error:
-        message = _FLAG_WITH_WORD.sub(with_word, _FLAG_WITH_LIST.sub(with_list, str(error)))
-        raise InputError(_FLAG.sub(lambda flag: flag[1].replace("-", "_"), message)) from None
+        weights = np.asarray(sample_weight).astype(float)
+    except (TypeError, ValueError):
+        raise InputError("sample_weight must hold numbers, one for each row") from None
+    if weights.shape not in ((), (num_rows,)):
+        raise InputError(
+            f"sample_weight has shape {weights.shape}; give one number for each of the "
+            f"{num_rows:,} rows"
+        )
+    weights = weights * np.ones(num_rows)
+    for row in np.flatnonzero(~(np.isfinite(weights) & (weights >= 0)))[:1]:
+        raise InputError(
+            f"sample_weight holds {weights[row]:g} at position {row}; give each row a finite "
+            "weight of 0 or more"
+        )
+    return weights
+
+
+def class_indices(classes: Sequence[Any] | np.ndarray, y: np.ndarray) -> np.ndarray:
+    """Each label's index among the classes, or -1. Case is ignored if that leaves one class."""
+    labels = pd.Index(classes).get_indexer(y)
+    keys = [name_key(str(name)) for name in classes]
+    loose = {key: index for index, key in enumerate(keys) if keys.count(key) == 1}
+    labels[labels < 0] = [loose.get(name_key(str(name)), -1) for name in y[labels < 0]]
+    return labels
+
+
+def read_class_weight(class_weight: Any, y: np.ndarray) -> np.ndarray:
+    """Each row's weight by a dict of classes. "balanced" gives 1 here, as it needs the others."""
+    if class_weight is None or (isinstance(class_weight, str) and class_weight == "balanced"):
+        return np.ones(len(y))
+    if not isinstance(class_weight, Mapping):
+        raise InputError(
+            f"class_weight takes 'balanced' or a dict of weights, got {shown(class_weight)}"
+        )
+    for name, weight in class_weight.items():
+        require_non_negative(f"class_weight[{name!r}]", weight)
+    names = list(class_weight)
+    indices = class_indices(names, y)
+    # As in scikit-learn, a fold may lack a class if the dict has all of those that it does hold.
+    unused = [names[index] for index in np.setdiff1d(range(len(names)), indices)]
+    if unused and (indices < 0).any():
+        raise InputError(
+            f"class_weight names {unused[0]!r}, which y does not hold; use its labels, such as "
+            f"{y[indices < 0].tolist()[0]!r}"
+        )
+    return np.array([*class_weight.values(), 1], float)[indices]

@@ -18,10 +18,11 @@ from bayesnn.data.tables.known_groups import fit_known_groups
 from bayesnn.errors import ConvergenceWarning, PosteriorWarning
 from bayesnn.files import CHECKPOINT_FILE
 from bayesnn.groups.ids import standard_error
+from bayesnn.likelihoods.targets import Target, Weighted, values_of
 from bayesnn.pipeline import layerwise
 from bayesnn.pipeline.calibrating import calibrate_run, has_heavy_tails, make_ready
 from bayesnn.pipeline.candidates import DESIGN_ROWS, Candidate, candidates
-from bayesnn.pipeline.held_out import Rows, has_validation
+from bayesnn.pipeline.held_out import Rows, as_evidence, has_validation
 from bayesnn.pipeline.run import Run, RunInfo
 from bayesnn.pipeline.spec import RunSpec
 from bayesnn.pipeline.stages import PrincipalAxes, Standardize
@@ -102,6 +103,7 @@ class _Plan(NamedTuple):
     Attributes:
         jobs: for each call of `Trainer`, its checkpoint's name, what it trains and its options.
         train: the inputs and the standardised targets, as is `val`.
+        weights: of the rows of those two, unless they count alike or the inputs hold the weights.
     """
 
     members: list[Member]
@@ -109,6 +111,7 @@ class _Plan(NamedTuple):
     train: tuple[Inputs, Tensor]
     val: tuple[Inputs, Tensor]
     target: TargetTransform | None
+    weights: tuple[Tensor | None, Tensor | None]
 
 
 def _trained(spec: RunSpec, splits: Splits, candidate: Candidate, checkpoints: Checkpoints) -> Run:
@@ -126,11 +129,16 @@ def _trained(spec: RunSpec, splits: Splits, candidate: Candidate, checkpoints: C
         if part:
             log.info("Training %s.", part)
         options |= spec.method.objective(candidate.beta)
-        history = train_member(member, spec, train, val, checkpoints(part), **options)
+        data = _weighted(train, plan.weights[0]), _weighted(val, plan.weights[1])
+        history = train_member(member, spec, *data, checkpoints(part), **options)
         info.train_seconds += total_seconds(history)
     run = _finished(spec, info, plan.members, plan.target, train)
     run.history = history
     return run
+
+
+def _weighted(data: tuple[Inputs, Tensor], weights: Tensor | None) -> tuple[Inputs, Target]:
+    return data if weights is None else (data[0], Weighted(data[1], weights))
 
 
 def _plan_for_networks(
@@ -146,7 +154,10 @@ def _plan_for_networks(
         for stage in members[-1].model.children():
             if isinstance(stage, Standardize | PrincipalAxes):
                 stage.fit(splits.train[0])
-    data = splits.train, splits.val, spec.output.transform(splits.schema)
+    weights: tuple[Tensor | None, Tensor | None] = None, None
+    if splits.weights is not None:
+        weights = as_evidence(splits.importance("train")), splits.importance("val")
+    data = splits.train, splits.val, spec.output.transform(splits.schema), weights
     if count == 1:
         return _Plan(members, [(name, members[0], {})], *data)
 
@@ -181,14 +192,16 @@ def _plan_for_folds(spec: RunSpec, splits: Splits, candidate: Candidate) -> _Pla
     options = {"lr": _LINEAR_LR_FACTOR * spec.training.lr} if design.kind == "linear" else {}
     job = candidate.name, Member(Stack(networks, shared_prior=True), likelihood), options
     train, val = (((each.x, each.weights(count)), each.y) for each in (rows, watched))
-    return _Plan([Member(network, likelihood) for network in networks], [job], train, val, target)
+    members = [Member(network, likelihood) for network in networks]
+    weights = None, None if splits.weights is None else watched.importance
+    return _Plan(members, [job], train, val, target, weights)
 
 
 def train_member(
     member: Member,
     spec: RunSpec,
-    train: tuple[Inputs, Tensor],
-    val: tuple[Inputs, Tensor] | None,
+    train: tuple[Inputs, Target],
+    val: tuple[Inputs, Target] | None,
     out: Path | None,
     **overrides: Any,
 ) -> list[Record]:
@@ -199,10 +212,12 @@ def train_member(
     options["augment"] = augment if strength or overlay else None
     if spec.config.layerwise_lr:
         options |= layerwise.rates(
-            member, spec.training.model_copy(update=overrides), len(train[1])
+            member, spec.training.model_copy(update=overrides), len(values_of(train[1]))
         )
     trainer = Trainer(member.model, member.likelihood, out=out, **options | overrides)
-    return trainer.fit(train, val if val and len(val[1]) else None, resume=out is not None)
+    return trainer.fit(
+        train, val if val and len(values_of(val[1])) else None, resume=out is not None
+    )
 
 
 def total_seconds(history: list[Record]) -> float:

@@ -36,11 +36,21 @@ def has_validation(spec: RunSpec, splits: Splits) -> bool:
     return len(splits.val[1]) > 0 and not pools_validation(spec, splits)
 
 
+def as_evidence(importance: Tensor) -> Tensor:
+    """The weights for the ELBO, which add up to Kish's effective number of rows.
+
+    A row that counts for much is still one observation, and one that counts for nearly nothing
+    must be nearly absent.
+    """
+    return importance * (importance.sum() / importance.square().sum())
+
+
 class Rows(NamedTuple):
     """Rows in a random order of groups.
 
     Attributes:
         calibrates: whether each row is like those that will be predicted.
+        importance: how much each row counts. Its mean is about 1, and without weights it is 1.
         num_folds: component i holds out fold i modulo this. With 1, all hold out every row.
     """
 
@@ -50,6 +60,7 @@ class Rows(NamedTuple):
     folds: Tensor
     groups: Tensor
     calibrates: Tensor
+    importance: Tensor
 
     @classmethod
     def of(cls, splits: Splits, *parts: str, num_folds: int = 1) -> "Rows":
@@ -62,7 +73,9 @@ class Rows(NamedTuple):
         labels = y.numpy() if splits.schema.classes else np.zeros(len(y), int)
         turns = np.lexsort([-np.bincount(groups), strata(labels, groups)]).argsort()
         folds, calibrates = turns[groups] % num_folds, holdout.calibrates[positions]
-        return cls(num_folds, x, y, *map(torch.from_numpy, (folds, groups, calibrates)))
+        importance = torch.cat([splits.importance(part) for part in parts])
+        fields = *map(torch.from_numpy, (folds, groups, calibrates)), importance
+        return cls(num_folds, x, y, *fields)
 
     @classmethod
     def in_folds(cls, spec: RunSpec, splits: Splits) -> "Rows":
@@ -88,8 +101,10 @@ class Rows(NamedTuple):
         return self.where(slice(max(len(self.y) - count, 0), None))
 
     def weights(self, components: int) -> Tensor:
-        """For each row and component, whether the component trains on it."""
-        return self.folds[:, None] != torch.arange(components) % self.num_folds
+        """For each row and component, how much the component trains on it; 0 in its own fold."""
+        trains = self.folds[:, None] != torch.arange(components) % self.num_folds
+        is_even = bool((self.importance == 1).all())
+        return trains if is_even else trains * as_evidence(self.importance)[:, None]
 
     def predictions(
         self, predictor: Predictor, num_samples: int, method: PredictionMethod

@@ -108,7 +108,9 @@ class Calibration(NamedTuple):
         def nll_terms(free: Tensor) -> Iterator[Tensor]:
             calibrated = widen(_with_noise(prediction, components, *parts(free)))
             scores = calibrated.log_prob(targets).sum(1)
-            yield -(scores.mean() if weights is None else scores @ weights / weights.sum())
+            yield -(
+                scores.mean() if weights is None else scores @ weights.to(scores) / weights.sum()
+            )
 
         start = prediction.means.new_tensor([[0], [-1], [0]]).repeat(1, targets.shape[1])
         return cls(1.0, *(part.tolist() for part in parts(_minimise(nll_terms, start))))

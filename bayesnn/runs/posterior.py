@@ -35,6 +35,11 @@ def fit_posterior_of_run(
             raise InputError(f"--out is {source} itself; name another folder, so that it is kept")
         writing.require_vacant(out, "fit-posterior", overwrite)
     splits = read_splits(source, plain.config, plain.info, options.data, options.backbone)
+    if splits.weights is not None:
+        raise InputError(
+            f"{source} was trained with weights, which fit-posterior does not take; train it with "
+            "--method bayesian"
+        )
     changes = {
         "method": "laplace",
         "components": plain.method.num_members,

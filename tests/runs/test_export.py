@@ -14,7 +14,7 @@ from torch.distributions import Distribution, Laplace
 from torch.testing import assert_close
 
 import bayesnn as bnn
-from tests.helpers import ROOT, mlp
+from tests.helpers import ROOT, comments, mlp
 
 pytestmark = pytest.mark.slow
 onnxruntime = pytest.importorskip("onnxruntime")
@@ -72,7 +72,8 @@ def test_a_table_is_served_by_the_documented_code_without_bayesnn(cli, tmp_path)
     frame = pd.DataFrame({"area": 1e6 + rng.normal(size=count), "sold": days.strftime("%Y-%m-%d")})
     frame["district"] = rng.choice(["Old  Town", "harbour", "7", ""], count)
     frame["price"] = np.exp(8 + frame["area"] - 1e6 + 0.3 * rng.normal(size=count))
-    frame.loc[::5, "area"] = None
+    frame["note"] = [text.title() for text in comments(frame["price"] > frame["price"].median())]
+    frame.loc[::5, "area"], frame.loc[::7, "note"], frame.loc[1, "note"] = None, None, "Ｎo 退款"
     frame.to_csv("houses.csv", index=False)
     small = "--model=table", "--epochs=3", "--components=2", "--beta=0.1", "--hidden=4"
     assert "logarithm" in cli("train", "--data=houses.csv", "--target=price", *small, "--out=run")
@@ -89,6 +90,7 @@ def test_a_table_is_served_by_the_documented_code_without_bayesnn(cli, tmp_path)
     actual = json.loads(output.stdout.splitlines()[-1])
 
     run = bnn.open_run("run")
+    assert run.schema.features[-1].name == "note"
     inputs = run.schema.encode(frame[:12])
     torch.manual_seed(0)  # The same draws.
     prediction = run.predict(inputs, num_samples=run.method.num_members)

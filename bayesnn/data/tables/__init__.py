@@ -1,8 +1,9 @@
 """Tables: from files and data frames to typed columns.
 
-formats and reading turn a file into cells. numbers, dates and categories parse cells. fitting
-decides what each training column holds, and makes the objects in columns that encode it.
-gap_codes and leaks refuse columns that would mislead a model. dataset puts these steps together.
+formats and reading turn a file into cells. numbers, dates, categories and text parse cells.
+fitting decides what each training column holds, and makes the objects in columns that encode it.
+targets and weights read those two. gap_codes and leaks refuse columns that would mislead a model.
+dataset puts these steps together.
 """
 
 from bayesnn.saving.legacy import modules as old_modules

@@ -23,6 +23,7 @@ from bayesnn.data.tables.dates import (
     to_durations,
 )
 from bayesnn.data.tables.numbers import to_numbers, without_unit
+from bayesnn.data.tables.text import WORD_PATTERN, hashed_words, text_key
 from bayesnn.errors import InputError
 from bayesnn.records import VersionedRecord
 
@@ -81,7 +82,7 @@ def log_magnitudes(values: pd.Series) -> np.ndarray:
 
 
 class _Column(VersionedRecord):
-    """`read` parses each cell to one number, and `inputs` turns those into the model's inputs."""
+    """`read` parses each cell to one value, and `inputs` turns those into the model's inputs."""
 
     name: str
 
@@ -290,7 +291,46 @@ class DateColumn(_Column):
         return self.days.is_unusual(days)
 
 
-Column = NumericColumn | CategoryColumn | DateColumn
+class TextColumn(_Column):
+    """Hashed counts of words, at one length. It stores no word."""
+
+    num_buckets: int
+    length: float
+    flags_gaps: bool = False
+
+    @property
+    def width(self) -> int:
+        return self.num_buckets + self.flags_gaps
+
+    def read(self, cells: pd.Series, decimal: Decimal, notes: Counter[str]) -> pd.Series:
+        """Normalised text, with "" for a gap."""
+        positions, distinct = pd.factorize(cells, use_na_sentinel=False)
+        keys = np.array(list(map(text_key, distinct)), dtype=object)
+        return pd.Series(keys[positions], cells.index, object)
+
+    def inputs(self, keys: pd.Series) -> np.ndarray:
+        counts = (self.length * hashed_words(keys, self.num_buckets)).toarray()
+        return np.column_stack([counts, (keys == "").to_numpy()]) if self.flags_gaps else counts
+
+    def described(self) -> list[InputSpec]:
+        shared = {"num_buckets": self.num_buckets, "length": self.length, "pattern": WORD_PATTERN}
+        entries: list[InputSpec] = [
+            {"column": self.name, "kind": "words", "value": bucket} | shared
+            for bucket in range(self.num_buckets)
+        ]
+        entries.append({"column": self.name, "kind": "gap"})
+        return entries[: self.width]
+
+    def shown(self, inputs: list[float]) -> str:
+        return "(text)" if any(inputs[: self.num_buckets]) else ""
+
+    def is_unusual(self, keys: pd.Series) -> pd.Series:
+        """No letters, as when codes have taken the text's place; or a gap where none was seen."""
+        has_letters = keys.map(lambda key: any(map(str.isalpha, key))).astype(bool)
+        return ~has_letters & ((keys != "") | (not self.flags_gaps))
+
+
+Column = NumericColumn | CategoryColumn | DateColumn | TextColumn
 
 
 def read_dates(

@@ -1,6 +1,7 @@
 """A table for training: reading it, checking its columns, and fitting their encoding."""
 
 import dataclasses
+import logging
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -20,24 +21,33 @@ from bayesnn.data.tables.fitting import (
     Parsed,
     comparable,
     fit_column,
+    fit_text,
+    num_text_buckets,
     parse_column,
     usable_columns,
 )
 from bayesnn.data.tables.gap_codes import columns_with_codes, refuse_gap_codes
 from bayesnn.data.tables.leaks import (
     are_years,
+    as_outputs,
     is_named_row_id,
     may_be_row_id,
     reason_to_drop_row_id,
     target_copies,
+    unexplained,
 )
 from bayesnn.data.tables.numbers import is_numeric_column
 from bayesnn.data.tables.reading import TableFile, TableForm
 from bayesnn.data.tables.targets import Targets, read_targets
+from bayesnn.data.tables.text import follows_words, hashed_words, text_key
+from bayesnn.data.tables.weights import parse_weights, relative_weights
 from bayesnn.errors import InputError
+
+log = logging.getLogger(__name__)
 
 MAX_TABLE_BYTES = 512 * 2**20
 _ROWS_TRIED = 3000  # The checks for leaks use a sample of this size.
+_TEXTS_TRIED, _BUCKETS_TRIED = 20_000, 1024
 _TOTAL = re.compile(r"(grand )?(totals?|sum|average):?", re.IGNORECASE)
 
 
@@ -47,6 +57,7 @@ class Table:
 
     Attributes:
         features: the columns that may become inputs, as floats, dates, durations or categories.
+            Free text is held as categories.
         options: the user's options, with each column named as the table spells it.
         column_forms: how each feature was written.
         cells: the features before parsing, if the encoding may see only some of the rows.
@@ -75,14 +86,23 @@ class Table:
         options: DataOptions,
         by: pd.Series | None = None,
         rules: SplitRules = DEFAULT_RULES,
+        weights: pd.Series | None = None,
     ) -> "Table":
-        """Parse frames of any dtypes. One error names every column that is wrong."""
+        """Parse frames of any dtypes. One error names every column that is wrong.
+
+        `weights` are floats. A row whose weight is 0 is left out before anything reads it.
+        """
         if not rules.encoding_fraction:
             raise InputError("a table's encoding needs rows of its own; raise prior_fraction")
+        if weights is not None and not (counts := weights != 0).all():
+            log.info("Left out %d row(s) with a weight of 0.", (~counts).sum())
+            features, targets, weights = features[counts], targets[counts], weights[counts]
         problems, parsed_targets, kept = Problems(), None, np.ones(len(features), dtype=bool)
         with problems.collect():
             parsed_targets = read_targets(targets, decimal, options, rules.min_rows)
             kept = parsed_targets.kept
+            if weights is not None:
+                parsed_targets = parsed_targets._replace(weights=relative_weights(weights[kept]))
         cells, notes = features if kept.all() else features[kept], Counter[str]()
         whole = cells if by is None or by.name in cells else cells.join(by)
         parsed = _parse(whole, decimal, options, problems, notes)
@@ -95,14 +115,19 @@ class Table:
             if name not in trusted:
                 with problems.collect():
                     refuse_gap_codes(values)
+        forms = {name: column.form for name, column in parsed.items()}
         if parsed_targets is not None:
-            problems += _target_copies(frame, parsed_targets, decimal, trusted)
+            problems += _target_copies(frame, parsed_targets, decimal, trusted, _texts(forms))
         problems.raise_any()
         assert parsed_targets is not None
         warn_of(notes)
-        forms = {name: column.form for name, column in parsed.items()}
         unparsed = cells if rules.encoding_fraction < 1 else None
         return cls(frame, parsed_targets, decimal, options, rules, forms, unparsed, by)
+
+    @property
+    def texts(self) -> list[str]:
+        """The features that hold free text."""
+        return [name for name in _texts(self.column_forms) if name in self.features]
 
     def comparable(self) -> pd.DataFrame:
         """The features in a form to compare rows by: floats or categoricals, with NaN."""
@@ -129,12 +154,17 @@ class Table:
         if self.cells is not None:
             table, rows = self._parsed_again(rows), np.arange(len(rows))
         fitted: dict[str, Column | str] = {}
+        num_buckets = num_text_buckets(len(self.features), len(texts := table.texts))
         for name, values in table.features.items():
+            if name in texts:
+                fitted[name] = fit_text(values.iloc[rows], num_buckets)
+                continue
             is_code = name in ids and values.dtype == float
             training = as_categories(values.iloc[rows]) if is_code else values.iloc[rows]
             fitted[name] = fit_column(training, table.column_forms[name], self.decimal)
         usable = [name for name, column in fitted.items() if not isinstance(column, str)]
-        return usable_columns(fitted | table._row_ids(usable, rows, ids))
+        fitted |= table._row_ids(usable, rows, ids)
+        return usable_columns(fitted | table._useless_texts(fitted, rows))
 
     def _parsed_again(self, rows: np.ndarray) -> "Table":
         """Parse these rows alone, so that no other row can affect a certificate's prior."""
@@ -148,6 +178,28 @@ class Table:
             targets=self.targets._replace(values=self.targets.values.iloc[rows]),
             column_forms={name: column.form for name, column in parsed.items()},
         )
+
+    def _useless_texts(self, fitted: dict[str, Column | str], rows: np.ndarray) -> dict[str, str]:
+        """The text columns to drop, with the reason. Hundreds of useless inputs would do harm."""
+        usable = [name for name, column in fitted.items() if not isinstance(column, str)]
+        texts = [name for name in self.texts if name in usable and name not in self.options.keep]
+        if not texts or len(usable) == 1:
+            return {}
+        rows = rows[:_TEXTS_TRIED]
+        targets = self.targets.comparable().iloc[rows]
+        others = self.features[[name for name in usable if name not in self.texts]]
+        inputs = _comparable(others.iloc[rows[:_ROWS_TRIED]], self.decimal)
+        # The residuals show what the other columns would hide, and the targets have more rows.
+        outputs = [as_outputs(targets), unexplained(inputs, targets.iloc[:_ROWS_TRIED])]
+        if not self.targets.classes:  # Ranks, or a few large targets would decide the test.
+            outputs = [pd.DataFrame(y).rank().to_numpy() for y in outputs]
+        reasons = {}
+        for name in texts:
+            keys = self.features[name].iloc[rows].astype(object).map(text_key)
+            words = hashed_words(keys, _BUCKETS_TRIED)
+            if not any(follows_words(y, words[: len(y)]) for y in outputs):
+                reasons[name] = "its words say nothing of the target (--keep keeps it)"
+        return {} if len(reasons) == len(usable) else reasons
 
     def _row_ids(self, usable: list[str], rows: np.ndarray, ids: Sequence[str]) -> dict[str, str]:
         """The numeric columns that only identify their row, each with the reason to drop it."""
@@ -182,7 +234,8 @@ def read_table(path: Path, options: DataOptions, rules: SplitRules) -> Table:
     if not options.target:
         raise InputError(f"name the column to predict with --target: {', '.join(file.names[:30])}")
     targets = list(dict.fromkeys(map(file.find, options.target)))
-    left_out = {*targets, *map(file.find, options.drop)}
+    weighing = [file.find(options.sample_weight)] if options.sample_weight else []
+    left_out = {*targets, *weighing, *map(file.find, options.drop)}
     features = [file.find(name) for name in file.names if name not in left_out]
     keys = "categorical", "numeric", "keep"
     options = options.model_copy(
@@ -196,13 +249,15 @@ def read_table(path: Path, options: DataOptions, rules: SplitRules) -> Table:
     _refuse_totals(frame)
     numeric = [
         name
-        for name in features + targets
-        if name not in options.categorical
+        for name in features + targets + weighing
+        if (name in weighing or name not in options.categorical)
         and frame[name].dtype == object
         and is_numeric_column(frame[name] if file.is_text else as_cells(frame[name]))
     ]
     by = frame[file.find(options.split_by)] if options.split_by else None
-    table = Table.of(frame[features], frame[targets], file.decimal(numeric), options, by, rules)
+    decimal = file.decimal(numeric)
+    weights = _weights(frame[weighing[0]], targets, decimal, options) if weighing else None
+    table = Table.of(frame[features], frame[targets], decimal, options, by, rules, weights)
     return dataclasses.replace(table, form=file.form)
 
 
@@ -213,9 +268,25 @@ def table_of_array(
     named = [*options.drop, *options.categorical, *options.numeric, *options.keep, options.split_by]
     named += columns_with_codes(options)
     arrays.require_columns(path, features, set(filter(None, named)) - set(targets))
+    weighing = [options.sample_weight] if options.sample_weight else []
+    arrays.require_columns(path, features, weighing)
     by = features[options.split_by] if options.split_by else None
-    table = Table.of(features.drop(columns=options.drop), targets, "point", options, by, rules)
+    weights = _weights(features[weighing[0]], [], "point", options) if weighing else None
+    inputs = features.drop(columns=[*options.drop, *weighing])
+    table = Table.of(inputs, targets, "point", options, by, rules, weights)
     return dataclasses.replace(table, num_columns=features.shape[1])
+
+
+def _weights(
+    cells: pd.Series, targets: list[str], decimal: Decimal, options: DataOptions
+) -> pd.Series:
+    if cells.name in targets:
+        raise InputError(f"{cells.name!r} is the target; give --sample-weight another column")
+    return parse_weights(cells, decimal, options)
+
+
+def _texts(forms: dict[str, ColumnForm]) -> list[str]:
+    return [name for name, form in forms.items() if form.get("is_text")]
 
 
 def _parse(
@@ -238,7 +309,7 @@ def _comparable(features: pd.DataFrame, decimal: Decimal) -> pd.DataFrame:
 
 
 def _target_copies(
-    frame: pd.DataFrame, targets: Targets, decimal: Decimal, trusted: list[str]
+    frame: pd.DataFrame, targets: Targets, decimal: Decimal, trusted: list[str], texts: list[str]
 ) -> list[str]:
     rows = np.sort(np.random.RandomState(0).permutation(len(frame))[:_ROWS_TRIED])
     inputs = _comparable(frame.iloc[rows], decimal)
@@ -247,7 +318,7 @@ def _target_copies(
     is_first = ~pd.concat([inputs, sample], axis=1, ignore_index=True).duplicated().to_numpy()
     counters = [name for name in frame if may_be_row_id(frame[name])]  # `_row_ids` tests these.
     ids = [name for name in counters if is_named_row_id(frame[name])]
-    usable = [name for name, values in inputs.items() if _varies(values) and name not in ids]
+    usable = [n for n, values in inputs.items() if n in texts or (_varies(values) and n not in ids)]
     times = [name for name in usable if frame[name].dtype.kind == "M"]
     return list(
         target_copies(inputs[usable][is_first], sample[is_first], times, trusted + counters)

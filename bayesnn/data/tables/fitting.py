@@ -21,6 +21,7 @@ from bayesnn.data.tables.columns import (
     DateColumn,
     NumericColumn,
     Seen,
+    TextColumn,
     read_dates,
     round_magnitude,
 )
@@ -45,7 +46,9 @@ from bayesnn.data.tables.numbers import (
     to_numbers,
     without_unit,
 )
+from bayesnn.data.tables.text import is_free_text, text_key
 from bayesnn.errors import InputError
+from bayesnn.limits import MAX_VALUES
 
 log = logging.getLogger(__name__)
 
@@ -56,6 +59,10 @@ _COMMON_SHARE = 0.05
 # A cycle is encoded if the dates are closer together than its period, and span nearly a whole one.
 _CYCLE_DAYS: dict[Cycle, float] = {"day": 1, "week": 7, "year": 365}
 _CYCLE_NAMES = {"day": "time of day", "week": "weekday", "year": "season"}
+# All of a table's text shares the most buckets. More would be more accurate, and slower to train.
+_MIN_BUCKETS, _MAX_BUCKETS, _MAX_TEXT_VALUES = 16, 512, MAX_VALUES // 4
+# The length of a text's inputs. Under a shorter one, a learned prior shrinks their weights to zero.
+_TEXT_LENGTH = 8.0
 
 # How a column's cells were written, as values for the fields of its fitted `Column`.
 ColumnForm = dict[str, Any]
@@ -71,7 +78,7 @@ class Parsed(NamedTuple):
 def parse_column(
     cells: pd.Series, decimal: Decimal, options: TableOptions, notes: Counter[str]
 ) -> Parsed:
-    """Decide whether the cells are dates, durations, numbers or categories, and parse them."""
+    """Decide whether the cells are dates, durations, numbers, text or categories; parse them."""
     name = str(cells.name)
     if name not in options.categorical:
         if name not in options.numeric and is_date_column(cells):
@@ -89,6 +96,8 @@ def parse_column(
                 f"column {name!r} holds numbers in {' and '.join(units)}; write them in one unit, "
                 f"or pass --drop {name!r} or --categorical {name!r}"
             )
+        if is_free_text(cells, MIN_ROWS_STORED, is_kept=name in options.keep):
+            return Parsed(as_categories(cells), {"is_text": True})
     return Parsed(as_categories(cells), {})
 
 
@@ -135,6 +144,22 @@ def fit_column(values: pd.Series, form: ColumnForm, decimal: Decimal) -> Column 
     return fit_scale(str(values.name), numbers).model_copy(update=form)
 
 
+def num_text_buckets(num_rows: int, num_texts: int) -> int:
+    """For each column of free text: a power of 2, within the limits on width and on memory."""
+    most = min(_MAX_BUCKETS, _MAX_TEXT_VALUES // num_rows) // max(num_texts, 1)
+    return 1 << max(most, _MIN_BUCKETS).bit_length() - 1
+
+
+def fit_text(cells: pd.Series, num_buckets: int) -> TextColumn | str:
+    keys = set(map(text_key, cells.unique()))
+    if len(keys) < 2:
+        return "empty in the training rows" if "" in keys else _CONSTANT
+    log.info("Column %r is free text; hashing its words into %d inputs.", cells.name, num_buckets)
+    return TextColumn(
+        name=str(cells.name), num_buckets=num_buckets, length=_TEXT_LENGTH, flags_gaps="" in keys
+    )
+
+
 def fit_scale(name: str, values: pd.Series) -> NumericColumn:
     filled = values.dropna()
     mean, std = float(filled.mean()), float(filled.std(ddof=0))
@@ -167,7 +192,7 @@ def _fit_categories(cells: pd.Series, decimal: Decimal) -> CategoryColumn | str:
     if len(counts) < 2:
         return "empty in the training rows" if "" in counts else _CONSTANT
     if counts.max() < MIN_ROWS_STORED:
-        return f"no value is in {MIN_ROWS_STORED} training rows, as with an ID or a comment"
+        return f"no value is in {MIN_ROWS_STORED} training rows, as with an ID or a name"
     common = counts[(counts >= MIN_ROWS_STORED) | (counts.index == "")].sort_index()
     kept = sorted(common.sort_values(ascending=False, kind="stable").index[:MAX_CATEGORIES])
     others = counts.drop(kept)

@@ -208,7 +208,7 @@ def reason_to_drop_row_id(
     if not is_named and not _is_dense(values):  # The file is sorted by a measurement.
         return None
     rows = targets.index[targets.index.isin(others.index)]
-    p_value = _p_value_of_trend(_residuals(others.loc[rows], targets.loc[rows]))
+    p_value = _p_value_of_trend(unexplained(others.loc[rows], targets.loc[rows]))
     if is_named and is_counter and p_value < _P_ERROR:
         raise InputError(f"column {name!r} looks like an ID, but the target follows it; {fix}")
     if p_value < _P_KEPT and not (is_named and is_counter):
@@ -261,13 +261,20 @@ def _is_sorted(target: pd.Series, numbers: pd.Series, is_named: bool) -> bool:
     return not len(back) or (is_rare and np.median(back) > 3 * forward.mean())
 
 
-def _residuals(others: pd.DataFrame, targets: pd.DataFrame) -> np.ndarray:
+def as_outputs(targets: pd.DataFrame) -> np.ndarray:
+    """A few columns of floats: the widest targets, or flags for the commonest classes."""
+    y = pd.get_dummies(targets).to_numpy(dtype=float)
+    return y[:, np.argsort(-y.var(0), kind="stable")[:_MAX_OUTPUTS]]
+
+
+def unexplained(others: pd.DataFrame, targets: pd.DataFrame) -> np.ndarray:
     """The targets' residuals given the other columns. A weak trend is easier to see in them."""
     from sklearn.ensemble import ExtraTreesRegressor
     from sklearn.linear_model import RidgeCV
 
-    y = pd.get_dummies(targets).to_numpy(dtype=float)
-    y = y[:, np.argsort(-y.var(0), kind="stable")[:_MAX_OUTPUTS]]
+    y = as_outputs(targets)
+    if others.empty:
+        return y
     x = pd.get_dummies(pd.DataFrame({name: _common_categories(c) for name, c in others.items()}))
     x = x.astype(float).loc[:, lambda frame: frame.std() > 0]
     if x.empty or len(y) < _NUM_BLOCKS:

@@ -37,12 +37,14 @@ class Targets(NamedTuple):
     Attributes:
         kept: marks those rows among all.
         values: a row for each. For classification it is one column, of indices into `classes`.
+        weights: how much each of those rows counts, with a mean of 1; None if all count alike.
     """
 
     task: Task
     kept: np.ndarray
     values: pd.DataFrame
     classes: list[str]
+    weights: np.ndarray | None = None
 
     def comparable(self) -> pd.DataFrame:
         """The values as floats, or as pandas' categories."""
