@@ -36,11 +36,21 @@ def has_validation(spec: RunSpec, splits: Splits) -> bool:
     return len(splits.val[1]) > 0 and not pools_validation(spec, splits)
 
 
+def as_evidence(importance: Tensor) -> Tensor:
+    """The weights for the ELBO, which add up to Kish's effective number of rows.
+
+    A row that counts for much is still one observation, and one that counts for nearly nothing
+    must be nearly absent.
+    """
+    return importance * (importance.sum() / importance.square().sum())
+
+
 class Rows(NamedTuple):
     """Rows in a random order of groups.
 
     Attributes:
         calibrates: whether each row is like those that will be predicted.
+        importance: how much each row counts. Its mean is about 1, and without weights it is 1.
         num_folds: component i holds out fold i modulo this. With 1, all hold out every row.
     """
 
@@ -50,6 +60,7 @@ class Rows(NamedTuple):
     folds: Tensor
     groups: Tensor
     calibrates: Tensor
+    importance: Tensor
 
     @classmethod
     def of(cls, splits: Splits, *parts: str, num_folds: int = 1) -> "Rows":
@@ -62,7 +73,9 @@ class Rows(NamedTuple):
         labels = y.numpy() if splits.schema.classes else np.zeros(len(y), int)
         turns = np.lexsort([-np.bincount(groups), strata(labels, groups)]).argsort()
         folds, calibrates = turns[groups] % num_folds, holdout.calibrates[positions]
-        return cls(num_folds, x, y, *map(torch.from_numpy, (folds, groups, calibrates)))
+        importance = torch.cat([splits.importance(part) for part in parts])
+        fields = *map(torch.from_numpy, (folds, groups, calibrates)), importance
+        return cls(num_folds, x, y, *fields)
 
     @classmethod
     def in_folds(cls, spec: RunSpec, splits: Splits) -> "Rows":
@@ -73,23 +86,25 @@ class Rows(NamedTuple):
         return cls.of(splits, "train", *(["val"] if is_pooled else []), num_folds=num_folds)
 
     def that_calibrate(self) -> "Rows":
-        return self._where(self.calibrates) if self.calibrates.any() else self
+        return self.where(self.calibrates) if self.calibrates.any() else self
 
     def balanced(self) -> "Rows":
         """With no group so large that it outweighs the others."""
-        return self._where(torch.from_numpy(balanced_rows(self.groups.numpy())))
+        return self.where(torch.from_numpy(balanced_rows(self.groups.numpy())))
 
     def in_fold(self, fold: int) -> tuple["Rows", "Rows"]:
         """The rows outside a fold, and those in it."""
-        return self._where(self.folds != fold), self._where(self.folds == fold)
+        return self.where(self.folds != fold), self.where(self.folds == fold)
 
     def last(self, count: int) -> "Rows":
         """A random sample. In format 1 the first rows are not random: they hold each class."""
-        return self._where(slice(max(len(self.y) - count, 0), None))
+        return self.where(slice(max(len(self.y) - count, 0), None))
 
     def weights(self, components: int) -> Tensor:
-        """For each row and component, whether the component trains on it."""
-        return self.folds[:, None] != torch.arange(components) % self.num_folds
+        """For each row and component, how much the component trains on it; 0 in its own fold."""
+        trains = self.folds[:, None] != torch.arange(components) % self.num_folds
+        is_even = bool((self.importance == 1).all())
+        return trains if is_even else trains * as_evidence(self.importance)[:, None]
 
     def predictions(
         self, predictor: Predictor, num_samples: int, method: PredictionMethod
@@ -112,10 +127,10 @@ class Rows(NamedTuple):
         parts = []
         for fold in self.folds.unique().tolist():
             components = predictor.for_new_groups(slice(fold, None, self.num_folds))
-            parts.append(compute(components, self._where(self.folds == fold).x))
+            parts.append(compute(components, self.where(self.folds == fold).x))
         return parts, self.folds.argsort(stable=True).argsort()
 
-    def _where(self, chosen: Tensor | slice) -> "Rows":
+    def where(self, chosen: Tensor | slice) -> "Rows":
         if isinstance(chosen, Tensor) and chosen.all():
             return self
         return Rows(self.num_folds, *(field[chosen] for field in self[1:]))
