@@ -32,9 +32,12 @@ def ood_metrics(familiar: Values, unfamiliar: Values) -> dict[str, float]:
 
 
 def auroc_interval(
-    familiar: Values, unfamiliar: Values, groups: np.ndarray | None = None
+    familiar: Values,
+    unfamiliar: Values,
+    groups: np.ndarray | None = None,
+    unfamiliar_groups: np.ndarray | None = None,
 ) -> list[float]:
-    """A 95% interval, given the familiar inputs' groups. Sorted, a resample is a running sum."""
+    """A 95% interval, given each side's groups. Sorted, a resample is a running sum."""
     familiar, unfamiliar = as_scores("familiar", familiar), as_scores("unfamiliar", unfamiliar)
     order = familiar.argsort()
     ids = read_groups(None if groups is None else groups[order], len(familiar))
@@ -47,5 +50,5 @@ def auroc_interval(
         beaten = (totals[:, below] + totals[:, up_to]) / 2  # A tie counts half.
         return (unfamiliar_weights * beaten).sum(1)
 
-    areas, unseen = resample(auroc, ids, np.arange(len(unfamiliar)))
+    areas, unseen = resample(auroc, ids, read_groups(unfamiliar_groups, len(unfamiliar)))
     return percentiles(areas * (1 - unseen), np.minimum(areas * (1 - unseen) + unseen, 1))

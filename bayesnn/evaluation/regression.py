@@ -15,6 +15,7 @@ from bayesnn.likelihoods import NumericPrediction
 
 LEVELS = (50, 90, 95)
 _VALUES_AT_ONCE = 2**18
+_MIN_MASS = 1e-12
 
 
 def regression_metrics(prediction: NumericPrediction, targets: Values) -> dict[str, Any]:
@@ -27,6 +28,8 @@ def regression_metrics(prediction: NumericPrediction, targets: Values) -> dict[s
 
     Returns:
         `rmse`, `nll`, `crps`, and `coverage` and `width` at 50, 90 and 95%, averaged over values.
+        If targets tie with values that have a probability of their own, as counts do, a right
+        interval covers more than its level. `split_coverage` then has that excess taken out.
     """
     return RegressionScores.of(prediction, targets).averages()
 
@@ -42,14 +45,15 @@ def crps(prediction: NumericPrediction, targets: Values) -> Tensor:
 class RegressionScores(NamedTuple):
     """The scores of each target value, in shape (examples, values); all summaries come from them.
 
-    `covered` and `width` have a last dimension for `LEVELS`. `level_needed` is that of the
-    narrowest central interval that holds the target.
+    `covered` and `width` have a last dimension for `LEVELS`. `error` is the mean less the target.
+    `cdf` is the probability up to the target, and `mass` that of exactly the target.
     """
 
-    squared_error: np.ndarray
+    error: np.ndarray
     nll: np.ndarray
     crps: np.ndarray
-    level_needed: np.ndarray
+    cdf: np.ndarray
+    mass: np.ndarray
     covered: np.ndarray
     width: np.ndarray
 
@@ -62,51 +66,71 @@ class RegressionScores(NamedTuple):
     def of_target(self, index: int) -> "RegressionScores":
         return RegressionScores(*(field[:, index : index + 1] for field in self))
 
+    @property
+    def has_ties(self) -> bool:
+        """Whether some target has a probability of its own, as a count has."""
+        return bool(self.mass.any())
+
     def averages(self) -> dict[str, Any]:
         names = list(map(str, LEVELS))
         return {
-            "rmse": float(self.squared_error.mean() ** 0.5),
+            "rmse": float(np.square(self.error).mean() ** 0.5),
             "nll": float(self.nll.mean()),
             "crps": float(self.crps.mean()),
-            "coverage": dict(zip(names, self.covered.mean((0, 1)).tolist(), strict=True)),
-            "width": dict(zip(names, self.width.mean((0, 1)).tolist(), strict=True)),
+        } | {
+            key: dict(zip(names, values.mean((0, 1)).tolist(), strict=True))
+            for key, values in (self._coverages() | {"width": self.width}).items()
         }
 
     def intervals(self, groups: np.ndarray | None = None) -> dict[str, list[float]]:
         """95% intervals for the RMSE, the NLL, the CRPS and each coverage."""
         # An example's values may depend on each other, so they count as one.
-        covered = zip(LEVELS, self.covered.mean(1).T, strict=True)
+        squares = np.square(self.error).mean(1)
         return {
-            "rmse": np.sqrt(
-                unbounded_mean_interval(self.squared_error.mean(1), 0, groups)
-            ).tolist(),
+            "rmse": np.sqrt(unbounded_mean_interval(squares, 0, groups)).tolist(),
             "nll": unbounded_mean_interval(self.nll.mean(1), groups=groups),
             "crps": unbounded_mean_interval(self.crps.mean(1), 0, groups),
-        } | {f"coverage.{level}": rate_interval(shares, groups) for level, shares in covered}
+        } | {
+            f"{key}.{level}": rate_interval(shares, groups)
+            for key, values in self._coverages().items()
+            for level, shares in zip(LEVELS, values.mean(1).T, strict=True)
+        }
 
     def calibration_curve(self) -> dict[str, list[float]]:
         """For each `level`, the share of targets `observed` inside that central interval."""
         levels = [step / 20 for step in range(21)]
-        observed = [float((self.level_needed <= level).mean()) for level in levels]
-        return {"level": levels, "observed": observed}
+        return {"level": levels, "observed": [float(self._inside(each).mean()) for each in levels]}
+
+    def _coverages(self) -> dict[str, np.ndarray]:
+        if not self.has_ties:
+            return {"coverage": self.covered}
+        split = np.stack([self._inside(level / 100) for level in LEVELS], -1)
+        return {"coverage": self.covered, "split_coverage": split}
+
+    def _inside(self, level: float) -> np.ndarray:
+        """The share of each target's own probability that lies in the central `level`.
+
+        Its mean is `level` for a right prediction, even one with ties. This is the non-randomised
+        probability integral transform.
+        """
+        if level == 1:
+            return np.ones_like(self.cdf)
+        mass = self.mass.clip(min=_MIN_MASS)
+        lower, upper = (((self.cdf - (1 + end) / 2) / mass).clip(0, 1) for end in (-level, level))
+        return lower - upper
 
 
 def _score_values(prediction: NumericPrediction, targets: Tensor) -> list[Tensor]:
     bounds = [prediction.interval(level / 100) for level in LEVELS]
     return [
-        (prediction.mean - targets).square(),
+        prediction.mean - targets,
         -prediction.log_prob(targets),
         prediction._crps(targets),
-        (2 * _rank(prediction, targets) - 1).abs(),
+        prediction.cdf(targets),
+        prediction._mass(targets),
         torch.stack([(low <= targets) & (targets <= high) for low, high in bounds], -1),
         torch.stack([high - low for low, high in bounds], -1),
     ]
-
-
-def _rank(prediction: NumericPrediction, targets: Tensor) -> Tensor:
-    """The randomised probability integral transform: uniform if the prediction is right."""
-    uniform = torch.rand(targets.shape, generator=torch.Generator().manual_seed(0), device="cpu")
-    return prediction.cdf(targets) - uniform.to(targets.device) * prediction._mass(targets)
 
 
 def _in_chunks(

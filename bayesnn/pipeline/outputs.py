@@ -80,6 +80,7 @@ class Output:
             return y
         mean, std = schema.target_scale()
         values, least = y * std + mean, MIN_SHARE_OF_MEAN * mean
+        values = values.where(y != (-mean / std).to(y.dtype), 0)  # A zero comes back exactly.
         if is_positive:
             return values.where(values.abs() > least, least)
         return values.round() if self.has_counts else values

@@ -1,7 +1,7 @@
 """What to measure for a run, its plots, and the HTML page.
 
-`evaluate` is the command. It fills metrics.json from `assessment`. The verdict, the headline table,
-the plots and the page read nothing but that file's content.
+`evaluate` is the command. It fills metrics.json from `assessment`. The verdict, the tables, the
+plots and the page read nothing but that file's content. `measures` names and formats each figure.
 """
 
 from typing import Any

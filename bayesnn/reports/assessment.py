@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,9 +13,12 @@ from torch import Tensor
 
 from bayesnn import evaluation
 from bayesnn.convert import prune
-from bayesnn.data import mnist
+from bayesnn.data import arrays, mnist
 from bayesnn.data.images.transforms import add_noise, rotate
+from bayesnn.data.messages import DeferredLog
 from bayesnn.data.splits import Splits
+from bayesnn.data.tables.cells import name_key
+from bayesnn.data.tables.reading import TableFile
 from bayesnn.environment import seeded
 from bayesnn.evaluation.abstention import (
     DELTA,
@@ -22,7 +26,7 @@ from bayesnn.evaluation.abstention import (
     lowest_guaranteed_error,
     why_no_threshold,
 )
-from bayesnn.evaluation.intervals import rate_interval, unbounded_mean_interval
+from bayesnn.evaluation.intervals import rate_interval
 from bayesnn.evaluation.ood import auroc_interval
 from bayesnn.evaluation.regression import RegressionScores
 from bayesnn.evaluation.shift import precise_probs, summarize
@@ -33,7 +37,8 @@ from bayesnn.pipeline.held_out import Rows, pools_validation
 from bayesnn.pipeline.run import Run
 from bayesnn.predicting.evidence import estimate_evidence, mean_evidence
 from bayesnn.predicting.predict import predict
-from bayesnn.reports import Metrics, baselines, review
+from bayesnn.predicting.targets import TargetTransform
+from bayesnn.reports import Metrics, baselines, review, scores
 from bayesnn.reports.diagnostics import posterior_diagnostics
 from bayesnn.sampling.calls import device_of
 from bayesnn.sampling.modes import posterior_mean
@@ -62,6 +67,10 @@ class Assessment:
         # The first row of each group. These rows are independent.
         self.independent_rows = first_rows(self.groups)
         self.method = run.method_for(options.asked_method)
+        self.target_names = [target.name for target in run.schema.targets]
+        self.positive = None
+        if len(run.schema.classes) == 2:  # The rarer class is the one that is looked for.
+            self.positive = int(2 * splits.train[1].sum() <= len(splits.train[1]))
         self.prediction: Any = None
 
     def steps(self) -> Iterator[tuple[str, Callable[[], Metrics]]]:
@@ -78,6 +87,7 @@ class Assessment:
             yield "shift", self.shift
         if schema.kind == "table":
             yield "columns", self.column_importance
+            yield "unused columns", self.unused_columns
         if is_bayesian:
             yield "posterior", self.posterior
             yield "evidence", self.evidence
@@ -107,28 +117,31 @@ class Assessment:
             by_count.append({"num_samples": count} | summarize(self.prediction, self.y))
         if not parts or self.method == "moments":
             self.prediction = self._predict(self.x)
-        by_class = _by_class(self.prediction, self.y, self.run.schema.classes)
+        classes = self.run.schema.classes
+        by_class = scores.by_class(self.prediction, self.y, self.groups, classes)
         untested = [repr(row["class"]) for row in by_class if not row["count"]]
         note = f"No test example is of {', '.join(untested[:10])}, so no figure applies to it."
-        return self._main_scores(self.prediction) | {
+        result = self._main_scores(self.prediction) | {
             "warnings": [note] if untested else [],
             "reliability": evaluation.reliability(precise_probs(self.prediction), self.y),
             "by_class": by_class,
             "by_num_samples": by_count,
         }
+        if self.positive is not None and not untested:
+            result["positive_class"] = classes[self.positive]
+            result["by_threshold"] = scores.by_threshold(self.prediction, self.y, self.positive)
+        return result
 
     def regression(self) -> Metrics:
         prediction = self.prediction = self._predict(self.x)
-        scores = RegressionScores.of(prediction, self.y)
-        names = [target.name for target in self.run.schema.targets]
-
+        self.row_scores = RegressionScores.of(prediction, self.y)
         counts, drawn = self._sample_counts(), prediction
         if counts and self.method == "moments":
             drawn = self.run.predict(self.x, counts[-1])
 
         def first_draws(count: int) -> Metrics:
             if drawn is prediction and count == counts[-1]:
-                return scores.averages()
+                return self.row_scores.averages()
             return evaluation.regression_metrics(drawn.map(lambda t: t[:count]), self.y)
 
         by_count = [
@@ -139,13 +152,22 @@ class Assessment:
         notes = []
         if isinstance(prediction, PositivePrediction) and (self.y < 0).any():
             notes = ["A test target is negative, which the model rules out; its NLL is infinite."]
-        return scores.averages() | {
+        if len(self.target_names) > scores.MAX_TARGETS:
+            notes.append(
+                f"The verdict and the tables are of the first {scores.MAX_TARGETS} targets. "
+                "metrics.json has the scores of all."
+            )
+        return self._number_scores(self.row_scores) | {
             "warnings": notes,
-            "by_target": {name: scores.of_target(i).averages() for i, name in enumerate(names)},
-            "intervals": scores.intervals(self.groups),
-            "calibration": scores.calibration_curve(),
+            "calibration": self.row_scores.calibration_curve()
+            | {
+                "by_target": {
+                    name: self.row_scores.of_target(i).calibration_curve()["observed"]
+                    for i, name in enumerate(self.target_names[: scores.MAX_TARGETS])
+                }
+            },
             "by_num_samples": by_count,
-            "examples": self._predicted_against_actual(names),
+            "examples": self._predicted_against_actual(self.target_names),
         }
 
     def _predicted_against_actual(self, names: list[str]) -> Metrics:
@@ -194,13 +216,13 @@ class Assessment:
     def _scores_of(self, prediction: Any) -> dict[str, Tensor]:
         """Each example's uncertainties, and its novelty and flag if the run has those."""
         if self.run.schema.classes:
-            scores = {"entropy": prediction.entropy, "epistemic": prediction.epistemic}
+            values = {"entropy": prediction.entropy, "epistemic": prediction.epistemic}
         else:
             stds = prediction.std / self.run.schema.target_scale()[1]
-            scores = {"std": stds.mean(1).nan_to_num(math.inf).nan_to_num()}
+            values = {"std": stds.mean(1).nan_to_num(math.inf).nan_to_num()}
         if hasattr(prediction, "novelty"):
-            scores |= {"novelty": prediction.novelty, "unusual": prediction.unusual}
-        return scores
+            values |= {"novelty": prediction.novelty, "unusual": prediction.unusual}
+        return values
 
     def _histograms(self, score: str, familiar: Tensor, unfamiliar: Tensor) -> Metrics:
         """A value beyond the edges counts in the nearest bin."""
@@ -268,17 +290,23 @@ class Assessment:
 
     def review(self) -> Metrics:
         shows_data = self.options.show_data or self.run.config.data in mnist.NAMES
-        splits, prediction = self.splits, self.prediction
+        splits, prediction, intervals = self.splits, self.prediction, {}
         if self.run.schema.classes:
             outcomes = _outcomes(prediction, self.y)
             confidence, correct = (part.double().numpy() for part in outcomes)
             rule = review.rule_for_classes(confidence, correct, self.groups)
+            intervals["check.error"] = rule["interval"]
             galleries = review.galleries_for_classes(splits, prediction, *outcomes, shows_data)
         else:
             means, stds, y = prediction.mean[:, 0], prediction.std[:, 0], self.y[:, 0]
             rule = review.rule_for_numbers(stds, y - means, self.groups)
             galleries = review.galleries_for_numbers(splits, means, stds, y, shows_data)
-        return {"check": rule, "galleries": galleries, "shows_data": shows_data}
+        return {
+            "check": rule,
+            "intervals": intervals,
+            "galleries": galleries,
+            "shows_data": shows_data,
+        }
 
     def headline(self) -> Metrics:
         """The main scores alone, with their intervals."""
@@ -286,7 +314,7 @@ class Assessment:
 
     def baselines(self) -> Metrics:
         constant = baselines.predict_constant(self.splits, self.run.spec.output.has_counts)
-        result = {"constant": self._baseline_scores(constant)}
+        result = {"constant": self._baseline_scores(constant, is_constant=True)}
         if reason := baselines.why_no_baselines(self.splits):
             note = f"A linear model and boosted trees are not shown: {reason}."
             return result | {"warnings": [note] if self.run.schema.kind == "table" else []}
@@ -296,22 +324,56 @@ class Assessment:
     def _predict_baselines(self) -> dict[str, Prediction]:
         """They learn the target on the run's own scale, and predict in the user's units."""
         run, splits, target = self.run, self.splits, self.run.predictor.target
-        train, val = map(run.for_networks, (splits.train, splits.val))
+        if self._has_own_ties():  # The run's scale is then that of the other values alone.
+            target = TargetTransform(*(part.tolist() for part in run.schema.target_scale()))
+        else:
+            train, val = map(run.for_networks, (splits.train, splits.val))
+            splits = dataclasses.replace(splits, train=train, val=val)
         predictions: dict[str, Any] = baselines.predict_baselines(
-            dataclasses.replace(splits, train=train, val=val),
-            run.spec.output.likelihood,
-            pools_validation(run.spec, splits),
+            splits, run.spec.output.likelihood, pools_validation(run.spec, splits)
         )
         return {name: target.decode(p) if target else p for name, p in predictions.items()}
 
-    def _baseline_scores(self, baseline: Prediction) -> Metrics:
-        """Its main scores, and an interval for the run's lead in NLL from paired differences."""
-        leads = self.prediction.log_prob(self.y) - baseline.log_prob(self.y)
-        leads = leads.double().reshape(len(leads), -1).mean(1).numpy()
-        interval = [-math.inf, math.inf]
-        if np.isfinite(leads).all():
-            interval = unbounded_mean_interval(leads, groups=self.groups)
-        return self._main_scores(baseline) | {"nll_lead": interval}
+    def _has_own_ties(self) -> bool:
+        """Whether the run gives some value, such as 0, a probability, and the baselines do not."""
+        is_amount = bool(self.target_names) and not self.run.spec.output.has_counts
+        return is_amount and self.row_scores.has_ties
+
+    def _baseline_scores(self, baseline: Any, is_constant: bool = False) -> Metrics:
+        """Its main scores, and intervals for the run's lead over it."""
+        if self.run.schema.classes:
+            nlls = [-p.log_prob(self.y).double().numpy() for p in (self.prediction, baseline)]
+            return self._main_scores(baseline) | {"nll_lead": scores.lead(*nlls, self.groups)}
+        ours, theirs = self.row_scores, RegressionScores.of(baseline, self.y)
+        if is_constant:
+            train = self.run.in_user_units(self.splits.train[1])
+            theirs = theirs._replace(crps=baselines.constant_crps(train, self.y))
+        result = self._number_scores(theirs)
+        targets = list(result["by_target"].values())
+        for i, target in enumerate(targets[: scores.MAX_TARGETS]):
+            target["crps_lead"] = scores.lead(ours.crps[:, i], theirs.crps[:, i], self.groups)
+        if not self._has_own_ties():
+            return result | {"nll_lead": scores.lead(ours.nll, theirs.nll, self.groups)}
+        for each in result, *targets:  # A density does not compare with a probability.
+            del each["nll"]
+        return result
+
+    def unused_columns(self) -> Metrics:
+        """The columns of the user's file that are neither inputs nor targets."""
+        schema, config, source = self.run.schema, self.run.config, self.splits.source
+        if schema.num_columns:
+            names = list(arrays.array_to_frame(np.zeros((1, schema.num_columns)), "x"))
+        elif source:
+            with DeferredLog():  # Training has already said how the file was read.
+                names = TableFile(Path(source.path), config.target, encoding=config.encoding).names
+        else:
+            names = config.drop
+        inputs = {column.name for column in schema.features} - {self.splits.grouping.id_column}
+        used, dropped = (
+            {*map(name_key, each)} for each in ([*inputs, *config.target], config.drop)
+        )
+        unused = [name for name in names if name_key(name) not in used]
+        return {"unused_columns": [{"column": n, "asked": name_key(n) in dropped} for n in unused]}
 
     def column_importance(self) -> Metrics:
         """How much the NLL rises when a column is shuffled, with its standard error over groups."""
@@ -373,19 +435,17 @@ class Assessment:
         for fraction in PRUNED_FRACTIONS:
             pruned = prune(self.run.without_novelty().predictor, fraction)
             with posterior_mean(pruned):
-                scores = summarize(predict(pruned, self.x, num_samples=1), self.y)
-            rows.append(
-                {"fraction": fraction, "accuracy": scores["accuracy"], "nll": scores["nll"]}
-            )
+                summary = summarize(predict(pruned, self.x, num_samples=1), self.y)
+            rows.append({"fraction": fraction} | {key: summary[key] for key in ("accuracy", "nll")})
         return {"pruning": rows}
 
     def _main_scores(self, prediction: Any) -> Metrics:
-        if not self.run.schema.classes:
-            scores = RegressionScores.of(prediction, self.y)
-            return scores.averages() | {"intervals": scores.intervals(self.groups)}
-        probs = precise_probs(prediction)
-        intervals = evaluation.bootstrap_intervals(probs, self.y, groups=self.groups)
-        return summarize(prediction, self.y) | {"intervals": intervals}
+        if self.run.schema.classes:
+            return scores.of_classes(prediction, self.y, self.groups, self.positive)
+        return self._number_scores(RegressionScores.of(prediction, self.y))
+
+    def _number_scores(self, row_scores: RegressionScores) -> Metrics:
+        return scores.of_numbers(row_scores, self.y, self.groups, self.target_names)
 
     def _predict(self, inputs: Tensor) -> Any:
         return self.run.predict(inputs, self.options.num_samples, method=self.method)
@@ -408,22 +468,6 @@ class Assessment:
         if not self._has_one_posterior():
             return []
         return [*(2**power for power in range((most - 1).bit_length())), most]
-
-
-def _by_class(prediction: ClassPrediction, labels: Tensor, classes: list[str]) -> list[Metrics]:
-    """A share of no examples is NaN, which is saved as null."""
-    guesses, size = prediction.probs.argmax(1), len(classes)
-    counts, hits = labels.bincount(minlength=size), labels[guesses == labels].bincount(None, size)
-    columns = {
-        "count": counts,
-        "recall": hits / counts,
-        "precision": hits / guesses.bincount(minlength=size),
-        "nll": labels.bincount(-prediction.log_prob(labels), size) / counts,
-    }
-    return [
-        {"class": name} | {key: values[index].item() for key, values in columns.items()}
-        for index, name in enumerate(classes)
-    ]
 
 
 def _outcomes(prediction: ClassPrediction, labels: Tensor) -> tuple[Tensor, Tensor]:

@@ -65,7 +65,7 @@ def predict_baselines(splits: Splits, likelihood: str, refits: bool) -> dict[str
     """
     is_table, classifies = splits.schema.kind == "table", bool(splits.schema.classes)
     splits = splits if is_table else _as_table(splits)
-    task = _CLASSES if classifies else _REGRESSIONS[likelihood]
+    task = _CLASSES if classifies else _REGRESSIONS.get(likelihood, _REGRESSIONS["gaussian"])
     columns = [None] if classifies else range(len(splits.schema.targets))
 
     def predict(try_candidates: Callable[[_Search], None]) -> Prediction:
@@ -93,6 +93,21 @@ def predict_constant(splits: Splits, has_counts: bool) -> Prediction:
         return RegressionPrediction(mean, std)
     mean = mean.clamp_min(1e-6)
     return CountPrediction(mean, ((std.square() - mean) / mean.square()).clamp_min(1e-6))
+
+
+def constant_crps(train: Tensor, test: Tensor) -> np.ndarray:
+    """Each test target's CRPS under the training targets' own distribution.
+
+    A Gaussian would be too easy to beat on a skewed target, even without reading the inputs.
+    """
+    columns = []
+    for values, points in zip(np.sort(train.numpy().T), test.numpy().T, strict=True):
+        values, points = values - values[0], points - values[0]  # A large offset would cost digits.
+        size, below, sums = len(values), values.searchsorted(points), np.r_[0, values.cumsum()]
+        distance = (points * (2 * below - size) + sums[-1] - 2 * sums[below]) / size
+        half_spread = values @ (2 * np.arange(size) + 1 - size) / size**2
+        columns.append((distance - half_spread).clip(min=0))
+    return np.stack(columns, 1)
 
 
 def _flat(x: Tensor) -> Tensor:

@@ -29,8 +29,8 @@ from bayesnn.pipeline.config import EvaluateOptions
 from bayesnn.pipeline.run import Run
 from bayesnn.reports import Metrics
 from bayesnn.reports.assessment import Assessment
-from bayesnn.reports.headline import headline_table, verdict_text
 from bayesnn.reports.page import Picture, write_report
+from bayesnn.reports.terminal import summary
 from bayesnn.reports.verdict import verdict
 from bayesnn.runs import folders
 from bayesnn.runs.folders import FIGURES_FOLDER, METRICS_FILE, REPORT_FILE
@@ -42,13 +42,13 @@ log = logging.getLogger(__name__)
 
 _NUM_NOISE_INPUTS, _MAX_NOISE_VALUES = 2000, 2**26
 _NOISE_PHOTOS = 200, 32, 32, 3
-_METRICS_FORMAT = 7  # Raise it when a figure's method changes, so that saved ones are not reused.
+_METRICS_FORMAT = 8  # Raise it when a figure's method changes, so that saved ones are not reused.
 
 
 def evaluate(
     folder: Path, options: EvaluateOptions, compare: Sequence[Path] = (), *, overwrite: bool = False
 ) -> str:
-    """Write the run's metrics and report, and return the headline table with any warnings."""
+    """Write the run's metrics and report, and return a summary for the terminal."""
     paths = list({path.resolve(): path for path in (folder, *compare)}.items())
     with contextlib.ExitStack() as locks:
         for _, path in paths:
@@ -61,13 +61,7 @@ def evaluate(
         results, picture = _measure(paths, options, overwrite)
         with folders.updating(folder, overwrite=overwrite, stale=[FIGURES_FOLDER]) as scratch:
             write_report(scratch / REPORT_FILE, scratch / FIGURES_FOLDER, results, picture)
-    notes = [
-        f"\nWarning ({k}): {note}" for k, metrics in results.items() for note in metrics["warnings"]
-    ]
-    label, first = next(iter(results.items()))
-    return "\n".join(
-        [headline_table(results), *notes, f"\nVerdict ({label}):", verdict_text(first)]
-    )
+    return summary(results)
 
 
 def _measure(

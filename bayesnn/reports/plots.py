@@ -1,16 +1,25 @@
-"""The report's figures. Each takes the metrics of one or more runs, by their labels."""
+"""The report's plots. Each takes the metrics of one or more runs, by their labels.
+
+Every panel is a figure of its own, no wider than a phone, so that the page can stack them. A
+caption is written with its plot, and names only what was drawn.
+"""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, PercentFormatter
+from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
+from scipy.stats import norm
 from torch import Tensor
 
-from bayesnn.reports import Runs
+from bayesnn.evaluation.intervals import TAIL
+from bayesnn.reports import Metrics, Runs
+from bayesnn.reports.measures import targets_of
+from bayesnn.reports.tables import listed
 
+_WIDTH = 4.0  # In inches. On a phone, 10-point text is then about 12 pixels high.
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 _COLORS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
 _TITLES = {"accuracy": "Accuracy", "nll": "NLL", "ece": "ECE", "rmse": "RMSE"}
@@ -20,157 +29,255 @@ _COLUMNS_SHOWN = 20
 _SHIFT_METRICS = ("accuracy", "nll", "ece", "entropy", "epistemic")
 
 
-def reliability(runs: Runs) -> Figure:
-    figure, (diagram, counts) = _panels(2)
+class Plot(NamedTuple):
+    """With no panels, the runs have nothing to plot."""
+
+    panels: Sequence[Axes] = ()
+    caption: str = ""
+
+    def labels(self) -> list[str]:
+        return [text for axes in self.panels for text in (axes.get_xlabel(), axes.get_ylabel())]
+
+    def figures(self) -> list[Figure]:
+        return [cast(Figure, axes.figure) for axes in self.panels]
+
+
+def thresholds(runs: Runs) -> Plot:
+    if not (rows := next(iter(runs.values())).get("by_threshold")):
+        return Plot()
+    axes = _panel(xlabel="Threshold on the probability", xlim=(0, 1), ylim=(-0.02, 1.02))
+    for key, color in zip(("recall", "precision"), _COLORS, strict=False):
+        x, y = np.array([(row["threshold"], row[key]) for row in rows], dtype=float).T
+        axes.plot(x, y, ".-", color=color, label=key.capitalize())
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    return _with_legends([axes], "A lower threshold finds more, and raises more false alarms.")
+
+
+def predicted_against_actual(runs: Runs) -> Plot:
+    first, panels = next(iter(runs.values())), []
+    for name in targets_of(first) if first.get("examples") else []:
+        panels.append(axes := _panel(xlabel=f"Actual {_label(name)}", ylabel="Predicted"))
+        for label, examples, color in _runs_with(runs, "examples"):
+            if points := examples.get(name):
+                x = points["actual"]
+                axes.vlines(x, points["lower"], points["upper"], color=color, alpha=0.3)
+                axes.plot(x, points["mean"], ".", color=color, label=label)
+        start = first["examples"][name]["actual"][0]
+        axes.axline((start, start), slope=1, color="grey", linestyle=":")
+        for axis in axes.xaxis, axes.yaxis:
+            low, high = axis.get_view_interval()
+            if high - low > max(1e4, abs(high) / 100):  # In full, such numbers would overlap.
+                axis.set_major_formatter(EngFormatter(sep=""))
+    caption = (
+        "Each dot averages at least five test rows with similar predictions, and should lie near "
+        "the dotted line. Its bar is their average 90% interval."
+    )
+    if first["shows_data"]:
+        caption = "Each dot is a test row. Its bar, a 90% interval, should mostly cross the line."
+        caption += " The other runs' dots are averages." if len(runs) > 1 else ""
+    return _with_legends(panels, caption)
+
+
+def columns(runs: Runs) -> Plot:
+    """Rank only the columns whose effect differs from zero, allowing for how many were tried."""
+    if not (entries := next(iter(runs.values())).get("columns")):
+        return Plot()
+    reach = norm.isf(TAIL / len(entries))
+    rises, errors = np.array([(c["nll_rise"], c["se"]) for c in entries], dtype=float).T
+    is_clear = rises > reach * errors
+    if not is_clear.any():
+        caption = "Shuffling a column's cells made no clear difference to the test NLL, whichever "
+        return Plot([], caption + "column it was. So they are not ranked.")
+    shown = np.flatnonzero(is_clear)[:_COLUMNS_SHOWN]
+    axes = _listing([entries[i]["column"] for i in shown], xlabel="Rise in NLL")
+    axes.barh(range(len(shown)), rises[shown], xerr=reach * errors[shown], color=_COLORS[0])
+    axes.xaxis.set_major_locator(MaxNLocator(3))
+    caption = (
+        "How much the test NLL rises when a column's cells are shuffled. The black lines are 95% "
+        "intervals for all the columns at once. This shows what the model relies on, not what "
+        "causes the target, and columns with the same information share the credit."
+    )
+    if is_clear.sum() > len(shown):
+        caption += (
+            f" Of {is_clear.sum()} columns with a clear rise, the first {len(shown)} are shown."
+        )
+    if others := sorted(c["column"] for c, ok in zip(entries, is_clear, strict=True) if not ok):
+        caption += f" These show no clear rise, and are not ranked: {listed(others)}."
+    return Plot([axes], caption)
+
+
+def reliability(runs: Runs) -> Plot:
+    if not any(_runs_with(runs, "reliability")):
+        return Plot()
+    diagram = _panel(xlabel="Confidence", ylabel="Accuracy")
+    counts = _panel(xlabel="Confidence", ylabel="Test examples", yscale="symlog")
     diagram.plot([0, 1], [0, 1], color="grey", linestyle=":")
     for label, bins, color in _runs_with(runs, "reliability"):
         filled = np.array(bins["count"]) > 0
         x, y = (np.array(bins[key], dtype=float)[filled] for key in ("confidence", "accuracy"))
         diagram.plot(x, y, "o-", color=color, label=label, markersize=4)
         edges = np.linspace(0, 1, len(filled) + 1)
-        counts.stairs(bins["count"], edges, color=color, linewidth=1.5)
-    diagram.set(xlabel="Confidence", ylabel="Accuracy")
-    counts.set(xlabel="Confidence", ylabel="Examples in the bin", yscale="log")
-    return _with_legend(figure)
+        counts.stairs(bins["count"], edges, color=color, linewidth=1.5, label=label)
+    counts.yaxis.set_major_formatter("{x:,.0f}")
+    for axis in diagram.xaxis, diagram.yaxis, counts.xaxis:
+        axis.set_major_formatter(PercentFormatter(1))
+    return _with_legends(
+        [diagram, counts],
+        "On the dotted line, the model is right as often as it says; below it, it is "
+        "overconfident. A point is unreliable if the second plot shows few examples for it.",
+    )
 
 
-def ood(runs: Runs) -> Figure:
-    scores = dict.fromkeys(score for each in runs.values() for score in each["ood"]["histograms"])
-    figure, panels = _panels(len(scores))
-    for axes, score in zip(panels, scores, strict=True):
-        for label, result, color in _runs_with(runs, "ood"):
-            if not (histogram := result["histograms"].get(score)):
-                continue
-            for part, name, style in (
-                ("test", "test", "-"),
-                ("ood", escape_label(result["dataset"]), "--"),
-            ):
-                shares = np.array(histogram[part]) / sum(histogram[part])
-                axes.stairs(
-                    shares,
+def interval_calibration(runs: Runs) -> Plot:
+    first, panels = next(iter(runs.values())), []
+    for name in targets_of(first):
+        panels.append(axes := _panel(xlabel=f"Level of the interval for\n{_label(name)}"))
+        axes.plot([0, 1], [0, 1], color="grey", linestyle=":")
+        axes.set_ylabel("Split coverage" if "split_coverage" in first else "Coverage")
+        for label, curve, color in _runs_with(runs, "calibration"):
+            if observed := curve["by_target"].get(name):
+                axes.plot(curve["level"], observed, ".-", color=color, label=label)
+        for axis in axes.xaxis, axes.yaxis:
+            axis.set_major_formatter(PercentFormatter(1))
+    return _with_legends(
+        panels,
+        "On the dotted line, intervals hold the share of actual values that they claim. Below it "
+        "they are too narrow, and above it too wide.",
+    )
+
+
+def ood(runs: Runs) -> Plot:
+    panels: dict[str, Axes] = {}
+    for label, result, color in _runs_with(runs, "ood"):
+        for score, histogram in result["histograms"].items():
+            if score not in panels:
+                panels[score] = _panel(
+                    xlabel=_TITLES[score], ylabel="Share of inputs", yscale="log"
+                )
+                panels[score].set_xscale("log" if score == "novelty" else "linear")
+            for part, name, line in ("test", "test", "-"), ("ood", _label(result["dataset"]), "--"):
+                panels[score].stairs(
+                    np.array(histogram[part]) / sum(histogram[part]),
                     histogram["edges"],
                     color=color,
-                    linestyle=style,
+                    linestyle=line,
                     linewidth=1.4,
-                    label=f"{label}: {name}",
+                    label=f"{label}: {name}" if len(runs) > 1 else name,
                 )
-        axes.set(xlabel=_TITLES[score], ylabel="Share of inputs", yscale="log")
-        axes.set_xscale("log" if score == "novelty" else "linear")
-    return _with_legend(figure)
+    return _with_legends(
+        list(panels.values()),
+        "The less the dashed (unfamiliar) and solid (test) histograms overlap, the better a "
+        "threshold on that score tells them apart.",
+    )
 
 
-def rotation(runs: Runs) -> Figure:
-    return _curves(runs, "rotation", "level", "Rotation (degrees)", _SHIFT_METRICS)
-
-
-def pixel_noise(runs: Runs) -> Figure:
-    return _curves(runs, "pixel_noise", "level", "Noise std", _SHIFT_METRICS)
-
-
-def by_num_samples(runs: Runs) -> Figure:
-    first = next(_runs_with(runs, "by_num_samples"))[1][0]
-    keys = [key for key in ("accuracy", "rmse", "nll", "ece") if key in first]
-    figure = _curves(runs, "by_num_samples", "num_samples", "Draws", keys)
-    for axes, key in zip(figure.axes, keys, strict=True):
-        for metrics, (_, how, color) in zip(
-            runs.values(), _runs_with(runs, "predicted_by"), strict=True
-        ):
-            if (
-                metrics["by_num_samples"]
-                and how["method"] == "moments"
-                and metrics[key] is not None
-            ):
-                axes.axhline(metrics[key], color=color, linestyle="--", linewidth=1)
-        axes.set_xscale("log", base=2)
-        axes.xaxis.set_major_formatter("{x:g}")
-    return figure
-
-
-def pruning(runs: Runs) -> Figure:
-    figure = _curves(runs, "pruning", "fraction", "Weights pruned", ("accuracy", "nll"))
-    for axes in figure.axes:
-        axes.xaxis.set_major_formatter(PercentFormatter(1))
-    return figure
-
-
-def abstention(runs: Runs) -> Figure:
-    figure, (axes,) = _panels(1)
+def abstention(runs: Runs) -> Plot:
+    if not any(_runs_with(runs, "abstention")):
+        return Plot()
+    axes = _panel(xlabel="Share of inputs answered", ylabel="Error rate among them")
+    dots = ""
     for label, result, color in _runs_with(runs, "abstention"):
         axes.plot(result["curve"]["coverage"], result["curve"]["risk"], color=color, label=label)
         if result.get("error") is not None:
             axes.plot(result["coverage"], result["error"], "o", color=color)
-    axes.set(xlabel="Share of inputs answered", ylabel="Error rate among them")
+            dots = " A dot shows what the confidence needed gives on the test set."
     for axis in axes.xaxis, axes.yaxis:
         axis.set_major_formatter(PercentFormatter(1))
-    return _with_legend(figure)
+    caption = "The model answers its most confident inputs first, so a lower risk curve is better."
+    return _with_legends([axes], caption + dots)
 
 
-def training(runs: Runs) -> Figure:
-    has_kl = any(history[-1]["kl"] for _, history, _ in _runs_with(runs, "history"))
-    figure, panels = _panels(2 if has_kl else 1)
+def rotation(runs: Runs) -> Plot:
+    return _with_legends(
+        _curves(runs, "rotation", "level", "Rotation (degrees)", _SHIFT_METRICS),
+        "The test images are rotated. If that lowers its accuracy, a well-calibrated model raises "
+        "its entropy, and so keeps its NLL and ECE low.",
+    )
+
+
+def pixel_noise(runs: Runs) -> Plot:
+    return _with_legends(
+        _curves(runs, "pixel_noise", "level", "Noise std", _SHIFT_METRICS),
+        "Gaussian noise is added to pixels from 0 to 1. Uncertainty should rise no later than "
+        "accuracy falls.",
+    )
+
+
+def training(runs: Runs) -> Plot:
+    panels: dict[str, Axes] = {}
+    curves = ("nll", "NLL", "training", "-"), ("val_nll", "NLL", "validation", "--")
+    drawn = set()
     for label, history, color in _runs_with(runs, "history"):
-        epochs = [row["epoch"] for row in history]
-        style: dict[str, Any] = {"color": color, "marker": "." if len(epochs) < 30 else None}
-        for key, part, line in ("nll", "training", "-"), ("val_nll", "validation", "--"):
-            if points := [(row["epoch"], row[key]) for row in history if row.get(key) is not None]:
-                panels[0].plot(
-                    *zip(*points, strict=True), linestyle=line, label=f"{label}: {part}", **style
-                )
-        if history[-1]["kl"]:
-            panels[1].plot(epochs, [row["kl"] for row in history], **style)
-    for axes, name in zip(panels, ("NLL per example", "KL (nats)"), strict=False):
-        is_positive = all(np.asarray(line.get_ydata()).min() > 0 for line in axes.lines)
-        axes.set(xlabel="Epoch", ylabel=name, yscale="log" if is_positive else "linear")
-        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    return _with_legend(figure)
+        style: dict[str, Any] = {"color": color, "marker": "." if len(history) < 30 else None}
+        for key, title, part, line in *curves, ("kl", "KL (nats)", "training", "-"):
+            if points := [(row["epoch"], row[key]) for row in history if row.get(key)]:
+                if title not in panels:
+                    panels[title] = _panel(xlabel="Epoch", ylabel=title)
+                name = f"{label}: {part}" if len(runs) > 1 else part
+                panels[title].plot(*zip(*points, strict=True), linestyle=line, label=name, **style)
+                drawn.add(key)
+    for axes in panels.values():
+        values = np.concatenate([line.get_ydata() for line in axes.lines])
+        axes.set_yscale("log" if 0 < 10 * values.min() < values.max() else "linear")
+        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+    sentences = {
+        "nll": "The curves come before any calibration, so judge a run by its test scores.",
+        "val_nll": "A validation NLL that rises while the training NLL falls is overfitting.",
+        "kl": "A KL that is still falling means that the weights' stds have not converged.",
+    }
+    caption = " ".join(sentence for key, sentence in sentences.items() if key in drawn)
+    if targets_of(next(iter(runs.values()))):
+        caption += (
+            " This NLL is on the scale that the networks learn, which may not be the target's."
+        )
+    return _with_legends(list(panels.values()), caption)
 
 
-def posterior(runs: Runs) -> Figure:
-    layers = next(_runs_with(runs, "posterior"))[1]["layers"]
-    figure, panels = _panels(2, height=1 + 0.25 * len(layers))
-    for axes, key, title in zip(
-        panels, ("std", "signal_to_noise"), ("Std", "|mean| / std"), strict=True
-    ):
+def posterior(runs: Runs) -> Plot:
+    if not (layers := next(iter(runs.values())).get("posterior", {}).get("layers")):
+        return Plot()
+    panels, rows = [], np.arange(len(layers))
+    for key, title in ("std", "Std"), ("signal_to_noise", "|mean| / std"):
+        panels.append(axes := _listing([layer["name"] for layer in layers], xlabel=title))
         low, first, median, third, high = np.array([layer[key] for layer in layers], dtype=float).T
-        rows = np.arange(len(layers))
         axes.hlines(rows, low, high, color=_COLORS[0], linewidth=1)
         axes.hlines(rows, first, third, color=_COLORS[0], linewidth=5)
         axes.plot(median, rows, "|", color="black", markersize=11)
-        axes.set(xlabel=title, xscale="log", ylim=(len(layers) - 0.5, -0.5))
-        axes.set_yticks(rows, [layer["name"] if key == "std" else "" for layer in layers])
-    return figure
+        if high.max() > 10 * low.min():  # Over less, a log scale's labels would overlap.
+            axes.set_xscale("log")
+        else:
+            axes.xaxis.set_major_locator(MaxNLocator(3))
+    return Plot(
+        panels,
+        "Lines span the 5th to 95th percentile of a tensor's weights, and bars the middle half. A "
+        "weight with |mean| / std below 1 is mostly noise, unless it is correlated with others.",
+    )
 
 
-def columns(runs: Runs) -> Figure:
-    shown = next(_runs_with(runs, "columns"))[1][:_COLUMNS_SHOWN]
-    figure, (axes,) = _panels(1, height=1 + 0.25 * len(shown))
-    rises, errors = np.array([(c["nll_rise"], c["se"]) for c in shown], dtype=float).T
-    axes.barh(np.arange(len(shown)), rises, xerr=2 * errors, color=_COLORS[0])
-    axes.set(xlabel="Rise in NLL (nats)", ylim=(len(shown) - 0.5, -0.5))
-    axes.set_yticks(np.arange(len(shown)), [escape_label(c["column"][:30]) for c in shown])
-    return figure
+def pruning(runs: Runs) -> Plot:
+    panels = _curves(runs, "pruning", "fraction", "Weights pruned", ("accuracy", "nll"))
+    for axes in panels:
+        axes.xaxis.set_major_formatter(PercentFormatter(1))
+    return _with_legends(
+        panels,
+        "Weights are zeroed from the lowest |mean| / std up, and the rest set to their means. The "
+        "longer the curve stays flat, the fewer weights the model needs.",
+    )
 
 
-def interval_calibration(runs: Runs) -> Figure:
-    figure, (axes,) = _panels(1)
-    axes.plot([0, 1], [0, 1], color="grey", linestyle=":")
-    for label, curve, color in _runs_with(runs, "calibration"):
-        axes.plot(curve["level"], curve["observed"], ".-", color=color, label=label)
-    axes.set(xlabel="Interval's level", ylabel="Share of targets inside")
-    return _with_legend(figure)
-
-
-def predicted_against_actual(runs: Runs) -> Figure:
-    targets = list(next(_runs_with(runs, "examples"))[1])[:6]
-    figure, panels = _panels(len(targets))
-    for axes, name in zip(panels, targets, strict=True):
-        for label, examples, color in _runs_with(runs, "examples"):
-            points = examples[name]
-            axes.vlines(points["actual"], points["lower"], points["upper"], color=color, alpha=0.3)
-            axes.plot(points["actual"], points["mean"], ".", color=color, label=label)
-        axes.axline((points["actual"][0],) * 2, slope=1, color="grey", linestyle=":")
-        axes.set(xlabel=f"Actual {escape_label(name)}", ylabel="Predicted")
-    return _with_legend(figure)
+def by_num_samples(runs: Runs) -> Plot:
+    keys = ("rmse", "nll") if targets_of(next(iter(runs.values()))) else ("accuracy", "nll", "ece")
+    panels, dashes = _curves(runs, "by_num_samples", "num_samples", "Draws", keys), ""
+    for axes, key in zip(panels, keys, strict=False):
+        for metrics, color in _colored(runs):
+            is_by_moments = metrics["predicted_by"]["method"] == "moments"
+            if metrics["by_num_samples"] and is_by_moments and metrics[key] is not None:
+                axes.axhline(metrics[key], color=color, linestyle="--", linewidth=1)
+                dashes = " A dashed line shows what one pass by moments scores."
+        axes.set_xscale("log", base=2)
+        axes.xaxis.set_major_formatter("{x:g}")
+    caption = "Each draw costs a forward pass. Use as many as it takes for these curves to flatten."
+    return _with_legends(panels, caption + dashes)
 
 
 def gallery(images: Tensor, captions: Sequence[str]) -> Figure:
@@ -181,48 +288,66 @@ def gallery(images: Tensor, captions: Sequence[str]) -> Figure:
             pixels = images[index].clamp(0, 1)
             shown = pixels.permute(1, 2, 0) if len(pixels) == 3 else pixels[0]
             axes.imshow(shown.numpy(), cmap="gray_r", vmin=0, vmax=1)
-            axes.set_title(escape_label(captions[index]), fontsize=9)
+            axes.set_title(_escaped(captions[index]), fontsize=9)
     return figure
 
 
-def escape_label(text: str) -> str:
-    """Escape a label: Matplotlib reads dollar signs as maths, and skips labels like _this."""
+def _escaped(text: str) -> str:
+    """Matplotlib reads dollar signs as maths, and skips labels like _this."""
     escaped = text.replace("$", r"\$")
     return f" {escaped}" if text.startswith("_") else escaped
 
 
-def _curves(runs: Runs, section: str, x_key: str, x_label: str, y_keys: Sequence[str]) -> Figure:
-    figure, panels = _panels(len(y_keys))
-    for axes, key in zip(panels, y_keys, strict=True):
+def _label(text: str, width: int = 24) -> str:
+    """A user's name for something, cut in the middle to fit a panel."""
+    is_long = len(text) > width
+    return _escaped(f"{text[: width // 2 - 1]}…{text[-width // 2 :]}" if is_long else text)
+
+
+def _curves(
+    runs: Runs, section: str, x_key: str, x_label: str, y_keys: Sequence[str]
+) -> list[Axes]:
+    panels = []
+    for key in y_keys if any(_runs_with(runs, section)) else ():
+        panels.append(axes := _panel(xlabel=x_label, ylabel=_TITLES[key]))
         for label, rows, color in _runs_with(runs, section):
-            axes.plot(
-                [r[x_key] for r in rows], [r[key] for r in rows], ".-", color=color, label=label
-            )
-        axes.set(xlabel=x_label, ylabel=_TITLES[key])
-    return _with_legend(figure)
+            x, y = np.array([(row[x_key], row[key]) for row in rows], dtype=float).T
+            axes.plot(x, y, ".-", color=color, label=label)
+    return panels
+
+
+def _colored(runs: Runs) -> Iterator[tuple[Metrics, str]]:
+    """Each run has the same colour in every plot."""
+    return ((metrics, _COLORS[i % len(_COLORS)]) for i, metrics in enumerate(runs.values()))
 
 
 def _runs_with(runs: Runs, section: str) -> Iterator[tuple[str, Any, str]]:
-    """The runs that have `section`, each in the colour that it has in every figure."""
-    for index, (label, metrics) in enumerate(runs.items()):
+    for label, (metrics, color) in zip(runs, _colored(runs), strict=True):
         if metrics.get(section):
-            yield escape_label(label), metrics[section], _COLORS[index % len(_COLORS)]
+            yield _label(label), metrics[section], color
 
 
-def _panels(count: int, height: float = 3.4) -> tuple[Figure, list[Axes]]:
-    rows, columns = -(-count // 3), min(count, 3)
-    size = 6.5 if count == 1 else 10, height if rows == 1 else 2.7 * rows
-    figure = Figure(figsize=size, layout="constrained")
-    panels = [figure.add_subplot(rows, columns, index + 1) for index in range(count)]
-    for axes in panels:
-        axes.spines[["top", "right"]].set_visible(False)
-        axes.grid(alpha=0.25)
-    return figure, panels
+def _panel(height: float = 2.9, **settings: Any) -> Axes:
+    axes = Figure(figsize=(_WIDTH, height), layout="constrained").add_subplot()
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(alpha=0.25)
+    axes.set(**settings)
+    return axes
 
 
-def _with_legend(figure: Figure) -> Figure:
-    handles, labels = figure.axes[0].get_legend_handles_labels()
-    if len(labels) > 1:
-        columns = 2 if figure.get_figwidth() < 10 or max(map(len, labels)) > 28 else 4
-        figure.legend(handles, labels, loc="outside lower center", ncols=columns, frameon=False)
-    return figure
+def _listing(names: list[str], **settings: Any) -> Axes:
+    """A panel with a row for each name, from the top down."""
+    axes = _panel(0.8 + 0.25 * len(names), ylim=(len(names) - 0.5, -0.5), **settings)
+    axes.set_yticks(range(len(names)), [_label(name) for name in names])
+    return axes
+
+
+def _with_legends(panels: list[Axes], caption: str) -> Plot:
+    plot = Plot(panels, caption if panels else "")
+    for axes, figure in zip(panels, plot.figures(), strict=True):
+        handles, labels = axes.get_legend_handles_labels()
+        if len(labels) > 1:
+            count = 2 if max(map(len, labels)) <= 16 else 1
+            figure.set_figheight(figure.get_figheight() + 0.22 * -(-len(labels) // count))
+            figure.legend(handles, labels, loc="outside lower center", ncols=count, frameon=False)
+    return plot

@@ -11,7 +11,7 @@ from bayesnn.evaluation.intervals import rate_interval
 from bayesnn.groups.ids import first_rows
 from bayesnn.likelihoods import ClassPrediction
 from bayesnn.reports import Metrics
-from bayesnn.reports.headline import amount
+from bayesnn.reports.measures import amount
 
 # Check the least confident examples, until the model expects them to hold this share of mistakes.
 _MISTAKES_CAUGHT = 2 / 3
@@ -37,6 +37,7 @@ def rule_for_classes(confidence: np.ndarray, correct: np.ndarray, groups: np.nda
         "share": 1 - len(errors_left) / len(correct),
         "error": errors_left.mean(),
         "interval": rate_interval(errors_left, groups[is_unchecked]),
+        "error_of_all": 1 - correct.mean(),
         "expected_error": 1 - confidence.mean(),
         # The chance that checking as many at random would leave no more mistakes.
         "p_value": hypergeom.cdf(wrong[kept].sum(), len(independent), wrong.sum(), kept.sum()),
@@ -53,6 +54,7 @@ def rule_for_numbers(stds: Tensor, errors: Tensor, groups: np.ndarray) -> Metric
     return {
         "p_value": p_value,
         "threshold": threshold.item(),
+        "std": threshold.item(),
         "share": 1 - is_unchecked.double().mean().item(),
         "rmse": errors[is_unchecked].square().mean().sqrt().item(),
         "rmse_of_all": errors.square().mean().sqrt().item(),
@@ -84,13 +86,16 @@ def galleries_for_numbers(
     splits: Splits, means: Tensor, stds: Tensor, y: Tensor, shows_data: bool
 ) -> Metrics:
     """For one target. A confident mistake is an error of many stds."""
-    scores = {"mistakes": (y - means).abs() / stds, "least_sure": stds / stds.median()}
+    target = splits.schema.targets[0]
+    sizes = {"mistakes": (y - means).abs() / stds, "least_sure": stds / stds.median()}
+    scores = {key: size.nan_to_num() for key, size in sizes.items()}  # A std may be 0.
 
     def entry(i: int) -> Metrics:
         # A close prediction would give the target away, if it had all its digits.
         mean = means[i].item()
         prediction = amount(mean, 6, "") if shows_data else amount(float(f"{mean:.3g}"), 3, "")
-        label = amount(y[i].item(), 6, separator="") if shows_data else None
+        actual = float(target.shown(splits.test[1][i, :1].tolist()))
+        label = amount(actual, 6, separator="") if shows_data else None
         return _gallery_entry(splits, i, label) | {"prediction": prediction, "std": stds[i].item()}
 
     return {key: list(map(entry, _top_indices(score))) for key, score in scores.items()}
