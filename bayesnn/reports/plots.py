@@ -11,7 +11,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
-from scipy.stats import norm
+from scipy.stats import false_discovery_control, norm
 from torch import Tensor
 
 from bayesnn.evaluation.intervals import TAIL
@@ -82,20 +82,21 @@ def columns(runs: Runs) -> Plot:
     """Rank only the columns whose effect differs from zero, allowing for how many were tried."""
     if not (entries := next(iter(runs.values())).get("columns")):
         return Plot()
-    reach = norm.isf(TAIL / len(entries))
     rises, errors = np.array([(c["nll_rise"], c["se"]) for c in entries], dtype=float).T
-    is_clear = rises > reach * errors
+    p_values = np.nan_to_num(norm.sf(rises / errors.clip(min=1e-12)), nan=1)
+    is_clear = false_discovery_control(p_values) < TAIL
     if not is_clear.any():
         caption = "Shuffling a column's cells made no clear difference to the test NLL, whichever "
         return Plot([], caption + "column it was. So they are not ranked.")
     shown = np.flatnonzero(is_clear)[:_COLUMNS_SHOWN]
     axes = _listing([entries[i]["column"] for i in shown], xlabel="Rise in NLL")
-    axes.barh(range(len(shown)), rises[shown], xerr=reach * errors[shown], color=_COLORS[0])
+    reach = norm.isf(TAIL) * errors[shown]
+    axes.barh(range(len(shown)), rises[shown], xerr=reach, color=_COLORS[0])
     axes.xaxis.set_major_locator(MaxNLocator(3))
     caption = (
-        "How much the test NLL rises when a column's cells are shuffled. The black lines are 95% "
-        "intervals for all the columns at once. This shows what the model relies on, not what "
-        "causes the target, and columns with the same information share the credit."
+        "How much the test NLL rises when a column's cells are shuffled, with a 95% interval. This "
+        "shows what the model relies on, not what causes the target, and columns with the same "
+        "information share the credit."
     )
     if is_clear.sum() > len(shown):
         caption += (

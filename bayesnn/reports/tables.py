@@ -43,12 +43,15 @@ def against_baselines(runs: Runs) -> list[Table]:
 def calibration(runs: Runs) -> list[Table]:
     kinds = "coverage", "split_coverage", "width"
     coverages = [f"{kind}.{level}" for level in (90, 50, 95) for kind in kinds]
-    return _by_model(runs, ["mistakes", "expected_mistakes", "ece", *coverages])
+    return _by_model(
+        runs, ["mistakes", "expected_mistakes", "ece", *coverages], has_baselines=False
+    )
 
 
 def checking(runs: Runs) -> list[Table]:
     other_rule = "check.std" if _first(runs)["task"] == "classification" else "check.threshold"
-    return _table(runs, [path for path in _paths("check.") if path != other_rule])
+    paths = [path for path in _paths("check.") if path != other_rule]
+    return _table(runs, paths, *targets_of(_first(runs))[:1])
 
 
 def unfamiliar(runs: Runs) -> list[Table]:
@@ -63,8 +66,9 @@ def abstention(runs: Runs) -> list[Table]:
 def details(runs: Runs) -> list[Table]:
     about = "dataset", "num_test", "groups.num_test", "method", "predicted_by.title"
     more = *_paths("ood.aupr"), *_paths("ood.fpr95"), *_paths("evidence."), "train_seconds"
-    score = "brier" if _first(runs)["task"] == "classification" else "nll"
-    return _by_model(runs, [score]) + _table(runs, [*about, *more])
+    classifies = _first(runs)["task"] == "classification"
+    scores = ["brier", "ece"] if classifies else ["nll", "coverage.90", "width.90"]
+    return _by_model(runs, scores) + _table(runs, [*about, *more])
 
 
 def by_class(metrics: Metrics) -> list[Table]:
@@ -175,10 +179,11 @@ def _paths(prefix: str) -> list[str]:
     return [path for path in MEASURES if path.startswith(prefix)]
 
 
-def _by_model(runs: Runs, paths: list[str]) -> list[Table]:
+def _by_model(runs: Runs, paths: list[str], has_baselines: bool = True) -> list[Table]:
     """For each target, a table of the runs, the first one's baselines and its other groups."""
     label, first = next(iter(runs.items()))
-    ranked = runs | {f"({name})": scores for name, scores in baselines_of(first).items()}
+    baselines = baselines_of(first) if has_baselines else {}
+    ranked = runs | {f"({name})": scores for name, scores in baselines.items()}
     other = first["groups"].get("other")
     models = ranked | ({f"{label}, {other['tested']} groups": other} if other else {})
     targets: Sequence[str | None] = targets_of(first) or [None]

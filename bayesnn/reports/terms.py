@@ -60,6 +60,11 @@ _TERMS = {
 }
 
 
+def pattern(term: str) -> str:
+    """It matches the term's plural too, but not the end of a longer term."""
+    return rf"(?i)(?<!average )\b{term}s?\b"
+
+
 class Glossary:
     """Remembers which terms a page has yet to explain."""
 
@@ -69,6 +74,6 @@ class Glossary:
     def explain(self, *texts: str) -> dict[str, str]:
         """The new terms in these texts, and any that their meanings use."""
         text = re.sub(r"“.*?”|--[\w-]+", "", " ".join(texts))  # Users' names, and flags.
-        new = [term for term in self._left if re.search(rf"\b{term}s?\b", text, re.IGNORECASE)]
+        new = [term for term in self._left if re.search(pattern(term), text)]
         meanings = {term: self._left.pop(term) for term in new}
         return meanings | self.explain(*meanings.values()) if meanings else {}

@@ -138,7 +138,7 @@ def _compare(metrics: Metrics, scores: Metrics, baselines: Runs, loss: str, tie:
     if max(-leads[closest][0], leads[closest][1]) < tie:
         return Finding("mixed", f"No, on {title} it ties with the {closest}.", reason, advice)
     if _is_behind(scores, baselines[closest], loss):
-        answer = f"It is behind the {closest}, though the test rows are too few to be sure."
+        answer = f"It is behind the {closest} on {title}, with too few test rows to be sure."
         return Finding("mixed", answer, reason, advice)
     beats = "" if CONSTANT in doubtful else "It beats a constant guess. "
     return Finding("unclear", f"{beats}{_TOO_FEW[:-1]} it from the {closest}.", reason)
