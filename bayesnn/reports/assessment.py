@@ -325,7 +325,8 @@ class Assessment:
         """They learn the target on the run's own scale, and predict in the user's units."""
         run, splits, target = self.run, self.splits, self.run.predictor.target
         if self._has_own_ties():  # The run's scale is then that of the other values alone.
-            target = TargetTransform(*(part.tolist() for part in run.schema.target_scale()))
+            mean, std = run.schema.target_scale()
+            target = TargetTransform(mean.tolist(), std.tolist())
         else:
             train, val = map(run.for_networks, (splits.train, splits.val))
             splits = dataclasses.replace(splits, train=train, val=val)
@@ -343,7 +344,8 @@ class Assessment:
         """Its main scores, and intervals for the run's lead over it."""
         if self.run.schema.classes:
             nlls = [-p.log_prob(self.y).double().numpy() for p in (self.prediction, baseline)]
-            return self._main_scores(baseline) | {"nll_lead": scores.lead(*nlls, self.groups)}
+            lead = scores.lead(nlls[0], nlls[1], self.groups)
+            return self._main_scores(baseline) | {"nll_lead": lead}
         ours, theirs = self.row_scores, RegressionScores.of(baseline, self.y)
         if is_constant:
             train = self.run.in_user_units(self.splits.train[1])
@@ -369,11 +371,12 @@ class Assessment:
         else:
             names = config.drop
         inputs = {column.name for column in schema.features} - {self.splits.grouping.id_column}
-        used, dropped = (
-            {*map(name_key, each)} for each in ([*inputs, *config.target], config.drop)
-        )
+        used = {name_key(name) for name in (*inputs, *config.target)}
+        reasons = dict.fromkeys(map(name_key, config.drop), "dropped")
+        if weights := getattr(config, "sample_weight", None):
+            reasons[name_key(weights)] = "weights"
         unused = [name for name in names if name_key(name) not in used]
-        return {"unused_columns": [{"column": n, "asked": name_key(n) in dropped} for n in unused]}
+        return {"unused_columns": {n: reasons.get(name_key(n), "unusable") for n in unused}}
 
     def column_importance(self) -> Metrics:
         """How much the NLL rises when a column is shuffled, with its standard error over groups."""

@@ -1,5 +1,7 @@
 """Which predictions a person should check, and which examples the report shows."""
 
+import math
+
 import numpy as np
 import torch
 from scipy.stats import hypergeom, mannwhitneyu
@@ -86,7 +88,6 @@ def galleries_for_numbers(
     splits: Splits, means: Tensor, stds: Tensor, y: Tensor, shows_data: bool
 ) -> Metrics:
     """For one target. A confident mistake is an error of many stds."""
-    target = splits.schema.targets[0]
     sizes = {"mistakes": (y - means).abs() / stds, "least_sure": stds / stds.median()}
     scores = {key: size.nan_to_num() for key, size in sizes.items()}  # A std may be 0.
 
@@ -94,11 +95,18 @@ def galleries_for_numbers(
         # A close prediction would give the target away, if it had all its digits.
         mean = means[i].item()
         prediction = amount(mean, 6, "") if shows_data else amount(float(f"{mean:.3g}"), 3, "")
-        actual = float(target.shown(splits.test[1][i, :1].tolist()))
-        label = amount(actual, 6, separator="") if shows_data else None
+        label = _as_typed(splits.schema, splits.test[1][i, 0].item()) if shows_data else None
         return _gallery_entry(splits, i, label) | {"prediction": prediction, "std": stds[i].item()}
 
     return {key: list(map(entry, _top_indices(score))) for key, score in scores.items()}
+
+
+def _as_typed(schema: Schema, standardised: float) -> str:
+    """The first target's value, without the digits that come from its rounding to float32."""
+    target = schema.targets[0]
+    offset = standardised * target.std
+    noise = torch.finfo(torch.float32).eps * max(abs(offset), 1e-6 * target.std)
+    return f"{round(target.mean + offset, -math.ceil(math.log10(noise))) + 0.0:.12g}"
 
 
 def _top_indices(score: Tensor) -> list[int]:

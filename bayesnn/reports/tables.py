@@ -18,6 +18,13 @@ from bayesnn.reports.measures import (
 
 _THRESHOLDS_SHOWN = 0.001, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.7, 0.9
 _NAMES_SHOWN = 40
+_UNUSED = {
+    "unusable": "The model does not read {}. Training leaves out a column that is constant or "
+    "empty, or that only names its row or group.",
+    "dropped": "You left out {}.",
+    "weights": "Training weighted the rows by {}. In this report every row counts once, and so "
+    "it does for the baselines.",
+}
 
 
 class Cell(NamedTuple):
@@ -126,15 +133,12 @@ def groups_note(metrics: Metrics) -> str:
 
 
 def unused_note(metrics: Metrics) -> str:
-    unused, sentences = metrics.get("unused_columns", []), []
-    if names := [entry["column"] for entry in unused if not entry["asked"]]:
-        sentences.append(
-            f"The model does not read {listed(names)}. Training leaves out a column that is "
-            "constant or empty, or that only names its row or group."
-        )
-    if names := [entry["column"] for entry in unused if entry["asked"]]:
-        sentences.append(f"You left out {listed(names)}.")
-    return " ".join(sentences)
+    unused = metrics.get("unused_columns", {})
+    return " ".join(
+        sentence.format(listed(names))
+        for reason, sentence in _UNUSED.items()
+        if (names := [name for name in unused if unused[name] == reason])
+    )
 
 
 def novelty_note(runs: Runs) -> str:

@@ -2,7 +2,7 @@
 
 import re
 
-_TERMS = {
+TERMS = {
     "Constant guess": "what the training rows say on average, whatever the input.",
     "Linear model": "a weighted sum of the inputs, which is the simplest model that reads them.",
     "Boosted trees": "many small decision trees, which is the usual strong model for a table.",
@@ -69,7 +69,7 @@ class Glossary:
     """Remembers which terms a page has yet to explain."""
 
     def __init__(self) -> None:
-        self._left = dict(_TERMS)
+        self._left = dict(TERMS)
 
     def explain(self, *texts: str) -> dict[str, str]:
         """The new terms in these texts, and any that their meanings use."""

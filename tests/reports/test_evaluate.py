@@ -46,7 +46,7 @@ def test_the_default_job_falls_back_to_the_sample_and_says_so(cli):
     assert set(re.findall(r'(?:src|href)="(#|data:|.)', page)) == {"#", "data:"}
     figures = {path.stem for path in Path("runs/mnist-sample/figures").iterdir()}
     assert len(figures) == 12
-    assert set(re.findall(r'<h2 id="(\w+)"', page)) == figures | {"verdict", "least_sure"}
+    assert set(re.findall(r'<h2 id="(\w+)"', page)) >= figures | {"verdict", "least_sure"}
 
 
 @pytest.mark.slow

@@ -65,7 +65,9 @@ def test_a_tiny_regression_claims_no_interval_and_has_a_short_curve(cli):
     pd.DataFrame({"x": x, "y": x + noise}).to_csv("rows.csv", index=False)
     cli("train", "--data=rows.csv", "--target=y", "--test-fraction=0.1", *SMALL)
     output, metrics = cli("evaluate", "run", "--num-samples=300"), read_metrics()
-    assert output.count("[too few examples]") == 3 * 3  # Three scores, of it and its two baselines.
+    for score in "RMSE", "CRPS", "NLL":  # Of it and its three baselines.
+        (line,) = (line for line in output.splitlines() if line.startswith(f"{score}  "))
+        assert line.count("[too few examples]") == 4
     assert "[{:.1%}, {:.1%}]".format(*metrics["intervals"]["coverage.90"]) in output
     assert [row["num_samples"] for row in metrics["by_num_samples"]] == [
         1,

@@ -11,7 +11,7 @@ from scipy import stats
 from sklearn.metrics import precision_recall_fscore_support
 
 import bayesnn as bnn
-from bayesnn.reports.headline import amount
+from bayesnn.reports.measures import amount
 from bayesnn.runs.rows import read_splits
 from tests.helpers import Z
 
@@ -84,7 +84,7 @@ def test_prices_are_written_in_full(cli):
     page = re.sub("base64,[^>]*", "", Path("run/report.html").read_text())
     worst = metrics["galleries"]["mistakes"][0]
     assert re.search(rf"RMSE +{metrics['rmse']:,.0f} \[", output)
-    assert f"± {worst['std']:,.0f}" in page
+    assert f">{worst['std']:,.0f}<" in page
     assert worst["prediction"].isdigit()
     assert "e+0" not in output + page
 

@@ -12,39 +12,14 @@ import pandas as pd
 import pytest
 import torch
 
-import bayesnn as bnn
 from bayesnn.predicting.calibration import Calibration
-from bayesnn.reports import baselines, evaluate
-from bayesnn.runs.storage import write_run
+from bayesnn.reports import evaluate
 from tests.helpers import write_photos
+from tests.reports.reading import TRAIN
 
 pytestmark = pytest.mark.slow
-TRAIN = "train --data=t.csv --target=y --out=run --model=mlp --hidden=16 --beta=0.1 --epochs=40"
 BASELINE, FACE_VALUE, UNFAMILIAR, CHECK, NEXT = range(5)
 HOSTILE = "<img src=x onerror=alert(1)>" + "W" * 90
-
-
-@pytest.fixture
-def judge(cli, monkeypatch):
-    """Trains on a table if one is given, lets `spoil` change the run, and gives the verdict."""
-    # A few small trees are quick to fit, and a good network beats them.
-    monkeypatch.setattr(baselines, "LEAVES", (4,))
-    monkeypatch.setattr(baselines, "MAX_TREES", 20)
-    monkeypatch.setattr(evaluate, "write_report", lambda path, *_: path.touch())  # Plots are slow.
-
-    def verdict(table=None, *flags, spoil=None):
-        if table is not None:
-            table.to_csv("t.csv", index=False)
-            cli(*TRAIN.split(), "--test-fraction=0.6", "--no-progress", *flags)
-        if spoil:
-            spoil(run := bnn.open_run("run"))
-            write_run(Path("run"), run)
-        output = cli("evaluate", "run", "--num-samples=4")
-        findings = json.loads(Path("run/metrics.json").read_text())["verdict"]
-        assert findings[BASELINE]["answer"] in " ".join(output.split())
-        return [f"{finding['answer']} {finding['reason']}" for finding in findings]
-
-    return verdict
 
 
 def classes(count=3000, strength=3):
@@ -113,12 +88,13 @@ def test_targets_that_err_in_opposite_ways_do_not_cancel(judge):
 
     table = pd.DataFrame(np.random.default_rng(0).normal(size=(1500, 3)), columns=[*"ayz"])
     findings = judge(table, "--target=z", "--noise=constant", "--epochs=20", spoil=spoil)
-    assert re.match("No, .* too narrow.* values of y", findings[FACE_VALUE])
+    assert re.match("For “y”: No, .* too narrow", findings[FACE_VALUE])
 
 
 def test_a_rare_class_gets_no_answer(judge):
     findings = judge(classes(500).assign(y=np.arange(500) < 6), "--epochs=1")
     assert "outside the commonest class" in findings[BASELINE]
+    assert "constant guess: " in findings[BASELINE]
 
 
 def test_few_rows_get_no_answer_and_are_shown_as_they_were_typed(judge, cli):
@@ -146,6 +122,8 @@ def test_the_rule_for_checking_gives_its_stated_error(judge, cli):
 _PROBE = """<iframe src="run/report.html" width="%d" onload="const page = this.contentDocument;
 document.title = JSON.stringify({
   overflow: page.documentElement.scrollWidth - page.documentElement.clientWidth,
+  clipped: [...page.querySelectorAll('.scroll')].filter(e => e.scrollWidth > e.clientWidth).length,
+  shrunk: [...page.querySelectorAll('.panel')].filter(e => e.width < e.naturalWidth / 2.1).length,
   broken: [...page.images].filter(image => !image.naturalWidth).length,
   first: page.querySelector('h2').innerText,
   has_text: page.body.innerText.includes('onerror=alert(1)')})"></iframe>"""
@@ -163,9 +141,10 @@ def test_the_page_fits_a_browser_and_keeps_text_as_text(cli, data, tmp_path):
     flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking"
     flags += " --disable-component-update --disable-sync --allow-file-access-from-files --dump-dom"
     flags += " --no-sandbox" if hasattr(os, "geteuid") and os.geteuid() == 0 else ""
-    for width in 340, 1400:
+    for width in 340, 390, 1400:
         Path("probe.html").write_text(_PROBE % width)
         command = [browser, *flags.split(), f"--user-data-dir={tmp_path / 'profile'}", "probe.html"]
         page = subprocess.run(command, capture_output=True, text=True, timeout=120).stdout
         layout = json.loads(re.search("<title>(.*)</title>", page)[1])
-        assert layout == {"overflow": 0, "broken": 0, "first": "Verdict", "has_text": True}
+        faults = dict.fromkeys(("overflow", "clipped", "shrunk", "broken"), 0)
+        assert layout == faults | {"first": "Verdict", "has_text": True}
