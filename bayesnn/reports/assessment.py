@@ -226,11 +226,11 @@ class Assessment:
 
     def _histograms(self, score: str, familiar: Tensor, unfamiliar: Tensor) -> Metrics:
         """A value beyond the edges counts in the nearest bin."""
+        most = np.quantile(torch.cat([familiar, unfamiliar]).numpy(), 0.99)
         if score == "novelty":
-            most = np.quantile(torch.cat([familiar, unfamiliar]).numpy(), 0.99)
             edges = np.geomspace(0.1, 10 ** math.ceil(math.log10(max(most, 10))), 41)
         else:
-            edges = np.linspace(0, math.log(len(self.run.schema.classes)) + 1e-5, 31)
+            edges = np.linspace(0, max(most, 1e-5), 31)
         return {"edges": edges.tolist()} | {
             part: np.histogram(values.double().numpy().clip(edges[0], edges[-1]), edges)[0].tolist()
             for part, values in (("test", familiar), ("ood", unfamiliar))

@@ -152,7 +152,10 @@ def _for_analysts(runs: Runs, galleries: dict[str, Section]) -> list[Section]:
 
 
 def _for_specialists(runs: Runs, galleries: dict[str, Section]) -> list[Section]:
-    how = " ".join(next(iter(runs.values()))["predicted_by"]["notes"])
+    metrics = next(iter(runs.values()))
+    how = " ".join(metrics["predicted_by"]["notes"])
+    if how and "draw" in metrics["predicted_by"]["title"]:
+        how += f" This report took {metrics['num_samples']:,}, which --num-samples sets."
     return [
         Section(
             "abstention",

@@ -302,6 +302,11 @@ def _coverage(metrics: Metrics, scores: Metrics) -> Finding:
     low, high = _ends(scores, f"{key}.90")
     if _FAIR_COVERAGE[0] <= low and high <= _FAIR_COVERAGE[1]:
         return Finding("good", "Yes.", reason)
+    if not low <= 0.9 <= high:
+        side = "narrow" if high < 0.9 else "wide"
+        return Finding(
+            "mixed", f"The 90% ones are {side}, but perhaps only a little.", reason, advice
+        )
     return Finding("unclear", _TOO_FEW, reason)
 
 

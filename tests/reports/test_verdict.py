@@ -14,6 +14,7 @@ import torch
 
 from bayesnn.predicting.calibration import Calibration
 from bayesnn.reports import evaluate
+from bayesnn.reports.verdict import verdict
 from tests.helpers import write_photos
 from tests.reports.reading import TRAIN
 
@@ -80,6 +81,12 @@ def test_a_regression_and_its_spoilt_noise(judge):
     assert good[CHECK].startswith("Those whose std is above")
     assert "too narrow" in judge(spoil=noise(0.3))[FACE_VALUE]
     assert "too wide" in judge(spoil=noise(3))[FACE_VALUE]
+    metrics = json.loads(Path("run/metrics.json").read_text())
+    metrics["by_target"]["y"]["intervals"] |= {
+        "coverage.90": [0.73, 0.88],
+        "coverage.50": [0.4, 0.6],
+    }
+    assert verdict(metrics)[FACE_VALUE]["answer"].startswith("The 90% ones are narrow")
 
 
 def test_targets_that_err_in_opposite_ways_do_not_cancel(judge):
