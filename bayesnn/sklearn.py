@@ -76,7 +76,7 @@ class _TableEstimator(BaseEstimator):
 
     Args:
         hidden: the width of each hidden layer.
-        components: how many networks the mixture has.
+        components: how many networks of each design are trained.
         beta: the weight of the KL. Like the next two, it follows the table's size by default.
         epochs: passes over the rows.
         batch_size: rows per step.
@@ -100,7 +100,7 @@ class _TableEstimator(BaseEstimator):
     """
 
     hidden: Sequence[int] = (64, 64)
-    components: int = 10
+    components: int = 5
     beta: float | None = None
     epochs: int | None = None
     batch_size: int | None = None

@@ -3,12 +3,9 @@
 import logging
 from typing import Any
 
-from torch import Tensor
-
 from bayesnn.data.splits import Splits
 from bayesnn.environment import seeded
-from bayesnn.evaluation.regression import crps
-from bayesnn.likelihoods import ClassPrediction
+from bayesnn.likelihoods import ClassPrediction, NumericPrediction
 from bayesnn.pipeline.held_out import Rows, has_validation, seen_and_unseen
 from bayesnn.pipeline.run import VALUES_AT_ONCE, Run
 from bayesnn.predicting.agreement import choose_method
@@ -62,44 +59,53 @@ def _sample(run: Run, rows: Rows) -> Sample:
     return Sample(run.model, (rows.x, rows.y), len(rows.y))
 
 
-def calibrate_run(run: Run, splits: Splits) -> tuple[Tensor, Tensor]:
-    """Calibrate if the spec says so. Return each held-out row's weighted loss, and its group."""
-    spec, schema, predictor = run.spec, run.schema, run.predictor
+def calibration_rows(run: Run, splits: Splits) -> Rows:
+    """Held-out rows that are like those to be predicted, and few enough to hold their draws."""
+    spec, schema = run.spec, run.schema
     rows = Rows.of(splits, "val") if has_validation(spec, splits) else Rows.in_folds(spec, splits)
-    rows, predictor.calibration = rows.that_calibrate().balanced(), Calibration()
-    components = len(predictor.members) // rows.num_folds
-    draws = max(_NUM_SAMPLES if predictor.is_stochastic else 1, components)
+    components = len(run.predictor.members) // rows.num_folds
+    draws = max(_NUM_SAMPLES if run.predictor.is_stochastic else 1, components)
     most = VALUES_AT_ONCE // (draws * len(schema.classes or schema.targets))
-    rows = rows.last(min(max(most, _MIN_HELD_OUT), _MAX_HELD_OUT))
-    with seeded(spec.seed, device_of(predictor)):
+    return rows.that_calibrate().balanced().last(min(max(most, _MIN_HELD_OUT), _MAX_HELD_OUT))
+
+
+def calibrate_run(run: Run, splits: Splits) -> float:
+    """Calibrate if the spec says so, and return the held-out rows' mean NLL."""
+    predictor, rows = run.predictor, calibration_rows(run, splits)
+    predictor.calibration = Calibration()
+    y, weights = run.in_user_units(rows.y), rows.importance / rows.importance.mean()
+    with seeded(run.spec.seed, device_of(predictor)):
         held_out: Any = (
             rows.outputs(predictor, _NUM_SAMPLES)
-            if schema.classes
+            if run.schema.classes
             else rows.predictions(predictor, _NUM_SAMPLES, predictor.method)
         )
-    y, weights = run.in_user_units(rows.y), rows.importance / rows.importance.mean()
-    if schema.classes:
-        if spec.calibrate:
+    if run.schema.classes:
+        if run.spec.calibrate:
             predictor.calibration = Calibration.fit_temperature(held_out, y, weights)
         logits = predictor.calibration.on_logits(held_out.split(1))
-        return -weights * ClassPrediction.from_logits(logits).log_prob(y), rows.groups
-
-    calibration = Calibration()
-    if spec.calibrate and spec.output.likelihood != "poisson":  # Its mean sets its variance.
-        has_tail = has_heavy_tails(run)
-        has_floor = has_tail or run.info.noise == "input"
-        calibration = Calibration.fit_noise(
-            held_out, y, components, has_floor=has_floor, has_tail=has_tail, weights=weights
-        )
-        if has_tail and rows.num_folds > 1:
-            calibration = calibration.for_whole_mixture(held_out, y, components)
-    predictor.calibration, prediction = calibration, calibration.on_noise(held_out, components)
-    if has_heavy_tails(run):  # The NLL would favour whichever design hits a few rows exactly.
-        return weights * (crps(prediction, y) / schema.target_scale()[1]).mean(1), rows.groups
-    return -weights * prediction.log_prob(y).mean(1), rows.groups
+        return -(weights * ClassPrediction.from_logits(logits).log_prob(y)).mean().item()
+    components = len(predictor.members) // rows.num_folds
+    if run.spec.calibrate:
+        predictor.calibration = _for_numbers(run, rows, held_out, components)
+    prediction = predictor.calibration.on_numbers(held_out, components)
+    return -(weights * prediction.log_prob(y).mean(1)).mean().item()
 
 
-def has_heavy_tails(run: Run) -> bool:
-    """The recipe for tables gives Gaussian noise heavy tails. Other likelihoods have their own."""
-    spec = run.spec
-    return spec.is_table_recipe and not run.schema.classes and spec.output.likelihood == "gaussian"
+def _for_numbers(run: Run, rows: Rows, held_out: NumericPrediction, components: int) -> Calibration:
+    y, weights = run.in_user_units(rows.y), rows.importance / rows.importance.mean()
+    likelihood, total = run.spec.output.likelihood, Calibration()
+    if likelihood != "student-t":  # Its centre is meant to ignore the outliers.
+        total = Calibration.fit_total(held_out, y, weights, rows.groups)
+        held_out = total.on_numbers(held_out)
+    if likelihood == "poisson":  # Its mean sets its variance.
+        return total
+    # The recipe for tables gives Gaussian noise heavy tails. Other likelihoods have their own.
+    has_tail = run.spec.is_table_recipe and likelihood == "gaussian"
+    has_floor = has_tail or run.info.noise == "input"
+    noise = Calibration.fit_noise(
+        held_out, y, components, has_floor=has_floor, has_tail=has_tail, weights=weights
+    )
+    if has_tail and rows.num_folds > 1:
+        noise = noise.for_whole_mixture(held_out, y, components)
+    return noise._replace(mean_correction=total.mean_correction)

@@ -4,8 +4,9 @@ A config is flat, as the user writes it. `spec.py` makes the typed parts that fi
 """
 
 import itertools
+import re
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, TypeVar, get_args
 
 from pydantic import Field, NonNegativeFloat, field_validator, model_validator
 
@@ -14,6 +15,7 @@ from bayesnn.errors import MAX_SAMPLES
 from bayesnn.limits import (
     MAX_BETAS,
     MAX_COUNT,
+    MAX_DESIGNS,
     MAX_EPOCHS,
     MAX_LAYERS,
     MAX_MEMBERS,
@@ -27,13 +29,26 @@ from bayesnn.training.options import LR_HELP, TrainerOptions
 _Config = TypeVar("_Config", bound="RunConfig")
 _Size = Annotated[int, Field(gt=0, le=MAX_WIDTH)]
 Sizes = Annotated[list[_Size], Field(max_length=MAX_LAYERS), OneOrMany]
+LikelihoodName = Literal["gaussian", "student-t", "poisson", "negative-binomial", "zero-inflated"]
 Estimator = Literal["weight", "local", "flipout"]
+
+_DESIGN = re.compile(r"(sparse-)?(linear|smooth|binned):(\d*\.?\d+(?:e-?\d{1,2})?)")
 
 INCLUDE_HELP = "layers that get a posterior, as names or a quoted '*'; by default the last"
 _TRUST_HELP = "let a run import and call the model factory that it names"
 _NUM_SAMPLES_HELP = "draws of the weights; giving it asks for draws"
 _DATA_HELP = "the data that the run was trained on, if it has moved"
 _BACKBONE_HELP = "the run's backbone, if it has moved"
+
+
+def parsed_design(name: str) -> dict[str, Any]:
+    """The fields of a `TableDesign` that a name such as sparse-binned:0.3 gives."""
+    if not (parts := _DESIGN.fullmatch(name.strip().lower())):
+        raise ValueError(
+            f"{name!r} is no design; give linear, smooth or binned, with or without sparse- before "
+            "it, and a beta, as in sparse-binned:0.3"
+        )
+    return {"is_sparse": bool(parts[1]), "kind": parts[2], "beta": float(parts[3])}
 
 
 class ModelOptions(Options):
@@ -51,6 +66,11 @@ class ModelOptions(Options):
     )
     norm: Literal["none", "batch", "group"] = option("none", "normalisation after each convolution")
     hidden: Sizes = option([128], "width of each hidden dense layer")
+    designs: Annotated[list[str], Field(max_length=MAX_DESIGNS), OneOrMany] = option(
+        [],
+        "the kinds of network that the recipe for tables trains and mixes, each with its beta, "
+        "such as smooth:0.1 sparse-binned:0.3; by default they follow the table's size",
+    )
     exclude: Names = option([], "layers that stay plain, as names or a quoted pattern: 'conv*'")
     prior: Literal["gaussian", "mixture", "learned", "centered", "layerwise"] = option(
         "gaussian",
@@ -67,8 +87,10 @@ class ModelOptions(Options):
     )
     estimator: Estimator = option("local", "gradient estimator of the dense layers")
     conv_estimator: Estimator = option("weight", "gradient estimator of the convolutions")
-    likelihood: Literal["gaussian", "student-t", "poisson", "negative-binomial"] = option(
-        "gaussian", "of a numeric target: student-t suits outliers, and the last two counts"
+    likelihood: LikelihoodName = option(
+        "gaussian",
+        "of a numeric target: student-t suits outliers, poisson and negative-binomial counts, and "
+        "zero-inflated, the default for a target with many zeros, amounts",
     )
     noise: Literal["constant", "input", "auto"] = option(
         "constant", "what regression noise depends on; auto keeps the better by validation NLL"
@@ -78,7 +100,9 @@ class ModelOptions(Options):
         "Bayesian by the ELBO; laplace, Bayesian after plain training; or a baseline: plain, "
         "MC dropout or a deep ensemble",
     )
-    components: int = option(1, "Bayesian networks in a mixture", gt=0, le=MAX_MEMBERS)
+    components: int = option(
+        1, "Bayesian networks in a mixture, or of each design", gt=0, le=MAX_MEMBERS
+    )
     include: Names = option([], f"with laplace, {INCLUDE_HELP}")
     members: int = option(5, "networks in an ensemble", gt=1, le=MAX_MEMBERS)
     dropout: float = option(0.25, "MC dropout's rate, before each dense layer", gt=0, lt=1)
@@ -86,9 +110,14 @@ class ModelOptions(Options):
     @field_validator("likelihood", mode="before")
     @classmethod
     def _in_any_spelling(cls, name: object) -> object:
-        spellings = {"studentt": "student-t", "negativebinomial": "negative-binomial"}
+        spellings = {each.replace("-", ""): each for each in get_args(LikelihoodName)}
         letters = "".join(filter(str.isalpha, name.lower())) if isinstance(name, str) else None
         return spellings.get(letters, letters) if letters else name
+
+    @field_validator("designs")
+    @classmethod
+    def _each_once(cls, names: list[str]) -> list[str]:
+        return list({str(parsed_design(name)): name for name in names}.values())
 
     @property
     def has_own_model(self) -> bool:
@@ -137,6 +166,12 @@ class RunConfig(TrainerOptions, ModelOptions, DataOptions):
     )
     calibrate: bool = option(False, "fit a temperature, or the noise's scale, on validation data")
     threads: int | None = option(None, "CPU threads; by default torch's choice", gt=0, le=1024)
+
+    @property
+    def betas(self) -> list[float]:
+        """Every weight of the KL that is trained at."""
+        of_designs = [parsed_design(name)["beta"] for name in self.designs]
+        return (of_designs if self.model == "table" else []) or self.beta_grid or [self.beta]
 
     def settled(self: _Config, defaults: Mapping[str, Any], changes: Mapping[str, Any]) -> _Config:
         """A copy with `defaults` wherever the user gave no value, and with `changes` anyway."""

@@ -1,5 +1,6 @@
 """Settling what a config leaves to the data or to the machine."""
 
+import logging
 import math
 from collections import ChainMap
 from pathlib import Path
@@ -15,8 +16,10 @@ from bayesnn.pipeline import layerwise
 from bayesnn.pipeline.config import RunConfig
 from bayesnn.pipeline.methods import METHODS
 from bayesnn.pipeline.networks import anchored
-from bayesnn.pipeline.outputs import Output
+from bayesnn.pipeline.outputs import Output, has_many_zeros
 from bayesnn.pipeline.spec import RunSpec, warn_of_unread_options
+
+log = logging.getLogger(__name__)
 
 Values = dict[str, Any]
 
@@ -34,19 +37,24 @@ _MIN_SIDE_FOR_CNN = 16
 _RECIPE: Values = {
     "model": "table",
     "hidden": [64, 64],
-    "components": 10,
+    "components": 5,
     "prior": "learned",
     "estimator": "weight",
     "lr": 0.01,
     "calibrate": True,
 }
-# From this many rows on: the batch size, the steps, and a beta for each design.
-_RECIPE_BY_ROWS = {
-    0: (64, 900, [0.01, 0.1, 0.25]),
-    500: (128, 900, [0.01, 0.1, 0.25]),
-    2000: (256, 2000, [0.03, 0.1]),
-    12_000: (256, 4000, [0.05, 0.1]),
-    250_000: (1024, 4000, [0.05, 0.1]),
+# From this many rows on: the batch size and the steps; and the designs, with their betas.
+_STEPS_BY_ROWS = {
+    0: (64, 900),
+    500: (128, 900),
+    2000: (256, 2000),
+    12_000: (256, 4000),
+    250_000: (1024, 4000),
+}
+_DESIGNS_BY_ROWS = {
+    0: "linear:0.25 smooth:0.1 binned:0.01 sparse-binned:0.03 sparse-binned:0.3",
+    2000: "smooth:0.1 sparse-smooth:0.1 binned:0.03 sparse-binned:0.05 sparse-binned:0.3",
+    12_000: "smooth:0.1 sparse-smooth:0.1 sparse-binned:0.1 sparse-binned:0.3",
 }
 _RECIPE_MIN_EPOCHS, _RECIPE_MAX_EPOCHS = 4, 300
 
@@ -85,7 +93,12 @@ def defaults_for(given: RunConfig, splits: Splits) -> Values:
         return {}
     is_open = "model" not in given.model_fields_set and given.method == "bayesian"
     takes_recipe = kind == "table" and (is_open or given.model == "table")
-    defaults = (_recipe_defaults if takes_recipe else _network_defaults)(given, splits)
+    defaults: Values = {}
+    if not given.model_fields_set & {"likelihood", "noise"} and has_many_zeros(splits):
+        log.info("The target has many zeros, so its likelihood gives zero a mass of its own.")
+        defaults["likelihood"] = "zero-inflated"
+    given = given.settled(defaults, {})
+    defaults |= (_recipe_defaults if takes_recipe else _network_defaults)(given, splits)
     if "beta" in given.model_fields_set:
         defaults.pop("beta_grid", None)
     return defaults
@@ -93,8 +106,13 @@ def defaults_for(given: RunConfig, splits: Splits) -> Values:
 
 def _recipe_defaults(given: RunConfig, splits: Splits) -> Values:
     rows = len(splits.train[1]) + (0 if splits.grouping.is_by_time else len(splits.val[1]))
-    batch_size, steps, betas = _RECIPE_BY_ROWS[max(n for n in _RECIPE_BY_ROWS if n <= rows)]
-    defaults: Values = _RECIPE | {"batch_size": batch_size, "beta_grid": list(betas)}
+    batch_size, steps = _STEPS_BY_ROWS[max(n for n in _STEPS_BY_ROWS if n <= rows)]
+    designs = _DESIGNS_BY_ROWS[max(n for n in _DESIGNS_BY_ROWS if n <= rows)].split()
+    if given.beta_grid or "beta" in given.model_fields_set:
+        kinds = dict.fromkeys(name.partition(":")[0] for name in designs)
+        betas = dict.fromkeys(given.beta_grid or [given.beta])
+        designs = [f"{kind}:{beta}" for kind in kinds for beta in betas]
+    defaults: Values = _RECIPE | {"batch_size": batch_size, "designs": designs}
     if _has_noise(given, splits):
         defaults["noise"] = "input"
     values = ChainMap(given.model_dump(exclude_unset=True), defaults)
@@ -121,4 +139,4 @@ def _network_defaults(given: RunConfig, splits: Splits) -> Values:
 
 
 def _has_noise(given: RunConfig, splits: Splits) -> bool:
-    return bool(splits.schema.targets) and not Output(given.likelihood, given.noise).has_counts
+    return bool(splits.schema.targets) and Output(given.likelihood, given.noise).is_standardized

@@ -1,4 +1,4 @@
-"""From a spec and its data to a run: train each candidate, and make the best ready to predict."""
+"""From a spec and its data to a run: train each candidate, keep the best, and calibrate."""
 
 import functools
 import logging
@@ -8,7 +8,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from bayesnn import environment as env
@@ -17,11 +16,12 @@ from bayesnn.data.splits import Pair, Splits, input_positions
 from bayesnn.data.tables.known_groups import fit_known_groups
 from bayesnn.errors import ConvergenceWarning, PosteriorWarning
 from bayesnn.files import CHECKPOINT_FILE
-from bayesnn.groups.ids import standard_error
 from bayesnn.likelihoods.targets import Target, Weighted, values_of
 from bayesnn.pipeline import layerwise
-from bayesnn.pipeline.calibrating import calibrate_run, has_heavy_tails, make_ready
-from bayesnn.pipeline.candidates import DESIGN_ROWS, Candidate, candidates
+from bayesnn.pipeline.calibrating import make_ready
+from bayesnn.pipeline.candidates import Candidate, candidates
+from bayesnn.pipeline.choosing import best_alone, best_together, mixed
+from bayesnn.pipeline.designs import DESIGN_ROWS, make_sparse, trainer_options
 from bayesnn.pipeline.held_out import Rows, as_evidence, has_validation
 from bayesnn.pipeline.run import Run, RunInfo
 from bayesnn.pipeline.spec import RunSpec
@@ -41,7 +41,6 @@ log = logging.getLogger(__name__)
 Checkpoints = Callable[[str], Path | None]
 
 _HISTORY_ROWS = 1000  # Of the folds, for the history's validation NLL.
-_LINEAR_LR_FACTOR = 3  # A linear model's few weights have further to go.
 
 
 def fit_run(spec: RunSpec, splits: Splits, checkpoints: Checkpoints = lambda part: None) -> Run:
@@ -49,12 +48,10 @@ def fit_run(spec: RunSpec, splits: Splits, checkpoints: Checkpoints = lambda par
 
     Without `checkpoints` it works in memory alone. With them, it goes on from any that exist.
     """
-    run = _best_candidate(spec, splits, checkpoints)
+    run = _fitted(spec, splits, checkpoints)
     if splits.known is not None:
         log.info("That was for new groups. Now the same for rows of known groups.")
-        known = _best_candidate(
-            spec, splits.known, lambda part: checkpoints(f"known-{part}".rstrip("-"))
-        )
+        known = _fitted(spec, splits.known, lambda part: checkpoints(f"known-{part}".rstrip("-")))
         columns = input_positions(splits.schema, splits.grouping.key)
         groups = splits.holdout.groups[splits.known.holdout.train]
         run.predictor.known_groups = fit_known_groups(splits.known.train[0], groups, columns)
@@ -64,37 +61,30 @@ def fit_run(spec: RunSpec, splits: Splits, checkpoints: Checkpoints = lambda par
     return run
 
 
-def _best_candidate(spec: RunSpec, splits: Splits, checkpoints: Checkpoints) -> Run:
-    every = candidates(spec, splits)
-    best, least, seconds = None, torch.empty(0), 0.0
-    for candidate in every:
-        with warnings.catch_warnings():  # Only the one that is kept should be warned of.
+def _fitted(spec: RunSpec, splits: Splits, checkpoints: Checkpoints) -> Run:
+    """The best candidate, or in the recipe for tables, the best mixture of them."""
+    every, seconds = candidates(spec, splits), []
+
+    def trained(candidate: Candidate) -> tuple[str, Run]:
+        with warnings.catch_warnings():  # Only the best should be warned of.
             warnings.simplefilter("ignore", PosteriorWarning)
             run = _trained(spec, splits, candidate, checkpoints)
-        seconds += run.info.train_seconds
-        if len(every) == 1:
-            best = run
-            break
-        losses, groups = calibrate_run(run, splits)
-        measure = "CRPS, in stds of the target," if has_heavy_tails(run) else "NLL"
-        log.info("Held-out %s of %s: %.4f.", measure, candidate.name, losses.mean())
-        if best is None or _is_gain(spec, least - losses, groups):
-            best, least, kept = run, losses, candidate.name
-    assert best is not None
-    if len(every) > 1:
-        log.info("Keeping %s.", kept)
-    best.info.train_seconds = seconds
-    if fault := best.why_degenerate(splits.train):
+        seconds.append(run.info.train_seconds)
+        return candidate.name, run
+
+    if len(every) == 1:
+        kept = [trained(every[0])[1]]
+    elif spec.is_table_recipe:
+        kept = best_together(dict(map(trained, every)), splits)
+    else:
+        kept = [best_alone(map(trained, every), splits)]
+    if fault := kept[0].why_degenerate(splits.train):
         warnings.warn(fault, PosteriorWarning, stacklevel=3)
-    if fault := best.why_unconverged(best.history):
+    if fault := kept[0].why_unconverged(kept[0].history):
         warnings.warn(fault, ConvergenceWarning, stacklevel=3)
-    return best
-
-
-def _is_gain(spec: RunSpec, gains: Tensor, groups: Tensor) -> bool:
-    """A table's designs come simplest first, and a later one must win by a standard error."""
-    margin = standard_error(gains.numpy(), groups.numpy()) if spec.is_table_recipe else 0
-    return bool(gains.mean() > margin)
+    run = mixed(kept)
+    run.info.train_seconds = sum(seconds)
+    return run
 
 
 class _Plan(NamedTuple):
@@ -124,11 +114,12 @@ def _trained(spec: RunSpec, splits: Splits, candidate: Candidate, checkpoints: C
         (x, spec.output.for_network(splits.schema, y, plan.target))
         for x, y in (plan.train, plan.val)
     )
-    info = RunInfo.of(splits, beta=candidate.beta, noise=candidate.noise, design=candidate.design)
+    info = RunInfo.of(splits, beta=candidate.beta, noise=candidate.noise)
+    info.designs = [candidate.design] if candidate.design else []
     for part, member, options in plan.jobs:
         if part:
             log.info("Training %s.", part)
-        options |= spec.method.objective(candidate.beta)
+        options = spec.method.objective(candidate.beta) | options
         data = _weighted(train, plan.weights[0]), _weighted(val, plan.weights[1])
         history = train_member(member, spec, *data, checkpoints(part), **options)
         info.train_seconds += total_seconds(history)
@@ -180,16 +171,19 @@ def _plan_for_folds(spec: RunSpec, splits: Splits, candidate: Candidate) -> _Pla
     """The members train as one stack with one likelihood, each without its own fold."""
     schema, design, count = splits.schema, candidate.design, spec.method.num_members
     assert design is not None
-    with env.seeded(spec.seed):
+    # Designs that began alike would err alike, and mixing them would gain less.
+    with env.seeded(env.derive_seed(spec.seed, *design.name.encode())):
         members = [spec.new_member(splits, candidate.noise, design) for _ in range(count)]
     networks, likelihood = [member.model for member in members], members[0].likelihood
     rows = Rows.in_folds(spec, splits)
     watched = Rows.of(splits, "val") if has_validation(spec, splits) else rows.last(_HISTORY_ROWS)
     sample, target = rows.last(DESIGN_ROWS), spec.output.transform(schema)
     Bins.fit_all([m for net in networks for m in net.modules() if isinstance(m, Bins)], sample.x)
-    if design.is_log:
-        target = TargetTransform.of_logs(spec.output.in_user_units(schema, sample.y, True).abs())
-    options = {"lr": _LINEAR_LR_FACTOR * spec.training.lr} if design.kind == "linear" else {}
+    for network in networks if design.is_sparse else ():
+        make_sparse(network)
+    if design.is_log and target is not None:
+        target = target.of_logs(spec.output.in_user_units(schema, sample.y, True).abs())
+    options = trainer_options(spec, design)
     job = candidate.name, Member(Stack(networks, shared_prior=True), likelihood), options
     train, val = (((each.x, each.weights(count)), each.y) for each in (rows, watched))
     members = [Member(network, likelihood) for network in networks]

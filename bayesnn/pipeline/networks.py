@@ -93,10 +93,11 @@ class CNN(Network):
 
 @dataclass(frozen=True)
 class TableRecipe(Network):
-    """Several designs of network are tried, each as a mixture that trains on folds."""
+    """Several designs of network train on folds, and those that do best together are mixed."""
 
     trains_together = True
     hidden: Sequence[int]
+    designs: Sequence[str]
 
     def build(
         self,

@@ -1,15 +1,18 @@
 """The values of `likelihood`, and the scale on which a network learns a numeric target."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
 import torch
 import torch.nn.functional as F  # noqa: N812
+from scipy.stats import skew
 from torch import Tensor
 from torch.distributions import StudentT
 
 from bayesnn.data.schema import Schema
 from bayesnn.data.splits import Splits
+from bayesnn.data.tables.columns import MIN_ROWS_STORED, NumericColumn
 from bayesnn.errors import InputError
 from bayesnn.likelihoods import (
     CategoricalLikelihood,
@@ -19,7 +22,9 @@ from bayesnn.likelihoods import (
     NegativeBinomialLikelihood,
     PoissonLikelihood,
     StudentTLikelihood,
+    ZeroInflatedLikelihood,
 )
+from bayesnn.pipeline.config import LikelihoodName
 from bayesnn.predicting.targets import TargetTransform
 
 Noise = Literal["constant", "input"]
@@ -27,23 +32,32 @@ Noise = Literal["constant", "input"]
 _START_NOISE, _MIN_NOISE = 0.3, 1e-3
 # The data holds its targets standardised, in float32. A larger count loses its last digit there,
 # and a target below this share of the mean is as good as zero.
-_MAX_COUNT, MIN_SHARE_OF_MEAN = 10**6, 1e-6
+_MAX_COUNT, _MIN_SHARE_OF_MEAN = 10**6, 1e-6
+_MIN_SKEW, _MAX_SKEW_LEFT = 1.0, 0.8
+# With a std below this share of the mean, a logarithm in float32 loses the target's digits.
+_MIN_SPREAD = 1e-3
+_MANY_ZEROS = 0.1
 
 
 @dataclass(frozen=True)
 class Output:
     """What the network's outputs say about a numeric target. Classes read neither field."""
 
-    likelihood: Literal["gaussian", "student-t", "poisson", "negative-binomial"]
+    likelihood: LikelihoodName
     noise: Literal["constant", "input", "auto"]
 
     @property
     def has_counts(self) -> bool:
         return self.likelihood in ("poisson", "negative-binomial")
 
+    @property
+    def is_standardized(self) -> bool:
+        """Whether the network learns a centred target, with noise of either kind around it."""
+        return self.likelihood in ("gaussian", "student-t")
+
     def noises(self, schema: Schema) -> list[Noise]:
         """The kinds of noise to try."""
-        if not schema.targets or self.has_counts:
+        if not schema.targets or not self.is_standardized:
             return ["constant"]
         return ["constant", "input"] if self.noise == "auto" else [self.noise]
 
@@ -56,6 +70,8 @@ class Output:
             return PoissonLikelihood(), count
         if self.likelihood == "negative-binomial":
             return NegativeBinomialLikelihood(torch.ones(count)), count
+        if self.likelihood == "zero-inflated":
+            return ZeroInflatedLikelihood(), 3 * count
         start, is_gaussian = torch.full((count,), _START_NOISE), self.likelihood == "gaussian"
         if noise == "input" and is_gaussian:
             return HeteroscedasticGaussianLikelihood(min_std=_MIN_NOISE), 2 * count
@@ -69,18 +85,23 @@ class Output:
         """The usual one. The recipe for tables may take logarithms instead."""
         if schema.classes:
             return None
-        if self.has_counts:
-            return TargetTransform.identity(len(schema.targets))
         mean, std = schema.target_scale()
-        return TargetTransform(mean.tolist(), std.tolist())
+        transform = TargetTransform(mean.tolist(), std.tolist())
+        if not self.is_standardized:
+            transform = TargetTransform.identity(len(schema.targets))
+        if self.likelihood == "zero-inflated":
+            transform = transform._replace(scale=list(map(_typical_amount, schema.targets)))
+        ranges = [target.seen for target in schema.targets]
+        return transform._replace(
+            is_never_negative=[seen is not None and seen.low >= 0 for seen in ranges],
+            highest=[math.inf if seen is None else seen.high for seen in ranges],
+        )
 
     def in_user_units(self, schema: Schema, y: Tensor, is_positive: bool = False) -> Tensor:
         """The data's standardised targets as the user gave them, with their rounding mended."""
         if schema.classes:
             return y
-        mean, std = schema.target_scale()
-        values, least = y * std + mean, MIN_SHARE_OF_MEAN * mean
-        values = values.where(y != (-mean / std).to(y.dtype), 0)  # A zero comes back exactly.
+        values, least = _unstandardized(schema, y), _MIN_SHARE_OF_MEAN * schema.target_scale()[0]
         if is_positive:
             return values.where(values.abs() > least, least)
         return values.round() if self.has_counts else values
@@ -89,7 +110,7 @@ class Output:
         """The data's standardised targets on the scale that a network learns."""
         if target is None:
             return y
-        values, least = self.in_user_units(schema, y), MIN_SHARE_OF_MEAN * schema.target_scale()[0]
+        values, least = self.in_user_units(schema, y), _MIN_SHARE_OF_MEAN * schema.target_scale()[0]
         return target.encode(values.maximum(least) if target.is_log else values)
 
     def check(self, splits: Splits) -> None:
@@ -97,7 +118,14 @@ class Output:
         schema, name = splits.schema, f"likelihood: {self.likelihood}"
         if self.likelihood != "gaussian" and schema.task == "classification":
             raise InputError(f"{name} is for a numeric target; leave it out to classify")
+        if self.is_standardized:
+            return
         if not self.has_counts:
+            for _, column in (_fitted_targets(splits) < 0).nonzero()[:1].tolist():
+                raise InputError(
+                    f"{name} needs amounts from 0 up, and {schema.targets[column].name!r} holds a "
+                    "negative one; correct it, or use gaussian or student-t"
+                )
             return
         if self.noise == "input":
             raise InputError(f"{name} has no noise that depends on the input; leave noise out")
@@ -111,6 +139,64 @@ class Output:
                 f"{schema.targets[column].name!r} holds {values[row, column]:.6g}; correct it, "
                 "or use gaussian or student-t"
             )
+
+
+def is_positive_and_skewed(splits: Splits) -> bool:
+    """The schema's ranges are exact, where float32 is not."""
+    targets = splits.schema.targets
+    if not all(target.seen and target.seen.low > 0 for target in targets) or not _has_logs(splits):
+        return False
+    least = _MIN_SHARE_OF_MEAN * splits.schema.target_scale()[0]
+    values = _fitted_targets(splits)[: len(splits.train[1])].maximum(least)
+    return any(map(_is_less_skewed_in_logs, values.T))
+
+
+def has_many_zeros(splits: Splits) -> bool:
+    """Whether no target is negative, and one is often zero, or is skewed and sometimes zero."""
+    if not _has_logs(splits) or (_fitted_targets(splits) < 0).any():
+        return False
+    for target, values in zip(splits.schema.targets, _fitted_targets(splits).T, strict=True):
+        amounts = values[values > 0]
+        if not (target.seen and MIN_ROWS_STORED <= len(amounts) < len(values)):
+            continue
+        is_often_zero = len(amounts) <= (1 - _MANY_ZEROS) * len(values)
+        if target.seen.low == 0 and (is_often_zero or _is_less_skewed_in_logs(amounts)):
+            return True
+    return False
+
+
+def _has_logs(splits: Splits) -> bool:
+    """Whether there are numeric targets, none negative, whose logarithms keep their digits."""
+    if not splits.schema.targets:
+        return False
+    mean, std = splits.schema.target_scale()
+    is_negative = _fitted_targets(splits) < -_MIN_SHARE_OF_MEAN * mean
+    return not (is_negative.any() or (std < _MIN_SPREAD * mean).any())
+
+
+def _is_less_skewed_in_logs(amounts: Tensor) -> bool:
+    if amounts.min() == amounts.max():
+        return False
+    before, after = skew(amounts.numpy()), skew(amounts.log().numpy())
+    return bool(before > _MIN_SKEW and abs(after) < _MAX_SKEW_LEFT * before)
+
+
+def _fitted_targets(splits: Splits) -> Tensor:
+    """In the user's units. The test rows decide nothing."""
+    return _unstandardized(splits.schema, torch.cat([splits.train[1], splits.val[1]]))
+
+
+def _unstandardized(schema: Schema, y: Tensor) -> Tensor:
+    """A zero comes back exactly."""
+    mean, std = schema.target_scale()
+    return (y * std + mean).where(y != (-mean / std).to(y.dtype), 0)
+
+
+def _typical_amount(target: NumericColumn) -> float:
+    """The mean of the amounts above zero, if they were log-normal."""
+    if target.seen is None or target.seen.log_mean is None:
+        return target.std
+    return min(math.exp(target.seen.log_mean + target.seen.log_std**2 / 2), target.seen.high)
 
 
 class InputScaleStudentT(StudentTLikelihood):

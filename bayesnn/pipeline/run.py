@@ -20,6 +20,7 @@ from bayesnn.errors import InputError, shown
 from bayesnn.files import FORMAT_VERSION
 from bayesnn.likelihoods import Prediction
 from bayesnn.pipeline.config import InferenceOptions, PredictOptions, RunConfig
+from bayesnn.pipeline.designs import trainer_options
 from bayesnn.pipeline.methods import Method
 from bayesnn.pipeline.outputs import Noise
 from bayesnn.pipeline.spec import RunSpec
@@ -48,13 +49,19 @@ class RunInfo(VersionedRecord):
     grouping: Grouping = Field(default_factory=Grouping)
     # The options that `certify` has and `train` lacks, with which it resumes.
     certify_options: dict[str, Any] = Field(default_factory=dict)
-    # The candidate that held-out rows chose. `beta` is None until they have chosen from a grid.
+    # What held-out rows chose. `beta` is None until they have, and is then the first design's.
     beta: float | None = None
     noise: Noise = "constant"
-    design: TableDesign | None = None
+    designs: list[TableDesign] = Field(default_factory=list)  # Each has `components` networks.
     num_prior_data: int = 0  # The first training rows, on which a prior was learnt.
     train_seconds: float = 0.0
     known: "RunInfo | None" = None  # That of the fit for known groups.
+
+    @property
+    def tempering(self) -> str:
+        """Such as "beta 0.03 and 0.3", or "" if every network has the ELBO's own."""
+        betas = sorted({design.beta for design in self.designs} or {self.beta or 0.0})
+        return "" if betas == [1] else f"beta {' and '.join(f'{beta:g}' for beta in betas)}"
 
     @classmethod
     def of(cls, splits: Splits, **more: Any) -> "RunInfo":
@@ -70,7 +77,8 @@ class Run:
         spec: every option, resolved.
         info: the data's schema, and what validation chose.
         predictor: the fitted model, with all that it needs to predict in the user's units.
-        history: the last network's record for each epoch, if it was fitted in this process.
+        history: a record for each epoch of the last network, or of a table's first design, if it
+            was fitted in this process.
     """
 
     spec: RunSpec
@@ -186,6 +194,8 @@ class Run:
     def why_unconverged(self, history: Sequence[dict[str, float]]) -> str | None:
         """What shows that its training, whose `history` this is, should go on or start again."""
         warmup = self.config.kl_warmup if self.method.is_variational else 0
+        if self.info.designs:
+            warmup = trainer_options(self.spec, self.info.designs[0]).get("kl_warmup", warmup)
         return why_unconverged(history, self.spec.training.model_copy(update={"kl_warmup": warmup}))
 
     def warn_of_unread(self, options: InferenceOptions) -> None:

@@ -139,11 +139,13 @@ def options_of(*kinds: Any) -> list[str]:
 
 def warn_of_unread_options(given: RunConfig, spec: RunSpec, schema: Schema) -> None:
     """`given` is what the user asked for, before the defaults were settled."""
-    for names, reason in _unread_options(spec, schema):
+    for names, reason in _unread_options(given, spec, schema):
         warn_ignored(given, " ".join(names), reason)
 
 
-def _unread_options(spec: RunSpec, schema: Schema) -> Iterator[tuple[Iterable[str], str]]:
+def _unread_options(
+    given: RunConfig, spec: RunSpec, schema: Schema
+) -> Iterator[tuple[Iterable[str], str]]:
     def of_other_kinds(chosen: Any, kinds: dict[str, Any]) -> list[str]:
         return [name for name in options_of(*kinds.values()) if name not in options_of(chosen)]
 
@@ -171,6 +173,8 @@ def _unread_options(spec: RunSpec, schema: Schema) -> Iterator[tuple[Iterable[st
     # In these, one option's value makes another idle.
     if config.beta_grid:
         yield ["beta"], "with a beta_grid"
+    if spec.is_table_recipe and "designs" in given.model_fields_set:
+        yield ["beta", "beta_grid"], "with designs, which have their own"
     if schema.backbone:
         yield ["image_size"], "with a backbone, which has its own"
     if config.data in NAMED_SETS:

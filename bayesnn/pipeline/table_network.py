@@ -18,17 +18,25 @@ _BIN_HEIGHT = 0.5
 
 
 class TableDesign(VersionedRecord):
-    """What the training rows decide about the network.
+    """One kind of network in the recipe, and what the training rows decide about it.
 
     Attributes:
         kind: a linear model alone, or with an MLP that is smooth or sees bins.
+        is_sparse: whether each input has a prior of its own. An MLP then has no linear model.
+        beta: the weight of the KL.
         edges: for each input, the edges of its bins, if it has any.
         is_log: whether the outputs are of the targets' logarithms.
     """
 
     kind: Literal["linear", "smooth", "binned"] = "smooth"
+    is_sparse: bool = False
+    beta: float = 1.0
     edges: list[list[float]] = Field(default_factory=list)
     is_log: bool = False
+
+    @property
+    def name(self) -> str:
+        return f"beta-{self.beta}-{'sparse-' * self.is_sparse}{self.kind}"
 
     @property
     def num_bins(self) -> int:
@@ -91,7 +99,8 @@ class TableNetwork(nn.Module):
         super().__init__()
         widths = [num_outputs] if design.kind == "linear" else [*hidden, num_outputs]
         activation = nn.ReLU if design.kind == "binned" else nn.SiLU
-        self.linear = nn.Linear(num_inputs, num_outputs, bias=False) if len(widths) > 1 else None
+        has_linear = len(widths) > 1 and not design.is_sparse
+        self.linear = nn.Linear(num_inputs, num_outputs, bias=False) if has_linear else None
         self.first = nn.Linear(num_inputs, widths[0])
         self.bins = self.from_bins = None
         if design.num_bins:  # A layer of their own has its own learned prior.
@@ -106,4 +115,6 @@ class TableNetwork(nn.Module):
         hidden = self.first(squashed)
         if self.bins is not None and self.from_bins is not None:
             hidden = hidden + self.from_bins(self.bins(rows))
-        return hidden if self.linear is None else self.linear(squashed) + self.rest(hidden)
+        if self.linear is None:
+            return self.rest(hidden)
+        return self.linear(squashed) + self.rest(hidden)

@@ -31,7 +31,7 @@ from bayesnn.evaluation.ood import auroc_interval
 from bayesnn.evaluation.regression import RegressionScores
 from bayesnn.evaluation.shift import precise_probs, summarize
 from bayesnn.groups.ids import first_rows, standard_error
-from bayesnn.likelihoods import ClassPrediction, PositivePrediction, Prediction
+from bayesnn.likelihoods import AmountPrediction, ClassPrediction, PositivePrediction, Prediction
 from bayesnn.pipeline.config import EvaluateOptions
 from bayesnn.pipeline.held_out import Rows, pools_validation
 from bayesnn.pipeline.run import Run
@@ -150,7 +150,7 @@ class Assessment:
             if count <= _MAX_DRAWS_ON_CURVE or count == counts[-1]
         ]
         notes = []
-        if isinstance(prediction, PositivePrediction) and (self.y < 0).any():
+        if isinstance(prediction, PositivePrediction | AmountPrediction) and (self.y < 0).any():
             notes = ["A test target is negative, which the model rules out; its NLL is infinite."]
         if len(self.target_names) > scores.MAX_TARGETS:
             notes.append(
@@ -256,7 +256,7 @@ class Assessment:
             threshold = guaranteed_threshold(outcomes[0], outcomes[1], target, DELTA)
         result |= {"target_error": target, "delta": DELTA, "num_val": size, "threshold": threshold}
         config = self.run.config
-        is_tuned = bool(config.calibrate or config.beta_grid or config.patience)
+        is_tuned = bool(config.calibrate or len(config.betas) > 1 or config.patience)
         is_tuned |= self.run.spec.is_table_recipe
         result |= {"val_tuned_model": is_tuned, "coverage": 0.0, "error": None}
         if threshold == math.inf and self.options.target_error is None:
@@ -373,7 +373,7 @@ class Assessment:
         inputs = {column.name for column in schema.features} - {self.splits.grouping.id_column}
         used = {name_key(name) for name in (*inputs, *config.target)}
         reasons = dict.fromkeys(map(name_key, config.drop), "dropped")
-        if weights := getattr(config, "sample_weight", None):
+        if weights := config.sample_weight:
             reasons[name_key(weights)] = "weights"
         unused = [name for name in names if name_key(name) not in used]
         return {"unused_columns": {n: reasons.get(name_key(n), "unusable") for n in unused}}

@@ -241,13 +241,15 @@ _COUNTS = _Task(
     functools.partial(F.poisson_nll_loss, log_input=False),
     _with_dispersion,
 )
+_MEANS = _Task(
+    lambda penalty, _: Ridge(alpha=penalty),
+    HistGradientBoostingRegressor,
+    F.mse_loss,
+    _with_gaussian_noise,
+)
 _REGRESSIONS = {
-    "gaussian": _Task(
-        lambda penalty, _: Ridge(alpha=penalty),
-        HistGradientBoostingRegressor,
-        F.mse_loss,
-        _with_gaussian_noise,
-    ),
+    "gaussian": _MEANS,
+    "zero-inflated": _MEANS,
     "student-t": _Task(
         lambda penalty, _: HuberRegressor(alpha=penalty),
         functools.partial(HistGradientBoostingRegressor, loss="absolute_error"),

@@ -226,10 +226,12 @@ def _unfamiliar_inputs(
 
 def _method(run: Run) -> str:
     title = run.method.title
+    if run.info.designs:  # The method counts the networks of one design.
+        title = f"Bayesian mixture of {len(run.predictor.members)}"
     if run.info.command == "certify":
         return f"{title}, certified"
-    if run.method.is_variational and run.info.beta != 1:
-        return f"{title}, tempered (beta {run.info.beta:g})"
+    if run.method.is_variational and run.info.tempering:
+        return f"{title}, tempered ({run.info.tempering})"
     return title
 
 

@@ -6,6 +6,7 @@ was saved with.
 
 import contextlib
 import copy
+import functools
 import json
 import os
 from pathlib import Path
@@ -33,7 +34,7 @@ from bayesnn.pipeline.config import ModelOptions, RunConfig
 from bayesnn.pipeline.config_file import read_config
 from bayesnn.pipeline.run import Run, RunInfo
 from bayesnn.pipeline.spec import RunSpec
-from bayesnn.predicting.predictor import Predictor
+from bayesnn.predicting.predictor import Predictor, join_members
 from bayesnn.runs import folders
 from bayesnn.runs.folders import CONFIG_FILE
 from bayesnn.saving import form
@@ -110,10 +111,12 @@ def open_run(
 
 
 def _untrained(spec: RunSpec, info: RunInfo, network: nn.Module | None) -> Predictor:
-    """One plain network for each fit. That for known groups may have chosen another design."""
+    """Each fit's plain network, or a table's plain networks. Known groups have their own."""
+    designs = [design for design in info.designs for _ in range(spec.method.num_members)]
     with seeded(0):  # Building draws numbers, which the caller should not notice.
-        plain = spec.plain_member(info.data_schema, info.noise, info.design, copy.deepcopy(network))
-    predictor = Predictor.of(*plain)
+        member = functools.partial(spec.plain_member, info.data_schema, info.noise)
+        plain = list(map(member, designs)) or [member(network=copy.deepcopy(network))]
+    predictor = Predictor.of(*join_members(plain))
     predictor.known = _untrained(spec, info.known, network) if info.known else None
     return predictor
 
@@ -153,9 +156,14 @@ def read_header(folder: Path) -> tuple[RunConfig, RunInfo]:
     if not set(values) >= _CONFIG_KEYS:
         raise damaged(folder / CONFIG_FILE, "restore it")
     try:
-        return RunConfig.parse(values), info
+        config = RunConfig.parse(values)
     except InputError as error:
         raise InputError(f"{folder / CONFIG_FILE}: {error}") from None
+    if "designs" not in values:
+        from bayesnn.saving.legacy.runs import with_designs
+
+        config = with_designs(config)
+    return config, info
 
 
 def _parsed_info(path: Path) -> RunInfo:

@@ -45,8 +45,8 @@ def train(
             stale = folders.RESULTS if has_changed else ()
             with folders.updating(paths.working, stale=stale) as scratch:
                 write_run(scratch, run)
-    is_tempered = run.method.is_variational and run.info.beta != 1
-    tempered = f", tempered at beta {run.info.beta:g}" if is_tempered else ""
+    is_tempered = run.method.is_variational and run.info.tempering
+    tempered = f", tempered at {run.info.tempering}" if is_tempered else ""
     log.info("Trained on %s in %.0f s%s.", splits.name, run.info.train_seconds, tempered)
     log.info("Next: bayesnn evaluate %s", folder)
     return folder

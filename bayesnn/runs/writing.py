@@ -158,7 +158,7 @@ def _command_of(config: RunConfig) -> str:
 def _write_header(folder: Path, config: RunConfig, splits: Splits) -> None:
     """config.yaml holds the options of `train`. Those that only `certify` has are in run.json."""
     options = config.part(BoundOptions).model_dump() if isinstance(config, CertifyConfig) else {}
-    beta = None if config.beta_grid else config.beta
+    beta = None if config.beta_grid or config.designs else config.beta
     info = RunInfo.of(splits, command=_command_of(config), beta=beta, certify_options=options)
     write_info(folder, info)
     write_split(folder, config, splits)
@@ -313,7 +313,7 @@ def _reopen(folder: Path, header: Header, given: Config, trust_code: bool) -> tu
                 f"{folder} was started with {key}: {was}, not {value}; leave that option out to "
                 "resume, or start a new run"
             )
-    if info.beta not in (None, *(saved.beta_grid or [saved.beta])):
+    if info.beta not in (None, *saved.betas):
         raise InputError(
             f"{folder} was trained with beta: {info.beta}; restore that in {CONFIG_FILE}, or start "
             "a new run"

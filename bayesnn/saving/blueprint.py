@@ -1,6 +1,7 @@
 """Which of a model's weights are Bayesian, as plain values, and converting a plain model alike."""
 
 import dataclasses
+import itertools
 from typing import Any
 
 from torch import nn
@@ -52,12 +53,13 @@ def blueprint_of(model: nn.Module) -> Blueprint:
 def built_from(given: nn.Module, blueprint: Blueprint | None) -> nn.Module:
     """A copy of `given` with these posteriors, ready for a state dict.
 
-    For several networks, `given` is one of them, or all of them joined. If it has posteriors
-    already, they are kept.
+    For several networks, `given` is one of them, or all of them joined, which may be plain ones in
+    an `Ensemble`. If it has posteriors already, they are kept.
     """
     for key, kind in ("components", Mixture), ("members", Ensemble):
         if blueprint and key in blueprint and not isinstance(given, kind):
-            return kind([built_from(given, each) for each in blueprint[key]])
+            plain = given if isinstance(given, Ensemble) else itertools.repeat(given)
+            return kind(map(built_from, plain, blueprint[key]))
     model = copy_of(given)
     for name, size in (blueprint or {}).get("scaled_inputs", {}).items():
         add_input_scaling(model.get_submodule(name), size)
@@ -85,7 +87,9 @@ def built_from(given: nn.Module, blueprint: Blueprint | None) -> nn.Module:
 
 def _described(slot: Slot) -> dict[str, Any]:
     posterior: Any = slot.value
-    floor = posterior.prior.min_std if type(posterior.prior) in (LearnedPrior, RelevancePrior) else 0
+    floor = (
+        posterior.prior.min_std if type(posterior.prior) in (LearnedPrior, RelevancePrior) else 0
+    )
     return ({"min_std": floor} if floor else {}) | {
         "family": _name_of(posterior),
         "prior": _name_of(posterior.prior),

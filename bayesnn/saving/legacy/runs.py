@@ -30,6 +30,7 @@ from bayesnn.pipeline.config import RunConfig
 from bayesnn.pipeline.run import Run, RunInfo
 from bayesnn.pipeline.spec import RunSpec
 from bayesnn.pipeline.stages import Offset, Standardize
+from bayesnn.pipeline.table_network import TableDesign
 from bayesnn.posteriors import named_posteriors
 from bayesnn.predicting import predictor as current
 from bayesnn.predicting.calibration import Calibration
@@ -57,6 +58,7 @@ class FitInfo(RunInfo):
     """run.json. `noise_floor` is in stds of the target."""
 
     format_version: int = 1
+    design: TableDesign | None = None
     noise_scale: float = 1.0
     noise_floor: float = 0.0
     noise_shape: NoiseShape | None = None
@@ -133,6 +135,17 @@ def predictor_from_weights(
     if damage and not _are_sound_weights(members):
         raise damage
     return _predictor(spec, info, members)
+
+
+def with_designs(config: RunConfig) -> RunConfig:
+    """The recipe for tables shared its betas among three designs, the largest to the simplest."""
+    if config.model != "table":
+        return config
+    betas = sorted(set(config.betas), reverse=True)
+    designs = [f"linear:{betas.pop(0)}"] if len(betas) > 2 else []
+    designs += [f"smooth:{beta}" for beta in betas[:-1] or betas]
+    designs += [f"binned:{beta}" for beta in betas[1:] or betas]
+    return config.model_copy(update={"designs": designs})
 
 
 def run_from_pickle(state: dict[str, Any]) -> Run:
@@ -245,6 +258,7 @@ def _new_member(spec: RunSpec, info: FitInfo, network: nn.Module | None) -> Memb
 def _predictor(spec: RunSpec, info: FitInfo, old_members: Iterable[Any]) -> current.Predictor:
     schema, members = info.data_schema, []
     target, stds = spec.output.transform(schema), [column.std for column in schema.targets]
+    target = target and TargetTransform(target.center, target.scale)  # It had no bounds.
     for old in old_members:
         model, likelihood = old.model, old.likelihood
         temperature = model.temperature.temperature.item()
