@@ -4,7 +4,7 @@
 on a CPU, or in few launches on a device. benchmarks/fast_paths.py measures what each path gains.
 """
 
-from bayesnn.kernels.divergence import gaussian_kl, mixture_energy, total
+from bayesnn.kernels.divergence import gaussian_kl, mixture_energy, relevance_kl, total
 from bayesnn.kernels.heap import HeapReserve
 from bayesnn.kernels.linear import linear
 from bayesnn.kernels.noise import (
@@ -26,6 +26,7 @@ __all__ = [
     "linear",
     "mixture_energy",
     "noise_values",
+    "relevance_kl",
     "standard_normal",
     "total",
 ]

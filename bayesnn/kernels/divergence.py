@@ -114,6 +114,31 @@ class _TorchGaussianKL(torch.autograd.Function):
         return *reference.gaussian_kl_grad(mean, log_std, prior_mean, prior_std, grad), None, None
 
 
+def relevance_kl(mean: Tensor, log_std: Tensor, min_std: float) -> Tensor:
+    """The KL from N(0, s²), where each column has the best s that is at least `min_std`."""
+    return _RelevanceKL.apply(mean, log_std, min_std)
+
+
+class _RelevanceKL(torch.autograd.Function):
+    """Each s is at its optimum or its floor, so the gradients may treat it as a constant."""
+
+    @staticmethod
+    def forward(ctx: Any, mean: Tensor, log_std: Tensor, min_std: float) -> Tensor:
+        variance = (log_std * (2 / _LN_2)).exp2_()
+        moment = variance.addcmul(mean, mean).mean(-2, keepdim=True)
+        prior_variance = moment.clamp_min(min_std**2)
+        ctx.save_for_backward(mean, variance, prior_variance)
+        columns = prior_variance.log() + moment / prior_variance - 1
+        return mean.shape[-2] / 2 * columns.sum() - log_std.sum()
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        mean, variance, prior_variance = ctx.saved_tensors
+        slope = grad / prior_variance
+        return mean * slope, (variance * slope).sub_(grad), None
+
+
 def mixture_energy(weight: Tensor, pi: Tensor, std1: Tensor, std2: Tensor) -> Tensor:
     """The sum of `reference.mixture_energy`."""
     if takes_fast_path(weight) and takes_native_path(weight):

@@ -31,8 +31,9 @@ _PREFERS_ONEDNN = (
 _ONEDNN_ROWS, _ONEDNN_MIN_WIDTH = range(32, 1025), 256
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if _PREFERS_ONEDNN and _suits_onednn(x, weight, bias):
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None, in_trainer: bool = False) -> Tensor:
+    """A draw that `Trainer` keeps shows by itself that its shapes will come again."""
+    if _PREFERS_ONEDNN and _suits_onednn(x, weight, bias, in_trainer):
         return _OneDNNLinear.apply(x, weight, bias)
     output = _over_stacked_weights(x, weight) if _torch.in_function_transform() else None
     if output is None:
@@ -40,10 +41,10 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return output if bias is None else output + bias
 
 
-def _suits_onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+def _suits_onednn(x: Tensor, weight: Tensor, bias: Tensor | None, in_trainer: bool) -> bool:
     return (
         takes_fast_path(x, weight, bias)
-        and is_kept(weight)
+        and (in_trainer or is_kept(weight))
         and min(weight.shape) >= _ONEDNN_MIN_WIDTH
         and x.layout == torch.strided
         and not x.is_nested

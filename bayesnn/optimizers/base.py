@@ -26,6 +26,7 @@ from bayesnn.posteriors.priors import (
     DistributionPrior,
     GaussianPrior,
     LearnedPrior,
+    RelevancePrior,
     ScaleMixturePrior,
 )
 from bayesnn.posteriors.slot import KLWatch
@@ -41,7 +42,7 @@ KeptDraws = dict[Posterior, tuple[KeptDraw, int | None]]
 _Loss = TypeVar("_Loss")
 
 ADAM_MOMENTS = ("exp_avg", "exp_avg_sq")
-_BUILT_IN_PRIORS = (GaussianPrior, LearnedPrior, ScaleMixturePrior, DistributionPrior)
+_BUILT_IN_PRIORS = GaussianPrior, LearnedPrior, RelevancePrior, ScaleMixturePrior, DistributionPrior
 # Autograd makes the KL's gradients for about this many weights at once, which bounds their memory.
 _WEIGHTS_PER_BATCH = 2**25
 

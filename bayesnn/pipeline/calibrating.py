@@ -16,7 +16,7 @@ from bayesnn.sampling.calls import device_of
 
 log = logging.getLogger(__name__)
 
-_NUM_SAMPLES = 40
+_NUM_SAMPLES, _SPREAD_ROWS = 40, 1000
 # The rows that calibrate: as many as `VALUES_AT_ONCE` allows, within these.
 _MIN_HELD_OUT, _MAX_HELD_OUT = 1000, 10_000
 
@@ -86,13 +86,22 @@ def calibrate_run(run: Run, splits: Splits) -> float:
         logits = predictor.calibration.on_logits(held_out.split(1))
         return -(weights * ClassPrediction.from_logits(logits).log_prob(y)).mean().item()
     components = len(predictor.members) // rows.num_folds
+    calibration = Calibration()
     if run.spec.calibrate:
-        predictor.calibration = _for_numbers(run, rows, held_out, components)
-    prediction = predictor.calibration.on_numbers(held_out, components)
+        calibration = fit_to_numbers(run, rows, held_out, components)
+    if calibration.noise_tail and rows.num_folds > 1:
+        few = slice(-_SPREAD_ROWS, None)
+        with seeded(run.spec.seed, device_of(predictor)):
+            spreads = rows.where(few).spreads(predictor, _NUM_SAMPLES)
+        calibration = calibration.for_whole_mixture(held_out.take(few), y[few], spreads)
+    predictor.calibration, prediction = calibration, calibration.on_numbers(held_out, components)
     return -(weights * prediction.log_prob(y).mean(1)).mean().item()
 
 
-def _for_numbers(run: Run, rows: Rows, held_out: NumericPrediction, components: int) -> Calibration:
+def fit_to_numbers(
+    run: Run, rows: Rows, held_out: NumericPrediction, components: int
+) -> Calibration:
+    """The total and the noise, from the prediction of these rows by so many networks."""
     y, weights = run.in_user_units(rows.y), rows.importance / rows.importance.mean()
     likelihood, total = run.spec.output.likelihood, Calibration()
     if likelihood != "student-t":  # Its centre is meant to ignore the outliers.
@@ -106,6 +115,4 @@ def _for_numbers(run: Run, rows: Rows, held_out: NumericPrediction, components: 
     noise = Calibration.fit_noise(
         held_out, y, components, has_floor=has_floor, has_tail=has_tail, weights=weights
     )
-    if has_tail and rows.num_folds > 1:
-        noise = noise.for_whole_mixture(held_out, y, components)
     return noise._replace(mean_correction=total.mean_correction)

@@ -2,17 +2,16 @@
 
 import logging
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from bayesnn.convert.model import copy_of
 from bayesnn.data.splits import Splits
 from bayesnn.environment import seeded
-from bayesnn.likelihoods import ClassPrediction
-from bayesnn.pipeline.calibrating import calibrate_run, calibration_rows
+from bayesnn.likelihoods import ClassPrediction, Prediction
+from bayesnn.pipeline.calibrating import calibrate_run, calibration_rows, fit_to_numbers
 from bayesnn.pipeline.held_out import Rows
 from bayesnn.pipeline.run import Run
 from bayesnn.predicting.calibration import Calibration
@@ -21,9 +20,10 @@ from bayesnn.sampling.calls import device_of
 
 log = logging.getLogger(__name__)
 
-_NUM_SAMPLES = 8
-# Each pick makes every prediction slower, so it must lower the loss by this share.
-_MAX_PICKS, _MIN_GAIN = 5, 1e-3
+_NUM_SAMPLES, _MAX_ROWS = 4, 8000
+# More would slow every prediction and gain little. The fits for new and for known groups fill one
+# prediction, so they need equally many.
+_NUM_PICKS = 4
 
 
 def best_alone(runs: Iterable[tuple[str, Run]], splits: Splits) -> Run:
@@ -42,20 +42,16 @@ def best_alone(runs: Iterable[tuple[str, Run]], splits: Splits) -> Run:
 def best_together(runs: Mapping[str, Run], splits: Splits) -> list[Run]:
     """Forward selection (Caruana et al. 2004). A design that is picked twice counts twice."""
     first = next(iter(runs.values()))
-    rows = calibration_rows(first, splits)
+    rows = calibration_rows(first, splits).last(_MAX_ROWS)
     outputs = {name: _held_out(run, rows) for name, run in runs.items()}
-    measure, score = _scorer(first, rows)
     picks: list[str] = []
-    best, least = picks, math.inf
-    for _ in range(_MAX_PICKS):
-        losses = {name: score(torch.stack([outputs[n] for n in (*picks, name)])) for name in runs}
+    for _ in range(_NUM_PICKS):
+        losses = {name: _loss(first, rows, [outputs[n] for n in (*picks, name)]) for name in runs}
         for name, loss in losses.items() if not picks else ():
-            log.info("Held-out %s of %s: %.4f.", measure, name, loss)
-        picks = [*picks, min(runs, key=losses.__getitem__)]
-        if not best or losses[picks[-1]] < (1 - _MIN_GAIN) * least:
-            best, least = picks, losses[picks[-1]]
-    log.info("Mixing %s, for a held-out %s of %.4f.", ", ".join(best), measure, least)
-    return [runs[name] for name in best]
+            log.info("Held-out loss of %s: %.4f.", name, loss)
+        picks.append(min(runs, key=losses.__getitem__))
+    log.info("Mixing %s, for a held-out loss of %.4f.", ", ".join(picks), losses[picks[-1]])
+    return [runs[name] for name in picks]
 
 
 def mixed(runs: Sequence[Run]) -> Run:
@@ -71,29 +67,25 @@ def mixed(runs: Sequence[Run]) -> Run:
     return Run(first.spec, info, predictor, first.history)
 
 
-def _held_out(run: Run, rows: Rows) -> Tensor:
-    """Each row's log probabilities, or its means."""
+def _held_out(run: Run, rows: Rows) -> Prediction:
     with seeded(run.spec.seed, device_of(run.model)):
-        prediction: Any = rows.predictions(run.predictor, _NUM_SAMPLES, "draws")
-    return prediction.log_probs if run.schema.classes else prediction.mean
+        return rows.predictions(run.predictor, _NUM_SAMPLES, "draws")
 
 
-def _scorer(run: Run, rows: Rows) -> tuple[str, Callable[[Tensor], float]]:
-    """The loss's name, and its function of some designs' stacked outputs."""
+def _loss(run: Run, rows: Rows, parts: Sequence[Any]) -> float:
+    """The NLL of the calibrated mixture, and for numbers also the logarithm of its RMSE.
+
+    By the NLL alone, a design that hits most rows exactly would win, however badly it missed the
+    rest. By the RMSE alone, two poor designs whose errors cancel would.
+    """
     y, shares = run.in_user_units(rows.y), rows.importance.double() / rows.importance.sum()
-
-    def nll(logits: Tensor) -> float:
-        # An overconfident design is as good as any, once it has a temperature.
+    if run.schema.classes:
+        logits = torch.stack([part.log_probs for part in parts])
         logits = logits / Calibration.fit_temperature(logits, y, shares).temperature
         return float(-shares @ ClassPrediction.from_logits([logits]).log_prob(y).double())
-
-    if run.schema.classes:
-        return "NLL", nll
-    # The mean is what users predict with. Student's t is for outliers, which squares would follow.
-    name, power = ("MAE", 1) if run.spec.output.likelihood == "student-t" else ("RMSE", 2)
-
-    def error(means: Tensor) -> float:
-        errors = (means.mean(0) - y) / run.schema.target_scale()[1]
-        return float(shares @ errors.abs().pow(power).mean(1)) ** (1 / power)
-
-    return f"relative {name}", error
+    pooled = Prediction.pool(parts)
+    pooled = fit_to_numbers(run, rows, pooled, len(parts)).on_numbers(pooled, len(parts))
+    loss = -shares @ pooled.log_prob(y)
+    if run.spec.output.likelihood != "student-t":  # It is for outliers, which squares would follow.
+        loss += (shares @ ((pooled.mean - y) / run.schema.target_scale()[1]).square()).log() / 2
+    return float(loss.mean().nan_to_num(math.inf))

@@ -1,6 +1,7 @@
 """The designs of the recipe for tables: each one's bins, scale and priors, from the rows."""
 
 import logging
+import math
 
 import numpy as np
 from torch import Tensor, nn
@@ -20,6 +21,7 @@ log = logging.getLogger(__name__)
 
 DESIGN_ROWS = 50_000  # The most rows that set the bins and a log scale.
 _BINS_PER_ROOT_OF_ROWS, _MIN_BINS, _MAX_BINS, _MAX_BINS_IN_ALL = 0.6, 4, 128, 512
+_SPARSE_BINS_PER_ROOT = 4  # In all. More cost a sparse design time, and gain it nothing.
 # A linear model's few weights have further to go.
 _LINEAR_LR_FACTOR = 3
 # A sparse design drops inputs for good, so its KL waits until the network has found their use. The
@@ -33,11 +35,15 @@ def table_designs(spec: RunSpec, splits: Splits) -> list[TableDesign]:
     is_log = is_gaussian and is_positive_and_skewed(splits.known or splits)
     if is_log:
         log.info("The target is positive and skewed, so the networks learn its logarithm.")
-    edges = _edges(splits.schema, Rows.in_folds(spec, splits).last(DESIGN_ROWS).x)
-    # A run of format 1 must resume with the edges that it had, and holds its rows anyway.
-    edges = edges if splits.is_from_run else list(map(_rounded, edges))
-    designs = (TableDesign(**parsed_design(name), is_log=is_log) for name in spec.config.designs)
-    return [d.model_copy(update={"edges": edges}) if d.kind == "binned" else d for d in designs]
+    rows, designs = Rows.in_folds(spec, splits).last(DESIGN_ROWS).x, []
+    for name in spec.config.designs:
+        designs.append(design := TableDesign(**parsed_design(name), is_log=is_log))
+        if design.kind == "binned":
+            most = round(_SPARSE_BINS_PER_ROOT * len(rows) ** 0.5) if design.is_sparse else math.inf
+            edges = _edges(splits.schema, rows, int(min(most, _MAX_BINS_IN_ALL)))
+            # A run of format 1 must resume with the edges that it had, and holds its rows anyway.
+            design.edges = edges if splits.is_from_run else list(map(_rounded, edges))
+    return designs
 
 
 def trainer_options(spec: RunSpec, design: TableDesign) -> dict[str, float]:
@@ -58,7 +64,7 @@ def make_sparse(model: nn.Module) -> None:
             )
 
 
-def _edges(schema: Schema, rows: Tensor) -> list[list[float]]:
+def _edges(schema: Schema, rows: Tensor, most: int) -> list[list[float]]:
     """The finest bins that the rows support, and that are few enough in all."""
     numbers, start = set(), 0
     for column in schema.features:
@@ -72,9 +78,9 @@ def _edges(schema: Schema, rows: Tensor) -> list[list[float]]:
             for i, values in enumerate(rows.T.numpy())
         ]
         total = TableDesign(kind="binned", edges=edges).num_bins
-        if total <= _MAX_BINS_IN_ALL:
+        if total <= most:
             return edges
-        count = count * _MAX_BINS_IN_ALL // total
+        count = count * most // total
     return []
 
 

@@ -1,7 +1,7 @@
 """The rows that calibrate and score a candidate: the validation rows, or each fold in turn."""
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -119,6 +119,15 @@ class Rows(NamedTuple):
         """The same for the outputs by the predictor's method, of shape (draws, rows, outputs)."""
         parts, order = self._by_fold(predictor, lambda part, x: part.outputs(x, num_samples))
         return parts[0] if len(parts) == 1 else torch.cat(parts, 1)[:, order]
+
+    def spreads(self, predictor: Predictor, num_samples: int) -> Tensor:
+        """For each row, the std between the means of each fold's components."""
+        means = []
+        for fold in range(self.num_folds):
+            components = predictor.for_new_groups(slice(fold, None, self.num_folds))
+            prediction: Any = components.predict(self.x, num_samples, method=predictor.method)
+            means.append(prediction.mean.cpu())
+        return torch.stack(means).std(0)
 
     def _by_fold(
         self, predictor: Predictor, compute: Callable[[Predictor, Tensor], T]

@@ -111,7 +111,7 @@ class TableNetwork(nn.Module):
 
     def forward(self, rows: Tensor) -> Tensor:
         near = rows.clamp(-_LINEAR_STDS, _LINEAR_STDS)
-        squashed = near + rows.sign() * (rows - near).abs().log1p()
+        squashed = near + rows.sign() * (1 + (rows - near).abs()).log()
         hidden = self.first(squashed)
         if self.bins is not None and self.from_bins is not None:
             hidden = hidden + self.from_bins(self.bins(rows))

@@ -10,11 +10,18 @@ from torch import Tensor, nn
 from bayesnn import kernels
 from bayesnn.errors import InputError, overrides, require_positive
 from bayesnn.kernels import reference
-from bayesnn.kernels.dispatch import is_transformed
+from bayesnn.kernels.dispatch import is_transformed, takes_fast_path
 from bayesnn.kernels.divergence import GaussianTerm
 from bayesnn.kernels.sharding import matched, sharded_like
 from bayesnn.posteriors.base import Posterior
-from bayesnn.posteriors.priors import GaussianPrior, LearnedPrior, Prior, PriorLike, register_kl
+from bayesnn.posteriors.priors import (
+    GaussianPrior,
+    LearnedPrior,
+    Prior,
+    PriorLike,
+    RelevancePrior,
+    register_kl,
+)
 
 DEFAULT_INIT_STD = 0.01
 # It is negligible beside any live weight, and still keeps the KL and the variance finite.
@@ -188,3 +195,10 @@ def _kl_to_learned(posterior: GaussianPosterior, prior: LearnedPrior) -> Tensor:
     _, log_std = posterior.precise_parameters()
     prior_log_std = prior.effective_log_std(prior.second_moment(posterior))
     return posterior.sum(sharded_like(prior_log_std, log_std) - log_std)
+
+
+@register_kl(GaussianPosterior, RelevancePrior)
+def _kl_to_relevance(posterior: GaussianPosterior, prior: RelevancePrior) -> Tensor:
+    if not takes_fast_path(posterior.mean, posterior.log_std):
+        return _kl_to_learned(posterior, prior)
+    return kernels.relevance_kl(*posterior.precise_parameters(), prior.min_std)

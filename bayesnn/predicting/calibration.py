@@ -137,18 +137,15 @@ class Calibration(NamedTuple):
         return cls(1.0, *(part.tolist() for part in parts(_minimise(nll_terms, start))))
 
     def for_whole_mixture(
-        self, prediction: NumericPrediction, targets: Tensor, components: int
+        self, prediction: NumericPrediction, targets: Tensor, spreads: Tensor
     ) -> "Calibration":
-        """Shrink a noise that was fitted out of fold, where only `components` predicted each row.
+        """Shrink a noise that was fitted out of fold, where one fold's networks predicted each row.
 
-        New rows get the mean of every component. That averages out more of their disagreement, and
-        so errs less. The noise's variance falls in proportion to the disagreement's share of the
-        error, and its std by at most 30%. Components that agree leave the noise as it is.
+        New rows get the mean of every fold. That averages out their disagreement, and so errs less.
+        The noise's variance falls in proportion to the disagreement's share of the error, and its
+        std by at most 30%. `spreads` has the std between the folds' means, for each target.
         """
-        if components < 2:
-            return self
-        means = prediction.means.unflatten(0, (components, -1)).mean(1)
-        spread = (means.std(0) / _floor_unit(prediction)).mean(0)
+        spread = (spreads / _floor_unit(prediction)).mean(0)
         disagreement = (spread / _typical_error(prediction, targets)).square()
         share = (1 - _GAIN_PER_DISAGREEMENT * disagreement).clamp_min(_MIN_SHARE**2).sqrt()
         scale, floor = (share * share.new_tensor([self.noise_scale, self.noise_floor])).tolist()

@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor, nn
 
-from bayesnn import _torch
+from bayesnn import _torch, kernels
 from bayesnn.convert.model import copy_of
 from bayesnn.elbo import ELBOLoss, Objective
 from bayesnn.errors import InputError
@@ -278,7 +278,10 @@ class _BatchedLinear(BayesianLinear):
     def _affine(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if x.ndim > 3:
             return self._affine(x.flatten(1, -2), weight, bias).unflatten(1, x.shape[1:-1])
-        x = x.expand(len(weight), -1, -1)
+        if len(x) == 1:  # Shared inputs need only one product.
+            flat = weight.flatten(0, 1), None if bias is None else bias.flatten()
+            outputs = kernels.linear(x[0], *flat, in_trainer=True)
+            return outputs.unflatten(1, weight.shape[:2]).transpose(0, 1)
         return x.bmm(weight.mT) if bias is None else bias[:, None].baddbmm(x, weight.mT)
 
 
