@@ -1,11 +1,12 @@
 """The estimators at their defaults, beside a linear model and boosted trees.
 
-python benchmarks/tables.py mixed FOLDER   # Five tables with categories, dates and gaps.
+python benchmarks/tables.py real FOLDER    # Thirteen tables with categories, dates and gaps.
 python benchmarks/tables.py small          # A few hundred rows, nearly linear.
 python benchmarks/tables.py cost           # Time and memory, up to a million rows.
 """
 
 import argparse
+import functools
 import itertools
 import resource
 import time
@@ -17,15 +18,18 @@ import numpy as np
 import pandas as pd
 import table_baselines
 import torch
+from scipy.stats import gmean
 from sklearn import datasets
 from sklearn.metrics import log_loss, root_mean_squared_error
-from sklearn.model_selection import KFold
+from sklearn.model_selection import KFold, train_test_split
+from threadpoolctl import threadpool_limits
 
 from bayesnn.groups.finding import table_groups
 from bayesnn.sklearn import BayesianClassifier, BayesianRegressor
 
-# Each table, and whether its target is a class.
-MIXED = {"california": False, "diamonds": False, "king_county": False, "adult": True, "telco": True}
+MIXED = ["diamonds", "adult", "california", "king_county", "telco"]
+MORE = ["ames", "churn", "insurance", "german", "phoneme", "satellite", "hpc", "airfoil"]
+CLASSES = {"adult", "telco", "churn", "german", "phoneme", "satellite", "hpc"}
 BASELINES = {
     "Linear": table_baselines.linear,
     "HistGradientBoosting": table_baselines.boosting,
@@ -65,15 +69,36 @@ def losses(x, y, classifies, train, test, baselines):
 def show(name, classifies, values, baselines):
     row = [f"{name}, {'NLL' if classifies else 'RMSE'}", *(f"{value:.6g}" for value in values)]
     measure.print_table([row], ["", "bayesnn", *baselines, "90% coverage"])
+    return values
 
 
-def mixed(arguments):
-    for name, classifies in MIXED.items():
-        table = pd.read_csv(arguments.folder / f"{name}.csv.gz")
-        order = np.random.RandomState(0).permutation(len(table))
-        split = np.split(order, [round(0.8 * len(table))])
-        scores = losses(table.iloc[:, :-1], table.iloc[:, -1], classifies, *split, BASELINES)
-        show(name, classifies, scores, BASELINES)
+def real_table(folder, baselines, name):
+    """One table's losses, on one thread."""
+    torch.set_num_threads(1)
+    threadpool_limits(1)
+    path = folder / f"{name}.csv.gz" if name in MIXED else folder / "more" / f"{name}.csv.gz"
+    table = pd.read_csv(path)
+    order = np.random.RandomState(0).permutation(len(table))
+    split = np.split(order, [round(0.8 * len(table))])
+    if name in MORE:
+        split = train_test_split(np.arange(len(table)), test_size=0.2, random_state=0)
+    return losses(table.iloc[:, :-1], table.iloc[:, -1], name in CLASSES, *split, baselines)
+
+
+def real(arguments):
+    names, baselines = arguments.tables, arguments.baselines
+    with measure.processes(2) as pool:
+        each = pool.map(functools.partial(real_table, arguments.folder, baselines), names)
+        scores = np.array(
+            [show(n, n in CLASSES, row, baselines) for n, row in zip(names, each, strict=True)]
+        )
+    ratios, rows = scores[:, :1] / scores[:, 1:-1], []
+    for title, group in {"The five": MIXED, "The eight": MORE, "All": names}.items():
+        if (chosen := np.isin(names, group)).any():
+            for measured, summary in ("geometric mean", gmean), ("worst", np.max):
+                cells = [f"{ratio:.3f}" for ratio in summary(ratios[chosen], axis=0)]
+                rows.append([f"{title}, {measured}", *cells])
+    measure.print_table(rows, ["Our error over", *baselines])
 
 
 def small(_):
@@ -134,12 +159,14 @@ def cost(_):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parts = {part.__name__: part for part in (mixed, small, cost)}
+    parts = {part.__name__: part for part in (real, small, cost)}
     parser.add_argument("part", choices=parts)
-    parser.add_argument("folder", type=Path, nargs="?", help="holds california.csv.gz and the rest")
+    parser.add_argument("folder", type=Path, nargs="?", help="holds adult.csv.gz and more/")
+    parser.add_argument("--tables", nargs="+", choices=MIXED + MORE, default=MIXED + MORE)
+    parser.add_argument("--baselines", nargs="+", choices=BASELINES, default=list(BASELINES))
     arguments = parser.parse_args()
-    if arguments.part == "mixed" and arguments.folder is None:
-        parser.error("mixed needs the tables' folder")
+    if arguments.part == "real" and arguments.folder is None:
+        parser.error("real needs the tables' folder")
     print(measure.describe(torch.device("cpu")))
     parts[arguments.part](arguments)
 

@@ -37,6 +37,7 @@ _MIN_SKEW, _MAX_SKEW_LEFT = 1.0, 0.8
 # With a std below this share of the mean, a logarithm in float32 loses the target's digits.
 _MIN_SPREAD = 1e-3
 _MANY_ZEROS = 0.1
+_HEADROOM = 1.05  # A new row may rightly be a little above every training row.
 
 
 @dataclass(frozen=True)
@@ -94,7 +95,7 @@ class Output:
         ranges = [target.seen for target in schema.targets]
         return transform._replace(
             is_never_negative=[seen is not None and seen.low >= 0 for seen in ranges],
-            highest=[math.inf if seen is None else seen.high for seen in ranges],
+            highest=[math.inf if seen is None else _HEADROOM * seen.high for seen in ranges],
         )
 
     def in_user_units(self, schema: Schema, y: Tensor, is_positive: bool = False) -> Tensor:

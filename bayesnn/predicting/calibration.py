@@ -18,6 +18,8 @@ _MAX_TEMPERATURE = 5  # Its inverse is the lowest.
 _MAX_SCALE = 30
 # Limits on the logarithm of the scale with a tail, and on that of a floor over the typical error.
 _MAX_LOG_SCALE, _MIN_LOG_FLOOR = 8.0, -7.0
+# The spread is the epistemic uncertainty, so it narrows only for a clear gain, in nats per example.
+_MIN_SPREAD, _SPREAD_PENALTY = 0.4, 0.03
 _MASKED_LOGIT = -1e30
 _MIN_ERROR = 1e-6  # As a share of the predicted std.
 _VALUES_AT_ONCE = 2**22
@@ -29,6 +31,7 @@ class Calibration(NamedTuple):
     """A temperature for logits, or for each numeric target, a change to the mean and the noise.
 
     `mean_correction` is added to a mean, or for a family that is never negative, to its logarithm.
+    `spread` multiplies each draw's distance from the mean.
 
     The noise, be it a std, a scale or a dispersion, becomes hypot(scale × noise, floor). The floor
     is in the target's units, or on a log scale, a share of the mean.
@@ -42,6 +45,7 @@ class Calibration(NamedTuple):
     noise_floor: Sequence[float] = ()
     noise_tail: Sequence[float] = ()
     mean_correction: Sequence[float] = ()
+    spread: Sequence[float] = ()
 
     @classmethod
     def fit_temperature(
@@ -116,25 +120,30 @@ class Calibration(NamedTuple):
 
         A floor suits noise that depends on the input. A network that has fitted some training rows
         exactly would otherwise be far too sure near them. `widen` is what follows the calibration.
+
+        With a tail it fits `spread` too. On nearly exact data, a mixture's networks disagree by
+        more than their mean errs, and no noise could make up for that.
         """
         _require_finite(prediction.means)
         typical = _typical_error(prediction, targets)
         limit = _MAX_LOG_SCALE if has_tail else math.log(_MAX_SCALE)
 
-        def parts(free: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        def parts(free: Tensor) -> tuple[Tensor, ...]:
             floor = typical * free[1].clamp(_MIN_LOG_FLOOR, _MAX_LOG_SCALE).exp()
-            tail = free[2].sigmoid() if has_tail else free[2, :0]
-            return _within(limit, free[0]).exp(), has_floor * floor, tail
+            tail, narrowing = free[2:, : None if has_tail else 0].sigmoid()
+            spread = 1 - (1 - _MIN_SPREAD) * narrowing
+            return _within(limit, free[0]).exp(), has_floor * floor, tail, spread
 
         def nll_terms(free: Tensor) -> Iterator[Tensor]:
-            calibrated = widen(_with_noise(prediction, components, *parts(free)))
+            *noise, spread = parts(free)
+            calibrated = widen(_with_noise(_with_spread(prediction, spread), components, *noise))
             scores = calibrated.log_prob(targets).sum(1)
-            yield -(
-                scores.mean() if weights is None else scores @ weights.to(scores) / weights.sum()
-            )
+            mean = scores.mean() if weights is None else scores @ weights.to(scores) / weights.sum()
+            yield _SPREAD_PENALTY * (1 - spread).sum() - mean
 
-        start = prediction.means.new_tensor([[0], [-1], [0]]).repeat(1, targets.shape[1])
-        return cls(1.0, *(part.tolist() for part in parts(_minimise(nll_terms, start))))
+        start = prediction.means.new_tensor([[0], [-1], [0], [-1]]).repeat(1, targets.shape[1])
+        scale, floor, tail, spread = (part.tolist() for part in parts(_minimise(nll_terms, start)))
+        return cls(1.0, scale, floor, tail, spread=spread)
 
     def for_whole_mixture(
         self, prediction: NumericPrediction, targets: Tensor, spreads: Tensor
@@ -163,6 +172,7 @@ class Calibration(NamedTuple):
             prediction = prediction.with_means(means + change if is_shift else means * change.exp())
         if not self.noise_scale:
             return prediction
+        prediction = _with_spread(prediction, prediction.means.new_tensor(self.spread))
         parts = self.noise_scale, self.noise_floor, self.noise_tail
         return _with_noise(prediction, components, *map(prediction.means.new_tensor, parts))
 
@@ -170,6 +180,13 @@ class Calibration(NamedTuple):
 def _require_finite(outputs: Tensor) -> None:
     if not outputs.isfinite().all():
         raise InputError("the validation NLL is not finite; check the data for wild values")
+
+
+def _with_spread(prediction: NumericPrediction, spread: Tensor) -> NumericPrediction:
+    if not len(spread):
+        return prediction
+    mean = prediction.mean
+    return prediction.with_means(mean + spread * (prediction.means - mean))
 
 
 def _with_noise(

@@ -63,8 +63,8 @@ class TargetTransform(NamedTuple):
         far above every target. So it stops at `highest`, while its interval may go higher.
         """
         if self.highest and not prediction.is_location_scale:
-            highest = prediction.means.new_tensor(self.highest)
-            return prediction.with_means(prediction.means.minimum(highest))
+            factors = (prediction.means.new_tensor(self.highest) / prediction.mean).clamp_max(1)
+            return prediction.with_means(prediction.means * factors)
         if any(self.is_never_negative):
             return prediction.censored(prediction.means.new_tensor(self.is_never_negative))
         return prediction
