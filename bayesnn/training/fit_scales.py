@@ -240,10 +240,19 @@ def _with_nan_where_masked(target: Target) -> Tensor:
     return values.masked_fill(is_masked, math.nan)
 
 
-def _moments(targets: Target) -> tuple[Tensor, Tensor]:
-    """The mean and the std of each column, or of all the values if an example is no flat row."""
+def never_negative(targets: Target) -> list[bool]:
+    return (~(_columns(targets) < 0).any(0)).tolist()
+
+
+def _columns(targets: Target) -> Tensor:
+    """All the values are one column, if an example is no flat row."""
     values = _with_nan_where_masked(targets)
-    values = values if values.ndim == 2 else values.reshape(-1, 1)
+    return values if values.ndim == 2 else values.reshape(-1, 1)
+
+
+def _moments(targets: Target) -> tuple[Tensor, Tensor]:
+    """The mean and the std of each column."""
+    values = _columns(targets)
     center = values.nanmean(0).nan_to_num()
     scale = (values - center).square().nanmean(0).sqrt()
     return center, scale.where(scale > 1e-12 * center.abs(), 1)

@@ -47,10 +47,10 @@ def test_a_table_takes_the_recipe_unless_a_model_or_another_method_is_named(valu
 
 
 @pytest.mark.parametrize(("target", "is_log"), [("price", True), ("area", False)])
-def test_the_candidates_go_from_simple_to_flexible(target, is_log):
+def test_the_designs_share_a_scale_and_only_some_have_bins(target, is_log):
     every = candidates(*resolved(target=target, task="regression"))
-    tried = [(each.beta, each.design.kind, each.design.is_log) for each in every]
-    assert tried == [(0.25, "linear", is_log), (0.1, "smooth", is_log), (0.01, "binned", is_log)]
+    assert {each.design.is_log for each in every} == {is_log}
+    assert [bool(each.design.edges) for each in every] == ["binned" in each.name for each in every]
 
 
 def test_a_test_target_does_not_decide_the_model_and_a_negative_one_is_reported(cli, table):
@@ -96,7 +96,7 @@ def test_a_skewed_target_from_training_to_conformal_bounds(cli, table):
 
 
 def test_classes_get_sets_and_out_of_fold_predictions_keep_their_order(cli):
-    cli("train", *SMALL.split(), "--target=place", "--epochs=2", "--beta=0.1")
+    cli("train", *SMALL.split(), "--target=place", "--epochs=2", "--designs=binned:0.1")
     cli("evaluate", "run", "--num-samples=5")
     assert json.loads(Path("run/metrics.json").read_text())["abstention"]["val_tuned_model"]
     for _ in range(2):  # It knows its own result, and replaces it.

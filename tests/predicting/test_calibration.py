@@ -94,8 +94,8 @@ def test_the_fitted_noise_has_the_size_and_tails_of_the_errors(truth):
     y = torch.tensor(truth.rvs((count, 1), random_state=0))
     raw = bnn.RegressionPrediction(*(f(20, count, 1).double() for f in (torch.zeros, torch.ones)))
     calibration = Calibration.fit_noise(raw, y, 2, has_floor=True, has_tail=True)
-    assert calibration.for_whole_mixture(raw, y, 2) == calibration  # The components agree.
-    calibrated = calibration.on_noise(raw, 2)
+    assert calibration.for_whole_mixture(raw, y, 0 * y) == calibration  # The components agree.
+    calibrated = calibration.on_numbers(raw, 2)
     assert_mean(calibrated.log_prob(y) - torch.tensor(truth.logpdf(y)), 0)
     for level in 0.5, 0.99:
         covered = 2 * truth.cdf(calibrated.interval(level)[1][0].item()) - 1
@@ -106,8 +106,19 @@ def test_the_fitted_noise_has_the_size_and_tails_of_the_errors(truth):
 def test_exact_predictions_leave_the_noise_finite_and_positive(value):
     raw = bnn.RegressionPrediction(torch.full((4, 3, 1), value), torch.ones(4, 3, 1))
     calibration = Calibration.fit_noise(raw, raw.mean, 2, has_floor=True, has_tail=True)
-    stds = calibration.for_whole_mixture(raw, raw.mean, 2).on_noise(raw, 2).std
+    stds = calibration.for_whole_mixture(raw, raw.mean, 0 * raw.mean).on_numbers(raw, 2).std
     assert ((stds > 0) & (stds < 0.1)).all()
+
+
+@pytest.mark.parametrize(("error", "spread"), [(0.6, 0.6), (5.0, 1.0)])
+def test_the_spread_narrows_only_where_it_is_wider_than_the_errors(error, spread):
+    means = torch.tensor(stats.norm.ppf((np.arange(60) + 0.5) / 60)).view(-1, 1, 1)
+    raw = bnn.RegressionPrediction(means.expand(60, 1000, 1), torch.ones(60, 1000, 1).double())
+    y = error * torch.randn(1000, 1).double()
+    calibration = Calibration.fit_noise(raw, y, has_floor=True, has_tail=True)
+    assert calibration.spread[0] == pytest.approx(spread, abs=0.1)
+    std = calibration.on_numbers(raw).std.mean().item()
+    assert std == pytest.approx(error, rel=Z / 2000**0.5)
 
 
 def shrinkage(disagreement):
@@ -115,10 +126,9 @@ def shrinkage(disagreement):
     means = disagreement * torch.randn(2, 4000, 1).double().repeat_interleave(10, 0)
     held_out, y = bnn.RegressionPrediction(means, torch.ones_like(means)), torch.randn(4000, 1)
     fitted = Calibration(noise_scale=[2.0], noise_floor=[0.5], noise_tail=[0.1])
-    shrunk = fitted.for_whole_mixture(held_out, y, 2)
+    shrunk = fitted.for_whole_mixture(held_out, y, means[::10].std(0))
     assert shrunk.noise_floor[0] / 0.5 == pytest.approx(shrunk.noise_scale[0] / 2)
     assert shrunk.noise_tail == fitted.noise_tail
-    assert fitted.for_whole_mixture(held_out, y, 1) == fitted
     return shrunk.noise_scale[0] / 2
 
 
@@ -134,7 +144,7 @@ def test_noise_fitted_out_of_fold_shrinks_with_the_disagreement_by_at_most_30_pe
 
 def test_a_log_scale_gives_the_log_normal_of_the_users_target():
     y = torch.tensor(stats.lognorm(0.7, scale=300).rvs((50, 1), random_state=0))
-    target = TargetTransform.of_logs(y)
+    target = TargetTransform.identity(1).of_logs(y)
     assert target.encode(y).numpy() == pytest.approx(stats.zscore(y.log(), ddof=1), abs=1e-5)
     x, (center,), (scale,) = torch.randn(50, 1), target.center, target.scale
     prediction = regressor(bnn.GaussianLikelihood(0.3), target)(x)

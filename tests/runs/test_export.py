@@ -93,7 +93,7 @@ def test_a_table_is_served_by_the_documented_code_without_bayesnn(cli, tmp_path)
     assert run.schema.features[-1].name == "note"
     inputs = run.schema.encode(frame[:12])
     torch.manual_seed(0)  # The same draws.
-    prediction = run.predict(inputs, num_samples=run.method.num_members)
+    prediction = run.predict(inputs, num_samples=len(run.predictor.members))
     expected = dict(zip(("lower", "upper"), prediction.interval(0.8), strict=True))
     expected |= {name: values.double() for name, values in prediction.summary().items()}
     assert_close(

@@ -63,9 +63,35 @@ def test_the_reports_baselines_get_the_same_kind_of_likelihood(name, cli, tmp_pa
     assert mean == pytest.approx(table[run.schema.targets[0].name].mean(), rel=0.2)
 
 
+@pytest.mark.parametrize("model", ["table", "mlp"])
+def test_a_target_with_many_zeros_from_training_to_onnx(model, cli, tmp_path):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=600)
+    y = rng.lognormal(7, 0.5, 600) * (3 * x + rng.logistic(size=600) > 1)
+    pd.DataFrame({"x": x, "y": y}).to_csv("table.csv", index=False)
+    size = ["--components=2", "--designs=sparse-binned:0.1"] if model == "table" else ["--beta=0.1"]
+    assert "many zeros" in cli(*TRAIN, f"--model={model}", "--lr=0.05", "--batch-size=64", *size)
+    cli("evaluate", "run", "--num-samples=4")
+    metrics = json.loads((tmp_path / "run/metrics.json").read_text())
+    assert metrics["crps"] < metrics["rivals"]["boosted trees"]["crps"]
+    cli("predict", "run", "table.csv", "--out=new.csv")
+    table = pd.read_csv("new.csv")
+    assert table["lower"].min() == table["upper"].min() == 0
+
+    onnxruntime = pytest.importorskip("onnxruntime")
+    cli("export", "run", "--out=model.onnx")
+    inputs = bnn.open_run("run").schema.encode(pd.DataFrame({"x": x})).numpy()
+    session = onnxruntime.InferenceSession("model.onnx")
+    served = session.run(["mean", "lower", "upper"], {session.get_inputs()[0].name: inputs})
+    expected = table[["prediction", "lower", "upper"]].to_numpy()
+    assert np.hstack(served) == pytest.approx(expected, rel=2e-3, abs=1e-2)
+
+
 def test_a_target_that_does_not_suit_is_named(cli):
     write_table("student-t")
     cli(*TRAIN, "--likelihood=poisson", fails_with="needs whole numbers from 0")
+    pd.read_csv("table.csv").eval("y = y - 1000").to_csv("table.csv", index=False)
+    cli(*TRAIN, "--likelihood=zero-inflated", fails_with="'y' holds a negative one")
     write_table("poisson")
     cli(*TRAIN, "--likelihood=poisson", "--task=classification", fails_with="for a numeric target")
     cli(*TRAIN, "--likelihood=poisson", "--noise=input", fails_with="leave noise out")

@@ -1,0 +1,117 @@
+"""Targets that are never negative, against SciPy: a mass at zero, and censoring."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import special, stats
+from torch.testing import assert_close
+
+import bayesnn as bnn
+from bayesnn.evaluation import Conformal, regression_metrics
+from bayesnn.likelihoods import Prediction
+from tests.helpers import Z, assert_mean
+
+LIKELIHOOD = bnn.ZeroInflatedLikelihood()
+
+
+def reference(outputs):
+    """The chance of an amount above zero, and those amounts' distribution."""
+    log_mean, raw, logits = np.split(outputs.detach().numpy(), 3, -1)
+    spread = np.logaddexp(raw, 0) + 1e-3
+    above = stats.lognorm(spread, scale=np.exp(log_mean - spread**2 / 2))
+    return special.expit(15 * np.tanh(logits / 15)), above
+
+
+def reference_density(outputs, y):
+    chance, above = reference(outputs)
+    return np.where(y == 0, 1 - chance, chance * above.pdf(y))
+
+
+def test_the_log_likelihood_and_its_gradient():
+    outputs = torch.randn(6, 6, dtype=torch.float64, requires_grad=True)
+    y = torch.randn(6, 2).double().exp() * (torch.arange(12).view(6, 2) % 3 > 0)
+
+    def expected(each):
+        return np.log(reference_density(each, y.numpy())).sum(1)
+
+    log_prob = LIKELIHOOD.log_prob(outputs, y)
+    assert log_prob.detach().numpy() == pytest.approx(expected(outputs))
+    (gradient,) = torch.autograd.grad(log_prob.sum(), outputs)
+    for column, step in enumerate(1e-6 * torch.eye(6).double()):
+        slope = (expected(outputs + step) - expected(outputs - step)) / 2e-6
+        assert gradient[:, column].numpy() == pytest.approx(slope, abs=1e-5)
+
+
+def test_the_mixtures_moments_density_and_cdf():
+    outputs = torch.randn(4, 5, 3, dtype=torch.float64)
+    prediction, (chance, above) = LIKELIHOOD.combine([outputs]), reference(outputs)
+    mean = (chance * above.mean()).mean(0)
+    assert prediction.mean.numpy() == pytest.approx(mean)
+    second = (chance * (above.var() + above.mean() ** 2)).mean(0)
+    assert prediction.std.numpy() == pytest.approx((second - mean**2) ** 0.5)
+    assert prediction.zero_probability.numpy() == pytest.approx(1 - chance.mean(0))
+    y = np.array([[-1], [0], [0.1], [1], [30.0]])
+    assert prediction.log_prob(y).exp().numpy() == pytest.approx(
+        reference_density(outputs, y).mean(0)
+    )
+    cdf = (y >= 0) * (1 - chance * above.sf(y)).mean(0)
+    assert prediction.cdf(y).numpy() == pytest.approx(cdf)
+
+
+@given(st.integers(0, 1000), st.floats(0.001, 0.999))
+def test_a_quantile_is_zero_or_inverts_the_cdf(seed, level):
+    outputs = 2 * torch.randn(3, 8, 3, generator=torch.Generator().manual_seed(seed)).double()
+    prediction = LIKELIHOOD.combine([outputs])
+    quantile = prediction.quantile(level)
+    assert ((quantile == 0) == (prediction.zero_probability >= level)).all()
+    assert prediction.cdf(quantile)[quantile > 0].numpy() == pytest.approx(level)
+
+
+def test_its_own_samples_have_its_mean_and_are_covered():
+    outputs = 0.5 * torch.randn(8000, 3).double()
+    y, prediction = LIKELIHOOD(outputs).sample(), LIKELIHOOD.combine([outputs[None]])
+    assert_mean(y - prediction.mean, 0)
+    tolerance = Z * (2 * 0.09 / 4000) ** 0.5
+    coverage = regression_metrics(prediction, y)["split_coverage"]["90"]
+    assert coverage == pytest.approx(0.9, abs=tolerance)
+    held, new = slice(4000), slice(4000, None)
+    lower, upper = Conformal(prediction.take(held), y[held]).interval(prediction.take(new), 0.9)
+    assert ((lower <= y[new]) & (y[new] <= upper)).double().mean() > 0.9 - tolerance
+
+
+def test_widening_keeps_the_mean_and_the_noise():
+    prediction = LIKELIHOOD.combine([torch.randn(4, 5, 3).double() - 2])
+    wider = prediction.widened(torch.full((5,), 2.0))
+    assert_close((wider.mean, wider.aleatoric), (prediction.mean, prediction.aleatoric))
+    assert (wider.epistemic > prediction.epistemic).all()
+
+
+def test_a_wild_output_gives_a_finite_loss_and_a_wrong_target_is_named():
+    outputs = torch.tensor([[1e4, 1e4, 1e4], [-1e4, -1e4, -1e4]]).repeat(2, 1)
+    assert LIKELIHOOD.log_prob(outputs, torch.tensor([[0.0], [0], [1], [1]])).isfinite().all()
+    with pytest.raises(bnn.InputError, match="-2 is negative"):
+        bnn.ZeroInflatedLikelihood().log_prob(torch.zeros(1, 3), torch.tensor([[-2.0]]))
+    with pytest.raises(bnn.InputError, match="three for each target"):
+        LIKELIHOOD(torch.zeros(1, 2))
+
+
+@pytest.mark.parametrize("is_gaussian", [True, False], ids=["gaussian", "student"])
+def test_censoring_moves_only_the_chosen_targets_negative_values_to_zero(is_gaussian):
+    means = torch.tensor([-1.0, 0.5, 9]).double().view(1, 3, 1).expand(1, 3, 2)
+    ones, truth = torch.ones_like(means), stats.norm if is_gaussian else stats.t(5)
+    plain = bnn.RegressionPrediction(means, ones)
+    plain = plain if is_gaussian else bnn.StudentTPrediction(means, ones, 5 * ones)
+    censored = plain.censored(torch.tensor([True, False]))
+    censored = Prediction.cat([censored.take(slice(1)), censored.take(slice(1, 3))])
+    centres = np.array([[0, -1], [0.5, 0.5], [9, 9]])
+    assert censored.mean.numpy() == pytest.approx(centres)
+    for level in 0.05, 0.95:
+        expected = np.maximum(centres + truth.ppf(level), [0, -np.inf])
+        assert censored.quantile(level).numpy() == pytest.approx(expected)
+    below = truth.cdf(-0.1 - centres) * [0, 1]
+    assert censored.cdf(torch.full((3, 2), -0.1).double()).numpy() == pytest.approx(below)
+    lower, _ = Conformal(censored, censored.mean + 2).interval(censored, 0.5)
+    assert lower.numpy() == pytest.approx(np.maximum(centres - 2, [0, -np.inf]), abs=1e-3)
+    assert censored.affine(-100, 1).quantile(0.5).max() < 0
