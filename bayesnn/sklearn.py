@@ -27,6 +27,7 @@ from bayesnn.devices import cpu_by_default
 from bayesnn.environment import seeded
 from bayesnn.errors import InputError
 from bayesnn.evaluation import Conformal
+from bayesnn.evaluation.inputs import as_array
 from bayesnn.groups.finding import table_groups
 from bayesnn.groups.ids import numbered, read_groups
 from bayesnn.likelihoods import Prediction, RegressionPrediction
@@ -136,7 +137,7 @@ class _TableEstimator(BaseEstimator):
         return hasattr(self, "model_")
 
     def predict_distribution(self, X: Any) -> Any:
-        """The library's `RegressionPrediction` or `ClassPrediction`, in the target's own units.
+        """The library's prediction, such as a `RegressionPrediction`, in the target's own units.
 
         Its `unusual` is true of the rows that `unusual_columns` names.
         """
@@ -161,9 +162,10 @@ class _TableEstimator(BaseEstimator):
         That gives them their guarantee. Until then they rest on the out-of-fold predictions.
         From now on, `predict_interval` is conformal by default. `groups` is as in `fit`.
         """
+        check_is_fitted(self)
+        self._allow(targets := self._held_out_targets(y))
         inputs, parts, _ = zip(*self._predictions(X), strict=True)
         predictor, prediction = self.model_.predictor, Prediction.cat(parts)
-        targets = self._held_out_targets(y)
         conformal = Conformal(prediction, targets, groups)  # This checks the targets too.
         if groups is None:
             groups = self._groups_among(X, targets, predictor.is_known(torch.cat(inputs)).numpy())
@@ -173,6 +175,14 @@ class _TableEstimator(BaseEstimator):
             predictor.known.conformal = None
         self._is_conformalized = True
         return self
+
+    def _allow(self, targets: Any) -> None:
+        """A negative target that is held out shows that the bounds must not stop at zero."""
+        for predictor in self.model_.predictor, self.model_.predictor.known:
+            if predictor is not None and (target := predictor.target) is not None:
+                values = torch.tensor(as_array("y", targets)).double().nan_to_num()
+                if values.numel() == len(values) * len(target.center):
+                    predictor.target = target.allowing(values.view(len(values), -1))
 
     def _groups_among(self, X: Any, targets: Any, is_known: np.ndarray) -> np.ndarray:
         """Rows of a known group are independent given that group, unless they are copies."""

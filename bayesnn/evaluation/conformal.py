@@ -21,7 +21,8 @@ class Conformal:
     """Widens or narrows a model's intervals and sets by how it did on held-out examples.
 
     If those examples and a new one are exchangeable, the new target is covered with at least the
-    probability `level`, on average over both. Sets do so for each class that has examples enough.
+    probability `level`, on average over both. Sets do so for each class that has examples enough,
+    though only approximately if groups mix classes. Rarer classes are covered together.
     That promises nothing for any one kind of input.
 
     Args:
@@ -223,7 +224,10 @@ def _scores(prediction: Any, targets: Values) -> Tensor:
     """Nonconformity: minus the log of each target's probability, or of the tail beyond it."""
     if not isinstance(prediction, ClassPrediction):
         points = read_targets(prediction, targets).double()
-        return -prediction.map(in_float64)._log_tail(points).cpu()
+        precise = prediction.map(in_float64)
+        # No bound of a censored prediction reaches a negative target.
+        is_possible = precise._at_least_zero(points) == points
+        return -precise._log_tail(points).where(is_possible, -math.inf).cpu()
     labels = torch.tensor(as_array("targets", targets), device="cpu")
     if prediction.log_probs.ndim != 2 or labels.numel() != len(prediction.log_probs):
         raise InputError("conformal sets need one row of classes and one label for each example")

@@ -6,17 +6,21 @@ from typing import Any
 from bayesnn.data.splits import Splits
 from bayesnn.environment import seeded
 from bayesnn.likelihoods import ClassPrediction, NumericPrediction
-from bayesnn.pipeline.held_out import Rows, has_validation, seen_and_unseen
+from bayesnn.pipeline.held_out import Rows, held_out_rows, seen_and_unseen
 from bayesnn.pipeline.run import VALUES_AT_ONCE, Run
 from bayesnn.predicting.agreement import choose_method
 from bayesnn.predicting.calibrate import learn_familiar
 from bayesnn.predicting.calibration import Calibration
+from bayesnn.predicting.novelty.widening import widening_factors
 from bayesnn.predicting.sample import Sample
 from bayesnn.sampling.calls import device_of
 
 log = logging.getLogger(__name__)
 
-_NUM_SAMPLES, _SPREAD_ROWS = 40, 1000
+_NUM_SAMPLES, _ROWS_TO_COMPARE_FOLDS = 40, 1000
+_FEW_SAMPLES = 8
+# The strengths of `TargetTransform.reverted` to try, and the share of squared error to be gained.
+_REVERSIONS, _MIN_GAIN = (0.125, 0.25, 0.5, 1.0), 0.03
 # The rows that calibrate: as many as `VALUES_AT_ONCE` allows, within these.
 _MIN_HELD_OUT, _MAX_HELD_OUT = 1000, 10_000
 
@@ -33,6 +37,7 @@ def make_ready(run: Run, splits: Splits) -> None:
         if fit.spec.calibrate:
             fit.predictor.widens = True
             calibrate_run(fit, part)
+            _fit_reversion(fit, part)
 
 
 def _choose_one_method(fits: list[tuple[Run, Splits]]) -> None:
@@ -49,6 +54,28 @@ def _choose_one_method(fits: list[tuple[Run, Splits]]) -> None:
         fit.predictor.method, fit.predictor.calibration_notes = method, [note]
 
 
+def _fit_reversion(run: Run, splits: Splits) -> None:
+    """Whether a very large house is very dear, or an odd sale, only held-out rows can tell."""
+    predictor, target = run.predictor, run.predictor.target
+    if target is None or not target.is_log or predictor.novelty is None:
+        return
+    rows = held_out_rows(run.spec, splits).last(_MAX_HELD_OUT)
+    with seeded(run.spec.seed, device_of(predictor)):
+        held_out: Any = rows.predictions(predictor, _FEW_SAMPLES, predictor.method)
+        scores = predictor.for_new_groups().predict(rows.x).novelty
+    factors = widening_factors(scores.cpu(), predictor.novelty.widens_from.cpu())
+
+    def error(reversion: float) -> float:
+        means = target._replace(reversion=reversion).reverted(held_out, factors).mean
+        errors = (means - run.in_user_units(rows.y)) / run.schema.target_scale()[1]
+        return float(rows.importance.double() @ errors.square().mean(1))
+
+    best = min(_REVERSIONS, key=error)
+    if error(best) < (1 - _MIN_GAIN) * error(0):
+        log.info("Held-out rows show that it overrates novel rows, so it predicts them lower.")
+        predictor.target = target._replace(reversion=best)
+
+
 def learn_novelty(run: Run, splits: Splits) -> None:
     with seeded(run.spec.seed, device_of(run.model)):
         seen, unseen = (_sample(run, rows) for rows in seen_and_unseen(run.spec, splits))
@@ -62,7 +89,7 @@ def _sample(run: Run, rows: Rows) -> Sample:
 def calibration_rows(run: Run, splits: Splits) -> Rows:
     """Held-out rows that are like those to be predicted, and few enough to hold their draws."""
     spec, schema = run.spec, run.schema
-    rows = Rows.of(splits, "val") if has_validation(spec, splits) else Rows.in_folds(spec, splits)
+    rows = held_out_rows(spec, splits)
     components = len(run.predictor.members) // rows.num_folds
     draws = max(_NUM_SAMPLES if run.predictor.is_stochastic else 1, components)
     most = VALUES_AT_ONCE // (draws * len(schema.classes or schema.targets))
@@ -90,10 +117,10 @@ def calibrate_run(run: Run, splits: Splits) -> float:
     if run.spec.calibrate:
         calibration = fit_to_numbers(run, rows, held_out, components)
     if calibration.noise_tail and rows.num_folds > 1:
-        few = slice(-_SPREAD_ROWS, None)
+        few = slice(-_ROWS_TO_COMPARE_FOLDS, None)
         with seeded(run.spec.seed, device_of(predictor)):
-            spreads = rows.where(few).spreads(predictor, _NUM_SAMPLES)
-        calibration = calibration.for_whole_mixture(held_out.take(few), y[few], spreads)
+            fold_stds = rows.where(few).fold_stds(predictor, _NUM_SAMPLES)
+        calibration = calibration.for_whole_mixture(held_out.take(few), y[few], fold_stds)
     predictor.calibration, prediction = calibration, calibration.on_numbers(held_out, components)
     return -(weights * prediction.log_prob(y).mean(1)).mean().item()
 
@@ -104,7 +131,9 @@ def fit_to_numbers(
     """The total and the noise, from the prediction of these rows by so many networks."""
     y, weights = run.in_user_units(rows.y), rows.importance / rows.importance.mean()
     likelihood, total = run.spec.output.likelihood, Calibration()
-    if likelihood != "student-t":  # Its centre is meant to ignore the outliers.
+    # A validation set may lack the largest amounts, or be of another season. The centre of
+    # Student's t is meant to ignore the outliers.
+    if rows.num_folds > 1 and likelihood != "student-t":
         total = Calibration.fit_total(held_out, y, weights, rows.groups)
         held_out = total.on_numbers(held_out)
     if likelihood == "poisson":  # Its mean sets its variance.

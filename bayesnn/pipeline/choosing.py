@@ -24,6 +24,7 @@ _NUM_SAMPLES, _MAX_ROWS = 4, 8000
 # More would slow every prediction and gain little. The fits for new and for known groups fill one
 # prediction, so they need equally many.
 _NUM_PICKS = 4
+_RMSE_WEIGHT = 5
 
 
 def best_alone(runs: Iterable[tuple[str, Run]], splits: Splits) -> Run:
@@ -73,7 +74,7 @@ def _held_out(run: Run, rows: Rows) -> Prediction:
 
 
 def _loss(run: Run, rows: Rows, parts: Sequence[Any]) -> float:
-    """The NLL of the calibrated mixture, and for numbers also the logarithm of its RMSE.
+    """The NLL of the calibrated mixture, and for numbers a multiple of the log of its RMSE.
 
     By the NLL alone, a design that hits most rows exactly would win, however badly it missed the
     rest. By the RMSE alone, two poor designs whose errors cancel would.
@@ -87,5 +88,6 @@ def _loss(run: Run, rows: Rows, parts: Sequence[Any]) -> float:
     pooled = fit_to_numbers(run, rows, pooled, len(parts)).on_numbers(pooled, len(parts))
     loss = -shares @ pooled.log_prob(y)
     if run.spec.output.likelihood != "student-t":  # It is for outliers, which squares would follow.
-        loss += (shares @ ((pooled.mean - y) / run.schema.target_scale()[1]).square()).log() / 2
+        errors = (pooled.mean - y) / run.schema.target_scale()[1]
+        loss += _RMSE_WEIGHT * (shares @ errors.square()).log() / 2
     return float(loss.mean().nan_to_num(math.inf))

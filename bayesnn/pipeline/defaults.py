@@ -16,7 +16,7 @@ from bayesnn.pipeline import layerwise
 from bayesnn.pipeline.config import RunConfig
 from bayesnn.pipeline.methods import METHODS
 from bayesnn.pipeline.networks import anchored
-from bayesnn.pipeline.outputs import Output, has_many_zeros
+from bayesnn.pipeline.outputs import Output, likelihood_for_zeros
 from bayesnn.pipeline.spec import RunSpec, warn_of_unread_options
 
 log = logging.getLogger(__name__)
@@ -94,9 +94,10 @@ def defaults_for(given: RunConfig, splits: Splits) -> Values:
     is_open = "model" not in given.model_fields_set and given.method == "bayesian"
     takes_recipe = kind == "table" and (is_open or given.model == "table")
     defaults: Values = {}
-    if not given.model_fields_set & {"likelihood", "noise"} and has_many_zeros(splits):
-        log.info("The target has many zeros, so its likelihood gives zero a mass of its own.")
-        defaults["likelihood"] = "zero-inflated"
+    is_unnamed = not given.model_fields_set & {"likelihood", "noise"}
+    if is_unnamed and (likelihood := likelihood_for_zeros(splits)):
+        log.info("The target has many zeros, so its likelihood is %s.", likelihood)
+        defaults["likelihood"] = likelihood
     given = given.settled(defaults, {})
     defaults |= (_recipe_defaults if takes_recipe else _network_defaults)(given, splits)
     if "beta" in given.model_fields_set:

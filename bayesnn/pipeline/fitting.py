@@ -123,7 +123,9 @@ def _trained(spec: RunSpec, splits: Splits, candidate: Candidate, checkpoints: C
         data = _weighted(train, plan.weights[0]), _weighted(val, plan.weights[1])
         history = train_member(member, spec, *data, checkpoints(part), **options)
         info.train_seconds += total_seconds(history)
-    run = _finished(spec, info, plan.members, plan.target, train)
+    val_targets = spec.output.in_user_units(splits.schema, splits.val[1])
+    target = plan.target and plan.target.allowing(val_targets, splits.grouping.is_by_time)
+    run = _finished(spec, info, plan.members, target, train)
     run.history = history
     return run
 

@@ -120,7 +120,7 @@ class Rows(NamedTuple):
         parts, order = self._by_fold(predictor, lambda part, x: part.outputs(x, num_samples))
         return parts[0] if len(parts) == 1 else torch.cat(parts, 1)[:, order]
 
-    def spreads(self, predictor: Predictor, num_samples: int) -> Tensor:
+    def fold_stds(self, predictor: Predictor, num_samples: int) -> Tensor:
         """For each row, the std between the means of each fold's components."""
         means = []
         for fold in range(self.num_folds):
@@ -143,6 +143,10 @@ class Rows(NamedTuple):
         if isinstance(chosen, Tensor) and chosen.all():
             return self
         return Rows(self.num_folds, *(field[chosen] for field in self[1:]))
+
+
+def held_out_rows(spec: RunSpec, splits: Splits) -> Rows:
+    return Rows.of(splits, "val") if has_validation(spec, splits) else Rows.in_folds(spec, splits)
 
 
 def seen_and_unseen(spec: RunSpec, splits: Splits) -> tuple[Rows, Rows]:

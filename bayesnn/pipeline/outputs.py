@@ -35,8 +35,10 @@ _START_NOISE, _MIN_NOISE = 0.3, 1e-3
 _MAX_COUNT, _MIN_SHARE_OF_MEAN = 10**6, 1e-6
 _MIN_SKEW, _MAX_SKEW_LEFT = 1.0, 0.8
 # With a std below this share of the mean, a logarithm in float32 loses the target's digits.
-_MIN_SPREAD = 1e-3
-_MANY_ZEROS = 0.1
+_MIN_RELATIVE_STD = 1e-3
+_MANY_ZEROS, _MAX_SMALL_COUNT = 0.1, 50
+# The limit on the std of a row's log amount: a multiple of that over all rows, and at least this.
+_LOG_STD_FACTOR, _LEAST_LOG_STD = 1.5, 0.05
 _HEADROOM = 1.05  # A new row may rightly be a little above every training row.
 
 
@@ -72,7 +74,8 @@ class Output:
         if self.likelihood == "negative-binomial":
             return NegativeBinomialLikelihood(torch.ones(count)), count
         if self.likelihood == "zero-inflated":
-            return ZeroInflatedLikelihood(), 3 * count
+            overall = max(target.seen.log_std if target.seen else 0 for target in schema.targets)
+            return ZeroInflatedLikelihood(max(_LOG_STD_FACTOR * overall, _LEAST_LOG_STD)), 3 * count
         start, is_gaussian = torch.full((count,), _START_NOISE), self.likelihood == "gaussian"
         if noise == "input" and is_gaussian:
             return HeteroscedasticGaussianLikelihood(min_std=_MIN_NOISE), 2 * count
@@ -130,15 +133,10 @@ class Output:
             return
         if self.noise == "input":
             raise InputError(f"{name} has no noise that depends on the input; leave noise out")
-        mean, std = schema.target_scale()
-        values = torch.cat([splits.train[1], splits.val[1], splits.test[1]]) * std + mean
-        rounding = 2 * torch.finfo(torch.float32).eps * ((values - mean).abs() + 1)
-        is_wrong = ((values - values.round()).abs() > rounding) | (values.round() < 0)
-        for row, column in (is_wrong | (values > _MAX_COUNT)).nonzero()[:1].tolist():
+        if wrong := _first_non_count(splits):
             raise InputError(
-                f"{name} needs whole numbers from 0 to {_MAX_COUNT:,}, and "
-                f"{schema.targets[column].name!r} holds {values[row, column]:.6g}; correct it, "
-                "or use gaussian or student-t"
+                f"{name} needs whole numbers from 0 to {_MAX_COUNT:,}, and {wrong[0]!r} holds "
+                f"{wrong[1]:.6g}; correct it, or use gaussian or student-t"
             )
 
 
@@ -152,18 +150,30 @@ def is_positive_and_skewed(splits: Splits) -> bool:
     return any(map(_is_less_skewed_in_logs, values.T))
 
 
-def has_many_zeros(splits: Splits) -> bool:
-    """Whether no target is negative, and one is often zero, or is skewed and sometimes zero."""
-    if not _has_logs(splits) or (_fitted_targets(splits) < 0).any():
-        return False
-    for target, values in zip(splits.schema.targets, _fitted_targets(splits).T, strict=True):
-        amounts = values[values > 0]
-        if not (target.seen and MIN_ROWS_STORED <= len(amounts) < len(values)):
-            continue
-        is_often_zero = len(amounts) <= (1 - _MANY_ZEROS) * len(values)
-        if target.seen.low == 0 and (is_often_zero or _is_less_skewed_in_logs(amounts)):
-            return True
-    return False
+def likelihood_for_zeros(splits: Splits) -> LikelihoodName | None:
+    """One with a mass at zero, if each target has zeros, and one has many or is skewed."""
+    if not _has_logs(splits) or not all(t.seen and t.seen.low == 0 for t in splits.schema.targets):
+        return None
+    values = _fitted_targets(splits)
+    amounts = [column[column > 0] for column in values.T]
+    if (values < 0).any() or not all(MIN_ROWS_STORED <= len(a) < len(values) for a in amounts):
+        return None
+    is_often_zero = min(map(len, amounts)) <= (1 - _MANY_ZEROS) * len(values)
+    if not (is_often_zero or any(map(_is_less_skewed_in_logs, amounts))):
+        return None
+    are_counts = 1.5 < values.max() <= _MAX_SMALL_COUNT and _first_non_count(splits) is None
+    return "negative-binomial" if are_counts else "zero-inflated"
+
+
+def _first_non_count(splits: Splits) -> tuple[str, float] | None:
+    """Its target's name, and its value."""
+    mean, std = splits.schema.target_scale()
+    values = torch.cat([splits.train[1], splits.val[1], splits.test[1]]) * std + mean
+    rounding = 2 * torch.finfo(torch.float32).eps * ((values - mean).abs() + 1)
+    is_wrong = ((values - values.round()).abs() > rounding) | (values.round() < 0)
+    for row, column in (is_wrong | (values > _MAX_COUNT)).nonzero()[:1].tolist():
+        return splits.schema.targets[column].name, values[row, column].item()
+    return None
 
 
 def _has_logs(splits: Splits) -> bool:
@@ -172,7 +182,7 @@ def _has_logs(splits: Splits) -> bool:
         return False
     mean, std = splits.schema.target_scale()
     is_negative = _fitted_targets(splits) < -_MIN_SHARE_OF_MEAN * mean
-    return not (is_negative.any() or (std < _MIN_SPREAD * mean).any())
+    return not (is_negative.any() or (std < _MIN_RELATIVE_STD * mean).any())
 
 
 def _is_less_skewed_in_logs(amounts: Tensor) -> bool:

@@ -59,9 +59,9 @@ class RunInfo(VersionedRecord):
 
     @property
     def tempering(self) -> str:
-        """Such as "beta 0.03 and 0.3", or "" if every network has the ELBO's own."""
+        """Such as "beta 0.03, 0.3", or "" if every network has the ELBO's own."""
         betas = sorted({design.beta for design in self.designs} or {self.beta or 0.0})
-        return "" if betas == [1] else f"beta {' and '.join(f'{beta:g}' for beta in betas)}"
+        return "" if betas == [1] else f"beta {', '.join(f'{beta:g}' for beta in betas)}"
 
     @classmethod
     def of(cls, splits: Splits, **more: Any) -> "RunInfo":

@@ -146,15 +146,15 @@ class Calibration(NamedTuple):
         return cls(1.0, scale, floor, tail, spread=spread)
 
     def for_whole_mixture(
-        self, prediction: NumericPrediction, targets: Tensor, spreads: Tensor
+        self, prediction: NumericPrediction, targets: Tensor, fold_stds: Tensor
     ) -> "Calibration":
         """Shrink a noise that was fitted out of fold, where one fold's networks predicted each row.
 
         New rows get the mean of every fold. That averages out their disagreement, and so errs less.
         The noise's variance falls in proportion to the disagreement's share of the error, and its
-        std by at most 30%. `spreads` has the std between the folds' means, for each target.
+        std by at most 30%. `fold_stds` has the std between the folds' means, for each target.
         """
-        spread = (spreads / _floor_unit(prediction)).mean(0)
+        spread = (fold_stds / _floor_unit(prediction)).mean(0)
         disagreement = (spread / _typical_error(prediction, targets)).square()
         share = (1 - _GAIN_PER_DISAGREEMENT * disagreement).clamp_min(_MIN_SHARE**2).sqrt()
         scale, floor = (share * share.new_tensor([self.noise_scale, self.noise_floor])).tolist()

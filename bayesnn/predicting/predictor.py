@@ -29,7 +29,8 @@ from bayesnn.predicting.input_form import InputForm
 from bayesnn.predicting.known_groups import KnownGroups
 from bayesnn.predicting.learnt import load_parts, saved_parts
 from bayesnn.predicting.moments import NUM_SAMPLES
-from bayesnn.predicting.novelty import THRESHOLD, Novelty, widened, widened_logits
+from bayesnn.predicting.novelty import THRESHOLD, Novelty, widened_logits
+from bayesnn.predicting.novelty.widening import widening_factors
 from bayesnn.predicting.passes import Member, Outputs, Passes
 from bayesnn.predicting.runner import PredictionMethod, Runner, require_method
 from bayesnn.predicting.targets import TargetTransform
@@ -351,7 +352,10 @@ class Predictor(nn.Module):
         if not torch.compiler.is_compiling() and len(scores) == 1:
             prediction = _as_one_row(prediction)
         if self.widens:
-            prediction = widened(prediction, scores, self.novelty.widens_from)
+            factors = widening_factors(scores, self.novelty.widens_from)
+            if self.target is not None and isinstance(prediction, NumericPrediction):
+                prediction = self.target.reverted(prediction, factors)
+            prediction = prediction.widened(factors)
         return prediction.with_novelty(scores, scores > THRESHOLD)
 
     def extra_repr(self) -> str:

@@ -1,5 +1,6 @@
 """The way from a regression's targets to the scale that its network learns, and back."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -26,6 +27,7 @@ class TargetTransform(NamedTuple):
     is_log: bool = False
     is_never_negative: Sequence[bool] = ()
     highest: Sequence[float] = ()
+    reversion: float = 0.0
 
     @classmethod
     def identity(cls, num_targets: int) -> "TargetTransform":
@@ -60,14 +62,36 @@ class TargetTransform(NamedTuple):
         """A decoded prediction, kept to what the training targets allow.
 
         A mean that is an exponential multiplies the effects of several large inputs, and can end
-        far above every target. So it stops at `highest`, while its interval may go higher.
+        far above every target. So it stops at `highest`.
         """
         if self.highest and not prediction.is_location_scale:
-            factors = (prediction.means.new_tensor(self.highest) / prediction.mean).clamp_max(1)
-            return prediction.with_means(prediction.means * factors)
+            return _lowered(prediction, prediction.means.new_tensor(self.highest))
         if any(self.is_never_negative):
             return prediction.censored(prediction.means.new_tensor(self.is_never_negative))
         return prediction
+
+    def reverted(self, prediction: NumericPrediction, factors: Tensor) -> NumericPrediction:
+        """On a log scale, a novel example's high mean falls back towards the typical target.
+
+        Its logarithm's excess over `center` is divided by its factor to the power `reversion`.
+        """
+        if not self.reversion:
+            return prediction
+        center, divisors = self._tensors()[0], factors.to(prediction.means) ** self.reversion
+        excess = (prediction.mean.log() - center) / divisors[:, None]
+        return _lowered(prediction, (center + excess).exp())
+
+    def allowing(self, targets: Tensor, are_later: bool = False) -> "TargetTransform":
+        """A copy without the bounds that these targets break. Only later ones can show growth."""
+        if not len(targets):
+            return self
+        lows, highs = (ends.tolist() for ends in targets.aminmax(dim=0))
+        signs = zip(self.is_never_negative, lows, strict=False)
+        limits = zip(self.highest, highs, strict=False)
+        return self._replace(
+            is_never_negative=[was and low >= 0 for was, low in signs],
+            highest=[math.inf if are_later and high > limit else limit for limit, high in limits],
+        )
 
     def log_jacobian(self, targets: Tensor) -> float:
         """What a log density of the encoded `targets` gains in the user's units, summed."""
@@ -76,3 +100,12 @@ class TargetTransform(NamedTuple):
 
     def _tensors(self) -> tuple[Tensor, ...]:
         return torch.tensor([self.center, self.scale], dtype=torch.float64, device="cpu").unbind()
+
+
+def _lowered(prediction: NumericPrediction, ceiling: Tensor) -> NumericPrediction:
+    """With no mean above `ceiling`. The networks may be right, so the std gains what is cut off."""
+    mean, std = prediction.mean, prediction.std
+    shares = (ceiling / mean).clamp_max(1)
+    growth = (1 + (mean * (1 - shares) / std).square()).sqrt() / shares
+    lowered = prediction.with_means(prediction.means * shares)
+    return lowered.widened(growth.nan_to_num(1.0, 1.0).amax(-1))

@@ -96,7 +96,7 @@ def fit(
             job.refuse_outlying_targets(data, val_data)
         if val_data is None:
             data, val_data = job.hold_out(data)
-        job.adapt_to_scales(data)
+        job.adapt_to_scales(data, val_data)
         job.train(data, val_data, trainer_options | {"seed": seed})
     predictor = Predictor.of(job.model, job.likelihood)
     predictor.target, predictor.input_form, predictor.training_notes = job.target, form, job.notes
@@ -175,7 +175,7 @@ class _Fit:
             )
         return train, val
 
-    def adapt_to_scales(self, data: Data) -> None:
+    def adapt_to_scales(self, data: Data, val_data: Data) -> None:
         model, likelihood, preview = self.model, self.likelihood, self.preview
         for name, features in fit_scales.raw_inputs(model, preview.batches).items():
             layer = model.get_submodule(name)
@@ -186,7 +186,8 @@ class _Fit:
             self.target = fit_scales.target_transform(model, likelihood, preview)
             fit_scales.rescale_noise(likelihood, self.target, preview.targets)
         if self.target and (pair := self._batches(data).tensors):  # A sample would not show it.
-            self.target = self.target._replace(is_never_negative=fit_scales.never_negative(pair[1]))
+            flags = fit_scales.never_negative(pair[1], Preview.of(model, val_data).targets)
+            self.target = self.target._replace(is_never_negative=flags)
 
     def train(self, data: Data, val_data: Data, options: dict[str, Any]) -> None:
         """Train with the defaults. If that overfits, try a higher beta, and keep the better."""

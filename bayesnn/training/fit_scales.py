@@ -240,8 +240,8 @@ def _with_nan_where_masked(target: Target) -> Tensor:
     return values.masked_fill(is_masked, math.nan)
 
 
-def never_negative(targets: Target) -> list[bool]:
-    return (~(_columns(targets) < 0).any(0)).tolist()
+def never_negative(*targets: Target) -> list[bool]:
+    return (~(torch.cat(list(map(_columns, targets))) < 0).any(0)).tolist()
 
 
 def _columns(targets: Target) -> Tensor:

@@ -19,7 +19,7 @@ LIKELIHOOD = bnn.ZeroInflatedLikelihood()
 def reference(outputs):
     """The chance of an amount above zero, and those amounts' distribution."""
     log_mean, raw, logits = np.split(outputs.detach().numpy(), 3, -1)
-    spread = np.logaddexp(raw, 0) + 1e-3
+    spread = 2 * special.expit(raw) + 1e-3
     above = stats.lognorm(spread, scale=np.exp(log_mean - spread**2 / 2))
     return special.expit(15 * np.tanh(logits / 15)), above
 
@@ -114,4 +114,6 @@ def test_censoring_moves_only_the_chosen_targets_negative_values_to_zero(is_gaus
     assert censored.cdf(torch.full((3, 2), -0.1).double()).numpy() == pytest.approx(below)
     lower, _ = Conformal(censored, censored.mean + 2).interval(censored, 0.5)
     assert lower.numpy() == pytest.approx(np.maximum(centres - 2, [0, -np.inf]), abs=1e-3)
+    with pytest.warns(UserWarning, match="unbounded"):  # No bound could hold these.
+        Conformal(censored, -ones[0]).interval(censored, 0.5)
     assert censored.affine(-100, 1).quantile(0.5).max() < 0

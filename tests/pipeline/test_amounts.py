@@ -10,6 +10,7 @@ import bayesnn as bnn
 from bayesnn.pipeline.config import RunConfig
 from bayesnn.pipeline.defaults import resolve
 from bayesnn.predicting.calibration import Calibration
+from bayesnn.predicting.targets import TargetTransform
 from bayesnn.sklearn import BayesianRegressor
 from tests.helpers import Z
 
@@ -39,6 +40,67 @@ def test_the_likelihood_follows_the_zeros(rng, zeros, power, shift, given, expec
     pd.DataFrame({"x": rng.normal(size=400), "y": y}).to_csv("t.csv", index=False)
     spec, _ = resolve(RunConfig.parse({"data": "t.csv", "target": "y"} | given))
     assert spec.output.likelihood == expected
+
+
+@pytest.mark.parametrize(
+    ("targets", "expected"),
+    [
+        ("visits", "negative-binomial"),
+        (["visits", "claims"], "zero-inflated"),
+        (["claims", "age"], "gaussian"),
+    ],
+)
+def test_small_counts_and_several_targets(rng, targets, expected):
+    frame = pd.DataFrame({"x": rng.normal(size=200), "age": rng.normal(40, 5, 200)})
+    frame["visits"] = rng.poisson(1, 200)
+    frame["claims"] = rng.exponential(900, 200) * rng.integers(2, size=200)
+    frame.to_csv("t.csv", index=False)
+    config = RunConfig.parse({"data": "t.csv", "target": targets, "task": "regression"})
+    assert resolve(config)[0].output.likelihood == expected
+
+
+def test_a_row_that_is_surely_zero_has_a_small_std(rng):
+    x = rng.normal(size=(400, 2))
+    y = np.maximum(0, 1 + x.sum(1) + 0.3 * rng.normal(size=400))
+    _, stds = BayesianRegressor(**SMALL | {"epochs": 40}).fit(x, y).predict(x, return_std=True)
+    assert stds[x.sum(1) < -2].max() < 0.5 * y.std()
+
+
+def test_held_out_negative_targets_lift_the_floor(rng):
+    x, y = rng.normal(size=(1300, 1)), rng.normal(0.5, 1, 1300)
+    model = BayesianRegressor(**SMALL).fit(x[:100], np.abs(y[:100]))
+    lower, upper = model.conformalize(x[100:700], y[100:700]).predict_interval(x[700:]).T
+    covered = (lower <= y[700:]) & (y[700:] <= upper)
+    assert covered.mean() == pytest.approx(0.9, abs=Z * (2 * 0.09 / 600) ** 0.5)
+
+
+def test_only_later_targets_lift_the_ceiling():
+    target = TargetTransform([0, 0], [1, 1], True, [True, True], [10, 10])
+    values = torch.tensor([[11.0, 9]])
+    assert target.allowing(values).highest == [10, 10]
+    assert target.allowing(values, are_later=True).highest == [np.inf, 10]
+
+
+def test_a_lowered_mean_gains_what_it_lost_as_epistemic_uncertainty():
+    means, stds = torch.tensor([[[[5.0], [14]]], [[[1], [3]]]]).double()
+    target = TargetTransform([np.log(3.5)], [1], True, highest=[10], reversion=0.5)
+    raw = bnn.likelihoods.PositivePrediction(means, stds)
+    capped = target.bounded(raw)
+    assert capped.mean.flatten().tolist() == pytest.approx([5, 10])
+    assert capped.std.flatten().tolist() == pytest.approx([1, np.hypot(3, 4)])
+    assert capped.epistemic[0] == 0 < capped.epistemic[1]
+    reverted = target.reverted(raw, torch.tensor([1.0, 4]))  # From 4 times the centre to 2 times.
+    assert reverted.mean.flatten().tolist() == pytest.approx([5, 7])
+
+
+@pytest.mark.parametrize("are_odd", [True, False])
+def test_novel_rows_revert_only_if_held_out_ones_were_overrated(rng, are_odd):
+    x = rng.normal(size=(400, 3))
+    x[:3] = 3.5 + 0.2 * x[:3]
+    y = np.exp(x.sum(1) / 3 + rng.normal(0, 0.05, 400))
+    y[:3] = 1 if are_odd else y[:3]
+    model = BayesianRegressor(**SMALL | {"epochs": 30, "hidden": []}).fit(x, y)
+    assert (model.model_.predictor.target.reversion > 0) == are_odd
 
 
 def test_with_many_zeros_the_total_and_the_share_of_zeros_are_right(rng):

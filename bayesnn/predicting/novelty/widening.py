@@ -32,17 +32,17 @@ def widened(prediction: P, scores: Tensor, start: Tensor | float = 1.0) -> P:
     """The prediction, of any family, with more epistemic uncertainty at scores above `start`."""
     if not isinstance(prediction, Prediction):  # A user's own named tuple.
         return prediction
-    return prediction.widened(_factors(scores, start))
+    return prediction.widened(widening_factors(scores, start))
 
 
 def widened_logits(
     outputs: Iterable[Tensor], scores: Tensor, start: Tensor | float = 1.0
 ) -> Iterator[Tensor]:
     """Logits in chunks of (draws, examples, ...), flattened as `widened` flattens their average."""
-    factors = _factors(scores, start)
+    factors = widening_factors(scores, start)
     for chunk in outputs:
         yield chunk / factors.to(chunk.device).reshape(-1, *[1] * (chunk.ndim - 2))
 
 
-def _factors(scores: Tensor, start: Tensor | float) -> Tensor:
+def widening_factors(scores: Tensor, start: Tensor | float) -> Tensor:
     return (_RATE * (scores - start)).clamp(0.0, math.log(_MAX_FACTOR)).exp()
