@@ -94,11 +94,8 @@ class AmountPrediction(_Fields, NumericPrediction):
         return logs.exp().where(self.zero_probability < level, 0)
 
     def exportable_summary(self, level: float) -> dict[str, Tensor]:
-        """ONNX Runtime has no error function in float64."""
-        return {
-            name: values.to(self.means.dtype) if name in ("lower", "upper") else values
-            for name, values in (self.to(torch.float32).summary(level) | self.summary()).items()
-        }
+        bounds = self.to(torch.float32).interval(level)  # ONNX Runtime has no float64 erf.
+        return self._summary_with(*(bound.to(self.means.dtype) for bound in bounds))
 
     def _wider_noise(self, factors: Tensor) -> tuple[Tensor, Tensor]:
         squares = self.log_stds.square().expm1()  # Of the amounts' std over their mean.

@@ -66,10 +66,7 @@ class RegressionPrediction(_Fields, NumericPrediction):
         return positive._with_extras(self._extras)._uncensored()
 
     def exportable_summary(self, level: float) -> dict[str, Tensor]:
-        lower, upper = map(self._at_least_zero, self._exportable_interval(level))
-        results, novelty = self.summary(), self._novelty_summary()
-        moments = {name: values for name, values in results.items() if name not in novelty}
-        return moments | {"lower": lower, "upper": upper} | novelty
+        return self._summary_with(*map(self._at_least_zero, self._exportable_interval(level)))
 
     def _crps(self, target: Tensor) -> Tensor:
         return gaussian_mixture_crps(self.means, self.noise_stds, target)

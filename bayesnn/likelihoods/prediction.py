@@ -350,10 +350,13 @@ class MixturePrediction(Prediction):
         return self.quantile((1 - level) / 2), self.quantile((1 + level) / 2)
 
     def summary(self, level: float | None = None) -> dict[str, Tensor]:
+        return self._summary_with(*(() if level is None else self.interval(level)))
+
+    def _summary_with(self, *bounds: Tensor) -> dict[str, Tensor]:
         results = {name: getattr(self, name) for name in ("mean", "std", "aleatoric", "epistemic")}
-        if level is not None:
-            results["lower"], results["upper"] = self.interval(level)
-        return results | self._novelty_summary()
+        return (
+            results | dict(zip(("lower", "upper"), bounds, strict=False)) | self._novelty_summary()
+        )
 
     @classmethod
     def _pool(cls: type[P], parts: Iterable[tuple[P, float]]) -> P:

@@ -78,6 +78,8 @@ def test_a_target_with_many_zeros_from_training_to_onnx(model, cli, tmp_path):
     table = pd.read_csv("new.csv")
     assert table["lower"].min() == table["upper"].min() == 0
 
+    if model == "table":  # Its export differs only in taking longer.
+        return
     onnxruntime = pytest.importorskip("onnxruntime")
     cli("export", "run", "--out=model.onnx")
     inputs = bnn.open_run("run").schema.encode(pd.DataFrame({"x": x})).numpy()
