@@ -115,7 +115,7 @@ def test_an_estimator_has_the_same_and_draws_when_given_their_number():
     assert model.predict_distribution(ODD).unusual.tolist() == [True, False, True]
     odd, usual, wild = model.novelty(ODD)
     assert usual < 2 < min(odd, wild)
-    assert len(model.set_params(num_samples=15).predict_distribution(ODD).means) == 15
+    assert len(model.set_params(num_samples=60).predict_distribution(ODD).means) == 60
 
 
 def test_new_and_known_groups_share_a_method_and_each_have_novelty(monkeypatch):

@@ -36,7 +36,9 @@ def staff():
 
 def cells_in(content, table):
     cells = [*table.who[:30], *map(str, table.debt), *map(str, table.pay)]
-    return {cell for cell in cells if cell.encode() in content.replace(b",", b"")}
+    # Any seven digits turn up inside some long fraction or address, now and then.
+    words = re.findall(rb"zq\d\d|(?<![\d.])\d+", re.sub(rb"(?<=\d),(?=\d{3})", b"", content))
+    return set(cells) & {word.decode() for word in words}
 
 
 def stored(folder="run"):
@@ -67,7 +69,7 @@ def test_a_run_and_its_report_hold_no_cell_unless_asked(cli):
 
 
 def test_an_estimator_holds_no_cell_even_in_its_bins(monkeypatch):
-    monkeypatch.setattr("bayesnn.pipeline.fitting._is_gain", lambda *_: True)
+    monkeypatch.setattr("bayesnn.pipeline.defaults._DESIGNS_BY_ROWS", {0: "binned:0.1"})
     table = staff()
     model = BayesianRegressor(epochs=1, components=2, hidden=[4], progress=False)
     model.fit(table.drop(columns="pay"), table.pay)
@@ -75,7 +77,7 @@ def test_an_estimator_holds_no_cell_even_in_its_bins(monkeypatch):
     assert cells_in(content, table) == set()
     numbers = table[["debt", "x", "pay"]].to_numpy(float).ravel()
     assert not any(number.byteswap().tobytes() in content for number in numbers)
-    edges = torch.tensor([edge for each in fitted.info.design.edges for edge in each])
+    edges = torch.tensor([edge for each in fitted.info.designs[0].edges for edge in each])
     assert len(edges) > 10
     assert not torch.isin(edges, fitted.schema.encode(table)[:, -2:]).any()
 
