@@ -158,7 +158,7 @@ class RunConfig(TrainerOptions, ModelOptions, DataOptions):
     )
     seed: int = option(0, "seed of the initial weights, data order and noise", ge=0, lt=2**63)
     beta_grid: Annotated[list[NonNegativeFloat], Field(max_length=MAX_BETAS), OneOrMany] = option(
-        [], "train at each of these betas, and keep the best by validation NLL"
+        [], "train at each of these betas, and keep the best; the recipe for tables mixes them"
     )
     augment: float = option(0.0, "strength of random affine changes to images; 1 is mild", ge=0)
     overlay: float = option(

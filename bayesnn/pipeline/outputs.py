@@ -36,7 +36,7 @@ _MAX_COUNT, _MIN_SHARE_OF_MEAN = 10**6, 1e-6
 _MIN_SKEW, _MAX_SKEW_LEFT = 1.0, 0.8
 # With a std below this share of the mean, a logarithm in float32 loses the target's digits.
 _MIN_RELATIVE_STD = 1e-3
-_MANY_ZEROS, _MAX_SMALL_COUNT = 0.1, 50
+_MANY_ZEROS, _MAX_SMALL_COUNT, _MAX_CHANCE = 0.1, 50, 0.99
 # The limit on the std of a row's log amount: a multiple of that over all rows, and at least this.
 _LOG_STD_FACTOR, _LEAST_LOG_STD = 1.5, 0.05
 _HEADROOM = 1.05  # A new row may rightly be a little above every training row.
@@ -94,7 +94,9 @@ class Output:
         if not self.is_standardized:
             transform = TargetTransform.identity(len(schema.targets))
         if self.likelihood == "zero-inflated":
-            transform = transform._replace(scale=list(map(_typical_amount, schema.targets)))
+            amounts = list(map(_typical_amount, schema.targets))
+            chances = (mean / mean.new_tensor(amounts)).clamp_max(_MAX_CHANCE).tolist()
+            transform = transform._replace(scale=amounts, chances=chances)
         ranges = [target.seen for target in schema.targets]
         return transform._replace(
             is_never_negative=[seen is not None and seen.low >= 0 for seen in ranges],

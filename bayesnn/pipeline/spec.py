@@ -11,13 +11,14 @@ from torch import nn
 
 from bayesnn.data.options import NAMED_SETS, DataOptions, ImageOptions, TableOptions
 from bayesnn.data.schema import Schema
-from bayesnn.data.splits import Splits
+from bayesnn.data.splits import Splits, input_positions
+from bayesnn.data.tables.columns import TextColumn
 from bayesnn.limits import MAX_PARAMETERS, require_within
 from bayesnn.pipeline.config import RunConfig
 from bayesnn.pipeline.methods import METHODS, PRIORS, Method
 from bayesnn.pipeline.networks import NETWORKS, Factory, Linear, Network, TableRecipe
 from bayesnn.pipeline.outputs import Noise, Output
-from bayesnn.pipeline.stages import FixedLength, Offset, PrincipalAxes, Standardize
+from bayesnn.pipeline.stages import FixedLength, HideWords, Offset, PrincipalAxes, Standardize
 from bayesnn.pipeline.table_network import TableDesign
 from bayesnn.predicting.predictor import Member
 from bayesnn.records import warn_ignored
@@ -91,6 +92,9 @@ class RunSpec:
                 stages["length"] = FixedLength()
                 if isinstance(self.network, Linear) and schema.input_shape[0] <= _MAX_AXES:
                     stages["rotation"] = PrincipalAxes(schema.input_shape[0])
+        texts = [column.name for column in schema.features if isinstance(column, TextColumn)]
+        if texts:
+            stages["words"] = HideWords(input_positions(schema, texts), schema.input_shape[0])
         stages["network"] = self.method.prepare(network)
         if self.output.has_counts:
             stages["offset"] = Offset(schema.target_scale()[0])

@@ -61,6 +61,33 @@ class PrincipalAxes(nn.Module):
         return features @ self.axes
 
 
+class HideWords(nn.Module):
+    """Passes a table's rows on, and shows novelty only how many different words each one has.
+
+    New words are usual in familiar text. Each would fill a bucket that no training row has used,
+    and so make its row novel.
+    """
+
+    words: Tensor
+    others: Tensor
+
+    def __init__(self, words: list[int], num_inputs: int) -> None:
+        super().__init__()
+        others = sorted(set(range(num_inputs)) - set(words))
+        self.register_buffer("words", torch.tensor(words), persistent=False)
+        self.register_buffer("others", torch.tensor(others, dtype=torch.long), persistent=False)
+        self.shown = _Shown()
+
+    def forward(self, rows: Tensor) -> Tensor:
+        count = (rows.index_select(-1, self.words) != 0).to(rows.dtype).sum(-1, keepdim=True)
+        self.shown(torch.cat([rows.index_select(-1, self.others), (1 + count).log()], -1))
+        return rows
+
+
+class _Shown(nn.Identity):
+    shows_novelty = True
+
+
 class Offset(nn.Module):
     """Adds the logarithm of each count's mean, so that a new network starts at that mean."""
 

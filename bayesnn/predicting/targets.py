@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from bayesnn.likelihoods import NumericPrediction, RegressionPrediction
+from bayesnn.likelihoods import AmountPrediction, NumericPrediction, RegressionPrediction
 
 # Far from the data a network's outputs grow without limit, and their exponentials must stay finite.
 _MAX_STDS, _MAX_LOG_NOISE = 12, 2.0
@@ -28,6 +28,7 @@ class TargetTransform(NamedTuple):
     is_never_negative: Sequence[bool] = ()
     highest: Sequence[float] = ()
     reversion: float = 0.0
+    chances: Sequence[float] = ()
 
     @classmethod
     def identity(cls, num_targets: int) -> "TargetTransform":
@@ -71,10 +72,17 @@ class TargetTransform(NamedTuple):
         return prediction
 
     def reverted(self, prediction: NumericPrediction, factors: Tensor) -> NumericPrediction:
-        """On a log scale, a novel example's high mean falls back towards the typical target.
+        """A novel example's prediction falls back towards the typical target.
 
-        Its logarithm's excess over `center` is divided by its factor to the power `reversion`.
+        On a log scale, a high mean's excess over `center` is divided by its factor to the power
+        `reversion`. An amount that is all but surely zero has no noise to widen, so it is blended
+        with the training targets' `chances` of an amount, whose mean is `scale`.
         """
+        if self.chances and isinstance(prediction, AmountPrediction):
+            means, log_stds, chances = prediction
+            lost, usual = 1 - 1 / factors.to(means)[:, None], means.new_tensor(self.chances)
+            means = means + lost * (usual * means.new_tensor(self.scale) - means)
+            return AmountPrediction(means, log_stds, chances + lost * (usual - chances))
         if not self.reversion:
             return prediction
         center, divisors = self._tensors()[0], factors.to(prediction.means) ** self.reversion

@@ -16,6 +16,7 @@ from bayesnn.data.source import as_unicode
 from bayesnn.environment import make_current, pick_device
 from bayesnn.errors import InputError
 from bayesnn.files import normalize_path
+from bayesnn.likelihoods import AmountPrediction
 from bayesnn.pipeline.config import PredictOptions
 from bayesnn.pipeline.run import Run
 from bayesnn.records import warn_ignored
@@ -150,6 +151,8 @@ def _tables(run: Run, chunks: Iterator[Chunk], options: PredictOptions) -> Itera
                 else:  # Photos have always had the column, so it keeps its place.
                     part = about if run.schema.backbone else last
                     part[UNUSUAL] = _yes_where(prediction.unusual)
+            if isinstance(prediction, AmountPrediction):
+                last |= _by_target(run.schema, {"prob_zero": prediction.zero_probability.numpy()})
             if taken := set(options.keep) & {UNUSUAL, *columns, *last}:
                 raise InputError(f"the result has its own {min(taken)!r}; rename yours to keep it")
             cells = {name: np.array(values, object) for name, values in about.items()}
@@ -171,6 +174,10 @@ def _columns(schema: Schema, results: dict[str, np.ndarray]) -> dict[str, np.nda
         }
     fields = {"prediction": results["mean"]}
     fields |= {name: results[name] for name in ("std", "lower", "upper", "aleatoric", "epistemic")}
+    return _by_target(schema, fields)
+
+
+def _by_target(schema: Schema, fields: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     return {
         f"{field}_{target.name}" if len(schema.targets) > 1 else field: values[:, index]
         for index, target in enumerate(schema.targets)

@@ -14,6 +14,7 @@ from bayesnn.data.inputs import read_inputs
 from bayesnn.data.schema import Schema
 from bayesnn.data.tables.columns import TextColumn
 from bayesnn.data.tables.fitting import num_text_buckets
+from bayesnn.sklearn import BayesianClassifier
 from tests.data.helpers import inputs, load, names, table
 from tests.helpers import comments
 
@@ -120,3 +121,15 @@ def test_leaks_are_found_beside_text_and_in_its_gaps():
 def test_many_rows_or_columns_get_fewer_buckets():
     sizes = (1000, 1), (1000, 3), (10**6, 1), (1000, 100)
     assert [num_text_buckets(*size) for size in sizes] == [512, 128, 64, 16]
+
+
+@pytest.mark.filterwarnings("ignore::bayesnn.ConvergenceWarning")
+def test_a_new_word_does_not_make_a_row_novel_and_a_wild_number_does():
+    generator = np.random.default_rng(0)
+    y = generator.random(300) < 0.2
+    frame = pd.DataFrame({"x": generator.normal(size=300), "note": comments(y)})
+    small = {"components": 2, "hidden": 4, "epochs": 5, "beta": 0.1, "progress": False}
+    model = BayesianClassifier(**small).fit(frame, y)
+    assert model.model_.schema.features[-1].width > 100
+    assert np.median(model.novelty(frame.assign(note=frame.note + " cheers"))) < 1.5
+    assert model.novelty(frame.assign(x=30.0)).min() > 2

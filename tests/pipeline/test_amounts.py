@@ -59,11 +59,15 @@ def test_small_counts_and_several_targets(rng, targets, expected):
     assert resolve(config)[0].output.likelihood == expected
 
 
-def test_a_row_that_is_surely_zero_has_a_small_std(rng):
+def test_a_row_that_is_surely_zero_has_a_small_std_unless_it_is_foreign(rng):
     x = rng.normal(size=(400, 2))
     y = np.maximum(0, 1 + x.sum(1) + 0.3 * rng.normal(size=400))
-    _, stds = BayesianRegressor(**SMALL | {"epochs": 40}).fit(x, y).predict(x, return_std=True)
-    assert stds[x.sum(1) < -2].max() < 0.5 * y.std()
+    model = BayesianRegressor(**SMALL | {"epochs": 40}).fit(x, y)
+    prediction = model.predict_distribution(x)
+    assert prediction.std[(x.sum(1) < -2) & ~prediction.unusual.numpy()].max() < 0.5 * y.std()
+    foreign = model.predict_distribution(np.array([[-300.0, -200]]))
+    assert 0.5 * y.mean() < foreign.mean.item() <= y.mean()
+    assert foreign.interval(0.9)[1].item() > np.quantile(y, 0.75)
 
 
 def test_held_out_negative_targets_lift_the_floor(rng):

@@ -77,6 +77,7 @@ def test_a_target_with_many_zeros_from_training_to_onnx(model, cli, tmp_path):
     cli("predict", "run", "table.csv", "--out=new.csv")
     table = pd.read_csv("new.csv")
     assert table["lower"].min() == table["upper"].min() == 0
+    assert table["prob_zero"].mean() == pytest.approx((y == 0).mean(), abs=0.05)
 
     if model == "table":  # Its export differs only in taking longer.
         return
