@@ -40,6 +40,7 @@ from bayesnn.predicting.predict import predict
 from bayesnn.predicting.targets import TargetTransform
 from bayesnn.reports import Metrics, baselines, review, scores
 from bayesnn.reports.diagnostics import posterior_diagnostics
+from bayesnn.reports.weighting import drawn_rows, with_weighted_test
 from bayesnn.sampling.calls import device_of
 from bayesnn.sampling.modes import posterior_mean
 
@@ -61,6 +62,7 @@ class Assessment:
     def __init__(
         self, run: Run, splits: Splits, ood: tuple[str, Tensor], options: EvaluateOptions
     ) -> None:
+        self.num_held_out, splits = len(splits.test[1]), with_weighted_test(splits)
         self.run, self.splits, self.ood, self.options = run, splits, ood, options
         self.x, self.y = splits.test[0], run.in_user_units(splits.test[1])
         self.groups = splits.groups("test")
@@ -157,7 +159,11 @@ class Assessment:
                 f"The verdict and the tables are of the first {scores.MAX_TARGETS} targets. "
                 "metrics.json has the scores of all."
             )
-        return self._number_scores(self.row_scores) | {
+        result = self._number_scores(self.row_scores)
+        if isinstance(prediction, AmountPrediction):
+            for target, values in zip(result["by_target"].values(), self.y.T, strict=True):
+                target["zero_share"] = (values == 0).double().mean().item()
+        return result | {
             "warnings": notes,
             "calibration": self.row_scores.calibration_curve()
             | {
@@ -246,6 +252,7 @@ class Assessment:
         if not len(y_val):
             return {"abstention": result}
         rows = first_rows(self.splits.groups("val"))
+        rows = rows[drawn_rows(self.splits.importance("val")[rows])]
         outcomes = [
             part.double().numpy()[rows] for part in _outcomes(self._predict_validation(), y_val)
         ]
@@ -324,19 +331,21 @@ class Assessment:
     def _predict_baselines(self) -> dict[str, Prediction]:
         """They learn the target on the run's own scale, and predict in the user's units."""
         run, splits, target = self.run, self.splits, self.run.predictor.target
-        if self._has_own_ties():  # The run's scale is then that of the other values alone.
+        likelihood = run.spec.output.likelihood
+        if self._has_own_ties() and likelihood != "zero-inflated":
+            # The run's scale is then that of the other values alone.
             mean, std = run.schema.target_scale()
             target = TargetTransform(mean.tolist(), std.tolist())
         else:
             train, val = map(run.for_networks, (splits.train, splits.val))
             splits = dataclasses.replace(splits, train=train, val=val)
         predictions: dict[str, Any] = baselines.predict_baselines(
-            splits, run.spec.output.likelihood, pools_validation(run.spec, splits)
+            splits, likelihood, pools_validation(run.spec, splits)
         )
         return {name: target.decode(p) if target else p for name, p in predictions.items()}
 
     def _has_own_ties(self) -> bool:
-        """Whether the run gives some value, such as 0, a probability, and the baselines do not."""
+        """Whether the run gives some value, such as 0, a probability, and a baseline does not."""
         is_amount = bool(self.target_names) and not self.run.spec.output.has_counts
         return is_amount and self.row_scores.has_ties
 
@@ -349,7 +358,8 @@ class Assessment:
         ours, theirs = self.row_scores, RegressionScores.of(baseline, self.y)
         if is_constant:
             train = self.run.in_user_units(self.splits.train[1])
-            theirs = theirs._replace(crps=baselines.constant_crps(train, self.y))
+            crps = baselines.constant_crps(train, self.y, self.splits.importance("train"))
+            theirs = theirs._replace(crps=crps)
         result = self._number_scores(theirs)
         targets = list(result["by_target"].values())
         for i, target in enumerate(targets[: scores.MAX_TARGETS]):
@@ -403,7 +413,8 @@ class Assessment:
 
     def posterior(self) -> Metrics:
         diagnostics = posterior_diagnostics(
-            self.run.predictor.members[0].model.get_submodule("network")
+            self.run.predictor.members[0].model.get_submodule("network"),
+            may_collapse=bool(self.run.info.designs),  # Held-out rows chose those designs.
         )
         notes = []
         if self.run.info.command == "train":  # A certified posterior rightly stays near its prior.

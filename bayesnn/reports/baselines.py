@@ -1,6 +1,7 @@
 """The baselines that a report sets beside a run: a constant, a linear model, and boosted trees.
 
-Each gets the run's own rows and encoding, and is tuned and calibrated on its validation rows.
+Each gets the run's own rows, weights and encoding, and is tuned and calibrated on its
+validation rows.
 """
 
 import functools
@@ -12,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 import torch.nn.functional as F  # noqa: N812
-from scipy.optimize import minimize_scalar
+from scipy.optimize import minimize, minimize_scalar
 from scipy.stats import t as student_t
 from sklearn.base import BaseEstimator, clone
 from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
@@ -22,12 +23,14 @@ from torch import Tensor
 
 from bayesnn.data.splits import Splits
 from bayesnn.likelihoods import (
+    AmountPrediction,
     ClassPrediction,
     CountPrediction,
     Prediction,
     RegressionPrediction,
     StudentTPrediction,
 )
+from bayesnn.reports.weighting import drawn_rows
 
 # Trees grow one ensemble for each output, so their work is rows × inputs × outputs.
 _MAX_TREE_WORK, _MAX_TREE_OUTPUTS, _MAX_LINEAR_WORK = 2**26, 50, 2**28
@@ -37,6 +40,9 @@ LEAVES, MAX_TREES = (4, 31), 1000
 # Trees are added in rounds, until validation has not improved for `_PATIENCE` of them.
 _TREES_PER_ROUND, _PATIENCE = 20, 2
 _MIN_DF, _MAX_DF = 2.01, 1e3  # Above 2, as the run's is, so that there is a std.
+# A fitted mean may be negative, and an amount's may not. This is a share of the average target.
+_LEAST_MEAN = 0.05
+_MAX_LOGIT, _LOG_STDS = 10, (0.05, 3)
 
 
 def why_no_baselines(splits: Splits) -> str | None:
@@ -59,7 +65,8 @@ def predict_baselines(splits: Splits, likelihood: str, refits: bool) -> dict[str
     """Each baseline's prediction for the test rows, in the units of the targets in `splits`.
 
     Args:
-        splits: the run's rows. Their targets are labels, standardised numbers, or raw counts.
+        splits: the run's rows. Their targets are labels, standardised numbers, scaled amounts, or
+            raw counts.
         likelihood: the run's, which sets a regression's loss and noise.
         refits: fit the best setting again with the validation rows, as the run's was.
     """
@@ -85,27 +92,37 @@ def predict_baselines(splits: Splits, likelihood: str, refits: bool) -> dict[str
 def predict_constant(splits: Splits, has_counts: bool) -> Prediction:
     """The training targets' distribution, whatever the input, in the target's own units."""
     y, count = splits.train[1], len(splits.test[1])
+    weights = splits.importance("train")
     if splits.schema.classes:
-        logits = (y.bincount(minlength=len(splits.schema.classes)) + 1.0).log()
+        logits = (y.bincount(weights, len(splits.schema.classes)) + 1.0).log()
         return ClassPrediction.from_logits([logits.expand(1, count, -1)])
-    mean, std = (value.expand(1, count, -1) for value in splits.schema.target_scale())
+    mean, std = splits.schema.target_scale()
+    if splits.weights is not None:  # The targets were standardised without their weights.
+        shares = weights.double() / weights.sum()
+        centre = shares @ y.double()
+        spread = (shares @ (y - centre).square()).sqrt().clamp_min(1e-6)
+        mean, std = mean + std * centre, std * spread
+    mean, std = mean.expand(1, count, -1), std.expand(1, count, -1)
     if not has_counts:
         return RegressionPrediction(mean, std)
     mean = mean.clamp_min(1e-6)
     return CountPrediction(mean, ((std.square() - mean) / mean.square()).clamp_min(1e-6))
 
 
-def constant_crps(train: Tensor, test: Tensor) -> np.ndarray:
-    """Each test target's CRPS under the training targets' own distribution.
+def constant_crps(train: Tensor, test: Tensor, importance: Tensor) -> np.ndarray:
+    """Each test target's CRPS under the training targets' own distribution, by their weights.
 
     A Gaussian would be too easy to beat on a skewed target, even without reading the inputs.
     """
-    columns = []
-    for values, points in zip(np.sort(train.numpy().T), test.numpy().T, strict=True):
+    columns, weights = [], importance.double().numpy()
+    for values, points in zip(train.numpy().T, test.numpy().T, strict=True):
+        order = values.argsort()
+        values, shares = values[order], weights[order] / weights.sum()
         values, points = values - values[0], points - values[0]  # A large offset would cost digits.
-        size, below, sums = len(values), values.searchsorted(points), np.r_[0, values.cumsum()]
-        distance = (points * (2 * below - size) + sums[-1] - 2 * sums[below]) / size
-        half_spread = values @ (2 * np.arange(size) + 1 - size) / size**2
+        cdf, sums = np.r_[0, shares.cumsum()], np.r_[0, (shares * values).cumsum()]
+        below = values.searchsorted(points)
+        distance = points * (2 * cdf[below] - 1) + sums[-1] - 2 * sums[below]
+        half_spread = (shares * values) @ (cdf[:-1] + cdf[1:] - 1)
         columns.append((distance - half_spread).clip(min=0))
     return np.stack(columns, 1)
 
@@ -147,13 +164,15 @@ class _Search:
     def __init__(self, splits: Splits, column: int | None, task: _Task) -> None:
         self.splits, self.task, self.num_classes = splits, task, len(splits.schema.classes)
         targets = splits.train[1], splits.val[1]
-        self.y, self.y_val = (y if column is None else y[:, column] for y in targets)
+        self.y, self._all_y_val = (y if column is None else y[:, column] for y in targets)
+        rows = drawn_rows(splits.importance("val"), may_repeat=True)
+        self.x_val, self.y_val = splits.val[0][rows], self._all_y_val[rows]
         self.best_loss, self.val, self.test = math.inf, torch.empty(0), torch.empty(0)
 
     def try_out(self, model: BaseEstimator) -> float:
         """Fit the model, and return its validation loss."""
-        model.fit(self.splits.train[0].double().numpy(), self.y.numpy())
-        val = self._outputs(model, self.splits.val[0])
+        model.fit(self.splits.train[0].double().numpy(), self.y.numpy(), self._weights("train"))
+        val = self._outputs(model, self.x_val)
         loss = self.task.loss(val, self.y_val).item()
         if loss < self.best_loss:
             self.best_loss, self.val, self._best = loss, val, clone(model)
@@ -162,8 +181,14 @@ class _Search:
 
     def refit(self) -> None:
         x = torch.cat([self.splits.train[0], self.splits.val[0]])
-        self._best.fit(x.double().numpy(), torch.cat([self.y, self.y_val]).numpy())
+        y = torch.cat([self.y, self._all_y_val])
+        self._best.fit(x.double().numpy(), y.numpy(), self._weights("train", "val"))
         self.test = self._outputs(self._best, self.splits.test[0])
+
+    def _weights(self, *parts: str) -> np.ndarray | None:
+        if self.splits.weights is None:
+            return None  # Trees are faster without any.
+        return torch.cat([self.splits.importance(part) for part in parts]).double().numpy()
 
     def _outputs(self, model: BaseEstimator, x: Tensor) -> Tensor:
         if not self.num_classes:
@@ -224,6 +249,31 @@ def _with_dispersion(searches: list[_Search]) -> Prediction:
     return CountPrediction(_test_means(searches), dispersions).broadcast()
 
 
+def _with_zeros(searches: list[_Search]) -> Prediction:
+    """Each keeps its mean, and gets a chance of an amount, and a log-normal for that amount."""
+    fields = zip(*map(_fit_amounts, searches), strict=True)
+    return AmountPrediction(*(torch.stack(field, -1) for field in fields))
+
+
+def _fit_amounts(search: _Search) -> AmountPrediction:
+    """The chance is logistic in the log of the mean. The validation rows set it and the std."""
+    average, share = search.y.mean().item(), (search.y > 0).double().mean()
+    start = np.array([share.logit(1e-4).item(), 1, 1])
+
+    def predict(outputs: Tensor, intercept: float, slope: float, std: float) -> AmountPrediction:
+        means = outputs.double().clamp_min(_LEAST_MEAN * average)[None]
+        logits = (intercept + slope * (means / average).log()).clamp(-_MAX_LOGIT, _MAX_LOGIT)
+        return AmountPrediction(means, torch.full_like(means, std), logits.sigmoid())
+
+    def loss(values: np.ndarray) -> float:
+        nll = -predict(search.val, *values).log_prob(search.y_val.double().clamp_min(0)).sum()
+        # A weak prior, as the validation rows may have hardly any amounts.
+        return nll.item() + np.square(values - start).sum() / 2
+
+    best = minimize(loss, start, bounds=[(None, None), (0, None), _LOG_STDS]).x
+    return predict(search.test, *best)
+
+
 def _test_means(searches: list[_Search]) -> Tensor:
     return torch.stack([search.test for search in searches], 1)[None]
 
@@ -249,7 +299,7 @@ _MEANS = _Task(
 )
 _REGRESSIONS = {
     "gaussian": _MEANS,
-    "zero-inflated": _MEANS,
+    "zero-inflated": _MEANS._replace(calibrate=_with_zeros),
     "student-t": _Task(
         lambda penalty, _: HuberRegressor(alpha=penalty),
         functools.partial(HistGradientBoostingRegressor, loss="absolute_error"),

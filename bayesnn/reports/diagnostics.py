@@ -11,6 +11,7 @@ from bayesnn.convert.surgery import signal_to_noise
 from bayesnn.evaluation.inputs import as_array
 from bayesnn.layers.correlated import layers_of
 from bayesnn.posteriors import Posterior, named_posteriors
+from bayesnn.posteriors.priors import RelevancePrior
 from bayesnn.reports import Metrics
 
 PERCENTILES = (5, 25, 50, 75, 95)
@@ -20,8 +21,11 @@ _COLLAPSED_KL_PER_WEIGHT = 1e-3
 
 
 @torch.no_grad()
-def posterior_diagnostics(model: nn.Module) -> Metrics:
-    """`layers`, with the percentiles of each tensor's std and |mean| / std, and `warnings`."""
+def posterior_diagnostics(model: nn.Module, may_collapse: bool = False) -> Metrics:
+    """`layers`, with the percentiles of each tensor's std and |mean| / std, and `warnings`.
+
+    With `may_collapse`, a tensor that stays at its prior is no fault.
+    """
     layers, stuck, collapsed = [], [], []
     for full_name, posterior in named_posteriors(model):
         name, kl = full_name.removesuffix("posterior").rstrip("._"), posterior.kl().item()
@@ -35,6 +39,9 @@ def posterior_diagnostics(model: nn.Module) -> Metrics:
         if posterior.mean.ndim > 1 and posterior.is_diagonal_gaussian:
             if _is_stuck(posterior):
                 stuck.append(name)
+            # A relevance prior is meant to switch off the inputs that say nothing.
+            if may_collapse or isinstance(posterior.prior, RelevancePrior):
+                continue
             if posterior.has_exact_kl and kl < _COLLAPSED_KL_PER_WEIGHT * posterior.num_weights:
                 collapsed.append(name)
     warnings = []

@@ -26,6 +26,7 @@ from bayesnn.groups.finding import MANY_GROUPS
 from bayesnn.groups.ids import effective_size
 from bayesnn.limits import MAX_VALUES, require_within
 from bayesnn.pipeline.config import EvaluateOptions
+from bayesnn.pipeline.held_out import pools_validation
 from bayesnn.pipeline.run import Run
 from bayesnn.reports import Metrics
 from bayesnn.reports.assessment import Assessment
@@ -42,7 +43,7 @@ log = logging.getLogger(__name__)
 
 _NUM_NOISE_INPUTS, _MAX_NOISE_VALUES = 2000, 2**26
 _NOISE_PHOTOS = 200, 32, 32, 3
-_METRICS_FORMAT = 8  # Raise it when a figure's method changes, so that saved ones are not reused.
+_METRICS_FORMAT = 9  # Raise it when a figure's method changes, so that saved ones are not reused.
 
 
 def evaluate(
@@ -86,6 +87,11 @@ def _measure(
             raise InputError(
                 f"{path} and {folder} have different test sets; compare runs with the same data, "
                 "split_seed and fractions"
+            )
+        if not torch.allclose(splits.importance("test"), first.importance("test")):
+            raise InputError(
+                f"{path} and {folder} weight their rows differently, so their scores are for "
+                "different populations; compare runs with the same sample_weight"
             )
         values = len(splits.test[1]) * run.values_per_row(options.num_samples)
         if run.schema.task == "regression":
@@ -153,6 +159,7 @@ def _metrics(
         "method": _method(assessment.run),
         "predicted_by": assessment.how_it_predicts(),
         "num_test": len(assessment.y),
+        "drawn_from": None if splits.weights is None else assessment.num_held_out,
         "groups": {
             "note": run.info.grouping.note,
             "tested": "later" if run.info.grouping.is_by_time else kind,
@@ -165,6 +172,7 @@ def _metrics(
             "inputs": run.schema.kind,
             "is_plain": not run.method.is_stochastic,
             "is_calibrated": run.config.calibrate,
+            "pools_validation": pools_validation(run.spec, splits),
             "has_counts": run.spec.output.has_counts,
         },
         "warnings": [],

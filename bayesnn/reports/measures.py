@@ -77,8 +77,7 @@ MEASURES = {
         for score in OOD_SCORES
     },
     "abstention.target_error": Measure("Wanted error", ".2%"),
-    # A rounded threshold would answer other inputs.
-    "abstention.threshold": Measure("Confidence needed", ".10g"),
+    "abstention.threshold": Measure("Confidence needed", _confidence),
     "abstention.coverage": Measure("Test inputs answered", ".2%"),
     "abstention.error": Measure("Their error", ".2%"),
     "abstention.area": Measure("Area under the risk curve", ".3g"),

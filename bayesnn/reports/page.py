@@ -90,7 +90,11 @@ def write_report(path: Path, figures_folder: Path, runs: Runs, picture: Picture 
         label=label,
         metrics=metrics,
         runs=runs,
-        notes=[tables.groups_note(metrics), tables.unused_note(metrics)],
+        notes=[
+            tables.groups_note(metrics),
+            tables.unused_note(metrics),
+            tables.weights_note(metrics),
+        ],
         main=main,
         last=last,
         panels=panels,
@@ -105,7 +109,13 @@ def _for_analysts(runs: Runs, galleries: dict[str, Section]) -> list[Section]:
     metrics, of_first = next(iter(runs.values())), _of_first(runs)
     positive = tables.listed([metrics.get("positive_class", "")])
     return [
-        Section("scores", "Scores", _scores_intro(runs), tables.against_baselines(runs)),
+        Section(
+            "scores",
+            "Scores",
+            _scores_intro(runs),
+            tables.against_baselines(runs),
+            notes=[tables.zeros_note(metrics)],
+        ),
         Section("by_class", f"By class{of_first}", tables=tables.by_class(metrics)),
         Section(
             "by_threshold",
@@ -129,7 +139,9 @@ def _for_analysts(runs: Runs, galleries: dict[str, Section]) -> list[Section]:
             "sets",
             f"Sets of likely classes{of_first}",
             "How often each class is in its 90% conformal set, as predict --conformal gives them. "
-            "Here each example's set was sized on other test examples.",
+            "Here each example's set was sized on other test examples. Each class has its own "
+            "threshold, and a rare class's is low. So a set may hold a rare class and leave out "
+            "the most probable one.",
             tables.conformal_sets(metrics),
         ),
         Section(
@@ -213,6 +225,8 @@ def _gallery(name: str, runs: Runs, picture: Picture | None, folder: Path) -> Se
         section.intro += (
             " The cells are as the model read them."
             if metrics["shows_data"]
+            else " To see their contents and exact errors here, evaluate with --show-data."
+            if "error" in entries[0]
             else " To see their contents here, evaluate with --show-data."
         )
         source = "Test example" if "name" not in entries[0] else "Line" if is_table else "Image"

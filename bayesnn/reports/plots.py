@@ -89,14 +89,16 @@ def columns(runs: Runs) -> Plot:
         caption = "Shuffling a column's cells made no clear difference to the test NLL, whichever "
         return Plot([], caption + "column it was. So they are not ranked.")
     shown = np.flatnonzero(is_clear)[:_COLUMNS_SHOWN]
-    axes = _listing([entries[i]["column"] for i in shown], xlabel="Rise in NLL")
+    names = [entries[i]["column"] for i in shown]
+    axes = _listing(names, xlabel="Rise in NLL")
     reach = norm.isf(TAIL) * errors[shown]
     axes.barh(range(len(shown)), rises[shown], xerr=reach, color=_COLORS[0])
     axes.xaxis.set_major_locator(MaxNLocator(3))
     caption = (
-        "How much the test NLL rises when a column's cells are shuffled, with a 95% interval. This "
-        "shows what the model relies on, not what causes the target, and columns with the same "
-        "information share the credit."
+        f"The model relies on {listed(names)}{', in that order' if names[1:] else ''}. A bar is "
+        "how much the test NLL rises when that column's cells are shuffled, with a 95% interval. "
+        "This does not show what causes the target, and columns with the same information share "
+        "the credit."
     )
     if is_clear.sum() > len(shown):
         caption += (

@@ -20,6 +20,7 @@ _MISTAKES_CAUGHT = 2 / 3
 _MAX_SHARE_CHECKED = 0.3
 _SHARE_CHECKED_BY_STD = 0.1
 _NUM_SHOWN = 10
+_ERROR_BANDS = 30, 10, 3  # In stds.
 
 
 def rule_for_classes(confidence: np.ndarray, correct: np.ndarray, groups: np.ndarray) -> Metrics:
@@ -98,7 +99,20 @@ def galleries_for_numbers(
         label = _as_typed(splits.schema, splits.test[1][i, 0].item()) if shows_data else None
         return _gallery_entry(splits, i, label) | {"prediction": prediction, "std": stds[i].item()}
 
-    return {key: list(map(entry, _top_indices(score))) for key, score in scores.items()}
+    galleries = {key: list(map(entry, _top_indices(score))) for key, score in scores.items()}
+    for mistake in galleries["mistakes"]:
+        i = mistake["index"]
+        mistake["error"] = _error_text((means[i] - y[i]).item(), stds[i].item(), shows_data)
+    return galleries
+
+
+def _error_text(error: float, std: float, shows_data: bool) -> str:
+    """Beside the prediction, an exact error would give the target away."""
+    side = "too high" if error > 0 else "too low"
+    if shows_data:
+        return f"{amount(abs(error))} {side}"
+    band = next((band for band in _ERROR_BANDS if abs(error) > band * std), None)
+    return f"over {band} stds {side}" if band else f"up to {_ERROR_BANDS[-1]} stds {side}"
 
 
 def _as_typed(schema: Schema, standardised: float) -> str:

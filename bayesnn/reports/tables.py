@@ -22,8 +22,7 @@ _UNUSED = {
     "unusable": "The model does not read {}. Training leaves out a column that is constant or "
     "empty, or that only names its row or group.",
     "dropped": "You left out {}.",
-    "weights": "Training weighted the rows by {}. In this report every row counts once, and so "
-    "it does for the baselines.",
+    "weights": "Training weighted the rows by {}.",
 }
 
 
@@ -101,9 +100,12 @@ def examples(entries: list[Metrics], source: str) -> Table:
 
     def cells(entry: Metrics) -> dict[str, str]:
         shown = {source: entry.get("name", str(entry["index"] + 1))}
-        if "label" in entry:
-            shown["Actual"] = entry["label"]
-        return shown | {"Predicted": entry["prediction"]} | uncertainty(entry)
+        for title, key in ("Actual", "label"), ("Predicted", "prediction"):
+            if key in entry:  # Only a number has a std; a class's name stays as it is.
+                shown[title] = f"{float(entry[key]):,.12g}" if "std" in entry else entry[key]
+        if "error" in entry:
+            shown["Error"] = entry["error"]
+        return shown | uncertainty(entry)
 
     header = [*cells(entries[0]), *entries[0].get("cells", {})]
     rows = [[*cells(entry).values(), *entry.get("cells", {}).values()] for entry in entries]
@@ -141,6 +143,29 @@ def unused_note(metrics: Metrics) -> str:
     )
 
 
+def weights_note(metrics: Metrics) -> str:
+    if not metrics["drawn_from"]:
+        return ""
+    return (
+        "The figures are for the weighted population: each test row was kept with a chance in "
+        f"proportion to its weight, which left {metrics['num_test']:,} of "
+        f"{metrics['drawn_from']:,}. The baselines learnt with the same weights."
+    )
+
+
+def zeros_note(metrics: Metrics) -> str:
+    shares = [
+        f"{listed([name])} is zero in {share:.1%} of the test rows."
+        for name in targets_of(metrics)
+        if (share := metrics["by_target"][name].get("zero_share"))
+    ]
+    why = (
+        "A prediction is a mean, so it can lie above its own 90% interval: if zero is at least 95% "
+        "likely, that interval is 0 to 0, but the rare amounts still lift the mean."
+    )
+    return " ".join([*shares, why]) if shares else ""
+
+
 def novelty_note(runs: Runs) -> str:
     """Say what the figures owe to novelty, if any run has it."""
     if not any("flagged" in metrics["ood"] for metrics in runs.values()):
@@ -160,12 +185,13 @@ def guarantees(runs: Runs) -> list[str]:
             sentences.append(
                 f"Abstention ({label}): with {1 - terms['delta']:.0%} confidence, at most "
                 f"{100 * terms['target_error']:g}% of the answers that reach the confidence needed "
-                f"are wrong, on inputs like the {terms['num_val']:,} validation examples."
+                f"are wrong, on inputs like the {terms['num_val']:,} validation examples. To apply "
+                "it, take the unrounded abstention.threshold from metrics.json."
             )
             if terms["val_tuned_model"]:
                 sentences[-1] += (
-                    " Those examples also tuned the model, so this is approximate; the test error "
-                    "is an independent check."
+                    " The validation examples also tuned the model, so this is approximate; the "
+                    "test error is an independent check."
                 )
     return sentences
 

@@ -18,7 +18,8 @@ _TABLES = {
 def summary(runs: Runs) -> str:
     label, first = next(iter(runs.items()))
     parts = [_text(table, title) for title, build in _TABLES.items() for table in build(runs)]
-    parts += [tables.groups_note(first), tables.unused_note(first), tables.novelty_note(runs)]
+    parts += [tables.groups_note(first), tables.unused_note(first), tables.weights_note(first)]
+    parts += [tables.zeros_note(first), tables.novelty_note(runs)]
     parts += tables.guarantees(runs)
     parts += [f"Warning ({name}): {note}" for name, run in runs.items() for note in run["warnings"]]
     findings = [

@@ -78,6 +78,7 @@ def _why_too_few_rows(metrics: Metrics) -> str:
     count, num_groups = metrics["num_test"], metrics["groups"]["num_test"]
     if num_groups < _MIN_ROWS:
         in_groups = f" in {num_groups} groups" if num_groups < count else ""
+        in_groups += " once they are drawn by weight" if metrics["drawn_from"] else ""
         return f"It has {count:,}{in_groups}, and needs {_MIN_ROWS} that are independent."
     commonest = max((row["count"] for row in metrics.get("by_class", [])), default=0)
     if count - commonest < _MIN_RARE_ROWS:
@@ -311,9 +312,11 @@ def _coverage(metrics: Metrics, scores: Metrics) -> Finding:
 
 
 def _calibration_advice(metrics: Metrics) -> str:
-    if metrics["recipe"]["is_calibrated"]:
-        return "Calibrate on more rows, with a larger --val-fraction."
-    return "Train with --calibrate."
+    if not metrics["recipe"]["is_calibrated"]:
+        return "Train with --calibrate."
+    if metrics["recipe"]["pools_validation"]:  # Its folds already calibrate on all but the test.
+        return "Add rows to the table, so that it calibrates on more."
+    return "Calibrate on more rows, with a larger --val-fraction."
 
 
 def _notices_unfamiliar(metrics: Metrics) -> Finding:

@@ -10,6 +10,8 @@ from sklearn.metrics import log_loss
 import bayesnn as bnn
 from bayesnn.data.datasets import load_splits
 from bayesnn.data.mnist import load_images
+from bayesnn.posteriors.priors import RelevancePrior
+from bayesnn.reports import diagnostics
 from bayesnn.reports.diagnostics import posterior_diagnostics
 from tests.helpers import mlp, set_posterior, write_digits
 
@@ -91,11 +93,19 @@ def test_warnings_for_a_stuck_and_a_collapsed_posterior():
     model = mlp(3, 3, 3, 3)
     set_posterior(model[2].weight_posterior, 0.0, 1.0)
     set_posterior(model[4].weight_posterior, 0.6, 0.2)
-    diagnostics = posterior_diagnostics(model)
-    stuck, collapsed = diagnostics["warnings"]
+    result = posterior_diagnostics(model)
+    stuck, collapsed = result["warnings"]
     assert "initial value in 0.weight," in stuck
     assert "prior in 2.weight." in collapsed
-    assert diagnostics["layers"][4]["signal_to_noise"] == pytest.approx([3] * 5)
+    assert result["layers"][4]["signal_to_noise"] == pytest.approx([3] * 5)
+    assert posterior_diagnostics(model, may_collapse=True)["warnings"] == [stuck]
+
+
+def test_a_relevance_prior_may_switch_a_layer_off(monkeypatch):
+    monkeypatch.setattr(diagnostics, "_COLLAPSED_KL_PER_WEIGHT", math.inf)
+    model = mlp(3, 3, 3)
+    model[0].weight_posterior.prior = RelevancePrior()
+    assert "to the prior in 2.weight. " in posterior_diagnostics(model)["warnings"][-1]
 
 
 def test_calibration_minimises_the_validation_nll(cli):

@@ -118,6 +118,35 @@ def test_an_actual_zero_is_shown_as_zero(judge):
     assert "0" in labels.values()
     assert labels == {line: f"{table.y[line - 2]:.0f}" for line in labels}
     assert min(metrics()["examples"]["y"]["actual"]) == 0
+    for line, row in tables("mistakes")[""].items():
+        assert row["Actual"] == f"{table.y[int(line) - 2]:,.0f}"
+        error = numbers(row["Predicted"])[0] - table.y[int(line) - 2]
+        assert numbers(row["Error"]) == pytest.approx([abs(error)], rel=1e-3)
+        assert row["Error"].endswith("too high" if error > 0 else "too low")
+
+
+def test_baselines_of_an_amount_with_many_zeros_beat_the_constant_guess(judge):
+    judge(table := zeros(2000), *QUICK, "--likelihood=zero-inflated")
+    result, (prediction, y) = metrics(), held_out()
+    for rival in result["rivals"].values():
+        assert rival["crps"] < result["constant"]["crps"]
+        assert rival["split_coverage"]["90"] == pytest.approx(0.9, abs=0.05)
+    assert f"“y” is zero in {(y == 0).double().mean():.1%} of the test" in section("scores")
+    assert "above its own 90% interval" in section("scores")
+    for entry in result["galleries"]["mistakes"]:  # Without --show-data, an error is only a band.
+        error = table.y[int(entry["name"]) - 2] - prediction.mean[entry["index"], 0]
+        size, side = abs(error) / entry["std"], "low" if error > 0 else "high"
+        band = "up to 3" if size <= 3 else f"over {max(n for n in (3, 10, 30) if n < size)}"
+        assert entry["error"] == f"{band} stds too {side}"
+
+
+def test_advice_on_calibration_fits_how_the_run_uses_its_validation_rows():
+    def advice(pools):
+        recipe = {"is_calibrated": True, "pools_validation": pools}
+        return verdict._calibration_advice({"recipe": recipe})
+
+    assert advice(True) == "Add rows to the table, so that it calibrates on more."
+    assert "larger --val-fraction" in advice(False)
 
 
 def test_a_mass_at_one_value_is_not_compared_with_a_density(judge, monkeypatch):
@@ -149,7 +178,13 @@ def test_the_constant_guess_has_the_crps_of_the_training_targets():
     expected = (train[:, None] - test).abs().mean(0) - (train[:, None] - train).abs().mean(
         (0, 1)
     ) / 2
-    np.testing.assert_allclose(baselines.constant_crps(train, test), expected)
+    np.testing.assert_allclose(baselines.constant_crps(train, test, torch.ones(30)), expected)
+    counts = torch.randint(1, 5, (30,))
+    copies = train.repeat_interleave(counts, 0)
+    np.testing.assert_allclose(
+        baselines.constant_crps(train, test, counts),
+        baselines.constant_crps(copies, test, torch.ones(len(copies))),
+    )
 
 
 def test_a_total_of_a_few_cells_is_not_stored():
@@ -163,4 +198,5 @@ def test_only_columns_that_differ_from_zero_are_ranked():
     columns = [{"column": name, "nll_rise": rise, "se": se} for name, rise, se in entries]
     (axes,), caption = plots.columns({"run": {"columns": columns}})
     assert [label.get_text() for label in axes.get_yticklabels()] == ["sure"]
+    assert caption.startswith("The model relies on “sure”. ")
     assert caption.endswith("not ranked: “idle”, “noisy”.")

@@ -85,7 +85,7 @@ def test_prices_are_written_in_full(cli):
     worst = metrics["galleries"]["mistakes"][0]
     assert re.search(rf"RMSE +{metrics['rmse']:,.0f} \[", output)
     assert f">{worst['std']:,.0f}<" in page
-    assert worst["prediction"].isdigit()
+    assert f">{int(worst['prediction']):,}<" in page
     assert "e+0" not in output + page
 
 
