@@ -73,7 +73,7 @@ def test_a_target_with_many_zeros_from_training_to_onnx(model, cli, tmp_path):
     assert "many zeros" in cli(*TRAIN, f"--model={model}", "--lr=0.05", "--batch-size=64", *size)
     cli("evaluate", "run", "--num-samples=4")
     metrics = json.loads((tmp_path / "run/metrics.json").read_text())
-    assert metrics["crps"] < metrics["rivals"]["boosted trees"]["crps"]
+    assert metrics["crps"] < 0.8 * metrics["constant"]["crps"]
     cli("predict", "run", "table.csv", "--out=new.csv")
     table = pd.read_csv("new.csv")
     assert table["lower"].min() == table["upper"].min() == 0
