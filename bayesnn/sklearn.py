@@ -180,7 +180,7 @@ class _TableEstimator(BaseEstimator):
         """A negative target that is held out shows that the bounds must not stop at zero."""
         for predictor in self.model_.predictor, self.model_.predictor.known:
             if predictor is not None and (target := predictor.target) is not None:
-                values = torch.tensor(as_array("y", targets)).double().nan_to_num()
+                values = torch.tensor(as_array("y", targets), device="cpu").nan_to_num()
                 if values.numel() == len(values) * len(target.center):
                     predictor.target = target.allowing(values.view(len(values), -1))
 

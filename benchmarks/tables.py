@@ -43,7 +43,9 @@ def ours(x, y, classifies):
 
 
 def losses(x, y, classifies, train, test, baselines):
-    """Our loss and each baseline's, and how often our 90% intervals or sets cover."""
+    """Our loss and each baseline's, and our 90% intervals' or sets' coverage. On one thread."""
+    torch.set_num_threads(1)
+    threadpool_limits(1)
 
     def loss(model, rows):
         if classifies:
@@ -73,9 +75,6 @@ def show(name, classifies, values, baselines):
 
 
 def real_table(folder, baselines, name):
-    """One table's losses, on one thread."""
-    torch.set_num_threads(1)
-    threadpool_limits(1)
     path = folder / f"{name}.csv.gz" if name in MIXED else folder / "more" / f"{name}.csv.gz"
     table = pd.read_csv(path)
     order = np.random.RandomState(0).permutation(len(table))
@@ -114,7 +113,9 @@ def small(_):
     for name, (x, y, classifies) in tables.items():
         x, y = pd.DataFrame(x), pd.Series(y)
         folds = (KFold(3, shuffle=True, random_state=seed).split(x) for seed in range(3))
-        scores = [losses(x, y, classifies, *split, baselines) for split in itertools.chain(*folds)]
+        score = functools.partial(losses, x, y, classifies, baselines=baselines)
+        with measure.processes(2) as pool:
+            scores = list(pool.map(score, *zip(*itertools.chain(*folds), strict=True)))
         show(name, classifies, np.mean(scores, 0), baselines)
 
 

@@ -6,7 +6,6 @@ from typing import Literal
 
 import torch
 import torch.nn.functional as F  # noqa: N812
-from scipy.stats import skew
 from torch import Tensor
 from torch.distributions import StudentT
 
@@ -190,8 +189,13 @@ def _has_logs(splits: Splits) -> bool:
 def _is_less_skewed_in_logs(amounts: Tensor) -> bool:
     if amounts.min() == amounts.max():
         return False
-    before, after = skew(amounts.numpy()), skew(amounts.log().numpy())
-    return bool(before > _MIN_SKEW and abs(after) < _MAX_SKEW_LEFT * before)
+    before, after = _skewness(amounts), _skewness(amounts.log())
+    return before > _MIN_SKEW and abs(after) < _MAX_SKEW_LEFT * before
+
+
+def _skewness(values: Tensor) -> float:
+    """`predict` loads this module, and SciPy is slow to import."""
+    return float(((values - values.mean()) / values.std(correction=0)).pow(3).mean())
 
 
 def _fitted_targets(splits: Splits) -> Tensor:

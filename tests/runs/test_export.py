@@ -83,8 +83,9 @@ def test_a_table_is_served_by_the_documented_code_without_bayesnn(cli, tmp_path)
         r"```py\n(.*?)```", (ROOT / "docs/guides/saving.md").read_text(), re.DOTALL
     )
     rows = frame[:12].astype(object).where(frame.notna(), None).to_dict("records")
-    code = f"import sys\nsys.modules.update(bayesnn=None, torch=None)\n{code}"
+    code = f"import sys\nsys.modules.update(bayesnn=None)\n{code}"
     code += f"print(json.dumps({{k: v.tolist() for k, v in predict({rows}).items()}}))"
+    code += "\nassert 'torch' not in sys.modules"
     output = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert not output.returncode, output.stderr
     actual = json.loads(output.stdout.splitlines()[-1])

@@ -122,7 +122,8 @@ def test_one_config_serves_a_natural_gradient_and_its_baselines(train):
 def test_a_flat_fit_is_warned_of_once_and_in_the_report(cli):
     x = np.linspace(-3, 3, 20)
     pd.DataFrame({"x": x, "y": np.sin(3 * x)}).to_csv("sine.csv", index=False)
-    flags = "--data=sine.csv --target=y --out=run --beta-grid 1 2 --noise=constant --epochs=200"
+    flags = "--data=sine.csv --target=y --out=run --noise=constant --epochs=200"
+    flags += " --designs linear:1 binned:2"
     assert cli("train", *flags.split(), "--lr=0.01").count("fallen back to its prior") == 1
     assert "fallen back to its prior" in cli("evaluate", "run")
 
