@@ -11,6 +11,7 @@ import torch
 from bayesnn.data.datasets import load_splits
 from bayesnn.data.options import NAMED_SETS, DataOptions
 from bayesnn.data.splits import Splits
+from bayesnn.data.tables.columns import TextColumn
 from bayesnn.limits import check_epoch_limit
 from bayesnn.pipeline import layerwise
 from bayesnn.pipeline.config import RunConfig
@@ -56,6 +57,8 @@ _DESIGNS_BY_ROWS = {
     2000: "smooth:0.1 sparse-smooth:0.1 binned:0.03 sparse-binned:0.05 sparse-binned:0.3",
     12_000: "smooth:0.1 sparse-smooth:0.1 sparse-binned:0.1 sparse-binned:0.3",
 }
+# Words are many weak inputs, which every tempered design overfits.
+_DESIGN_FOR_TEXT = "linear:1"
 _RECIPE_MIN_EPOCHS, _RECIPE_MAX_EPOCHS = 4, 300
 
 
@@ -109,6 +112,8 @@ def _recipe_defaults(given: RunConfig, splits: Splits) -> Values:
     rows = len(splits.train[1]) + (0 if splits.grouping.is_by_time else len(splits.val[1]))
     batch_size, steps = _STEPS_BY_ROWS[max(n for n in _STEPS_BY_ROWS if n <= rows)]
     designs = _DESIGNS_BY_ROWS[max(n for n in _DESIGNS_BY_ROWS if n <= rows)].split()
+    if any(isinstance(column, TextColumn) for column in splits.schema.features):
+        designs.append(_DESIGN_FOR_TEXT)
     if given.beta_grid or "beta" in given.model_fields_set:
         kinds = dict.fromkeys(name.partition(":")[0] for name in designs)
         betas = dict.fromkeys(given.beta_grid or [given.beta])

@@ -4,6 +4,9 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from sklearn.feature_extraction.text import HashingVectorizer
+from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import GridSearchCV
 from torch.distributions import Normal, kl_divergence
 from torch.testing import assert_close
 
@@ -13,6 +16,7 @@ from bayesnn.pipeline.defaults import resolve
 from bayesnn.pipeline.fitting import fit_run
 from bayesnn.posteriors.gaussian import _kl_to_learned
 from bayesnn.posteriors.priors import RelevancePrior
+from bayesnn.sklearn import BayesianClassifier
 
 pytestmark = pytest.mark.filterwarnings("ignore::bayesnn.ConvergenceWarning")
 
@@ -72,3 +76,24 @@ def test_every_design_takes_the_users_betas(values, betas):
 def test_a_wrong_design_is_named(name):
     with pytest.raises(bnn.InputError, match="is no design"):
         resolved(designs=name)
+
+
+@pytest.mark.slow
+def test_many_weak_words_help_as_much_as_in_a_tuned_logistic_regression():
+    rng = np.random.default_rng(0)
+    words = np.array([a + b + c for a in "bdgkmnprst" for b in "aeiou" for c in "lmnrst"])
+    chosen, number = rng.integers(len(words), size=(6000, 8)), rng.normal(size=6000)
+    effects = rng.normal(0, 0.3, len(words))[chosen].sum(1)
+    y = (0.3 * number + effects + rng.logistic(size=6000) > 0).astype(int)
+    x = pd.DataFrame({"number": number, "note": list(map(" ".join, words[chosen]))})
+    hashed = np.c_[number, HashingVectorizer(n_features=512).transform(x.note).toarray()]
+
+    def losses(model, inputs):
+        probs = model.fit(inputs[:2000], y[:2000]).predict_proba(inputs[2000:])
+        return -np.log(probs[np.arange(4000), y[2000:]])
+
+    model = BayesianClassifier(hidden=16, epochs=60, progress=False)
+    tuned = GridSearchCV(LogisticRegression(), {"C": [0.1, 0.3, 1, 3]}, scoring="neg_log_loss")
+    gaps = losses(model, x) - losses(tuned, hashed)
+    assert "linear:1" in model.model_.config.designs
+    assert gaps.mean() < 0.002 + 3 * gaps.std() / len(gaps) ** 0.5

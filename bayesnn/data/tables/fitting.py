@@ -61,8 +61,9 @@ _CYCLE_DAYS: dict[Cycle, float] = {"day": 1, "week": 7, "year": 365}
 _CYCLE_NAMES = {"day": "time of day", "week": "weekday", "year": "season"}
 # All of a table's text shares the most buckets. More would be more accurate, and slower to train.
 _MIN_BUCKETS, _MAX_BUCKETS, _MAX_TEXT_VALUES = 16, 512, MAX_VALUES // 4
-# The length of a text's inputs. Under a shorter one, a learned prior shrinks their weights to zero.
-_TEXT_LENGTH = 8.0
+# The length of a text's inputs. They share a prior with the other columns, so a longer one overfits
+# their words, and a much shorter one shrinks them to nothing.
+_TEXT_LENGTH = 4.0
 
 # How a column's cells were written, as values for the fields of its fitted `Column`.
 ColumnForm = dict[str, Any]
