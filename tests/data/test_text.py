@@ -37,7 +37,7 @@ def test_text_becomes_scikit_learns_hashed_words_and_none_is_stored():
     stored = schema.model_dump_json()
     assert "refund" not in stored.lower()
     assert b"refund" not in pickle.dumps(schema).lower()
-    expected = 8 * HashingVectorizer(n_features=512).transform(texts).toarray()
+    expected = 4 * HashingVectorizer(n_features=512).transform(texts).toarray()
     assert np.allclose(inputs("t.csv", Schema.model_validate_json(stored))[:, 1:], expected)
 
 
