@@ -134,7 +134,8 @@ class Output:
             return
         if self.noise == "input":
             raise InputError(f"{name} has no noise that depends on the input; leave noise out")
-        if wrong := _first_non_count(splits):
+        # A test row that is no count would have no probability, and so no score.
+        if wrong := _first_non_count(schema, splits.train[1], splits.val[1], splits.test[1]):
             raise InputError(
                 f"{name} needs whole numbers from 0 to {_MAX_COUNT:,}, and {wrong[0]!r} holds "
                 f"{wrong[1]:.6g}; correct it, or use gaussian or student-t"
@@ -162,18 +163,19 @@ def likelihood_for_zeros(splits: Splits) -> LikelihoodName | None:
     is_often_zero = min(map(len, amounts)) <= (1 - _MANY_ZEROS) * len(values)
     if not (is_often_zero or any(map(_is_less_skewed_in_logs, amounts))):
         return None
-    are_counts = 1.5 < values.max() <= _MAX_SMALL_COUNT and _first_non_count(splits) is None
+    are_whole = _first_non_count(splits.schema, splits.train[1], splits.val[1]) is None
+    are_counts = are_whole and 1.5 < values.max() <= _MAX_SMALL_COUNT
     return "negative-binomial" if are_counts else "zero-inflated"
 
 
-def _first_non_count(splits: Splits) -> tuple[str, float] | None:
+def _first_non_count(schema: Schema, *standardized: Tensor) -> tuple[str, float] | None:
     """Its target's name, and its value."""
-    mean, std = splits.schema.target_scale()
-    values = torch.cat([splits.train[1], splits.val[1], splits.test[1]]) * std + mean
+    mean, std = schema.target_scale()
+    values = torch.cat(standardized) * std + mean
     rounding = 2 * torch.finfo(torch.float32).eps * ((values - mean).abs() + 1)
     is_wrong = ((values - values.round()).abs() > rounding) | (values.round() < 0)
     for row, column in (is_wrong | (values > _MAX_COUNT)).nonzero()[:1].tolist():
-        return splits.schema.targets[column].name, values[row, column].item()
+        return schema.targets[column].name, values[row, column].item()
     return None
 
 
