@@ -3,6 +3,7 @@
 import itertools
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -20,7 +21,7 @@ from bayesnn.data.inputs import DriftMonitor, with_combinations
 from bayesnn.data.options import DataOptions, SplitRules
 from bayesnn.data.tables.categories import usual_spellings
 from bayesnn.data.tables.cells import cell_text
-from bayesnn.data.tables.columns import DateColumn, NumericColumn, TextColumn
+from bayesnn.data.tables.columns import DateColumn, NumericColumn
 from bayesnn.data.tables.gap_codes import columns_with_codes, gap_codes_of, refuse_gap_codes
 from bayesnn.data.tables.numbers import to_numbers
 from bayesnn.devices import cpu_by_default
@@ -163,39 +164,44 @@ class _TableEstimator(BaseEstimator):
         From now on, `predict_interval` is conformal by default. `groups` is as in `fit`.
         """
         check_is_fitted(self)
-        self._allow(targets := self._held_out_targets(y))
-        inputs, parts, _ = zip(*self._predictions(X), strict=True)
-        predictor, prediction = self.model_.predictor, Prediction.cat(parts)
-        conformal = Conformal(prediction, targets, groups)  # This checks the targets too.
-        if groups is None:
-            groups = self._groups_among(X, targets, predictor.is_known(torch.cat(inputs)).numpy())
-            conformal = Conformal(prediction, targets, groups)
+        predictor, targets = self.model_.predictor, self._held_out_targets(y)
+        with self._allowing(targets):
+            inputs, parts, _ = zip(*self._predictions(X), strict=True)
+            prediction = Prediction.cat(parts)
+            conformal = Conformal(prediction, targets, groups)  # This checks the targets too.
+            if groups is None:
+                is_known = predictor.is_known(torch.cat(inputs)).numpy()
+                conformal = Conformal(prediction, targets, self._groups_among(X, targets, is_known))
         predictor.conformal = conformal
         if predictor.known is not None:  # These rows stand for both kinds.
             predictor.known.conformal = None
         self._is_conformalized = True
         return self
 
-    def _allow(self, targets: Any) -> None:
-        """A negative target that is held out shows that the bounds must not stop at zero."""
-        for predictor in self.model_.predictor, self.model_.predictor.known:
-            if predictor is not None and (target := predictor.target) is not None:
-                values = torch.tensor(as_array("y", targets), device="cpu").nan_to_num()
-                if values.numel() == len(values) * len(target.center):
-                    predictor.target = target.allowing(values.view(len(values), -1))
+    @contextmanager
+    def _allowing(self, targets: Any) -> Iterator[None]:
+        """A negative target that is held out lifts the cut at zero, unless the block fails."""
+        with ExitStack() as undo:
+            for predictor in self.model_.predictor, self.model_.predictor.known:
+                if predictor is not None and (target := predictor.target) is not None:
+                    undo.callback(setattr, predictor, "target", target)
+                    values = torch.tensor(as_array("y", targets), device="cpu").nan_to_num()
+                    if values.numel() == len(values) * len(target.center):
+                        predictor.target = target.allowing(values.view(len(values), -1))
+            yield
+            undo.pop_all()
 
     def _groups_among(self, X: Any, targets: Any, is_known: np.ndarray) -> np.ndarray:
         """Rows of a known group are independent given that group, unless they are copies."""
         schema = self.model_.schema
         values = pd.concat(self._read(X), ignore_index=True)
         numbers = [c.name for c in schema.features if isinstance(c, NumericColumn | DateColumn)]
-        texts = [c.name for c in schema.features if isinstance(c, TextColumn)]
         # The schema has no code for a new customer's ID, so the other columns are taken as given.
         for name, cells in self._as_frame(X, reset=False).items():
             if name not in numbers and name not in self.model_.config.drop:
                 values[name] = cells.astype("string").astype("category")
         targets = np.asarray(targets, float).reshape(len(values), -1)
-        groups = table_groups(values, targets, len(schema.classes), texts=texts)
+        groups = table_groups(values, targets, len(schema.classes), texts=schema.texts)
         return numbered(np.where(is_known, len(values) + groups.copies, groups.ids))
 
     @cpu_by_default()

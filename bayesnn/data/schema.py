@@ -16,7 +16,7 @@ from bayesnn.data.images.pixels import PixelScale
 from bayesnn.data.messages import Problems
 from bayesnn.data.options import Decimal, Task
 from bayesnn.data.tables.cells import as_cells
-from bayesnn.data.tables.columns import CategoryColumn, Column, NumericColumn
+from bayesnn.data.tables.columns import CategoryColumn, Column, NumericColumn, TextColumn
 from bayesnn.data.tables.reading import TableForm
 from bayesnn.errors import InputError
 from bayesnn.records import VersionedRecord
@@ -47,6 +47,11 @@ class Schema(VersionedRecord):
     pixel_scale: PixelScale | None = None
     form: TableForm | None = None
     backbone: Backbone | None = None
+
+    @property
+    def texts(self) -> list[str]:
+        """The names of the columns of free text."""
+        return [column.name for column in self.features if isinstance(column, TextColumn)]
 
     def encode(
         self, frame: pd.DataFrame, decimal: Decimal = "point", notes: Counter[str] | None = None

@@ -62,7 +62,7 @@ def _fit_reversion(run: Run, splits: Splits) -> None:
     rows = held_out_rows(run.spec, splits).last(_MAX_HELD_OUT)
     with seeded(run.spec.seed, device_of(predictor)):
         held_out: Any = rows.predictions(predictor, _FEW_SAMPLES, predictor.method)
-        scores = predictor.for_new_groups().predict(rows.x).novelty
+        scores = predictor.for_new_groups().predict(rows.x, 1, method=predictor.method).novelty
     factors = widening_factors(scores.cpu(), predictor.novelty.widens_from.cpu())
 
     def error(reversion: float) -> float:
@@ -70,8 +70,8 @@ def _fit_reversion(run: Run, splits: Splits) -> None:
         errors = (means - run.in_user_units(rows.y)) / run.schema.target_scale()[1]
         return float(rows.importance.double() @ errors.square().mean(1))
 
-    best = min(_REVERSIONS, key=error)
-    if error(best) < (1 - _MIN_GAIN) * error(0):
+    least, best = min((error(reversion), reversion) for reversion in _REVERSIONS)
+    if least < (1 - _MIN_GAIN) * error(0):
         log.info("Held-out rows show that it overrates novel rows, so it predicts them lower.")
         predictor.target = target._replace(reversion=best)
 

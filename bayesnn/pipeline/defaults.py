@@ -11,7 +11,6 @@ import torch
 from bayesnn.data.datasets import load_splits
 from bayesnn.data.options import NAMED_SETS, DataOptions
 from bayesnn.data.splits import Splits
-from bayesnn.data.tables.columns import TextColumn
 from bayesnn.limits import check_epoch_limit
 from bayesnn.pipeline import layerwise
 from bayesnn.pipeline.config import RunConfig
@@ -112,7 +111,7 @@ def _recipe_defaults(given: RunConfig, splits: Splits) -> Values:
     rows = len(splits.train[1]) + (0 if splits.grouping.is_by_time else len(splits.val[1]))
     batch_size, steps = _STEPS_BY_ROWS[max(n for n in _STEPS_BY_ROWS if n <= rows)]
     designs = _DESIGNS_BY_ROWS[max(n for n in _DESIGNS_BY_ROWS if n <= rows)].split()
-    if any(isinstance(column, TextColumn) for column in splits.schema.features):
+    if splits.schema.texts:
         designs.append(_DESIGN_FOR_TEXT)
     if given.beta_grid or "beta" in given.model_fields_set:
         kinds = dict.fromkeys(name.partition(":")[0] for name in designs)

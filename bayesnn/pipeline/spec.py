@@ -12,7 +12,6 @@ from torch import nn
 from bayesnn.data.options import NAMED_SETS, DataOptions, ImageOptions, TableOptions
 from bayesnn.data.schema import Schema
 from bayesnn.data.splits import Splits, input_positions
-from bayesnn.data.tables.columns import TextColumn
 from bayesnn.limits import MAX_PARAMETERS, require_within
 from bayesnn.pipeline.config import RunConfig
 from bayesnn.pipeline.methods import METHODS, PRIORS, Method
@@ -92,8 +91,7 @@ class RunSpec:
                 stages["length"] = FixedLength()
                 if isinstance(self.network, Linear) and schema.input_shape[0] <= _MAX_AXES:
                     stages["rotation"] = PrincipalAxes(schema.input_shape[0])
-        texts = [column.name for column in schema.features if isinstance(column, TextColumn)]
-        if texts:
+        if texts := schema.texts:
             stages["words"] = HideWords(input_positions(schema, texts), schema.input_shape[0])
         stages["network"] = self.method.prepare(network)
         if self.output.has_counts:

@@ -72,19 +72,25 @@ class TargetTransform(NamedTuple):
         return prediction
 
     def reverted(self, prediction: NumericPrediction, factors: Tensor) -> NumericPrediction:
-        """A novel example's prediction falls back towards the typical target.
-
-        On a log scale, a high mean's excess over `center` is divided by its factor to the power
-        `reversion`. An amount that is all but surely zero has no noise to widen, so it is blended
-        with the training targets' `chances` of an amount, whose mean is `scale`.
-        """
+        """A novel example's prediction falls back towards the typical target."""
         if self.chances and isinstance(prediction, AmountPrediction):
-            means, log_stds, chances = prediction
-            lost, usual = 1 - 1 / factors.to(means)[:, None], means.new_tensor(self.chances)
-            means = means + lost * (usual * means.new_tensor(self.scale) - means)
-            return AmountPrediction(means, log_stds, chances + lost * (usual - chances))
-        if not self.reversion:
-            return prediction
+            return self._blended(prediction, factors)
+        return self._with_less_excess(prediction, factors) if self.reversion else prediction
+
+    def _blended(self, prediction: AmountPrediction, factors: Tensor) -> AmountPrediction:
+        """An amount that is all but surely zero has no noise to widen.
+
+        So it is blended with the training targets' `chances` of an amount, whose mean is `scale`.
+        """
+        means, log_stds, chances = prediction
+        lost, usual = 1 - 1 / factors.to(means)[:, None], means.new_tensor(self.chances)
+        means = means + lost * (usual * means.new_tensor(self.scale) - means)
+        return AmountPrediction(means, log_stds, chances + lost * (usual - chances))
+
+    def _with_less_excess(
+        self, prediction: NumericPrediction, factors: Tensor
+    ) -> NumericPrediction:
+        """A high log mean's excess over `center` is divided by factor ** `reversion`."""
         center, divisors = self._tensors()[0], factors.to(prediction.means) ** self.reversion
         excess = (prediction.mean.log() - center) / divisors[:, None]
         return _lowered(prediction, (center + excess).exp())

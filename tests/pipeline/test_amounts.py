@@ -9,6 +9,7 @@ from torch import nn
 import bayesnn as bnn
 from bayesnn.pipeline.config import RunConfig
 from bayesnn.pipeline.defaults import resolve
+from bayesnn.pipeline.outputs import likelihood_for_zeros
 from bayesnn.predicting.calibration import Calibration
 from bayesnn.predicting.targets import TargetTransform
 from bayesnn.sklearn import BayesianRegressor
@@ -59,6 +60,17 @@ def test_small_counts_and_several_targets(rng, targets, expected):
     assert resolve(config)[0].output.likelihood == expected
 
 
+def test_the_test_rows_do_not_choose_the_likelihood(rng):
+    frame = pd.DataFrame({"x": rng.normal(size=200), "visits": rng.poisson(1, 200)})
+    frame.to_csv("t.csv", index=False)
+    config = RunConfig.parse({"data": "t.csv", "target": "visits", "task": "regression"})
+    spec, splits = resolve(config)
+    splits.test[1][0] += 0.5 / splits.schema.targets[0].std
+    assert likelihood_for_zeros(splits) == "negative-binomial"
+    with pytest.raises(bnn.InputError, match=r"'visits' holds \d\.5"):
+        spec.output.check(splits)
+
+
 def test_a_row_that_is_surely_zero_has_a_small_std_unless_it_is_foreign(rng):
     x = rng.normal(size=(400, 2))
     y = np.maximum(0, 1 + x.sum(1) + 0.3 * rng.normal(size=400))
@@ -76,6 +88,17 @@ def test_held_out_negative_targets_lift_the_floor(rng):
     lower, upper = model.conformalize(x[100:700], y[100:700]).predict_interval(x[700:]).T
     covered = (lower <= y[700:]) & (y[700:] <= upper)
     assert covered.mean() == pytest.approx(0.9, abs=Z * (2 * 0.09 / 600) ** 0.5)
+
+
+def test_a_refused_conformalize_leaves_the_floor(rng):
+    x, y = rng.normal(size=(100, 1)), rng.normal(0.5, 1, 100)
+    model = BayesianRegressor(**SMALL).fit(x, np.abs(rng.normal(size=100)).clip(max=1.5))
+    before = model.predict_interval(x, 0.99)
+    assert before.min() == 0
+    for wrong, cause in (np.c_[x, x], "2 features"), (x[:50], "50"):
+        with pytest.raises(ValueError, match=cause):
+            model.conformalize(wrong, y)
+        assert (model.predict_interval(x, 0.99) == before).all()
 
 
 def test_only_later_targets_lift_the_ceiling():
