@@ -154,8 +154,8 @@ class Calibration(NamedTuple):
         The noise's variance falls in proportion to the disagreement's share of the error, and its
         std by at most 30%. `fold_stds` has the std between the folds' means, for each target.
         """
-        spread = (fold_stds / _floor_unit(prediction)).mean(0)
-        disagreement = (spread / _typical_error(prediction, targets)).square()
+        between_folds = (fold_stds / _floor_unit(prediction)).mean(0)
+        disagreement = (between_folds / _typical_error(prediction, targets)).square()
         share = (1 - _GAIN_PER_DISAGREEMENT * disagreement).clamp_min(_MIN_SHARE**2).sqrt()
         scale, floor = (share * share.new_tensor([self.noise_scale, self.noise_floor])).tolist()
         return self._replace(noise_scale=scale, noise_floor=floor)
