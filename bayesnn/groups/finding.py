@@ -42,8 +42,9 @@ class Groups(NamedTuple):
         """A sentence about the groups, or "" if every row stands alone."""
         num_rows, num_distinct = len(self.ids), self.copies.max() + 1
         parts = []
-        if num_distinct < num_rows:
-            parts.append(f"{num_rows - num_distinct:,} are exact or near copies of another")
+        if num_copies := num_rows - num_distinct:
+            what = "is an exact or near copy" if num_copies == 1 else "are exact or near copies"
+            parts.append(f"{num_copies:,} {what} of another")
         if self.key:
             names = ", ".join(map(repr, self.key[: 1 if self.is_id else 6]))
             more = "" if self.is_id or len(self.key) <= 6 else f" and {len(self.key) - 6} more"

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
+from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator, NullFormatter, PercentFormatter
 from scipy.stats import false_discovery_control, norm
 from torch import Tensor
 
@@ -246,8 +246,8 @@ def posterior(runs: Runs) -> Plot:
         axes.hlines(rows, low, high, color=_COLORS[0], linewidth=1)
         axes.hlines(rows, first, third, color=_COLORS[0], linewidth=5)
         axes.plot(median, rows, "|", color="black", markersize=11)
-        if high.max() > 10 * low.min():  # Over less, a log scale's labels would overlap.
-            axes.set_xscale("log")
+        if high.max() > 10 * low.min():
+            _set_log_x(axes)
         else:
             axes.xaxis.set_major_locator(MaxNLocator(3))
     return Plot(
@@ -336,6 +336,16 @@ def _panel(height: float = 2.9, **settings: Any) -> Axes:
     axes.grid(alpha=0.25)
     axes.set(**settings)
     return axes
+
+
+def _set_log_x(axes: Axes) -> None:
+    """Over a decade or two, matplotlib would label so many ticks that they overlap."""
+    axes.set_xscale("log")
+    axes.xaxis.set_minor_formatter(NullFormatter())
+    low, high = axes.get_xlim()
+    if high < 100 * low:
+        axes.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
+        axes.xaxis.set_major_formatter("{x:g}")
 
 
 def _listing(names: list[str], **settings: Any) -> Axes:

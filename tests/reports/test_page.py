@@ -200,3 +200,19 @@ def test_only_columns_that_differ_from_zero_are_ranked():
     assert [label.get_text() for label in axes.get_yticklabels()] == ["sure"]
     assert caption.startswith("The model relies on “sure”. ")
     assert caption.endswith("not ranked: “idle”, “noisy”.")
+
+
+@pytest.mark.parametrize("ratio", [3, 11, 20, 40, 80, 500, 1e15])
+def test_a_posteriors_axis_has_labels_that_do_not_overlap(ratio):
+    quantiles = np.geomspace(0.45 / ratio, 0.45, 5).tolist()
+    layer = {"name": "from_bins.weight", "std": quantiles, "signal_to_noise": quantiles}
+    axes = plots.posterior({"run": {"posterior": {"layers": [layer]}}}).panels[0]
+    axes.figure.draw_without_rendering()
+    low, high = axes.get_xlim()
+    boxes = [
+        label.get_window_extent()
+        for label in axes.get_xticklabels(which="both")
+        if label.get_text() and low <= label.get_position()[0] <= high
+    ]
+    assert len(boxes) >= 2
+    assert all(box.count_overlaps(boxes) == 1 for box in boxes)
