@@ -167,6 +167,7 @@ class _TableEstimator(BaseEstimator):
         predictor, targets = self.model_.predictor, self._held_out_targets(y)
         with self._allowing(targets):
             inputs, parts, _ = zip(*self._predictions(X), strict=True)
+            check_consistent_length(torch.cat(inputs), targets)
             prediction = Prediction.cat(parts)
             conformal = Conformal(prediction, targets, groups)  # This checks the targets too.
             if groups is None:
@@ -324,6 +325,8 @@ class _TableEstimator(BaseEstimator):
 
     def _held_out_targets(self, y: Any) -> Any:
         config = self.model_.config
+        if pd.isna(np.asarray(y)).any():
+            raise InputError("y holds a missing value (NaN); leave those rows out")
         for name, values in (
             pd.DataFrame(np.asarray(y)).add_prefix("y").items() if config.missing else ()
         ):
@@ -432,8 +435,12 @@ class BayesianClassifier(ClassifierMixin, _TableEstimator):
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The accuracy, whichever way `y` spells each class."""
-        is_right = self.predict_proba(X).argmax(1) == class_indices(self.classes_, column_or_1d(y))
-        return float(np.average(is_right, weights=sample_weight))
+        y, best = column_or_1d(y), self.predict_proba(X).argmax(1)
+        check_consistent_length(best, y, sample_weight)
+        labels = class_indices(self.classes_, y)
+        if (labels < 0).all():  # A few may be of a class that the training rows lacked.
+            raise self._unknown_class(y)
+        return float(np.average(best == labels, weights=sample_weight))
 
     def _row_weights(self, y: np.ndarray, sample_weight: Any) -> np.ndarray:
         return super()._row_weights(y, sample_weight) * read_class_weight(self.class_weight, y)
@@ -468,8 +475,14 @@ class BayesianClassifier(ClassifierMixin, _TableEstimator):
         y = column_or_1d(y, warn=True)
         labels = class_indices(self.classes_, y)
         if (labels < 0).any():
-            raise InputError(f"y holds {y[labels < 0][0]!r}, a class that fit never saw; fit on it")
+            raise self._unknown_class(y[labels < 0])
         return labels
+
+    def _unknown_class(self, labels: np.ndarray) -> InputError:
+        return InputError(
+            f"y holds {labels[:1].tolist()[0]!r}, a class that fit never saw; fit on it, or use "
+            f"the labels of classes_, such as {self.classes_[:1].tolist()[0]!r}"
+        )
 
 
 def _require_target(y: Any) -> None:

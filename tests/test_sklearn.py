@@ -15,6 +15,7 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import check_estimator
 
 import bayesnn as bnn
+from bayesnn.pipeline.estimator_arguments import read_class_weight
 from bayesnn.pipeline.estimator_messages import with_arguments
 from bayesnn.predicting import width
 from bayesnn.sklearn import BayesianClassifier, BayesianRegressor
@@ -269,6 +270,22 @@ def test_spellings_of_a_label_are_one_class():
     model = BayesianClassifier(**TINY | {"epochs": 10}, missing=[0]).fit(x, y)
     assert model.classes_.tolist() == ["no", "yes"]
     assert model.conformalize(x, y).score(x, y) > 0.85
+
+
+def test_score_refuses_labels_that_cannot_be_right():
+    x = np.random.default_rng(0).normal(size=(60, 2))
+    y = np.where(x[:, 0] > 0, "yes", "no")
+    model = BayesianClassifier(**TINY).fit(x, y)
+    for wrong, cause in (1 * (y == "yes"), "such as 'no'"), (y[:1], "inconsistent numbers"):
+        with pytest.raises(ValueError, match=cause):
+            model.score(x, wrong)
+    y[0] = "new"
+    assert model.score(x, y) == (model.predict(x) == y).mean()
+
+
+def test_class_weight_takes_0_and_1_for_booleans():
+    weights = read_class_weight({0: 1, 1: 3}, np.array([True, False]))
+    assert weights.tolist() == [3, 1]
 
 
 def test_a_pickle_holds_no_rare_category():

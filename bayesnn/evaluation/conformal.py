@@ -104,7 +104,8 @@ class Conformal:
         log_tail = -self._threshold(level).to(float64_device(prediction.means.device))
         if log_tail.isinf().any():
             warnings.warn(
-                "the model rules out too many held-out targets, so the interval is unbounded",
+                "the model rules out too many held-out targets, so the interval is unbounded; if "
+                "they are negative, or are fractions for counts, train with a Gaussian likelihood",
                 stacklevel=2,
             )
         bounds = prediction.map(Tensor.detach).map(in_float64)._tail_bounds(log_tail)

@@ -73,7 +73,10 @@ def read_sample_weight(sample_weight: Any, num_rows: int) -> np.ndarray:
 
 def class_indices(classes: Sequence[Any] | np.ndarray, y: np.ndarray) -> np.ndarray:
     """Each label's index among the classes, or -1. Case is ignored if that leaves one class."""
-    labels = pd.Index(classes).get_indexer(y)
+    # Python holds True equal to 1, and pandas does not.
+    indices = {name: index for index, name in enumerate(classes)}
+    codes, distinct = pd.factorize(y)
+    labels = np.array([*(indices.get(name, -1) for name in distinct), -1])[codes]
     keys = [name_key(str(name)) for name in classes]
     loose = {key: index for index, key in enumerate(keys) if keys.count(key) == 1}
     labels[labels < 0] = [loose.get(name_key(str(name)), -1) for name in y[labels < 0]]

@@ -25,6 +25,14 @@ def test_weights_follow_their_rows_and_are_no_input(form):
     assert len(inputs(table(), splits.schema)) == 60
 
 
+def test_one_weight_that_swamps_the_rest_is_named(caplog):
+    load(table(w=WEIGHTS), sample_weight="w")
+    assert "uneven" not in caplog.text
+    load(table(w=np.where(np.arange(60) == 7, 531, 1)), sample_weight="w")
+    assert "count as only 1.2" in caplog.text
+    assert "line 9, which has 90% of the total" in caplog.text
+
+
 def test_weights_alone_may_show_the_decimal_mark():
     frame = pd.DataFrame({"area": np.arange(60) % 7, "price": np.arange(60) % 13, "w": WEIGHTS})
     frame.to_csv("t.csv", index=False, sep=";", decimal=",")

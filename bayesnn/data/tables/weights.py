@@ -1,5 +1,7 @@
 """Reading how much each row counts."""
 
+import logging
+
 import numpy as np
 import pandas as pd
 
@@ -10,9 +12,12 @@ from bayesnn.data.tables.gap_codes import refuse_gap_codes
 from bayesnn.data.tables.numbers import shared_unit, without_unit
 from bayesnn.errors import InputError
 
+log = logging.getLogger(__name__)
+
 _FIX = "give each row a weight of 0 or more"
 # A smaller share of the mean would be zero in float32, once it is squared.
 _LEAST = 1e-12
+_FEW_EFFECTIVE_ROWS, _SMALL_SHARE_OF_ROWS = 10, 0.1
 
 
 def parse_weights(cells: pd.Series, decimal: Decimal, options: TableOptions) -> pd.Series:
@@ -39,4 +44,13 @@ def relative_weights(weights: pd.Series) -> np.ndarray | None:
     if weights.min() == weights.max():
         return None
     shares = weights.to_numpy() / weights.max()
+    effective = shares.sum() ** 2 / np.square(shares).sum()
+    if effective < min(_FEW_EFFECTIVE_ROWS, _SMALL_SHARE_OF_ROWS * len(shares)):
+        log.warning(
+            "The weights are so uneven that the rows count as only %.1f, and little can be learnt. "
+            "Check the heaviest, in line %s, which has %.0f%% of the total.",
+            effective,
+            weights.idxmax(),
+            100 / shares.sum(),
+        )
     return np.maximum(shares / shares.mean(), _LEAST).astype(np.float32)
