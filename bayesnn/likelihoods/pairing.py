@@ -166,7 +166,7 @@ def _rebuilt(kind: TrainedWith | None, next_token: bool) -> Likelihood | None:
         return None
     if kind["name"] == CategoricalLikelihood.__name__:
         return _with_class_dim(CategoricalLikelihood(next_token=next_token), [kind])
-    without_noise = BernoulliLikelihood, PoissonLikelihood
+    without_noise = BernoulliLikelihood, PoissonLikelihood, ZeroInflatedLikelihood
     return next((base() for base in without_noise if base.__name__ == kind["name"]), None)
 
 

@@ -120,7 +120,8 @@ class Prediction:
 
         Args:
             factors: for each example, 1 or more. It divides the logits, or multiplies the noise's
-                std. A `DistributionPrediction` has neither, and stays as it is.
+                std. A `DistributionPrediction` has neither, and stays as it is. Numbers may have a
+                factor for each target.
         """
         return self
 
@@ -414,7 +415,8 @@ class NumericPrediction(MixturePrediction):
     def censored(self: N, is_never_negative: Tensor) -> N:
         """A copy in which these targets have no mean, quantile or bound below zero.
 
-        The probability of a negative value goes to zero itself. `log_prob` stays the density.
+        A draw's negative mean is raised to zero, and then the probability of a negative value goes
+        to zero itself. `log_prob` and `std` stay those of the uncut noise.
         """
         if not self.is_location_scale:
             return self
@@ -435,7 +437,9 @@ class NumericPrediction(MixturePrediction):
 
     def widened(self: N, factors: Tensor) -> N:
         # Each draw's mean becomes uncertain. Averaging over that leaves a wider noise around it.
-        noise, kept = self._wider_noise(self._per_example(factors.to(self.means.device)))
+        factors = factors.to(self.means.device)
+        by_target = factors.ndim > 1
+        noise, kept = self._wider_noise(factors[None] if by_target else self._per_example(factors))
         wider = self.with_noise(noise.to(self.noise.dtype))
         if not hasattr(self, "_component_variance"):  # A user's family defines `aleatoric` itself.
             return wider

@@ -7,12 +7,14 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from bayesnn.devices import in_float64
 from bayesnn.kernels.reference import LOG_SQRT_2PI
 
 _TOLERANCE, _TINY, _MAX_TERMS = 1e-13, 1e-300, 10_000
 # From here on, three terms of Stirling's series are as precise as float32.
 _SERIES_FROM = 4.0
 _MAX_LOG_MEAN = 25.0
+_GAMMA_TERMS = 16
 
 
 def bisect(is_below: Callable[[Tensor], Tensor], low: Tensor, high: Tensor) -> Tensor:
@@ -37,6 +39,27 @@ def stirling_error(x: Tensor) -> Tensor:
     exact = small.lgamma() - (small - 0.5) * small.log() + small - LOG_SQRT_2PI
     series = (1 / 12 - (1 / 360 - large.pow(-2) / 1260) * large.pow(-2)) / large
     return exact.where(is_small, series)
+
+
+@torch.no_grad()
+def incomplete_gamma(a: Tensor, x: Tensor) -> Tensor:
+    """The regularised P(a, x). ONNX has no such operator, and gets an approximation."""
+    if torch.compiler.is_exporting():
+        return approximate_incomplete_gamma(a, x)
+    return torch.special.gammainc(in_float64(a), in_float64(x)).to(x)
+
+
+def approximate_incomplete_gamma(a: Tensor, x: Tensor) -> Tensor:
+    """To within 0.0005: the series' first terms, and Wilson and Hilferty's formula for the rest."""
+    steps = torch.arange(_GAMMA_TERMS, dtype=x.dtype, device=x.device)
+    rest = a + _GAMMA_TERMS
+    ratio = (x / rest).clamp(1e-37, 1e30)
+    # The logarithm of x^rest e^-x / rest!, from which the earlier terms follow one by one.
+    last = rest * (ratio.log() + 1 - ratio) - rest.log() / 2 - LOG_SQRT_2PI - 1 / (12 * rest)
+    factors = (1 - steps / rest[..., None]).log() - ratio.log()[..., None]
+    terms = (last[..., None] + factors.cumsum(-1)).exp().sum(-1)
+    z = 3 * rest.sqrt() * (ratio.pow(1 / 3) - 1 + 1 / (9 * rest))
+    return (terms + torch.special.ndtr(z)).where(x > 0, 0)
 
 
 @torch.no_grad()

@@ -11,9 +11,9 @@ from bayesnn.data.splits import Splits
 from bayesnn.data.tables.columns import DateColumn, NumericColumn
 from bayesnn.pipeline.config import parsed_design
 from bayesnn.pipeline.held_out import Rows
-from bayesnn.pipeline.outputs import is_positive_and_skewed
 from bayesnn.pipeline.spec import RunSpec
 from bayesnn.pipeline.table_network import TableDesign, TableNetwork, bin_edges
+from bayesnn.pipeline.target_shape import is_positive_and_skewed
 from bayesnn.posteriors import LearnedPrior, named_posteriors
 from bayesnn.posteriors.priors import RelevancePrior
 

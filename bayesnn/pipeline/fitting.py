@@ -150,7 +150,7 @@ def _plan_for_networks(
     weights: tuple[Tensor | None, Tensor | None] = None, None
     if splits.weights is not None:
         weights = as_evidence(splits.importance("train")), splits.importance("val")
-    data = splits.train, splits.val, spec.output.transform(splits.schema), weights
+    data = splits.train, splits.val, spec.output.fitted_transform(splits), weights
     if count == 1:
         return _Plan(members, [(name, members[0], {})], *data)
 
@@ -179,7 +179,7 @@ def _plan_for_folds(spec: RunSpec, splits: Splits, candidate: Candidate) -> _Pla
     networks, likelihood = [member.model for member in members], members[0].likelihood
     rows = Rows.in_folds(spec, splits)
     watched = Rows.of(splits, "val") if has_validation(spec, splits) else rows.last(_HISTORY_ROWS)
-    sample, target = rows.last(DESIGN_ROWS), spec.output.transform(schema)
+    sample, target = rows.last(DESIGN_ROWS), spec.output.fitted_transform(splits)
     Bins.fit_all([m for net in networks for m in net.modules() if isinstance(m, Bins)], sample.x)
     for network in networks if design.is_sparse else ():
         make_sparse(network)

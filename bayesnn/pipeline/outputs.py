@@ -11,7 +11,6 @@ from torch.distributions import StudentT
 
 from bayesnn.data.schema import Schema
 from bayesnn.data.splits import Splits
-from bayesnn.data.tables.columns import MIN_ROWS_STORED, NumericColumn
 from bayesnn.errors import InputError
 from bayesnn.likelihoods import (
     CategoricalLikelihood,
@@ -31,13 +30,7 @@ Noise = Literal["constant", "input"]
 _START_NOISE, _MIN_NOISE = 0.3, 1e-3
 # The data holds its targets standardised, in float32. A larger count loses its last digit there,
 # and a target below this share of the mean is as good as zero.
-_MAX_COUNT, _MIN_SHARE_OF_MEAN = 10**6, 1e-6
-_MIN_SKEW, _MAX_SKEW_LEFT = 1.0, 0.8
-# With a std below this share of the mean, a logarithm in float32 loses the target's digits.
-_MIN_RELATIVE_STD = 1e-3
-_MANY_ZEROS, _MAX_SMALL_COUNT, _MAX_CHANCE = 0.1, 50, 0.99
-# The limit on the std of a row's log amount: a multiple of that over all rows, and at least this.
-_LOG_STD_FACTOR, _LEAST_LOG_STD = 1.5, 0.05
+_MAX_COUNT, MIN_SHARE_OF_MEAN = 10**6, 1e-6
 _HEADROOM = 1.05  # A new row may rightly be a little above every training row.
 
 
@@ -73,8 +66,7 @@ class Output:
         if self.likelihood == "negative-binomial":
             return NegativeBinomialLikelihood(torch.ones(count)), count
         if self.likelihood == "zero-inflated":
-            overall = max(target.seen.log_std if target.seen else 0 for target in schema.targets)
-            return ZeroInflatedLikelihood(max(_LOG_STD_FACTOR * overall, _LEAST_LOG_STD)), 3 * count
+            return ZeroInflatedLikelihood(), 3 * count
         start, is_gaussian = torch.full((count,), _START_NOISE), self.likelihood == "gaussian"
         if noise == "input" and is_gaussian:
             return HeteroscedasticGaussianLikelihood(min_std=_MIN_NOISE), 2 * count
@@ -92,21 +84,25 @@ class Output:
         transform = TargetTransform(mean.tolist(), std.tolist())
         if not self.is_standardized:
             transform = TargetTransform.identity(len(schema.targets))
-        if self.likelihood == "zero-inflated":
-            amounts = list(map(_typical_amount, schema.targets))
-            chances = (mean / mean.new_tensor(amounts)).clamp_max(_MAX_CHANCE).tolist()
-            transform = transform._replace(scale=amounts, chances=chances)
         ranges = [target.seen for target in schema.targets]
         return transform._replace(
             is_never_negative=[seen is not None and seen.low >= 0 for seen in ranges],
             highest=[math.inf if seen is None else _HEADROOM * seen.high for seen in ranges],
         )
 
+    def fitted_transform(self, splits: Splits) -> TargetTransform | None:
+        """`transform`, with the scale that amounts take from the training rows."""
+        transform = self.transform(splits.schema)
+        if transform is None or self.likelihood != "zero-inflated":
+            return transform
+        targets = self.in_user_units(splits.schema, splits.train[1])
+        return transform.of_amounts(targets, splits.importance("train"))
+
     def in_user_units(self, schema: Schema, y: Tensor, is_positive: bool = False) -> Tensor:
         """The data's standardised targets as the user gave them, with their rounding mended."""
         if schema.classes:
             return y
-        values, least = _unstandardized(schema, y), _MIN_SHARE_OF_MEAN * schema.target_scale()[0]
+        values, least = _unstandardized(schema, y), MIN_SHARE_OF_MEAN * schema.target_scale()[0]
         if is_positive:
             return values.where(values.abs() > least, least)
         return values.round() if self.has_counts else values
@@ -115,7 +111,7 @@ class Output:
         """The data's standardised targets on the scale that a network learns."""
         if target is None:
             return y
-        values, least = self.in_user_units(schema, y), _MIN_SHARE_OF_MEAN * schema.target_scale()[0]
+        values, least = self.in_user_units(schema, y), MIN_SHARE_OF_MEAN * schema.target_scale()[0]
         return target.encode(values.maximum(least) if target.is_log else values)
 
     def check(self, splits: Splits) -> None:
@@ -126,7 +122,7 @@ class Output:
         if self.is_standardized:
             return
         if not self.has_counts:
-            for _, column in (_fitted_targets(splits) < 0).nonzero()[:1].tolist():
+            for _, column in (fitted_targets(splits) < 0).nonzero()[:1].tolist():
                 raise InputError(
                     f"{name} needs amounts from 0 up, and {schema.targets[column].name!r} holds a "
                     "negative one; correct it, or use gaussian or student-t"
@@ -135,40 +131,14 @@ class Output:
         if self.noise == "input":
             raise InputError(f"{name} has no noise that depends on the input; leave noise out")
         # A test row that is no count would have no probability, and so no score.
-        if wrong := _first_non_count(schema, splits.train[1], splits.val[1], splits.test[1]):
+        if wrong := first_non_count(schema, splits.train[1], splits.val[1], splits.test[1]):
             raise InputError(
                 f"{name} needs whole numbers from 0 to {_MAX_COUNT:,}, and {wrong[0]!r} holds "
                 f"{wrong[1]:.6g}; correct it, or use gaussian or student-t"
             )
 
 
-def is_positive_and_skewed(splits: Splits) -> bool:
-    """The schema's ranges are exact, where float32 is not."""
-    targets = splits.schema.targets
-    if not all(target.seen and target.seen.low > 0 for target in targets) or not _has_logs(splits):
-        return False
-    least = _MIN_SHARE_OF_MEAN * splits.schema.target_scale()[0]
-    values = _fitted_targets(splits)[: len(splits.train[1])].maximum(least)
-    return any(map(_is_less_skewed_in_logs, values.T))
-
-
-def likelihood_for_zeros(splits: Splits) -> LikelihoodName | None:
-    """One with a mass at zero, if each target has zeros, and one has many or is skewed."""
-    if not _has_logs(splits) or not all(t.seen and t.seen.low == 0 for t in splits.schema.targets):
-        return None
-    values = _fitted_targets(splits)
-    amounts = [column[column > 0] for column in values.T]
-    if (values < 0).any() or not all(MIN_ROWS_STORED <= len(a) < len(values) for a in amounts):
-        return None
-    is_often_zero = min(map(len, amounts)) <= (1 - _MANY_ZEROS) * len(values)
-    if not (is_often_zero or any(map(_is_less_skewed_in_logs, amounts))):
-        return None
-    are_whole = _first_non_count(splits.schema, splits.train[1], splits.val[1]) is None
-    are_counts = are_whole and 1.5 < values.max() <= _MAX_SMALL_COUNT
-    return "negative-binomial" if are_counts else "zero-inflated"
-
-
-def _first_non_count(schema: Schema, *standardized: Tensor) -> tuple[str, float] | None:
+def first_non_count(schema: Schema, *standardized: Tensor) -> tuple[str, float] | None:
     """Its target's name, and its value."""
     mean, std = schema.target_scale()
     values = torch.cat(standardized) * std + mean
@@ -179,28 +149,7 @@ def _first_non_count(schema: Schema, *standardized: Tensor) -> tuple[str, float]
     return None
 
 
-def _has_logs(splits: Splits) -> bool:
-    """Whether there are numeric targets, none negative, whose logarithms keep their digits."""
-    if not splits.schema.targets:
-        return False
-    mean, std = splits.schema.target_scale()
-    is_negative = _fitted_targets(splits) < -_MIN_SHARE_OF_MEAN * mean
-    return not (is_negative.any() or (std < _MIN_RELATIVE_STD * mean).any())
-
-
-def _is_less_skewed_in_logs(amounts: Tensor) -> bool:
-    if amounts.min() == amounts.max():
-        return False
-    before, after = _skewness(amounts), _skewness(amounts.log())
-    return before > _MIN_SKEW and abs(after) < _MAX_SKEW_LEFT * before
-
-
-def _skewness(values: Tensor) -> float:
-    """`predict` loads this module, and SciPy is slow to import."""
-    return float(((values - values.mean()) / values.std(correction=0)).pow(3).mean())
-
-
-def _fitted_targets(splits: Splits) -> Tensor:
+def fitted_targets(splits: Splits) -> Tensor:
     """In the user's units. The test rows decide nothing."""
     return _unstandardized(splits.schema, torch.cat([splits.train[1], splits.val[1]]))
 
@@ -209,13 +158,6 @@ def _unstandardized(schema: Schema, y: Tensor) -> Tensor:
     """A zero comes back exactly."""
     mean, std = schema.target_scale()
     return (y * std + mean).where(y != (-mean / std).to(y.dtype), 0)
-
-
-def _typical_amount(target: NumericColumn) -> float:
-    """The mean of the amounts above zero, if they were log-normal."""
-    if target.seen is None or target.seen.log_mean is None:
-        return target.std
-    return min(math.exp(target.seen.log_mean + target.seen.log_std**2 / 2), target.seen.high)
 
 
 class InputScaleStudentT(StudentTLikelihood):

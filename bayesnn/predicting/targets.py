@@ -11,6 +11,7 @@ from bayesnn.likelihoods import AmountPrediction, NumericPrediction, RegressionP
 
 # Far from the data a network's outputs grow without limit, and their exponentials must stay finite.
 _MAX_STDS, _MAX_LOG_NOISE = 12, 2.0
+_MIN_CHANCE, _RELATIVE_STDS = 1e-3, (1e-3, 3.0)  # A wider gamma's 95% quantile is lower.
 
 
 class TargetTransform(NamedTuple):
@@ -29,6 +30,7 @@ class TargetTransform(NamedTuple):
     highest: Sequence[float] = ()
     reversion: float = 0.0
     chances: Sequence[float] = ()
+    relative_stds: Sequence[float] = ()
 
     @classmethod
     def identity(cls, num_targets: int) -> "TargetTransform":
@@ -40,6 +42,18 @@ class TargetTransform(NamedTuple):
         std, center = torch.std_mean(targets.double().log(), 0)
         scale = std.where(std > 0, 1)
         return self._replace(center=center.tolist(), scale=scale.tolist(), is_log=True)
+
+    def of_amounts(self, targets: Tensor, weights: Tensor) -> "TargetTransform":
+        """One that divides by the mean amount above zero, and keeps what `reverted` needs."""
+        shares, is_amount = weights.double() / weights.sum(), (targets > 0).double()
+        chances = shares @ is_amount
+        scale = (shares @ targets.double() / chances).where(chances > 0, 1)
+        stds = (shares @ (is_amount * (targets / scale - 1).square()) / chances).nan_to_num().sqrt()
+        return self._replace(
+            scale=scale.tolist(),
+            chances=chances.clamp(_MIN_CHANCE, 1 - _MIN_CHANCE).tolist(),
+            relative_stds=stds.clamp(*_RELATIVE_STDS).tolist(),
+        )
 
     def encode(self, targets: Tensor) -> Tensor:
         """From the user's units to the network's."""
@@ -80,12 +94,12 @@ class TargetTransform(NamedTuple):
     def _blended(self, prediction: AmountPrediction, factors: Tensor) -> AmountPrediction:
         """An amount that is all but surely zero has no noise to widen.
 
-        So it is blended with the training targets' `chances` of an amount, whose mean is `scale`.
+        So it is blended with the training targets' own distribution, whose amounts average `scale`.
         """
-        means, log_stds, chances = prediction
-        lost, usual = 1 - 1 / factors.to(means)[:, None], means.new_tensor(self.chances)
-        means = means + lost * (usual * means.new_tensor(self.scale) - means)
-        return AmountPrediction(means, log_stds, chances + lost * (usual - chances))
+        lost = 1 - 1 / factors.to(prediction.means)[:, None]
+        scale, stds, chances = lost.new_tensor([self.scale, self.relative_stds, self.chances])
+        pairs = zip(prediction.tensors(), (chances * scale, stds, chances), strict=True)
+        return AmountPrediction(*(field + lost * (usual - field) for field, usual in pairs))
 
     def _with_less_excess(
         self, prediction: NumericPrediction, factors: Tensor
@@ -122,4 +136,4 @@ def _lowered(prediction: NumericPrediction, ceiling: Tensor) -> NumericPredictio
     shares = (ceiling / mean).clamp_max(1)
     growth = (1 + (mean * (1 - shares) / std).square()).sqrt() / shares
     lowered = prediction.with_means(prediction.means * shares)
-    return lowered.widened(growth.nan_to_num(1.0, 1.0).amax(-1))
+    return lowered.widened(growth.nan_to_num(1.0, 1.0))

@@ -42,7 +42,7 @@ _TREES_PER_ROUND, _PATIENCE = 20, 2
 _MIN_DF, _MAX_DF = 2.01, 1e3  # Above 2, as the run's is, so that there is a std.
 # A fitted mean may be negative, and an amount's may not. This is a share of the average target.
 _LEAST_MEAN = 0.05
-_MAX_LOGIT, _LOG_STDS = 10, (0.05, 3)
+_MAX_LOGIT, _RELATIVE_STDS = 10, (0.05, 5)
 
 
 def why_no_baselines(splits: Splits) -> str | None:
@@ -250,7 +250,7 @@ def _with_dispersion(searches: list[_Search]) -> Prediction:
 
 
 def _with_zeros(searches: list[_Search]) -> Prediction:
-    """Each keeps its mean, and gets a chance of an amount, and a log-normal for that amount."""
+    """Each keeps its mean, and gets a chance of an amount, and a gamma for that amount."""
     fields = zip(*map(_fit_amounts, searches), strict=True)
     return AmountPrediction(*(torch.stack(field, -1) for field in fields))
 
@@ -270,7 +270,7 @@ def _fit_amounts(search: _Search) -> AmountPrediction:
         # A weak prior, as the validation rows may have hardly any amounts.
         return nll.item() + np.square(values - start).sum() / 2
 
-    best = minimize(loss, start, bounds=[(None, None), (0, None), _LOG_STDS]).x
+    best = minimize(loss, start, bounds=[(None, None), (0, None), _RELATIVE_STDS]).x
     return predict(search.test, *best)
 
 

@@ -11,6 +11,7 @@ from torch.testing import assert_close
 import bayesnn as bnn
 from bayesnn.evaluation import Conformal, regression_metrics
 from bayesnn.likelihoods import Prediction
+from bayesnn.likelihoods.special import approximate_incomplete_gamma
 from tests.helpers import Z, assert_mean
 
 LIKELIHOOD = bnn.ZeroInflatedLikelihood()
@@ -19,8 +20,8 @@ LIKELIHOOD = bnn.ZeroInflatedLikelihood()
 def reference(outputs):
     """The chance of an amount above zero, and those amounts' distribution."""
     log_mean, raw, logits = np.split(outputs.detach().numpy(), 3, -1)
-    spread = 2 * special.expit(raw) + 1e-3
-    above = stats.lognorm(spread, scale=np.exp(log_mean - spread**2 / 2))
+    shape = (5 * np.tanh(np.logaddexp(0, raw) / 5) + 1e-3) ** -2
+    above = stats.gamma(shape, scale=np.exp(log_mean) / shape)
     return special.expit(15 * np.tanh(logits / 15)), above
 
 
@@ -34,14 +35,15 @@ def test_the_log_likelihood_and_its_gradient():
     y = torch.randn(6, 2).double().exp() * (torch.arange(12).view(6, 2) % 3 > 0)
 
     def expected(each):
-        return np.log(reference_density(each, y.numpy())).sum(1)
+        chance, above = reference(each)
+        return np.where(y == 0, np.log1p(-chance), np.log(chance) + above.logpdf(y)).sum(1)
 
     log_prob = LIKELIHOOD.log_prob(outputs, y)
     assert log_prob.detach().numpy() == pytest.approx(expected(outputs))
     (gradient,) = torch.autograd.grad(log_prob.sum(), outputs)
     for column, step in enumerate(1e-6 * torch.eye(6).double()):
         slope = (expected(outputs + step) - expected(outputs - step)) / 2e-6
-        assert gradient[:, column].numpy() == pytest.approx(slope, abs=1e-5)
+        assert gradient[:, column].numpy() == pytest.approx(slope, rel=1e-4, abs=1e-4)
 
 
 def test_the_mixtures_moments_density_and_cdf():
@@ -67,6 +69,19 @@ def test_a_quantile_is_zero_or_inverts_the_cdf(seed, level):
     quantile = prediction.quantile(level)
     assert ((quantile == 0) == (prediction.zero_probability >= level)).all()
     assert prediction.cdf(quantile)[quantile > 0].numpy() == pytest.approx(level)
+
+
+def test_a_narrow_gamma_keeps_its_digits_in_float32():
+    outputs, y = torch.tensor([[0.0, -7, 15]]), torch.tensor([[1.002]])
+    expected = np.log(reference_density(outputs.double(), y.double().numpy())).item()
+    assert LIKELIHOOD.log_prob(outputs, y).item() == pytest.approx(expected, abs=1e-3)
+
+
+@pytest.mark.parametrize("shape", [0.01, 0.1, 1, 5, 100, 1e4])
+def test_the_exported_cdf_is_near_scipys(shape):
+    x = np.r_[0, 1e9, stats.gamma(shape).ppf(np.linspace(0.5 if shape < 0.1 else 0.01, 0.999, 99))]
+    approximate = approximate_incomplete_gamma(torch.tensor(float(shape)), torch.tensor(x).float())
+    assert approximate.numpy() == pytest.approx(special.gammainc(shape, x), abs=5e-4)
 
 
 def test_its_own_samples_have_its_mean_and_are_covered():

@@ -15,7 +15,6 @@ from tests.helpers import mlp
 
 QUIET = {"progress": False, "epochs": 1}
 WITH_NOISE = [bnn.GaussianLikelihood, bnn.StudentTLikelihood, bnn.NegativeBinomialLikelihood]
-WITH_LIMITS = [bnn.HeteroscedasticGaussianLikelihood, bnn.ZeroInflatedLikelihood]
 
 
 def paired(likelihood, model=None):
@@ -95,7 +94,7 @@ class Tempered(bnn.CategoricalLikelihood):
 
 
 @pytest.mark.parametrize("copied", COPIES)
-@pytest.mark.parametrize("kind", [*WITH_NOISE, *WITH_LIMITS, Tempered])
+@pytest.mark.parametrize("kind", [*WITH_NOISE, bnn.HeteroscedasticGaussianLikelihood, Tempered])
 def test_any_other_must_be_given(copied, kind):
     model = copied(paired(kind()))
     for call in lambda: bnn.predict(model, torch.ones(1, 4)), lambda: bnn.Predictor(model):

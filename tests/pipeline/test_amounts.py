@@ -9,7 +9,7 @@ from torch import nn
 import bayesnn as bnn
 from bayesnn.pipeline.config import RunConfig
 from bayesnn.pipeline.defaults import resolve
-from bayesnn.pipeline.outputs import likelihood_for_zeros
+from bayesnn.pipeline.target_shape import likelihood_for_zeros
 from bayesnn.predicting.calibration import Calibration
 from bayesnn.predicting.targets import TargetTransform
 from bayesnn.sklearn import BayesianRegressor
@@ -58,6 +58,64 @@ def test_small_counts_and_several_targets(rng, targets, expected):
     frame.to_csv("t.csv", index=False)
     config = RunConfig.parse({"data": "t.csv", "target": targets, "task": "regression"})
     assert resolve(config)[0].output.likelihood == expected
+
+
+@pytest.mark.parametrize(
+    ("draw", "expected"),
+    [
+        (lambda rng, mean: rng.gamma(0.5, mean), "zero-inflated"),
+        (lambda rng, mean: rng.exponential(mean), "zero-inflated"),
+        (lambda rng, mean: rng.lognormal(np.log(mean), 2), "gaussian"),
+        (
+            lambda rng, mean: rng.gamma(20, mean),
+            "gaussian",
+        ),
+        (lambda rng, mean: rng.poisson(mean), "negative-binomial"),
+        (lambda rng, mean: rng.binomial(5, 1 / (1 + mean**-6)), "gaussian"),
+    ],
+    ids=["gamma", "exponential", "wide log-normal", "narrow", "count", "score out of five"],
+)
+def test_the_likelihood_follows_the_noise(rng, draw, expected):
+    x = rng.normal(size=1000)
+    y = draw(rng, np.exp(x / 2))
+    x[0] = 1e4  # A wild input must not look like a tiny amount.
+    pd.DataFrame({"x": x, "y": y}).to_csv("t.csv", index=False)
+    config = RunConfig.parse({"data": "t.csv", "target": "y", "task": "regression"})
+    assert resolve(config)[0].output.likelihood == expected
+
+
+@pytest.mark.parametrize("share", [0.5, 1])
+def test_claims_with_many_tiny_amounts_get_their_mean_std_and_upper_bound(rng, share):
+    x = rng.normal(size=(5000, 2))
+    means = 1000 * np.exp(x[:, 0] / 2)
+    y = rng.gamma(0.3, means / 0.3).round(2).clip(0.01) * (rng.random(5000) < share)
+    model = BayesianRegressor(**SMALL | {"epochs": 30}).fit(x[:2000], y[:2000])
+    prediction, means, y = model.predict_distribution(x[2000:]), means[2000:], y[2000:]
+    assert np.std(prediction.mean.numpy() - share * means) < 0.5 * np.std(share * means)
+    stds = means * (share * (1 / 0.3 + 1 - share)) ** 0.5
+    assert np.median(prediction.std.numpy() / stds) == pytest.approx(1, abs=0.25)
+    above = (y > prediction.quantile(0.95).numpy()).mean()
+    assert above == pytest.approx(0.05, abs=Z * (0.0475 * (1 / 2000 + 1 / 3000)) ** 0.5)
+
+
+def test_a_foreign_row_gets_the_weighted_mean_and_share_of_zeros(rng):
+    x, y = rng.normal(size=(400, 2)), rng.gamma(0.2, 1000, 400).round(2) * rng.integers(2, size=400)
+    weights = 1 + 3.0 * (y > 0)
+    model = BayesianRegressor(**SMALL).fit(x, y, weights)
+    prediction = model.predict_distribution(x[:1])
+    usual = model.model_.predictor.target.reverted(
+        prediction.map(lambda field: field[..., None]), torch.tensor([1e9])
+    )
+    assert usual.mean.item() == pytest.approx(np.average(y, weights=weights), rel=1e-4)
+    assert usual.zero_probability.item() == pytest.approx(np.average(y == 0, weights=weights))
+
+
+def test_lowering_one_target_leaves_the_others():
+    raw = bnn.likelihoods.PositivePrediction(*torch.tensor([[[[500.0, 10]]], [[[50, 1]]]]).double())
+    capped = TargetTransform([0, 0], [1, 1], True, highest=[100, 100]).bounded(raw)
+    assert capped.mean[0].tolist() == pytest.approx([100, 10])
+    assert capped.std[0, 0] > 50
+    assert capped.std[0, 1].item() == pytest.approx(1)
 
 
 def test_the_test_rows_do_not_choose_the_likelihood(rng):
