@@ -19,7 +19,8 @@ from bayesnn.likelihoods.prediction import MAX_RELATIVE_STD, NumericPrediction, 
 from bayesnn.likelihoods.special import bisect, incomplete_gamma, soft_clamp, stirling_error
 from bayesnn.likelihoods.targets import require_real_targets
 
-# A much wider gamma has nearly all of its mass next to zero, and so a narrow interval.
+# Of the std over the mean. A much wider gamma has most of its mass next to zero, and so a narrow
+# interval.
 _LEAST_STD, _MOST_STD = 1e-3, 5.0
 # Neither outcome is ever certain, so that its logarithm stays finite in float32.
 _MAX_LOGIT = 15.0
@@ -57,7 +58,9 @@ class ZeroInflatedGamma(Distribution):
         return AmountPrediction._component_sample(*(field.expand(shape) for field in fields))
 
     def log_prob(self, value: Tensor) -> Tensor:
-        above = _gamma_density(value, self.log_mean, self.relative_std) + F.logsigmoid(self.logits)
+        above = _gamma_log_density(value, self.log_mean, self.relative_std) + F.logsigmoid(
+            self.logits
+        )
         return above.where(value != 0, F.logsigmoid(-self.logits))
 
 
@@ -121,7 +124,7 @@ class AmountPrediction(_Fields, NumericPrediction):
     def _component_log_density(
         point: Tensor, means: Tensor, stds: Tensor, chances: Tensor
     ) -> Tensor:
-        above = _gamma_density(point, means.log() - chances.log(), stds) + chances.log()
+        above = _gamma_log_density(point, means.log() - chances.log(), stds) + chances.log()
         return above.where(point != 0, (-chances).log1p())
 
     @staticmethod
@@ -164,8 +167,8 @@ class ZeroInflatedLikelihood(Likelihood[AmountPrediction]):
             )
 
 
-def _gamma_density(point: Tensor, log_means: Tensor, relative_stds: Tensor) -> Tensor:
-    """Its logarithm, by Stirling's formula: with a large shape, the usual terms cancel to noise."""
+def _gamma_log_density(point: Tensor, log_means: Tensor, relative_stds: Tensor) -> Tensor:
+    """By Stirling's formula: with a large shape, the usual terms cancel to noise."""
     logs, shapes = point.log().where(point > 0, log_means.detach()), relative_stds.pow(-2)
     excess = logs - log_means
     density = shapes * (excess - excess.expm1()) - relative_stds.log() - stirling_error(shapes)

@@ -31,7 +31,7 @@ def has_many_tiny_amounts(splits: Splits) -> bool:
     """Whether a log-normal would overrate a skewed target's mean, as it does a gamma's."""
     if not is_positive_and_skewed(splits) or (fitted_targets(splits) < 0).any():
         return False
-    errors = _without_outliers(_linear_errors(splits, _positive_targets(splits).log()))
+    errors = _winsorized(_ridge_residuals(splits, _positive_targets(splits).log()))
     biases = (errors.mean(0) + errors.var(0) / 2).exp() / errors.exp().mean(0)
     # A wide log-normal's sample mean is often that far off by chance, but its logs are not skewed.
     pairs = zip(biases, map(_skewness, errors.T), strict=True)
@@ -53,13 +53,13 @@ def likelihood_for_zeros(splits: Splits) -> LikelihoodName | None:
     if not (are_whole and 1.5 < values.max() <= _MAX_SMALL_COUNT):
         return "zero-inflated"
     # A score out of five is whole too, but has too little noise for a count.
-    variances = _linear_errors(splits, values[: len(splits.train[1])]).square().mean(0)
+    variances = _ridge_residuals(splits, values[: len(splits.train[1])]).square().mean(0)
     is_noisy = (variances > _MIN_VARIANCE_OVER_MEAN * values.mean(0)).any()
     return "negative-binomial" if is_noisy else None
 
 
-def _linear_errors(splits: Splits, values: Tensor) -> Tensor:
-    """The noise of these values of the training rows, as ridge regression sees it out of fold."""
+def _ridge_residuals(splits: Splits, values: Tensor) -> Tensor:
+    """Out of fold, on a sample of the training rows. `values` has a row for each of them."""
     from sklearn.linear_model import RidgeCV  # Predicting need not import these.
     from sklearn.model_selection import cross_val_predict
     from sklearn.preprocessing import StandardScaler
@@ -68,12 +68,12 @@ def _linear_errors(splits: Splits, values: Tensor) -> Tensor:
     x, y = splits.train[0][::step].flatten(1).double(), values[::step].double()
     if len(y) < 2 * _RIDGE_FOLDS:
         return y - y.mean(0)
-    inputs = StandardScaler().fit_transform(_without_outliers(x).numpy())
+    inputs = StandardScaler().fit_transform(_winsorized(x).numpy())
     guesses = cross_val_predict(RidgeCV(_RIDGE_PENALTIES), inputs, y.numpy(), cv=_RIDGE_FOLDS)
     return y - torch.from_numpy(guesses).view_as(y).clamp(*y.aminmax(dim=0))
 
 
-def _without_outliers(values: Tensor) -> Tensor:
+def _winsorized(values: Tensor) -> Tensor:
     """Each column's few extremes are moved in to its next values."""
     ordered, count = values.sort(0).values, math.ceil(_OUTLIERS * (len(values) - 1))
     return values.clamp(ordered[count], ordered[-1 - count])
@@ -102,4 +102,5 @@ def _is_less_skewed_in_logs(amounts: Tensor) -> bool:
 
 
 def _skewness(values: Tensor) -> float:
+    """`predict` loads this module, and SciPy is slow to import."""
     return float(((values - values.mean()) / values.std(correction=0)).pow(3).mean())

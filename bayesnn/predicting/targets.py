@@ -11,7 +11,9 @@ from bayesnn.likelihoods import AmountPrediction, NumericPrediction, RegressionP
 
 # Far from the data a network's outputs grow without limit, and their exponentials must stay finite.
 _MAX_STDS, _MAX_LOG_NOISE = 12, 2.0
-_MIN_CHANCE, _RELATIVE_STDS = 1e-3, (1e-3, 3.0)  # A wider gamma's 95% quantile is lower.
+_MIN_CHANCE = 1e-3
+# The range of the std over the mean. Above it, a wider gamma has a lower 95% quantile.
+_RELATIVE_STDS = 1e-3, 3.0
 
 
 class TargetTransform(NamedTuple):

@@ -43,7 +43,7 @@ def test_the_log_likelihood_and_its_gradient():
     (gradient,) = torch.autograd.grad(log_prob.sum(), outputs)
     for column, step in enumerate(1e-6 * torch.eye(6).double()):
         slope = (expected(outputs + step) - expected(outputs - step)) / 2e-6
-        assert gradient[:, column].numpy() == pytest.approx(slope, rel=1e-4, abs=1e-4)
+        assert gradient[:, column].numpy() == pytest.approx(slope, abs=1e-5)
 
 
 def test_the_mixtures_moments_density_and_cdf():

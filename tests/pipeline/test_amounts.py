@@ -66,10 +66,7 @@ def test_small_counts_and_several_targets(rng, targets, expected):
         (lambda rng, mean: rng.gamma(0.5, mean), "zero-inflated"),
         (lambda rng, mean: rng.exponential(mean), "zero-inflated"),
         (lambda rng, mean: rng.lognormal(np.log(mean), 2), "gaussian"),
-        (
-            lambda rng, mean: rng.gamma(20, mean),
-            "gaussian",
-        ),
+        (lambda rng, mean: rng.gamma(20, mean), "gaussian"),
         (lambda rng, mean: rng.poisson(mean), "negative-binomial"),
         (lambda rng, mean: rng.binomial(5, 1 / (1 + mean**-6)), "gaussian"),
     ],
