@@ -1,7 +1,8 @@
 """Amounts that may be exactly zero: the zero-inflated gamma, and its prediction.
 
 A gamma's fit finds the mean whatever the amounts' true shape. A log-normal's follows the tiny
-amounts, and can be off by many times.
+amounts, and can be off by many times. But a gamma's tail is light, so calibration may give the
+prediction a log-normal one, which leaves the mean as it is.
 """
 
 import math
@@ -13,9 +14,9 @@ from torch import Tensor
 from torch.distributions import Distribution, Gamma, constraints
 
 from bayesnn.errors import InputError, require_fraction
-from bayesnn.kernels.reference import LOG_SQRT_2PI
+from bayesnn.kernels.reference import LOG_SQRT_2PI, gaussian_log_density
 from bayesnn.likelihoods.base import Likelihood
-from bayesnn.likelihoods.prediction import MAX_RELATIVE_STD, NumericPrediction, prediction_for
+from bayesnn.likelihoods.prediction import MAX_RELATIVE_STD, N, NumericPrediction, prediction_for
 from bayesnn.likelihoods.special import bisect, incomplete_gamma, soft_clamp, stirling_error
 from bayesnn.likelihoods.targets import require_real_targets
 
@@ -58,9 +59,9 @@ class ZeroInflatedGamma(Distribution):
         return AmountPrediction._component_sample(*(field.expand(shape) for field in fields))
 
     def log_prob(self, value: Tensor) -> Tensor:
-        above = _gamma_log_density(value, self.log_mean, self.relative_std) + F.logsigmoid(
-            self.logits
-        )
+        logs = value.log().where(value > 0, self.log_mean.detach())
+        above = _gamma_log_density(logs - self.log_mean, self.relative_std) - logs
+        above = above.where(value > 0, -math.inf) + F.logsigmoid(self.logits)
         return above.where(value != 0, F.logsigmoid(-self.logits))
 
 
@@ -68,73 +69,117 @@ class _Fields(NamedTuple):
     means: Tensor
     relative_stds: Tensor
     chances: Tensor
+    tail_shares: Tensor
+    tail_means: Tensor
+    tail_stds: Tensor
 
 
 @prediction_for(ZeroInflatedGamma)
 class AmountPrediction(_Fields, NumericPrediction):
-    """An equal mixture of zero-inflated gammas, one for each draw.
+    """An equal mixture of zero-inflated gammas, one for each draw, which may have heavy tails.
 
     It has a mean, a std and the rest, as `RegressionPrediction` has. Zero has a probability of its
     own, so an interval that starts there holds more than its level.
 
     Attributes:
         means: each draw's mean, zeros included, of shape (draws, examples, ...).
-        relative_stds: the std of the amounts above zero over their mean, of the same shape.
-        chances: the probability of an amount above zero, of the same shape.
+        relative_stds: the gamma's std over its mean. This and the rest have the same shape.
+        chances: the probability of an amount above zero.
+        tail_shares: the share of those amounts that are log-normal, and not gamma.
+        tail_means: the log-normal's mean over the gamma's.
+        tail_stds: the log-normal's relative std over the gamma's.
     """
 
     __slots__ = ()
     is_location_scale = False
+
+    @classmethod
+    def of_gammas(cls, means: Tensor, relative_stds: Tensor, chances: Tensor) -> "AmountPrediction":
+        """One with no log-normal tail."""
+        tail = (means.new_full((), value).expand_as(means) for value in (0, 1, 1))
+        return cls(means, relative_stds, chances, *tail)
+
+    def with_tail(self: N, shares: Tensor, means: Tensor, stds: Tensor) -> N:
+        """A copy with these three `tail_` fields. Each may have one value for each target."""
+        tail = (field.expand_as(self.means) for field in (shares, means, stds))
+        return self._with_tensors([*self.tensors()[:3], *tail])._with_extras(self._extras)
 
     @property
     def zero_probability(self) -> Tensor:
         """The probability that the target is exactly zero."""
         return 1 - self.chances.mean(0)
 
-    @torch.no_grad()
     def quantile(self, level: float) -> Tensor:
         require_fraction("level", level)
-        high = self.mean + self.std * math.sqrt(level / (1 - level))  # Cantelli's bound.
-        high = high.where(self.zero_probability < level, 0).log()
-        return bisect(lambda log: self._cdf(log.exp()) < level, high - _LOG_RANGE, high).exp()
+        return self._quantiles(level)[0]
+
+    def interval(self, level: float = 0.9) -> tuple[Tensor, Tensor]:
+        require_fraction("level", level)
+        lower, upper = self._quantiles((1 - level) / 2, (1 + level) / 2)
+        return lower, upper
+
+    @torch.no_grad()
+    def _quantiles(self, *at: float) -> tuple[Tensor, ...]:
+        """In one search, as an export writes out each step of each."""
+        levels, each = self.means.new_tensor(at), self.broadcast().map(lambda t: t[..., None])
+        reach = levels.new_tensor([math.sqrt(level / (1 - level)) for level in at])
+        high = each.mean + each.std * reach  # Cantelli's bound.
+        high = high.where(each.zero_probability < levels, 0).log()
+        logs = bisect(lambda log: each._cdf(log.exp()) < levels, high - _LOG_RANGE, high)
+        return logs.exp().unbind(-1)
 
     def exportable_summary(self, level: float) -> dict[str, Tensor]:
         bounds = self.to(torch.float32).interval(level)  # ONNX Runtime has no float64 erf.
         return self._summary_with(*(bound.to(self.means.dtype) for bound in bounds))
 
     def _wider_noise(self, factors: Tensor) -> tuple[Tensor, Tensor]:
-        stds, rest = self.relative_stds, 1 - self.chances
-        wider = (stds * factors).minimum(stds.clamp_min(MAX_RELATIVE_STD))
-        return wider, (stds.square() + rest) / (wider.square() + rest)
+        _, stds, chances, *tail = self.tensors()
+        before = _relative_variance(stds, *tail)
+        wider = stds * factors.minimum((MAX_RELATIVE_STD / before.sqrt()).clamp_min(1))
+        return wider, (before + 1 - chances) / (_relative_variance(wider, *tail) + 1 - chances)
 
     def _mass(self, point: Tensor) -> Tensor:
         return self.zero_probability.where(point == 0, 0)
 
     @staticmethod
     def _parameters_of(distribution: ZeroInflatedGamma) -> tuple[Tensor, ...]:
-        return distribution.mean, distribution.relative_std, distribution.logits.sigmoid()
+        fields = distribution.mean, distribution.relative_std, distribution.logits.sigmoid()
+        return AmountPrediction.of_gammas(*fields).tensors()
 
     @staticmethod
-    def _component_cdf(point: Tensor, means: Tensor, stds: Tensor, chances: Tensor) -> Tensor:
-        shapes, ratios = stds.pow(-2), point.clamp_min(0) * chances / means
-        below = incomplete_gamma(shapes, shapes * ratios.where(point > 0, 0))
+    def _component_cdf(
+        point: Tensor, means: Tensor, stds: Tensor, chances: Tensor, *tail: Tensor
+    ) -> Tensor:
+        shares, gamma_means, centres, spreads = _parts(means, stds, chances, *tail)
+        shapes, ratios = stds.pow(-2), (point / gamma_means).where(point > 0, 0)
+        in_tail = torch.special.ndtr((ratios.log() - centres) / spreads)
+        below = (1 - shares) * incomplete_gamma(shapes, shapes * ratios) + shares * in_tail
         return (1 - chances + chances * below).where(point >= 0, 0)
 
     @staticmethod
     def _component_log_density(
-        point: Tensor, means: Tensor, stds: Tensor, chances: Tensor
+        point: Tensor, means: Tensor, stds: Tensor, chances: Tensor, *tail: Tensor
     ) -> Tensor:
-        above = _gamma_log_density(point, means.log() - chances.log(), stds) + chances.log()
+        shares, gamma_means, centres, spreads = _parts(means, stds, chances, *tail)
+        logs = point.where(point > 0, gamma_means.detach()).log()
+        excess = logs - gamma_means.log()
+        above = torch.logaddexp(
+            (-shares).log1p() + _gamma_log_density(excess, stds),
+            shares.log() + gaussian_log_density(excess - centres, spreads),
+        )
+        above = (above - logs + chances.log()).where(point > 0, -math.inf)
         return above.where(point != 0, (-chances).log1p())
 
     @staticmethod
-    def _component_sample(means: Tensor, stds: Tensor, chances: Tensor) -> Tensor:
-        factors = Gamma(stds.pow(-2), stds.pow(-2)).sample()
-        return torch.bernoulli(chances) * means / chances * factors
+    def _component_sample(means: Tensor, stds: Tensor, chances: Tensor, *tail: Tensor) -> Tensor:
+        shares, gamma_means, centres, spreads = _parts(means, stds, chances, *tail)
+        gammas = Gamma(stds.pow(-2), stds.pow(-2)).sample()
+        factors = torch.normal(centres, spreads).exp().where(torch.bernoulli(shares) > 0, gammas)
+        return torch.bernoulli(chances) * gamma_means * factors
 
     @staticmethod
-    def _component_variance(means: Tensor, stds: Tensor, chances: Tensor) -> Tensor:
-        return means.square() * (stds.square() + 1 - chances) / chances
+    def _component_variance(means: Tensor, stds: Tensor, chances: Tensor, *tail: Tensor) -> Tensor:
+        return means.square() * (_relative_variance(stds, *tail) + 1 - chances) / chances
 
 
 class ZeroInflatedLikelihood(Likelihood[AmountPrediction]):
@@ -167,9 +212,23 @@ class ZeroInflatedLikelihood(Likelihood[AmountPrediction]):
             )
 
 
-def _gamma_log_density(point: Tensor, log_means: Tensor, relative_stds: Tensor) -> Tensor:
-    """By Stirling's formula: with a large shape, the usual terms cancel to noise."""
-    logs, shapes = point.log().where(point > 0, log_means.detach()), relative_stds.pow(-2)
-    excess = logs - log_means
+def _parts(means: Tensor, stds: Tensor, chances: Tensor, *tail: Tensor) -> tuple[Tensor, ...]:
+    """The tail's share, the gamma's mean, and the mean and std of log(tail / the gamma's mean)."""
+    shares, tail_means, tail_stds = tail
+    gamma_means = means / chances / (1 - shares + shares * tail_means)
+    variances = (stds * tail_stds).square().log1p()
+    return shares, gamma_means, tail_means.log() - variances / 2, variances.sqrt()
+
+
+def _relative_variance(stds: Tensor, shares: Tensor, means: Tensor, tail_stds: Tensor) -> Tensor:
+    """The variance of the amounts above zero, over the square of their mean."""
+    within = stds.square() * (1 - shares + shares * (means * tail_stds).square())
+    between = shares * (1 - shares) * (means - 1).square()
+    return (within + between) / (1 - shares + shares * means).square()
+
+
+def _gamma_log_density(excess: Tensor, relative_stds: Tensor) -> Tensor:
+    """Of log(amount / mean), by Stirling's formula. With a large shape, the usual terms cancel."""
+    shapes = relative_stds.pow(-2)
     density = shapes * (excess - excess.expm1()) - relative_stds.log() - stirling_error(shapes)
-    return (density - LOG_SQRT_2PI - logs).where(point > 0, -math.inf)
+    return density - LOG_SQRT_2PI

@@ -9,6 +9,7 @@ from bayesnn.likelihoods import ClassPrediction, NumericPrediction
 from bayesnn.pipeline.held_out import Rows, held_out_rows, seen_and_unseen
 from bayesnn.pipeline.run import VALUES_AT_ONCE, Run
 from bayesnn.predicting.agreement import choose_method
+from bayesnn.predicting.amount_tail import with_amount_tail
 from bayesnn.predicting.calibrate import learn_familiar
 from bayesnn.predicting.calibration import Calibration
 from bayesnn.predicting.novelty.widening import widening_factors
@@ -116,6 +117,7 @@ def calibrate_run(run: Run, splits: Splits) -> float:
     calibration = Calibration()
     if run.spec.calibrate:
         calibration = fit_to_numbers(run, rows, held_out, components)
+        calibration = with_amount_tail(calibration, held_out, y, weights)
     if calibration.noise_tail and rows.num_folds > 1:
         few = slice(-_ROWS_TO_COMPARE_FOLDS, None)
         with seeded(run.spec.seed, device_of(predictor)):

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from bayesnn.convert.model import copy_of, require_convertible
 from bayesnn.errors import ConvergenceWarning, InputError
 from bayesnn.likelihoods import (
+    AmountPrediction,
     BernoulliLikelihood,
     CategoricalLikelihood,
     CountPrediction,
@@ -26,6 +27,7 @@ from bayesnn.likelihoods.pairing import resolve_likelihood
 from bayesnn.outliers import without_outliers
 from bayesnn.posteriors import named_posteriors
 from bayesnn.predicting.agreement import choose_method
+from bayesnn.predicting.amount_tail import with_amount_tail
 from bayesnn.predicting.batches import Batch, Data
 from bayesnn.predicting.calibration import Calibration
 from bayesnn.predicting.input_form import InputForm
@@ -163,7 +165,7 @@ def _fit_calibration(predictor: Predictor, likelihood: Likelihood, val: Sample) 
     prediction = type(first)(*fields)
     # The search starts from the residuals' size. A noise that was not trained may be far from it.
     start = torch.ones_like(targets[0])
-    if not isinstance(prediction, CountPrediction):
+    if not isinstance(prediction, CountPrediction | AmountPrediction):  # Theirs has no units.
         residuals = ((targets - prediction.mean) / prediction.noise.mean(0)).square()
         # A heavy tail or a floor explains a few wild rows, which must not set the start then.
         is_robust = isinstance(likelihood, StudentTLikelihood | HeteroscedasticGaussianLikelihood)
@@ -179,8 +181,10 @@ def _fit_calibration(predictor: Predictor, likelihood: Likelihood, val: Sample) 
         widen=lambda each: widened(each, scores[0, :, 0], widens_from) if widens else each,
     )
     scales = (start * start.new_tensor(calibration.noise_scale)).tolist()
-    predictor.calibration = calibration._replace(noise_scale=scales)
-    return f"Validation rows scaled the noise by {', '.join(f'{s:.3g}' for s in scales[:8])}."
+    calibration = calibration._replace(noise_scale=scales)
+    predictor.calibration = with_amount_tail(calibration, prediction, targets, weights)
+    shown = ", ".join(f"{scale:.3g}" for scale in predictor.calibration.noise_scale[:8])
+    return f"Validation rows scaled the noise by {shown}."
 
 
 def _warn_if_worse_than_constant(means: Tensor, targets: Tensor) -> None:

@@ -9,7 +9,13 @@ import torch
 from torch import Tensor
 
 from bayesnn.errors import InputError
-from bayesnn.likelihoods import ClassPrediction, NumericPrediction, PositivePrediction
+from bayesnn.likelihoods import (
+    AmountPrediction,
+    ClassPrediction,
+    NumericPrediction,
+    PositivePrediction,
+)
+from bayesnn.likelihoods.prediction import N
 
 _MAX_STEPS = 30
 _MAX_TEMPERATURE = 5  # Its inverse is the lowest.
@@ -34,10 +40,11 @@ class Calibration(NamedTuple):
     `spread` multiplies each draw's distance from the mean.
 
     The noise, be it a std, a scale or a dispersion, becomes hypot(scale × noise, floor). The floor
-    is in the target's units, or on a log scale, a share of the mean.
+    is in the target's units, or for amounts and on a log scale, a share of the mean.
 
     With a tail, all draws start from their root mean square noise, and each is multiplied by
-    exp(tail × z) for its own normal quantile z. Together they then have heavy tails.
+    exp(tail × z) for its own normal quantile z. Together they then have heavy tails. Amounts get
+    theirs from `amount_tail`, which has each target's three `tail_` fields of `AmountPrediction`.
     """
 
     temperature: float = 1.0
@@ -46,6 +53,7 @@ class Calibration(NamedTuple):
     noise_tail: Sequence[float] = ()
     mean_correction: Sequence[float] = ()
     spread: Sequence[float] = ()
+    amount_tail: Sequence[Sequence[float]] = ()
 
     @classmethod
     def fit_temperature(
@@ -84,7 +92,7 @@ class Calibration(NamedTuple):
                 else:
                     yield -log_probs[:, torch.arange(len(chosen)), chosen].logsumexp(0) @ share
 
-        return cls(temperature(_minimise(nll_terms, torch.zeros((), dtype=torch.float64))).item())
+        return cls(temperature(minimise(nll_terms, torch.zeros((), dtype=torch.float64))).item())
 
     @classmethod
     def fit_total(
@@ -142,7 +150,7 @@ class Calibration(NamedTuple):
             yield _SPREAD_PENALTY * (1 - spread).sum() - mean
 
         start = prediction.means.new_tensor([[0], [-1], [0], [-1]]).repeat(1, targets.shape[1])
-        scale, floor, tail, spread = (part.tolist() for part in parts(_minimise(nll_terms, start)))
+        scale, floor, tail, spread = (part.tolist() for part in parts(minimise(nll_terms, start)))
         return cls(1.0, scale, floor, tail, spread=spread)
 
     def for_whole_mixture(
@@ -164,7 +172,7 @@ class Calibration(NamedTuple):
         """The draws' outputs at this temperature."""
         return outputs if self.temperature == 1 else (part / self.temperature for part in outputs)
 
-    def on_numbers(self, prediction: NumericPrediction, components: int = 1) -> NumericPrediction:
+    def on_numbers(self, prediction: N, components: int = 1) -> N:
         """The prediction with this mean and noise. Each component's draws must lie together."""
         if any(self.mean_correction):
             means, change = prediction.means, prediction.means.new_tensor(self.mean_correction)
@@ -172,6 +180,8 @@ class Calibration(NamedTuple):
             prediction = prediction.with_means(means + change if is_shift else means * change.exp())
         if not self.noise_scale:
             return prediction
+        if self.amount_tail and isinstance(prediction, AmountPrediction):
+            prediction = prediction.with_tail(*prediction.means.new_tensor(self.amount_tail).T)
         prediction = _with_spread(prediction, prediction.means.new_tensor(self.spread))
         parts = self.noise_scale, self.noise_floor, self.noise_tail
         return _with_noise(prediction, components, *map(prediction.means.new_tensor, parts))
@@ -182,16 +192,14 @@ def _require_finite(outputs: Tensor) -> None:
         raise InputError("the validation NLL is not finite; check the data for wild values")
 
 
-def _with_spread(prediction: NumericPrediction, spread: Tensor) -> NumericPrediction:
+def _with_spread(prediction: N, spread: Tensor) -> N:
     if not len(spread):
         return prediction
     mean = prediction.mean
     return prediction.with_means(mean + spread * (prediction.means - mean))
 
 
-def _with_noise(
-    prediction: NumericPrediction, components: int, scale: Tensor, floor: Tensor, tail: Tensor
-) -> NumericPrediction:
+def _with_noise(prediction: N, components: int, scale: Tensor, floor: Tensor, tail: Tensor) -> N:
     squares = prediction.noise.square()
     if len(tail):
         squares, draws = squares.mean(0), len(prediction.means)
@@ -220,7 +228,7 @@ def _within(limit: float, free: Tensor) -> Tensor:
 
 
 @torch.enable_grad()
-def _minimise(terms: Callable[[Tensor], Iterator[Tensor]], start: Tensor) -> Tensor:
+def minimise(terms: Callable[[Tensor], Iterable[Tensor]], start: Tensor) -> Tensor:
     """Where the sum of the terms is least, by L-BFGS. One term's graph is held at a time."""
     free = start.clone().requires_grad_()
     optimizer = torch.optim.LBFGS([free], max_iter=_MAX_STEPS, line_search_fn="strong_wolfe")

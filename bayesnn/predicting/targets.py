@@ -100,8 +100,11 @@ class TargetTransform(NamedTuple):
         """
         lost = 1 - 1 / factors.to(prediction.means)[:, None]
         scale, stds, chances = lost.new_tensor([self.scale, self.relative_stds, self.chances])
-        pairs = zip(prediction.tensors(), (chances * scale, stds, chances), strict=True)
-        return AmountPrediction(*(field + lost * (usual - field) for field, usual in pairs))
+        # The tail's std is blended as it is, and not as a multiple of the gamma's, which grows.
+        fields = *prediction.tensors()[:-1], prediction.tail_stds * prediction.noise
+        pairs = zip(fields, (chances * scale, stds, chances, 0, 1, stds), strict=True)
+        blend = [field + lost * (usual - field) for field, usual in pairs]
+        return AmountPrediction._make([*blend[:-1], blend[-1] / blend[1]])
 
     def _with_less_excess(
         self, prediction: NumericPrediction, factors: Tensor

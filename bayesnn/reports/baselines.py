@@ -30,6 +30,8 @@ from bayesnn.likelihoods import (
     RegressionPrediction,
     StudentTPrediction,
 )
+from bayesnn.predicting.amount_tail import with_amount_tail
+from bayesnn.predicting.calibration import Calibration
 from bayesnn.reports.weighting import drawn_rows
 
 # Trees grow one ensemble for each output, so their work is rows × inputs × outputs.
@@ -250,20 +252,25 @@ def _with_dispersion(searches: list[_Search]) -> Prediction:
 
 
 def _with_zeros(searches: list[_Search]) -> Prediction:
-    """Each keeps its mean, and gets a chance of an amount, and a gamma for that amount."""
-    fields = zip(*map(_fit_amounts, searches), strict=True)
-    return AmountPrediction(*(torch.stack(field, -1) for field in fields))
+    """Each keeps its mean, and gets a chance of an amount, and the model's family of amounts."""
+    val, test = (
+        AmountPrediction(*(torch.stack(field, -1) for field in zip(*part, strict=True)))
+        for part in zip(*map(_fit_amounts, searches), strict=True)
+    )
+    y = torch.stack([search.y_val for search in searches], 1).double()
+    unchanged = Calibration(noise_scale=[1.0], noise_floor=[0.0])
+    return with_amount_tail(unchanged, val, y, torch.ones(len(y))).on_numbers(test)
 
 
-def _fit_amounts(search: _Search) -> AmountPrediction:
-    """The chance is logistic in the log of the mean. The validation rows set it and the std."""
+def _fit_amounts(search: _Search) -> tuple[AmountPrediction, AmountPrediction]:
+    """Gammas for the validation and test rows. The chance is logistic in the log of the mean."""
     average, share = search.y.mean().item(), (search.y > 0).double().mean()
     start = np.array([share.logit(1e-4).item(), 1, 1])
 
     def predict(outputs: Tensor, intercept: float, slope: float, std: float) -> AmountPrediction:
         means = outputs.double().clamp_min(_LEAST_MEAN * average)[None]
         logits = (intercept + slope * (means / average).log()).clamp(-_MAX_LOGIT, _MAX_LOGIT)
-        return AmountPrediction(means, torch.full_like(means, std), logits.sigmoid())
+        return AmountPrediction.of_gammas(means, torch.full_like(means, std), logits.sigmoid())
 
     def loss(values: np.ndarray) -> float:
         nll = -predict(search.val, *values).log_prob(search.y_val.double().clamp_min(0)).sum()
@@ -271,7 +278,7 @@ def _fit_amounts(search: _Search) -> AmountPrediction:
         return nll.item() + np.square(values - start).sum() / 2
 
     best = minimize(loss, start, bounds=[(None, None), (0, None), _RELATIVE_STDS]).x
-    return predict(search.test, *best)
+    return predict(search.val, *best), predict(search.test, *best)
 
 
 def _test_means(searches: list[_Search]) -> Tensor:

@@ -46,26 +46,52 @@ def test_the_log_likelihood_and_its_gradient():
         assert gradient[:, column].numpy() == pytest.approx(slope, abs=1e-5)
 
 
-def test_the_mixtures_moments_density_and_cdf():
+def with_tail(outputs, share):
+    return LIKELIHOOD.combine([outputs]).with_tail(*torch.tensor([share, 3, 1.5]).double())
+
+
+@pytest.mark.parametrize("share", [0, 0.25])
+def test_the_mixtures_moments_density_and_cdf(share):
     outputs = torch.randn(4, 5, 3, dtype=torch.float64)
-    prediction, (chance, above) = LIKELIHOOD.combine([outputs]), reference(outputs)
-    mean = (chance * above.mean()).mean(0)
+    prediction, (chance, above) = with_tail(outputs, share), reference(outputs)
+    prediction = prediction if share else LIKELIHOOD.combine([outputs])
+    body, ratio = above.mean() / (1 + 2 * share), above.std() / above.mean()
+    spread = np.log1p((1.5 * ratio) ** 2) ** 0.5
+    gamma = stats.gamma(ratio**-2, scale=body * ratio**2)
+    tail = stats.lognorm(spread, scale=3 * body / np.exp(spread**2 / 2))
+    assert tail.std() / tail.mean() == pytest.approx(1.5 * ratio)
+
+    def mixed(read):
+        return (chance * ((1 - share) * read(gamma) + share * read(tail))).mean(0)
+
+    mean, second = mixed(lambda d: d.mean()), mixed(lambda d: d.var() + d.mean() ** 2)
     assert prediction.mean.numpy() == pytest.approx(mean)
-    second = (chance * (above.var() + above.mean() ** 2)).mean(0)
     assert prediction.std.numpy() == pytest.approx((second - mean**2) ** 0.5)
     assert prediction.zero_probability.numpy() == pytest.approx(1 - chance.mean(0))
     y = np.array([[-1], [0], [0.1], [1], [30.0]])
-    assert prediction.log_prob(y).exp().numpy() == pytest.approx(
-        reference_density(outputs, y).mean(0)
-    )
-    cdf = (y >= 0) * (1 - chance * above.sf(y)).mean(0)
-    assert prediction.cdf(y).numpy() == pytest.approx(cdf)
+    density = np.where(y == 0, 1 - chance.mean(0), mixed(lambda d: d.pdf(y)))
+    assert prediction.log_prob(y).exp().numpy() == pytest.approx(density)
+    assert prediction.cdf(y).numpy() == pytest.approx((y >= 0) * (1 - mixed(lambda d: d.sf(y))))
 
 
-@given(st.integers(0, 1000), st.floats(0.001, 0.999))
-def test_a_quantile_is_zero_or_inverts_the_cdf(seed, level):
+def test_the_tails_gradient_matches_finite_differences():
+    prediction, y = LIKELIHOOD.combine([torch.randn(2, 3, 3).double()]), [[0], [0.1], [9.0]]
+    tail = torch.tensor([0.25, 3, 1.5], dtype=torch.float64, requires_grad=True)
+    assert torch.autograd.gradcheck(lambda t: prediction.with_tail(*t).log_prob(np.array(y)), tail)
+
+
+def test_the_tails_samples_follow_its_cdf():
+    prediction = with_tail(torch.tensor([0.0, 0, 1]).double().expand(1, 20_000, 3), 0.25)
+    y = prediction._component_sample(*prediction)[0]
+    assert_mean(y - prediction.mean, 0)
+    for point in 0, 0.3, 1, 5:
+        assert_mean((y <= point).double() - prediction.cdf(torch.full_like(y, point)), 0)
+
+
+@given(st.integers(0, 1000), st.floats(0.001, 0.999), st.floats(0, 1))
+def test_a_quantile_is_zero_or_inverts_the_cdf(seed, level, share):
     outputs = 2 * torch.randn(3, 8, 3, generator=torch.Generator().manual_seed(seed)).double()
-    prediction = LIKELIHOOD.combine([outputs])
+    prediction = with_tail(outputs, share)
     quantile = prediction.quantile(level)
     assert ((quantile == 0) == (prediction.zero_probability >= level)).all()
     assert prediction.cdf(quantile)[quantile > 0].numpy() == pytest.approx(level)
@@ -96,8 +122,9 @@ def test_its_own_samples_have_its_mean_and_are_covered():
     assert ((lower <= y[new]) & (y[new] <= upper)).double().mean() > 0.9 - tolerance
 
 
-def test_widening_keeps_the_mean_and_the_noise():
-    prediction = LIKELIHOOD.combine([torch.randn(4, 5, 3).double() - 2])
+@pytest.mark.parametrize("share", [0, 0.25])
+def test_widening_keeps_the_mean_and_the_noise(share):
+    prediction = with_tail(torch.randn(4, 5, 3).double() - 2, share)
     wider = prediction.widened(torch.full((5,), 2.0))
     assert_close((wider.mean, wider.aleatoric), (prediction.mean, prediction.aleatoric))
     assert (wider.epistemic > prediction.epistemic).all()

@@ -95,6 +95,19 @@ def test_claims_with_many_tiny_amounts_get_their_mean_std_and_upper_bound(rng, s
     assert above == pytest.approx(0.05, abs=Z * (0.0475 * (1 / 2000 + 1 / 3000)) ** 0.5)
 
 
+def test_heavy_tailed_claims_get_their_std_and_upper_bound(rng):
+    x = rng.normal(size=(6000, 2))
+    means = 1000 * np.exp(x[:, 0] / 2)
+    y = means * rng.lognormal(-(1.5**2) / 2, 1.5, 6000) * rng.integers(2, size=6000)
+    model = BayesianRegressor(**SMALL | {"epochs": 30}).fit(x[:3000], y[:3000])
+    prediction = model.predict_distribution(x[3000:])
+    stds = means[3000:] * (np.exp(1.5**2) / 2 - 1 / 4) ** 0.5  # A gamma alone gives half of these.
+    assert np.median(prediction.std.numpy() / stds) == pytest.approx(1, abs=0.25)
+    for level in 0.75, 0.99:
+        below = (prediction.cdf(y[3000:]) < level).double().mean().item()
+        assert below == pytest.approx(level, abs=Z * (level * (1 - level) * 2 / 3000) ** 0.5)
+
+
 def test_a_foreign_row_gets_the_weighted_mean_and_share_of_zeros(rng):
     x, y = rng.normal(size=(400, 2)), rng.gamma(0.2, 1000, 400).round(2) * rng.integers(2, size=400)
     weights = 1 + 3.0 * (y > 0)
