@@ -104,6 +104,26 @@ class AmountPrediction(_Fields, NumericPrediction):
         tail = (field.expand_as(self.means) for field in (shares, means, stds))
         return self._with_tensors([*self.tensors()[:3], *tail])._with_extras(self._extras)
 
+    def raised(
+        self, shares: Tensor, mean: Tensor, std: Tensor, chance: Tensor
+    ) -> "AmountPrediction":
+        """A copy moved by these shares of the way up to a usual mean and chance of an amount.
+
+        A noise above the usual relative `std` moves too. An example stays as it is if that would
+        lower its mean or its std. The variance that it gains is epistemic.
+        """
+        means, stds, chances, *tail = self.broadcast().tensors()
+        moved = (
+            means + shares * (mean - self.mean),
+            stds + shares * (std - stds).clamp_max(0),
+            chances + shares * (chance - chances),
+        )
+        before, after = (self._component_variance(*each, *tail) for each in (self[:3], moved))
+        gains = (self.mean < mean) & (before.mean(0) < after.mean(0))
+        fields = (new.where(gains, old) for new, old in zip(moved, self[:3], strict=True))
+        kept = (before.mean(0) / after.mean(0)).where(gains, 1)
+        return self._with_tensors([*fields, *tail])._with_extras(self._extras)._with_share(kept)
+
     @property
     def zero_probability(self) -> Tensor:
         """The probability that the target is exactly zero."""
@@ -151,10 +171,10 @@ class AmountPrediction(_Fields, NumericPrediction):
         point: Tensor, means: Tensor, stds: Tensor, chances: Tensor, *tail: Tensor
     ) -> Tensor:
         shares, gamma_means, centres, spreads = _parts(means, stds, chances, *tail)
-        shapes, ratios = stds.pow(-2), (point / gamma_means).where(point > 0, 0)
+        shapes, ratios = stds.pow(-2), point.where(point > 0, 1) / gamma_means
         in_tail = torch.special.ndtr((ratios.log() - centres) / spreads)
         below = (1 - shares) * incomplete_gamma(shapes, shapes * ratios) + shares * in_tail
-        return (1 - chances + chances * below).where(point >= 0, 0)
+        return (1 - chances + chances * below.where(point > 0, 0)).where(point >= 0, 0)
 
     @staticmethod
     def _component_log_density(

@@ -443,9 +443,13 @@ class NumericPrediction(MixturePrediction):
         wider = self.with_noise(noise.to(self.noise.dtype))
         if not hasattr(self, "_component_variance"):  # A user's family defines `aleatoric` itself.
             return wider
+        return wider._with_share(kept)
+
+    def _with_share(self: N, kept: Tensor) -> N:
+        """A copy in which only this share of what counted as noise still does."""
         if _SHARE in self._extras:
             kept = kept * self._extras[_SHARE]
-        return wider._with_extras({**self._extras, _SHARE: kept.to(self.means.dtype)})
+        return self._with_extras({**self._extras, _SHARE: kept.to(self.means.dtype)})
 
     def _wider_noise(self, factors: Tensor) -> tuple[Tensor, Tensor]:
         """The noise for a std this many times as large, and the old variance over the new."""

@@ -35,6 +35,9 @@ def make_ready(run: Run, splits: Splits) -> None:
     _choose_one_method(fits)
     for fit, part in fits:
         learn_novelty(fit, part)
+        if (target := fit.predictor.target) and target.chances:
+            # Only now, so that wild draws have counted against their design.
+            fit.predictor.target = target._replace(bounds_draws=True)
         if fit.spec.calibrate:
             fit.predictor.widens = True
             calibrate_run(fit, part)
@@ -58,7 +61,7 @@ def _choose_one_method(fits: list[tuple[Run, Splits]]) -> None:
 def _fit_reversion(run: Run, splits: Splits) -> None:
     """Whether a very large house is very dear, or an odd sale, only held-out rows can tell."""
     predictor, target = run.predictor, run.predictor.target
-    if target is None or not target.is_log or predictor.novelty is None:
+    if target is None or not (target.is_log or target.chances) or predictor.novelty is None:
         return
     rows = held_out_rows(run.spec, splits).last(_MAX_HELD_OUT)
     with seeded(run.spec.seed, device_of(predictor)):

@@ -18,7 +18,7 @@ from bayesnn.pipeline.methods import METHODS
 from bayesnn.pipeline.networks import anchored
 from bayesnn.pipeline.outputs import Output
 from bayesnn.pipeline.spec import RunSpec, warn_of_unread_options
-from bayesnn.pipeline.target_shape import has_many_tiny_amounts, likelihood_for_zeros
+from bayesnn.pipeline.target_shape import is_far_from_log_normal, likelihood_for_zeros
 
 log = logging.getLogger(__name__)
 
@@ -101,8 +101,8 @@ def defaults_for(given: RunConfig, splits: Splits) -> Values:
     if is_unnamed and (likelihood := likelihood_for_zeros(splits)):
         log.info("The target has many zeros, so its likelihood is %s.", likelihood)
         defaults["likelihood"] = likelihood
-    elif is_unnamed and takes_recipe and has_many_tiny_amounts(splits):
-        log.info("The target has many tiny amounts, so its likelihood is zero-inflated, a gamma.")
+    elif is_unnamed and takes_recipe and is_far_from_log_normal(splits):
+        log.info("The target has tiny or huge amounts, so its likelihood is zero-inflated.")
         defaults["likelihood"] = "zero-inflated"
     given = given.settled(defaults, {})
     defaults |= (_recipe_defaults if takes_recipe else _network_defaults)(given, splits)

@@ -15,7 +15,7 @@ _MIN_SKEW, _MAX_SKEW_LEFT = 1.0, 0.8
 _MIN_RELATIVE_STD = 1e-3
 _MANY_ZEROS, _MAX_SMALL_COUNT = 0.1, 50
 _MIN_VARIANCE_OVER_MEAN = 0.7  # A negative binomial's is at least 1, and the rest is for chance.
-_MAX_LOG_NORMAL_BIAS, _MIN_LOG_SKEW, _OUTLIERS = 1.1, -0.3, 0.005
+_MAX_LOG_NORMAL_BIAS, _MAX_LOG_SKEW, _OUTLIERS = 1.1, 0.3, 0.005
 _RIDGE_ROWS, _RIDGE_FOLDS, _RIDGE_PENALTIES = 2000, 3, (0.1, 10.0, 1e3, 1e5)
 
 
@@ -27,15 +27,16 @@ def is_positive_and_skewed(splits: Splits) -> bool:
     return any(map(_is_less_skewed_in_logs, _positive_targets(splits).T))
 
 
-def has_many_tiny_amounts(splits: Splits) -> bool:
-    """Whether a log-normal would overrate a skewed target's mean, as it does a gamma's."""
+def is_far_from_log_normal(splits: Splits) -> bool:
+    """Whether many tiny amounts, or a few huge ones, would bias a log-normal's mean."""
     if not is_positive_and_skewed(splits) or (fitted_targets(splits) < 0).any():
         return False
     errors = _winsorized(_ridge_residuals(splits, _positive_targets(splits).log()))
     biases = (errors.mean(0) + errors.var(0) / 2).exp() / errors.exp().mean(0)
     # A wide log-normal's sample mean is often that far off by chance, but its logs are not skewed.
-    pairs = zip(biases, map(_skewness, errors.T), strict=True)
-    return any(bias > _MAX_LOG_NORMAL_BIAS and skew < _MIN_LOG_SKEW for bias, skew in pairs)
+    skews = biases.new_tensor(list(map(_skewness, errors.T)))
+    is_biased = biases.maximum(1 / biases) > _MAX_LOG_NORMAL_BIAS
+    return bool((is_biased & (skews * (1 - biases).sign() > _MAX_LOG_SKEW)).any())
 
 
 def likelihood_for_zeros(splits: Splits) -> LikelihoodName | None:

@@ -22,7 +22,8 @@ class TargetTransform(NamedTuple):
     `center` and `scale` have a value for each target. The way back is in float64, so that a large
     center keeps its digits, and on the CPU, as not every device has that type.
 
-    `is_never_negative` and `highest` are for `bounded`. Each has a value for each target, or none.
+    `is_never_negative` and `highest` set bounds. Each has a value for each target, or none.
+    With `bounds_draws`, `highest` also limits each draw's mean amount above zero.
     """
 
     center: list[float]
@@ -33,6 +34,7 @@ class TargetTransform(NamedTuple):
     reversion: float = 0.0
     chances: Sequence[float] = ()
     relative_stds: Sequence[float] = ()
+    bounds_draws: bool = False
 
     @classmethod
     def identity(cls, num_targets: int) -> "TargetTransform":
@@ -66,6 +68,12 @@ class TargetTransform(NamedTuple):
         """From the network's units to the user's."""
         prediction = prediction.to("cpu").to(torch.float64)
         center, scale = self._tensors()
+        if isinstance(prediction, AmountPrediction) and self.bounds_draws:
+            # Where an amount is unlikely, nothing trains its size, and one wild draw would swamp
+            # the rest. A mean that is too high in a typical draw is left to `bounded`.
+            means = prediction.means * scale
+            ceiling = means.log().mean(0).exp().maximum(means.new_tensor(self.highest))
+            return prediction.with_means(means.minimum(prediction.chances * ceiling))
         if not prediction.is_location_scale:  # Counts and amounts are never centred.
             return prediction.with_means(prediction.means * scale)
         if not self.is_log:
@@ -88,30 +96,22 @@ class TargetTransform(NamedTuple):
         return prediction
 
     def reverted(self, prediction: NumericPrediction, factors: Tensor) -> NumericPrediction:
-        """A novel example's prediction falls back towards the typical target."""
-        if self.chances and isinstance(prediction, AmountPrediction):
-            return self._blended(prediction, factors)
-        return self._with_less_excess(prediction, factors) if self.reversion else prediction
+        """A novel example's prediction falls back towards the typical target.
 
-    def _blended(self, prediction: AmountPrediction, factors: Tensor) -> AmountPrediction:
-        """An amount that is all but surely zero has no noise to widen.
-
-        So it is blended with the training targets' own distribution, whose amounts average `scale`.
+        An amount that is all but surely zero has no noise to widen, so it rises towards the
+        training targets' own distribution. A high mean falls only by `reversion`: its logarithm's
+        excess over the typical one is divided by factor ** `reversion`.
         """
-        lost = 1 - 1 / factors.to(prediction.means)[:, None]
-        scale, stds, chances = lost.new_tensor([self.scale, self.relative_stds, self.chances])
-        # The tail's std is blended as it is, and not as a multiple of the gamma's, which grows.
-        fields = *prediction.tensors()[:-1], prediction.tail_stds * prediction.noise
-        pairs = zip(fields, (chances * scale, stds, chances, 0, 1, stds), strict=True)
-        blend = [field + lost * (usual - field) for field, usual in pairs]
-        return AmountPrediction._make([*blend[:-1], blend[-1] / blend[1]])
-
-    def _with_less_excess(
-        self, prediction: NumericPrediction, factors: Tensor
-    ) -> NumericPrediction:
-        """A high log mean's excess over `center` is divided by factor ** `reversion`."""
-        center, divisors = self._tensors()[0], factors.to(prediction.means) ** self.reversion
-        excess = (prediction.mean.log() - center) / divisors[:, None]
+        factors, center = factors.to(prediction.means)[:, None], self._tensors()[0]
+        if self.chances and isinstance(prediction, AmountPrediction):
+            scale, stds, chances = factors.new_tensor(
+                [self.scale, self.relative_stds, self.chances]
+            )
+            prediction = prediction.raised(1 - 1 / factors, chances * scale, stds, chances)
+            center = (chances * scale).log()
+        if not self.reversion:
+            return prediction
+        excess = (prediction.mean.log() - center) / factors**self.reversion
         return _lowered(prediction, (center + excess).exp())
 
     def allowing(self, targets: Tensor, are_later: bool = False) -> "TargetTransform":

@@ -161,8 +161,11 @@ class Assessment:
             )
         result = self._number_scores(self.row_scores)
         if isinstance(prediction, AmountPrediction):
-            for target, values in zip(result["by_target"].values(), self.y.T, strict=True):
-                target["zero_share"] = (values == 0).double().mean().item()
+            shares = (self.y == 0).double().mean(0), prediction.zero_probability.mean(0)
+            for target, actual, predicted in zip(
+                result["by_target"].values(), *shares, strict=True
+            ):
+                target |= {"zero_share": actual.item(), "predicted_zero_share": predicted.item()}
         return result | {
             "warnings": notes,
             "calibration": self.row_scores.calibration_curve()

@@ -258,7 +258,7 @@ def _with_zeros(searches: list[_Search]) -> Prediction:
         for part in zip(*map(_fit_amounts, searches), strict=True)
     )
     y = torch.stack([search.y_val for search in searches], 1).double()
-    unchanged = Calibration(noise_scale=[1.0], noise_floor=[0.0])
+    unchanged = Calibration(noise_scale=[1.0] * len(searches), noise_floor=[0.0])
     return with_amount_tail(unchanged, val, y, torch.ones(len(y))).on_numbers(test)
 
 

@@ -56,24 +56,24 @@ def thresholds(runs: Runs) -> Plot:
 def predicted_against_actual(runs: Runs) -> Plot:
     first, panels = next(iter(runs.values())), []
     for name in targets_of(first) if first.get("examples") else []:
-        panels.append(axes := _panel(xlabel=f"Actual {_label(name)}", ylabel="Predicted"))
+        panels.append(axes := _panel(xlabel=f"Predicted {_label(name)}", ylabel="Actual"))
         for label, examples, color in _runs_with(runs, "examples"):
             if points := examples.get(name):
-                x = points["actual"]
+                x = points["mean"]
                 axes.vlines(x, points["lower"], points["upper"], color=color, alpha=0.3)
-                axes.plot(x, points["mean"], ".", color=color, label=label)
-        start = first["examples"][name]["actual"][0]
+                axes.plot(x, points["actual"], ".", color=color, label=label)
+        start = first["examples"][name]["mean"][0]
         axes.axline((start, start), slope=1, color="grey", linestyle=":")
         for axis in axes.xaxis, axes.yaxis:
             low, high = axis.get_view_interval()
             if high - low > max(1e4, abs(high) / 100):  # In full, such numbers would overlap.
                 axis.set_major_formatter(EngFormatter(sep=""))
     caption = (
-        "Each dot averages at least five test rows with similar predictions, and should lie near "
-        "the dotted line. Its bar is their average 90% interval."
+        "Each dot averages at least five test rows with similar predictions. The dots should "
+        "scatter around the dotted line. A bar is those rows' average 90% interval."
     )
     if first["shows_data"]:
-        caption = "Each dot is a test row. Its bar, a 90% interval, should mostly cross the line."
+        caption = "Each dot is a test row. Most should lie on their bar, which is a 90% interval."
         caption += " The other runs' dots are averages." if len(runs) > 1 else ""
     return _with_legends(panels, caption)
 

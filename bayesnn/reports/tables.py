@@ -155,9 +155,10 @@ def weights_note(metrics: Metrics) -> str:
 
 def zeros_note(metrics: Metrics) -> str:
     shares = [
-        f"{listed([name])} is zero in {share:.1%} of the test rows."
+        f"{listed([name])} is zero in {scores['zero_share']:.1%} of the test rows, and the model "
+        f"expects {scores['predicted_zero_share']:.1%}."
         for name in targets_of(metrics)
-        if (share := metrics["by_target"][name].get("zero_share"))
+        if (scores := metrics["by_target"][name]).get("zero_share")
     ]
     why = (
         "A prediction is a mean, so it can lie above its own 90% interval: if zero is at least 95% "

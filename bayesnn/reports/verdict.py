@@ -101,6 +101,7 @@ def _beats_baselines(metrics: Metrics) -> Finding:
     for target in targets_of(metrics):
         scores, others = metrics["by_target"][target], for_target(baselines, target)
         tie = _TIE * min(value(other, "crps") for other in others.values())
+        tie *= 1 - scores.get("zero_share", 0)  # With rare amounts, no model gains much.
         comparison = _compare(metrics, scores, others, "crps", tie)
         findings[target] = _with_flaw(comparison, _total_holds(scores))
     return _worst(findings)

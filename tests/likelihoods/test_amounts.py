@@ -80,6 +80,19 @@ def test_the_tails_gradient_matches_finite_differences():
     assert torch.autograd.gradcheck(lambda t: prediction.with_tail(*t).log_prob(np.array(y)), tail)
 
 
+def test_the_cdf_at_zero_has_the_gradient_of_the_chance_of_zero():
+    outputs = torch.randn(2, 3, 3, dtype=torch.float64, requires_grad=True)
+    results = with_tail(outputs, 0.25).cdf(np.zeros((3, 1))), with_tail(outputs, 0).zero_probability
+    assert_close(*(torch.autograd.grad(each.sum(), outputs) for each in results))
+
+
+def test_widening_stops_at_the_whole_amounts_relative_std():
+    narrow, wide = (with_tail(torch.tensor([[[0.0, raw, 99]]]).double(), 0.25) for raw in (-3, 0.5))
+    assert wide.noise < 1.25 < wide.std / wide.mean
+    assert_close(wide.widened(torch.tensor([9.0])).std, wide.std)
+    assert narrow.std < narrow.widened(torch.tensor([99.0])).std <= 1.25 * narrow.mean
+
+
 def test_the_tails_samples_follow_its_cdf():
     prediction = with_tail(torch.tensor([0.0, 0, 1]).double().expand(1, 20_000, 3), 0.25)
     y = prediction._component_sample(*prediction)[0]

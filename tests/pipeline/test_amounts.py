@@ -4,6 +4,8 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from torch import nn
 
 import bayesnn as bnn
@@ -25,7 +27,7 @@ def rng():
 
 
 @pytest.mark.parametrize(
-    ("zeros", "power", "shift", "given", "expected"),
+    ("zeros", "power", "shift", "options", "expected"),
     [
         (0.5, 0.2, 0, {}, "zero-inflated"),
         (0.5, 0.2, 0, {"model": "mlp"}, "zero-inflated"),
@@ -36,10 +38,10 @@ def rng():
         (0.5, 1, 0, {"likelihood": "gaussian"}, "gaussian"),
     ],
 )
-def test_the_likelihood_follows_the_zeros(rng, zeros, power, shift, given, expected):
+def test_the_likelihood_follows_the_zeros(rng, zeros, power, shift, options, expected):
     y = (rng.lognormal(size=400) ** power + shift) * (rng.random(400) >= zeros)
     pd.DataFrame({"x": rng.normal(size=400), "y": y}).to_csv("t.csv", index=False)
-    spec, _ = resolve(RunConfig.parse({"data": "t.csv", "target": "y"} | given))
+    spec, _ = resolve(RunConfig.parse({"data": "t.csv", "target": "y"} | options))
     assert spec.output.likelihood == expected
 
 
@@ -65,12 +67,21 @@ def test_small_counts_and_several_targets(rng, targets, expected):
     [
         (lambda rng, mean: rng.gamma(0.5, mean), "zero-inflated"),
         (lambda rng, mean: rng.exponential(mean), "zero-inflated"),
+        (lambda rng, mean: rng.gamma(5, mean) * 20 ** (rng.random(1000) < 0.03), "zero-inflated"),
         (lambda rng, mean: rng.lognormal(np.log(mean), 2), "gaussian"),
         (lambda rng, mean: rng.gamma(20, mean), "gaussian"),
         (lambda rng, mean: rng.poisson(mean), "negative-binomial"),
         (lambda rng, mean: rng.binomial(5, 1 / (1 + mean**-6)), "gaussian"),
     ],
-    ids=["gamma", "exponential", "wide log-normal", "narrow", "count", "score out of five"],
+    ids=[
+        "gamma",
+        "exponential",
+        "a few huge",
+        "wide log-normal",
+        "narrow",
+        "count",
+        "score out of five",
+    ],
 )
 def test_the_likelihood_follows_the_noise(rng, draw, expected):
     x = rng.normal(size=1000)
@@ -101,6 +112,7 @@ def test_heavy_tailed_claims_get_their_std_and_upper_bound(rng):
     y = means * rng.lognormal(-(1.5**2) / 2, 1.5, 6000) * rng.integers(2, size=6000)
     model = BayesianRegressor(**SMALL | {"epochs": 30}).fit(x[:3000], y[:3000])
     prediction = model.predict_distribution(x[3000:])
+    assert model.model_.predictor.target.bounds_draws
     stds = means[3000:] * (np.exp(1.5**2) / 2 - 1 / 4) ** 0.5  # A gamma alone gives half of these.
     assert np.median(prediction.std.numpy() / stds) == pytest.approx(1, abs=0.25)
     for level in 0.75, 0.99:
@@ -112,12 +124,39 @@ def test_a_foreign_row_gets_the_weighted_mean_and_share_of_zeros(rng):
     x, y = rng.normal(size=(400, 2)), rng.gamma(0.2, 1000, 400).round(2) * rng.integers(2, size=400)
     weights = 1 + 3.0 * (y > 0)
     model = BayesianRegressor(**SMALL).fit(x, y, weights)
-    prediction = model.predict_distribution(x[:1])
-    usual = model.model_.predictor.target.reverted(
-        prediction.map(lambda field: field[..., None]), torch.tensor([1e9])
-    )
+    low = bnn.AmountPrediction.of_gammas(*torch.full((3, 1, 1, 1), 0.01).double())
+    usual = model.model_.predictor.target.reverted(low, torch.tensor([1e9]))
     assert usual.mean.item() == pytest.approx(np.average(y, weights=weights), rel=1e-4)
     assert usual.zero_probability.item() == pytest.approx(np.average(y == 0, weights=weights))
+
+
+@given(st.integers(0, 1000))
+def test_novelty_never_makes_an_amount_lower_or_surer(seed):
+    outputs = torch.randn(4, 50, 3, generator=torch.Generator().manual_seed(seed)).double()
+    raw = bnn.ZeroInflatedLikelihood().combine([0.3 * outputs + 2 * outputs[0]])
+    raw = raw.with_tail(*torch.tensor([0.9, 1000, 0.5]).double())
+    target = TargetTransform([0], [1], chances=[0.5], relative_stds=[1.5])
+    for factor in 1.0, 1.5, 1000.0:
+        novel = target.reverted(raw, torch.full((50,), factor))
+        for name in "mean", "std", "epistemic":
+            assert (getattr(novel, name) >= getattr(raw, name) * (1 - 1e-9)).all()
+        torch.testing.assert_close((novel.aleatoric, *novel[3:]), (raw.aleatoric, *raw[3:]))
+    is_low = (raw.mean < 0.5) & (raw.std < 0.1)
+    assert novel.mean[is_low].numpy() == pytest.approx(0.5, abs=1e-3)
+
+
+def test_one_draws_wild_amount_does_not_swamp_the_std():
+    means, chances = torch.ones(40, 1, 1).double(), torch.full((40, 1, 1), 0.1).double()
+    calm = bnn.AmountPrediction.of_gammas(means, means, chances.clone())
+    chances[0] = 1e-7  # Its mean is as small as the others', but its amount is ten million.
+    wild = calm._replace(chances=chances)
+    target = TargetTransform([0], [1], highest=[100], bounds_draws=True)
+    assert wild.std > 100 * calm.std
+    assert target.decode(wild).std.item() == pytest.approx(calm.std.item(), rel=0.05)
+    torch.testing.assert_close(target.decode(calm), calm)
+    high = bnn.AmountPrediction.of_gammas(150 * means, means / 100, means)
+    high = target.bounded(target.decode(high))
+    assert [high.mean.item(), high.std.item()] == pytest.approx([100, np.hypot(50, 1.5)])
 
 
 def test_lowering_one_target_leaves_the_others():
@@ -188,13 +227,16 @@ def test_a_lowered_mean_gains_what_it_lost_as_epistemic_uncertainty():
     assert reverted.mean.flatten().tolist() == pytest.approx([5, 7])
 
 
+@pytest.mark.parametrize("likelihood", ["gaussian", "zero-inflated"])
 @pytest.mark.parametrize("are_odd", [True, False])
-def test_novel_rows_revert_only_if_held_out_ones_were_overrated(rng, are_odd):
+def test_novel_rows_revert_only_if_held_out_ones_were_overrated(rng, are_odd, likelihood):
     x = rng.normal(size=(400, 3))
     x[:3] = 3.5 + 0.2 * x[:3]
     y = np.exp(x.sum(1) / 3 + rng.normal(0, 0.05, 400))
     y[:3] = 1 if are_odd else y[:3]
-    model = BayesianRegressor(**SMALL | {"epochs": 30, "hidden": []}).fit(x, y)
+    model = BayesianRegressor(**SMALL | {"epochs": 30, "hidden": []}, likelihood=likelihood).fit(
+        x, y
+    )
     assert (model.model_.predictor.target.reversion > 0) == are_odd
 
 

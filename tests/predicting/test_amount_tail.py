@@ -56,11 +56,21 @@ def test_gamma_amounts_get_no_tail():
     assert not calibrated(y).tail_shares.any()
 
 
-def test_rows_without_weight_shape_no_tail():
+def test_a_target_is_fitted_as_if_it_were_alone():
+    rng = np.random.default_rng(0)
+    y = np.stack([draw(rng) * (np.arange(ROWS) % 2) for draw in SHAPES.values()], 1)[:1000]
+    alone = [calibrated(column[:, None]).std[0].item() for column in y.T]
+    assert calibrated(y).std[0].tolist() == pytest.approx(alone, rel=0.02)
+
+
+def test_weights_count_as_repeated_rows():
     y = np.random.default_rng(0).lognormal(size=(2000, 1)) * (np.arange(2000) % 2)[:, None]
-    wild = np.r_[y, np.full((50, 1), 1000.0)]
-    std = calibrated(wild, np.r_[np.ones(2000), np.zeros(50)]).std[0].item()
-    assert std == pytest.approx(calibrated(y).std[0].item(), rel=1e-3)
+    y[1:100:2], counts = 1000, np.r_[np.zeros(100, int), np.where(y[100:, 0] > 3, 4, 1)]
+    weighted, repeated = calibrated(y, counts / 1), calibrated(y.repeat(counts, 0))
+    for read in (lambda p: p.std, lambda p: p.quantile(0.75), lambda p: p.quantile(0.99)):
+        assert read(weighted.take(slice(1))).item() == pytest.approx(
+            read(repeated.take(slice(1))).item(), rel=0.03
+        )
 
 
 def test_targets_with_no_amount_one_amount_or_one_value_stay_finite():

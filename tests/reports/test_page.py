@@ -125,6 +125,23 @@ def test_an_actual_zero_is_shown_as_zero(judge):
         assert row["Error"].endswith("too high" if error > 0 else "too low")
 
 
+def test_heavy_tailed_claims_get_no_hasty_tie(judge):
+    rng = np.random.default_rng(0)
+    a = rng.normal(size=3000)
+    y = rng.lognormal(7 + a / 4, 1.5) * (rng.random(3000) < 0.2)
+    judge(pd.DataFrame({"a": a, "y": y}), *QUICK, "--likelihood=zero-inflated")
+    result = metrics()
+    scores = result["by_target"]["y"]
+    # Just ahead of every baseline, with a lead that may be 3% of the CRPS.
+    for other in result["constant"], *result["rivals"].values():
+        theirs = other["by_target"]["y"]
+        theirs |= {"crps": 1.001 * scores["crps"], "rmse": 1.001 * scores["rmse"]}
+        theirs["crps_lead"] = [-0.01 * scores["crps"], 0.03 * scores["crps"]]
+    assert verdict.verdict(result)[0]["answer"].startswith("Too few test rows to tell it from")
+    del scores["zero_share"]
+    assert verdict.verdict(result)[0]["answer"].startswith("No, it does no better")
+
+
 def test_baselines_of_an_amount_with_many_zeros_beat_the_constant_guess(judge):
     judge(table := zeros(2000), *QUICK, "--likelihood=zero-inflated")
     result, (prediction, y) = metrics(), held_out()
@@ -132,6 +149,7 @@ def test_baselines_of_an_amount_with_many_zeros_beat_the_constant_guess(judge):
         assert rival["crps"] < result["constant"]["crps"]
         assert rival["split_coverage"]["90"] == pytest.approx(0.9, abs=0.05)
     assert f"“y” is zero in {(y == 0).double().mean():.1%} of the test" in section("scores")
+    assert f"model expects {prediction.zero_probability.mean():.1%}" in section("scores")
     assert "above its own 90% interval" in section("scores")
     for entry in result["galleries"]["mistakes"]:  # Without --show-data, an error is only a band.
         error = table.y[int(entry["name"]) - 2] - prediction.mean[entry["index"], 0]
