@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -156,6 +157,16 @@ def test_baselines_of_an_amount_with_many_zeros_beat_the_constant_guess(judge):
         size, side = abs(error) / entry["std"], "low" if error > 0 else "high"
         band = "up to 3" if size <= 3 else f"over {max(n for n in (3, 10, 30) if n < size)}"
         assert entry["error"] == f"{band} stds too {side}"
+
+
+def test_baselines_of_amounts_get_the_tail_that_the_run_gets():
+    rows, rng = 6000, torch.Generator().manual_seed(0)
+    y = torch.empty(rows).log_normal_(0, 1.3, generator=rng) * (torch.arange(rows) % 2)
+    means = y.mean().expand(rows)
+    prediction = baselines._with_zeros([SimpleNamespace(y=y, y_val=y, val=means, test=means[:1])])
+    for level in 0.75, 0.995:
+        below = (y <= prediction.quantile(level).item()).double().mean().item()
+        assert below == pytest.approx(level, abs=Z * (level * (1 - level) / rows) ** 0.5)
 
 
 def test_advice_on_calibration_fits_how_the_run_uses_its_validation_rows():
