@@ -90,7 +90,7 @@ class ModelOptions(Options):
     likelihood: LikelihoodName = option(
         "gaussian",
         "of a numeric target: student-t suits outliers, poisson and negative-binomial counts, and "
-        "zero-inflated, the default for a target with many zeros, amounts",
+        "zero-inflated amounts; on a table, the target's values may override the default",
     )
     noise: Literal["constant", "input", "auto"] = option(
         "constant", "what regression noise depends on; auto keeps the better by validation NLL"

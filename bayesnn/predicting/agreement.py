@@ -81,10 +81,10 @@ def choose_method(predictor: Predictor, batches: Iterable[Inputs]) -> str:
     closeness = "with no more error than" if agreement.distance <= 1 else error_text
     figures = f"{agreement.share:.0%} of the epistemic uncertainty, {closeness} {NUM_SAMPLES} draws"
     if not agreement.is_within():
-        return f"{by_draws}, as on validation rows moments kept {figures}."
+        return f"{by_draws}, as on validation rows moments gave {figures}."
     predictor.method, predictor.variance_scale = "moments", scale
     scaled = "" if scale == 1 else f", with their variance scaled by {scale:.2f} to match draws,"
-    return f"It predicts by moments, in one pass. On validation rows{scaled} they kept {figures}."
+    return f"It predicts by moments, in one pass. On validation rows{scaled} they gave {figures}."
 
 
 def _first_outputs(
