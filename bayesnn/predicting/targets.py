@@ -68,7 +68,7 @@ class TargetTransform(NamedTuple):
         """From the network's units to the user's."""
         prediction = prediction.to("cpu").to(torch.float64)
         center, scale = self._tensors()
-        if isinstance(prediction, AmountPrediction) and self.bounds_draws:
+        if isinstance(prediction, AmountPrediction) and self.bounds_draws and self.highest:
             # Where an amount is unlikely, nothing trains its size, and one wild draw would swamp
             # the rest. A mean that is too high in a typical draw is left to `bounded`.
             means = prediction.means * scale
@@ -102,7 +102,7 @@ class TargetTransform(NamedTuple):
         training targets' own distribution. A high mean falls only by `reversion`: its logarithm's
         excess over the typical one is divided by factor ** `reversion`.
         """
-        factors, center = factors.to(prediction.means)[:, None], self._tensors()[0]
+        factors, center = factors.cpu().to(prediction.means)[:, None], self._tensors()[0]
         if self.chances and isinstance(prediction, AmountPrediction):
             scale, stds, chances = factors.new_tensor(
                 [self.scale, self.relative_stds, self.chances]

@@ -21,6 +21,7 @@ RUNS = {
     "positive": f"positive.csv {TABLE} --components 2",
     "student": f"numbers.csv {TABLE} --model mlp --likelihood student-t",
     "counts": f"counts.csv {TABLE} --components 2 --likelihood negative-binomial",
+    "amounts": f"amounts.csv {TABLE} --components 2",
     "table_laplace": f"numbers.csv {TABLE} --model mlp --method laplace",
     "images": f"{IMAGES} --norm group --augment 1 --overlay 0.1 --calibrate",
     "plain": f"{IMAGES} --method plain",
@@ -45,6 +46,7 @@ def _data():
         "classes": np.where(a + noise > 0, "u", "v"),
         "positive": np.exp(1.5 * a + noise / 4),
         "counts": generator.poisson(np.exp(a + 1)),
+        "amounts": np.exp(a + 1.5 * noise) * (np.arange(size) % 2),
     }
     for name, y in targets.items():
         table.assign(y=y).to_csv(f"{name}.csv", index=False)

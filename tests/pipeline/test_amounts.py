@@ -154,6 +154,7 @@ def test_one_draws_wild_amount_does_not_swamp_the_std():
     assert wild.std > 100 * calm.std
     assert target.decode(wild).std.item() == pytest.approx(calm.std.item(), rel=0.05)
     torch.testing.assert_close(target.decode(calm), calm)
+    torch.testing.assert_close(target._replace(highest=()).decode(wild), wild)
     high = bnn.AmountPrediction.of_gammas(150 * means, means / 100, means)
     high = target.bounded(target.decode(high))
     assert [high.mean.item(), high.std.item()] == pytest.approx([100, np.hypot(50, 1.5)])
