@@ -118,11 +118,13 @@ class AmountPrediction(_Fields, NumericPrediction):
             stds + shares * (std - stds).clamp_max(0),
             chances + shares * (chance - chances),
         )
-        before, after = (self._component_variance(*each, *tail) for each in (self[:3], moved))
-        gains = (self.mean < mean) & (before.mean(0) < after.mean(0))
-        fields = (new.where(gains, old) for new, old in zip(moved, self[:3], strict=True))
-        kept = (before.mean(0) / after.mean(0)).where(gains, 1)
-        return self._with_tensors([*fields, *tail])._with_extras(self._extras)._with_share(kept)
+        before, after = (
+            self._component_variance(*each, *tail).mean(0) for each in (self[:3], moved)
+        )
+        rises = (self.mean < mean) & (before < after)
+        fields = (new.where(rises, old) for new, old in zip(moved, self[:3], strict=True))
+        raised = self._with_tensors([*fields, *tail])._with_extras(self._extras)
+        return raised._with_aleatoric_share((before / after).where(rises, 1))
 
     @property
     def zero_probability(self) -> Tensor:
@@ -140,7 +142,7 @@ class AmountPrediction(_Fields, NumericPrediction):
 
     @torch.no_grad()
     def _quantiles(self, *at: float) -> tuple[Tensor, ...]:
-        """In one search, as an export writes out each step of each."""
+        """One bisection for all levels, as an ONNX export unrolls every step."""
         levels, each = self.means.new_tensor(at), self.broadcast().map(lambda t: t[..., None])
         reach = levels.new_tensor([math.sqrt(level / (1 - level)) for level in at])
         high = each.mean + each.std * reach  # Cantelli's bound.
@@ -240,11 +242,12 @@ def _parts(means: Tensor, stds: Tensor, chances: Tensor, *tail: Tensor) -> tuple
     return shares, gamma_means, tail_means.log() - variances / 2, variances.sqrt()
 
 
-def _relative_variance(stds: Tensor, shares: Tensor, means: Tensor, tail_stds: Tensor) -> Tensor:
+def _relative_variance(stds: Tensor, *tail: Tensor) -> Tensor:
     """The variance of the amounts above zero, over the square of their mean."""
-    within = stds.square() * (1 - shares + shares * (means * tail_stds).square())
-    between = shares * (1 - shares) * (means - 1).square()
-    return (within + between) / (1 - shares + shares * means).square()
+    shares, tail_means, tail_stds = tail
+    within = stds.square() * (1 - shares + shares * (tail_means * tail_stds).square())
+    between = shares * (1 - shares) * (tail_means - 1).square()
+    return (within + between) / (1 - shares + shares * tail_means).square()
 
 
 def _gamma_log_density(excess: Tensor, relative_stds: Tensor) -> Tensor:

@@ -443,10 +443,10 @@ class NumericPrediction(MixturePrediction):
         wider = self.with_noise(noise.to(self.noise.dtype))
         if not hasattr(self, "_component_variance"):  # A user's family defines `aleatoric` itself.
             return wider
-        return wider._with_share(kept)
+        return wider._with_aleatoric_share(kept)
 
-    def _with_share(self: N, kept: Tensor) -> N:
-        """A copy in which only this share of what counted as noise still does."""
+    def _with_aleatoric_share(self: N, kept: Tensor) -> N:
+        """A copy in which this share of the aleatoric variance stays so. The rest is epistemic."""
         if _SHARE in self._extras:
             kept = kept * self._extras[_SHARE]
         return self._with_extras({**self._extras, _SHARE: kept.to(self.means.dtype)})

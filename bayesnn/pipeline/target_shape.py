@@ -35,8 +35,9 @@ def is_far_from_log_normal(splits: Splits) -> bool:
     biases = (errors.mean(0) + errors.var(0) / 2).exp() / errors.exp().mean(0)
     # A wide log-normal's sample mean is often that far off by chance, but its logs are not skewed.
     skews = biases.new_tensor(list(map(_skewness, errors.T)))
-    is_biased = biases.maximum(1 / biases) > _MAX_LOG_NORMAL_BIAS
-    return bool((is_biased & (skews * (1 - biases).sign() > _MAX_LOG_SKEW)).any())
+    has_tiny = (biases > _MAX_LOG_NORMAL_BIAS) & (skews < -_MAX_LOG_SKEW)
+    has_huge = (1 / biases > _MAX_LOG_NORMAL_BIAS) & (skews > _MAX_LOG_SKEW)
+    return bool((has_tiny | has_huge).any())
 
 
 def likelihood_for_zeros(splits: Splits) -> LikelihoodName | None:

@@ -17,7 +17,7 @@ from bayesnn.sampling.calls import Inputs, cloned, common_length, device_of, tak
 from bayesnn.sampling.draws import sample_outputs, turns_of
 from bayesnn.sampling.evaluating import evaluating, seeded_generators
 
-# Moments must keep this share of the epistemic uncertainty, and be as close as 32 draws would be.
+# Moments must give this share of the epistemic uncertainty, and be as close as 32 draws would be.
 _LEAST_SHARE, _MOST_SHARE = 0.7, 1.4
 # The draws are a noisy reference. After each of these totals, a clear result ends the comparison.
 _DRAWS = 48, 128, 320

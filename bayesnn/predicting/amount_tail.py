@@ -20,7 +20,7 @@ def with_amount_tail(
 ) -> Calibration:
     """Fit each target's noise again with a log-normal tail, and keep that where it gains.
 
-    `prediction` is before `calibration`. Only one of amounts changes anything.
+    `prediction` is before `calibration`. For any other family, `calibration` comes back unchanged.
     """
     if not isinstance(prediction, AmountPrediction):
         return calibration
@@ -45,7 +45,8 @@ def _fit(gammas: AmountPrediction, y: Tensor, weights: Tensor) -> list[float]:
         return unchanged
     shares, errors = weights[rows] / weights[rows].sum(), weights * (y - gammas.mean).square()
     count = 1 / shares.square().sum()  # Kish's number of amounts.
-    # A sample seldom has its share of a heavy tail, so a standard error more variance goes free.
+    # A sample usually understates a heavy tail, so a variance one standard error above the squared
+    # error has no penalty.
     slack = errors.norm() / errors.sum()
     typical, limits = gammas.noise[:, rows].median(), weights.new_tensor(_LIMITS)
 
@@ -54,7 +55,7 @@ def _fit(gammas: AmountPrediction, y: Tensor, weights: Tensor) -> list[float]:
         return factor, typical * floor, odds / (1 + odds), mean, std
 
     def score(prediction: AmountPrediction) -> Tensor:
-        """The NLL alone hardly minds how far the tail reaches, though that decides the std."""
+        """The NLL and a penalty. The far tail hardly moves the NLL, though it decides the std."""
         gap = (weights @ prediction.std.square() / errors.sum()).log()
         gap = gap - gap.clamp_min(0).minimum(slack)
         return _VARIANCE_PENALTY * gap.square() - shares @ prediction.take(rows).log_prob(y[rows])
@@ -66,5 +67,5 @@ def _fit(gammas: AmountPrediction, y: Tensor, weights: Tensor) -> list[float]:
 
     ends = [minimise(lambda free: [loss(free)], start) for start in limits.new_tensor(_STARTS)]
     best = min(ends, key=lambda free: loss(free).item())
-    gains = count * (score(gammas) - loss(best)) > _MIN_GAIN
-    return [part.item() for part in parts(best)] if gains else unchanged
+    gain = count * (score(gammas) - loss(best))
+    return [part.item() for part in parts(best)] if gain > _MIN_GAIN else unchanged

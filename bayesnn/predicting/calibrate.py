@@ -165,7 +165,7 @@ def _fit_calibration(predictor: Predictor, likelihood: Likelihood, val: Sample) 
     prediction = type(first)(*fields)
     # The search starts from the residuals' size. A noise that was not trained may be far from it.
     start = torch.ones_like(targets[0])
-    if not isinstance(prediction, CountPrediction | AmountPrediction):  # Theirs has no units.
+    if not isinstance(prediction, CountPrediction | AmountPrediction):  # Their noise is a ratio.
         residuals = ((targets - prediction.mean) / prediction.noise.mean(0)).square()
         # A heavy tail or a floor explains a few wild rows, which must not set the start then.
         is_robust = isinstance(likelihood, StudentTLikelihood | HeteroscedasticGaussianLikelihood)

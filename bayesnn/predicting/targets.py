@@ -102,6 +102,8 @@ class TargetTransform(NamedTuple):
         training targets' own distribution. A high mean falls only by `reversion`: its logarithm's
         excess over the typical one is divided by factor ** `reversion`.
         """
+        if not (self.chances or self.reversion):
+            return prediction
         factors, center = factors.cpu().to(prediction.means)[:, None], self._tensors()[0]
         if self.chances and isinstance(prediction, AmountPrediction):
             scale, stds, chances = factors.new_tensor(

@@ -253,13 +253,14 @@ def _with_dispersion(searches: list[_Search]) -> Prediction:
 
 def _with_zeros(searches: list[_Search]) -> Prediction:
     """Each keeps its mean, and gets a chance of an amount, and the model's family of amounts."""
-    val, test = (
-        AmountPrediction(*(torch.stack(field, -1) for field in zip(*part, strict=True)))
-        for part in zip(*map(_fit_amounts, searches), strict=True)
-    )
+    val, test = map(_as_columns, zip(*map(_fit_amounts, searches), strict=True))
     y = torch.stack([search.y_val for search in searches], 1).double()
     unchanged = Calibration(noise_scale=[1.0] * len(searches), noise_floor=[0.0])
     return with_amount_tail(unchanged, val, y, torch.ones(len(y))).on_numbers(test)
+
+
+def _as_columns(targets: tuple[AmountPrediction, ...]) -> AmountPrediction:
+    return AmountPrediction(*(torch.stack(field, -1) for field in zip(*targets, strict=True)))
 
 
 def _fit_amounts(search: _Search) -> tuple[AmountPrediction, AmountPrediction]:
